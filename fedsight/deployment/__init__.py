@@ -1,0 +1,1 @@
+"""Real federations: the kits, the server behind its proxy, and a site's supervised SuperNode."""
