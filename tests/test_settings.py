@@ -8,7 +8,8 @@ import pytest
 from fedsight.cli.flags import default_of
 from fedsight.config import DEFAULT_SITES, GROUPS, Settings, key_of
 from fedsight.errors import InputError
-from fedsight.launch.simulation import COMPONENTS, federation_config
+from fedsight.launch.pointer_app import COMPONENTS
+from fedsight.launch.simulation import federation_config
 
 ROOT = Path(__file__).parents[1]
 FLOWER_APP = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]

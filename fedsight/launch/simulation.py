@@ -3,18 +3,12 @@
 import os
 import subprocess
 from collections.abc import Callable
-from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
-import tomli_w
-
-from fedsight import progress
 from fedsight.config import RunConfig
-from fedsight.errors import FedsightError, InputError, RunError
+from fedsight.errors import FedsightError
+from fedsight.launch.pointer_app import follow, with_log, write_app
 from fedsight.launch.superlink import CONNECTION, private_superlink
-
-COMPONENTS = {"serverapp": "fedsight.server_app:app", "clientapp": "fedsight.client_app:app"}
 
 
 def simulate(
@@ -33,7 +27,7 @@ def simulate(
             *(
                 "flwr",
                 "run",
-                str(_write_app(superlink.scratch, run_config)),
+                str(write_app(superlink.scratch, run_config)),
                 CONNECTION,
                 "--stream",
             ),
@@ -41,14 +35,8 @@ def simulate(
         ]
         log: list[str] = []
         failure = _follow(command, superlink.environment, show, log)
-    if isinstance(failure, InputError):
-        raise failure
     if failure:
-        with suppress(OSError):
-            failure_log.parent.mkdir(parents=True, exist_ok=True)
-            failure_log.write_text("".join(log), encoding="utf-8")
-            failure = RunError(f"{failure}\nFlower's log: {failure_log}")
-        raise failure
+        raise with_log(failure, log, failure_log)
 
 
 def federation_config(num_nodes: int, cores: int, gpus: int) -> str:
@@ -67,29 +55,10 @@ def _usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def _write_app(scratch: Path, run_config: RunConfig) -> Path:
-    """Write a Flower app that only points at the installed package, so no checkout is needed."""
-    project = {
-        "project": {"name": "fedsight", "version": version("fedsight")},
-        "tool": {
-            "flwr": {
-                "app": {"publisher": "fedsight", "components": COMPONENTS, "config": run_config}
-            }
-        },
-    }
-    folder = scratch / "app"
-    folder.mkdir()
-    (folder / "pyproject.toml").write_text(tomli_w.dumps(project), encoding="utf-8")
-    return folder
-
-
 def _follow(
     command: list[str], environment: dict[str, str], show: Callable[[str], None], log: list[str]
 ) -> FedsightError | None:
-    """Read Flower's stream into `log` until the ServerApp has finished, and return its failure.
-
-    `flwr run --stream` exits with 0 whatever became of the run, so the ServerApp's word decides.
-    """
+    """Run `flwr run --stream`, whose status says nothing, and return the run's failure."""
     with subprocess.Popen(
         command,
         env=environment,
@@ -100,15 +69,6 @@ def _follow(
         errors="replace",
     ) as stream:
         try:
-            for line in stream.stdout or ():
-                log.append(line)
-                entry = progress.read_line(line)
-                if isinstance(entry, FedsightError):
-                    return entry
-                if entry is not None:
-                    show(entry)
-                    if progress.is_success(entry):
-                        return None
+            return follow(stream.stdout or (), show, log)
         finally:
             stream.kill()
-    return RunError("Flower stopped before the run had finished.")

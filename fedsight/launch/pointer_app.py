@@ -1,0 +1,59 @@
+"""The app that is sent to Flower, and the reading of what its run streams back."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import tomli_w
+
+from fedsight import progress
+from fedsight.config import RunConfig
+from fedsight.errors import FedsightError, InputError, RunError
+
+COMPONENTS = {"serverapp": "fedsight.server_app:app", "clientapp": "fedsight.client_app:app"}
+
+
+def write_app(scratch: Path, run_config: RunConfig) -> Path:
+    """Write a Flower app that only points at the installed package, so no checkout is needed."""
+    project = {
+        "project": {"name": "fedsight", "version": version("fedsight")},
+        "tool": {
+            "flwr": {
+                "app": {"publisher": "fedsight", "components": COMPONENTS, "config": run_config}
+            }
+        },
+    }
+    folder = scratch / "app"
+    folder.mkdir()
+    (folder / "pyproject.toml").write_text(tomli_w.dumps(project), encoding="utf-8")
+    return folder
+
+
+def follow(
+    stream: Iterable[str], show: Callable[[str], None], log: list[str]
+) -> FedsightError | None:
+    """Read Flower's stream into `log` until the ServerApp has finished, and return its failure.
+
+    The stream ends in the same way whatever became of the run, so the ServerApp's word decides.
+    """
+    for line in stream:
+        log.append(line)
+        entry = progress.read_line(line)
+        if isinstance(entry, FedsightError):
+            return entry
+        if entry is not None:
+            show(entry)
+            if progress.is_success(entry):
+                return None
+    return RunError("Flower stopped before the run had finished.")
+
+
+def with_log(failure: FedsightError, log: list[str], path: Path) -> FedsightError:
+    """Save Flower's log of a run that failed on good input, and return the error to raise."""
+    if not isinstance(failure, InputError):
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("".join(log), encoding="utf-8")
+            return RunError(f"{failure}\nFlower's log: {path}")
+    return failure
