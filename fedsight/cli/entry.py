@@ -15,9 +15,13 @@ from fedsight.cli import (
     compare_encoders,
     export,
     geometry,
+    join,
     predict,
+    provision,
     report,
     run,
+    serve,
+    submit,
     summarise,
     update,
 )
@@ -25,6 +29,7 @@ from fedsight.errors import FedsightError, InputError
 
 _COMMANDS = (
     *(check, run, report, predict, export),
+    *(provision, serve, join, submit),
     *(summarise, update, geometry, compare_encoders, benchmark),
 )
 _EXIT_ON_SIGNAL = 128

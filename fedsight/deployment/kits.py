@@ -1,6 +1,10 @@
 """What the server's kit and a site's kit hold. docs/deployment.md describes them for users."""
 
+import os
+import shutil
+import tempfile
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -13,7 +17,9 @@ from fedsight.errors import InputError, first_line
 # In the folder that `fedsight provision` writes.
 SERVER, SITES = "server", "sites"
 # In every kit.
-GUIDE, CA_CERTIFICATE, LOCK, LOG = "README.md", "ca.crt", ".lock", "flower.log"
+GUIDE, CA_CERTIFICATE, LOG = "README.md", "ca.crt", "flower.log"
+# While a command runs from a kit: its lock, and the scratch folders of Flower and of the proxy.
+LOCK, FLOWER_SCRATCH, PROXY_SCRATCH = ".lock", ".flower", ".proxy"
 # In the server's kit.
 CA_KEY, SERVER_IDENTITY = "ca.key", "server.pem"
 # In a site's kit.
@@ -57,8 +63,11 @@ class KitFile(BaseModel):
         return tomli_w.dumps(self.model_dump(by_alias=True, mode="json")).encode()
 
 
-class Address(KitFile):
+class ServerAddress(KitFile):
     """Where sites reach the server."""
+
+    FILE_NAME = "server.toml"
+    KIT = "the folder of your site's kit, which the server's operator sends you"
 
     host: str = Field(min_length=1)
     port: int = Field(ge=1, le=65535)
@@ -69,7 +78,7 @@ class Address(KitFile):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class Federation(Address):
+class Federation(ServerAddress):
     """The server's address, each site's public key in OpenSSH's form, and the keys given up."""
 
     FILE_NAME = "federation.toml"
@@ -79,11 +88,37 @@ class Federation(Address):
     sites: dict[str, str] = {}
 
 
-class Membership(Address):
-    """The server's address, and the name and public key by which it knows this site."""
+def read_file(path: Path) -> bytes:
+    """Read a key or a certificate that a kit must have."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. Restore it from a copy of the kit, and run "
+            "this as the user who owns the kit."
+        ) from None
 
-    FILE_NAME = "membership.toml"
-    KIT = "the folder of your site's kit, which the server's operator sends you"
 
-    name: str
-    public_key: str
+def write_file(path: Path, content: bytes) -> None:
+    """Put a file in place whole or not at all, where only this user can read it."""
+    descriptor, partial = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Put a new folder in place whole or not at all, where only this user can read it."""
+    folder.parent.mkdir(mode=0o700, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+    try:
+        for name, content in files.items():
+            write_file(partial / name, content)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -23,6 +23,6 @@ def read_members(server_kit: Path) -> dict[str, bytes]:
         except (ValueError, UnsupportedAlgorithm):
             raise InputError(
                 f"The key of {name} in {server_kit / Federation.FILE_NAME} is damaged. Undo the "
-                f"edit, or give the site another with: fedsight provision --rekey {name}"
+                "edit, or revoke the site and add it again."
             ) from None
     return members

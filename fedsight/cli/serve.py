@@ -1,0 +1,30 @@
+"""Run a real federation's server, until it is stopped."""
+
+import argparse
+from pathlib import Path
+
+from fedsight.locations import absolute
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    parser.add_argument(
+        "kit", type=Path, metavar="SERVER_KIT", help="The server's folder from `fedsight provision`."
+    )
+    parser.add_argument(
+        "--listen",
+        metavar="[ADDRESS:]PORT",
+        help="Where to listen, as behind a forwarded port. Unset: the kit's port on every address.",
+    )
+
+
+def execute(kit: Path, listen: str | None) -> None:
+    """Start the SuperLink and its proxy."""
+    from fedsight.launch.flower_version import require_current_flower
+
+    require_current_flower("fedsight serve")
+
+    from fedsight.deployment.proxy import Listening
+    from fedsight.deployment.server import serve
+
+    serve(absolute(kit).resolve(), None if listen is None else Listening.parse(listen))

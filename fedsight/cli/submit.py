@@ -1,0 +1,37 @@
+"""Run on a real federation's sites, from its server's machine, and write a run folder."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedsight.cli.flags import add_setting_flags
+from fedsight.config import Settings
+from fedsight.config.deployed import SIMULATION_ONLY, parse_submitted
+from fedsight.locations import absolute
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    parser.usage = "%(prog)s SERVER_KIT [--method ga|plain|fedq] [SETTING ...]"
+    parser.add_argument(
+        "kit", type=Path, metavar="SERVER_KIT", help="The folder that `fedsight serve` runs from."
+    )
+    add_setting_flags(parser, only=Settings.model_fields.keys() - SIMULATION_ONLY)
+
+
+def execute(kit: Path, **flags: Any) -> None:
+    """Check the flags, and leave the rest to the server, which alone can ask the sites."""
+    from fedsight.launch.flower_version import require_current_flower
+
+    require_current_flower("fedsight submit")
+
+    from fedsight.artifacts.claiming import choose_run_folder
+    from fedsight.deployment.kits import Federation
+    from fedsight.deployment.submission import submit
+
+    kit = absolute(kit).resolve()
+    Federation.read(kit)
+    settings = parse_submitted(flags, kit)
+    run_config = {key: value for key, value in settings.to_run_config().items() if key != "data"}
+    submit(kit, run_config, choose_run_folder(settings), show=partial(print, flush=True))

@@ -1,0 +1,121 @@
+"""The server: a SuperLink on loopback that knows the sites' keys, behind the proxy."""
+
+import shlex
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import httpx
+
+from fedsight.deployment import certificates, kits, proxy
+from fedsight.deployment.certificates import Identity
+from fedsight.deployment.control import Control
+from fedsight.deployment.kits import Federation
+from fedsight.deployment.members import SERVER_KIT_VARIABLE, read_members
+from fedsight.deployment.registry import Registry
+from fedsight.deployment.service import LOOPBACK, Service, free_port, pass_on, running_from, say
+from fedsight.errors import InputError, RunError
+from fedsight.launch.kept import Kept
+
+_SECONDS_TO_START = 120
+_SECONDS_BETWEEN_LOOKS = 1
+_NOTICE_OF_EXPIRY = timedelta(days=30)
+
+
+def serve(kit: Path, listening: proxy.Listening | None) -> None:
+    """Serve until stopped. The port opens last, so a site never finds its key missing."""
+    federation = Federation.read(kit)
+    members = read_members(kit)
+    certificate = _Certificate(kit)
+    proxy.find_nginx()
+    with running_from(kit, "serve") as service, ExitStack() as stack:
+        addresses = (listening or proxy.Listening(federation.port)).free_addresses()
+        superlink, control = _start_superlink(service)
+        programs = {"Flower's SuperLink": stack.enter_context(superlink)}
+        _wait_until(control.answers, programs, kit)
+        registry = Registry(kit, stack.enter_context(control.connect()))
+        registry.update()
+
+        nginx = proxy.start_proxy(service, addresses, control.port, control.authority)
+        programs["nginx"] = stack.enter_context(nginx)
+        _wait_until(lambda: proxy.proxy_pid(kit) is not None, programs, kit)
+        kits.write_file(kit / Control.FILE_NAME, control.to_bytes())
+        say(f"Serving {federation.address} for {', '.join(members) or 'no site yet'}.")
+
+        while True:
+            certificate.watch()
+            with suppress(httpx.HTTPError):  # It is busy, or the next look finds it gone.
+                registry.update()
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            _look_at(programs, kit)
+
+
+def _start_superlink(service: Service) -> tuple[Kept, Control]:
+    """Start it with an authority of its own, by which the proxy and `submit` recognise it."""
+    scratch = service.new_scratch(kits.FLOWER_SCRATCH)
+    authority = certificates.new_authority()
+    hosts = [LOOPBACK, proxy.SUPERLINK_NAME]
+    identity = certificates.new_server(authority, *hosts, life=certificates.AUTHORITY_LIFE)
+    authority_file, identity_file = scratch / kits.CA_CERTIFICATE, scratch / kits.SERVER_IDENTITY
+    kits.write_file(authority_file, authority.certificate_pem())
+    kits.write_file(identity_file, identity.pem())
+
+    control = Control(port=free_port(), authority=authority.certificate_pem().decode())
+    command: list[str | Path] = [
+        *("flower-superlink", "--host", LOOPBACK, "--port", str(control.port)),
+        *("--ssl-certfile", identity_file, "--ssl-keyfile", identity_file),
+        *("--ssl-ca-certfile", authority_file, "--enable-supernode-auth"),
+    ]
+    return service.start(command, scratch, **{SERVER_KIT_VARIABLE: str(service.kit)}), control
+
+
+def _wait_until(is_ready: Callable[[], bool], programs: dict[str, Kept], kit: Path) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_START
+    while not is_ready():
+        _look_at(programs, kit)
+        if time.monotonic() > deadline:
+            raise RunError(f"{list(programs)[-1]} did not start. See {kit / kits.LOG}.")
+        time.sleep(0.1)
+
+
+def _look_at(programs: dict[str, Kept], kit: Path) -> None:
+    for name, program in programs.items():
+        for line in program.new_lines():
+            pass_on(line)
+        if not program.is_running:
+            raise RunError(
+                f"{name} has stopped. See {kit / kits.LOG} for why, and start the server again."
+            )
+
+
+class _Certificate:
+    """The server's certificate, which may be renewed, or expire, while the server runs."""
+
+    def __init__(self, kit: Path) -> None:
+        self._kit, self._file = kit, kit / kits.SERVER_IDENTITY
+        self._current = Identity.read(self._file, self._file).certificate
+        self._next_notice = datetime.now(UTC)
+        if self._current.not_valid_after_utc < datetime.now(UTC):
+            raise InputError(self._notice())
+
+    def watch(self) -> None:
+        """Hand a new certificate to the proxy, and speak up each day once the end is near."""
+        with suppress(InputError):  # The proxy keeps the one that it has.
+            if (latest := Identity.read(self._file, self._file).certificate) != self._current:
+                self._current = latest
+                proxy.reload_proxy(self._kit)
+                say(f"The new certificate is valid until {latest.not_valid_after_utc:%Y-%m-%d}.")
+        now = datetime.now(UTC)
+        if now >= max(self._next_notice, self._current.not_valid_after_utc - _NOTICE_OF_EXPIRY):
+            say(self._notice())
+            self._next_notice = now + timedelta(days=1)
+
+    def _notice(self) -> str:
+        expiry = self._current.not_valid_after_utc
+        verb = "expired" if expiry < datetime.now(UTC) else "expires"
+        return (
+            f"The server's certificate {verb} on {expiry:%Y-%m-%d}. Renew it with: "
+            f"fedsight provision {shlex.quote(str(self._kit.parent))} --renew"
+        )

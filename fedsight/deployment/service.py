@@ -1,0 +1,134 @@
+"""What the server and a site have in common, as commands that run until they are stopped."""
+
+import fcntl
+import logging
+import os
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from fedsight import progress
+from fedsight.deployment import kits
+from fedsight.errors import InputError, RunError
+from fedsight.launch.environment import guarded_environment
+from fedsight.launch.kept import Kept
+
+LOOPBACK = "127.0.0.1"
+
+_LOG_BYTES = 20_000_000
+# The keepers of a command that was killed hold its lock until they have cleaned up.
+_SECONDS_FOR_LOCK = 3
+
+
+@dataclass(frozen=True)
+class Service:
+    """A kit that this command alone runs from. Get one from `running_from`."""
+
+    kit: Path
+    lock: int
+    log: logging.Handler
+
+    def new_scratch(self, name: str) -> Path:
+        """Make an empty folder in the kit, for a keeper to delete."""
+        scratch = self.kit / name
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(mode=0o700)
+        return scratch
+
+    def start(self, command: Sequence[str | Path], scratch: Path, **variables: str) -> Kept:
+        """Start a program that sends no telemetry, installs nothing and ends with this command."""
+        environment = guarded_environment(scratch / "home", os.environ) | {
+            "FLWR_HOME": str(scratch / "flwr"),
+            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",
+            # The lines that tell of a node's state are logged at this level.
+            "FLWR_LOG_LEVEL": "INFO",
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8",
+        }
+        return Kept(command, scratch, environment | variables, self.lock, self.log)
+
+
+class _Log(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """Lose a line on a full disk, rather than print a traceback for each."""
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextmanager
+def running_from(kit: Path, command: str) -> Iterator[Service]:
+    """Reserve a kit and open its log. Within the block, SIGTERM is a clean stop."""
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise _Terminated
+
+    with ExitStack() as stack:
+        try:
+            lock = stack.enter_context((kit / kits.LOCK).open("ab")).fileno()
+            log = _Log(kit / kits.LOG, maxBytes=_LOG_BYTES, backupCount=2, encoding="utf-8")
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {kit}: {error.strerror}. Run this as the user who owns the kit."
+            ) from None
+        stack.enter_context(closing(log))
+        log.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        deadline = time.monotonic() + _SECONDS_FOR_LOCK
+        while not _try_to_lock(lock):
+            if time.monotonic() > deadline:
+                raise InputError(f"`fedsight {command}` is running from {kit} already. Use that.")
+            time.sleep(0.1)
+
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        try:
+            yield Service(kit, lock, log)
+        except _Terminated:
+            say("Stopped.")
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise RunError(
+                f"Cannot go on in {kit}: {error.strerror}. Mend that, and start again."
+            ) from None
+
+
+def is_in_use(kit: Path) -> bool:
+    """Tell whether a command is running from a kit."""
+    with suppress(FileNotFoundError), (kit / kits.LOCK).open("rb") as file:
+        return not _try_to_lock(file.fileno())
+    return False
+
+
+def say(text: str) -> None:
+    """Print a line of a command that runs for days."""
+    print(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}", flush=True)
+
+
+def pass_on(line: str) -> None:
+    """Print a line of Flower's output if it is one of the app's own."""
+    if entry := progress.read_line(line):
+        say(str(entry))
+
+
+def free_port() -> int:
+    """Return a loopback port that nothing uses."""
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    # Not filelock: it unlocks on the way out, and this must last as long as a keeper has the file.
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,132 @@
+"""The text in a new kit. It is Python because Flower's app bundle holds little else."""
+
+from fedsight.deployment.keys import KEYGEN
+
+SERVER_GUIDE = """\
+# The server's kit
+
+Keep this folder private: `ca.key` and `server.pem` let their holder pose as your server.
+
+1. Install fedsight and nginx (`apt install nginx`) on the server.
+2. Let the sites reach the host and port in `federation.toml`. Open no other port.
+3. In this folder, start the server, and leave it running:
+
+       fedsight serve .
+
+4. Send each site its own folder from `../sites`, by a route that you would trust with a password.
+   The server prints a line as each one joins.
+5. On the same machine, start a run:
+
+       fedsight submit . --method ga --out ~/runs/first
+
+Anyone who can log in to this machine can submit a run, and so run code at every site.
+
+## Later
+
+A running server takes up each of these within seconds.
+
+| To | Run |
+|---|---|
+| See the sites, and when the certificate expires | `fedsight provision ..` |
+| Add a site | `fedsight provision .. --sites NAME` |
+| Use a key that a site made itself | `fedsight provision .. --public-key NAME=site.key.pub` |
+| Shut a site out | `fedsight provision .. --revoke NAME` |
+| Renew the certificate | `fedsight provision .. --renew` |
+| Move to another address | `fedsight provision .. --host NAME` |
+
+Flower's and nginx's own messages are in `flower.log`.
+"""
+
+_SITE_GUIDE = """\
+# The kit of {name}
+
+This folder lets your site help to train an image classifier. Your images stay on your machine.
+Keep the folder private: `site.key` lets its holder pose as your site.
+
+## Joining
+
+1. Install the same release of fedsight as the server's operator. It needs Python 3.11 or newer.
+2. In `site.toml`, set `data` to your images. That file also limits what your site sends.
+3. In this folder, run this, and leave it running:
+
+       fedsight join .
+
+It connects out to the address in `server.toml`, and opens no port to the network. It waits for
+runs, and finds the server again after an outage. Ctrl-C stops it. If the server refuses your
+site, it says why, and what to do.
+
+The server's operator can run code on this machine, as the user who runs that command. Choose a
+user who can read the images and little else.
+
+## A key of your own
+
+A kit has no `site.key` if you sent the operator a public key: put its private half here under
+that name. To make a pair, or to replace the key that came with the kit, run this in this folder:
+
+    {keygen}
+
+Send `site.key.pub` to the operator, and never `site.key`.
+
+## What appears here
+
+| Path | What it holds |
+|---|---|
+| `models/` | The finished model of each run. Use one with `fedsight predict` |
+| `sent.jsonl` | Everything that your site has sent: its kind, shape and size |
+| `received/` | The public images that the server sent for a FedQ run |
+| `private-summaries/` | What was sent under a privacy budget. Keep it: it counts what is spent |
+| `flower.log` | The whole log, for when something goes wrong |
+"""
+
+_SITE_FILE = """\
+# This site's own choices. No run can loosen them, or point at another folder.
+# Paths start at this file's folder. To use a setting, take away the # before it.
+format-version = 1
+
+# The server knows this site's key under this name, so leave it as it is.
+name = "{name}"
+
+# Your images: a folder with a folder for each class, or a CSV or Excel list of paths and labels.
+data = "images"
+
+# Only test the model here, and never train on these images.
+# evaluation-only = true
+
+# Where to compute: "cpu", "cuda", or "auto" for CUDA where there is one.
+# device = "auto"
+
+# The pretrained encoder. Unset: the one that the run names, downloaded on first use.
+# With no internet here, fill a folder elsewhere with `hf download NAME --local-dir encoder`,
+# copy it into this kit, and name it:
+# encoder = "./encoder"
+# For FedQ, a model of your own can take its place, with its weights and the side of its input:
+# factory = "package.module:function"
+# weights = "weights.safetensors"
+# image-size = 224
+
+# The methods that this site takes part in. ga and plain send a trained model every round, and
+# fedq sends one summary of each class.
+# methods = ["ga", "plain", "fedq"]
+
+# The kinds of FedQ summary that this site sends. Unset: any.
+# readouts = ["prototype", "moments"]
+
+# Send no FedQ summary of a class that has fewer images than this.
+# min-class-images = 10
+
+# Send only FedQ summaries that are differentially private, at this epsilon and delta or lower.
+# epsilon = 4.0
+# delta = 1e-5
+# The most epsilon to spend over all runs. Unset: epsilon, which is one run.
+# epsilon-budget = 8.0
+"""
+
+
+def site_guide(name: str) -> str:
+    """Return the one page that a site's administrator needs."""
+    return _SITE_GUIDE.format(name=name, keygen=KEYGEN)
+
+
+def site_file(name: str) -> str:
+    """Return a site.toml that shows every key."""
+    return _SITE_FILE.format(name=name)
