@@ -6,7 +6,7 @@ PACKAGES := $(if $(FLOWER),. 'flwr[simulation]==$(FLOWER)','.[dev]' 'flwr[simula
 BIN := .venv/bin
 INSTALLED := .venv/.installed$(FLOWER)
 
-.PHONY: setup demo test lint stop
+.PHONY: setup demo test test-slow lint stop
 
 setup: $(INSTALLED)
 
@@ -24,6 +24,10 @@ demo: setup
 # Most of the time goes to starting processes, so files run side by side, with a thread each.
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 3 --dist loadfile --no-loadscope-reorder
+
+# Faults of a real deployment, and a Ray cluster. One at a time, since some wait on time limits.
+test-slow: setup
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slow
 
 lint: setup
 	$(BIN)/ruff check

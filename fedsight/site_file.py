@@ -1,4 +1,4 @@
-"""site.toml: a site's own choice of encoder.
+"""site.toml: what a site decides for itself.
 
 This is the only place where a factory can be named. No setting or message can name one, so the
 server never chooses what a site imports.
@@ -6,11 +6,20 @@ server never chooses what a site imports.
 
 import tomllib
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
-from fedsight.config import key_of
+from fedsight.config import DEFAULT_DELTA, Device, Method, Readout, TrainingSettings, key_of
+from fedsight.datasets.names import composed
 from fedsight.errors import InputError, did_you_mean
 from fedsight.locations import absolute
 
@@ -18,23 +27,31 @@ FILE_NAME = "site.toml"
 FORMAT_VERSION = 1
 OWN_MODEL = "the site's own model"
 
+_Text = Annotated[str, Field(min_length=1)]
 
-class EncoderChoice(BaseModel):
-    """A pretrained `encoder` by name or a `factory` as module:function, and perhaps `weights`."""
 
+class _EncoderKeys(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=key_of)
 
-    format_version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
-    encoder: str | None = Field(None, min_length=1)
+    encoder: _Text | None = None
     factory: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
     weights: Path | None = None
     image_size: int | None = Field(None, ge=16, le=4096)
+
+
+class EncoderChoice(_EncoderKeys):
+    """A pretrained `encoder` by name or a `factory` as module:function, and perhaps `weights`."""
 
     @model_validator(mode="after")
     def _require_one_source(self) -> Self:
         if (self.encoder is None) == (self.factory is None):
             raise ValueError("set exactly one of encoder and factory")
         return self
+
+    @classmethod
+    def of(cls, settings: TrainingSettings) -> Self:
+        """Return the model that a run of `ga` or `plain` starts from."""
+        return cls(encoder=settings.model, weights=settings.weights)
 
     @property
     def label(self) -> str:
@@ -44,11 +61,85 @@ class EncoderChoice(BaseModel):
         return OWN_MODEL if self.weights or self.image_size else self.encoder
 
 
-def read_site_file(path: Path) -> EncoderChoice:
-    """Read a site file. Paths in it start at its folder."""
+class SiteFile(_EncoderKeys):
+    """Every key of the file. docs/deployment.md describes them."""
+
+    format_version: Literal[1] = 1
+    name: _Text | None = None
+    data: Path | None = None
+    evaluation_only: bool = False
+    device: Device = "auto"
+    methods: tuple[Method, ...] = get_args(Method)
+    readouts: tuple[Readout, ...] = get_args(Readout)
+    min_class_images: int = Field(1, ge=1)
+    epsilon: float | None = Field(None, gt=0, le=500)
+    delta: float = Field(DEFAULT_DELTA, gt=0, lt=1)
+    epsilon_budget: float | None = Field(None, gt=0, allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        sources = (self.encoder is not None) + (self.factory is not None)
+        if sources > 1 or (not sources and (self.weights or self.image_size)):
+            raise ValueError("set exactly one of encoder and factory")
+        if self.epsilon is None:
+            if self.epsilon_budget or self.delta != DEFAULT_DELTA:
+                raise ValueError("delta and epsilon-budget need epsilon. Set it, or remove them")
+        elif self.evaluation_only:
+            raise ValueError("set only one of epsilon and evaluation-only: scores are exact")
+        elif self.min_class_images > 1:
+            raise ValueError("set only one of epsilon and min-class-images, which would break it")
+        elif self.budget < self.epsilon:
+            raise ValueError("epsilon-budget is the total over all runs. Raise it to epsilon")
+        return self
+
+    @property
+    def budget(self) -> float:
+        """The most ε that the site spends over all runs."""
+        return self.epsilon_budget or self.epsilon or float("inf")
+
+    @property
+    def choice(self) -> EncoderChoice | None:
+        """The site's own encoder, if it names one."""
+        if self.encoder is None and self.factory is None:
+            return None
+        keys = self.model_dump(by_alias=True, include=set(_EncoderKeys.model_fields))
+        return EncoderChoice(**keys)
+
+
+class PartnerFile(SiteFile):
+    """The file of a deployed site, which must say who it is and where its images are."""
+
+    name: Annotated[_Text, AfterValidator(composed)]
+    # An empty path would mean the file's own folder.
+    data: Annotated[Path, BeforeValidator(lambda text: text or None)]
+
+
+_File = TypeVar("_File", bound=SiteFile)
+
+
+def read_site_file(path: Path, refuse_limits: bool = False) -> EncoderChoice:
+    """Read the encoder of a site file. A simulation keeps no limits, so it may not ignore any."""
+    file = _read(path, SiteFile)
+    others = file.model_fields_set - {"format_version", *_EncoderKeys.model_fields}
+    if refuse_limits and others:
+        raise InputError(
+            f"{path}: {key_of(min(others))} is for a deployed site, and a simulation reads only "
+            "the encoder. Remove the line."
+        )
+    if file.choice is None:
+        raise InputError(f"{path}: set exactly one of encoder and factory.")
+    return file.choice
+
+
+def read_partner_file(path: Path) -> PartnerFile:
+    """Read the file of a deployed site."""
+    return _read(path, PartnerFile)
+
+
+def _read(path: Path, kind: type[_File]) -> _File:
+    """Read a file. Paths in it start at its folder."""
     try:
-        values = tomllib.loads(_decode(path.read_bytes()))
-        choice = EncoderChoice.model_validate(values)
+        file = kind.model_validate(tomllib.loads(_decode(path.read_bytes())))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
@@ -61,13 +152,11 @@ def read_site_file(path: Path) -> EncoderChoice:
     def beside(name: str | Path) -> Path:
         return absolute(Path(name) if str(name).startswith("~") else path.parent / name).resolve()
 
-    is_folder = choice.encoder and choice.encoder.startswith((".", "~"))
-    return choice.model_copy(
-        update={
-            "encoder": str(beside(choice.encoder or "")) if is_folder else choice.encoder,
-            "weights": choice.weights and beside(choice.weights),
-        }
-    )
+    paths = {"data": file.data, "weights": file.weights}
+    pinned: dict[str, object] = {key: beside(value) for key, value in paths.items() if value}
+    if file.encoder and file.encoder.startswith((".", "~")):
+        pinned["encoder"] = str(beside(file.encoder))
+    return file.model_copy(update=pinned)
 
 
 def _decode(content: bytes) -> str:
@@ -76,13 +165,18 @@ def _decode(content: bytes) -> str:
 
 
 def _explain(error: ValidationError) -> str:
-    problem = error.errors()[0]
+    # A misspelt key is also a missing one, and the spelling is what to mend.
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     if not problem["loc"]:
         return f"{problem['ctx']['error']}."
     key = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
-        keys = [key_of(name) for name in EncoderChoice.model_fields]
+        keys = [key_of(name) for name in SiteFile.model_fields]
         return f'there is no key "{key}".{did_you_mean(key, keys)} The keys are {", ".join(keys)}.'
+    if problem["type"] == "missing" or problem["input"] is None:
+        return f'{key} is not set. Add a line such as {key} = "…".'
+    if problem["type"] == "tuple_type":
+        return f'{key} must be a list. Write it as {key} = ["…", "…"].'
     mends = {
         "factory": 'write it as "package.module:function"',
         "format-version": f"this fedsight reads version {FORMAT_VERSION}",

@@ -4,7 +4,7 @@ Each is declared once, in its group. Its flag, run-config key, help text and ent
 come from that declaration or are tested against it.
 """
 
-from fedsight.config.common import DEFAULT_SITES, CommonSettings, Device, Precision
+from fedsight.config.common import DEFAULT_SITES, CommonSettings, Device, Method, Precision
 from fedsight.config.fields import absolute_if_folder, key_of
 from fedsight.config.quotient import DEFAULT_DELTA, DEFAULT_READOUT, QuotientSettings, Readout
 from fedsight.config.settings import GROUPS, RunConfig, Settings
@@ -19,6 +19,7 @@ __all__ = [
     "CommonSettings",
     "Device",
     "HeadKind",
+    "Method",
     "Precision",
     "QuotientSettings",
     "Readout",

@@ -10,6 +10,7 @@ from fedsight.locations import absolute
 
 Device = Literal["auto", "cpu", "cuda"]
 Layout = Literal["auto", "classes"]
+Method = Literal["ga", "plain", "fedq"]
 Precision = Literal["fp32", "bf16"]
 
 DEFAULT_SITES = 10
@@ -34,7 +35,7 @@ def _pin(data: Path) -> Path:
 class CommonSettings(Group):
     """Every method."""
 
-    method: Literal["ga", "plain", "fedq"] = "ga"
+    method: Method = "ga"
     """Generalization Adjustment, its base alone, or one-shot FedQ."""
     data: Annotated[Path, AfterValidator(_pin)]
     """A folder of site/class/image or class/image, a manifest, torchvision:NAME or hf:NAME."""

@@ -8,15 +8,16 @@ from pydantic import ValidationError, model_validator
 from fedsight.config.common import CommonSettings
 from fedsight.config.fields import key_of
 from fedsight.config.quotient import QuotientSettings
+from fedsight.config.sites import SiteSettings
 from fedsight.config.training import TrainingSettings
 from fedsight.errors import InputError, did_you_mean
 
 RunConfig = dict[str, bool | float | int | str]
 
-GROUPS = (CommonSettings, TrainingSettings, QuotientSettings)
+GROUPS = (CommonSettings, TrainingSettings, QuotientSettings, SiteSettings)
 
 
-class Settings(QuotientSettings, TrainingSettings, CommonSettings):
+class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings):
     """Everything that decides a run."""
 
     @classmethod

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from fedsight.bases import BASES
-from fedsight.config.fields import CommaSeparated, Group, ModelName
+from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, ModelName
 from fedsight.errors import InputError, did_you_mean
 
 Augmentation = Literal["crop", "flip", "jitter", "greyscale"]
@@ -26,6 +26,8 @@ class TrainingSettings(Group):
 
     model: ModelName = "timm/resnet18.a1_in1k"
     """The pretrained model: timm/NAME, torchvision/NAME, a Hugging Face id or ./FOLDER."""
+    weights: AbsolutePath | None = None
+    """A file of weights for that model, to start from in place of its published ones."""
     freeze_encoder: bool = False
     """Train only a linear head on the model's features."""
     head: HeadKind = "scaled"

@@ -32,7 +32,7 @@ def set_test_aside(
     if settings.holdout is not None:
         return _hold_out(catalogue, composed(settings.holdout), settings)
     holders = {"pool": catalogue.images} if dealt else catalogue.sites
-    shares = [_as_brought(catalogue, name, images) for name, images in holders.items()]
+    shares = [as_brought(catalogue, name, images) for name, images in holders.items()]
     shares = cut(shares, "test", settings.test_fraction, catalogue, settings.seed)
     if dealt:
         (pool,) = shares
@@ -82,10 +82,11 @@ def deal(shares: list[Share], catalogue: Catalogue, settings: Settings) -> list[
         )
     pool = ImageSet.join(part for share in shares for part in (share.train, share.validation))
     hands = deal_by_dirichlet(pool, count, settings.alpha, derive_generator(settings.seed, "deal"))
-    return [_as_brought(catalogue, name, hand) for name, hand in zip(names, hands, strict=True)]
+    return [as_brought(catalogue, name, hand) for name, hand in zip(names, hands, strict=True)]
 
 
-def _as_brought(catalogue: Catalogue, name: str, images: ImageSet) -> Share:
+def as_brought(catalogue: Catalogue, name: str, images: ImageSet) -> Share:
+    """Return a site's images in the splits that the data gives them."""
     if not catalogue.splits:
         return Share(name, images)
     return Share(
@@ -96,8 +97,13 @@ def _as_brought(catalogue: Catalogue, name: str, images: ImageSet) -> Share:
     )
 
 
+def held_out_images(catalogue: Catalogue, images: ImageSet) -> ImageSet:
+    """Return what a held-out site is tested on: its test split, or else all of it."""
+    return catalogue.part(images, "test") or images
+
+
 def _hold_out(catalogue: Catalogue, name: str, settings: Settings) -> tuple[list[Share], ImageSet]:
-    """Test on the site's test split, or on all of it. The other sites' test images go unused."""
+    """Test on one site. The other sites' test images go unused."""
     if not catalogue.sites:
         raise InputError(
             f'There is no site "{name}" to hold out: {settings.data} has classes but no sites. '
@@ -111,9 +117,9 @@ def _hold_out(catalogue: Catalogue, name: str, settings: Settings) -> tuple[list
     if not catalogue.sites[name]:
         raise InputError(f'The held-out site "{name}" has no images. Hold out another site.')
 
-    test = catalogue.part(catalogue.sites[name], "test") or catalogue.sites[name]
+    test = held_out_images(catalogue, catalogue.sites[name])
     shares = [
-        replace(_as_brought(catalogue, other, images), test=ImageSet())
+        replace(as_brought(catalogue, other, images), test=ImageSet())
         for other, images in catalogue.sites.items()
         if other != name
     ]

@@ -100,7 +100,7 @@ def _sites_for_training(
     training = cut(training, "validation", settings.validation_fraction, catalogue, settings.seed)
     if not any(share.validation for share in training):
         raise _too_few_images("validation", settings.data)
-    model = EncoderChoice(encoder=settings.model)
+    model = EncoderChoice.of(settings)
     return [
         SiteData(share.name, share.train, share.validation, share.test, encoder=model)
         for share in (*training, *scoring)
@@ -138,7 +138,7 @@ def _encoders(shares: list[Share], settings: Settings, dealt: bool) -> list[Enco
     folders = list_folder(settings.data)[1] if not dealt and settings.data.is_dir() else []
     files = {identity(f.name): f / FILE_NAME for f in folders if (f / FILE_NAME).exists()}
     return [
-        read_site_file(own)
+        read_site_file(own, refuse_limits=True)
         if (own := files.get(identity(share.name)))
         else EncoderChoice(encoder=name)
         for share, name in zip(shares, cycle(settings.encoders))

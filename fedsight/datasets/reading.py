@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fedsight.config import CommonSettings
+from fedsight.config import Settings
 from fedsight.config.common import Layout, named_source
 from fedsight.datasets.catalogue import Catalogue, build_catalogue
 from fedsight.datasets.files import is_clutter, missing
@@ -21,16 +21,21 @@ from fedsight.errors import InputError
 _UNPACKERS = {"torchvision": unpack_torchvision, "hf": unpack_hugging_face}
 
 
-def read_data(settings: CommonSettings) -> Catalogue:
+def read_data(settings: Settings) -> Catalogue:
     """Return the images that `--data` names. Only `--skip-unreadable` opens them."""
     listing = list_data(settings.data, settings.layout)
-    return build_catalogue(listing, _skipped(listing, settings.skip_unreadable))
+    return build_catalogue(listing, _skipped(listing, settings.skip_unreadable), settings.classes)
 
 
 def read_site(data: Path, classes: Sequence[str], skip_unreadable: bool = False) -> Catalogue:
     """Return one site's class folders or manifest, labelled by a federation's class list."""
-    listing = list_folders(data, classes_on_top=True) if data.is_dir() else list_data(data)
+    listing = list_site(data)
     return build_catalogue(listing, _skipped(listing, skip_unreadable), classes)
+
+
+def list_site(data: Path) -> Listing:
+    """Choose the reader for one site's images."""
+    return list_folders(data, classes_on_top=True) if data.is_dir() else list_data(data)
 
 
 def list_data(data: Path, layout: Layout = "auto") -> Listing:

@@ -64,7 +64,7 @@ def run_supervised(
 
 def pretrained_encoder(settings: Settings) -> Encoder:
     """Return the run's encoder as it was published."""
-    choice = EncoderChoice(encoder=settings.model)
+    choice = EncoderChoice.of(settings)
     return warm_encoder(choice, settings, torch.device("cpu"), frozen=True)
 
 

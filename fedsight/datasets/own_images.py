@@ -1,0 +1,64 @@
+"""The images of one deployed site, split as a simulation would split them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedsight.config import Settings
+from fedsight.datasets.catalogue import Catalogue
+from fedsight.datasets.division import Share, as_brought, cut, held_out_images
+from fedsight.datasets.listing import Listing
+from fedsight.datasets.names import identity, usual_spellings
+from fedsight.datasets.reading import list_site
+from fedsight.errors import InputError, listed
+from fedsight.site_file import FILE_NAME, PartnerFile
+
+
+def list_own_images(file: PartnerFile) -> Listing:
+    """Return the images that a site's file names."""
+    if not file.data.exists():
+        raise InputError(
+            f"{file.data} does not exist. Set data in {FILE_NAME} to the site's images: a folder "
+            "that has a folder for each class, or a manifest."
+        )
+    return list_site(file.data)
+
+
+def class_sizes(listing: Listing) -> dict[str, int]:
+    """Return the number of images of each class, in the order of a class list."""
+    spellings = usual_spellings(entry.label for entry in listing.entries)
+    sizes = dict.fromkeys(sorted(spellings.values(), key=identity), 0)
+    for entry in listing.entries:
+        sizes[spellings[entry.label]] += 1
+    return sizes
+
+
+def describe_own_images(file: PartnerFile) -> str:
+    """Return a line for the site's administrator."""
+    sizes = class_sizes(list_own_images(file))
+    classes = listed(f"{name} ({size})" for name, size in sizes.items())
+    return f"{sum(sizes.values())} images in {file.data}: {classes}."
+
+
+def split_own_images(
+    catalogue: Catalogue, name: str, settings: Settings, trains: bool, keeps_test: bool
+) -> Share:
+    """Divide a site's images. Without `keeps_test`, the test is at other sites."""
+    if not trains:
+        return Share(name, test=held_out_images(catalogue, catalogue.images))
+    share = as_brought(catalogue, name, catalogue.images)
+    if keeps_test:
+        (share,) = cut([share], "test", settings.test_fraction, catalogue, settings.seed)
+    else:
+        share = Share(name, share.train, share.validation)
+    if settings.method == "fedq":  # Its summary withholds the small classes itself.
+        return share
+    (share,) = cut([share], "validation", settings.validation_fraction, catalogue, settings.seed)
+    if settings.min_class_images == 1:
+        return share
+    sizes = np.bincount(share.train.labels, minlength=len(catalogue.classes))
+    shared = sizes >= settings.min_class_images
+    train, validation = (
+        part.where(shared[part.labels]) for part in (share.train, share.validation)
+    )
+    return replace(share, train=train, validation=validation)
