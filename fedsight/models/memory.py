@@ -1,0 +1,54 @@
+"""Running out of memory, and giving it back. Importing this does not import torch."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fedsight.errors import RunError
+
+# Only CUDA's own allocator has an exception class. MPS, the CPU and CUDA's libraries use words.
+_SIGNS = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "_alloc_failed",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether the memory of a GPU or of the machine ran out, here or in the error's cause."""
+    if isinstance(error, MemoryError):
+        return True
+    if isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _SIGNS):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+
+
+@contextmanager
+def minding_memory() -> Iterator[None]:
+    """Say what to lower if memory runs out, and afterwards hand a GPU's spare memory back."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise RunError(
+                "Memory ran out. Lower --batch-size or --image-size, or choose a smaller model. "
+                "In a simulation, also lower --sites-at-once."
+            ) from None
+        raise
+    finally:
+        _release_device_memory()
+
+
+def _release_device_memory() -> None:
+    """Empty PyTorch's pool, which other processes on the same GPU cannot draw from."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+    elif torch.backends.mps.is_available():
+        gc.collect()
+        torch.mps.empty_cache()

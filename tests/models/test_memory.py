@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+import torch
+
+from fedsight.errors import InputError, RunError
+from fedsight.models.memory import is_out_of_memory, minding_memory
+
+MORE_THAN_ANY_MACHINE = 2**58
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])
+def test_a_failed_allocation_names_the_settings_to_lower(allocate):
+    with pytest.raises(RunError, match="Lower --batch-size or --image-size"), minding_memory():
+        allocate(MORE_THAN_ANY_MACHINE)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+        RuntimeError("MPS backend out of memory (MPS allocated: 8.9 GB)"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_each_device_has_its_own_words(error):
+    wrapped = InputError("Cannot use the model.")
+    wrapped.__cause__ = error
+    assert is_out_of_memory(error)
+    assert is_out_of_memory(wrapped)
+
+
+def test_other_errors_pass_unchanged():
+    with pytest.raises(RuntimeError, match="size of tensor"), minding_memory():
+        torch.ones(2) + torch.ones(3)
