@@ -3,7 +3,7 @@
 import argparse
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedsight.errors import InputError
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--host", help="The name or IP address at which sites reach the server.")
     parser.add_argument("--port", type=int, help="The port at which they do. Default: 8443.")
-    many = {"action": "append", "default": []}
+    many: dict[str, Any] = {"action": "append", "default": []}
     parser.add_argument(
         "--sites", **many, metavar="NAME,...", help="Add these sites, each with a new key."
     )

@@ -36,10 +36,10 @@ class Identity:
             key = serialization.load_pem_private_key(content, password=None)
         except (ValueError, TypeError):
             key = None
-        is_ours = isinstance(key, ec.EllipticCurvePrivateKey)
-        if not is_ours or key.public_key() != certificate.public_key():
-            raise InputError(f"{key_file} is damaged. Restore it from a copy of the kit.")
-        return cls(certificate, key)
+        public_key = certificate.public_key()
+        if isinstance(key, ec.EllipticCurvePrivateKey) and key.public_key() == public_key:
+            return cls(certificate, key)
+        raise InputError(f"{key_file} is damaged. Restore it from a copy of the kit.")
 
     def certificate_pem(self) -> bytes:
         """Return the public half."""

@@ -72,8 +72,9 @@ class Entrance:
         except httpx.HTTPStatusError as error:
             return self._explain_answer(error.response)
         except httpx.HTTPError as error:
-            distrust = _find_distrust(error)
-            return self._explain_distrust(distrust) if distrust else self._unreachable(first_line(error))
+            if distrust := _find_distrust(error):
+                return self._explain_distrust(distrust)
+            return self._unreachable(first_line(error))
         return None
 
     def sign_off(self, node_id: int) -> None:
@@ -144,6 +145,6 @@ class Entrance:
 
 
 def _find_distrust(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
-    while error and not isinstance(error, ssl.SSLCertVerificationError):
+    while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
         error = error.__cause__ or error.__context__
     return error

@@ -103,7 +103,7 @@ def write_file(path: Path, content: bytes) -> None:
     """Put a file in place whole or not at all, where only this user can read it."""
     descriptor, partial = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
     try:
-        with open(descriptor, "wb") as file:
+        with os.fdopen(descriptor, "wb") as file:
             file.write(content)
             file.flush()
             os.fsync(descriptor)

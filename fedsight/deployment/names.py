@@ -2,10 +2,10 @@
 
 import ipaddress
 import re
-import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 
+from fedsight.datasets.names import composed, identity
 from fedsight.errors import InputError
 
 # A site's name is also the name of its kit's folder, and an item in lists with commas.
@@ -16,7 +16,7 @@ _LONGEST_HOST = 253
 
 def site_name(text: str) -> str:
     """Return a site's name in its one spelling."""
-    name = unicodedata.normalize("NFC", text.strip())
+    name = composed(text.strip())
     if not _SITE.fullmatch(name):
         raise InputError(
             f'"{text}" cannot be a site\'s name. Use up to 48 letters and digits, with . - or _ '
@@ -29,7 +29,7 @@ def require_distinct(names: Iterable[str]) -> None:
     """Refuse names that a person, or a file system that ignores case, would take for one."""
     seen: dict[str, str] = {}
     for name in names:
-        if (other := seen.setdefault(name.casefold(), name)) != name:
+        if (other := seen.setdefault(identity(name), name)) != name:
             raise InputError(f'"{name}" and "{other}" differ only by case. Choose another name.')
 
 

@@ -1,5 +1,6 @@
 """The server: a SuperLink on loopback that knows the sites' keys, behind the proxy."""
 
+import re
 import shlex
 import time
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from fedsight.launch.kept import Kept
 _SECONDS_TO_START = 120
 _SECONDS_BETWEEN_LOOKS = 1
 _NOTICE_OF_EXPIRY = timedelta(days=30)
+# Requests that went well, and our own questions, would be all but the whole of the log.
+_ROUTINE = re.compile(r'\[uvicorn\.access\].*" 200$|ControlServicer\.ListNodes$')
 
 
 def serve(kit: Path, listening: proxy.Listening | None) -> None:
@@ -31,6 +34,7 @@ def serve(kit: Path, listening: proxy.Listening | None) -> None:
     certificate = _Certificate(kit)
     proxy.find_nginx()
     with running_from(kit, "serve") as service, ExitStack() as stack:
+        service.log.addFilter(lambda record: not _ROUTINE.search(record.getMessage()))
         addresses = (listening or proxy.Listening(federation.port)).free_addresses()
         superlink, control = _start_superlink(service)
         programs = {"Flower's SuperLink": stack.enter_context(superlink)}

@@ -111,10 +111,11 @@ data = "images"
 # The kinds of FedQ summary that this site sends. Unset: any.
 # readouts = ["prototype", "moments"]
 
-# Send no FedQ summary of a class that has fewer images than this.
+# Leave out, of training and of summaries, any class that has fewer images than this.
 # min-class-images = 10
 
 # Send only FedQ summaries that are differentially private, at this epsilon and delta or lower.
+# This rules out min-class-images and evaluation-only.
 # epsilon = 4.0
 # delta = 1e-5
 # The most epsilon to spend over all runs. Unset: epsilon, which is one run.

@@ -1,6 +1,7 @@
 """The owner's side of a keeper: a long-running program that ends when its owner does."""
 
 import logging
+import re
 import subprocess
 import sys
 import threading
@@ -11,6 +12,8 @@ from queue import Empty, SimpleQueue
 from typing import Self
 
 from fedsight.launch.process_family import ProcessFamily
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class Kept:
@@ -43,7 +46,6 @@ class Kept:
         self._lines: SimpleQueue[str] = SimpleQueue()
         self._reader = threading.Thread(target=self._read, args=[log], daemon=True)
         self._reader.start()
-        self.last_line = ""
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +73,6 @@ class Kept:
 
     def _read(self, log: logging.Handler) -> None:
         for line in self._keeper.stdout or ():
-            if text := line.rstrip():
+            if text := _COLOUR.sub("", line).rstrip():
                 log.handle(logging.makeLogRecord({"msg": text}))
                 self._lines.put(text)
-                self.last_line = text
