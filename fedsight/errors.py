@@ -16,8 +16,16 @@ class InputError(FedsightError, ValueError):
     exit_status = 2
 
 
+class RefusalError(InputError):
+    """A partner site will not do as asked. The message names no image, so it may leave the site."""
+
+
 class RunError(FedsightError, RuntimeError):
     """A run began and could not finish."""
+
+
+class OutOfMemoryError(RunError):
+    """The memory of a GPU or of the machine ran out."""
 
 
 class DivergenceError(RunError):

@@ -101,7 +101,7 @@ def unpack_contribution(content: RecordDict) -> Contribution:
     )
 
 
-class _Record(BaseModel):
+class Record(BaseModel):
     """Typed access to the scalars of one Flower record."""
 
     model_config = ConfigDict(frozen=True, alias_generator=key_of, populate_by_name=True)
@@ -117,7 +117,7 @@ class _Record(BaseModel):
         return cls.model_validate(dict(record))
 
 
-class Introduction(_Record):
+class Introduction(Record):
     """A site's answer to the roll call. Under differential privacy it gives no counts."""
 
     record_type = ConfigRecord
@@ -130,7 +130,7 @@ class Introduction(_Record):
     test_images: int | None = None
 
 
-class SummaryRequest(_Record):
+class SummaryRequest(Record):
     """What FedQ's server asks of each site."""
 
     record_type = ConfigRecord
@@ -139,7 +139,7 @@ class SummaryRequest(_Record):
     readout: Readout
 
 
-class TrainRequest(_Record):
+class TrainRequest(Record):
     """What the server asks of a site in a round of `ga` or `plain`."""
 
     record_type = ConfigRecord
@@ -149,7 +149,7 @@ class TrainRequest(_Record):
     measure_gap: bool = False
 
 
-class ValidationReport(_Record):
+class ValidationReport(Record):
     """A model's scores on a site's validation images; by class only if the run selects by that."""
 
     validation_loss: float
@@ -177,7 +177,7 @@ class CandidateReport(ValidationReport):
     test_correct: int
 
 
-class ScoreRequest(_Record):
+class ScoreRequest(Record):
     """Whether a site adds the counts for a report and for calibration, which a sweep need not."""
 
     record_type = ConfigRecord

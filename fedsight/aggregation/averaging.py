@@ -1,6 +1,6 @@
 """FedAvg, and the step of it that another base may replace."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,17 +53,14 @@ class Averaging(FedAvg):
     _follows_weights = True  # Spares GA its check.
 
     def __init__(self, recipe: TrainingSettings, parameter_names: Collection[str]) -> None:
-        super().__init__()
+        # The quorum is not the strategy's to wait for.
+        super().__init__(min_train_nodes=0, min_available_nodes=0)
         self.recipe = recipe
         self.parameter_names = parameter_names
         self.global_model = ArrayRecord()
         # Checkpoints hold this, so it is all that a base may keep from round to round.
         self.sites: dict[str, SiteState] = {}
         self.site_of_node: dict[int, str] = {}
-
-    def restore(self, sites: Mapping[str, SiteState], site_of_node: Mapping[int, str]) -> None:
-        """Take on an earlier process's memory. The sites may be on other nodes now."""
-        self.sites, self.site_of_node = dict(sites), dict(site_of_node)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
+from pydantic import ConfigDict
 
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import FORMAT_VERSION, RoundRecord, TrainedRound, Versioned
@@ -22,14 +23,19 @@ Arrays = dict[str, NDArray[Any]]
 class Progress(Versioned):
     """The checkpoint's figures. `latest` is the round whose model is not yet validated."""
 
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # A site's loss may be NaN.
+
     terms: Terms
+    enlistments: dict[str, dict[str, Any]]
     records: list[RoundRecord]
     latest: TrainedRound
     best_round: int | None
+    best_reports: dict[str, dict[str, Any]]
     local_losses: dict[str, float]
     base_weights: dict[str, float]
     largest_upload: dict[str, int]
     total_upload: dict[str, int]
+    missed: dict[str, list[str]]
 
 
 @dataclass(frozen=True)

@@ -33,14 +33,15 @@ def choose_run_folder(settings: Settings) -> Path:
     return folder
 
 
-def finished_already(folder: Path, settings: Settings) -> RunResult | None:
+def finished_already(folder: Path, settings: Settings, data_id: str = "") -> RunResult | None:
     """Return the result of the run that `--resume` names, if nothing is left to do."""
     if not settings.resume or settings.overwrite or has_checkpoint(folder):
         return None
     if not os.path.exists(folder / layout.RESULT):  # noqa: PTH110 (never raises)
         return None
     stored = read_settings_file(folder)
-    other_data = f"with {OTHER_DATA}" if stored.data_id != identify_data(settings) else None
+    is_same_data = stored.data_id == (data_id or identify_data(settings))
+    other_data = None if is_same_data else f"with {OTHER_DATA}"
     if difference := first_difference(stored.settings, settings.resolved()) or other_data:
         raise InputError(
             f"{folder} holds a finished run {difference}. Choose another --out, or replace it "
@@ -84,7 +85,7 @@ def _refuse_occupied(folder: Path, overwrite: bool, resume: bool) -> None:
         if resume or overwrite:  # That run had the folder, and may have moved some files up.
             return
         raise InputError(
-            f"{folder} holds an unfinished run. Go on with `fedsight run --resume`, replace it "
+            f"{folder} holds an unfinished run. Go on with --resume, replace it "
             "with --overwrite, or choose another --out."
         )
     names = [path.name for path in folder.iterdir()] if folder.exists() else []

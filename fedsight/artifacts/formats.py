@@ -74,6 +74,8 @@ class RunResult(Versioned):
     sites: list[str]
     empty_sites: list[str] = []
     holdout: str | None = None
+    missed: dict[str, list[str]] = {}
+    copy_for: str | None = None
     skipped_images: int = 0
     test_copies: int = 0
     accuracy: float | None

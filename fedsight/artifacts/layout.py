@@ -8,6 +8,7 @@ REPORT = "report.html"
 TENSORBOARD = "tensorboard"
 MODEL_CARD = "model.json"
 MODEL = "model.safetensors"
+ENCODER = "encoder.safetensors"
 EXPORT = "model.onnx"
 ANCHORS = "anchors"
 PRIVATE = "private"
@@ -20,5 +21,5 @@ FLOWER_LOG = "flower.log"
 # The result comes first, so that a folder which is half replaced never passes for finished.
 RUN_FILES = (
     *(RESULT, REPORT, EVALUATION, ROUNDS, TENSORBOARD),
-    *(MODEL_CARD, MODEL, EXPORT, ANCHORS, PRIVATE, SETTINGS),
+    *(MODEL_CARD, MODEL, ENCODER, EXPORT, ANCHORS, PRIVATE, SETTINGS),
 )

@@ -1,5 +1,6 @@
-"""Files that a command makes from a finished run."""
+"""Single files, which are written whole or not at all."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,6 +34,19 @@ def replacing(target: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def write_whole(target: Path, content: bytes) -> None:
+    """Replace a file that no other process writes, but only by one that is all on the disk."""
+    draft = target.with_name(f".{target.name}")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _cannot_write(target: Path, error: OSError) -> InputError:

@@ -76,6 +76,8 @@ def load_stored_model(folder: Path, choice: EncoderChoice | None, device: Device
             "Use `fedsight geometry` on it, or run with another read-out."
         )
     chosen = choice or _own_encoder(folder, card)
+    if (folder / layout.ENCODER).exists():
+        chosen = chosen.model_copy(update={"weights": folder / layout.ENCODER})
     whole_image = isinstance(card, TrainedCard) and card.classifier.whole_image
     encoder = load_choice(chosen, card.image_size, card.precision, whole_image)
     encoder.to(choose_device(device))

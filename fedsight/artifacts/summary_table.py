@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from fedsight.artifacts.formats import RunResult
+from fedsight.errors import listed
 from fedsight.report.wording import kept_model
 
 _MOST_ROWS = 12
@@ -57,6 +58,7 @@ def _outcome(result: RunResult) -> list[str]:
         lines.append(f"Each site alone, on the same images: {result.local_only_accuracy:.3f}")
     if result.kept_round is not None:
         lines.append(f"Kept {kept_model(result)}")
+    lines += [f'"{site}" missed {listed(when)}.' for site, when in result.missed.items()]
     if result.test_copies:
         lines.append(f"Test images that are copies of training images: {result.test_copies}")
     if result.skipped_images:

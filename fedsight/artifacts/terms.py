@@ -1,12 +1,10 @@
 """What stored work depends on, so that it is continued only with the same settings and data."""
 
-import hashlib
 from collections.abc import Container, Mapping
 from typing import Any, Self
 
 from fedsight.artifacts.formats import Versioned
 from fedsight.config import Settings
-from fedsight.datasets.decoding import identify_images
 from fedsight.datasets.reading import read_data
 
 OTHER_DATA = "other images, classes or splits"
@@ -34,7 +32,7 @@ class Terms(Versioned):
                 for key, value in settings.resolved().items()
                 if key not in varying and key not in _WITHOUT_EFFECT
             },
-            found={OTHER_DATA: identify_data(settings), **found},
+            found={OTHER_DATA: found.get(OTHER_DATA) or identify_data(settings), **found},
         )
 
     def difference_from(self, now: Self) -> str | None:
@@ -63,13 +61,4 @@ def first_difference(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str |
 
 def identify_data(settings: Settings) -> str:
     """Return a hash of the images and of all that the data says of them."""
-    catalogue = read_data(settings)
-    images = catalogue.images
-    described = (
-        identify_images(images.paths),
-        images.labels.tolist(),
-        images.groups.tolist(),
-        [catalogue.splits.get(path) for path in images.paths],
-        {name: len(own) for name, own in catalogue.sites.items()},
-    )
-    return hashlib.sha256(repr(described).encode()).hexdigest()
+    return read_data(settings).identify()

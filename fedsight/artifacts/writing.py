@@ -1,6 +1,5 @@
 """Writing the files of a run."""
 
-import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from fedsight.artifacts.formats import (
     StoredSettings,
     Versioned,
 )
+from fedsight.artifacts.outputs import write_whole
 from fedsight.artifacts.summaries import SUFFIX, SiteSummary
 from fedsight.artifacts.tensorboard_log import log_round
 from fedsight.config import Settings
@@ -55,16 +55,8 @@ class RunWriter:
 
     def record_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Replace the last checkpoint, but only by one that is whole and on the disk."""
-        partial = self._draft / f".{layout.CHECKPOINT}"
         with self._writing():
-            try:
-                with partial.open("wb") as file:
-                    file.write(checkpoint.to_bytes())
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(self._draft / layout.CHECKPOINT)
-            finally:
-                partial.unlink(missing_ok=True)
+            write_whole(self._draft / layout.CHECKPOINT, checkpoint.to_bytes())
 
     def record_round(self, record: RoundRecord) -> None:
         """Append one round's metrics."""
@@ -97,9 +89,11 @@ class RunWriter:
     def record_model(self, card: ModelCard, tensors: Mapping[str, NDArray[Any]]) -> None:
         """Store the model and its description."""
         self._write_json(layout.MODEL_CARD, card)
-        content = safetensors.numpy.save(dict(tensors), {"format_version": str(FORMAT_VERSION)})
-        with self._writing():
-            (self._draft / layout.MODEL).write_bytes(content)
+        self._write_tensors(layout.MODEL, tensors)
+
+    def record_encoder(self, tensors: Mapping[str, NDArray[Any]]) -> None:
+        """Store the weights that the run started from, where no hub has them."""
+        self._write_tensors(layout.ENCODER, tensors)
 
     def finish(self, result: RunResult) -> None:
         """Store the result, put this run's files in the place of any earlier run's, and report."""
@@ -118,6 +112,11 @@ class RunWriter:
         text = document.model_dump_json(indent=indent) + "\n"
         with self._writing():
             (self._draft / name).write_text(text, encoding="utf-8")
+
+    def _write_tensors(self, name: str, tensors: Mapping[str, NDArray[Any]]) -> None:
+        content = safetensors.numpy.save(dict(tensors), {"format_version": str(FORMAT_VERSION)})
+        with self._writing():
+            (self._draft / name).write_bytes(content)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

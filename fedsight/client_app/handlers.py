@@ -1,29 +1,29 @@
 """Which handler answers which message, and the roll call's."""
 
-from collections.abc import Callable
+import pkgutil
 
 from flwr.app import MessageType, RecordDict
 
 from fedsight import protocol
-from fedsight.client_app import fedq, scoring, supervised
 from fedsight.client_app.site import Site
 
-Handler = Callable[[Site, RecordDict], RecordDict]
+# By name, since a deployed site starts a process for each message and pays for every import.
+_TRAINING = {MessageType.TRAIN: "supervised:on_train", MessageType.EVALUATE: "scoring:on_evaluate"}
+_FEDQ = {MessageType.TRAIN: "fedq:on_train", MessageType.EVALUATE: "fedq:on_evaluate"}
 
 
 def handle(site: Site, message_type: str, request: RecordDict) -> RecordDict:
     """Return the site's signed answer to a message, under the run's method."""
-    is_fedq = site.settings.method == "fedq"
-    handlers: dict[str, Handler] = {
-        MessageType.QUERY: introduce,
-        MessageType.TRAIN: fedq.on_train if is_fedq else supervised.on_train,
-        MessageType.EVALUATE: fedq.on_evaluate if is_fedq else scoring.on_evaluate,
-    }
-    return protocol.signed(handlers[message_type](site, request), site.data.name)
+    if message_type == MessageType.QUERY:
+        content = RecordDict({protocol.CONFIG: introduction_of(site).pack()})
+    else:
+        handler = (_FEDQ if site.settings.method == "fedq" else _TRAINING)[message_type]
+        content = pkgutil.resolve_name(f"{__package__}.{handler}")(site, request)
+    return protocol.signed(content, site.data.name)
 
 
-def introduce(site: Site, _: RecordDict) -> RecordDict:
-    """Answer the roll call."""
+def introduction_of(site: Site) -> protocol.Introduction:
+    """Return what a site says of itself before round 1."""
     data = site.data
     introduction = protocol.Introduction(
         device=site.device.type, encoder=data.encoder.label, trains=bool(data.train)
@@ -32,4 +32,4 @@ def introduce(site: Site, _: RecordDict) -> RecordDict:
         splits = {"train": data.train, "validation": data.validation, "test": data.test}
         counts = {f"{name}_images": len(images) for name, images in splits.items()}
         introduction = introduction.model_copy(update=counts)
-    return RecordDict({protocol.CONFIG: introduction.pack()})
+    return introduction

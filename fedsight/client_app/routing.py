@@ -5,20 +5,27 @@ import traceback
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedsight import progress, protocol
+from fedsight import briefing, progress, protocol
+from fedsight.client_app.partner import answering
 from fedsight.errors import FedsightError, InputError, first_line
+from fedsight.models.memory import minding_memory
 
 app = ClientApp()
 
 
 @app.query()
+@app.query(briefing.PREPARE)
+@app.query(briefing.DELIVER)
 @app.train()
 @app.evaluate()
 def answer(message: Message, context: Context) -> Message:
     """Reply to any of the server's messages."""
     progress.log_to_flower()
+    if answering.SITE_FILE in context.node_config:
+        return answering.answer(message, context)
     try:
-        return Message(_handle(message, context), reply_to=message)
+        with minding_memory():
+            return Message(_simulate(message, context), reply_to=message)
     except FedsightError as error:
         code = protocol.BAD_INPUT if isinstance(error, InputError) else protocol.SITE_FAILED
         return Message(Error(code, str(error)), reply_to=message)
@@ -28,11 +35,16 @@ def answer(message: Message, context: Context) -> Message:
         return Message(Error(protocol.SITE_FAILED, reason), reply_to=message)
 
 
-def _handle(message: Message, context: Context) -> RecordDict:
+def _simulate(message: Message, context: Context) -> RecordDict:
     # Flower also loads this app where no message is handled; only a site should wait for torch.
     from fedsight.client_app.handlers import handle
     from fedsight.client_app.site import simulated_site
 
+    if briefing.SUMMONS in message.content or "partition-id" not in context.node_config:
+        raise InputError(
+            "this node does not know which site it is. Start a partner site with `fedsight join`, "
+            "and a simulation on a connection such as local-sim."
+        )
     site = simulated_site(context)
     if site is None:
         return RecordDict()

@@ -16,7 +16,6 @@ from fedsight.config import Augmentation, Settings
 from fedsight.datasets.federation import SiteData, plan_federation
 from fedsight.datasets.image_set import ImageSet
 from fedsight.demo import asks_for_demo, demo_settings
-from fedsight.errors import InputError
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
@@ -69,11 +68,6 @@ class Site:
 
 def simulated_site(context: Context) -> Site | None:
     """Return the site that a simulated node plays, or None if there are more nodes than sites."""
-    if "partition-id" not in context.node_config:
-        raise InputError(
-            "This node has no partition-id, so it does not know which site it plays. "
-            "Run the app on a simulation connection, such as local-sim."
-        )
     config = context.run_config
     settings = demo_settings(config) if asks_for_demo(config) else Settings.parse(config)
     federation = _plan_once(settings)

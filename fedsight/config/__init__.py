@@ -8,6 +8,7 @@ from fedsight.config.common import DEFAULT_SITES, CommonSettings, Device, Method
 from fedsight.config.fields import absolute_if_folder, key_of
 from fedsight.config.quotient import DEFAULT_DELTA, DEFAULT_READOUT, QuotientSettings, Readout
 from fedsight.config.settings import GROUPS, RunConfig, Settings
+from fedsight.config.sites import SiteSettings
 from fedsight.config.training import Augmentation, HeadKind, TrainingSettings
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Readout",
     "RunConfig",
     "Settings",
+    "SiteSettings",
     "TrainingSettings",
     "absolute_if_folder",
     "key_of",

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 from fedsight.config import Settings
 from fedsight.datasets.decoding import content_digest
 from fedsight.datasets.division import Share
@@ -26,30 +24,32 @@ def choose_anchors(
     if settings.method != "fedq" or settings.readout == "none":
         return (), ()
     test = ImageSet.join([common_test, *(share.test for share in shares)])
-    generator = derive_generator(settings.seed, "anchors")
-    if settings.anchors is None:
-        candidates = ImageSet.join(share.train for share in shares)
-        return _from_data(candidates, settings.anchor_count, test, generator), ()
+    if settings.anchors:
+        return anchors_in_folder(settings.anchors, test, settings)
+    return _from_data(ImageSet.join(share.train for share in shares), test, settings), ()
 
-    require_folder(settings.anchors, "--anchors")
-    files = list(images_under(settings.anchors))
+
+def anchors_in_folder(
+    folder: Path, test: ImageSet, settings: Settings
+) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    """Return the anchors that are drawn from a folder, and its files that were skipped."""
+    require_folder(folder, "--anchors")
+    files = list(images_under(folder))
     skipped = find_unreadable(files) if settings.skip_unreadable else {}
     files = [path for path in files if path not in skipped]
-    anchors = _draw(files, settings.anchor_count, test, generator)
+    anchors = _draw(files, settings.anchor_count, test, settings.seed)
     if len(anchors) < _FEWEST_ANCHORS:
         raise InputError(
-            f"{settings.anchors} holds fewer than {_FEWEST_ANCHORS} images that are not test "
+            f"{folder} holds fewer than {_FEWEST_ANCHORS} images that are not test "
             "images. Point --anchors at unlabelled images like the sites' own, or leave it out."
         )
     return anchors, tuple(skipped)
 
 
-def _from_data(
-    candidates: ImageSet, count: int, test: ImageSet, generator: np.random.Generator
-) -> tuple[Path, ...]:
-    """Return up to `count` of the candidates, leaving three quarters of them to the sites."""
-    count = min(count, int(_LARGEST_SHARE_OF_DATA * len(candidates)))
-    anchors = _draw(candidates.paths, count, test, generator)
+def _from_data(candidates: ImageSet, test: ImageSet, settings: Settings) -> tuple[Path, ...]:
+    """Return some of the candidates, leaving three quarters of them to the sites."""
+    count = min(settings.anchor_count, int(_LARGEST_SHARE_OF_DATA * len(candidates)))
+    anchors = _draw(candidates.paths, count, test, settings.seed)
     if len(anchors) < _FEWEST_ANCHORS:
         raise InputError(
             f"{len(candidates)} training images leave too few that differ from the test images "
@@ -58,11 +58,10 @@ def _from_data(
     return anchors
 
 
-def _draw(
-    candidates: Sequence[Path], count: int, test: ImageSet, generator: np.random.Generator
-) -> tuple[Path, ...]:
+def _draw(candidates: Sequence[Path], count: int, test: ImageSet, seed: int) -> tuple[Path, ...]:
     # Contents are compared, so that a renamed copy of a test image is caught too.
     test_contents = {content_digest(path) for path in test.paths}
-    shuffled = (candidates[index] for index in generator.permutation(len(candidates)))
+    order = derive_generator(seed, "anchors").permutation(len(candidates))
+    shuffled = (candidates[index] for index in order)
     allowed = (path for path in shuffled if content_digest(path) not in test_contents)
     return tuple(islice(allowed, count))

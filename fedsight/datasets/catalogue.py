@@ -1,5 +1,6 @@
 """A listing checked and numbered: one class list, the sites, and the groups."""
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsight.datasets.decoding import identify_images
 from fedsight.datasets.image_set import ImageSet
 from fedsight.datasets.listing import Entry, Listing
 from fedsight.datasets.names import Split, identity, usual_spellings
@@ -31,6 +33,17 @@ class Catalogue:
     def part(self, images: ImageSet, split: Split) -> ImageSet:
         """Return those of the images that the data puts in a split. The default is "train"."""
         return images.where([self.splits.get(path, "train") == split for path in images.paths])
+
+    def identify(self) -> str:
+        """Return a hash of the images and of all that the data says of them."""
+        described = (
+            identify_images(self.images.paths),
+            self.images.labels.tolist(),
+            self.images.groups.tolist(),
+            [self.splits.get(path) for path in self.images.paths],
+            {name: len(own) for name, own in self.sites.items()},
+        )
+        return hashlib.sha256(repr(described).encode()).hexdigest()
 
 
 def build_catalogue(

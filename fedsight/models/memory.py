@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fedsight.errors import RunError
+from fedsight.errors import OutOfMemoryError
 
 # Only CUDA's own allocator has an exception class. MPS, the CPU and CUDA's libraries use words.
 _SIGNS = (
@@ -33,7 +33,7 @@ def minding_memory() -> Iterator[None]:
         yield
     except Exception as error:
         if is_out_of_memory(error):
-            raise RunError(
+            raise OutOfMemoryError(
                 "Memory ran out. Lower --batch-size or --image-size, or choose a smaller model. "
                 "In a simulation, also lower --sites-at-once."
             ) from None

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from fedsight.artifacts import reading
+from fedsight.artifacts import layout, reading
 from fedsight.artifacts.formats import RoundRecord, RunResult
+from fedsight.errors import InputError
 from fedsight.evaluation.figures import ClassFigures, Figures
 from fedsight.quotient.linalg import Matrix
 
@@ -24,6 +25,11 @@ class Run:
     def read(cls, folder: Path) -> Self:
         """Read a run folder."""
         result, settings = reading.read_result(folder), reading.read_stored_settings(folder)
+        if result.copy_for:
+            raise InputError(
+                f"{folder} is a site's copy, which lacks the other sites' figures. "
+                f"Ask the server's operator for {layout.REPORT}."
+            )
         figures = None if result.accuracy is None else reading.read_evaluation(folder, result)
         if result.method == "fedq":
             return cls(result, settings, figures, geometry=reading.read_geometry(folder)[1])

@@ -117,6 +117,8 @@ def _cautions(run: Run) -> Iterator[str]:
         yield "Confidences are not calibrated: do not read them as chances of being right."
     if result.skipped_images:
         yield f"Left out as unreadable: {counted(result.skipped_images, 'image')}."
+    for site, occasions in result.missed.items():
+        yield f"The site {quoted(site)} missed {listed(occasions)}."
     for site, reason in (result.refused or {}).items():
         yield f"The summary of {quoted(site)} was refused: {reason}."
     for text, sites in (

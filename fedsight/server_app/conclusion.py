@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from flwr.app import MessageType, RecordDict
 
@@ -9,16 +10,16 @@ from fedsight import protocol
 from fedsight.artifacts.formats import RunResult, TrainedCard
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
-from fedsight.datasets.federation import Federation
-from fedsight.errors import DivergenceError
+from fedsight.errors import DivergenceError, RunError
 from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.models.spec import ClassifierSpec
 from fedsight.protocol import CandidateReport, ScoreRequest
+from fedsight.server_app.cohort import Cohort
 from fedsight.server_app.history import History
 from fedsight.server_app.results import Uploads, build_result
 from fedsight.server_app.roster import Roster
-from fedsight.server_app.rounds import pool_finite
-from fedsight.server_app.selection import Candidate
+from fedsight.server_app.selection import Candidate, pool_finite
+from fedsight.server_app.vetting import Expectations
 
 _LAST, _OTHER = "last", "other"
 
@@ -47,18 +48,20 @@ def judge(roster: Roster, history: History, in_detail: bool = False) -> Verdict:
     if other := mean or (history.best and history.best.arrays):
         finalists[_OTHER] = other
     request = RecordDict({**finalists, protocol.CONFIG: ScoreRequest(in_detail=in_detail).pack()})
-    replies = {
-        protocol.site_name(reply): reply.content
-        for reply in roster.ask_everyone(request, MessageType.EVALUATE)
-    }
+    expected = Expectations(
+        history.settings, num_classes=history.latest.arrays["head.bias"].shape[0]
+    )
+    vet = partial(expected.check_finalists, names=finalists)
+    answers = roster.ask_everyone(request, MessageType.EVALUATE, "the test", vet)
+    replies = {site: reply.content for site, reply in answers.items()}
     reports = {
         name: {site: CandidateReport.unpack(reply[name]) for site, reply in replies.items()}
         for name in finalists
     }
     last = history.latest.number
-    kept = history.validate_latest(pool_finite(reports[_LAST].values(), last))
+    kept = history.validate_latest(pool_finite(reports[_LAST], last))
     if mean:
-        kept = Candidate(last, mean, pool_finite(reports[_OTHER].values(), last))
+        kept = Candidate(last, mean, pool_finite(reports[_OTHER], last))
     name = _LAST if kept.round == last and not mean else _OTHER
     scores = {}
     if in_detail:
@@ -70,19 +73,23 @@ def judge(roster: Roster, history: History, in_detail: bool = False) -> Verdict:
 
 
 def conclude(
-    roster: Roster,
-    federation: Federation,
+    cohort: Cohort,
     settings: Settings,
     writer: RunWriter,
     history: History,
     fingerprint: str,
 ) -> RunResult:
     """Store the kept model, and return the result. `fingerprint` is the pretrained encoder's."""
-    before_scoring = Uploads.so_far(roster)
-    verdict = judge(roster, history, in_detail=True)
+    before_scoring = Uploads.so_far(cohort.roster)
+    verdict = judge(cohort.roster, history, in_detail=True)
+    if verdict.accuracy is None:
+        raise RunError(
+            "No site that has test images answered. Once one is back, --resume goes on with the "
+            "run in --out."
+        )
     assessment = assess(verdict.scores)
     card = TrainedCard(
-        classes=list(federation.classes),
+        classes=list(cohort.classes),
         image_size=settings.image_size,
         encoder=settings.model,
         precision=settings.precision,
@@ -94,10 +101,9 @@ def conclude(
     if assessment.figures:
         writer.record_evaluation(assessment.figures)
 
-    sites, records = federation.training_sites, history.records
+    sites, records = cohort.roster.training_sites, history.records
     return build_result(
-        roster,
-        federation,
+        cohort,
         settings,
         before_scoring,
         assessment,

@@ -10,72 +10,78 @@ from fedsight.artifacts.checkpoint import has_checkpoint
 from fedsight.artifacts.fedq_folder import run_figures, site_figures, store_model
 from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.summaries import SiteSummary
-from fedsight.artifacts.terms import identify_data
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
-from fedsight.datasets.federation import Federation
 from fedsight.errors import InputError, listed
 from fedsight.evaluation.figures import Figures
 from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.quotient import leave_out
 from fedsight.quotient.server import Findings
 from fedsight.quotient.summary import Arrays, Summary
+from fedsight.server_app.cohort import Venue
 from fedsight.server_app.results import Uploads, build_result
-from fedsight.server_app.roster import Roster
+from fedsight.server_app.vetting import Expectations
 from fedsight.strategies import QuotientOneShot
+
+_SUMMARY = "the summary"
 
 logger = logging.getLogger(__name__)
 
 
-def run_fedq(
-    roster: Roster, federation: Federation, settings: Settings, writer: RunWriter
-) -> RunResult:
+def run_fedq(venue: Venue, settings: Settings, writer: RunWriter) -> RunResult:
     """Collect the summaries, deliver the model, and store both."""
     if settings.resume and has_checkpoint(writer.folder):
         raise InputError(
             f"{writer.folder} holds an unfinished run of another --method. Choose another --out."
         )
-    writer.begin(settings, identify_data(settings))
-    strategy = QuotientOneShot(readout=settings.readout, rank=settings.rank)
-    logger.info("Each site embeds its images and sends one summary.")
-    requests = strategy.configure_train(1, ArrayRecord(), ConfigRecord(), roster)
-    uploads = roster.send_and_receive(requests)
-    model, _ = strategy.aggregate_train(1, uploads)
-    findings = strategy.findings
-    for warning in findings.warnings(federation.classes):
-        logger.warning("Warning: %s", warning)
+    cohort = venue.gather({})
+    roster, classes = cohort.roster, cohort.classes
+    writer.begin(settings, venue.data_id)
 
-    sent = {protocol.site_name(reply): reply.content for reply in uploads}
+    logger.info("Each site embeds its images and sends one summary.")
+    strategy = QuotientOneShot(readout=settings.readout, rank=settings.rank)
+    strategy.min_available_nodes = 0  # The quorum is not the strategy's to wait for.
+    roster.muster()
+    requests = strategy.configure_train(1, ArrayRecord(), ConfigRecord(), roster)
+    uploads = roster.ask_trainers(requests, _SUMMARY, lambda _, c: protocol.unpack_contribution(c))
+    model, _ = strategy.aggregate_train(1, uploads.values())
+    findings = strategy.findings
+    for warning in findings.warnings(classes):
+        logger.warning("Warning: %s", warning)
+    roster.require_quorum(len(uploads) - len(findings.refused), _SUMMARY)
+
     summaries = [
-        SiteSummary(name, roster.sites[name].encoder, protocol.unpack_contribution(sent[name]))
-        for name in federation.training_sites
+        SiteSummary(name, roster.sites[name].encoder, protocol.unpack_contribution(reply.content))
+        for name, reply in uploads.items()
     ]
+    absent = {name for name in roster.training_sites if name not in uploads}
     before_scoring = Uploads.so_far(roster)
 
     logger.info("The model goes out to the sites.")
     terms = protocol.to_record(_leave_out_terms(summaries, findings, settings))
     delivery = RecordDict({protocol.ARRAYS: model, leave_out.RECORD: terms})
-    replies = roster.ask_everyone(delivery, MessageType.EVALUATE, but=findings.refused)
+    vet, unasked = Expectations(settings, len(classes)).check_scores, {*absent, *findings.refused}
+    replies = roster.ask_everyone(delivery, MessageType.EVALUATE, "the test", vet, but=unasked)
     scores = {
-        protocol.site_name(reply): SiteScores.from_arrays(protocol.from_record(record))
-        for reply in replies
+        name: SiteScores.from_arrays(protocol.from_record(record))
+        for name, reply in replies.items()
         if (record := reply.content.array_records.get(record_name()))
     }
     assessment = assess(scores, distrusted=findings.outliers)
 
-    arrays, classes = protocol.from_record(model), federation.classes
+    arrays = protocol.from_record(model)
     store_model(
-        writer, settings, classes, federation.anchors, summaries, arrays, assessment.temperatures
+        writer, settings, classes, cohort.anchors, summaries, arrays, assessment.temperatures
     )
     if assessment.figures:
         writer.record_evaluation(assessment.figures)
     return build_result(
-        roster,
-        federation,
+        cohort,
         settings,
         before_scoring,
         assessment,
         {name: site_figures(findings, name) for name in roster.sites},
+        absent,
         better_alone=_find_better_alone(assessment.figures),
         **run_figures(findings),
     )

@@ -26,7 +26,7 @@ class History:
         self.best: Candidate | None = None
         self.latest: Round
         self.model_sum: dict[str, NDArray[Any]] = {}
-        self._settings = settings
+        self.settings = settings
         self._on_record = on_record
 
     def add(self, finished: Round, incoming: Validation) -> None:
@@ -34,8 +34,8 @@ class History:
         if finished.number > 1:
             self.validate_latest(incoming)
         self.latest = finished
-        averaged = self._settings.average_rounds
-        if averaged > 1 and finished.number > self._settings.rounds - averaged:
+        averaged = self.settings.average_rounds
+        if averaged > 1 and finished.number > self.settings.rounds - averaged:
             for name, array in finished.arrays.items():
                 total = self.model_sum.get(name, 0) + array.numpy().astype(np.float64)
                 self.model_sum[name] = np.asarray(total)
@@ -63,6 +63,6 @@ class History:
         if not self.model_sum:
             return None
         mean = {
-            name: total / self._settings.average_rounds for name, total in self.model_sum.items()
+            name: total / self.settings.average_rounds for name, total in self.model_sum.items()
         }
         return protocol.restore_dtypes(protocol.to_record(mean), self.latest.arrays)

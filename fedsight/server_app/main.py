@@ -1,6 +1,7 @@
 """A run from its settings to its result."""
 
 import logging
+import os
 from pathlib import Path
 
 from flwr.app import Context
@@ -12,12 +13,15 @@ from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.summary_table import summary_lines
 from fedsight.artifacts.tensorboard_log import require_tensorboard
 from fedsight.config import Settings
-from fedsight.datasets.checking import doubts, require_readable
-from fedsight.datasets.federation import Federation, plan_federation
+from fedsight.config.deployed import parse_submitted
 from fedsight.demo import asks_for_demo, prepare_demo
-from fedsight.errors import FedsightError, RunError, first_line, listed
+from fedsight.deployment.members import SERVER_KIT_VARIABLE
+from fedsight.errors import FedsightError, RunError, first_line
+from fedsight.server_app.cohort import Venue
 from fedsight.server_app.fedq import run_fedq
-from fedsight.server_app.roster import call_roll
+from fedsight.server_app.partners.delivery import deliver
+from fedsight.server_app.partners.venue import Partners
+from fedsight.server_app.simulated import Simulation
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +34,10 @@ def main(grid: Grid, context: Context) -> None:
     progress.log_to_flower()
     config = context.run_config
     try:
-        run(grid, prepare_demo(config) if asks_for_demo(config) else Settings.parse(config))
+        if server_kit := os.environ.get(SERVER_KIT_VARIABLE):
+            run_at_partners(grid, parse_submitted(config, Path(server_kit)))
+        else:
+            run(grid, prepare_demo(config) if asks_for_demo(config) else Settings.parse(config))
     except FedsightError as error:
         progress.report_failure(error)
         raise  # Flower marks the run as failed.
@@ -41,44 +48,38 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def run(grid: Grid, settings: Settings) -> None:
-    """Wait for the sites, run the method, and write the run folder."""
+    """Run a simulation, and write its run folder."""
     folder = choose_run_folder(settings)
-    result = finished_already(folder, settings) or _run_method(grid, settings, folder)
-    logger.info("\n%s", "\n".join(summary_lines(result)))
-    progress.report_success(folder)
+    _announce(_run_unless_finished(Simulation(grid, settings), settings, folder), folder)
 
 
-def _run_method(grid: Grid, settings: Settings, folder: Path) -> RunResult:
+def run_at_partners(grid: Grid, settings: Settings) -> None:
+    """Run at the sites of a server kit, write the run folder, and give each site the model."""
+    folder, partners = choose_run_folder(settings), Partners(grid, settings)
+    result = _run_unless_finished(partners, settings, folder)
+    deliver(partners.line, folder, result, settings)
+    _announce(result, folder)
+
+
+def _run_unless_finished(venue: Venue, settings: Settings, folder: Path) -> RunResult:
+    if result := finished_already(folder, settings, venue.data_id):
+        logger.info("This run has finished already.")
+        return result
     require_tensorboard(settings)
-    federation = plan_federation(settings)
+    for doubt in settings.without_effect():
+        logger.warning("Warning: %s", doubt)
     with claim(folder, settings.overwrite, settings.resume) as writer:
-        _describe(federation, settings)
-        require_readable(federation)
-        roster = call_roll(grid, [site.name for site in federation.sites])
-        logger.info("Every site is ready, on %s.", ", ".join(roster.devices))
         if settings.method == "fedq":
-            result = run_fedq(roster, federation, settings, writer)
+            result = run_fedq(venue, settings, writer)
         else:
             # Imported here because it needs torch, which FedQ's server does not.
             from fedsight.server_app.supervised import run_supervised
 
-            result = run_supervised(roster, federation, settings, writer)
+            result = run_supervised(venue, settings, writer)
         writer.finish(result)
     return result
 
 
-def _describe(federation: Federation, settings: Settings) -> None:
-    training_images = sum(len(site.train) for site in federation.sites)
-    logger.info("%d training images from %s", training_images, settings.data)
-    for kind, names in (("sites", federation.training_sites), ("classes", federation.classes)):
-        logger.info("%d %s: %s", len(names), kind, listed(names))
-    for doubt in (*settings.without_effect(), *doubts(federation)):
-        logger.warning("Warning: %s", doubt)
-    if federation.anchors:
-        source = f"from {settings.anchors}" if settings.anchors else "set aside from the data"
-        logger.info("%d anchors, %s.", len(federation.anchors), source)
-    if settings.epsilon is not None and settings.anchors is None:
-        logger.warning(
-            "Warning: --epsilon does not protect the anchors, which are copied into the run "
-            "folder as they are. Name public images with --anchors."
-        )
+def _announce(result: RunResult, folder: Path) -> None:
+    logger.info("\n%s", "\n".join(summary_lines(result)))
+    progress.report_success(folder)

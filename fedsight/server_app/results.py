@@ -1,15 +1,14 @@
 """The part of result.json that every method shares."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from fedsight.artifacts.formats import RunResult, SiteResult
 from fedsight.config import Settings
-from fedsight.datasets.checking import count_test_copies
-from fedsight.datasets.federation import Federation
 from fedsight.evaluation.figures import Accuracy
 from fedsight.evaluation.site_scores import Assessment
+from fedsight.server_app.cohort import Cohort
 from fedsight.server_app.roster import Roster
 
 
@@ -27,19 +26,19 @@ class Uploads:
 
 
 def build_result(
-    roster: Roster,
-    federation: Federation,
+    cohort: Cohort,
     settings: Settings,
     before_scoring: Uploads,
     assessment: Assessment,
     site_figures: Mapping[str, Mapping[str, float | None]],
+    absent: Container[str] = (),
     **figures: Any,
 ) -> RunResult:
     """Join a method's own figures, for the run and by site, with the test's and the roster's."""
-    test = assessment.figures
+    roster, test = cohort.roster, assessment.figures
     per_site = {
         name: SiteResult(
-            **introduction.model_dump(exclude={"trains"}),
+            **introduction.model_dump(include=set(SiteResult.model_fields)),
             largest_upload_bytes=before_scoring.largest[name],
             score_bytes=roster.total_upload[name] - before_scoring.total[name],
             total_upload_bytes=roster.total_upload[name],
@@ -53,12 +52,13 @@ def build_result(
         figures["balanced_accuracy"] = test.by_class and test.by_class.balanced_accuracy.value
     return RunResult(
         method=settings.method,
-        classes=list(federation.classes),
-        sites=federation.training_sites,
-        empty_sites=list(federation.empty_sites),
-        holdout=settings.holdout,
-        skipped_images=len(federation.skipped),
-        test_copies=count_test_copies(federation),
+        classes=list(cohort.classes),
+        sites=[name for name in roster.training_sites if name not in absent],
+        empty_sites=list(cohort.empty_sites),
+        holdout=cohort.holdout,
+        missed=roster.missed,
+        skipped_images=cohort.skipped_images,
+        test_copies=cohort.test_copies,
         calibrated=bool(assessment.temperatures),
         bytes_per_site=max(before_scoring.largest.values()),
         per_site=per_site,

@@ -1,24 +1,29 @@
-"""The sites of a run by name, and the roll call that finds them among Flower's nodes."""
+"""The sites of a run by name, and how far the run goes without some of them."""
 
+import logging
 import time
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from flwr.app import Message, MessageType, RecordDict
-from flwr.common import DEFAULT_TTL
+from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsight import protocol
-from fedsight.errors import InputError, RunError
+from fedsight.config import SiteSettings
+from fedsight.errors import FedsightError, InputError, RunError, first_line
 from fedsight.protocol import Introduction
+from fedsight.server_app.line import Line, fault_in
 
 if TYPE_CHECKING:
     from flwr.supercore.run import Run
 
-# A round may take as long as Flower keeps a message.
-EXCHANGE_TIMEOUT = DEFAULT_TTL
-_SECONDS_TO_WAIT_FOR_A_NODE = 30
-_SECONDS_BETWEEN_LOOKS = 0.2
+# Looks at a site's reply, and raises if it makes no sense.
+Vet = Callable[[Introduction, RecordDict], object]
+
+_SECONDS_BETWEEN_LOOKS = 1
+_RESUME = "Once that is mended, --resume goes on with the run in --out."
+
+logger = logging.getLogger(__name__)
 
 
 class Roster(Grid):
@@ -26,131 +31,146 @@ class Roster(Grid):
 
     Only the training sites are offered for sampling. Replies come back in the order of their
     sites' names, so that sums do not depend on who was quickest, and each is measured. A site
-    that fails ends the run, where Flower's strategies would go on without it.
+    that fails is named, and the run goes on only as far as its quorum allows.
     """
 
-    def __init__(
-        self, grid: Grid, sites: Mapping[str, Introduction], node_ids: Mapping[str, int]
-    ) -> None:
+    def __init__(self, line: Line, sites: Mapping[str, Introduction], terms: SiteSettings) -> None:
         self.sites = dict(sites)
+        self.training_sites = [name for name, site in sites.items() if site.trains]
         self.largest_upload = dict.fromkeys(sites, 0)
         self.total_upload = dict.fromkeys(sites, 0)
-        self._grid = grid
-        self._node_ids = dict(node_ids)
-
-    @property
-    def devices(self) -> list[str]:
-        """The kinds of device that the sites use."""
-        return sorted({site.device for site in self.sites.values()})
+        self.missed: dict[str, list[str]] = {}
+        self._line = line
+        self._terms = terms
+        self._nodes = self._connected()
+        if terms.quorum and terms.quorum > len(self.training_sites):
+            raise InputError(
+                f"--quorum is {terms.quorum}, and only {len(self.training_sites)} sites train. "
+                "Lower it, or bring more sites."
+            )
 
     @property
     def names(self) -> dict[int, str]:
-        """Each node's site."""
-        return {node_id: name for name, node_id in self._node_ids.items()}
+        """Each connected node's site."""
+        return {node_id: name for name, node_id in self._nodes.items()}
+
+    def muster(self, also: Collection[str] = ()) -> None:
+        """See who is connected, after waiting a while for a quorum and for the sites in `also`."""
+        needed = self._terms.quorum or len(self.training_sites)
+        deadline = time.monotonic() + self._terms.site_wait
+        while True:
+            self._nodes = self._connected()
+            enough = len(self.get_node_ids()) >= needed and self._nodes.keys() >= set(also)
+            if enough or time.monotonic() >= deadline:
+                return
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
 
     def get_node_ids(self) -> list[int]:
-        """Return the nodes of the sites that have training images."""
-        return [self._node_ids[name] for name, site in self.sites.items() if site.trains]
+        """Return the connected nodes of the sites that have training images."""
+        return [self._nodes[name] for name in self.training_sites if name in self._nodes]
 
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = EXCHANGE_TIMEOUT
-    ) -> list[Message]:
-        """Exchange messages with sites, all of which must answer."""
-        replies = _exchange(self._grid, list(messages), self.names, timeout)
-        for reply in replies:
-            name, size = protocol.site_name(reply), protocol.count_bytes(reply.content)
-            self.largest_upload[name] = max(self.largest_upload[name], size)
-            self.total_upload[name] += size
-        return replies
+    def ask_trainers(
+        self, messages: Iterable[Message], occasion: str, vet: Vet
+    ) -> dict[str, Message]:
+        """Exchange a strategy's messages with the training sites, and return the sound replies."""
+        return self._ask(self.training_sites, messages, occasion, vet)
 
     def ask_everyone(
-        self, content: RecordDict, message_type: str, but: Container[str] = ()
-    ) -> list[Message]:
+        self, content: RecordDict, kind: str, occasion: str, vet: Vet, but: Container[str] = ()
+    ) -> dict[str, Message]:
         """Exchange one message with every site, including those that only score."""
-        return self.send_and_receive(
-            Message(content, node_id, message_type)
-            for name, node_id in self._node_ids.items()
-            if name not in but
-        )
+        asked = [name for name in self.sites if name not in but]
+        self.muster(also=[name for name in asked if name not in self.training_sites])
+        messages = [
+            Message(content, self._nodes[name], kind) for name in asked if name in self._nodes
+        ]
+        return self._ask(asked, messages, occasion, vet)
+
+    def go_on_without(self, faults: Mapping[str, FedsightError], occasion: str) -> None:
+        """Name the sites that do not count this time, and stop the run if too few are left."""
+        for name, fault in faults.items():
+            logger.warning("Warning: in %s: %s", occasion, fault)
+            self.missed.setdefault(name, []).append(occasion)
+        left = sum(occasion not in self.missed.get(name, ()) for name in self.training_sites)
+        self.require_quorum(left, occasion, next(map(str, faults.values()), ""))
+
+    def require_quorum(self, left: int, occasion: str, cause: str = "") -> None:
+        """Stop the run if it states a quorum, and fewer training sites are left."""
+        if left < (self._terms.quorum or 0):
+            shortfall = (
+                f"In {occasion}, only {left} of {len(self.training_sites)} training sites counted, "
+                f"and --quorum is {self._terms.quorum}."
+            )
+            raise RunError(" ".join(filter(None, (shortfall, cause, _RESUME))))
+
+    def _ask(
+        self, asked: Collection[str], messages: Iterable[Message], occasion: str, vet: Vet
+    ) -> dict[str, Message]:
+        names, timeout = self.names, self._terms.round_timeout
+        addressed = {names[message.metadata.dst_node_id]: message for message in messages}
+        faults: dict[str, FedsightError] = {
+            name: RunError(f'Site "{name}" is not connected.')
+            for name in asked
+            if name not in addressed
+        }
+        if faults:  # Before the others spend time on a round that cannot count.
+            self._tolerate(faults, occasion)
+        replies, faults = self._line.exchange(addressed, timeout), {}
+        for name in sorted(addressed):
+            fault = fault_in(replies.get(name), f'Site "{name}"', timeout)
+            if fault := fault or self._vet(name, replies[name], vet):
+                faults[name] = fault
+        if faults:
+            self._tolerate(faults, occasion)
+        return {name: replies[name] for name in sorted(addressed) if name not in faults}
+
+    def _vet(self, name: str, reply: Message, vet: Vet) -> RunError | None:
+        size = protocol.count_bytes(reply.content)
+        self.largest_upload[name] = max(self.largest_upload[name], size)
+        self.total_upload[name] += size
+        try:
+            if protocol.site_name(reply) != name:
+                raise ValueError(f'it is signed "{protocol.site_name(reply)}"')
+            vet(self.sites[name], reply.content)
+        except Exception as error:  # Nonsense can trip a reader in any way.
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+            return RunError(f'Site "{name}" sent a reply that makes no sense: {cause}.')
+        return None
+
+    def _tolerate(self, faults: Mapping[str, FedsightError], occasion: str) -> None:
+        if self._terms.quorum is None:
+            first = next(iter(faults.values()))
+            if isinstance(first, InputError):
+                raise first
+            raise RunError(f"In {occasion}: {first} {_RESUME} With --quorum, it need not stop.")
+        self.go_on_without(faults, occasion)
+
+    def _connected(self) -> dict[str, int]:
+        return {name: node for name, node in self._line.connected().items() if name in self.sites}
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        """Pass through to Flower."""
+        return self._line.grid.send_and_receive(messages, timeout=timeout)
 
     def set_run(self, run: "Run") -> None:
         """Pass through to Flower."""
-        self._grid.set_run(run)
+        self._line.grid.set_run(run)
 
     @property
     def run(self) -> "Run":
         """Pass through to Flower."""
-        return self._grid.run
+        return self._line.grid.run
 
     def create_message(self, *args: Any, **kwargs: Any) -> Message:
         """Pass through to Flower."""
-        return self._grid.create_message(*args, **kwargs)
+        return self._line.grid.create_message(*args, **kwargs)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         """Pass through to Flower."""
-        return self._grid.push_messages(messages)
+        return self._line.grid.push_messages(messages)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         """Pass through to Flower."""
-        return self._grid.pull_messages(message_ids)
-
-
-def call_roll(
-    grid: Grid, expected: Sequence[str], patience: float = _SECONDS_TO_WAIT_FOR_A_NODE
-) -> Roster:
-    """Ask each node who it is as it appears, until every expected site has answered.
-
-    Flower often starts the ServerApp before its nodes are visible.
-    """
-    asked: set[int] = set()
-    answers: dict[str, Message] = {}
-    deadline = time.monotonic() + patience
-    while missing := [name for name in expected if name not in answers]:
-        if arrivals := set(grid.get_node_ids()) - asked:
-            queries = [Message(RecordDict(), node_id, MessageType.QUERY) for node_id in arrivals]
-            replies = _exchange(grid, queries, {}, EXCHANGE_TIMEOUT)
-            answers |= {protocol.site_name(reply): reply for reply in replies}
-            asked |= arrivals
-            deadline = time.monotonic() + patience
-        elif time.monotonic() < deadline:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-        else:
-            raise InputError(
-                f"The run needs {len(expected)} nodes and Flower has {len(asked)}, so "
-                f'"{missing[0]}" has none. Give flwr run the option '
-                f"--federation-config num-supernodes={len(expected)}."
-            )
-    return Roster(
-        grid,
-        {name: Introduction.unpack(answers[name].content[protocol.CONFIG]) for name in expected},
-        {name: answers[name].metadata.src_node_id for name in expected},
-    )
-
-
-def _exchange(
-    grid: Grid, messages: list[Message], name_of: Mapping[int, str], timeout: float | None
-) -> list[Message]:
-    """Return a reply to every message in the order of site names, or raise for the first lack."""
-    replies = {r.metadata.src_node_id: r for r in grid.send_and_receive(messages, timeout=timeout)}
-    for node_id in (message.metadata.dst_node_id for message in messages):
-        who = f'Site "{name_of[node_id]}"' if node_id in name_of else "A site"
-        if node_id not in replies:
-            raise RunError(f"{who} did not answer. Flower's log may give the cause.")
-        if replies[node_id].has_error():
-            raise _failure(who, replies[node_id].error.code, replies[node_id].error.reason or "")
-    return sorted(replies.values(), key=protocol.site_name)
-
-
-def _failure(who: str, code: int, reason: str) -> InputError | RunError:
-    if code == protocol.BAD_INPUT:
-        return InputError(f"{who}: {reason}")
-    if code == protocol.SITE_FAILED:
-        return RunError(f"{who} failed: {reason}")
-    # Flower's own reasons are whole tracebacks, which its log has too.
-    if "ActorDiedError" in reason or "OutOfMemoryError" in reason:
-        return RunError(
-            f"{who} lost its process, as happens when memory runs out. "
-            "Try a smaller --batch-size or --image-size."
-        )
-    last_line = reason.strip().rpartition("\n")[2]
-    return RunError(f"{who} could not run the app: {last_line}")
+        return self._line.grid.pull_messages(message_ids)

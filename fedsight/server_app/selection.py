@@ -1,12 +1,14 @@
 """Choosing the model to keep. Nothing here ever sees a test score."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 from flwr.app import ArrayRecord
 
+from fedsight.errors import DivergenceError, RunError
 from fedsight.protocol import ValidationReport
 
 
@@ -17,16 +19,26 @@ class Validation:
     accuracy: float
     loss: float
     balanced_accuracy: float | None = None
+    by_site: Mapping[str, ValidationReport] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def pool(cls, reports: Collection[ValidationReport]) -> Self:
-        """Pool the sites' reports."""
-        images = sum(report.validation_images for report in reports)
+    def pool(cls, reports: Mapping[str, ValidationReport]) -> Self:
+        """Pool the sites' reports. Where the loss is not a number, all answers count as wrong."""
+        by_site = {site: report for site, report in reports.items() if report.validation_images}
+        finite = [report for report in by_site.values() if math.isfinite(report.validation_loss)]
+        if not finite:
+            return cls(0, math.inf, by_site=by_site)
+        total_loss = sum(report.validation_loss * report.validation_images for report in finite)
         return cls(
-            sum(report.validation_correct for report in reports) / images,
-            sum(report.validation_loss * report.validation_images for report in reports) / images,
-            _balanced_accuracy(reports),
+            sum(report.validation_correct for report in finite) / _images(by_site.values()),
+            total_loss / _images(finite),
+            _balanced_accuracy(by_site.values(), finite),
+            by_site,
         )
+
+    def at(self, sites: Collection[str]) -> Self:
+        """Return the scores at some of the sites."""
+        return self.pool({site: r for site, r in self.by_site.items() if site in sites})
 
     @property
     def merit(self) -> tuple[float, float]:
@@ -35,12 +47,31 @@ class Validation:
         return score, -self.loss
 
 
-def _balanced_accuracy(reports: Collection[ValidationReport]) -> float | None:
+def pool_finite(reports: Mapping[str, ValidationReport], number: int) -> Validation:
+    """Pool the validation of a round's model, which must have a finite loss somewhere."""
+    pooled = Validation.pool(reports)
+    if not pooled.by_site:
+        raise RunError(
+            f"No site that has validation images scored the model of round {number}. "
+            "Once one is back, --resume goes on with the run in --out."
+        )
+    if not math.isfinite(pooled.loss):
+        raise DivergenceError(f"The model of round {number} has a finite loss at no site")
+    return pooled
+
+
+def _images(reports: Collection[ValidationReport]) -> int:
+    return sum(report.validation_images for report in reports)
+
+
+def _balanced_accuracy(
+    reports: Collection[ValidationReport], finite: Collection[ValidationReport]
+) -> float | None:
     """Return the mean sensitivity of the classes that have a validation image."""
     if any(report.validation_images_by_class is None for report in reports):
         return None
     images = np.array([report.validation_images_by_class for report in reports]).sum(axis=0)
-    correct = np.array([report.validation_correct_by_class for report in reports]).sum(axis=0)
+    correct = np.array([report.validation_correct_by_class for report in finite]).sum(axis=0)
     return float(np.mean(correct[images > 0] / images[images > 0]))
 
 
@@ -54,5 +85,13 @@ class Candidate:
 
 
 def better(best: Candidate | None, challenger: Candidate) -> Candidate:
-    """Return the one with more merit."""
-    return max(filter(None, (best, challenger)), key=lambda candidate: candidate.validation.merit)
+    """Return the one with more merit at the sites that scored both, or else the later one.
+
+    Otherwise a round would win merely because a hard site had missed it.
+    """
+    if best is None:
+        return challenger
+    both = best.validation.by_site.keys() & challenger.validation.by_site.keys()
+    if not both:
+        return challenger
+    return max(best, challenger, key=lambda candidate: candidate.validation.at(both).merit)

@@ -11,7 +11,6 @@ from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.terms import OTHER_DATA, Terms
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
-from fedsight.datasets.federation import Federation
 from fedsight.errors import InputError
 from fedsight.models.classifier import get_weights, trainable_part
 from fedsight.models.encoder import Encoder
@@ -20,6 +19,7 @@ from fedsight.models.warm import warm_encoder
 from fedsight.protocol import TrainRequest
 from fedsight.seeds import derive_seed
 from fedsight.server_app import checkpoints
+from fedsight.server_app.cohort import Venue
 from fedsight.server_app.conclusion import conclude
 from fedsight.server_app.history import History
 from fedsight.server_app.roster import Roster
@@ -29,20 +29,20 @@ from fedsight.site_file import EncoderChoice
 logger = logging.getLogger(__name__)
 
 
-def run_supervised(
-    roster: Roster, federation: Federation, settings: Settings, writer: RunWriter
-) -> RunResult:
+def run_supervised(venue: Venue, settings: Settings, writer: RunWriter) -> RunResult:
     """Train, keep the model that validates best, test it, and store it."""
-    terms = Terms.of(settings, beyond_the_settings(settings))
+    terms = Terms.of(settings, {OTHER_DATA: venue.data_id, **beyond_the_settings(settings)})
     checkpoint = writer.last_checkpoint() if settings.resume else None
     if checkpoint and (difference := checkpoint.progress.terms.difference_from(terms)):
         raise InputError(
             f"{writer.folder} holds an unfinished run {difference}. Resume it as it was, or "
             "start anew with --overwrite and no --resume."
         )
-    writer.begin(settings, terms.found[OTHER_DATA])
+    cohort = venue.gather(checkpoint.progress.enlistments if checkpoint else {})
+    roster = cohort.roster
+    writer.begin(settings, venue.data_id)
 
-    network = initial_network(settings, len(federation.classes))
+    network = initial_network(settings, len(cohort.classes))
     rounds = Rounds(roster, settings, network, TrainRequest(measure_gap=settings.method == "ga"))
     history = History(settings, writer.record_round)
     if checkpoint:
@@ -56,10 +56,12 @@ def run_supervised(
 
     for finished, incoming in rounds.run(model, after=done):
         history.add(finished, incoming)
-        writer.record_checkpoint(checkpoints.capture(terms, rounds, history))
+        writer.record_checkpoint(checkpoints.capture(terms, cohort, rounds, history))
         _announce(history, settings.rounds)
-    fingerprint = pretrained_encoder(settings).fingerprint
-    return conclude(roster, federation, settings, writer, history, fingerprint)
+    encoder = pretrained_encoder(settings)
+    if settings.weights:
+        writer.record_encoder(get_weights(encoder.network))
+    return conclude(cohort, settings, writer, history, encoder.fingerprint)
 
 
 def pretrained_encoder(settings: Settings) -> Encoder:
@@ -71,7 +73,7 @@ def pretrained_encoder(settings: Settings) -> Encoder:
 def beyond_the_settings(settings: Settings) -> dict[str, object]:
     """Return what training depends on that the settings only name or leave unset, for `Terms`."""
     return {
-        "other weights in --model": pretrained_encoder(settings).fingerprint,
+        "other weights in --model or --weights": pretrained_encoder(settings).fingerprint,
         "another learning rate": settings.learning_rate_in(1),
     }
 

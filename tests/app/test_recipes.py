@@ -12,8 +12,7 @@ from fedsight.client_app import scoring, supervised
 from fedsight.config import Settings
 from fedsight.errors import InputError, RunError
 from fedsight.protocol import ValidationReport, to_record
-from fedsight.server_app.rounds import pool_finite
-from fedsight.server_app.selection import Validation
+from fedsight.server_app.selection import Validation, pool_finite
 from tests.support.images import write_sites
 from tests.support.in_process import run_in_process
 
@@ -117,16 +116,16 @@ def test_the_floor_the_cap_and_the_decay_reach_the_strategy(run):
 def test_balanced_accuracy_by_hand_prefers_the_model_that_finds_the_rare_class():
     def pooled(*correct_by_site):
         return Validation.pool(
-            [
-                ValidationReport(
+            {
+                site: ValidationReport(
                     validation_loss=1,
                     validation_images=10,
                     validation_correct=sum(correct),
                     validation_images_by_class=[9, 1, 0],
                     validation_correct_by_class=correct,
                 )
-                for correct in correct_by_site
-            ]
+                for site, correct in enumerate(correct_by_site)
+            }
         )
 
     ignores, finds = pooled([9, 0, 0], [9, 0, 0]), pooled([6, 1, 0], [6, 0, 0])
@@ -201,7 +200,7 @@ def test_a_model_cannot_win_by_giving_nan_at_the_hardest_site():
             validation_loss=loss, validation_images=10, validation_correct=correct
         )
 
-    assert pool_finite([report(9, 0.5), report(3, np.nan)], 1) == Validation(
+    assert pool_finite({"easy": report(9, 0.5), "hard": report(3, np.nan)}, 1) == Validation(
         accuracy=0.45, loss=0.5
     )
 

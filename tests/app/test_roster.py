@@ -3,7 +3,7 @@ from flwr.app import Error, Message, RecordDict
 
 from fedsight.client_app import app
 from fedsight.errors import InputError, RunError
-from fedsight.server_app.roster import call_roll
+from fedsight.server_app.simulated import call_roll
 from tests.support.local_grid import LocalGrid
 
 SITES = ["lyon", "oslo", "pune"]
@@ -38,8 +38,8 @@ def test_a_site_that_crashes_is_named(shapes):
     grid = LocalGrid(app, 3, {"data": str(shapes)})
     roster = call_roll(grid, SITES)
     with pytest.raises(RunError, match='Site "lyon" failed: KeyError'):
-        roster.ask_everyone(RecordDict(), "train")
+        roster.ask_everyone(RecordDict(), "train", "round 1", vet=print)
 
     grid.client_app = lambda message, _: Message(Error(0, "ActorDiedError"), reply_to=message)
     with pytest.raises(RunError, match='Site "lyon" lost its process'):
-        roster.ask_everyone(RecordDict(), "train")
+        roster.ask_everyone(RecordDict(), "train", "round 1", vet=print)

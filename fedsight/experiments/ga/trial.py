@@ -13,8 +13,8 @@ from fedsight.experiments.ga.in_process import EarlyReplies, InProcessGrid
 from fedsight.models.device import choose_device
 from fedsight.server_app.conclusion import Verdict, judge
 from fedsight.server_app.history import History
-from fedsight.server_app.roster import call_roll
 from fedsight.server_app.rounds import Rounds
+from fedsight.server_app.simulated import call_roll
 from fedsight.server_app.supervised import initial_network, starting_model
 
 

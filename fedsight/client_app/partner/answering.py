@@ -1,0 +1,103 @@
+"""A deployed site's answer to a message, and what it may tell the server of a failure."""
+
+import logging
+import time
+import traceback
+from importlib.metadata import version
+from pathlib import Path
+
+from flwr.app import Context, Error, Message, MessageType, RecordDict
+
+from fedsight import briefing, protocol
+from fedsight.briefing import Summons
+from fedsight.client_app.partner import received, send_log
+from fedsight.client_app.partner.time_limit import TimeIsUp, time_limit
+from fedsight.errors import InputError, OutOfMemoryError, RefusalError, first_line
+from fedsight.models.memory import minding_memory
+from fedsight.site_file import FILE_NAME, read_partner_file
+
+# The key of the node config that holds the path of site.toml.
+SITE_FILE = "site-file"
+
+_ASK_THE_SITE = "Its administrator sees the cause, which may name a file and so stays there."
+
+logger = logging.getLogger(__name__)
+
+
+def answer(message: Message, context: Context) -> Message:
+    """Return the reply, once the site's log has it."""
+    path = Path(str(context.node_config[SITE_FILE]))
+    try:
+        reply = Message(_handle(path, message, context), reply_to=message)
+    except (Exception, TimeIsUp) as error:
+        reply = Message(_fit_to_send(error), reply_to=message)
+    try:
+        size = send_log.log_reply(path.parent, message, reply)
+    except OSError as error:
+        reason = f"it cannot write {send_log.FILE_NAME} ({error.strerror}), so it sends nothing."
+        logger.error("This site failed: %s", reason)
+        return Message(Error(protocol.SITE_FAILED, reason), reply_to=message)
+    logger.info("Answered a %s message with %s bytes.", message.metadata.message_type, f"{size:,}")
+    return reply
+
+
+def _handle(path: Path, message: Message, context: Context) -> RecordDict:
+    kind, request = message.metadata.message_type, message.content
+    summons = _read_summons(request)
+    file = read_partner_file(path)
+    if file.name != summons.name:
+        raise RefusalError(
+            f'its key is that of "{summons.name}", but its {FILE_NAME} claims the name '
+            f'"{file.name}". Set name back to "{summons.name}", or use the kit of "{file.name}".'
+        )
+    seconds_left = message.metadata.created_at + summons.seconds - time.time()
+    with time_limit(seconds_left), minding_memory():
+        if kind == f"{MessageType.QUERY}.{briefing.DELIVER}":
+            content = _keep_model(path.parent, request)
+        else:
+            from fedsight.client_app.partner.work import work  # Needs torch.
+
+            content = work(file, path.parent, kind, request, context.run_config)
+    return protocol.signed(content, file.name)
+
+
+def _read_summons(request: RecordDict) -> Summons:
+    """Compare the versions first, since nothing else need mean the same in another."""
+    summons = request.config_records.get(briefing.SUMMONS)
+    if summons is None:
+        raise RefusalError("it answers only a server that `fedsight serve` started.")
+    ours, theirs = version("fedsight"), str(summons["version"])
+    if ours != theirs:
+        raise RefusalError(
+            f"it has fedsight {ours}, and the server {theirs}. "
+            "Install the server's version there, and start the site again."
+        )
+    return Summons.unpack(summons)
+
+
+def _keep_model(home: Path, request: RecordDict) -> RecordDict:
+    name = str(request.config_records[protocol.CONFIG][briefing.RUN_NAME])
+    files = briefing.unpack_files(request.array_records[briefing.FILES])
+    logger.info("The finished model is in %s", received.store_model(home, name, files))
+    return RecordDict()
+
+
+def _fit_to_send(error: BaseException) -> Error:
+    """Show the site the whole cause, and the server only what cannot name an image."""
+    if isinstance(error, RefusalError):
+        logger.error("This site refused the run, because %s", error)
+        return Error(protocol.BAD_INPUT, str(error))
+    if isinstance(error, InputError):
+        logger.error("%s", error)
+        cause = f"it cannot use its {FILE_NAME}, its images or its encoder."
+        return Error(protocol.BAD_INPUT, f"{cause} {_ASK_THE_SITE}")
+    if isinstance(error, TimeIsUp):
+        reason = "it ran past the time limit (--round-timeout), and gave up."
+    elif isinstance(error, OutOfMemoryError):
+        reason = str(error)
+    else:
+        traceback.print_exception(error)
+        logger.error("%s: %s", type(error).__name__, first_line(error))
+        reason = f"it met an unexpected {type(error).__name__}. {_ASK_THE_SITE}"
+    logger.error("This site failed: %s", reason)
+    return Error(protocol.SITE_FAILED, reason)

@@ -1,0 +1,124 @@
+"""A deployed site's part in a run: the roll call, getting ready, and then a simulated site's."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from flwr.app import MessageType, RecordDict
+
+from fedsight import briefing, protocol
+from fedsight.briefing import Brief, Profile, Readiness
+from fedsight.client_app.handlers import handle, introduction_of
+from fedsight.client_app.partner import received
+from fedsight.client_app.partner.ledger import LedgerEntry
+from fedsight.client_app.partner.limits import choose_encoder, require_role, settings_within
+from fedsight.client_app.site import Site
+from fedsight.config import Settings
+from fedsight.datasets.catalogue import Catalogue
+from fedsight.datasets.checking import count_test_copies, require_readable
+from fedsight.datasets.federation import Federation, SiteData
+from fedsight.datasets.own_images import class_sizes, list_own_images, split_own_images
+from fedsight.datasets.reading import read_site
+from fedsight.errors import RefusalError, listed
+from fedsight.models.device import choose_device
+from fedsight.site_file import FILE_NAME, PartnerFile
+
+logger = logging.getLogger(__name__)
+
+
+def work(
+    file: PartnerFile, home: Path, kind: str, request: RecordDict, run_config: Mapping[str, Any]
+) -> RecordDict:
+    """Return the records of the reply. `home` is the folder of the site's file."""
+    settings = settings_within(file, run_config)
+    if kind == MessageType.QUERY:
+        return RecordDict({protocol.CONFIG: _profile(file, settings).pack()})
+
+    brief = Brief.unpack(request[briefing.BRIEF])
+    require_role(file, brief)
+    is_preparing = kind == f"{MessageType.QUERY}.{briefing.PREPARE}"
+    if is_preparing and brief.parcel_id:
+        files = briefing.unpack_files(request.array_records[briefing.FILES])
+        received.store_parcel(home, brief.parcel_id, files)
+    catalogue = read_site(file.data, brief.classes, settings.skip_unreadable)
+    data_id = catalogue.identify()
+    # Other images would be split in another way, and mix validation images into training.
+    if brief.data_id not in (None, data_id):
+        raise RefusalError(
+            "it has other images, classes or splits than when the run began. "
+            "Restore them there, or start a new run."
+        )
+    site = _site(file, home, settings, brief, catalogue)
+    if is_preparing or settings.freeze_encoder:
+        _require_the_runs_encoder(site, brief)
+
+    entry = None
+    if settings.epsilon is not None and brief.trains:
+        question = (data_id, brief.classes, brief.parcel_id, site.encoder(frozen=True).fingerprint)
+        entry = LedgerEntry.of(home, settings.epsilon, settings.delta, *question)
+        entry.require_within(file.budget)
+    if is_preparing:
+        readiness = _get_ready(site, catalogue, data_id, is_private=entry is not None)
+        return RecordDict({protocol.CONFIG: readiness.pack()})
+    if entry and kind == MessageType.TRAIN:
+        summary = entry.once(lambda: protocol.unpack_contribution(handle(site, kind, request)))
+        return protocol.pack_contribution(summary)
+    return handle(site, kind, request)
+
+
+def _profile(file: PartnerFile, settings: Settings) -> Profile:
+    sizes = class_sizes(list_own_images(file))
+    shared = [name for name, size in sizes.items() if size >= settings.min_class_images]
+    return Profile(
+        device=choose_device(settings.device).type,
+        evaluation_only=file.evaluation_only,
+        classes=shared if settings.epsilon is None else None,
+    )
+
+
+def _site(
+    file: PartnerFile, home: Path, settings: Settings, brief: Brief, catalogue: Catalogue
+) -> Site:
+    # A private site sends no score, and one image more would change which others are set aside.
+    keeps_test = brief.keeps_test and settings.epsilon is None
+    share = split_own_images(catalogue, file.name, settings, brief.trains, keeps_test)
+    if brief.trains and not share.train:
+        raise RefusalError(
+            "it has no training images that it may use. Hold it out, or add images there."
+        )
+    parcel = received.open_parcel(home, brief.parcel_id) if brief.parcel_id else ()
+    data = SiteData(**vars(share), encoder=choose_encoder(file, settings, brief.turn))
+    if parcel and settings.method != "fedq":
+        data = replace(data, encoder=data.encoder.model_copy(update={"weights": parcel[0]}))
+        parcel = ()
+    return Site(settings, catalogue.classes, data, parcel, choose_device(settings.device))
+
+
+def _require_the_runs_encoder(site: Site, brief: Brief) -> None:
+    if brief.fingerprint not in (site.encoder(frozen=True).fingerprint, None):
+        raise RefusalError(
+            f'its encoder is not the server\'s "{site.settings.model}": the weights or the '
+            f"preprocessing differ. Copy the server's there, and set encoder to that folder in "
+            f"its {FILE_NAME}."
+        )
+
+
+def _get_ready(site: Site, catalogue: Catalogue, data_id: str, is_private: bool) -> Readiness:
+    """Open every image now, so that none fails after the last round."""
+    alone = Federation(site.classes, (site.data,), (), site.anchors)
+    require_readable(alone)
+    for note in catalogue.notes:
+        logger.warning("Warning: %s", note)
+    if catalogue.skipped:
+        logger.warning("Warning: skipped as unreadable: %s.", listed(map(str, catalogue.skipped)))
+    introduction = introduction_of(site).model_dump()
+    if is_private:
+        return Readiness(**introduction)
+    return Readiness(
+        **introduction,
+        data_id=data_id,
+        skipped_images=len(catalogue.skipped),
+        test_copies=count_test_copies(alone),
+    )

@@ -1,0 +1,1 @@
+"""The server's side of a deployment: finding and checking the sites, and giving them the model."""

@@ -1,0 +1,117 @@
+"""A simulation's sites: planned from the data, and found among Flower's nodes by a roll call."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from flwr.app import Message, MessageType, RecordDict
+from flwr.common import DEFAULT_TTL
+from flwr.serverapp import Grid
+
+from fedsight import protocol
+from fedsight.artifacts.terms import identify_data
+from fedsight.config import Settings, SiteSettings
+from fedsight.datasets.checking import count_test_copies, doubts, require_readable
+from fedsight.datasets.federation import Federation, plan_federation
+from fedsight.errors import InputError, listed
+from fedsight.protocol import Introduction
+from fedsight.server_app.cohort import Cohort, Enlistments
+from fedsight.server_app.line import FixedLine, fault_in
+from fedsight.server_app.roster import Roster
+
+_SECONDS_TO_WAIT_FOR_A_NODE = 30
+_SECONDS_BETWEEN_LOOKS = 0.2
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Simulation:
+    """The `Venue` of a run whose server can see all the images."""
+
+    grid: Grid
+    settings: Settings
+
+    @cached_property
+    def data_id(self) -> str:
+        """A hash of the images."""
+        return identify_data(self.settings)
+
+    def gather(self, earlier: Enlistments) -> Cohort:
+        """Check the images, and wait for a node for each site."""
+        federation = plan_federation(self.settings)
+        _describe(federation, self.settings)
+        require_readable(federation)
+        roster = call_roll(self.grid, [site.name for site in federation.sites], self.settings)
+        devices = sorted({site.device for site in roster.sites.values()})
+        logger.info("Every site is ready, on %s.", ", ".join(devices))
+        return Cohort(
+            roster,
+            federation.classes,
+            federation.anchors,
+            self.settings.holdout,
+            len(federation.skipped),
+            count_test_copies(federation),
+            federation.empty_sites,
+        )
+
+
+def call_roll(
+    grid: Grid,
+    expected: Sequence[str],
+    terms: SiteSettings | None = None,
+    patience: float = _SECONDS_TO_WAIT_FOR_A_NODE,
+) -> Roster:
+    """Ask each node who it is as it appears, until every expected site has answered.
+
+    Flower often starts the ServerApp before its nodes are visible.
+    """
+    asked: set[int] = set()
+    answers: dict[str, Message] = {}
+    deadline = time.monotonic() + patience
+    while missing := [name for name in expected if name not in answers]:
+        if arrivals := set(grid.get_node_ids()) - asked:
+            answers |= {protocol.site_name(reply): reply for reply in _ask_who(grid, arrivals)}
+            asked |= arrivals
+            deadline = time.monotonic() + patience
+        elif time.monotonic() < deadline:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        else:
+            raise InputError(
+                f"The run needs {len(expected)} nodes and Flower has {len(asked)}, so "
+                f'"{missing[0]}" has none. Give flwr run the option '
+                f"--federation-config num-supernodes={len(expected)}."
+            )
+    return Roster(
+        FixedLine(grid, {name: answers[name].metadata.src_node_id for name in expected}),
+        {name: Introduction.unpack(answers[name].content[protocol.CONFIG]) for name in expected},
+        terms or SiteSettings(),
+    )
+
+
+def _ask_who(grid: Grid, nodes: set[int]) -> list[Message]:
+    queries = {str(node): Message(RecordDict(), node, MessageType.QUERY) for node in nodes}
+    replies = FixedLine(grid, {str(node): node for node in nodes}).exchange(queries, DEFAULT_TTL)
+    for node in queries:
+        if fault := fault_in(replies.get(node), "A site", DEFAULT_TTL):
+            raise fault
+    return list(replies.values())
+
+
+def _describe(federation: Federation, settings: Settings) -> None:
+    training_images = sum(len(site.train) for site in federation.sites)
+    logger.info("%d training images from %s", training_images, settings.data)
+    for kind, names in (("sites", federation.training_sites), ("classes", federation.classes)):
+        logger.info("%d %s: %s", len(names), kind, listed(names))
+    for doubt in doubts(federation):
+        logger.warning("Warning: %s", doubt)
+    if federation.anchors:
+        source = f"from {settings.anchors}" if settings.anchors else "set aside from the data"
+        logger.info("%d anchors, %s.", len(federation.anchors), source)
+    if settings.epsilon is not None and settings.anchors is None:
+        logger.warning(
+            "Warning: --epsilon does not protect the anchors, which are copied into the run "
+            "folder as they are. Name public images with --anchors."
+        )

@@ -1,0 +1,124 @@
+"""Whether a site's reply makes sense. Each check raises if it does not.
+
+These catch accidents, such as a broken installation. They are no defence against a site that
+poisons the model on purpose.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+from flwr.app import ArrayRecord, RecordDict
+
+from fedsight import protocol
+from fedsight.bases import BASES
+from fedsight.config import Settings
+from fedsight.evaluation.site_scores import SiteScores, assess
+from fedsight.protocol import CandidateReport, Introduction, TrainReport, ValidationReport
+
+# No round of SGD that is still learning multiplies a model's largest weight by this much.
+_LARGEST_GROWTH = 1e4
+
+
+@dataclass(frozen=True)
+class Expectations:
+    """What a run's replies must fit."""
+
+    settings: Settings
+    num_classes: int
+
+    def check_update(
+        self, site: Introduction, content: RecordDict, model: ArrayRecord, has_gap: bool
+    ) -> None:
+        """Check the reply to a train message that held `model`."""
+        records = {protocol.ARRAYS, protocol.METRICS, protocol.SITE}
+        _require(content.keys() == records, f"its records are {', '.join(content)}")
+        trained = content.array_records[protocol.ARRAYS]
+        _require(_layout(trained) == _layout(model), "its tensors are not the model's")
+
+        metrics = content.metric_records[protocol.METRICS]
+        report = TrainReport.unpack(metrics)
+        self._check_validation(site, report)
+        counts = report.class_counts
+        _require(
+            metrics.keys() == report.pack().keys()
+            and (report.loss_before is not None) == (report.loss_after is not None) == has_gap
+            and (counts is not None) == BASES[self.settings.base].shares_class_counts,
+            "its metrics are not the run's",
+        )
+        _require(
+            report.num_examples == site.train_images
+            and report.local_steps > 0
+            and (counts is None or self._adds_up(counts, report.num_examples)),
+            "its counts are not those of its training images",
+        )
+
+    def check_finalists(
+        self, site: Introduction, content: RecordDict, names: Collection[str]
+    ) -> None:
+        """Check the reply to the evaluation that ends a run of `ga` or `plain`."""
+        for name in names:
+            report = CandidateReport.unpack(content[name])
+            self._check_validation(site, report)
+            _require(
+                0 <= report.test_correct <= report.test_images == site.test_images,
+                "its counts are not those of its test images",
+            )
+        self.check_scores(site, content)
+
+    def check_scores(self, _: Introduction, content: RecordDict) -> None:
+        """Check that figures can be made from each record of scores."""
+        for record in content.array_records.values():
+            arrays = protocol.from_record(record)
+            _require(not any(np.isnan(a).any() for a in arrays.values()), "its scores hold NaN")
+            figures = assess({"": SiteScores.from_arrays(arrays)}).figures
+            if figures and figures.by_class:
+                _require(len(figures.by_class.classes) == self.num_classes, "its classes differ")
+
+    def _check_validation(self, site: Introduction, report: ValidationReport) -> None:
+        images, correct = report.validation_images, report.validation_correct
+        by_class = (report.validation_images_by_class, report.validation_correct_by_class)
+        if self.settings.select_by == "balanced-accuracy":
+            fits = all(map(self._adds_up, by_class, (images, correct)))
+        else:
+            fits = by_class == (None, None)
+        _require(
+            fits and 0 <= correct <= images == site.validation_images,
+            "its counts are not those of its validation images",
+        )
+        _require(not report.validation_loss < 0, "its loss is negative")
+
+    def _adds_up(self, counts: list[int] | None, total: int) -> bool:
+        if counts is None or len(counts) != self.num_classes:
+            return False
+        return min(counts) >= 0 and sum(counts) == total
+
+
+def weight_limit(model: ArrayRecord, parameter_names: Collection[str]) -> float:
+    """Return the size beyond which a weight that was trained from this model has diverged."""
+    return _LARGEST_GROWTH * (1 + max(_largest(model, name) for name in parameter_names))
+
+
+def has_diverged(
+    report: TrainReport, trained: ArrayRecord, parameter_names: Collection[str], limit: float
+) -> bool:
+    """Tell whether a loss or a tensor is not finite, or a weight is beyond the limit."""
+    losses = [report.validation_loss, report.train_loss, report.loss_before, report.loss_after]
+    return not all(math.isfinite(loss or 0) for loss in losses) or not all(
+        _largest(trained, name) < (limit if name in parameter_names else math.inf)
+        for name in trained
+    )
+
+
+def _largest(model: ArrayRecord, name: str) -> float:
+    return float(np.abs(model[name].numpy()).max(initial=0))
+
+
+def _layout(model: ArrayRecord) -> dict[str, tuple[object, ...]]:
+    return {name: (a.dtype, tuple(a.shape), len(a.data)) for name, a in model.items()}
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(otherwise)

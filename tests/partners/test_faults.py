@@ -1,0 +1,190 @@
+"""Sites that fail, and the quorum. tests/deployment injects these faults into real Flower."""
+
+import itertools
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, Error, RecordDict
+
+from fedsight import protocol
+from fedsight.artifacts.reading import read_rounds
+from fedsight.client_app import supervised
+from fedsight.client_app.partner.time_limit import TimeIsUp, time_limit
+from fedsight.errors import InputError, RunError
+from fedsight.protocol import ValidationReport
+from fedsight.server_app.partners import line
+from fedsight.server_app.selection import Candidate, Validation, better
+
+
+def failing(code):
+    def fault(reply):
+        reply.__dict__.update(_content=None, _error=Error(code))
+        return reply
+
+    return fault
+
+
+def setting(record, key, value):
+    def fault(reply):
+        is_array = isinstance(value, np.ndarray)
+        reply.content[record].update(protocol.to_record({key: value}) if is_array else {key: value})
+        return reply
+
+    return fault
+
+
+def emptied(reply):
+    reply.content = protocol.signed(RecordDict(), "oslo")
+    return reply
+
+
+FAULTS = {
+    "lost its connection": failing(5),
+    "lost its process": failing(8),
+    "its records are site": emptied,
+    'it is signed "lyon"': setting("site", "name", "lyon"),
+    "its tensors are not the model's": setting("arrays", "head.bias", np.zeros(4, np.float32)),
+    "not those of its training images": setting("metrics", "num-examples", 10**6),
+    "not those of its validation images": setting("metrics", "validation-correct", 99),
+    "its metrics are not the run's": setting("metrics", "extra", 1),
+    "has diverged": setting("arrays", "head.bias", np.full(3, 1e20, np.float32)),
+    "or model has diverged": setting("metrics", "loss-after", np.nan),
+}
+
+
+def test_each_fault_is_named_and_costs_the_site_only_that_round(partners, ga, capsys):
+    partners.faults = {("oslo", n): fault for n, fault in enumerate(FAULTS.values(), start=2)}
+    result = partners.submit(ga | {"rounds": len(FAULTS) + 2, "quorum": 2, "base": "scaffold"})
+    warnings = [text for text in capsys.readouterr().out.splitlines() if 'Site "oslo"' in text]
+    assert [cause in text for cause, text in zip(FAULTS, warnings, strict=True)] == [True] * 10
+    assert result.missed == {"oslo": [f"round {n}" for n in range(2, 12)]}
+    assert [record.left_out for record in read_rounds(ga["out"])] == [None, *[["oslo"]] * 10, None]
+    assert set(result.weights["oslo"][:-1]) == {1 / 3}
+    assert result.gaps["oslo"][-1] != 0  # A site that GA took for new would have no gap.
+
+
+def test_a_site_that_comes_back_on_another_node_has_its_state(partners, ga, tmp_path):
+    def run(name, comes_back):
+        def leave(reply):
+            comes_back()
+            return failing(5)(reply)
+
+        partners.faults = {("oslo", 2): leave}
+        partners.submit(
+            ga | {"quorum": 2, "base": "scaffold", "average-rounds": 2, "out": tmp_path / name}
+        )
+        return (tmp_path / name / "model.safetensors").read_bytes()
+
+    assert run("same", lambda: None) == run("other", lambda: partners.connect("oslo"))
+
+
+def test_a_late_site_and_one_out_of_memory_are_named(partners, ga, monkeypatch, capsys):
+    on_train = supervised.on_train
+
+    def greedy(site, request):
+        if (site.data.name, request["config"]["server-round"]) == ("lyon", 1):
+            np.empty(2**60, np.uint8)
+        return on_train(site, request)
+
+    monkeypatch.setattr(supervised, "on_train", greedy)
+    clock = SimpleNamespace(monotonic=itertools.count(step=100).__next__, sleep=time.sleep)
+    monkeypatch.setattr(line, "time", clock)
+    partners.faults["pune", 2] = lambda _: None
+    result = partners.submit(ga | {"quorum": 2, "round-timeout": 600})
+    assert result.missed == {"lyon": ["round 1"], "pune": ["round 2"]}
+    output = capsys.readouterr().out
+    assert '"lyon" failed: Memory ran out. Lower --batch-size' in output
+    assert '"pune" did not answer within 600 seconds' in output
+
+
+@pytest.mark.parametrize("quorum", ["", 3])
+def test_below_the_quorum_the_run_fails_and_resumes_as_if_unbroken(partners, ga, quorum, tmp_path):
+    ga |= {"quorum": quorum, "base": "scaffold"}
+    partners.faults["oslo", 3] = failing(5)
+    with pytest.raises(RunError, match=r'round 3.*"oslo" lost its connection.*--resume goes on'):
+        partners.submit(ga)
+    assert not (ga["out"] / "result.json").exists()
+    partners.connect("oslo")
+    partners.submit(ga | {"resume": True})
+    assert partners.trained["oslo"] == 1
+    partners.submit(ga | {"out": tmp_path / "unbroken"})
+    for name in ("model.safetensors", "rounds.jsonl", "result.json"):
+        assert (ga["out"] / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
+
+
+def test_a_run_resumes_without_a_site_and_takes_it_back_later(partners, ga):
+    partners.faults["oslo", 2] = failing(5)
+    with pytest.raises(RunError):
+        partners.submit(ga)
+    del partners.nodes["oslo"]
+    partners.faults["lyon", 1] = lambda reply: partners.connect("oslo") or reply
+    assert partners.submit(ga | {"resume": True, "quorum": 2}).missed == {"oslo": ["round 2"]}
+
+
+def test_resuming_with_other_images_or_settings_is_refused(partners, ga):
+    partners.faults["oslo", 2] = failing(5)
+    with pytest.raises(RunError):
+        partners.submit(ga)
+    with pytest.raises(InputError, match="unfinished run with --rounds 3"):
+        partners.submit(ga | {"resume": True, "rounds": 4})
+    (partners.data / "pune/ring/000.png").unlink()
+    with pytest.raises(InputError, match='"pune": it has other images'):
+        partners.submit(ga | {"resume": True, "quorum": 2})
+
+
+def test_a_run_in_which_no_round_succeeded_fails(partners, ga):
+    partners.faults = {(site, 1): failing(8) for site in partners.names}
+    with pytest.raises(RunError, match="only 0 of 3 training sites"):
+        partners.submit(ga | {"quorum": 1})
+    assert not (ga["out"] / "result.json").exists()
+
+
+def test_a_run_without_its_test_fails_and_can_be_resumed(partners, ga):
+    partners.faults["rome", "evaluate"] = setting("last", "test-correct", 99)
+    with pytest.raises(RunError, match="No site that has test images answered"):
+        partners.submit(ga | {"quorum": 2})
+    assert partners.submit(ga | {"resume": True}).missed == {}
+
+
+def test_only_a_quorum_lets_a_run_begin_without_a_site(partners, ga):
+    del partners.nodes["oslo"]
+    with pytest.raises(RunError, match=r'"oslo" is not connected.*fedsight join'):
+        partners.submit(ga)
+    result = partners.submit(ga | {"quorum": 2})
+    assert (result.sites, result.missed) == (["lyon", "pune"], {"oslo": ["the whole run"]})
+
+
+def test_fedq_goes_on_without_a_summary_or_a_score(partners, fedq):
+    partners.faults = {
+        ("oslo", 1): failing(8),
+        ("pune", "evaluate"): setting("model-scores", "loss_curve", np.ones(2)),
+    }
+    result = partners.submit(fedq | {"quorum": 3})
+    assert result.sites == ["lyon", "pune", "rome"]
+    assert result.missed == {"oslo": ["the summary"], "pune": ["the test"]}
+
+
+def test_a_refused_summary_does_not_count_towards_the_quorum(partners, fedq):
+    partners.faults["oslo", 1] = setting("terms", "anchors", "others")
+    with pytest.raises(RunError, match="only 3 of 4"):
+        partners.submit(fedq | {"quorum": 4})
+
+
+def test_a_round_does_not_win_because_a_hard_site_missed_it():
+    def candidate(number, **correct):
+        reports = {
+            site: ValidationReport(validation_loss=1, validation_images=10, validation_correct=n)
+            for site, n in correct.items()
+        }
+        return Candidate(number, ArrayRecord(), Validation.pool(reports))
+
+    whole = candidate(1, easy=9, hard=3)
+    assert better(whole, candidate(2, easy=8)).round == 1
+    assert better(candidate(2, easy=8), candidate(3, easy=9, hard=1)).round == 3
+
+
+def test_a_site_gives_up_at_the_time_limit():
+    with pytest.raises(TimeIsUp), time_limit(0.05):
+        time.sleep(60)

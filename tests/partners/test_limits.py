@@ -1,0 +1,141 @@
+"""What a site's own file decides, whatever the run asks."""
+
+import json
+
+import pytest
+
+from fedsight.artifacts.summaries import read_private_summaries
+from fedsight.client_app.partner import received
+from fedsight.client_app.partner.limits import choose_encoder, settings_within
+from fedsight.errors import InputError, RefusalError
+from fedsight.site_file import PartnerFile, read_partner_file
+
+
+def site(**keys):
+    keys = {key.replace("_", "-"): value for key, value in keys.items()}
+    return PartnerFile(name="lyon", data="/images", **keys)
+
+
+def test_a_run_cannot_name_a_folder_or_a_device():
+    paths = {"data": "/other", "anchors": "/other", "out": "/other"}
+    settings = settings_within(site(device="cpu"), paths | {"method": "fedq", "device": "cuda"})
+    assert "/other" not in settings.model_dump_json()
+    assert (str(settings.data), settings.device) == ("/images", "cpu")
+    assert settings_within(site(), {"weights": "/other"}).weights is None
+    for run in ({"model": "/other"}, {"model": "../other"}, {"method": "fedq", "encoders": "~/x"}):
+        with pytest.raises(RefusalError, match="opens only those that it names itself"):
+            choose_encoder(site(), settings_within(site(), run), turn=0)
+
+
+def test_sites_take_the_runs_encoders_in_turn_unless_they_have_their_own():
+    settings = settings_within(site(), {"method": "fedq", "encoders": "a/a,b/b"})
+    assert [choose_encoder(site(), settings, n).encoder for n in range(3)] == ["a/a", "b/b", "a/a"]
+    assert choose_encoder(site(encoder="c/c"), settings, 0).encoder == "c/c"
+
+
+@pytest.mark.parametrize(
+    ("own", "asked", "key", "expected"),
+    [
+        ({"min_class_images": 5}, {}, "min_class_images", 5),
+        ({"min_class_images": 5}, {"min-class-images": 9}, "min_class_images", 9),
+        ({"epsilon": 2}, {}, "epsilon", 2),
+        ({"epsilon": 2}, {"epsilon": 8}, "epsilon", 2),
+        ({"epsilon": 2}, {"epsilon": 1}, "epsilon", 1),
+        ({"epsilon": 2, "delta": 1e-7}, {"epsilon": 1, "delta": 0.1}, "delta", 1e-7),
+        ({}, {"epsilon": 1, "delta": 0.01}, "delta", 0.01),
+    ],
+)
+def test_the_stricter_limit_holds(own, asked, key, expected):
+    settings = settings_within(site(**own), {"method": "fedq", "readout": "prototype"} | asked)
+    assert getattr(settings, key) == expected
+
+
+@pytest.mark.parametrize(
+    ("own", "asked", "message"),
+    [
+        ({"methods": ["fedq"]}, {}, "does not allow --method ga, only: fedq"),
+        ({"readouts": ["prototype"]}, {"method": "fedq"}, "does not allow --readout moments"),
+        ({"epsilon": 2}, {"method": "plain"}, "only FedQ adds noise"),
+        ({"epsilon": 2}, {"method": "fedq"}, "Set the read-out to prototype"),
+        (
+            {"min_class_images": 5},
+            {"method": "fedq", "readout": "prototype", "epsilon": 1},
+            "Withholding small classes",
+        ),
+    ],
+)
+def test_a_run_beyond_the_limits_is_refused(own, asked, message):
+    with pytest.raises(RefusalError, match=message):
+        settings_within(site(**own), asked)
+
+
+def test_a_small_class_is_neither_named_nor_trained_on(partners, ga):
+    classes = ",".join(path.name for path in (partners.data / "lyon").iterdir())
+    for path in sorted(partners.data.glob("lyon/ring/*"))[2:]:
+        path.unlink()
+    partners.write_file("lyon", min_class_images=3)
+    result = partners.submit(ga | {"classes": classes, "base": "fedcsa"})
+    log = (partners.folder / "lyon/sent.jsonl").read_text()
+    counts = json.loads(log.splitlines()[2])["records"]["metrics"]["class-counts"]
+    assert [count > 0 for count in counts] == [name != "ring" for name in result.classes]
+    assert '"ring"' not in log
+
+
+def test_the_budget_is_spent_once_for_each_question_and_then_refused(partners, fedq, tmp_path):
+    def run(name, **changes):
+        out = tmp_path / name
+        partners.submit(fedq | {"readout": "prototype", "out": out} | changes)
+        return read_private_summaries(out)["lyon"].contribution.arrays["noised_sums"]
+
+    partners.write_file("lyon", epsilon=2, epsilon_budget=3)
+    assert (run("first") == run("again")).all()
+    with pytest.raises(InputError, match=r"spent ε = 2 of its budget of 3.*--epsilon to 1 or less"):
+        run("other anchors", seed=1)
+    assert not any(partners.trained.values())
+
+    lines = map(json.loads, (partners.folder / "lyon/sent.jsonl").read_text().splitlines())
+    sent = {key for line in lines for record in line.get("records", {}).values() for key in record}
+    assert not sent & {"train-images", "data-id", "counts"}
+
+
+def test_a_private_site_is_not_held_out(partners, fedq):
+    partners.write_file("rome", epsilon=2)
+    with pytest.raises(InputError, match="so it sends no scores"):
+        partners.submit(fedq | {"readout": "prototype", "holdout": "rome"})
+
+
+def test_no_file_name_leaves_a_site(partners, ga):
+    (partners.data / "oslo/ring/jane-doe.png").write_bytes(b"not an image")
+    with pytest.raises(InputError, match='"oslo": it cannot use') as raised:
+        partners.submit(ga)
+    assert "jane-doe" not in str(raised.value) + (partners.folder / "oslo/sent.jsonl").read_text()
+    assert partners.submit(ga | {"skip-unreadable": True}).skipped_images == 1
+
+
+def test_received_files_stay_in_their_folder(tmp_path):
+    (home := tmp_path / "kit").mkdir()
+    folder = received.store_model(home, "../run", {"../../x": b"1", "/y": b"2"})
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert len(files) == 2
+    assert all(path.is_relative_to(folder) for path in files)
+    assert folder.parent == home / "models"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "data is not set"),
+        ('data = ""', "data is not set"),
+        ('dat = "x"', 'Did you mean "data"'),
+        ('data = "x"\nmethods = "fedq"', "methods must be a list"),
+        ('data = "x"\nmethods = ["fed"]', "methods cannot be 'fed'"),
+        ('data = "x"\nepsilon-budget = 3', "need epsilon"),
+        ('data = "x"\nepsilon = 4\nepsilon-budget = 3', "the total over all runs"),
+        ('data = "x"\nepsilon = 4\nevaluation-only = true', "scores are exact"),
+        ('data = "x"\nformat-version = 2', "reads version 1"),
+    ],
+)
+def test_a_wrong_site_file_names_the_mend(tmp_path, text, message):
+    (tmp_path / "site.toml").write_text(f'name = "lyon"\n{text}')
+    with pytest.raises(InputError, match=message):
+        read_partner_file(tmp_path / "site.toml")

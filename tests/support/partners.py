@@ -1,0 +1,84 @@
+"""Partner sites in this process: the real apps and site files, with faults on demand."""
+
+import copy
+import itertools
+from types import SimpleNamespace
+
+import tomli_w
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from flwr.app import Context, RecordDict
+
+from fedsight.artifacts.reading import read_result
+from fedsight.client_app import app as client_app
+from fedsight.config.deployed import parse_submitted
+from fedsight.deployment.kits import Federation
+from fedsight.deployment.members import read_members
+from fedsight.server_app.main import run_at_partners
+from tests.support.local_grid import identify_task
+
+
+class Partners:
+    """Stands in for the SuperLink.
+
+    `faults` maps a site and the number of one of its train messages, or a message type, to a
+    function of the sound reply. What that returns is sent, and None never arrives.
+    """
+
+    def __init__(self, folder, data):
+        identify_task()
+        self.folder, self.kit, self.data = folder, folder / "server", data
+        self.names = sorted(path.name for path in data.iterdir())
+        self.kit.mkdir(parents=True)
+        keys = {name: _new_public_key() for name in self.names}
+        federation = Federation(host="localhost", port=1, sites=keys)
+        (self.kit / Federation.FILE_NAME).write_bytes(federation.to_bytes())
+        for name in self.names:
+            self.write_file(name)
+        self._numbers = itertools.count(2)
+        self.nodes = {name: next(self._numbers) for name in self.names}
+        self.faults = {}
+        self.replies = {}
+
+    def write_file(self, site, **keys):
+        values = {"name": site, "data": str(self.data / site)} | keys
+        (self.folder / site).mkdir(exist_ok=True)
+        text = tomli_w.dumps({key.replace("_", "-"): value for key, value in values.items()})
+        (self.folder / site / "site.toml").write_text(text)
+
+    def connect(self, site):
+        self.nodes[site] = next(self._numbers)
+
+    def submit(self, config, **site_sees):
+        settings = parse_submitted({"site-wait": 0} | config, self.kit)
+        self._config = settings.to_run_config() | site_sees
+        self.trained = dict.fromkeys(self.names, 0)
+        run_at_partners(self, settings)
+        return read_result(settings.out)
+
+    def get_nodes(self):
+        keys = read_members(self.kit)
+        return [SimpleNamespace(node_id=n, public_key=keys[s]) for s, n in self.nodes.items()]
+
+    def push_messages(self, messages):
+        site_at = {node: site for site, node in self.nodes.items()}
+        for message in messages:
+            message.metadata.__dict__["_message_id"] = str(next(self._numbers))
+            site, kind = site_at[message.metadata.dst_node_id], message.metadata.message_type
+            node_config = {"site-file": str(self.folder / site / "site.toml")}
+            context = Context(1, self.nodes[site], node_config, RecordDict(), self._config)
+            reply = client_app(copy.deepcopy(message), context)
+            self.trained[site] += kind == "train"
+            fault = self.faults.pop((site, self.trained[site] if kind == "train" else kind), None)
+            self.replies[message.metadata.message_id] = fault(reply) if fault else reply
+        return [message.metadata.message_id for message in messages]
+
+    def pull_messages(self, ids):
+        return [self.replies[id_] for id_ in ids if self.replies[id_]]
+
+
+def _new_public_key():
+    key = ec.generate_private_key(ec.SECP384R1()).public_key()
+    return key.public_bytes(
+        serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
+    ).decode()
