@@ -1,26 +1,31 @@
-"""A real server and three real sites, each started by its own command on its own machine."""
+"""A real server and three real sites, each started by its image's command on its own machine."""
 
 import os
 import shutil
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import psutil
 import torch
 
 from fedsight.cli import main
-from tests.deployment.network import SERVER_ADDRESS, Network
+from tests.deployment.images import entry_point, health_check, outside_docker
+from tests.deployment.network import SERVER_ADDRESS, Network, can_make_networks
+from tests.support.in_process import run_in_process
 from tests.support.processes import FEDSIGHT, Watched
+from tests.support.requirements import skip_unless
 
 SITES = ("lyon", "oslo", "pune")
-PORT = 8443
 CONNECTED = "Connected to"
 
 
 class Consortium(ExitStack):
-    def __init__(self, folder, images):
+    def __init__(self, folder, images, model):
         super().__init__()
-        self.folder, self.images = folder, images
-        self.kits = folder / "kits"
+        skip_unless(can_make_networks(), "needs root and iproute2, to make network namespaces")
+        skip_unless(shutil.which("nginx") or Path("/usr/sbin/nginx").exists(), "needs nginx")
+        self.folder, self.images, self.model = folder, images, model
+        self.kits = folder / "the consortium's $kits"
         self.server_kit = self.kits / "server"
         self.network = self.enter_context(Network())
         self.server, self.sites = None, {}
@@ -34,11 +39,12 @@ class Consortium(ExitStack):
 
     def kit(self, name):
         """Where a site keeps its kit: under a name that is hard to quote."""
-        return self.folder / f'{name}\'s "own" $kit'
+        return self.folder / f'{name}\'s "own" kit'
 
     def send_kit(self, name, images_of=None):
         kit = shutil.copytree(self.kits / "sites" / name, self.kit(name))
         edit(kit / "site.toml", '"images"', f'"{self.images / (images_of or name)}"')
+        edit(kit / "site.toml", '# encoder = "./encoder"', f'encoder = "{self.model}"')
         return kit
 
     def start(self, machine, *command, **variables):
@@ -51,26 +57,49 @@ class Consortium(ExitStack):
         return watched
 
     def serve(self):
-        self.server = self.start(self.network.server, FEDSIGHT, "serve", self.server_kit)
+        self.server = self.start(self.network.server, *entry_point("server", self.server_kit))
         self.server.wait_for_text("Serving")
 
-    def join(self, name, **variables):
-        self.sites[name] = self.start_site(name, self.kit(name), **variables)
+    def join(self, name):
+        path = [str(Path(__file__).with_name("faulty")), os.environ.get("PYTHONPATH")]
+        faults = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "FAULTS": str(self.kit(name))}
+        self.sites[name] = self.start_site(name, self.kit(name), **faults)
+        return self.sites[name]
 
     def start_site(self, machine_name, kit, *wrapper, **variables):
         machine = self.network.site(machine_name)
-        return self.start(machine, *wrapper, FEDSIGHT, "join", kit, **variables)
+        return self.start(machine, *wrapper, *entry_point("site", kit), **variables)
 
-    def start_all(self, **variables):
-        self.serve()
+    def start_all(self):
         for name in SITES:
-            self.join(name, **variables)
+            self.join(name)
+        self.serve()
         for site in self.sites.values():
             site.wait_for_text(CONNECTED)
+
+    def is_healthy(self, name=None):
+        machine = self.network.site(name) if name else self.network.server
+        check = health_check("site" if name else "server")
+        command = outside_docker(check, self.kit(name) if name else self.server_kit)
+        checker = self.start(machine, *command)
+        status = checker.finish()
+        assert not checker.output
+        return status == 0
+
+    def plan(self, name, round_number, fault):
+        """Have a function of faulty/sitecustomize.py strike. The file is there once it has."""
+        (self.kit(name) / f"{round_number}.fault").write_text(fault)
+        return self.kit(name) / f"{round_number}.taken"
 
     def submit(self, settings):
         flags = [f"--{key}" if v is True else f"--{key}={v}" for key, v in settings.items()]
         return self.start(self.network.server, FEDSIGHT, "submit", self.server_kit, *flags)
+
+    def assert_same_as_simulated(self, settings):
+        simulated = settings["out"].with_name("simulated")
+        run_in_process(settings | {"data": self.images, "out": simulated})
+        model = "model.safetensors"
+        assert (settings["out"] / model).read_bytes() == (simulated / model).read_bytes()
 
 
 def edit(path, old, new):
@@ -95,8 +124,17 @@ def lose_power(watched):
     watched.finish()
 
 
+def wait_while_running(watched, condition):
+    watched.wait_until(lambda: condition() or watched.process.poll() is not None)
+    assert condition(), watched.output
+
+
 def wait_for_count(watched, text, count):
-    watched.wait_until(
-        lambda: watched.output.count(text) >= count or watched.process.poll() is not None
-    )
-    assert watched.output.count(text) >= count, watched.output
+    wait_while_running(watched, lambda: watched.output.count(text) >= count)
+
+
+def assert_ends(watched, status, *texts):
+    assert watched.finish() == status, watched.output
+    assert "Traceback" not in watched.output
+    for text in texts:
+        assert text in watched.output

@@ -1,0 +1,94 @@
+"""Whom a running server lets in, and what those who are kept out are told."""
+
+import shutil
+import subprocess
+from datetime import timedelta
+
+import pytest
+
+from fedsight.deployment import certificates, keys
+from fedsight.deployment.certificates import Identity
+from tests.deployment.consortium import (
+    CONNECTED,
+    assert_ends,
+    edit,
+    stop,
+    wait_for_count,
+)
+from tests.deployment.network import SERVER_ADDRESS
+from tests.support.requirements import skip_unless
+
+pytestmark = [pytest.mark.flower, pytest.mark.slow]
+
+
+def test_sites_are_added_revoked_and_given_their_own_keys_without_a_restart(consortium):
+    skip_unless(shutil.which("ssh-keygen"), "needs ssh-keygen")
+    consortium.provision("--sites", "rome", "--revoke", "oslo")
+    consortium.send_kit("rome", images_of="pune")
+    consortium.join("rome").wait_for_text(CONNECTED)
+    assert_ends(consortium.sites["oslo"], 2, "it was revoked")
+    assert_ends(consortium.join("oslo"), 2, "it was revoked")
+
+    kit = consortium.kit("oslo")
+    (kit / "site.key").unlink()
+    subprocess.run(keys.KEYGEN, shell=True, cwd=kit, check=True, capture_output=True)
+    consortium.provision("--public-key", f"oslo={kit / 'site.key.pub'}")
+    consortium.join("oslo").wait_for_text(CONNECTED)
+    consortium.server.wait_for_text("4 of 4 sites are connected")
+    assert consortium.sites["lyon"].output.count(CONNECTED) == 1
+
+
+def test_two_nodes_cannot_claim_one_name(consortium, ga, tmp_path):
+    copy = shutil.copytree(consortium.kit("lyon"), tmp_path / "copy")
+    twin = consortium.start_site("twin", copy)
+    assert_ends(consortium.start_site("lyon", consortium.kit("lyon")), 2, "already. Use that")
+
+    edit(consortium.kit("oslo") / "site.toml", 'name = "oslo"', 'name = "lyon"')
+    claim = 'its key is that of "oslo", but its site.toml claims the name "lyon"'
+    assert_ends(consortium.submit(ga), 2, claim)
+    consortium.sites["oslo"].wait_for_text(claim)
+
+    assert_ends(twin, 2, "Another node is connected with this site's key", "revoke")
+    assert "lyon has gone" not in consortium.server.output
+
+
+@pytest.mark.parametrize(
+    ("offset", "message"),
+    [
+        ("+10m", "seconds ahead of the server's"),
+        ("-10m", "seconds behind"),
+        ("-3d", "not valid yet"),
+    ],
+)
+def test_a_wrong_clock_is_named(consortium, offset, message):
+    skip_unless(shutil.which("faketime"), "needs faketime")
+    stop(consortium.sites["lyon"])
+    site = consortium.start_site("lyon", consortium.kit("lyon"), "faketime", "-f", offset)
+    assert_ends(site, 2, message, "clock")
+
+
+def test_a_certificate_expires_and_is_renewed_and_the_server_moves(consortium):
+    kit, lyon = consortium.server_kit, consortium.sites["lyon"]
+    authority = Identity.read(kit / "ca.crt", kit / "ca.key")
+    expired = certificates.new_server(authority, SERVER_ADDRESS, life=timedelta(hours=-1))
+    (kit / "server.pem").write_bytes(expired.pem())
+    consortium.server.wait_for_text("certificate expired on")
+    stop(consortium.sites["oslo"])
+    assert_ends(consortium.join("oslo"), 2, "has expired", "--renew")
+
+    lyon.wait_for_text("has expired")  # It has been in, so it waits.
+    consortium.provision("--renew")
+    wait_for_count(lyon, CONNECTED, 2)
+
+    consortium.provision("--host", "elsewhere.invalid")
+    lyon.wait_for_text("is for another host name")
+    assert_ends(consortium.join("oslo"), 2, "is for another host name", "server.toml")
+
+
+@pytest.mark.parametrize("program", ["bin/flower-superlink", "nginx: master"])
+def test_the_server_ends_with_either_of_its_programs(consortium, program):
+    server = consortium.server
+    server.descendants.update(server.process.children(recursive=True))
+    server.find(program).kill()
+    assert_ends(server, 1, "has stopped", "flower.log")
+    assert not server.survivors()

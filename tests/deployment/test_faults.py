@@ -1,0 +1,110 @@
+"""Faults in a real federation, injected from outside. Flower takes a minute to see a death."""
+
+import signal
+
+import pytest
+
+from fedsight.artifacts.reading import read_result, read_rounds
+from fedsight.bases import BASES
+from tests.deployment.consortium import (
+    CONNECTED,
+    assert_ends,
+    lose_power,
+    wait_for_count,
+    wait_while_running,
+)
+from tests.support.images import write_classes
+
+pytestmark = [pytest.mark.flower, pytest.mark.slow]
+
+
+def test_fedq_gives_the_simulations_model(consortium, tiny_model, tmp_path):
+    anchors = write_classes(tmp_path / "public", 4)
+    fedq = {"method": "fedq", "encoders": tiny_model, "anchors": anchors, "image-size": 32}
+    fedq |= {"holdout": "pune", "out": tmp_path / "run"}
+    assert_ends(consortium.submit(fedq), 0)
+    consortium.assert_same_as_simulated(fedq)
+
+
+def test_sites_that_run_out_of_memory_talk_nonsense_or_hang_lose_only_that_round(consortium, ga):
+    consortium.plan("oslo", 2, "run_out_of_memory")
+    consortium.plan("pune", 2, "talk_nonsense")
+    consortium.plan("oslo", 3, "be_killed")
+    consortium.plan("lyon", 3, "hang")
+    run = consortium.submit(ga | {"rounds": 4, "quorum": 1, "round-timeout": 100})
+    assert_ends(
+        run,
+        0,
+        'round 2: Site "oslo" failed: Memory ran out',
+        'round 2: Site "pune" sent a reply that makes no sense',
+        'round 3: Site "oslo" lost its process',
+        'round 3: Site "lyon"',
+        "--round-timeout",
+    )
+    result = read_result(ga["out"])
+    missed = {"lyon": ["round 3"], "oslo": ["round 2", "round 3"], "pune": ["round 2"]}
+    assert result.missed == missed
+    assert all(gaps[-1] != 0 for gaps in result.gaps.values())  # GA takes none of them for new.
+    assert "This site failed: Memory ran out" in consortium.sites["oslo"].output
+
+
+def test_a_site_returns_by_itself_after_a_power_cut_and_after_a_partition(consortium, ga):
+    at_work = [consortium.plan(name, 2, "hang") for name in ("oslo", "pune")]
+    next_round = consortium.plan("lyon", 3, "hang")
+    run = consortium.submit(ga | {"rounds": 4, "quorum": 1, "base": "scaffold"})
+    wait_while_running(run, lambda: all(file.exists() for file in at_work))
+    lose_power(consortium.sites["oslo"])
+    oslo = consortium.join("oslo")
+    consortium.network.cut("pune")
+    at_work[1].unlink()
+
+    wait_while_running(run, next_round.exists)
+    consortium.network.mend("pune")
+    oslo.wait_for_text("has a node with this site's key already")
+    wait_for_count(consortium.server, "oslo has joined", 2)
+    wait_for_count(consortium.server, "pune has joined", 2)
+    next_round.unlink()
+
+    lost = [f'round 2: Site "{name}" lost its connection' for name in ("oslo", "pune")]
+    assert_ends(run, 0, *lost)
+    first, second, _, last = read_rounds(ga["out"])
+    assert (first.left_out, second.left_out, last.left_out) == (None, ["oslo", "pune"], None)
+    assert all(gaps[-1] != 0 for gaps in read_result(ga["out"]).gaps.values())
+
+
+def test_a_run_that_falls_below_its_quorum_or_is_stopped_resumes_as_if_unbroken(consortium, ga):
+    ga |= {"rounds": 3, "quorum": 3}
+    at_work, oslo = consortium.plan("oslo", 2, "hang"), consortium.sites["oslo"]
+    run = consortium.submit(ga)
+    wait_while_running(run, at_work.exists)
+    oslo.find("bin/flower-supernode").kill()
+    assert_ends(run, 1, "only 2 of 3 training sites", '"oslo" lost its connection', "--resume")
+    assert not (ga["out"] / "result.json").exists()
+
+    at_work = consortium.plan("lyon", 3, "hang")
+    run = consortium.submit(ga | {"resume": True})
+    wait_while_running(run, at_work.exists)
+    run.process.send_signal(signal.SIGINT)
+    assert_ends(run, 130, f"--resume --out {ga['out']}")
+    at_work.unlink()
+
+    assert_ends(run := consortium.submit(ga | {"resume": True}), 0, "Round 3/3")
+    assert "Round 2/3" not in run.output
+    consortium.assert_same_as_simulated(ga)
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_a_run_resumes_bit_for_bit_after_the_server_is_killed(consortium, ga, base):
+    ga |= {"base": base, "rounds": 3}
+    at_work = consortium.plan("pune", 3, "hang")
+    run = consortium.submit(ga)
+    wait_while_running(run, at_work.exists)
+    lose_power(consortium.server)
+    assert_ends(run, 1, "The server stopped during the run", "--resume")
+    at_work.unlink()
+
+    consortium.serve()
+    assert_ends(run := consortium.submit(ga | {"resume": True}), 0, "Round 3/3")
+    assert "Round 2/3" not in run.output
+    assert [site.output.count(CONNECTED) for site in consortium.sites.values()] == [2, 2, 2]
+    consortium.assert_same_as_simulated(ga)
