@@ -62,7 +62,7 @@ class EncoderChoice(_EncoderKeys):
 
 
 class SiteFile(_EncoderKeys):
-    """Every key of the file. docs/deployment.md describes them."""
+    """Every key of the file. docs/partner-sites.md describes them."""
 
     format_version: Literal[1] = 1
     name: _Text | None = None
