@@ -36,6 +36,7 @@ class Profile(Record):
 
     record_type = ConfigRecord
 
+    version: str
     device: str
     evaluation_only: bool
     classes: list[str] | None = None
@@ -75,6 +76,11 @@ class Readiness(Introduction):
     data_id: str | None = None
     skipped_images: int = 0
     test_copies: int = 0
+
+    @property
+    def counts(self) -> tuple[int | None, ...]:
+        """The sizes of the splits."""
+        return self.train_images, self.validation_images, self.test_images
 
 
 def pack_files(files: Mapping[str, bytes]) -> ArrayRecord:

@@ -35,6 +35,16 @@ class DivergenceError(RunError):
         super().__init__(f"{finding}: training diverged. Lower --learning-rate.")
 
 
+class UntestedError(RunError):
+    """The sites that hold the test images have all failed."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "No site that has test images scored the model. Once one is back, --resume goes on "
+            "with the run in --out."
+        )
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the closest known name, or "" if none is close."""
     by_folded_name = {candidate.casefold(): candidate for candidate in known}

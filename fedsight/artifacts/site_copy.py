@@ -1,10 +1,14 @@
 """A site's copy of a run folder: all that it takes to predict, and no other site's figures."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from fedsight.artifacts import layout
-from fedsight.artifacts.formats import RunResult
+from fedsight.artifacts.formats import ModelCard, QuotientCard, RunResult
 from fedsight.artifacts.reading import anchor_files, read_quotient_card
+from fedsight.site_file import OWN_MODEL
 
 _FOR_EVERYONE = {
     *("fedsight_version", "method", "classes", "sites", "holdout", "calibrated"),
@@ -17,18 +21,24 @@ def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
     own = result.per_site[site]
     paths = [folder / name for name in (layout.SETTINGS, layout.MODEL_CARD, layout.MODEL)]
     paths += folder.glob(layout.ENCODER)
-    rewritten = {
-        layout.RESULT: RunResult(
-            **result.model_dump(include=_FOR_EVERYONE),
-            copy_for=site,
-            bytes_per_site=own.largest_upload_bytes,
-            per_site={site: own},
-        ).model_dump_json(indent=2)
-    }
     if result.method == "fedq":
-        card = read_quotient_card(folder)
-        paths += anchor_files(folder, card)
-        card.encoders.sort(key=lambda name: name != own.encoder)  # `predict` takes the first.
-        rewritten[layout.MODEL_CARD] = card.model_dump_json(indent=2)
+        paths += anchor_files(folder, read_quotient_card(folder))
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-    return files | {name: f"{text}\n".encode() for name, text in rewritten.items()}
+    reduced = RunResult(
+        **result.model_dump(include=_FOR_EVERYONE),
+        copy_for=site,
+        bytes_per_site=own.largest_upload_bytes,
+        per_site={site: own},
+    )
+    files[layout.RESULT] = f"{reduced.model_dump_json(indent=2)}\n".encode()
+    return files if own.encoder == OWN_MODEL else with_encoder(files, own.encoder)
+
+
+def with_encoder(files: Mapping[str, bytes], encoder: str) -> dict[str, bytes]:
+    """Return a copy that predicts with the encoder as the site has it, by name or in a folder."""
+    card: ModelCard = TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD])
+    if isinstance(card, QuotientCard):
+        card.encoders = list(dict.fromkeys([encoder, *card.encoders]))
+    else:
+        card.encoder = encoder
+    return {**files, layout.MODEL_CARD: f"{card.model_dump_json(indent=2)}\n".encode()}

@@ -10,7 +10,7 @@ from fedsight.datasets.reading import read_data
 OTHER_DATA = "other images, classes or splits"
 # The data counts by its content, so it may move.
 _WITHOUT_EFFECT = {
-    *("data", "weights", "out", "overwrite", "resume", "device", "tensorboard"),
+    *("data", "out", "overwrite", "resume", "device", "tensorboard"),
     *("quorum", "round-timeout", "site-wait"),
 }
 

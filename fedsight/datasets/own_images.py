@@ -1,5 +1,6 @@
 """The images of one deployed site, split as a simulation would split them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ from fedsight.datasets.catalogue import Catalogue
 from fedsight.datasets.division import Share, as_brought, cut, held_out_images
 from fedsight.datasets.listing import Listing
 from fedsight.datasets.names import identity, usual_spellings
-from fedsight.datasets.reading import list_site
+from fedsight.datasets.reading import label_site, list_site
 from fedsight.errors import InputError, listed
 from fedsight.site_file import FILE_NAME, PartnerFile
 
@@ -33,6 +34,27 @@ def class_sizes(listing: Listing) -> dict[str, int]:
     return sizes
 
 
+def classes_to_name(listing: Listing, settings: Settings) -> list[str]:
+    """Return the classes whose presence the site may reveal."""
+    if settings.epsilon is not None:
+        return []
+    sizes = class_sizes(listing)
+    return [name for name, size in sizes.items() if size >= settings.min_class_images]
+
+
+def read_own_images(file: PartnerFile, classes: Sequence[str], settings: Settings) -> Catalogue:
+    """Label the images. An unlisted class that is secret is left out, since an error would tell."""
+    listing = list_own_images(file)
+    kept = set(map(identity, [*classes, *classes_to_name(listing, settings)]))
+    if secret := [name for name in class_sizes(listing) if identity(name) not in kept]:
+        listing = replace(
+            listing,
+            entries=[entry for entry in listing.entries if identity(entry.label) in kept],
+            notes=(*listing.notes, f"Left out, as the run lacks their class: {listed(secret)}."),
+        )
+    return label_site(listing, classes, settings.skip_unreadable)
+
+
 def describe_own_images(file: PartnerFile) -> str:
     """Return a line for the site's administrator."""
     sizes = class_sizes(list_own_images(file))
@@ -51,14 +73,13 @@ def split_own_images(
         (share,) = cut([share], "test", settings.test_fraction, catalogue, settings.seed)
     else:
         share = Share(name, share.train, share.validation)
-    if settings.method == "fedq":  # Its summary withholds the small classes itself.
-        return share
-    (share,) = cut([share], "validation", settings.validation_fraction, catalogue, settings.seed)
+    if settings.method != "fedq":
+        fraction = settings.validation_fraction
+        (share,) = cut([share], "validation", fraction, catalogue, settings.seed)
     if settings.min_class_images == 1:
         return share
+    # Out of every split, or their sizes would give a small class away.
     sizes = np.bincount(share.train.labels, minlength=len(catalogue.classes))
     shared = sizes >= settings.min_class_images
-    train, validation = (
-        part.where(shared[part.labels]) for part in (share.train, share.validation)
-    )
-    return replace(share, train=train, validation=validation)
+    splits = (share.train, share.validation, share.test)
+    return Share(name, *(images.where(shared[images.labels]) for images in splits))

@@ -29,7 +29,11 @@ def read_data(settings: Settings) -> Catalogue:
 
 def read_site(data: Path, classes: Sequence[str], skip_unreadable: bool = False) -> Catalogue:
     """Return one site's class folders or manifest, labelled by a federation's class list."""
-    listing = list_site(data)
+    return label_site(list_site(data), classes, skip_unreadable)
+
+
+def label_site(listing: Listing, classes: Sequence[str], skip_unreadable: bool) -> Catalogue:
+    """Label one site's images by a federation's class list."""
     return build_catalogue(listing, _skipped(listing, skip_unreadable), classes)
 
 

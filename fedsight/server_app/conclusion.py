@@ -10,14 +10,14 @@ from fedsight import protocol
 from fedsight.artifacts.formats import RunResult, TrainedCard
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
-from fedsight.errors import DivergenceError, RunError
+from fedsight.errors import DivergenceError, RunError, UntestedError
 from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.models.spec import ClassifierSpec
 from fedsight.protocol import CandidateReport, ScoreRequest
 from fedsight.server_app.cohort import Cohort
 from fedsight.server_app.history import History
 from fedsight.server_app.results import Uploads, build_result
-from fedsight.server_app.roster import Roster
+from fedsight.server_app.roster import THE_TEST, Roster
 from fedsight.server_app.selection import Candidate, pool_finite
 from fedsight.server_app.vetting import Expectations
 
@@ -52,7 +52,7 @@ def judge(roster: Roster, history: History, in_detail: bool = False) -> Verdict:
         history.settings, num_classes=history.latest.arrays["head.bias"].shape[0]
     )
     vet = partial(expected.check_finalists, names=finalists)
-    answers = roster.ask_everyone(request, MessageType.EVALUATE, "the test", vet)
+    answers = roster.ask_everyone(request, MessageType.EVALUATE, THE_TEST, vet)
     replies = {site: reply.content for site, reply in answers.items()}
     reports = {
         name: {site: CandidateReport.unpack(reply[name]) for site, reply in replies.items()}
@@ -63,13 +63,23 @@ def judge(roster: Roster, history: History, in_detail: bool = False) -> Verdict:
     if mean:
         kept = Candidate(last, mean, pool_finite(reports[_OTHER], last))
     name = _LAST if kept.round == last and not mean else _OTHER
-    scores = {}
-    if in_detail:
-        for site, reply in replies.items():
-            if (record := reply.array_records.get(record_name(name))) is None:
-                raise DivergenceError(f'The model of round {kept.round} gives NaN at site "{site}"')
-            scores[site] = SiteScores.from_arrays(protocol.from_record(record))
-    return Verdict(kept, reports[name], scores)
+    if not in_detail:
+        return Verdict(kept, reports[name], {})
+    scores = {
+        site: SiteScores.from_arrays(protocol.from_record(record))
+        for site, reply in replies.items()
+        if (record := reply.array_records.get(record_name(name)))
+    }
+    # A site sends no scores for a model whose logits are not finite there.
+    findings = {
+        site: f'The model of round {kept.round} gives NaN at site "{site}"'
+        for site in replies
+        if site not in scores
+    }
+    if findings and history.settings.quorum is None:
+        raise DivergenceError(next(iter(findings.values())))
+    roster.go_on_without({site: RunError(f"{text}.") for site, text in findings.items()}, THE_TEST)
+    return Verdict(kept, {site: reports[name][site] for site in scores}, scores)
 
 
 def conclude(
@@ -83,10 +93,7 @@ def conclude(
     before_scoring = Uploads.so_far(cohort.roster)
     verdict = judge(cohort.roster, history, in_detail=True)
     if verdict.accuracy is None:
-        raise RunError(
-            "No site that has test images answered. Once one is back, --resume goes on with the "
-            "run in --out."
-        )
+        raise UntestedError
     assessment = assess(verdict.scores)
     card = TrainedCard(
         classes=list(cohort.classes),

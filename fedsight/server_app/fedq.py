@@ -12,7 +12,7 @@ from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.summaries import SiteSummary
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
-from fedsight.errors import InputError, listed
+from fedsight.errors import InputError, UntestedError, listed
 from fedsight.evaluation.figures import Figures
 from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.quotient import leave_out
@@ -20,6 +20,7 @@ from fedsight.quotient.server import Findings
 from fedsight.quotient.summary import Arrays, Summary
 from fedsight.server_app.cohort import Venue
 from fedsight.server_app.results import Uploads, build_result
+from fedsight.server_app.roster import THE_TEST
 from fedsight.server_app.vetting import Expectations
 from fedsight.strategies import QuotientOneShot
 
@@ -61,13 +62,16 @@ def run_fedq(venue: Venue, settings: Settings, writer: RunWriter) -> RunResult:
     terms = protocol.to_record(_leave_out_terms(summaries, findings, settings))
     delivery = RecordDict({protocol.ARRAYS: model, leave_out.RECORD: terms})
     vet, unasked = Expectations(settings, len(classes)).check_scores, {*absent, *findings.refused}
-    replies = roster.ask_everyone(delivery, MessageType.EVALUATE, "the test", vet, but=unasked)
+    replies = roster.ask_everyone(delivery, MessageType.EVALUATE, THE_TEST, vet, but=unasked)
     scores = {
         name: SiteScores.from_arrays(protocol.from_record(record))
         for name, reply in replies.items()
         if (record := reply.content.array_records.get(record_name()))
     }
     assessment = assess(scores, distrusted=findings.outliers)
+    has_test = any(site.test_images for name, site in roster.sites.items() if name not in unasked)
+    if has_test and settings.readout != "none" and assessment.figures is None:
+        raise UntestedError
 
     arrays = protocol.from_record(model)
     store_model(

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 # Looks at a site's reply, and raises if it makes no sense.
 Vet = Callable[[Introduction, RecordDict], object]
 
+# The occasion that ends a run of any method.
+THE_TEST = "the test"
+
 _SECONDS_BETWEEN_LOOKS = 1
 _RESUME = "Once that is mended, --resume goes on with the run in --out."
 
@@ -31,10 +34,17 @@ class Roster(Grid):
 
     Only the training sites are offered for sampling. Replies come back in the order of their
     sites' names, so that sums do not depend on who was quickest, and each is measured. A site
-    that fails is named, and the run goes on only as far as its quorum allows.
+    that fails is named, and the run goes on only as far as its quorum allows. Where no quorum is
+    stated all must answer and, if the roster is `strict`, with something that can be used.
     """
 
-    def __init__(self, line: Line, sites: Mapping[str, Introduction], terms: SiteSettings) -> None:
+    def __init__(
+        self,
+        line: Line,
+        sites: Mapping[str, Introduction],
+        terms: SiteSettings,
+        strict: bool = False,
+    ) -> None:
         self.sites = dict(sites)
         self.training_sites = [name for name, site in sites.items() if site.trains]
         self.largest_upload = dict.fromkeys(sites, 0)
@@ -42,6 +52,7 @@ class Roster(Grid):
         self.missed: dict[str, list[str]] = {}
         self._line = line
         self._terms = terms
+        self._quorum = terms.quorum or (len(self.training_sites) if strict else 0)
         self._nodes = self._connected()
         if terms.quorum and terms.quorum > len(self.training_sites):
             raise InputError(
@@ -95,11 +106,12 @@ class Roster(Grid):
         self.require_quorum(left, occasion, next(map(str, faults.values()), ""))
 
     def require_quorum(self, left: int, occasion: str, cause: str = "") -> None:
-        """Stop the run if it states a quorum, and fewer training sites are left."""
-        if left < (self._terms.quorum or 0):
+        """Stop the run if too few training sites are left."""
+        if left < self._quorum:
+            rule = f"--quorum is {self._quorum}" if self._terms.quorum else "no --quorum is set"
             shortfall = (
                 f"In {occasion}, only {left} of {len(self.training_sites)} training sites counted, "
-                f"and --quorum is {self._terms.quorum}."
+                f"and {rule}."
             )
             raise RunError(" ".join(filter(None, (shortfall, cause, _RESUME))))
 

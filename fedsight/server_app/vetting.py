@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.app import ArrayRecord, RecordDict
+from flwr.app import Array, ArrayRecord, RecordDict
 
 from fedsight import protocol
 from fedsight.bases import BASES
@@ -35,7 +35,10 @@ class Expectations:
         records = {protocol.ARRAYS, protocol.METRICS, protocol.SITE}
         _require(content.keys() == records, f"its records are {', '.join(content)}")
         trained = content.array_records[protocol.ARRAYS]
-        _require(_layout(trained) == _layout(model), "its tensors are not the model's")
+        _require(
+            trained.keys() == model.keys() and all(_fits(trained[n], model[n]) for n in model),
+            "its tensors are not the model's",
+        )
 
         metrics = content.metric_records[protocol.METRICS]
         report = TrainReport.unpack(metrics)
@@ -115,8 +118,14 @@ def _largest(model: ArrayRecord, name: str) -> float:
     return float(np.abs(model[name].numpy()).max(initial=0))
 
 
-def _layout(model: ArrayRecord) -> dict[str, tuple[object, ...]]:
-    return {name: (a.dtype, tuple(a.shape), len(a.data)) for name, a in model.items()}
+def _fits(array: Array, original: Array) -> bool:
+    """Tell whether an array decodes to the original's type and shape, and is labelled so."""
+    try:
+        values = array.numpy()
+    except (EOFError, TypeError, ValueError):
+        return False
+    expected = (original.dtype, tuple(original.shape))
+    return (str(values.dtype), values.shape) == (array.dtype, tuple(array.shape)) == expected
 
 
 def _require(holds: bool, otherwise: str) -> None:

@@ -11,6 +11,7 @@ from flwr.app import ArrayRecord, Error, RecordDict
 from fedsight import protocol
 from fedsight.artifacts.reading import read_rounds
 from fedsight.client_app import supervised
+from fedsight.client_app.partner import answering
 from fedsight.client_app.partner.time_limit import TimeIsUp, time_limit
 from fedsight.errors import InputError, RunError
 from fedsight.protocol import ValidationReport
@@ -40,12 +41,19 @@ def emptied(reply):
     return reply
 
 
+def garbled(reply):
+    bias = reply.content["arrays"]["head.bias"]
+    bias.data = bytes(len(bias.data))
+    return reply
+
+
 FAULTS = {
     "lost its connection": failing(5),
     "lost its process": failing(8),
     "its records are site": emptied,
     'it is signed "lyon"': setting("site", "name", "lyon"),
     "its tensors are not the model's": setting("arrays", "head.bias", np.zeros(4, np.float32)),
+    "tensors are not": garbled,
     "not those of its training images": setting("metrics", "num-examples", 10**6),
     "not those of its validation images": setting("metrics", "validation-correct", 99),
     "its metrics are not the run's": setting("metrics", "extra", 1),
@@ -58,11 +66,11 @@ def test_each_fault_is_named_and_costs_the_site_only_that_round(partners, ga, ca
     partners.faults = {("oslo", n): fault for n, fault in enumerate(FAULTS.values(), start=2)}
     result = partners.submit(ga | {"rounds": len(FAULTS) + 2, "quorum": 2, "base": "scaffold"})
     warnings = [text for text in capsys.readouterr().out.splitlines() if 'Site "oslo"' in text]
-    assert [cause in text for cause, text in zip(FAULTS, warnings, strict=True)] == [True] * 10
-    assert result.missed == {"oslo": [f"round {n}" for n in range(2, 12)]}
-    assert [record.left_out for record in read_rounds(ga["out"])] == [None, *[["oslo"]] * 10, None]
+    assert [cause in text for cause, text in zip(FAULTS, warnings, strict=True)] == [True] * 11
+    assert result.missed == {"oslo": [f"round {n}" for n in range(2, 13)]}
+    assert [record.left_out for record in read_rounds(ga["out"])] == [None, *[["oslo"]] * 11, None]
     assert set(result.weights["oslo"][:-1]) == {1 / 3}
-    assert result.gaps["oslo"][-1] != 0  # A site that GA took for new would have no gap.
+    assert result.weights["oslo"][-1] != 1 / 3  # It takes a gap, and so GA's memory, to move.
 
 
 def test_a_site_that_comes_back_on_another_node_has_its_state(partners, ga, tmp_path):
@@ -143,7 +151,7 @@ def test_a_run_in_which_no_round_succeeded_fails(partners, ga):
 
 def test_a_run_without_its_test_fails_and_can_be_resumed(partners, ga):
     partners.faults["rome", "evaluate"] = setting("last", "test-correct", 99)
-    with pytest.raises(RunError, match="No site that has test images answered"):
+    with pytest.raises(RunError, match="No site that has test images scored"):
         partners.submit(ga | {"quorum": 2})
     assert partners.submit(ga | {"resume": True}).missed == {}
 
@@ -188,3 +196,59 @@ def test_a_round_does_not_win_because_a_hard_site_missed_it():
 def test_a_site_gives_up_at_the_time_limit():
     with pytest.raises(TimeIsUp), time_limit(0.05):
         time.sleep(60)
+
+
+def test_a_site_that_is_asked_too_late_says_so(partners, ga, monkeypatch):
+    monkeypatch.setattr(answering, "time", SimpleNamespace(time=lambda: time.time() + 10**5))
+    with pytest.raises(RunError, match='"lyon" failed: it ran past the time limit'):
+        partners.submit(ga)
+
+
+def test_a_site_that_restarts_unnoticed_is_not_waited_for(partners, ga):
+    partners.faults["oslo", 2] = lambda _: partners.starts.update(oslo="second")
+    assert partners.submit(ga | {"quorum": 2}).missed == {"oslo": ["round 2"]}
+
+
+def test_without_a_quorum_a_diverged_partner_stops_the_run(partners, ga):
+    partners.faults["oslo", 1] = FAULTS["has diverged"]
+    with pytest.raises(RunError, match=r'no --quorum is set\. Site "oslo"'):
+        partners.submit(ga)
+
+
+def test_no_quorum_lets_a_run_begin_without_its_held_out_site(partners, ga):
+    ga |= {"quorum": 2, "resume": True}
+    partners.faults["rome", "query.prepare"] = failing(8)
+    with pytest.raises(RunError, match="without its held-out site, rome"):
+        partners.submit(ga)
+    del partners.nodes["rome"]
+    with pytest.raises(RunError, match="without its held-out site, rome"):
+        partners.submit(ga)
+
+
+def test_fedq_without_its_test_fails_too(partners, fedq):
+    partners.faults["rome", "evaluate"] = failing(5)
+    with pytest.raises(RunError, match="No site that has test images scored"):
+        partners.submit(fedq | {"holdout": "rome", "quorum": 2})
+
+
+def test_a_quorum_does_without_one_sites_final_scores(partners, ga):
+    def without_scores(reply):
+        reply.content = RecordDict({k: r for k, r in reply.content.items() if "scores" not in k})
+        return reply
+
+    partners.faults["oslo", "evaluate"] = without_scores
+    assert partners.submit(ga | {"quorum": 2}).missed == {"oslo": ["the test"]}
+
+
+def test_resuming_names_changed_limits_and_a_revoked_site(partners, ga):
+    partners.faults["oslo", 2] = failing(5)
+    for path in sorted(partners.data.glob("lyon/ring/*"))[2:]:
+        path.unlink()
+    with pytest.raises(RunError):
+        partners.submit(ga)
+    partners.write_file("lyon", min_class_images=3)
+    with pytest.raises(InputError, match=r'"lyon" uses other images.*its limits have changed'):
+        partners.submit(ga | {"resume": True})
+    partners.revoke("lyon")
+    with pytest.raises(RunError, match='"lyon" has been revoked'):
+        partners.submit(ga | {"resume": True, "site-wait": 10**6})

@@ -81,6 +81,31 @@ def test_a_small_class_is_neither_named_nor_trained_on(partners, ga):
     assert '"ring"' not in log
 
 
+def test_no_count_gives_a_withheld_class_away(partners, fedq):
+    classes = ",".join(path.name for path in (partners.data / "lyon").iterdir())
+    for path in sorted(partners.data.glob("lyon/ring/*"))[2:]:
+        path.unlink()
+    partners.write_file("lyon", min_class_images=3)
+    lyon = partners.submit(fedq | {"classes": classes}).per_site["lyon"]
+    assert lyon.train_images + lyon.test_images == 6 + 6
+
+
+@pytest.mark.parametrize("limit", [{"epsilon": 1}, {"min_class_images": 2}])
+def test_a_secret_class_that_the_run_lacks_causes_no_telling_error(partners, fedq, limit, capsys):
+    (partners.data / "lyon/rare").mkdir()
+    (partners.data / "lyon/ring/000.png").rename(partners.data / "lyon/rare/000.png")
+    partners.write_file("lyon", **limit)
+    assert "lyon" in partners.submit(fedq | {"readout": "prototype"}).sites
+    assert "the run lacks their class: rare" in capsys.readouterr().out
+    assert "rare" not in (partners.folder / "lyon/sent.jsonl").read_text()
+
+
+def test_a_site_that_only_scores_does_not_block_a_private_run():
+    run = {"method": "fedq", "readout": "prototype", "epsilon": 1}
+    settings = settings_within(site(evaluation_only=True, min_class_images=5), run)
+    assert settings.min_class_images == 5
+
+
 def test_the_budget_is_spent_once_for_each_question_and_then_refused(partners, fedq, tmp_path):
     def run(name, **changes):
         out = tmp_path / name

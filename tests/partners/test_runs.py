@@ -45,11 +45,17 @@ def test_fedq_gives_the_simulations_model(partners, fedq, holdout):
 
 
 @pytest.mark.parametrize("method", ["ga", "fedq"])
-def test_each_site_gets_the_model_and_no_other_sites_figures(partners, method, request):
-    config = request.getfixturevalue(method)
+def test_each_site_gets_the_model_and_no_other_sites_figures(
+    partners, method, model, request, tmp_path
+):
+    on_server = str(shutil.copytree(model, tmp_path / "on the server"))
+    config = request.getfixturevalue(method) | {
+        "model" if method == "ga" else "encoders": on_server
+    }
     partners.submit(config)
     images = sorted(partners.data.glob("rome/*/000.png"))
     expected = fedsight.load(config["out"]).confidences(images)
+    shutil.rmtree(on_server)
     for site in partners.names:
         (copy,) = (partners.folder / site / "models").iterdir()
         result = json.loads((copy / "result.json").read_text())
@@ -102,6 +108,8 @@ def test_a_weights_file_reaches_the_sites_and_the_stored_model(partners, ga, mod
         np.mean([a == p.parent.name for a, p in zip(labels, images, strict=True)])
         == result.accuracy
     )
+    with pytest.raises(InputError, match="finished run with --weights"):
+        partners.submit(ga | {"resume": True})
     published = ga | {"out": tmp_path / "published"}
     partners.submit(published)
     stored = [(c["out"] / "model.safetensors").read_bytes() for c in (ga, published)]

@@ -37,6 +37,7 @@ class Partners:
             self.write_file(name)
         self._numbers = itertools.count(2)
         self.nodes = {name: next(self._numbers) for name in self.names}
+        self.starts = dict.fromkeys(self.names, "first")
         self.faults = {}
         self.replies = {}
 
@@ -49,16 +50,27 @@ class Partners:
     def connect(self, site):
         self.nodes[site] = next(self._numbers)
 
-    def submit(self, config, **site_sees):
+    def revoke(self, site):
+        federation = Federation.read(self.kit)
+        del federation.sites[site]
+        (self.kit / Federation.FILE_NAME).write_bytes(federation.to_bytes())
+
+    def submit(self, config):
         settings = parse_submitted({"site-wait": 0} | config, self.kit)
-        self._config = settings.to_run_config() | site_sees
+        self._config = settings.to_run_config()
         self.trained = dict.fromkeys(self.names, 0)
         run_at_partners(self, settings)
         return read_result(settings.out)
 
     def get_nodes(self):
         keys = read_members(self.kit)
-        return [SimpleNamespace(node_id=n, public_key=keys[s]) for s, n in self.nodes.items()]
+        return [
+            SimpleNamespace(
+                node_id=node, public_key=keys[site], last_activated_at=self.starts[site]
+            )
+            for site, node in self.nodes.items()
+            if site in keys
+        ]
 
     def push_messages(self, messages):
         site_at = {node: site for site, node in self.nodes.items()}

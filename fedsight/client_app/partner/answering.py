@@ -14,7 +14,7 @@ from fedsight.client_app.partner import received, send_log
 from fedsight.client_app.partner.time_limit import TimeIsUp, time_limit
 from fedsight.errors import InputError, OutOfMemoryError, RefusalError, first_line
 from fedsight.models.memory import minding_memory
-from fedsight.site_file import FILE_NAME, read_partner_file
+from fedsight.site_file import FILE_NAME, PartnerFile, read_partner_file
 
 # The key of the node config that holds the path of site.toml.
 SITE_FILE = "site-file"
@@ -53,7 +53,7 @@ def _handle(path: Path, message: Message, context: Context) -> RecordDict:
     seconds_left = message.metadata.created_at + summons.seconds - time.time()
     with time_limit(seconds_left), minding_memory():
         if kind == f"{MessageType.QUERY}.{briefing.DELIVER}":
-            content = _keep_model(path.parent, request)
+            content = _keep_model(file, path, request)
         else:
             from fedsight.client_app.partner.work import work  # Needs torch.
 
@@ -75,10 +75,18 @@ def _read_summons(request: RecordDict) -> Summons:
     return Summons.unpack(summons)
 
 
-def _keep_model(home: Path, request: RecordDict) -> RecordDict:
+def _keep_model(file: PartnerFile, path: Path, request: RecordDict) -> RecordDict:
+    from fedsight.artifacts.site_copy import with_encoder  # Only this message needs its imports.
+
     name = str(request.config_records[protocol.CONFIG][briefing.RUN_NAME])
     files = briefing.unpack_files(request.array_records[briefing.FILES])
-    logger.info("The finished model is in %s", received.store_model(home, name, files))
+    # A run folder can name an encoder, but neither a factory nor changes to one.
+    needs_file = file.factory or file.weights or file.image_size
+    if file.encoder and not needs_file:
+        files = with_encoder(files, file.encoder)
+    folder = received.store_model(path.parent, name, files)
+    hint = f" (use it with --site-file {path})" if needs_file else ""
+    logger.info("The finished model is in %s%s", folder, hint)
     return RecordDict()
 
 

@@ -34,6 +34,8 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
             **dict.fromkeys(("anchors", "weights", "out")),
         }
     )
+    if file.evaluation_only or file.name == asked.holdout:  # It sends no summary.
+        return settings
     try:
         Disclosure.of(settings).check(settings.readout)
     except InputError as error:

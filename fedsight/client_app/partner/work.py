@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,12 @@ from fedsight.config import Settings
 from fedsight.datasets.catalogue import Catalogue
 from fedsight.datasets.checking import count_test_copies, require_readable
 from fedsight.datasets.federation import Federation, SiteData
-from fedsight.datasets.own_images import class_sizes, list_own_images, split_own_images
-from fedsight.datasets.reading import read_site
+from fedsight.datasets.own_images import (
+    classes_to_name,
+    list_own_images,
+    read_own_images,
+    split_own_images,
+)
 from fedsight.errors import RefusalError, listed
 from fedsight.models.device import choose_device
 from fedsight.site_file import FILE_NAME, PartnerFile
@@ -42,7 +47,7 @@ def work(
     if is_preparing and brief.parcel_id:
         files = briefing.unpack_files(request.array_records[briefing.FILES])
         received.store_parcel(home, brief.parcel_id, files)
-    catalogue = read_site(file.data, brief.classes, settings.skip_unreadable)
+    catalogue = read_own_images(file, brief.classes, settings)
     data_id = catalogue.identify()
     # Other images would be split in another way, and mix validation images into training.
     if brief.data_id not in (None, data_id):
@@ -69,12 +74,12 @@ def work(
 
 
 def _profile(file: PartnerFile, settings: Settings) -> Profile:
-    sizes = class_sizes(list_own_images(file))
-    shared = [name for name, size in sizes.items() if size >= settings.min_class_images]
+    classes = classes_to_name(list_own_images(file), settings)
     return Profile(
+        version=version("fedsight"),
         device=choose_device(settings.device).type,
         evaluation_only=file.evaluation_only,
-        classes=shared if settings.epsilon is None else None,
+        classes=classes if settings.epsilon is None else None,
     )
 
 

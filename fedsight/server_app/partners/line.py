@@ -16,7 +16,7 @@ from fedsight.briefing import Brief, Summons
 from fedsight.deployment.members import read_members
 from fedsight.errors import listed
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_LOOKS = 0.5
 # Flower drops a reply with its message, and one site's broken upload holds up the collecting of
 # all replies for three minutes. So messages outlive the time limit.
 _SECONDS_TO_SPARE = 600
@@ -63,23 +63,30 @@ class PartnerLine:
         """
         deadline = time.monotonic() + timeout
         outgoing = {site: self._briefed(site, m, timeout) for site, m in messages.items()}
+        sessions = self._sessions()
         ids = self.grid.push_messages(list(outgoing.values()))
         pending = {id_: site for site, id_ in zip(outgoing, ids, strict=True) if id_}
-        # Flower takes no message for a node that has just gone.
-        gone = Error(ErrorCode.NODE_UNAVAILABLE)
-        replies = {
-            site: Message(gone, reply_to=message)
-            for site, message in outgoing.items()
-            if site not in pending.values()
-        }
-        is_last_look = False
+        replies, is_last_look = {}, False
         while pending and not is_last_look:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             is_last_look = time.monotonic() >= deadline
+            # A node that has restarted has lost its message, and Flower may not have noticed.
+            restarted = {node for node, _ in self._sessions() - sessions}
             for reply in self.grid.pull_messages(list(pending)):
                 if site := pending.pop(reply.metadata.reply_to_message_id, None):
                     replies[site] = reply
-        return replies
+            pending = {
+                id_: site
+                for id_, site in pending.items()
+                if outgoing[site].metadata.dst_node_id not in restarted
+            }
+        # Flower also takes no message for a node that has just gone.
+        lost = [site for site in outgoing if site not in replies and site not in pending.values()]
+        gone = Error(ErrorCode.NODE_UNAVAILABLE)
+        return replies | {site: Message(gone, reply_to=outgoing[site]) for site in lost}
+
+    def _sessions(self) -> set[tuple[int, str]]:
+        return {(node.node_id, node.last_activated_at) for node in self.grid.get_nodes()}
 
     def _briefed(self, site: str, message: Message, timeout: float) -> Message:
         summons = Summons(name=site, version=version("fedsight"), seconds=timeout)

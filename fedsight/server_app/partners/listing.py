@@ -1,20 +1,19 @@
 """The list of sites that opens a run at partner sites."""
 
 from collections.abc import Container, Mapping
-from importlib.metadata import version
 
 from fedsight.briefing import Profile
 from fedsight.errors import listed
 
 
 def describe_sites(profiles: Mapping[str, Profile], trainers: Container[str]) -> str:
-    """Return a table of the sites that answered the roll call, which only the same version does."""
+    """Return a table of the sites that answered the roll call."""
     rows = [("site", "role", "device", "fedsight", "classes")] + [
         (
             name,
             "trains" if name in trainers else "evaluates",
             site.device,
-            version("fedsight"),
+            site.version,
             "withheld" if site.classes is None else f"{len(site.classes)}: {listed(site.classes)}",
         )
         for name, site in profiles.items()

@@ -26,8 +26,9 @@ from fedsight.server_app.partners.line import PartnerLine
 from fedsight.server_app.partners.listing import describe_sites
 from fedsight.server_app.roster import Roster
 
-# Getting ready may mean downloading a model and opening every image, which no round does.
-_LEAST_SECONDS_TO_GET_READY = 1800
+# A short --round-timeout must leave time to start PyTorch, and then to download a model and open
+# every image, which no round does.
+_LEAST_SECONDS: dict[type[Record], int] = {Profile: 120, Readiness: 1800}
 
 _Answer = TypeVar("_Answer", bound=Record)
 
@@ -59,18 +60,14 @@ class Partners:
         parcel = anchors or tuple(filter(None, [self._settings.weights]))
         enlisted = {name: Enlistment.model_validate(kept) for name, kept in earlier.items()}
         if enlisted:
-            self.line.briefs = {name: site.brief for name, site in enlisted.items()}
-            self._prepare(self._wait_for(enlisted), parcel)
+            self._check_again(enlisted, parcel)
         else:
-            self.line.briefs = self._brief(self._call_roll(), parcel)
-            for name, ready in self._prepare(self._wait_for(self.line.briefs), parcel).items():
-                brief = self.line.briefs[name].model_copy(update={"data_id": ready.data_id})
-                self.line.briefs[name] = brief
-                enlisted[name] = Enlistment(brief=brief, readiness=ready)
+            enlisted = self._enlist(parcel)
+        self.line.briefs = {name: site.brief for name, site in enlisted.items()}
 
         sites = {name: site.readiness for name, site in enlisted.items()}
         self._require_enough(sites)
-        roster = Roster(self.line, sites, self._settings)
+        roster = Roster(self.line, sites, self._settings, strict=True)
         roster.missed = {name: ["the whole run"] for name in self._absent if name not in sites}
         logger.info("%d training images.", sum(site.train_images or 0 for site in sites.values()))
         return Cohort(
@@ -82,6 +79,35 @@ class Partners:
             test_copies=sum(site.test_copies for site in sites.values()),
             enlistments={name: site.model_dump() for name, site in enlisted.items()},
         )
+
+    def _enlist(self, parcel: Collection[Path]) -> dict[str, Enlistment]:
+        profiles = self._call_roll()
+        self._require_held_out([self._holdout] if self._holdout else [], among=profiles)
+        briefs = self._brief(profiles, parcel)
+        ready = self._prepare(briefs, parcel)
+        self._require_held_out([name for name in briefs if not briefs[name].trains], among=ready)
+        return {
+            name: Enlistment(
+                brief=briefs[name].model_copy(update={"data_id": site.data_id}), readiness=site
+            )
+            for name, site in ready.items()
+        }
+
+    def _check_again(self, enlisted: Mapping[str, Enlistment], parcel: Collection[Path]) -> None:
+        briefs = {name: site.brief for name, site in enlisted.items()}
+        for name, now in self._prepare(briefs, parcel).items():
+            if now.counts != enlisted[name].readiness.counts:
+                raise InputError(
+                    f'Site "{name}" uses other images than when the run began, as its limits have '
+                    "changed. Restore its site.toml, or start a new run."
+                )
+
+    def _require_held_out(self, held_out: Collection[str], among: Collection[str]) -> None:
+        if held_out and not any(name in among for name in held_out):
+            raise RunError(
+                f"The run cannot begin without its held-out site, {listed(held_out)}. "
+                "Bring it back, or hold out another."
+            )
 
     def _anchors(self) -> tuple[Path, ...]:
         if self._settings.anchors is None:
@@ -133,7 +159,8 @@ class Partners:
 
         return pretrained_encoder(self._settings).fingerprint
 
-    def _prepare(self, nodes: Mapping[str, int], parcel: Collection[Path]) -> dict[str, Readiness]:
+    def _prepare(self, briefs: dict[str, Brief], parcel: Collection[Path]) -> dict[str, Readiness]:
+        nodes, self.line.briefs = self._wait_for(briefs), briefs
         logger.info("Each site checks its images and loads its encoder.")
         files = {f"{n:06}{path.suffix.lower()}": path.read_bytes() for n, path in enumerate(parcel)}
         content = RecordDict({briefing.FILES: briefing.pack_files(files)})
@@ -143,11 +170,12 @@ class Partners:
         return ready
 
     def _wait_for(self, sites: Collection[str]) -> dict[str, int]:
-        nodes = self.line.wait_for(sites, self._settings.site_wait)
-        mend = "Its administrator starts it with `fedsight join`."
+        members = self.line.members()
+        nodes = self.line.wait_for([s for s in sites if s in members], self._settings.site_wait)
+        away = "is not connected. Its administrator starts it with `fedsight join`"
         self._tolerate(
             {
-                name: RunError(f'Site "{name}" is not connected. {mend}')
+                name: RunError(f'Site "{name}" {away if name in members else "has been revoked"}.')
                 for name in sites
                 if name not in nodes
             }
@@ -157,7 +185,7 @@ class Partners:
     def _ask(
         self, nodes: Mapping[str, int], content: RecordDict, kind: str, answer: type[_Answer]
     ) -> tuple[dict[str, _Answer], dict[str, FedsightError]]:
-        timeout = max(self._settings.round_timeout, _LEAST_SECONDS_TO_GET_READY)
+        timeout = max(self._settings.round_timeout, _LEAST_SECONDS[answer])
         messages = {name: Message(content, node, kind) for name, node in nodes.items()}
         replies = self.line.exchange(messages, timeout)
         answers, faults = {}, {}
@@ -172,14 +200,12 @@ class Partners:
         return answers, faults
 
     def _tolerate(self, faults: Mapping[str, FedsightError]) -> None:
-        """Stop on any mismatch. Only a quorum lets the run begin without a site that is away."""
+        """Stop on any mismatch. Only a quorum lets the run do without a site that is away."""
         together = " ".join(map(str, faults.values()))
         if any(isinstance(fault, InputError) for fault in faults.values()):
             raise InputError(together)
-        if self._holdout in faults and not self._settings.resume:
-            raise RunError(f"{together} The run needs its held-out site.")
         if faults and self._settings.quorum is None:
-            raise RunError(f"{together} With --quorum, a run can begin without a site.")
+            raise RunError(f"{together} With --quorum, a run can do without a site.")
         for name, fault in faults.items():
             logger.warning("Warning: %s", fault)
             self._absent.append(name)
@@ -188,6 +214,8 @@ class Partners:
         trainers = [name for name, site in sites.items() if site.trains]
         _require_two(trainers)
         if self._settings.method == "fedq":
+            if not any(site.test_images for site in sites.values()):
+                logger.warning("Warning: no site sends scores, so the run will have no accuracy.")
             return
         for split in ("validation", "test"):
             if not any(getattr(site, f"{split}_images") for site in sites.values()):
