@@ -11,6 +11,9 @@ from tests.support.requirements import skip_unless
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
+# The same arithmetic on every machine, here and in each process that a test starts.
+os.environ["FEDSIGHT_AUTO_PRECISION"] = "fp32"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_feature_cache(tmp_path_factory):

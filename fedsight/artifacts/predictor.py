@@ -12,10 +12,10 @@ from PIL import Image
 
 from fedsight.artifacts.stored_model import StoredModel, load_stored_model
 from fedsight.config import Device, absolute_if_folder
-from fedsight.datasets.decoding import as_seen, open_image
+from fedsight.datasets.decoding import as_seen
 from fedsight.errors import InputError
 from fedsight.locations import absolute
-from fedsight.models.embedding import BATCH_SIZE
+from fedsight.models.embedding import batch_size_on, padded
 from fedsight.quotient.linalg import Matrix, Vector
 from fedsight.site_file import EncoderChoice, read_site_file
 
@@ -73,7 +73,7 @@ def load(
         For a `fedq` run, any encoder, by name or by a site.toml. For the others, where theirs is
         now. By default it is the run's own.
     device
-        "auto", "cpu" or "cuda".
+        "auto", "cpu", "cuda" or "mps".
     """
     if encoder and site_file:
         raise InputError("Both encoder and site_file name an encoder. Give only one.")
@@ -88,9 +88,9 @@ def load(
 
 def classify(model: StoredModel, images: Iterable[S]) -> Iterator[tuple[S, Vector | InputError]]:
     """Yield each image with its confidences, or with why it cannot be read, a batch at a time."""
-    remaining = iter(images)
+    remaining, size = iter(images), batch_size_on(model.encoder.device)
     while True:
-        batch = [(image, _frame(model, image)) for image in islice(remaining, BATCH_SIZE)]
+        batch = [(image, _frame(model, image)) for image in islice(remaining, size)]
         if not batch:
             return
         frames = [frame for _, frame in batch if not isinstance(frame, InputError)]
@@ -105,18 +105,19 @@ def _frame(model: StoredModel, source: Source) -> Image.Image | InputError:
             f"An image must be a path or a Pillow image, not {type(source).__name__}. "
             "For an array, use PIL.Image.fromarray."
         )
+    preprocessing = model.encoder.preprocessing
     try:
-        image = as_seen(source) if isinstance(source, Image.Image) else open_image(Path(source))
+        if isinstance(source, Image.Image):
+            return preprocessing.frame(as_seen(source))
+        return preprocessing.read(Path(source))
     except InputError as error:
         return error
-    return model.encoder.preprocessing.frame(image)
 
 
 @torch.inference_mode()
 def _confidences(model: StoredModel, frames: list[Image.Image]) -> Matrix:
-    # Rounding depends on the batch's size, so with one size an image's company changes nothing.
-    padded = np.stack([np.asarray(frames[index % len(frames)]) for index in range(BATCH_SIZE)])
-    pixels = torch.from_numpy(padded).to(model.encoder.device).permute(0, 3, 1, 2).float()
+    stacked = torch.from_numpy(np.stack([np.asarray(frame) for frame in frames]))
+    pixels = padded(stacked.to(model.encoder.device).permute(0, 3, 1, 2).float())
     # In float32 the unlikely classes would all be 0, and lose their order.
     confidences: Matrix = model.logits(pixels)[: len(frames)].cpu().double().softmax(1).numpy()
     return confidences

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from fedsight.cli import (
     benchmark,
+    cache,
     check,
     compare_encoders,
     export,
@@ -25,7 +26,7 @@ from fedsight.errors import FedsightError, InputError
 
 _COMMANDS = (
     *(check, run, report, predict, export),
-    *(summarise, update, geometry, compare_encoders, benchmark),
+    *(summarise, update, geometry, compare_encoders, benchmark, cache),
 )
 _EXIT_ON_SIGNAL = 128
 

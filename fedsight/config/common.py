@@ -8,10 +8,10 @@ from pydantic import AfterValidator, Field
 from fedsight.config.fields import AbsolutePath, Group
 from fedsight.locations import absolute
 
-Device = Literal["auto", "cpu", "cuda"]
+Device = Literal["auto", "cpu", "cuda", "mps"]
 Layout = Literal["auto", "classes"]
 Method = Literal["ga", "plain", "fedq"]
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 DEFAULT_SITES = 10
 
@@ -54,9 +54,9 @@ class CommonSettings(Group):
     image_size: int | None = Field(None, ge=16, le=4096)
     """Side of the model's input in pixels. Unset: the size that each model was trained at."""
     device: Device = "auto"
-    """Where sites compute. auto is CUDA where there is one, and otherwise the CPU."""
-    precision: Precision = "fp32"
-    """The encoder's arithmetic. bf16 is faster where the hardware has it, and slower elsewhere."""
+    """Where sites compute. auto is CUDA or Apple's MPS where there is one, and else the CPU."""
+    precision: Precision = "auto"
+    """The encoder's arithmetic. auto is bf16 or fp16 at a site whose device has it, else fp32."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seed of the splits and of training."""
     out: AbsolutePath | None = None

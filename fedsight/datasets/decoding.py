@@ -14,13 +14,21 @@ from fedsight.errors import InputError, first_line
 
 _WHITE_IS_ZERO = 0
 _MOST_HOT_PIXELS = 0.001
+# The model's own filter still does the last halving, so the decoder's coarser one barely shows.
+_OVERSAMPLING = 2
 
 
-def open_image(path: Path) -> Image.Image:
-    """Return the upright RGB image in a file."""
+def open_image(path: Path, wanted_side: int | None = None) -> Image.Image:
+    """Return the upright RGB image in a file.
+
+    If it is about to be scaled down to `wanted_side`, a large JPEG is decoded at a half, a quarter
+    or an eighth of its size, which is several times quicker.
+    """
     try:
         with open_dicom(path) if has_dicom_mark(path) else Image.open(path) as stored:
             require_within_limit(*stored.size)
+            if wanted_side:
+                stored.draft(None, (_OVERSAMPLING * wanted_side,) * 2)
             return as_seen(stored)
     except (MissingExtraError, MemoryError):
         raise
@@ -47,6 +55,15 @@ def content_digest(path: Path) -> bytes:
             return hashlib.file_digest(file, "sha256").digest()
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+def file_state(path: Path) -> str | None:
+    """Return a text that changes whenever the file does, or None if there is no file."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def identify_images(paths: Iterable[Path]) -> str:

@@ -24,6 +24,9 @@ GUARDS = {
     # Ray would merge the progress lines of different sites.
     "RAY_DEDUP_LOGS": "0",
 }
+# Unless the user says otherwise. PyTorch frees each step's large tensors to the system, and with
+# huge pages Linux takes a tenth of a CPU's time less to hand them back.
+TUNING = {"THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def guarded_environment(private_home: Path, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -55,6 +58,7 @@ def guarded_environment(private_home: Path, inherited: Mapping[str, str]) -> dic
     no_proxy = inherited.get("no_proxy") or inherited.get("NO_PROXY")
     direct = ",".join(filter(None, ("127.0.0.1", "localhost", no_proxy)))
     return {
+        **TUNING,
         **inherited,
         **pinned,
         **GUARDS,

@@ -1,52 +1,97 @@
 """From image files to a frozen encoder's features."""
 
+import hashlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from fedsight.datasets.decoding import content_digest
+from fedsight.errors import InputError
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
+from fedsight.models.feeding import feed
+from fedsight.models.versions import library_versions
 
-BATCH_SIZE = 8
+# Images are looked up and stored this many at a time, which is the most that a crash loses.
+_IMAGES_PER_TRANSACTION = 512
 _SECONDS_BETWEEN_REPORTS = 15
 
 logger = logging.getLogger(__name__)
 
 
+def batch_size_on(device: torch.device) -> int:
+    """Return how many images to encode at once. A CPU is quickest while they fit its caches."""
+    return 8 if device.type == "cpu" else 32
+
+
+def padded(images: torch.Tensor) -> torch.Tensor:
+    """Fill a batch up to its device's size, with copies.
+
+    Rounding depends on the batch's size. With one size, an image's features are the same bits in
+    any company, so that a result does not depend on what was cached before.
+    """
+    size = batch_size_on(images.device)
+    if len(images) < size:
+        images = images[torch.arange(size, device=images.device) % len(images)]
+    return images.contiguous(memory_format=torch.channels_last)
+
+
 @torch.inference_mode()
-def encode_batch(encoder: Encoder, images: torch.Tensor) -> Features:
-    """Return the features of up to `BATCH_SIZE` preprocessed images."""
-    # Rounding depends on the batch's size. Padding to one size makes an image's features the
-    # same bits in any company, so that a result does not depend on what was cached before.
-    padded = images[torch.arange(BATCH_SIZE) % len(images)]
-    padded = padded.to(encoder.device, memory_format=torch.channels_last)
-    features: Features = encoder(padded)[: len(images)].cpu().numpy()
-    return features
+def encode_batch(encoder: Encoder, pixels: torch.Tensor) -> torch.Tensor:
+    """Return the features of at most a batch of frames, which are on the encoder's device."""
+    features: torch.Tensor = encoder(encoder.preprocessing.normalise(padded(pixels)))
+    # A copy, since a transformer's features may be a view that keeps all its tokens in memory.
+    return features[: len(pixels)].clone()
 
 
 def embed(
     encoder: Encoder, paths: Sequence[Path], cache: FeatureCache, description: str = "images"
 ) -> Features:
     """Return features of shape (n, width), encoding only the images that the cache lacks."""
-    prefix = f"{encoder.fingerprint} {encoder.device.type} {encoder.precision}".encode()
-    keys = [prefix + content_digest(path) for path in paths]
-    known = cache.get(keys)
-    path_of = dict(zip(keys, paths, strict=True))
-    missing = [key for key in path_of if key not in known]
+    features = np.empty((len(paths), encoder.width), np.float32)
+    maker, last_report = _identify(encoder), time.monotonic()
+    for start in range(0, len(paths), _IMAGES_PER_TRANSACTION):
+        some = paths[start : start + _IMAGES_PER_TRANSACTION]
+        keys = [hashlib.sha256(maker + content_digest(path)).digest() for path in some]
+        known = cache.get(keys)
+        missing = {key: path for key, path in zip(keys, some, strict=True) if key not in known}
+        if missing:
+            batches: list[torch.Tensor] = []
+            for batch in _encode(encoder, list(missing.values())):
+                batches.append(batch)
+                if time.monotonic() - last_report > _SECONDS_BETWEEN_REPORTS:
+                    done = start + len(known) + sum(map(len, batches))
+                    logger.info("Encoded %d of %d %s", done, len(paths), description)
+                    last_report = time.monotonic()
+            encoded = dict(zip(missing, torch.cat(batches).cpu().numpy(), strict=True))
+            _refuse_overflow(encoder, encoded, missing)
+            cache.put(encoded)
+            known |= encoded
+        features[start : start + len(keys)] = [known[key] for key in keys]
+    return features
 
-    last_report = time.monotonic()
-    for start in range(0, len(missing), BATCH_SIZE):
-        batch = missing[start : start + BATCH_SIZE]
-        images = encoder.preprocessing.load([path_of[key] for key in batch])
-        encoded = dict(zip(batch, encode_batch(encoder, images), strict=True))
-        cache.put(encoded)
-        known |= encoded
-        if time.monotonic() - last_report > _SECONDS_BETWEEN_REPORTS:
-            logger.info("Encoded %d of %d %s", start + len(encoded), len(missing), description)
-            last_report = time.monotonic()
-    return np.array([known[key] for key in keys], dtype=np.float32).reshape(-1, encoder.width)
+
+def _identify(encoder: Encoder) -> bytes:
+    """Return all that features depend on, apart from the image."""
+    arithmetic = f"{encoder.device.type} {encoder.arithmetic}"
+    return f"{encoder.fingerprint} {encoder.config_id} {arithmetic} {library_versions()}".encode()
+
+
+def _encode(encoder: Encoder, paths: Sequence[Path]) -> Iterator[torch.Tensor]:
+    readers = [partial(encoder.preprocessing.read, path) for path in paths]
+    size = batch_size_on(encoder.device)
+    batches = (readers[start : start + size] for start in range(0, len(readers), size))
+    return (encode_batch(encoder, pixels) for pixels in feed(batches, encoder.device))
+
+
+def _refuse_overflow(
+    encoder: Encoder, encoded: Mapping[bytes, Features], paths: Mapping[bytes, Path]
+) -> None:
+    for key, vector in encoded.items() if encoder.arithmetic == torch.float16 else ():
+        if not np.isfinite(vector).all():
+            raise InputError(f"In fp16 the model overflows on {paths[key]}. Use --precision fp32.")

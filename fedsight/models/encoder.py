@@ -2,13 +2,16 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import chain
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from fedsight.config import Precision
+from fedsight.models.precision import arithmetic
 from fedsight.models.preprocessing import Preprocessing
 
 
@@ -23,6 +26,8 @@ class Encoder(nn.Module):
         Makes the network's input.
     extract
         Calls the network on a batch and returns features of shape (n, d).
+    width
+        That d, if it is known. Otherwise the network is tried on an image.
     """
 
     def __init__(
@@ -30,6 +35,7 @@ class Encoder(nn.Module):
         network: nn.Module,
         preprocessing: Preprocessing,
         extract: Callable[[nn.Module, Tensor], Tensor] = nn.Module.__call__,
+        width: int | None = None,
     ) -> None:
         super().__init__()
         self.network = network
@@ -38,7 +44,13 @@ class Encoder(nn.Module):
         self._extract = extract
         self.eval()
         self.code_id = ""
-        _, self.width = self.probe().shape
+        # Not in the fingerprint, which must survive a library's rewriting of the model's files.
+        self.config_id = ""
+        self.width = width or self._measure_width()
+
+    def _measure_width(self) -> int:
+        _, width = self.probe().shape
+        return width
 
     def probe_image(self) -> Tensor:
         """Return a fixed batch of one image."""
@@ -59,8 +71,21 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Map a batch of shape (n, 3, size, size) to features of shape (n, width)."""
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.precision == "bf16"):
+        kind, dtype = images.device.type, arithmetic(self.precision, images.device)
+        with nullcontext() if dtype == torch.float32 else torch.autocast(kind, dtype):
             return self._extract(self.network, images).float()
+
+    def place_on(self, device: torch.device) -> Self:
+        """Move the weights, into the layout in which convolutions are quickest."""
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.to(memory_format=torch.channels_last)
+        return self.to(device)
+
+    @property
+    def arithmetic(self) -> torch.dtype:
+        """What `precision` comes to where the encoder is now."""
+        return arithmetic(self.precision, self.device)
 
     @property
     def device(self) -> torch.device:

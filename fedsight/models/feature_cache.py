@@ -1,22 +1,32 @@
 """Features kept on disk, so that a site which holds no state still encodes each image once."""
 
 import logging
+import math
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsight.errors import InputError
 from fedsight.locations import cache_folder
 
 Features = NDArray[np.float32]
 
+GIGABYTE = 10**9
+LIMIT_VARIABLE = "FEDSIGHT_CACHE_GB"
+# Beside the features: what is known of each encoder without loading it.
+NOTES_FOLDER = "encoders-v1"
+
+_USUAL_GIGABYTES = 4
 _FILE_NAME = "features-v1.sqlite"
 _LOCK_WAIT_SECONDS = 60
+_MEND = "Run `fedsight cache --clear`, or set FEDSIGHT_CACHE to a writable folder."
 _SCHEMA = "CREATE TABLE IF NOT EXISTS features (key BLOB UNIQUE NOT NULL, vector BLOB NOT NULL)"
 _BYTES_IN_USE = """
     SELECT (page_count - freelist_count) * page_size
@@ -37,13 +47,13 @@ class FeatureCache:
     """
 
     path: Path
-    max_bytes: int = 4 * 2**30
+    max_bytes: int = _USUAL_GIGABYTES * GIGABYTE
     _broken: bool = False
 
     @classmethod
     def default(cls) -> "FeatureCache":
-        """Return the cache in the user's cache folder."""
-        return cls(cache_folder() / _FILE_NAME)
+        """Return the cache in the user's cache folder, with the user's limit."""
+        return cls(cache_folder() / _FILE_NAME, _chosen_limit())
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, Features]:
         """Return the vectors that are stored under any of these keys."""
@@ -59,9 +69,35 @@ class FeatureCache:
         """Store vectors under their keys."""
         rows = [(key, vector.tobytes()) for key, vector in vectors.items()]
         with self._tolerating_failure(), self._transaction() as database:
-            database.executemany("INSERT OR IGNORE INTO features VALUES (?, ?)", rows)
-            if database.execute(_BYTES_IN_USE).fetchone()[0] > self.max_bytes:
-                database.execute(_DROP_OLDEST_TENTH)
+            database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", rows)
+            while database.execute(_BYTES_IN_USE).fetchone()[0] > self.max_bytes:
+                if not database.execute(_DROP_OLDEST_TENTH).rowcount:
+                    break
+
+    def usage(self) -> tuple[int, int]:
+        """Return the number of vectors, and the bytes of their file."""
+        with self._explaining_failure():
+            if not self.path.exists():
+                return 0, 0
+            with self._transaction() as database:
+                (count,) = database.execute("SELECT count(*) FROM features").fetchone()
+            return count, self.path.stat().st_size
+
+    def clear(self) -> None:
+        """Delete every vector. The file stays unless it is damaged, as others may have it open."""
+        shutil.rmtree(self.path.parent / NOTES_FOLDER, ignore_errors=True)
+        with self._explaining_failure():
+            if not self.path.exists():
+                return
+            try:
+                with self._transaction() as database:
+                    database.execute("DELETE FROM features")
+                    database.commit()
+                    database.execute("VACUUM")
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorcode not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+                    raise
+                self.path.unlink()
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -73,15 +109,32 @@ class FeatureCache:
             yield database
 
     @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            raise InputError(
+                f"Cannot use the feature cache {self.path} ({error}). {_MEND}"
+            ) from None
+
+    @contextmanager
     def _tolerating_failure(self) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
             if not self._broken:
                 logger.warning(
-                    "Cannot use the feature cache %s (%s), so images are encoded every time. "
-                    "Delete it, or set FEDSIGHT_CACHE to a writable folder.",
+                    "Cannot use the feature cache %s (%s), so images are encoded every time. %s",
                     self.path,
                     error,
+                    _MEND,
                 )
             self._broken = True
+
+
+def _chosen_limit() -> int:
+    text = os.environ.get(LIMIT_VARIABLE) or _USUAL_GIGABYTES
+    with suppress(ValueError):
+        if 0 <= (limit := float(text) * GIGABYTE) < math.inf:
+            return round(limit)
+    raise InputError(f'{LIMIT_VARIABLE} cannot be "{text}". Give a number of gigabytes, such as 4.')

@@ -26,13 +26,22 @@ def repository_of(name: str) -> str:
 
 def load(folder: Path, image_size: int | None) -> Encoder:
     """Load a model that timm saved."""
-    source = f"local-dir:{folder}"
-    network = timm.create_model(source, pretrained=True, num_classes=0)
+    return _create(f"local-dir:{folder}", image_size, pretrained=True)
+
+
+def build_blank(name: str, image_size: int | None) -> Encoder:
+    """Build a pretrained model's architecture and preprocessing, with random weights."""
+    repository_of(name)  # Refuses a name that is not one of timm's own.
+    return _create(name, image_size, pretrained=False)
+
+
+def _create(source: str, image_size: int | None, pretrained: bool) -> Encoder:
+    network = timm.create_model(source, pretrained=pretrained, num_classes=0)
     config = resolve_model_data_config(network)
     native_size = config["input_size"][-1]
     size_is_fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size")
     if size_is_fixed and image_size not in (None, native_size):
-        network = timm.create_model(source, pretrained=True, num_classes=0, img_size=image_size)
+        network = timm.create_model(source, pretrained, num_classes=0, img_size=image_size)
     preprocessing = Preprocessing(
         size=native_size,
         resize=int(native_size / config["crop_pct"]),

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from typing import Any
 from urllib.error import URLError
 
 import torchvision
@@ -12,7 +13,7 @@ from fedsight.models.encoder import Encoder
 from fedsight.models.preprocessing import Preprocessing
 
 
-def load(name: str, image_size: int | None) -> Encoder:
+def load(name: str, image_size: int | None, blank: bool = False) -> Encoder:
     """Load a classification model, such as "resnet18" or "resnet50.IMAGENET1K_V1"."""
     architecture, _, tag = name.partition(".")
     known = torchvision.models.list_models(module=torchvision.models)
@@ -31,7 +32,8 @@ def load(name: str, image_size: int | None) -> Encoder:
         )
     try:
         with redirect_stdout(sys.stderr):  # A download announces itself, and stdout may be CSV.
-            network = torchvision.models.get_model(architecture, weights=weights)
+            options = _as_pretrained(architecture, weights) if blank else {"weights": weights}
+            network = torchvision.models.get_model(architecture, **options)
     except URLError as error:
         raise InputError(
             f'Cannot download the weights of "torchvision/{name}": {error.reason}. '
@@ -49,6 +51,13 @@ def load(name: str, image_size: int | None) -> Encoder:
         std=tuple(transform.std),
     )
     return Encoder(network, preprocessing.at_size(image_size))
+
+
+def _as_pretrained(architecture: str, weights: Any) -> dict[str, Any]:
+    """Return the options that torchvision's builders would take from the pretrained weights."""
+    if architecture in ("googlenet", "inception_v3"):
+        return {"transform_input": True, "aux_logits": False, "init_weights": False}
+    return {"image_size": weights.meta["min_size"][0]} if architecture.startswith("vit_") else {}
 
 
 def _remove_classifiers(network: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """Encoders by name. Each library is imported only when one of its models is asked for."""
 
+import hashlib
 from pathlib import Path
 
 from fedsight.config import Precision
@@ -9,7 +10,7 @@ from fedsight.models.encoder import Encoder
 
 
 def load_encoder(
-    name: str, image_size: int | None = None, precision: Precision = "fp32"
+    name: str, image_size: int | None = None, precision: Precision = "fp32", blank: bool = False
 ) -> Encoder:
     """Return a pretrained encoder, on the CPU and in eval mode.
 
@@ -22,9 +23,11 @@ def load_encoder(
         Side of the input, if it is not the one that the model was trained at.
     precision
         The arithmetic of the forward pass. The weights stay float32.
+    blank
+        The caller brings all the weights, so none are fetched if `is_built_in(name)`.
     """
     try:
-        encoder = _load(name, image_size)
+        encoder = _load(name, image_size, blank)
     except InputError:
         raise
     except Exception as error:  # Three libraries refuse a model with every kind of exception.
@@ -37,33 +40,49 @@ def load_encoder(
     return encoder
 
 
-def _load(name: str, image_size: int | None) -> Encoder:
+def is_built_in(name: str) -> bool:
+    """Tell whether an installed library knows a model's architecture and preprocessing."""
+    return name.startswith(("timm/", "torchvision/"))
+
+
+def _load(name: str, image_size: int | None, blank: bool) -> Encoder:
     library, _, model = name.partition("/")
     if library == "torchvision":
         from fedsight.models import from_torchvision
 
-        return from_torchvision.load(model, image_size)
-
-    folder = _find_folder(name)
-    if hub.saved_by_timm(folder):
+        return from_torchvision.load(model, image_size, blank)
+    if library == "timm" and blank:
         from fedsight.models import from_timm
 
-        return from_timm.load(folder, image_size)
+        return from_timm.build_blank(model, image_size)
 
-    from fedsight.models import from_transformers
+    folder = folder_of(source_of(name))
+    if hub.saved_by_timm(folder):
+        from fedsight.models.from_timm import load
+    else:
+        from fedsight.models.from_transformers import load
 
-    return from_transformers.load(folder, image_size)
+    encoder = load(folder, image_size)
+    # The same weights give other features under, say, another pooling.
+    encoder.config_id = hashlib.sha256((folder / "config.json").read_bytes()).hexdigest()
+    return encoder
 
 
-def _find_folder(name: str) -> Path:
-    if Path(name).is_absolute():
-        if not (Path(name) / "config.json").is_file():
-            raise InputError(f"{name} is not a folder with a config.json. {hub.NAMING}")
-        return Path(name)
+def source_of(name: str) -> str:
+    """Return the hub repository or the folder that a model's name stands for."""
     if "/" not in name:
         raise InputError(f'The model name "{name}" lacks its source. {hub.NAMING}')
     if name.startswith("timm/"):
         from fedsight.models import from_timm
 
-        name = from_timm.repository_of(name.removeprefix("timm/"))
-    return hub.model_folder(name)
+        return from_timm.repository_of(name.removeprefix("timm/"))
+    return name
+
+
+def folder_of(source: str) -> Path:
+    """Return where a model's files are, downloading them if need be."""
+    if not Path(source).is_absolute():
+        return hub.model_folder(source)
+    if not (Path(source) / "config.json").is_file():
+        raise InputError(f"{source} is not a folder with a config.json. {hub.NAMING}")
+    return Path(source)

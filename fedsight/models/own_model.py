@@ -24,7 +24,7 @@ def load_choice(
     """Return the chosen encoder. The choice's image size goes before the run's."""
     size = choice.image_size or image_size
     if choice.encoder:
-        encoder = load_encoder(choice.encoder, size)
+        encoder = load_encoder(choice.encoder, size, blank=choice.weights is not None)
     else:
         encoder = _build(choice.factory or "", size or _FACTORY_IMAGE_SIZE)
     if choice.weights:

@@ -1,17 +1,15 @@
 """The way from an image to the tensor that a model expects."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms import functional
 
 from fedsight.datasets.decoding import open_image
+from fedsight.models.device import send
 
 
 @dataclass(frozen=True)
@@ -49,23 +47,22 @@ class Preprocessing:
         """Return the preprocessing that cuts nothing off."""
         return replace(self, resize=self.size, squash=True)
 
-    def load(self, paths: Sequence[Path]) -> Tensor:
-        """Return image files as a normalised batch of shape (n, 3, size, size)."""
-        return self.batch([self.frame(open_image(path)) for path in paths])
+    def read(self, path: Path) -> Image.Image:
+        """Return the square that the model sees of an image file."""
+        return self.frame(open_image(path, self.resize))
 
     def frame(self, image: Image.Image) -> Image.Image:
-        """Return the square that the model sees of an image."""
-        target = [self.resize, self.resize] if self.squash else [self.resize]
-        mode = functional.InterpolationMode(self.interpolation)
-        framed: Image.Image = functional.center_crop(
-            functional.resize(image, target, mode), self.size
-        )
-        return framed
+        """Return the square that the model sees of an image.
 
-    def batch(self, frames: Sequence[Image.Image]) -> Tensor:
-        """Return framed images as a normalised batch."""
-        pixels = torch.from_numpy(np.stack([np.asarray(frame) for frame in frames]))
-        return self.normalise(pixels.permute(0, 3, 1, 2) / 255)
+        These are torchvision's Resize and CenterCrop, which take two seconds to import.
+        """
+        width, height = (
+            self.resize if self.squash else self.resize * side // min(image.size)
+            for side in image.size
+        )
+        scaled = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        left, top = (_margin(side - self.size) for side in scaled.size)
+        return scaled.crop((left, top, left + self.size, top + self.size))
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """Map (n, 3, h, w) values between 0 and 1 to the model's input."""
@@ -76,5 +73,10 @@ class Preprocessing:
         return inputs * _by_channel(self.std, inputs) + _by_channel(self.mean, inputs)
 
 
+def _margin(spare: int) -> int:
+    """Return where a centred crop begins. Below 0 it adds a black border."""
+    return round(spare / 2) if spare >= 0 else -(-spare // 2)
+
+
 def _by_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
-    return like.new_tensor(values).view(-1, 1, 1)
+    return send(torch.tensor(values, dtype=like.dtype), like.device).view(-1, 1, 1)

@@ -5,6 +5,7 @@ from functools import lru_cache
 import torch
 
 from fedsight.config import Precision, Settings
+from fedsight.models.deferred import load_deferred
 from fedsight.models.encoder import Encoder
 from fedsight.models.own_model import load_choice
 from fedsight.site_file import EncoderChoice
@@ -14,9 +15,10 @@ def warm_encoder(
     choice: EncoderChoice, settings: Settings, device: torch.device, frozen: bool
 ) -> Encoder:
     """Return a shared encoder. Unless it is frozen, the caller must first set all its weights."""
-    return _load(
-        choice, settings.image_size, settings.precision, settings.whole_image, device, frozen
-    )
+    # The server of a fine-tuning run asks for a frozen one too, to read its weights.
+    only_encodes = frozen and (settings.freeze_encoder or settings.method == "fedq")
+    arguments = (choice, settings.image_size, settings.precision, settings.whole_image)
+    return _load(*arguments, device, frozen, only_encodes)
 
 
 @lru_cache(maxsize=8)
@@ -27,8 +29,8 @@ def _load(
     whole_image: bool,
     device: torch.device,
     frozen: bool,
+    only_encodes: bool,
 ) -> Encoder:
-    encoder = load_choice(choice, image_size, precision, whole_image)
-    if not frozen:
-        encoder.to(memory_format=torch.channels_last)
-    return encoder.requires_grad_(not frozen).to(device)
+    load = load_deferred if only_encodes else load_choice
+    encoder = load(choice, image_size, precision, whole_image)
+    return encoder.requires_grad_(not frozen).place_on(device)

@@ -1,39 +1,99 @@
-"""Random changes to a training image, by the names that the `augment` setting uses.
+"""Random changes to training images, by the names that the `augment` setting uses.
 
-Their strengths are those of the code that came with GA's paper.
+Their strengths are those of the code that came with GA's paper. Images differ in size until they
+are cropped, so that is done to each alone. The rest is done to a whole batch, on its device.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
+import numpy as np
+import torch
 from PIL import Image
-from torchvision import transforms
+from torch import Tensor
 
 from fedsight.config import Augmentation
-
-ImageChange = Callable[[Image.Image], Image.Image]
+from fedsight.models.device import send
 
 _SMALLEST_CROP_AREA = 0.7
+_WIDEST_CROP = 4 / 3
+_CROP_ATTEMPTS = 10
 _JITTER = 0.4
+_FLIP_PROBABILITY = 0.5
 _GREYSCALE_PROBABILITY = 0.1
 
 
-def build_augmentation(names: Collection[Augmentation], size: int) -> ImageChange:
-    """Return the named changes as one. With "crop", it makes a square of `size` from any image."""
-    changes = {
-        "crop": transforms.RandomResizedCrop(size, scale=(_SMALLEST_CROP_AREA, 1)),
-        "flip": transforms.RandomHorizontalFlip(),
-        "jitter": transforms.ColorJitter(_JITTER, _JITTER, _JITTER, _JITTER),
-        "greyscale": transforms.RandomGrayscale(_GREYSCALE_PROBABILITY),
-    }
-    composed: ImageChange = transforms.Compose([c for name, c in changes.items() if name in names])
-    return composed
+def side_for_cropping(size: int) -> float:
+    """Return the shorter side beyond which no random crop of `size` pixels shows more detail."""
+    return size / math.sqrt(_SMALLEST_CROP_AREA / _WIDEST_CROP)
 
 
-def shrink_for_cropping(image: Image.Image, size: int) -> Image.Image:
-    """Drop the detail that no random crop of `size` pixels could show."""
-    scale = size / math.sqrt(_SMALLEST_CROP_AREA * 3 / 4) / min(image.size)
-    if scale >= 1:
-        return image
-    reduced = (round(image.width * scale), round(image.height * scale))
-    return image.resize(reduced, Image.Resampling.BICUBIC)
+def crop_box(width: int, height: int, chance: np.random.Generator) -> tuple[int, int, int, int]:
+    """Draw a crop's left, top, right and bottom, as torchvision's RandomResizedCrop does."""
+    for _ in range(_CROP_ATTEMPTS):
+        area = width * height * chance.uniform(_SMALLEST_CROP_AREA, 1)
+        shape = _WIDEST_CROP ** chance.uniform(-1, 1)
+        across, down = round(math.sqrt(area * shape)), round(math.sqrt(area / shape))
+        if across <= width and down <= height:
+            left, top = chance.integers([width - across + 1, height - down + 1]).tolist()
+            break
+    else:
+        across = min(width, round(height * _WIDEST_CROP))
+        down = min(height, round(width * _WIDEST_CROP))
+        left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down
+
+
+def random_crop(image: Image.Image, size: int, seed: int) -> Image.Image:
+    """Return a square of `size` pixels that shows most of an image."""
+    box = crop_box(*image.size, np.random.default_rng(seed))
+    return image.crop(box).resize((size, size), Image.Resampling.BILINEAR)
+
+
+def augment_batch(pixels: Tensor, names: Collection[Augmentation]) -> Tensor:
+    """Change (n, 3, h, w) values between 0 and 1, each image by its own draws."""
+
+    def draw() -> Tensor:
+        return send(torch.rand(len(pixels), 1, 1, 1), pixels.device)
+
+    if "flip" in names:
+        pixels = torch.where(draw() < _FLIP_PROBABILITY, pixels.flip(-1), pixels)
+    if "jitter" in names:
+        for index in torch.randperm(len(COLOUR_CHANGES)).tolist():
+            pixels = COLOUR_CHANGES[index](pixels, _JITTER * (2 * draw() - 1))
+    if "greyscale" in names:
+        pixels = torch.where(draw() < _GREYSCALE_PROBABILITY, _grey(pixels), pixels)
+    return pixels
+
+
+def _brightness(pixels: Tensor, change: Tensor) -> Tensor:
+    return (pixels * (1 + change)).clamp(0, 1)
+
+
+def _contrast(pixels: Tensor, change: Tensor) -> Tensor:
+    return (pixels + change * (pixels - _grey(pixels).mean((2, 3), keepdim=True))).clamp(0, 1)
+
+
+def _saturation(pixels: Tensor, change: Tensor) -> Tensor:
+    return (pixels + change * (pixels - _grey(pixels))).clamp(0, 1)
+
+
+def _hue(pixels: Tensor, turns: Tensor) -> Tensor:
+    """Turn each pixel about the colour wheel, which has red at 0, green at 2 and blue at 4."""
+    red, green, blue = pixels.split(1, dim=1)
+    high = red.maximum(green).maximum(blue)
+    span = high - red.minimum(green).minimum(blue)
+    beyond_red = torch.where(high == green, blue - red + 2 * span, red - green + 4 * span)
+    hue = torch.where(high == red, green - blue, beyond_red) / span.clamp(min=1e-12) + 6 * turns
+    # A channel is at its highest within 1 of its own hue, and at its lowest from 2 away.
+    distances = (((hue - own + 3) % 6 - 3).abs() for own in (0, 2, 4))
+    channels = [(high - span * (distance - 1).clamp(0, 1))[:, 0] for distance in distances]
+    return torch.stack(channels, dim=-1).permute(0, 3, 1, 2)
+
+
+def _grey(pixels: Tensor) -> Tensor:
+    red, green, blue = pixels.split(1, dim=1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue
+
+
+COLOUR_CHANGES = (_brightness, _contrast, _saturation, _hue)

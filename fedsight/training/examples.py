@@ -1,7 +1,10 @@
 """Labelled inputs for a network: images when it is fine-tuned, features when it is a head."""
 
-from collections.abc import Callable, Collection, Iterator
+import math
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -11,21 +14,23 @@ from PIL import Image
 from torch import Tensor
 
 from fedsight.config import Augmentation
-from fedsight.datasets.decoding import open_image
+from fedsight.datasets.decoding import file_state, open_image
 from fedsight.datasets.image_set import ImageSet, Indices
+from fedsight.models.device import send
 from fedsight.models.feature_cache import Features
+from fedsight.models.feeding import Reader, feed
 from fedsight.models.preprocessing import Preprocessing
-from fedsight.training.augmentation import build_augmentation, shrink_for_cropping
+from fedsight.training.augmentation import augment_batch, random_crop, side_for_cropping
 
 _DECODED_BYTES = 2**29
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Labels, and a way to load the inputs at any positions."""
+    """Labels, and a way to bring the inputs at some batches of positions to a device."""
 
     labels: Tensor
-    load: Callable[[Tensor], Tensor]
+    load: Callable[[Sequence[Tensor], torch.device], Iterator[Tensor]]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -35,20 +40,25 @@ class Examples:
         cls, images: ImageSet, preprocessing: Preprocessing, augment: Collection[Augmentation] = ()
     ) -> Self:
         """Decode the images a batch at a time, and change them anew each time."""
-        change = build_augmentation(augment, preprocessing.size)
 
-        def load(positions: Tensor) -> Tensor:
-            paths = (images.paths[position] for position in positions.tolist())
-            return preprocessing.batch(
-                [change(_reduced(path, preprocessing, "crop" in augment)) for path in paths]
-            )
+        def reader(position: int) -> Reader:
+            seed = int(torch.randint(2**62, ())) if "crop" in augment else None
+            return partial(_frame, images.paths[position], preprocessing, seed)
+
+        def load(batches: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
+            for pixels in feed((map(reader, batch.tolist()) for batch in batches), device):
+                yield preprocessing.normalise(augment_batch(pixels, augment))
 
         return cls(torch.from_numpy(images.labels), load)
 
     @classmethod
     def of_features(cls, features: Features, labels: Indices) -> Self:
         """Serve features that are already in memory."""
-        return cls(torch.from_numpy(labels), torch.from_numpy(features).__getitem__)
+        rows = torch.from_numpy(features)
+        return cls(
+            torch.from_numpy(labels),
+            lambda batches, device: (send(rows[batch], device) for batch in batches),
+        )
 
     def batches(
         self, size: int, device: torch.device, shuffle: bool = False
@@ -60,14 +70,30 @@ class Examples:
         if len(self) == 0:
             return
         order = torch.randperm(len(self)) if shuffle else torch.arange(len(self))
-        for positions in order.tensor_split(-(-len(self) // size)):
-            yield self.load(positions).to(device), self.labels[positions].to(device)
+        batches = order.tensor_split(-(-len(self) // size))
+        for inputs, positions in zip(self.load(batches, device), batches, strict=True):
+            yield inputs, send(self.labels[positions], device)
 
 
-@cached(LRUCache(_DECODED_BYTES, getsizeof=lambda image: 4 * image.width * image.height))
-def _reduced(path: Path, preprocessing: Preprocessing, for_cropping: bool) -> Image.Image:
+def _frame(path: Path, preprocessing: Preprocessing, crop_seed: int | None) -> Image.Image:
+    image = _reduced(path, file_state(path), preprocessing, crop_seed is not None)
+    return image if crop_seed is None else random_crop(image, preprocessing.size, crop_seed)
+
+
+@cached(
+    LRUCache(_DECODED_BYTES, getsizeof=lambda image: 4 * image.width * image.height),
+    lock=threading.Lock(),
+)
+def _reduced(
+    path: Path, _state: str | None, preprocessing: Preprocessing, for_cropping: bool
+) -> Image.Image:
     """Decode an image and scale it down, which later rounds need not do again."""
-    image = open_image(path)
-    if for_cropping:
-        return shrink_for_cropping(image, preprocessing.size)
-    return preprocessing.frame(image)
+    if not for_cropping:
+        return preprocessing.read(path)
+    side = side_for_cropping(preprocessing.size)
+    image = open_image(path, math.ceil(side))
+    scale = side / min(image.size)
+    if scale >= 1:
+        return image
+    reduced = (round(image.width * scale), round(image.height * scale))
+    return image.resize(reduced, Image.Resampling.BICUBIC)

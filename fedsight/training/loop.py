@@ -1,5 +1,6 @@
 """A site's round of SGD."""
 
+import math
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from fedsight.bases import BASES
 from fedsight.config import TrainingSettings
+from fedsight.training.descent import Descent
 from fedsight.training.examples import Examples
 from fedsight.training.rules.plain import LocalRound, LocalRule, batchnorm_layers
 from fedsight.training.scoring import device_of
@@ -16,7 +18,7 @@ from fedsight.training.scoring import device_of
 
 @dataclass(frozen=True)
 class Effort:
-    """The steps that a round took, and its mean loss along the way."""
+    """The steps that a round took and did not skip, and its mean loss along the way."""
 
     steps: int
     loss: float
@@ -32,33 +34,27 @@ def train(
 ) -> Effort:
     """Train in place, by the base's rule. `correction` is what the server sent for that rule."""
     device = device_of(network)
-    optimiser = torch.optim.SGD(
-        network.parameters(),
-        lr=recipe.learning_rate_in(server_round),
-        momentum=recipe.momentum,
-        weight_decay=recipe.weight_decay,
-        fused=True,
-    )
-    optimiser.zero_grad()
+    descent = Descent(network, recipe, server_round)
     network.train()
     if recipe.freeze_batchnorm:
         for layer in batchnorm_layers(network):
             layer.eval()
     weights = _class_weights(examples.labels, network).to(device) if recipe.class_weighted else None
     rule: LocalRule = pkgutil.resolve_name(BASES[recipe.base].rule)(
-        LocalRound(network, nn.CrossEntropyLoss(weights), recipe, correction or {})
+        LocalRound(network, nn.CrossEntropyLoss(weights), recipe, correction or {}, descent)
     )
     # The global generator, because dropout draws from it as well as shuffling and augmentation.
     torch.manual_seed(seed)
 
-    steps, total_loss = 0, torch.zeros((), device=device)
-    for _ in range(recipe.local_epochs):
+    epochs, total_loss = 0, torch.zeros((), device=device)
+    while epochs < recipe.local_epochs or descent.is_finding_its_scale:
         for inputs, labels in examples.batches(recipe.batch_size, device, shuffle=True):
             total_loss += rule.backward(rule.prepare(inputs), labels) * len(labels)
-            optimiser.step()
-            optimiser.zero_grad()
-            steps += 1
-    return Effort(steps, total_loss.item() / (recipe.local_epochs * len(examples)))
+            descent.step()
+        epochs += 1
+    # Gradients that overflow at any scale mean divergence, which a NaN tells the server.
+    loss = total_loss.item() / (epochs * len(examples)) if descent.steps else math.nan
+    return Effort(descent.steps, loss)
 
 
 def _class_weights(labels: Tensor, network: nn.Module) -> Tensor:

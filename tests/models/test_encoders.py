@@ -10,6 +10,7 @@ import transformers
 from PIL import Image
 
 from fedsight.errors import InputError
+from fedsight.models.feeding import as_pixels
 from fedsight.models.hub import model_folder
 from fedsight.models.loading import load_encoder
 from tests.support.images import DINO, RESNET
@@ -27,7 +28,8 @@ def photo(tmp_path_factory):
 @torch.no_grad()
 def assert_same_features(name, photo, reference, width):
     encoder = load_encoder(name)
-    features = encoder(encoder.preprocessing.load([photo]))
+    pixels = as_pixels([encoder.preprocessing.read(photo)], encoder.device)
+    features = encoder(encoder.preprocessing.normalise(pixels))
     assert features.shape == (1, encoder.width) == (1, width)
     assert torch.cosine_similarity(features, reference().flatten(1)).item() > 0.999
 

@@ -9,6 +9,7 @@ from PIL import Image
 from fedsight.config import TrainingSettings
 from fedsight.datasets.image_set import ImageSet
 from fedsight.models.classifier import ScaledHead
+from fedsight.models.feeding import as_pixels
 from fedsight.models.preprocessing import Preprocessing
 from fedsight.training.examples import Examples
 from fedsight.training.loop import Effort, train
@@ -75,8 +76,9 @@ def views(tmp_path):
 
     def load(*augment):
         torch.manual_seed(0)
-        batch = Examples.of_images(images, preprocessing, augment).load(torch.zeros(100, dtype=int))
-        return batch.unique(dim=0), preprocessing.load(images.paths)
+        examples, cpu = Examples.of_images(images, preprocessing, augment), torch.device("cpu")
+        (batch,) = examples.load([torch.zeros(100, dtype=int)], cpu)
+        return batch.unique(dim=0), as_pixels(map(preprocessing.read, images.paths), cpu)
 
     return load
 

@@ -10,6 +10,7 @@ from fedsight.errors import InputError
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_map import FeatureMapView
 from fedsight.models.loading import load_encoder
+from fedsight.training.descent import Descent
 from fedsight.training.loop import train
 from fedsight.training.rules.amplitude_mix import AmplitudeMix
 from fedsight.training.rules.harmofl import Harmonising
@@ -30,7 +31,8 @@ def assert_same(model, expected):
 
 
 def rule_of(kind, base):
-    return kind(LocalRound(tiny.network(base), nn.CrossEntropyLoss(), tiny.recipe(base), {}))
+    network, recipe = tiny.network(base), tiny.recipe(base)
+    return kind(LocalRound(network, nn.CrossEntropyLoss(), recipe, {}, Descent(network, recipe)))
 
 
 def spectrum(inputs):

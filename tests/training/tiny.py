@@ -38,7 +38,7 @@ def batch(size=6, seed=0):
 
 def examples(size=6, seed=0):
     inputs, labels = batch(size, seed)
-    return Examples(labels, inputs.__getitem__)
+    return Examples.of_features(inputs.numpy(), labels.numpy())
 
 
 def gradient(model, penalty=lambda model: 0):

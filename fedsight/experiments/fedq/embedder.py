@@ -41,7 +41,7 @@ class Embedder:
 
     def _encoder(self, name: str) -> Encoder:
         if name not in self._encoders:
-            self._encoders[name] = self._load(name).to(choose_device(self._settings.device))
+            self._encoders[name] = self._load(name).place_on(choose_device(self._settings.device))
         return self._encoders[name]
 
     def _load(self, name: str) -> Encoder:

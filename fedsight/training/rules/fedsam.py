@@ -15,8 +15,12 @@ class SharpnessAware(LocalRule):
     radius = 0.1
 
     def backward(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        """Climb, take the gradient there, and come back."""
-        loss = super().backward(inputs, labels)
+        """Climb, take the gradient there, and come back.
+
+        The climb needs only a direction. If that has overflowed, the second gradient is NaN too,
+        so the step is skipped.
+        """
+        loss = self.scaled_backward(inputs, labels)
         _, values, gradients = zip(*self.gradients(), strict=True)
         norm = nn.utils.get_total_norm(gradients).clamp(min=torch.finfo(loss.dtype).tiny)
         start = [value.clone() for value in values]

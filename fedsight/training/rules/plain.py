@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedsight.config import TrainingSettings
+from fedsight.training.descent import Descent
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class LocalRound:
     criterion: nn.Module
     recipe: TrainingSettings
     correction: Mapping[str, Tensor]
+    descent: Descent
 
 
 class LocalRule:
@@ -37,8 +39,14 @@ class LocalRule:
 
     def backward(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """Leave the step's gradients in the parameters, and return the batch's loss."""
+        loss = self.scaled_backward(inputs, labels)
+        self.round.descent.unscale()
+        return loss
+
+    def scaled_backward(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Leave gradients that have the right direction, but under fp16 not the right length."""
         loss: Tensor = self.round.criterion(self.logits(inputs, labels), labels)
-        loss.backward()
+        self.round.descent.backward(loss)
         return loss.detach()
 
     def gradients(self) -> Iterator[tuple[str, Tensor, Tensor]]:

@@ -1,0 +1,39 @@
+"""Which arithmetic a `precision` setting means on a device."""
+
+import os
+
+import torch
+
+from fedsight.config import Precision
+from fedsight.errors import InputError
+
+AUTO_VARIABLE = "FEDSIGHT_AUTO_PRECISION"
+
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# NVIDIA's generations whose tensor cores first took each type: Ampere and Volta.
+_FIRST_GENERATION = {"bf16": 8, "fp16": 7}
+
+
+def arithmetic(precision: Precision, device: torch.device) -> torch.dtype:
+    """Return the type to compute in. `auto` is a 16-bit one only where the hardware has it."""
+    if precision != "auto":
+        return _TYPES[precision]
+    chosen = os.environ.get(AUTO_VARIABLE) or _by_speed(device)[0]
+    if chosen not in _TYPES:
+        raise InputError(f'{AUTO_VARIABLE} cannot be "{chosen}": choose among {", ".join(_TYPES)}.')
+    return _TYPES[chosen]
+
+
+def unless_emulated(precision: Precision, device: torch.device) -> Precision:
+    """Return a stored run's precision, or fp32 if this device would have to emulate it."""
+    return precision if precision in ("auto", *_by_speed(device)) else "fp32"
+
+
+def _by_speed(device: torch.device) -> list[str]:
+    """Return the precisions that a device has in hardware, the best first."""
+    if device.type == "cuda":
+        generation, _ = torch.cuda.get_device_capability(device)
+        return [*(name for name, first in _FIRST_GENERATION.items() if generation >= first), "fp32"]
+    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+        return ["bf16", "fp32"]
+    return ["fp32"]
