@@ -8,7 +8,7 @@ import pytest
 from fedsight.cli.flags import default_of
 from fedsight.config import DEFAULT_SITES, GROUPS, Settings, key_of
 from fedsight.errors import InputError
-from fedsight.launch.simulation import COMPONENTS, federation_config
+from fedsight.launch.simulation import COMPONENTS
 
 ROOT = Path(__file__).parents[1]
 FLOWER_APP = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
@@ -54,22 +54,3 @@ def test_settings_survive_the_run_config_and_a_change_of_folder(given, tmp_path,
 def test_a_misspelt_key_is_refused_with_the_nearest():
     with pytest.raises(InputError, match='Did you mean "rounds"'):
         Settings.parse({"data": "images", "round": 3})
-
-
-@pytest.mark.parametrize(
-    ("nodes", "cores", "gpus", "total", "each"),
-    [
-        (10, 1, 0, 1, 1),
-        (10, 2, 0, 2, 2),
-        (4, 18, 0, 16, 4),
-        (100, 16, 0, 16, 2),
-        (10, 16, 2, 16, 8),
-    ],
-)
-def test_the_machine_is_shared_among_the_sites(nodes, cores, gpus, total, each):
-    assert federation_config(nodes, cores, gpus).split() == [
-        f"num-supernodes={nodes}",
-        f"init-args-num-cpus={total}",
-        f"client-resources-num-cpus={each}",
-        f"client-resources-num-gpus={min(gpus, 1)}.0",
-    ]

@@ -1,4 +1,4 @@
-"""Simulate a federation on this machine, and write a run folder."""
+"""Simulate a federation on this machine or a Ray cluster, and write a run folder."""
 
 import argparse
 from functools import partial
@@ -7,6 +7,7 @@ from typing import Any
 from fedsight.cli.flags import add_setting_flags
 from fedsight.config import Settings
 from fedsight.errors import InputError
+from fedsight.launch.sharing import Machine, share_out, usable_cores
 from fedsight.site_file import EncoderChoice
 
 
@@ -16,10 +17,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--demo", action="store_true", help="Run on digits, which are written to runs/digits."
     )
+    parser.add_argument(
+        "--sites-at-once",
+        type=_count,
+        metavar="N",
+        help="How many sites work at the same time, sharing the cores and GPUs. "
+        "Default: one for each GPU, or else for each two cores.",
+    )
+    parser.add_argument(
+        "--ray-address",
+        metavar="HOST:PORT",
+        help="Play the sites on the Ray cluster with this head, of which this machine is a node.",
+    )
     add_setting_flags(parser)
 
 
-def execute(demo: bool, **flags: Any) -> None:
+def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **flags: Any) -> None:
     """Refuse what can be refused before Flower starts, the quickest checks first; then run."""
     from fedsight.artifacts import layout
     from fedsight.artifacts.claiming import choose_run_folder, claim, finished_already
@@ -48,27 +61,56 @@ def execute(demo: bool, **flags: Any) -> None:
         print(*summary_lines(result), f"Run folder: {folder}", sep="\n")
         return
     with claim(folder, settings.overwrite, settings.resume):
-        num_gpus = _check_models(settings, [site.encoder for site in federation.sites])
+        machines = _find_machines(settings, ray_address)
+        _check_models(settings, [site.encoder for site in federation.sites])
         require_readable(federation)
 
     print("Starting Flower.", flush=True)
     simulate(
         settings.to_run_config() | {"out": str(folder)},
         num_nodes=len(federation.sites),
-        num_gpus=num_gpus,
+        share=share_out(machines, len(federation.training_sites), sites_at_once),
         show=partial(print, flush=True),
         failure_log=folder / layout.DRAFT / layout.FLOWER_LOG,
+        ray_address=ray_address,
     )
 
 
-def _check_models(settings: Settings, choices: list[EncoderChoice]) -> int:
-    """Fetch and try each model, and return the number of GPUs that the sites will use."""
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _find_machines(settings: Settings, ray_address: str | None) -> list[Machine]:
+    if ray_address is None:
+        import torch
+
+        from fedsight.models.device import choose_device
+
+        on_gpu = choose_device(settings.device).type == "cuda"
+        return [Machine(usable_cores(), torch.cuda.device_count() if on_gpu else 0)]
+
+    from fedsight.launch.cluster import survey_cluster
+
+    machines = survey_cluster(ray_address, use_gpus=settings.device in ("auto", "cuda"))
+    cores, gpus = sum(m.cores for m in machines), sum(m.gpus for m in machines)
+    if settings.device == "cuda" and not gpus:
+        raise InputError("--device is cuda, but the Ray cluster has no GPU. Use --device auto.")
+    print(f"The Ray cluster's nodes: {len(machines)}; cores: {cores}; GPUs in use: {gpus}.")
+    return machines
+
+
+def _check_models(settings: Settings, choices: list[EncoderChoice]) -> None:
+    """Fetch and try each model. What is noted of it spares the server and the sites a load."""
     import torch
 
-    from fedsight.models.device import choose_device
-    from fedsight.models.own_model import load_choice
+    from fedsight.models.deferred import load_deferred
+    from fedsight.models.feature_cache import FeatureCache
+    from fedsight.models.precision import arithmetic
 
-    on_gpu = choose_device(settings.device).type == "cuda"
+    # Each of these refuses a wrong environment variable.
+    FeatureCache.default()
+    arithmetic(settings.precision, torch.device("cpu"))
     for choice in dict.fromkeys(choices):
-        load_choice(choice, settings.image_size, settings.precision)
-    return torch.cuda.device_count() if on_gpu else 0
+        load_deferred(choice, settings.image_size, settings.precision, settings.whole_image)

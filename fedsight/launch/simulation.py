@@ -1,6 +1,5 @@
 """Running the app in Flower's simulation, through the same commands that a user would type."""
 
-import os
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +11,7 @@ import tomli_w
 from fedsight import progress
 from fedsight.config import RunConfig
 from fedsight.errors import FedsightError, InputError, RunError
+from fedsight.launch.sharing import Share
 from fedsight.launch.superlink import CONNECTION, private_superlink
 
 COMPONENTS = {"serverapp": "fedsight.server_app:app", "clientapp": "fedsight.client_app:app"}
@@ -20,24 +20,20 @@ COMPONENTS = {"serverapp": "fedsight.server_app:app", "clientapp": "fedsight.cli
 def simulate(
     run_config: RunConfig,
     num_nodes: int,
-    num_gpus: int,
+    share: Share,
     show: Callable[[str], None],
     failure_log: Path,
+    ray_address: str | None = None,
 ) -> None:
     """Run to the end, passing each line of progress to `show`.
 
     If the run fails, this raises its error and saves Flower's whole log as `failure_log`.
     """
-    with private_superlink() as superlink:
+    with private_superlink(ray_address) as superlink:
         command = [
-            *(
-                "flwr",
-                "run",
-                str(_write_app(superlink.scratch, run_config)),
-                CONNECTION,
-                "--stream",
-            ),
-            *("--federation-config", federation_config(num_nodes, _usable_cores(), num_gpus)),
+            *("flwr", "run", str(_write_app(superlink.scratch, run_config))),
+            *(CONNECTION, "--stream"),
+            *("--federation-config", federation_config(num_nodes, share, not ray_address)),
         ]
         log: list[str] = []
         failure = _follow(command, superlink.environment, show, log)
@@ -51,20 +47,13 @@ def simulate(
         raise failure
 
 
-def federation_config(num_nodes: int, cores: int, gpus: int) -> str:
-    """Share the machine: a GPU for each working site, or else at least two cores."""
-    at_once = min(num_nodes, gpus or cores // 2, cores) or 1
-    cores_each = cores // at_once
+def federation_config(num_nodes: int, share: Share, starts_ray: bool = True) -> str:
+    """Return Flower's words for a share. It starts as many workers as Ray has room for."""
+    room = f" init-args-num-cpus={share.at_once * share.cores}" if starts_ray else ""
     return (
-        f"num-supernodes={num_nodes} init-args-num-cpus={at_once * cores_each} "
-        f"client-resources-num-cpus={cores_each} client-resources-num-gpus={float(gpus > 0)}"
+        f"num-supernodes={num_nodes} client-resources-num-cpus={share.cores} "
+        f"client-resources-num-gpus={share.gpus}{room}"
     )
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _write_app(scratch: Path, run_config: RunConfig) -> Path:

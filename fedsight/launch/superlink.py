@@ -15,6 +15,7 @@ from typing import IO
 import tomli_w
 
 from fedsight.errors import RunError
+from fedsight.launch.cluster import joining
 from fedsight.launch.environment import guarded_environment
 from fedsight.launch.flower_version import require_current_flower
 
@@ -35,11 +36,13 @@ class SuperLink:
 
 
 @contextmanager
-def private_superlink() -> Iterator[SuperLink]:
-    """Start a SuperLink with a port, a Flower home and a Ray that no other run shares."""
+def private_superlink(ray_address: str | None = None) -> Iterator[SuperLink]:
+    """Start a SuperLink with a port, a Flower home and, unless given one, a Ray of its own."""
     require_current_flower("This command")
     scratch, port = _make_scratch_folder(), _free_port()
     environment = _prepare(scratch, port)
+    if ray_address:
+        environment = joining(ray_address, environment)
     command = f"flower-superlink --insecure --simulation --host {_LOOPBACK} --port {port}"
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         keeper = subprocess.Popen(
