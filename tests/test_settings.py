@@ -8,7 +8,7 @@ import pytest
 from fedsight.cli.flags import default_of
 from fedsight.config import DEFAULT_SITES, GROUPS, Settings, key_of
 from fedsight.errors import InputError
-from fedsight.launch.simulation import COMPONENTS
+from fedsight.launch.pointer_app import COMPONENTS
 
 ROOT = Path(__file__).parents[1]
 FLOWER_APP = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]

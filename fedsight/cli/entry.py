@@ -16,9 +16,13 @@ from fedsight.cli import (
     compare_encoders,
     export,
     geometry,
+    join,
     predict,
+    provision,
     report,
     run,
+    serve,
+    submit,
     summarise,
     update,
 )
@@ -26,6 +30,7 @@ from fedsight.errors import FedsightError, InputError
 
 _COMMANDS = (
     *(check, run, report, predict, export),
+    *(provision, serve, join, submit),
     *(summarise, update, geometry, compare_encoders, benchmark, cache),
 )
 _EXIT_ON_SIGNAL = 128

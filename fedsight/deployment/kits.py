@@ -1,0 +1,124 @@
+"""What the server's kit and a site's kit hold. docs/deployment.md describes them for users."""
+
+import os
+import shutil
+import tempfile
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar, Literal, Self
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fedsight.config import key_of
+from fedsight.errors import InputError, first_line
+
+# In the folder that `fedsight provision` writes.
+SERVER, SITES = "server", "sites"
+# In every kit.
+GUIDE, CA_CERTIFICATE, LOG = "README.md", "ca.crt", "flower.log"
+# While a command runs from a kit: its lock, and the scratch folders of Flower and of the proxy.
+LOCK, FLOWER_SCRATCH, PROXY_SCRATCH = ".lock", ".flower", ".proxy"
+# In the server's kit.
+CA_KEY, SERVER_IDENTITY = "ca.key", "server.pem"
+# In a site's kit.
+SITE_KEY = "site.key"
+
+
+class KitFile(BaseModel):
+    """A TOML file that fedsight writes into a kit."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", alias_generator=key_of, populate_by_name=True
+    )
+    FILE_NAME: ClassVar[str]
+    KIT: ClassVar[str]
+
+    format_version: Literal[1] = 1
+
+    @classmethod
+    def read(cls, kit: Path) -> Self:
+        """Read this file from a kit."""
+        path = kit / cls.FILE_NAME
+        try:
+            return cls.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(f"{kit} has no {cls.FILE_NAME}. Name {cls.KIT}.") from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {path}: {error.strerror}. Run this as the user who owns the kit."
+            ) from None
+        except ValidationError as error:
+            problem = error.errors()[0]
+            if problem["loc"] == ("format-version",):
+                raise InputError(f"{path} is from a newer fedsight. Upgrade this one.") from None
+            reason = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        except ValueError as error:
+            reason = first_line(error)
+        raise InputError(f"{path} is damaged ({reason}). Undo the edit, or restore the file.")
+
+    def to_bytes(self) -> bytes:
+        """Return the file's content."""
+        return tomli_w.dumps(self.model_dump(by_alias=True, mode="json")).encode()
+
+
+class ServerAddress(KitFile):
+    """Where sites reach the server."""
+
+    FILE_NAME = "server.toml"
+    KIT = "the folder of your site's kit, which the server's operator sends you"
+
+    host: str = Field(min_length=1)
+    port: int = Field(ge=1, le=65535)
+
+    @property
+    def address(self) -> str:
+        """The host and port as a URL has them."""
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Federation(ServerAddress):
+    """The server's address, each site's public key in OpenSSH's form, and the keys given up."""
+
+    FILE_NAME = "federation.toml"
+    KIT = "the folder `server` that `fedsight provision` wrote"
+
+    revoked_keys: tuple[str, ...] = ()
+    sites: dict[str, str] = {}
+
+
+def read_file(path: Path) -> bytes:
+    """Read a key or a certificate that a kit must have."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. Restore it from a copy of the kit, and run "
+            "this as the user who owns the kit."
+        ) from None
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Put a file in place whole or not at all, where only this user can read it."""
+    descriptor, partial = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Put a new folder in place whole or not at all, where only this user can read it."""
+    folder.parent.mkdir(mode=0o700, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+    try:
+        for name, content in files.items():
+            write_file(partial / name, content)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
