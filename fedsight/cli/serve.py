@@ -9,10 +9,7 @@ from fedsight.locations import absolute
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.add_argument(
-        "kit",
-        type=Path,
-        metavar="SERVER_KIT",
-        help="The server's folder from `fedsight provision`.",
+        "kit", type=Path, metavar="SERVER_KIT", help="The server's folder from `fedsight provision`."
     )
     parser.add_argument(
         "--listen",

@@ -25,7 +25,7 @@ class Control(KitFile):
     def connect(self) -> ControlHttpClient:
         """Return a client that talks to this SuperLink, and to nothing else on its port."""
         # httpx would otherwise send even this to the web proxy that the environment names.
-        direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+        direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""  # noqa: SIM112
         if LOOPBACK not in direct.split(",") and direct != "*":
             os.environ["no_proxy"] = ",".join(filter(None, (LOOPBACK, direct)))
         return ControlHttpClient.from_server_address(

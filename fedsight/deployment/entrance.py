@@ -73,11 +73,7 @@ class Entrance:
             return self._explain_answer(error.response)
         except httpx.HTTPError as error:
             distrust = _find_distrust(error)
-            return (
-                self._explain_distrust(distrust)
-                if distrust
-                else self._unreachable(first_line(error))
-            )
+            return self._explain_distrust(distrust) if distrust else self._unreachable(first_line(error))
         return None
 
     def sign_off(self, node_id: int) -> None:

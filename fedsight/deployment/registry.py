@@ -33,9 +33,7 @@ class Registry:
             elif before.get(name) != self._members[name]:
                 say(f"{name} may join with its new key.")
 
-        nodes = {
-            node.public_key: node for node in self._client.ListNodes(ListNodesRequest()).nodes_info
-        }
+        nodes = {node.public_key: node for node in self._client.ListNodes(ListNodesRequest()).nodes_info}
         name_of = {key: name for name, key in self._members.items()}
         for key, node in nodes.items():
             if key not in name_of and node.status != NodeStatus.UNREGISTERED:
