@@ -1,0 +1,68 @@
+"""Measure fedsight beside a stock Flower app and the bare passes, and print a table."""
+
+import argparse
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from fedsight.config import TrainingSettings
+from fedsight.errors import FedsightError
+from fedsight.launch.sharing import Machine, usable_cores
+from fedsight.models.device import choose_device
+from fedsight.models.loading import folder_of
+from fedsight.models.precision import arithmetic
+
+from . import measurements
+from .sides import Bench
+
+PARTS = {
+    "fine-tuning": measurements.fine_tuning,
+    "frozen": measurements.frozen,
+    "encoding": measurements.encoding,
+    "sites": measurements.many_sites,
+    "images": measurements.many_images,
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    """Read the command line."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("data", type=Path, help="PACS, or any folder of site/class/image.")
+    parser.add_argument("--scale", type=float, default=1, help="Share of the images. Default: 1.")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    arguments = parser.parse_args()
+    if not 0 < arguments.scale <= 1:
+        parser.error("--scale must be above 0 and at most 1")
+    if len({path.parents[1] for path in arguments.data.glob("*/*/*")}) < 3:
+        parser.error(f"{arguments.data} must hold site/class/image, with three sites or more")
+    return arguments
+
+
+def main() -> None:
+    """Print the hardware, and then each row as it is measured."""
+    arguments, device = parse_arguments(), choose_device("auto")
+    folder_of(TrainingSettings().model)  # No side is timed while it downloads.
+    machine = Machine(usable_cores(), torch.cuda.device_count())
+    hardware = f"{machine.gpus} × {torch.cuda.get_device_name()}" if machine.gpus else device.type
+    print(
+        f"Scale {arguments.scale:g}; {machine.cores} cores ({platform.machine()}); {hardware}; "
+        f"{arithmetic('auto', device)}; PyTorch {version('torch')}; Flower {version('flwr')}\n"
+    )
+    print("| Work | Target | Measured | Other load, cores |\n|---|---|---|---:|", flush=True)
+    for part in arguments.only:
+        with tempfile.TemporaryDirectory(prefix="fedsight-speed-") as scratch:
+            bench = Bench(arguments.data, arguments.scale, machine, Path(scratch))
+            rows = list(PARTS[part](bench))
+        load = max(seen.other_cores for seen in bench.watches)
+        for row in rows:
+            print(f"| {' | '.join(row)} | {load:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except FedsightError as error:
+        raise SystemExit(str(error)) from None

@@ -1,0 +1,109 @@
+"""The limit: bare passes over tensors that are already on the device, at fedsight's precision.
+
+    python -m benchmarks.speed.passes training WORKERS THREADS
+    python -m benchmarks.speed.passes encoding MODEL FOLDER
+
+Each prints images a second. `encoding` takes turns with fedsight's way from files to features.
+"""
+
+import json
+import multiprocessing
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from threading import Barrier
+
+import torch
+from torch import nn
+
+from fedsight.config import TrainingSettings
+from fedsight.models.device import choose_device
+from fedsight.models.embedding import batch_size_on, embed
+from fedsight.models.encoder import Encoder
+from fedsight.models.feature_cache import FeatureCache
+from fedsight.models.loading import load_encoder
+
+_TRAINING_SECONDS = 6
+_ENCODING_TURNS = 3
+_PATIENCE_SECONDS = 600
+
+
+def training(workers: int, threads: int) -> dict[str, float]:
+    """Train and infer in as many processes as a simulation would, and add up their rates."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(workers, context) as pool:
+        work = partial(_train, threads, manager.Barrier(workers, timeout=_PATIENCE_SECONDS))
+        trained, inferred = zip(*pool.map(work, range(workers)), strict=True)
+    return {"training": sum(trained), "inference": sum(inferred)}
+
+
+def _train(threads: int, together: Barrier, index: int) -> tuple[float, float]:
+    torch.set_num_threads(threads)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(index % torch.cuda.device_count())
+    defaults = TrainingSettings()
+    encoder, images = _prepare(defaults.model, defaults.batch_size)
+    network = nn.Sequential(encoder, nn.Linear(encoder.width, 7)).to(images.device)
+    labels = torch.zeros(len(images), dtype=torch.int64, device=images.device)
+
+    def forward_and_backward() -> None:
+        nn.functional.cross_entropy(network(images), labels).backward()
+        network.zero_grad()
+
+    def rate(one_pass: Callable[[], object], seconds: float) -> float:
+        _timed(one_pass, 2, images.device)
+        together.wait()
+        passes, spent = 0, 0.0
+        while spent < seconds:
+            burst = max(passes // 4, 1)
+            passes, spent = passes + burst, spent + _timed(one_pass, burst, images.device)
+        return passes * len(images) / spent
+
+    forward = torch.no_grad()(partial(network, images))
+    return rate(forward_and_backward, _TRAINING_SECONDS), rate(forward, _TRAINING_SECONDS / 3)
+
+
+def encoding(model: str, folder: Path) -> dict[str, float]:
+    """Encode a folder's images into empty caches, and as many tensors in memory."""
+    size = batch_size_on(choose_device("auto"))
+    encoder, images = _prepare(model, size)
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    paths = paths[: len(paths) // size * size] or paths
+    batches = -(-len(paths) // size)
+    forward = torch.inference_mode()(partial(encoder.requires_grad_(False), images))
+    _timed(forward, 2, images.device)
+    ours = limit = 0.0
+    for _ in range(_ENCODING_TURNS):
+        limit += _timed(forward, batches, images.device)
+        with tempfile.TemporaryDirectory() as empty:
+            cache = FeatureCache(Path(empty, "features"))
+            ours += _timed(partial(embed, encoder, paths, cache), 1, images.device)
+    count = _ENCODING_TURNS * len(paths)
+    return {"ours": count / ours, "limit": count / limit, "images": len(paths)}
+
+
+def _prepare(model: str, batch_size: int) -> tuple[Encoder, torch.Tensor]:
+    encoder = load_encoder(model, precision="auto").place_on(choose_device("auto"))
+    side = encoder.preprocessing.size
+    images = torch.randn(batch_size, 3, side, side, device=encoder.device)
+    return encoder, images.contiguous(memory_format=torch.channels_last)
+
+
+def _timed(work: Callable[[], object], times: int, device: torch.device) -> float:
+    start = time.perf_counter()
+    for _ in range(times):
+        work()
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    kind, first, second = sys.argv[1:]
+    if kind == "training":
+        print(json.dumps(training(int(first), int(second))))
+    else:
+        print(json.dumps(encoding(first, Path(second))))

@@ -1,0 +1,88 @@
+"""The three sides as commands, each with an empty cache, and the images that they get."""
+
+import json
+import math
+import os
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedsight.launch.environment import TUNING
+from fedsight.launch.sharing import Machine, Share, share_out
+from fedsight.launch.simulation import federation_config
+
+from .watching import Watch, watch
+
+# With fewer, a class could not be split into training and validation images.
+_FEWEST_IN_A_CLASS = 3
+
+
+@dataclass
+class Bench:
+    """Runs the sides on images from `source`, whose last site is held out, within `scratch`."""
+
+    source: Path
+    scale: float
+    machine: Machine
+    scratch: Path
+    watches: list[Watch] = field(default_factory=list)
+
+    @property
+    def sites(self) -> list[str]:
+        """The names of all the sites."""
+        return sorted(path.name for path in self.source.iterdir() if path.is_dir())
+
+    @property
+    def share(self) -> Share:
+        """What fedsight gives a site by default. The other sides get the same."""
+        return share_out([self.machine], len(self.sites) - 1)
+
+    def images(self, share: float = 1, copies: int = 1) -> Path:
+        """Return a new folder with some of each class, each in copies that no cache can match."""
+        root = self.new_folder()
+        for folder in filter(Path.is_dir, self.source.glob("*/*")):
+            target = root / folder.relative_to(self.source)
+            target.mkdir(parents=True)
+            files = sorted(folder.iterdir())
+            count = max(math.ceil(len(files) * self.scale * share), _FEWEST_IN_A_CLASS)
+            for path in files[:count]:
+                for copy in range(copies):  # Decoders ignore what follows an image.
+                    (target / f"{copy}-{path.name}").write_bytes(path.read_bytes() + bytes(copy))
+        return root
+
+    def new_folder(self) -> Path:
+        """Return an empty folder."""
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def ours(self, data: Path, *flags: object, cache: Path | None = None) -> tuple[Watch, Any]:
+        """Run `fedsight run`, and return its result.json too."""
+        out = self.new_folder() / "run"
+        arguments = ["fedsight", "run", "--data", data, "--out", out, *flags]
+        seen = self._python(arguments, {"FEDSIGHT_CACHE": str(cache or self.new_folder())})
+        return seen, json.loads((out / "result.json").read_text())
+
+    def stock(self, data: Path, rounds: int, frozen: bool) -> Watch:
+        """Run the stock app, with PyTorch's own memory settings."""
+        config = {"data": str(data), "holdout": self.sites[-1], "rounds": rounds, "frozen": frozen}
+        arguments = [
+            f"{__package__}.run_stock",
+            " ".join(f"{key}={json.dumps(value)}" for key, value in config.items()),
+            federation_config(len(self.sites) - 1, self.share),
+        ]
+        return self._python(arguments, {"THP_MEM_ALLOC_ENABLE": "0"})
+
+    def passes(self, *arguments: object) -> dict[str, float]:
+        """Time bare passes, with fedsight's memory settings."""
+        seen = self._python([f"{__package__}.passes", *arguments], TUNING)
+        return dict(json.loads(next(line for _, line in seen.lines if line.startswith("{"))))
+
+    def _python(self, arguments: list[Any], variables: dict[str, str]) -> Watch:
+        seen = watch([sys.executable, "-m", *map(str, arguments)], os.environ | variables)
+        self.watches.append(seen)
+        shown = " ".join(str(word) for word in arguments if str(self.scratch) not in str(word))
+        print(
+            f"{seen.seconds:6.1f} s, {seen.other_cores:.2f} other cores: {shown}", file=sys.stderr
+        )
+        return seen

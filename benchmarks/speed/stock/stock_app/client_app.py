@@ -1,0 +1,39 @@
+"""A site: train on its folder, and validate the global model."""
+
+from pathlib import Path
+
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from torch import nn
+
+from . import task
+
+app = ClientApp()
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    """Train for one epoch."""
+    folder, model, trained = _prepare(message, context)
+    loader = task.load_data(folder, "train")
+    metrics = {"loss": task.train(model, loader), "num-examples": len(loader.dataset)}  # type: ignore[arg-type]
+    reply = {"arrays": ArrayRecord(trained.state_dict()), "metrics": MetricRecord({**metrics})}
+    return Message(RecordDict({**reply}), reply_to=message)
+
+
+@app.evaluate()
+def evaluate(message: Message, context: Context) -> Message:
+    """Score the validation images."""
+    folder, model, _ = _prepare(message, context)
+    loader = task.load_data(folder, "validation")
+    metrics = {"accuracy": task.accuracy(model, loader), "num-examples": len(loader.dataset)}  # type: ignore[arg-type]
+    return Message(RecordDict({"metrics": MetricRecord({**metrics})}), reply_to=message)
+
+
+def _prepare(message: Message, context: Context) -> tuple[Path, nn.Module, nn.Module]:
+    config = context.run_config
+    sites = sorted(p for p in Path(str(config["data"])).iterdir() if p.name != config["holdout"])
+    folder, frozen = sites[int(context.node_config["partition-id"])], bool(config["frozen"])
+    model, trained = task.build_model(folder, frozen, pretrained=frozen)
+    trained.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+    return folder, model, trained

@@ -1,0 +1,78 @@
+"""Running a command while noting its time, its memory, and what else the machine was doing."""
+
+import re
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+@dataclass
+class Watch:
+    """What was seen of a command. Moments are in seconds from its start."""
+
+    seconds: float = 0
+    other_cores: float = 0
+    lines: list[tuple[float, str]] = field(default_factory=list)
+    memory: list[tuple[float, int]] = field(default_factory=list)
+
+    def moment_of(self, pattern: str) -> float:
+        """Return when the first line with this pattern was printed."""
+        return next(moment for moment, line in self.lines if re.search(pattern, line))
+
+    def end_of_round(self, number: int) -> float:
+        """Return when a round was announced as finished."""
+        return self.moment_of(rf"Round {number}/\d+:")
+
+    def peak_bytes(self, start: float = 0, end: float = float("inf")) -> int:
+        """Return the most private memory that its processes held together between two moments."""
+        return max(size for moment, size in self.memory if start <= moment <= end)
+
+
+def watch(command: Sequence[str], environment: Mapping[str, str]) -> Watch:
+    """Run a command to its end."""
+    seen, start, busy_before = Watch(), time.monotonic(), _busy_seconds()
+    process = psutil.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"
+    )
+
+    def read() -> None:
+        seen.lines.extend((time.monotonic() - start, line) for line in process.stdout or ())
+        seen.seconds = time.monotonic() - start
+
+    reader = threading.Thread(target=read)
+    reader.start()
+    cpu_seconds: dict[psutil.Process, float] = {process: 0}
+    while reader.is_alive():
+        seen.memory.append((time.monotonic() - start, _look(process, cpu_seconds)))
+        reader.join(_SECONDS_BETWEEN_LOOKS)
+    if process.wait():
+        raise SystemExit(f"{' '.join(command)} failed:\n{''.join(line for _, line in seen.lines)}")
+    others = _busy_seconds() - busy_before - sum(cpu_seconds.values())
+    seen.other_cores = max(others, 0) / seen.seconds
+    return seen
+
+
+def _look(leader: psutil.Process, cpu_seconds: dict[psutil.Process, float]) -> int:
+    """Note the CPU time of each process of a family, and return their private memory."""
+    with suppress(psutil.Error):
+        for process in leader.children(recursive=True):
+            cpu_seconds.setdefault(process, 0)
+    total = 0
+    for process in cpu_seconds:
+        with suppress(psutil.Error), process.oneshot():
+            cpu_seconds[process] = sum(process.cpu_times()[:2])
+            memory = process.memory_info()
+            total += memory.rss - getattr(memory, "shared", 0)
+    return total
+
+
+def _busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + float(getattr(times, "steal", 0))

@@ -1,0 +1,84 @@
+"""The cache among several processes, its limit, and `fedsight cache`."""
+
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from fedsight.cli import main
+from fedsight.models.feature_cache import FeatureCache
+
+WRITER = """
+import itertools, sys
+import numpy as np
+from fedsight.models.feature_cache import FeatureCache
+
+cache = FeatureCache.default()
+for start in itertools.count(int(sys.argv[1]), 50):
+    cache.put({b"%d" % n: np.full(500, n, np.float32) for n in range(start, start + 50)})
+"""
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDSIGHT_CACHE", str(tmp_path))
+    return FeatureCache.default()
+
+
+def fill(cache, count):
+    cache.put({b"%d" % number: np.ones(1000, np.float32) for number in range(count)})
+
+
+def test_writers_that_meet_and_are_killed_leave_only_whole_entries(cache, caplog):
+    starts = (0, 1_000_000, 2_000_000)
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, str(start)]) for start in starts]
+    try:
+        while len(cache.get([b"%d" % (start + 200) for start in starts])) < len(starts):
+            assert all(writer.poll() is None for writer in writers)
+            time.sleep(0.02)
+    finally:
+        for writer in writers:
+            writer.kill()
+            writer.wait()
+    count, _ = cache.usage()
+    found = cache.get([b"%d" % (start + n) for start in starts for n in range(count)])
+    assert len(found) == count
+    assert count % 50 == 0
+    assert all((vector == int(key)).all() for key, vector in found.items())
+    assert not caplog.text
+
+
+def test_a_lowered_limit_holds_from_the_next_entry(cache, monkeypatch):
+    fill(cache, 200)
+    for gigabytes, fewest, most in (("0.0002", 35, 50), ("0", 0, 0)):
+        monkeypatch.setenv("FEDSIGHT_CACHE_GB", gigabytes)
+        fill(FeatureCache.default(), 1)
+        assert fewest <= cache.usage()[0] <= most
+
+
+@pytest.mark.parametrize("limit", ["4GB", "-1", "nan", "inf"])
+def test_a_wrong_limit_is_refused(cache, monkeypatch, capsys, limit):
+    monkeypatch.setenv("FEDSIGHT_CACHE_GB", limit)
+    assert main(["cache"]) == 2
+    assert f'FEDSIGHT_CACHE_GB cannot be "{limit}"' in capsys.readouterr().err
+
+
+def test_the_command_shows_and_clears_the_features_and_nothing_else(cache, capsys):
+    fill(cache, 250)
+    (download := cache.path.with_name("download.zip")).touch()
+    assert main(["cache"]) == 0
+    assert "250 feature vectors in 1.0 MB\nLimit: 4 GB" in capsys.readouterr().out
+    assert main(["cache", "--clear"]) == 0
+    assert "\n0 feature vectors in 0.0 MB" in capsys.readouterr().out
+    assert download.exists()
+
+
+def test_clearing_mends_a_damaged_cache(cache, capsys):
+    cache.path.write_text("not a database" * 100)
+    assert main(["cache"]) == 2
+    assert "fedsight cache --clear" in capsys.readouterr().err
+    assert main(["cache", "--clear"]) == 0
+    fill(cache, 2)
+    assert cache.usage()[0] == 2

@@ -1,0 +1,91 @@
+"""Augmentation in batches, against torchvision's of single images."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.stats import ks_2samp
+from torch.testing import assert_close
+from torchvision import transforms
+from torchvision.transforms import functional
+
+from fedsight.datasets.image_set import ImageSet
+from fedsight.models.preprocessing import Preprocessing
+from fedsight.training.augmentation import COLOUR_CHANGES, augment_batch, crop_box
+from fedsight.training.examples import Examples
+
+EVERYTHING = ("crop", "flip", "jitter", "greyscale")
+CPU = torch.device("cpu")
+PLAIN = Preprocessing(16, 16, True, "bilinear", (0.0,) * 3, (1.0,) * 3)
+
+
+@pytest.fixture
+def pixels():
+    """Few levels, so that there are greys, and ties between channels."""
+    torch.manual_seed(0)
+    return (torch.randint(6, (9, 8, 8, 3)) / 5).permute(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("index", "name", "neutral"),
+    [(0, "brightness", 1), (1, "contrast", 1), (2, "saturation", 1), (3, "hue", 0)],
+)
+def test_each_colour_change_is_torchvisions(pixels, index, name, neutral):
+    changes, adjust = torch.linspace(-0.4, 0.4, 9), getattr(functional, f"adjust_{name}")
+    expected = [adjust(p, neutral + c) for p, c in zip(pixels, changes.tolist(), strict=True)]
+    changed = COLOUR_CHANGES[index](pixels, changes.view(-1, 1, 1, 1))
+    assert_close(changed, torch.stack(expected), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [
+        ("flip", transforms.RandomHorizontalFlip()),
+        ("jitter", transforms.ColorJitter(0.4, 0.4, 0.4, 0.4)),
+        ("greyscale", transforms.RandomGrayscale(0.1)),
+    ],
+)
+def test_an_image_is_changed_as_often_and_as_much_as_by_torchvision(name, reference):
+    torch.manual_seed(0)
+    image = torch.rand(3, 1, 2)
+    ours = torch.cat([augment_batch(image.expand(8, -1, -1, -1), [name]) for _ in range(75)])
+    theirs = torch.stack([reference(image) for _ in range(600)])
+    values = (batch.flatten(1).numpy().round(2) for batch in (ours, theirs))
+    assert ks_2samp(*values, method="asymp").statistic.max() < 0.1
+
+
+def test_the_batch_stays_channels_last(pixels):
+    assert augment_batch(pixels, EVERYTHING).is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("size", [(200, 200), (240, 160), (60, 300)])
+def test_crops_are_drawn_as_torchvision_draws_them(size):
+    torch.manual_seed(0)
+    chance, image = np.random.default_rng(0), Image.new("RGB", size)
+    draw = transforms.RandomResizedCrop.get_params
+    theirs = np.array([draw(image, (0.7, 1), (3 / 4, 4 / 3)) for _ in range(500)])
+    left, top, right, bottom = np.array([crop_box(*size, chance) for _ in range(500)]).T
+    ours = np.stack([top, left, bottom - top, right - left], axis=1)
+    assert ks_2samp(ours, theirs, method="asymp").statistic.max() < 0.1
+
+
+def test_a_seed_gives_the_same_batches_however_many_threads_read(shapes, monkeypatch):
+    paths = tuple(sorted(shapes.rglob("*.png"))[:24])
+    examples = Examples.of_images(ImageSet(paths, np.zeros(24, np.int64)), PLAIN, EVERYTHING)
+
+    def epoch(seed, threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        torch.manual_seed(seed)
+        return torch.cat([inputs for inputs, _ in examples.batches(8, CPU, shuffle=True)])
+
+    assert torch.equal(epoch(0, threads=1), epoch(0, threads=8))
+    assert not torch.equal(epoch(0, threads=1), epoch(1, threads=1))
+
+
+def test_a_replaced_file_is_decoded_anew(tmp_path):
+    path = tmp_path / "a.png"
+    examples = Examples.of_images(ImageSet((path,), np.zeros(1, np.int64)), PLAIN)
+    for side, colour, value in ((8, "black", 0), (80, "white", 1)):
+        Image.new("RGB", (side, side), colour).save(path)
+        ((inputs, _),) = examples.batches(1, CPU)
+        assert inputs.unique().tolist() == [value]
