@@ -17,6 +17,7 @@ from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.own_model import load_choice
+from fedsight.models.precision import unless_emulated
 from fedsight.quotient.readout import LinearReadout
 from fedsight.site_file import EncoderChoice
 
@@ -81,6 +82,7 @@ def load_stored_model(folder: Path, choice: EncoderChoice | None, device: Device
     whole_image = isinstance(card, TrainedCard) and card.classifier.whole_image
     encoder = load_choice(chosen, card.image_size, card.precision, whole_image)
     encoder.to(choose_device(device))
+    encoder.precision = unless_emulated(card.precision, encoder.device)
     if isinstance(card, QuotientCard):
         return _quotient_model(folder, card, tensors, encoder)
 

@@ -60,8 +60,10 @@ def execute(
     from fedsight.models.embedding import embed
     from fedsight.models.feature_cache import FeatureCache
     from fedsight.models.own_model import load_choice
+    from fedsight.models.precision import unless_emulated
 
     encoder = load_choice(choice, card.image_size, card.precision).to(choose_device(device))
+    encoder.precision = unless_emulated(card.precision, encoder.device)
     contribution = contribute(
         embed(encoder, images.paths, FeatureCache.default()),
         images.labels,
