@@ -1,6 +1,5 @@
 """Running out of memory, and giving it back. Importing this does not import torch."""
 
-import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,8 +46,6 @@ def _release_device_memory() -> None:
     if (torch := sys.modules.get("torch")) is None:
         return
     if torch.cuda.is_initialized():
-        gc.collect()
         torch.cuda.empty_cache()
     elif torch.backends.mps.is_available():
-        gc.collect()
         torch.mps.empty_cache()

@@ -1,51 +1,56 @@
 """`fedsight run --ray-address`, on two Ray nodes that share this machine."""
 
 import os
+import re
 import sys
 import tempfile
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
+from fedsight.launch.cluster import survey_cluster
 from fedsight.launch.environment import guarded_environment
-from fedsight.launch.superlink import _free_port
+from fedsight.launch.process_family import ProcessFamily
 from fedsight.models.feature_cache import FeatureCache
 from tests.support.in_process import run_in_process
 from tests.support.processes import Watched, fedsight_run, result_in
 
 pytestmark = [pytest.mark.flower, pytest.mark.slow]
 
-RAY = Path(sys.executable).with_name("ray")
-NODES = ("head", "worker")
+# Two raylets, each with a core and a feature cache of its own. `ray start` would add a second
+# node only if Ray were let off loopback.
+TWO_NODES = """
+import os, signal, sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for cache in sys.argv[1:]:
+    os.environ["FEDSIGHT_CACHE"] = cache
+    cluster.add_node(num_cpus=1, num_gpus=0, include_dashboard=False)
+print(f"Listening at {cluster.address} now.", flush=True)
+signal.pause()
+"""
 
 
 @pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    """Yield the head's address. Each node has one core, and a feature cache of its own."""
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps Ray on loopback.
-    environment = guarded_environment(tmp_path / "home", os.environ) | {"PYTHONUNBUFFERED": "1"}
-    del environment["RAY_ADDRESS"]
-    port = _free_port()
-    with ExitStack() as stack:
-        short = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
-        roles = {
-            "head": ["--head", f"--port={port}", f"--temp-dir={short}", "--include-dashboard=no"],
-            "worker": [f"--address=127.0.0.1:{port}"],
-        }
-        nodes = []
-        for name in NODES:
-            command = [RAY, "start", "--block", "--num-cpus=1", "--num-gpus=0", *roles[name]]
-            own = environment | {"FEDSIGHT_CACHE": str(tmp_path / name)}
-            nodes.append(stack.enter_context(Watched(*command, env=own)))
-            nodes[-1].wait_for_text("Ray runtime started")
-        yield f"127.0.0.1:{port}", nodes
-        for node in nodes:
-            node.descendants.update(node.process.children(recursive=True))
+def caches(tmp_path):
+    return [tmp_path / "head", tmp_path / "worker"]
 
 
-def test_sites_run_on_both_nodes_and_leave_the_cluster_running(cluster, shapes, tmp_path):
-    address, nodes = cluster
+@pytest.fixture
+def cluster(caches, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps the run on loopback too.
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+        environment = guarded_environment(tmp_path / "home", os.environ) | {"RAY_TMPDIR": short}
+        with Watched(sys.executable, "-c", TWO_NODES, *caches, env=environment) as nodes:
+            try:
+                nodes.wait_for_text(" now.")
+                yield nodes
+            finally:
+                ProcessFamily(nodes.process.pid).kill()
+
+
+def test_sites_run_on_both_nodes_and_leave_the_cluster_running(cluster, caches, shapes, tmp_path):
+    address = re.search(r"Listening at (\S+)", cluster.output)[1]
     config = {"data": shapes, "image-size": 32, "rounds": 3, "device": "cpu"}
     flags = [f"--{key}={value}" for key, value in config.items()]
     out = tmp_path / "run"
@@ -54,10 +59,10 @@ def test_sites_run_on_both_nodes_and_leave_the_cluster_running(cluster, shapes, 
         assert "nodes: 2; cores: 2" in run.output
         assert run.survivors() == []
 
-    for name in NODES:
-        (path,) = (tmp_path / name).glob("features-*")
+    for cache in caches:
+        (path,) = cache.glob("features-*")
         assert FeatureCache(path).usage()[0] > 0
-    assert all(node.process.poll() is None for node in nodes)
+    assert len(survey_cluster(address, use_gpus=False)) == 2
     alone, _ = run_in_process(config | {"freeze-encoder": True, "out": tmp_path / "alone"})
     assert result_in(out)["accuracy"] == alone.accuracy
     for site, weights in result_in(out)["weights"].items():
