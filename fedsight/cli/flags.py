@@ -9,7 +9,9 @@ from pydantic.fields import FieldInfo
 from fedsight.config import GROUPS, key_of
 
 
-def add_setting_flags(parser: argparse.ArgumentParser, only: Container[str] | None = None) -> None:
+def add_setting_flags(
+    parser: argparse.ArgumentParser, only: Container[str] | None = None, hidden: Container[str] = ()
+) -> None:
     """Add a flag for each setting, or only some. Values stay text, for the settings to judge."""
     for settings in GROUPS:
         title = (settings.__doc__ or "").rstrip(".")
@@ -28,7 +30,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, only: Container[str] | No
                 f"--{key_of(name)}",
                 dest=key_of(name),
                 default=argparse.SUPPRESS,
-                help=text,
+                help=argparse.SUPPRESS if name in hidden else text,
                 **shape,
             )
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from fedsight.cli.flags import add_setting_flags
-from fedsight.config import Settings
 from fedsight.config.deployed import SIMULATION_ONLY, parse_submitted
 from fedsight.locations import absolute
 
@@ -17,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "kit", type=Path, metavar="SERVER_KIT", help="The folder that `fedsight serve` runs from."
     )
-    add_setting_flags(parser, only=Settings.model_fields.keys() - SIMULATION_ONLY)
+    add_setting_flags(parser, hidden=SIMULATION_ONLY)
 
 
 def execute(kit: Path, **flags: Any) -> None:

@@ -14,6 +14,7 @@ from fedsight.config import Settings
 from fedsight.errors import InputError
 from fedsight.models.classifier import get_weights, trainable_part
 from fedsight.models.encoder import Encoder
+from fedsight.models.own_model import load_choice
 from fedsight.models.spec import ClassifierSpec
 from fedsight.models.warm import warm_encoder
 from fedsight.protocol import TrainRequest
@@ -58,10 +59,10 @@ def run_supervised(venue: Venue, settings: Settings, writer: RunWriter) -> RunRe
         history.add(finished, incoming)
         writer.record_checkpoint(checkpoints.capture(terms, cohort, rounds, history))
         _announce(history, settings.rounds)
-    encoder = pretrained_encoder(settings)
     if settings.weights:
-        writer.record_encoder(get_weights(encoder.network))
-    return conclude(cohort, settings, writer, history, encoder.fingerprint)
+        start = load_choice(EncoderChoice.of(settings), settings.image_size, settings.precision)
+        writer.record_encoder(get_weights(start.network))
+    return conclude(cohort, settings, writer, history, pretrained_encoder(settings).fingerprint)
 
 
 def pretrained_encoder(settings: Settings) -> Encoder:
