@@ -4,6 +4,7 @@ Every check comes before the first write, and the list of members is written las
 that was refused has changed nothing, and one that was cut short can be repeated.
 """
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -91,6 +92,9 @@ def _read_existing(folder: Path) -> Federation | None:
     if (folder / Federation.FILE_NAME).exists():
         raise InputError(f"{folder} is the server's kit. Name the folder that holds it.")
     if (folder / kits.SERVER / Federation.FILE_NAME).exists():
+        # As under sudo. The server could not read the new list, and so would revoke nobody.
+        if (folder / kits.SERVER).stat().st_uid != os.geteuid():
+            raise InputError(f"{folder} belongs to another user. Run this as that user.")
         return Federation.read(folder / kits.SERVER)
     if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise InputError(f"{folder} holds files that are not a federation. Choose a new folder.")

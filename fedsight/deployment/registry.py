@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import httpx
 from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest, UnregisterNodeRequest
 from flwr.supercore.constant import NodeStatus
 from flwr.supercore.control.control_http_client import ControlHttpClient
@@ -20,8 +21,15 @@ class Registry:
         self._online: set[str] = set()
         self._complaints: set[str] = set()
 
-    def update(self) -> None:
-        """Take up the changes to the kit, and report those among the sites."""
+    def update(self) -> bool:
+        """Take up the changes to the kit and report on the sites, if the SuperLink answers."""
+        try:
+            self._update()
+        except httpx.HTTPError:
+            return False
+        return True
+
+    def _update(self) -> None:
         before, complaints = self._members, set()
         try:
             self._members = read_members(self._kit)

@@ -8,8 +8,6 @@ from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import httpx
-
 from fedsight.deployment import certificates, kits, proxy
 from fedsight.deployment.certificates import Identity
 from fedsight.deployment.control import Control
@@ -38,9 +36,8 @@ def serve(kit: Path, listening: proxy.Listening | None) -> None:
         addresses = (listening or proxy.Listening(federation.port)).free_addresses()
         superlink, control = _start_superlink(service)
         programs = {"Flower's SuperLink": stack.enter_context(superlink)}
-        _wait_until(control.answers, programs, kit)
         registry = Registry(kit, stack.enter_context(control.connect()))
-        registry.update()
+        _wait_until(registry.update, programs, kit)
 
         nginx = proxy.start_proxy(service, addresses, control.port, control.authority)
         programs["nginx"] = stack.enter_context(nginx)
@@ -50,8 +47,7 @@ def serve(kit: Path, listening: proxy.Listening | None) -> None:
 
         while True:
             certificate.watch()
-            with suppress(httpx.HTTPError):  # It is busy, or the next look finds it gone.
-                registry.update()
+            registry.update()
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             _look_at(programs, kit)
 

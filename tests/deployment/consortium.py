@@ -56,8 +56,9 @@ class Consortium(ExitStack):
         self.callback(stop, watched)
         return watched
 
-    def serve(self):
-        self.server = self.start(self.network.server, *entry_point("server", self.server_kit))
+    def serve(self, *wrapper):
+        command = entry_point("server", self.server_kit)
+        self.server = self.start(self.network.server, *wrapper, *command)
         self.server.wait_for_text("Serving")
 
     def join(self, name):

@@ -1,5 +1,6 @@
 """Whom a running server lets in, and what those who are kept out are told."""
 
+import os
 import shutil
 import subprocess
 from datetime import timedelta
@@ -19,6 +20,8 @@ from tests.deployment.network import SERVER_ADDRESS
 from tests.support.requirements import skip_unless
 
 pytestmark = [pytest.mark.flower, pytest.mark.slow]
+
+NOBODY = 65534
 
 
 def test_sites_are_added_revoked_and_given_their_own_keys_without_a_restart(consortium):
@@ -92,3 +95,16 @@ def test_the_server_ends_with_either_of_its_programs(consortium, program):
     server.find(program).kill()
     assert_ends(server, 1, "has stopped", "flower.log")
     assert not server.survivors()
+
+
+def test_the_server_needs_no_root(consortium):
+    stop(consortium.server)
+    for path in (consortium.server_kit, *consortium.server_kit.iterdir()):
+        os.chown(path, NOBODY, NOBODY)
+    # It may read everywhere, since this Python may be root's, but write and bind as anybody.
+    consortium.serve(
+        *("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"),
+        *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
+    )
+    consortium.server.wait_for_text("3 of 3 sites are connected")
+    assert consortium.server.find("nginx: master").uids().effective == NOBODY
