@@ -55,19 +55,13 @@ def test_two_nodes_cannot_claim_one_name(consortium, ga, tmp_path):
     assert "lyon has gone" not in consortium.server.output
 
 
-@pytest.mark.parametrize(
-    ("offset", "message"),
-    [
-        ("+10m", "seconds ahead of the server's"),
-        ("-10m", "seconds behind"),
-        ("-3d", "not valid yet"),
-    ],
-)
-def test_a_wrong_clock_is_named(consortium, offset, message):
+def test_a_wrong_clock_is_named(consortium):
     skip_unless(shutil.which("faketime"), "needs faketime")
     stop(consortium.sites["lyon"])
-    site = consortium.start_site("lyon", consortium.kit("lyon"), "faketime", "-f", offset)
-    assert_ends(site, 2, message, "clock")
+    messages = {"+10m": "seconds ahead of", "-10m": "seconds behind", "-3d": "not valid yet"}
+    for offset, message in messages.items():
+        site = consortium.start_site("lyon", consortium.kit("lyon"), "faketime", "-f", offset)
+        assert_ends(site, 2, message, "clock")
 
 
 def test_a_certificate_expires_and_is_renewed_and_the_server_moves(consortium):

@@ -48,7 +48,7 @@ def install(folder):
             return call(app, message, context)
 
         if message.metadata.message_type == "train":
-            planned = folder / f"{message.content['config']['server-round']}.fault"
+            planned = folder / f"{message.content['config'].get('server-round')}.fault"
             if planned.exists():
                 taken = planned.rename(planned.with_suffix(".taken"))
                 return globals()[taken.read_text()](answer, taken)
