@@ -14,7 +14,7 @@ from fedsight.deployment.control import Control
 from fedsight.deployment.kits import Federation
 from fedsight.deployment.members import SERVER_KIT_VARIABLE, read_members
 from fedsight.deployment.registry import Registry
-from fedsight.deployment.service import LOOPBACK, Service, free_port, pass_on, running_from, say
+from fedsight.deployment.service import LOOPBACK, Service, free_port, running_from, say
 from fedsight.errors import InputError, RunError
 from fedsight.launch.kept import Kept
 
@@ -82,8 +82,7 @@ def _wait_until(is_ready: Callable[[], bool], programs: dict[str, Kept], kit: Pa
 
 def _look_at(programs: dict[str, Kept], kit: Path) -> None:
     for name, program in programs.items():
-        for line in program.new_lines():
-            pass_on(line)
+        program.new_lines()  # The log has them.
         if not program.is_running:
             raise RunError(
                 f"{name} has stopped. See {kit / kits.LOG} for why, and start the server again."

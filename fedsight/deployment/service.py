@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
-from fedsight import progress
 from fedsight.deployment import kits
 from fedsight.errors import InputError, RunError
 from fedsight.launch.environment import guarded_environment
@@ -110,12 +109,6 @@ def is_in_use(kit: Path) -> bool:
 def say(text: str) -> None:
     """Print a line of a command that runs for days."""
     print(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}", flush=True)
-
-
-def pass_on(line: str) -> None:
-    """Print a line of Flower's output if it is one of the app's own."""
-    if entry := progress.read_line(line):
-        say(str(entry))
 
 
 def free_port() -> int:

@@ -10,9 +10,10 @@ import tomli_w
 from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, HEARTBEAT_PATIENCE
 from flwr.supercore.error import ApiErrorCode
 
+from fedsight import progress
 from fedsight.deployment import kits
 from fedsight.deployment.entrance import Cause, Entrance, Obstacle
-from fedsight.deployment.service import LOOPBACK, Service, free_port, pass_on, running_from, say
+from fedsight.deployment.service import LOOPBACK, Service, free_port, running_from, say
 from fedsight.errors import InputError, RunError
 from fedsight.launch.kept import Kept
 from fedsight.site_file import FILE_NAME as SITE_FILE
@@ -129,7 +130,8 @@ class _Supervisor:
     def _read(self, lines: list[str]) -> None:
         marker = self._service.kit / CONNECTED
         for line in lines:
-            pass_on(line)
+            if entry := progress.read_line(line):
+                say(str(entry))
             # The marker's folder goes with the SuperNode, perhaps before its last lines are read.
             with suppress(FileNotFoundError):
                 if joined := _JOINED.search(line):

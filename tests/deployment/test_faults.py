@@ -18,6 +18,13 @@ from tests.support.images import write_classes
 pytestmark = [pytest.mark.flower, pytest.mark.slow]
 
 
+def assert_ga_remembers_every_site(result):
+    """A weight moves only by a gap, which takes the site's loss from before it was away."""
+    for weights in result.weights.values():
+        assert weights[-2] == pytest.approx(1 / 3)
+        assert weights[-1] != pytest.approx(1 / 3)
+
+
 def test_fedq_gives_the_simulations_model(consortium, tiny_model, tmp_path):
     anchors = write_classes(tmp_path / "public", 4)
     fedq = {"method": "fedq", "encoders": tiny_model, "anchors": anchors, "image-size": 32}
@@ -44,7 +51,7 @@ def test_sites_that_run_out_of_memory_talk_nonsense_or_hang_lose_only_that_round
     result = read_result(ga["out"])
     missed = {"lyon": ["round 3"], "oslo": ["round 2", "round 3"], "pune": ["round 2"]}
     assert result.missed == missed
-    assert all(gaps[-1] != 0 for gaps in result.gaps.values())  # GA takes none of them for new.
+    assert_ga_remembers_every_site(result)
     assert "This site failed: Memory ran out" in consortium.sites["oslo"].output
 
 
@@ -69,7 +76,7 @@ def test_a_site_returns_by_itself_after_a_power_cut_and_after_a_partition(consor
     assert_ends(run, 0, *lost)
     first, second, _, last = read_rounds(ga["out"])
     assert (first.left_out, second.left_out, last.left_out) == (None, ["oslo", "pune"], None)
-    assert all(gaps[-1] != 0 for gaps in read_result(ga["out"]).gaps.values())
+    assert_ga_remembers_every_site(read_result(ga["out"]))
 
 
 def test_a_run_that_falls_below_its_quorum_or_is_stopped_resumes_as_if_unbroken(consortium, ga):
