@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -118,7 +119,8 @@ class _Supervisor:
         node_config = scratch / "node-config.toml"
         node_config.write_text(tomli_w.dumps({"site-file": str(kit / SITE_FILE)}), encoding="utf-8")
         command: list[str | Path] = [
-            *("flower-supernode", "--superlink", self._entrance.address),
+            *(sys.executable, "-m", f"{__package__}.supernode"),
+            *("--superlink", self._entrance.address),
             *("--root-certificates", kit / kits.CA_CERTIFICATE),
             *("--auth-supernode-private-key", kit / kits.SITE_KEY),
             *("--host", LOOPBACK, "--port", str(free_port()), "--node-config", node_config),

@@ -11,9 +11,17 @@ from pathlib import Path
 
 
 def hang(answer, taken):
-    """Do nothing until the test deletes the file."""
-    while taken.exists():
-        time.sleep(0.1)
+    """Stand still in the middle of training, until the test deletes the file."""
+    import torch
+
+    convolve = torch.nn.functional.conv2d
+
+    def stuck(*arguments):
+        while taken.exists():
+            time.sleep(0.1)
+        return convolve(*arguments)
+
+    torch.nn.functional.conv2d = stuck
     return answer()
 
 
