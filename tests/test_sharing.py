@@ -8,34 +8,65 @@ from hypothesis.strategies import integers
 
 from fedsight.cli import main
 from fedsight.errors import InputError
-from fedsight.launch.cluster import survey_cluster
-from fedsight.launch.sharing import Machine, Share, share_out
+from fedsight.launch import sharing
+from fedsight.launch.cluster import joining, survey_cluster
+from fedsight.launch.environment import GUARDS
+from fedsight.launch.sharing import Machine, Share, share_cluster, share_out
 from fedsight.launch.simulation import federation_config
 
 
 @pytest.mark.parametrize(
-    ("machines", "sites", "at_once", "share"),
+    ("machine", "sites", "at_once", "share"),
     [
-        ([Machine(1)], 10, None, Share(1, 0, 1)),
-        ([Machine(2)], 10, None, Share(2, 0, 1)),
-        ([Machine(18)], 4, None, Share(4, 0, 4)),
-        ([Machine(16)], 100, None, Share(2, 0, 8)),
-        ([Machine(16)], 100, 1, Share(16, 0, 1)),
-        ([Machine(2)], 3, 50, Share(1, 0, 3)),
-        ([Machine(16, 2)], 10, None, Share(8, 1, 2)),
-        ([Machine(16, 1)], 10, 4, Share(4, 0.25, 4)),
-        ([Machine(16, 2)], 10, 5, Share(3, 0.3333, 5)),
-        ([Machine(8), Machine(32)], 4, None, Share(4, 0, 2)),
-        ([Machine(2), Machine(16, 2), Machine(16, 2)], 10, 8, Share(4, 0.5, 4)),
+        (Machine(1), 10, None, Share(1, 0, 1)),
+        (Machine(2), 10, None, Share(2, 0, 1)),
+        (Machine(18), 4, None, Share(4, 0, 4)),
+        (Machine(16), 100, None, Share(2, 0, 8)),
+        (Machine(16), 100, 1, Share(16, 0, 1)),
+        (Machine(2), 3, 50, Share(1, 0, 3)),
+        (Machine(16, 2), 10, None, Share(8, 1, 2)),
+        (Machine(16, 1), 10, 4, Share(4, 0.25, 4)),
+        (Machine(16, 2), 10, 5, Share(3, 0.3333, 5)),
     ],
 )
-def test_machines_are_shared_among_the_sites(machines, sites, at_once, share):
-    assert share_out(machines, sites, at_once) == share
+def test_a_machine_is_shared_among_the_sites(machine, sites, at_once, share):
+    assert share_out(machine, sites, at_once) == share
+
+
+@pytest.mark.parametrize(
+    ("nodes", "at_once", "share"),
+    [
+        ([Machine(8), Machine(32)], None, Share(2, 0, 20)),
+        ([Machine(8)], 5, Share(2, 0, 4)),
+        ([Machine(8), Machine(32)], 10, Share(4, 0, 10)),
+        ([Machine(8), Machine(8)], 1, Share(8, 0, 2)),
+        ([Machine(4), Machine(64)], 2, Share(4, 0, 17)),
+        ([Machine(2), Machine(16, 2), Machine(16, 2)], 8, Share(4, 0.5, 8)),
+    ],
+)
+def test_a_cluster_runs_no_more_sites_than_asked_if_its_nodes_allow(nodes, at_once, share):
+    assert share_cluster(nodes, 100, at_once) == share
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("400000", 4), ("50000", 1), ("max", 64)])
+def test_a_containers_quota_limits_the_cores(quota, cores, tmp_path, monkeypatch):
+    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
+    monkeypatch.setattr(sharing, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    assert sharing.usable_cores() == cores
+
+
+@pytest.mark.parametrize(("address", "guarded"), [("127.0.0.1:6379", True), ("head:6379", False)])
+def test_ray_is_let_off_loopback_only_for_a_cluster_elsewhere(address, guarded, monkeypatch):
+    guard = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+    monkeypatch.delenv(guard, raising=False)
+    environment = joining(address, GUARDS)
+    assert (guard in environment, environment["RAY_ADDRESS"]) == (guarded, address)
 
 
 @given(integers(1, 64), integers(1, 8), integers(1, 100))
 def test_as_many_sites_as_were_asked_for_fit_on_the_gpus(cores, gpus, at_once):
-    share = share_out([Machine(cores, gpus)], 100, at_once)
+    share = share_out(Machine(cores, gpus), 100, at_once)
     assert gpus * int(1 / share.gpus) >= share.at_once == at_once
 
 

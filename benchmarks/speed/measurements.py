@@ -25,8 +25,9 @@ def fine_tuning(bench: Bench) -> Iterator[Row]:
     """Time rounds after the first, which on every side also waits for Ray and for imports."""
     data, rounds = bench.images(), _FINE_TUNING_ROUNDS
     flags = ("--holdout", bench.sites[-1], "--rounds", rounds)
-    rates, seconds = defaultdict(list), {}
-    for side in ("limit", "stock", "limit", "ga", "limit", "plain", "limit"):
+    rates, seconds, whole = defaultdict(list), defaultdict(list), defaultdict(list)
+    # There and back, so that a steady drift in the machine's speed favours no side.
+    for side in ("limit", "stock", "ga", "plain", "limit", "plain", "ga", "stock", "limit"):
         if side == "limit":
             found = bench.passes("training", bench.share.at_once, bench.share.cores)
             for kind, rate in found.items():
@@ -36,12 +37,14 @@ def fine_tuning(bench: Bench) -> Iterator[Row]:
             seen = bench.stock(data, rounds, frozen=False)
         else:
             seen, result = bench.ours(data, *flags, "--method", side)
-        seconds[side] = (seen.end_of_round(rounds) - seen.end_of_round(1)) / (rounds - 1)
+        seconds[side].append((seen.end_of_round(rounds) - seen.end_of_round(1)) / (rounds - 1))
+        whole[side].append(seen.seconds)
 
     trained, validated = _count(result, "train_images"), _count(result, "validation_images")
     limit = trained / mean(rates["training"])
     validation = validated / mean(rates["inference"])
-    ga, plain, stock = seconds["ga"], seconds["plain"], seconds["stock"]
+    ga, plain, stock = (mean(seconds[side]) for side in ("ga", "plain", "stock"))
+    both = {side: " and ".join(f"{s:.1f}" for s in seconds[side]) + " s" for side in seconds}
     work = f"Fine-tuning, a round of {trained:,} training and {validated:,} validation images"
     yield (
         work,
@@ -54,9 +57,14 @@ def fine_tuning(bench: Bench) -> Iterator[Row]:
         "The same",
         "1.3 × stock in fp32, 2.3 × in bf16",
         f"**{stock / ga:.2f} ×** under `ga`, {stock / plain:.2f} × under `plain`. "
-        f"Stock takes {stock:.1f} s",
+        f"Stock takes {both['stock']}. With the start, our head's rounds and the test, {rounds} "
+        f"rounds take {mean(whole['ga']):.0f} s for `ga`, {mean(whole['stock']):.0f} s for stock",
     )
-    yield "GA over its base", "At most 8% more time", f"**{ga / plain - 1:+.1%}**"
+    yield (
+        "GA over its base",
+        "At most 8% more time",
+        f"**{ga / plain - 1:+.1%}**: {both['ga']} against {both['plain']}",
+    )
 
 
 def frozen(bench: Bench) -> Iterator[Row]:

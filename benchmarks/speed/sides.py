@@ -37,7 +37,7 @@ class Bench:
     @property
     def share(self) -> Share:
         """What fedsight gives a site by default. The other sides get the same."""
-        return share_out([self.machine], len(self.sites) - 1)
+        return share_out(self.machine, len(self.sites) - 1)
 
     def images(self, share: float = 1, copies: int = 1) -> Path:
         """Return a new folder with some of each class, each in copies that no cache can match."""

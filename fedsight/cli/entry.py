@@ -27,6 +27,8 @@ from fedsight.cli import (
     update,
 )
 from fedsight.errors import FedsightError, InputError
+from fedsight.launch.environment import TUNING
+from fedsight.models.memory import minding_memory
 
 _COMMANDS = (
     *(check, run, report, predict, export),
@@ -64,10 +66,13 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0 for success, 2 for bad input and 1 for a failed run."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    for name, value in TUNING.items():
+        os.environ.setdefault(name, value)
     _log_to_stderr()
     try:
         arguments = vars(build_parser().parse_args(argv))
-        arguments.pop("execute")(**arguments)
+        with minding_memory():
+            arguments.pop("execute")(**arguments)
     except FedsightError as error:
         print(f"fedsight: {error}", file=sys.stderr)
         return error.exit_status

@@ -7,7 +7,7 @@ from typing import Any
 from fedsight.cli.flags import add_setting_flags
 from fedsight.config import Settings
 from fedsight.errors import InputError
-from fedsight.launch.sharing import Machine, share_out, usable_cores
+from fedsight.launch.sharing import Machine, Share, share_cluster, share_out, usable_cores
 from fedsight.site_file import EncoderChoice
 
 
@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_count,
         metavar="N",
         help="How many sites work at the same time, sharing the cores and GPUs. "
-        "Default: one for each GPU, or else for each two cores.",
+        "Default: one for each GPU, or else for each two cores. "
+        "Each node of a cluster has room for at least one.",
     )
     parser.add_argument(
         "--ray-address",
@@ -61,7 +62,7 @@ def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **fl
         print(*summary_lines(result), f"Run folder: {folder}", sep="\n")
         return
     with claim(folder, settings.overwrite, settings.resume):
-        machines = _find_machines(settings, ray_address)
+        share = _find_share(settings, len(federation.training_sites), sites_at_once, ray_address)
         _check_models(settings, [site.encoder for site in federation.sites])
         require_readable(federation)
 
@@ -69,7 +70,7 @@ def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **fl
     simulate(
         settings.to_run_config() | {"out": str(folder)},
         num_nodes=len(federation.sites),
-        share=share_out(machines, len(federation.training_sites), sites_at_once),
+        share=share,
         show=partial(print, flush=True),
         failure_log=folder / layout.DRAFT / layout.FLOWER_LOG,
         ray_address=ray_address,
@@ -82,23 +83,29 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _find_machines(settings: Settings, ray_address: str | None) -> list[Machine]:
+def _find_share(
+    settings: Settings, num_sites: int, at_once: int | None, ray_address: str | None
+) -> Share:
     if ray_address is None:
         import torch
 
         from fedsight.models.device import choose_device
 
         on_gpu = choose_device(settings.device).type == "cuda"
-        return [Machine(usable_cores(), torch.cuda.device_count() if on_gpu else 0)]
+        machine = Machine(usable_cores(), torch.cuda.device_count() if on_gpu else 0)
+        return share_out(machine, num_sites, at_once)
 
     from fedsight.launch.cluster import survey_cluster
 
-    machines = survey_cluster(ray_address, use_gpus=settings.device in ("auto", "cuda"))
-    cores, gpus = sum(m.cores for m in machines), sum(m.gpus for m in machines)
-    if settings.device == "cuda" and not gpus:
+    nodes = survey_cluster(ray_address, use_gpus=settings.device in ("auto", "cuda"))
+    share = share_cluster(nodes, num_sites, at_once)
+    if settings.device == "cuda" and not share.gpus:
         raise InputError("--device is cuda, but the Ray cluster has no GPU. Use --device auto.")
-    print(f"The Ray cluster's nodes: {len(machines)}; cores: {cores}; GPUs in use: {gpus}.")
-    return machines
+    print(
+        f"Ray nodes: {len(nodes)}. Sites at once: {share.at_once}. "
+        f"For each, cores: {share.cores}, GPUs: {share.gpus:g}."
+    )
+    return share
 
 
 def _check_models(settings: Settings, choices: list[EncoderChoice]) -> None:

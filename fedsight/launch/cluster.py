@@ -2,16 +2,19 @@
 
     python -m fedsight.launch.cluster
 
-prints the resources of each node of the cluster at RAY_ADDRESS.
+prints the resources of each node of the cluster at RAY_ADDRESS, and whether any are in use.
 """
 
+import importlib
 import json
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
 from fedsight.errors import InputError, first_line
 from fedsight.launch.environment import guarded_environment
@@ -19,15 +22,18 @@ from fedsight.launch.sharing import Machine
 
 _SECONDS_TO_CONNECT = 5
 _SECONDS_TO_ANSWER = 60
-_MARK = "nodes: "
+_SECONDS_TO_FALL_IDLE = 10
+_MARK = "report: "
 # A run's own Ray is kept to loopback and to a scratch folder. A cluster's is the user's affair.
-_THE_USERS_OWN = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_TMPDIR")
+_LOOPBACK_GUARD, _SCRATCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_TMPDIR"
 
 
 def joining(address: str, environment: dict[str, str]) -> dict[str, str]:
     """Change a guarded environment so that Ray joins the cluster whose head is at `address`."""
-    joined = {name: value for name, value in environment.items() if name not in _THE_USERS_OWN}
-    joined |= {name: os.environ[name] for name in _THE_USERS_OWN if name in os.environ}
+    on_loopback = address.rpartition(":")[0] in ("127.0.0.1", "localhost", "[::1]")
+    lifted = (_SCRATCH,) if on_loopback else (_SCRATCH, _LOOPBACK_GUARD)
+    joined = {name: value for name, value in environment.items() if name not in lifted}
+    joined |= {name: os.environ[name] for name in lifted if name in os.environ}
     if (token := Path.home() / ".ray" / "auth_token").is_file():  # The environment moves HOME.
         joined.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
     return joined | {"RAY_ADDRESS": address}
@@ -50,9 +56,15 @@ def survey_cluster(address: str, use_gpus: bool) -> list[Machine]:
     answers = [line for line in asked.stdout.splitlines() if line.startswith(_MARK)]
     if not answers:
         raise _unusable(address, asked.stderr.strip().rpartition("\n")[2].rstrip("."))
+    report = json.loads(answers[0].removeprefix(_MARK))
+    if report["busy"]:
+        raise InputError(
+            f"Another job is using the Ray cluster at {address}. Flower takes all of a cluster, "
+            "and would wait for it. Try again when `ray status` shows nothing in use."
+        )
     machines = [
         Machine(int(node["CPU"]), int(node.get("GPU", 0)) if use_gpus else 0)
-        for node in json.loads(answers[0].removeprefix(_MARK))
+        for node in report["nodes"]
         if node.get("CPU", 0) >= 1
     ]
     if not machines:
@@ -81,8 +93,20 @@ def _unusable(address: str, cause: str) -> InputError:
     )
 
 
-if __name__ == "__main__":
-    import ray
-
+def _report() -> dict[str, object]:
+    ray: Any = importlib.import_module("ray")  # Slow to import, and mostly without types.
     ray.init()
-    print(_MARK + json.dumps([node["Resources"] for node in ray.nodes() if node["Alive"]]))  # type: ignore[no-untyped-call]
+
+    def is_busy() -> bool:
+        free, total = ray.available_resources(), ray.cluster_resources()
+        return any(free.get(kind, 0) < total.get(kind, 0) for kind in ("CPU", "GPU"))
+
+    # The workers of a run that has just ended take a moment to go.
+    deadline = time.monotonic() + _SECONDS_TO_FALL_IDLE
+    while (busy := is_busy()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return {"busy": busy, "nodes": [node["Resources"] for node in ray.nodes() if node["Alive"]]}
+
+
+if __name__ == "__main__":
+    print(_MARK + json.dumps(_report()))

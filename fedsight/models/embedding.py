@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedsight.datasets.decoding import content_digest
+from fedsight.datasets.decoding import content_digest, file_state
 from fedsight.errors import InputError
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
@@ -57,6 +57,7 @@ def embed(
     maker, last_report = _identify(encoder), time.monotonic()
     for start in range(0, len(paths), _IMAGES_PER_TRANSACTION):
         some = paths[start : start + _IMAGES_PER_TRANSACTION]
+        states = {path: file_state(path) for path in some}
         keys = [hashlib.sha256(maker + content_digest(path)).digest() for path in some]
         known = cache.get(keys)
         missing = {key: path for key, path in zip(keys, some, strict=True) if key not in known}
@@ -70,7 +71,9 @@ def embed(
                     last_report = time.monotonic()
             encoded = dict(zip(missing, torch.cat(batches).cpu().numpy(), strict=True))
             _refuse_overflow(encoder, encoded, missing)
-            cache.put(encoded)
+            # A file that was replaced after it was hashed has another image's features.
+            steady = [key for key, path in missing.items() if file_state(path) == states[path]]
+            cache.put({key: encoded[key] for key in steady})
             known |= encoded
         features[start : start + len(keys)] = [known[key] for key in keys]
     return features

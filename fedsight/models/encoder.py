@@ -46,16 +46,36 @@ class Encoder(nn.Module):
         self.code_id = ""
         # Not in the fingerprint, which must survive a library's rewriting of the model's files.
         self.config_id = ""
-        self.width = width or self._measure_width()
+        self._bears_channels_last = True
+        self.width = width or self._try_out()
 
-    def _measure_width(self) -> int:
-        _, width = self.probe().shape
+    def _try_out(self) -> int:
+        """Return the width, and find out whether the network bears the quicker memory layout."""
+        try:
+            self._lay_out(torch.channels_last)
+            _, width = self.probe().shape
+        except RuntimeError:  # As from a `view` of a feature map.
+            self._bears_channels_last = False
+        self._lay_out(torch.contiguous_format)
+        if not self._bears_channels_last:
+            _, width = self.probe().shape
         return width
+
+    def _lay_out(self, layout: torch.memory_format) -> None:
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.to(memory_format=layout)
+
+    def layout_on(self, device: torch.device) -> torch.memory_format:
+        """Return the quickest safe layout. MPS has had faults in channels-last backward passes."""
+        is_safe = self._bears_channels_last and device.type != "mps"
+        return torch.channels_last if is_safe else torch.contiguous_format
 
     def probe_image(self) -> Tensor:
         """Return a fixed batch of one image."""
         size = self.preprocessing.size
-        return torch.linspace(-1, 1, 3 * size * size, device=self.device).view(1, 3, size, size)
+        image = torch.linspace(-1, 1, 3 * size * size, device=self.device).view(1, 3, size, size)
+        return image.contiguous(memory_format=torch.channels_last)
 
     @torch.no_grad()
     def probe(self) -> Tensor:
@@ -71,15 +91,15 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Map a batch of shape (n, 3, size, size) to features of shape (n, width)."""
+        if self.layout_on(images.device) == torch.contiguous_format:
+            images = images.contiguous()
         kind, dtype = images.device.type, arithmetic(self.precision, images.device)
         with nullcontext() if dtype == torch.float32 else torch.autocast(kind, dtype):
             return self._extract(self.network, images).float()
 
     def place_on(self, device: torch.device) -> Self:
         """Move the weights, into the layout in which convolutions are quickest."""
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=torch.channels_last)
+        self._lay_out(self.layout_on(device))
         return self.to(device)
 
     @property

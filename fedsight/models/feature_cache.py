@@ -21,12 +21,14 @@ Features = NDArray[np.float32]
 GIGABYTE = 10**9
 LIMIT_VARIABLE = "FEDSIGHT_CACHE_GB"
 # Beside the features: what is known of each encoder without loading it.
-NOTES_FOLDER = "encoders-v1"
+NOTES_FOLDER = "encoder-notes-v1"
 
 _USUAL_GIGABYTES = 4
 _FILE_NAME = "features-v1.sqlite"
 _LOCK_WAIT_SECONDS = 60
 _MEND = "Run `fedsight cache --clear`, or set FEDSIGHT_CACHE to a writable folder."
+# The usual 4 KB page would hold one vector of 512 numbers, and be half empty.
+_PAGES = "PRAGMA page_size = 32768"
 _SCHEMA = "CREATE TABLE IF NOT EXISTS features (key BLOB UNIQUE NOT NULL, vector BLOB NOT NULL)"
 _BYTES_IN_USE = """
     SELECT (page_count - freelist_count) * page_size
@@ -105,6 +107,7 @@ class FeatureCache:
         # Features say much about their images, so other users may not read them.
         os.close(os.open(self.path, os.O_CREAT, 0o600))
         with closing(sqlite3.connect(self.path, _LOCK_WAIT_SECONDS)) as database, database:
+            database.execute(_PAGES)
             database.execute(_SCHEMA)
             yield database
 

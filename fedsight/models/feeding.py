@@ -31,13 +31,16 @@ def feed(batches: Iterable[Iterable[Reader]], device: torch.device) -> Iterator[
 def read_in_threads(batches: Iterable[Iterable[Reader]], ahead: int) -> Iterator[list[Image.Image]]:
     """Yield each batch's images in order, once this many later batches have been begun."""
     begun: deque[list[Future[Image.Image]]] = deque()
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+    threads = ThreadPoolExecutor(torch.get_num_threads())
+    try:
         for batch in batches:
             begun.append([threads.submit(read) for read in batch])
             if len(begun) > ahead:
                 yield [image.result() for image in begun.popleft()]
         while begun:
             yield [image.result() for image in begun.popleft()]
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def as_pixels(frames: Iterable[Image.Image], device: torch.device) -> Tensor:

@@ -50,13 +50,18 @@ def _load(name: str, image_size: int | None, blank: bool) -> Encoder:
     if library == "torchvision":
         from fedsight.models import from_torchvision
 
-        return from_torchvision.load(model, image_size, blank)
-    if library == "timm" and blank:
+        encoder = from_torchvision.load(model, image_size, blank)
+    elif library == "timm" and blank:
         from fedsight.models import from_timm
 
-        return from_timm.build_blank(model, image_size)
+        encoder = from_timm.build_blank(model, image_size)
+    else:
+        return _load_folder(folder_of(source_of(name)), image_size)
+    encoder.config_id = name  # One file of weights can fit two architectures.
+    return encoder
 
-    folder = folder_of(source_of(name))
+
+def _load_folder(folder: Path, image_size: int | None) -> Encoder:
     if hub.saved_by_timm(folder):
         from fedsight.models.from_timm import load
     else:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fedsight.errors import OutOfMemoryError
+from fedsight.errors import OutOfMemoryError, RunError
 
 # Only CUDA's own allocator has an exception class. MPS, the CPU and CUDA's libraries use words.
 _SIGNS = (
@@ -31,10 +31,10 @@ def minding_memory() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) and not isinstance(error, RunError):
             raise OutOfMemoryError(
-                "Memory ran out. Lower --batch-size or --image-size, or choose a smaller model. "
-                "In a simulation, also lower --sites-at-once."
+                "Memory ran out. Lower --image-size, or choose a smaller model. When fine-tuning, "
+                "lower --batch-size, and in a simulation --sites-at-once."
             ) from None
         raise
     finally:

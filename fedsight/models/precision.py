@@ -16,11 +16,13 @@ _FIRST_GENERATION = {"bf16": 8, "fp16": 7}
 
 def arithmetic(precision: Precision, device: torch.device) -> torch.dtype:
     """Return the type to compute in. `auto` is a 16-bit one only where the hardware has it."""
-    if precision != "auto":
-        return _TYPES[precision]
-    chosen = os.environ.get(AUTO_VARIABLE) or _by_speed(device)[0]
+    chosen: str = precision
+    if precision == "auto":
+        chosen = os.environ.get(AUTO_VARIABLE) or _by_speed(device)[0]
     if chosen not in _TYPES:
         raise InputError(f'{AUTO_VARIABLE} cannot be "{chosen}": choose among {", ".join(_TYPES)}.')
+    if chosen == "fp16" and device.type == "mps":
+        raise InputError("fp16 needs loss scaling, which MPS lacks. Use --precision fp32 or bf16.")
     return _TYPES[chosen]
 
 

@@ -30,8 +30,8 @@ class Descent:
 
         device = device_of(network)
         encoders = (module for module in network.modules() if isinstance(module, Encoder))
-        in_fp16 = any(encoder.arithmetic == torch.float16 for encoder in encoders)
-        self._scaler = torch.amp.GradScaler(device.type, FIRST_SCALE, enabled=in_fp16)
+        self.may_skip = any(encoder.arithmetic == torch.float16 for encoder in encoders)
+        self._scaler = torch.amp.GradScaler(device.type, FIRST_SCALE, enabled=self.may_skip)
         self._one = torch.ones((), device=device)
         self._steps = torch.zeros((), dtype=torch.int64, device=device)
 
@@ -48,7 +48,8 @@ class Descent:
         scale = self._scaler.scale(self._one)
         self._scaler.step(self._optimiser)
         self._scaler.update()
-        self._steps += self._scaler.scale(self._one) >= scale  # A skipped step halves the scale.
+        # A skipped step halves the scale, until that is 0.
+        self._steps += (self._scaler.scale(self._one) >= scale) & (scale > 0)
         self._optimiser.zero_grad()
 
     @property
@@ -59,4 +60,4 @@ class Descent:
     @property
     def is_finding_its_scale(self) -> bool:
         """Whether every step so far was skipped, and a lower scale is yet to be tried."""
-        return self.steps == 0 and self._scaler.is_enabled() and self._scaler.get_scale() >= 1
+        return self.steps == 0 and self.may_skip and self._scaler.get_scale() >= 1

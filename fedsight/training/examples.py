@@ -1,7 +1,6 @@
 """Labelled inputs for a network: images when it is fine-tuned, features when it is a head."""
 
 import math
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,20 +8,20 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from cachetools import LRUCache, cached
 from PIL import Image
 from torch import Tensor
 
 from fedsight.config import Augmentation
-from fedsight.datasets.decoding import file_state, open_image
+from fedsight.datasets.decoding import open_image
 from fedsight.datasets.image_set import ImageSet, Indices
 from fedsight.models.device import send
 from fedsight.models.feature_cache import Features
 from fedsight.models.feeding import Reader, feed
 from fedsight.models.preprocessing import Preprocessing
 from fedsight.training.augmentation import augment_batch, random_crop, side_for_cropping
+from fedsight.training.decoded import DecodedImages
 
-_DECODED_BYTES = 2**29
+_decoded = DecodedImages(max_bytes=2**29)
 
 
 @dataclass(frozen=True)
@@ -76,18 +75,12 @@ class Examples:
 
 
 def _frame(path: Path, preprocessing: Preprocessing, crop_seed: int | None) -> Image.Image:
-    image = _reduced(path, file_state(path), preprocessing, crop_seed is not None)
+    form = (preprocessing, crop_seed is not None)
+    image = _decoded.get(path, form, partial(_reduced, path, *form))
     return image if crop_seed is None else random_crop(image, preprocessing.size, crop_seed)
 
 
-@cached(
-    LRUCache(_DECODED_BYTES, getsizeof=lambda image: 4 * image.width * image.height),
-    lock=threading.Lock(),
-)
-def _reduced(
-    path: Path, _state: str | None, preprocessing: Preprocessing, for_cropping: bool
-) -> Image.Image:
-    """Decode an image and scale it down, which later rounds need not do again."""
+def _reduced(path: Path, preprocessing: Preprocessing, for_cropping: bool) -> Image.Image:
     if not for_cropping:
         return preprocessing.read(path)
     side = side_for_cropping(preprocessing.size)

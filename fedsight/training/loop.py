@@ -46,15 +46,24 @@ def train(
     # The global generator, because dropout draws from it as well as shuffling and augmentation.
     torch.manual_seed(seed)
 
-    epochs, total_loss = 0, torch.zeros((), device=device)
+    epochs, losses, sizes = 0, [], []
     while epochs < recipe.local_epochs or descent.is_finding_its_scale:
         for inputs, labels in examples.batches(recipe.batch_size, device, shuffle=True):
-            total_loss += rule.backward(rule.prepare(inputs), labels) * len(labels)
+            losses.append(rule.backward(rule.prepare(inputs), labels))
+            sizes.append(len(labels))
             descent.step()
         epochs += 1
-    # Gradients that overflow at any scale mean divergence, which a NaN tells the server.
-    loss = total_loss.item() / (epochs * len(examples)) if descent.steps else math.nan
-    return Effort(descent.steps, loss)
+    return Effort(
+        descent.steps, _mean_loss(torch.stack(losses).cpu(), torch.tensor(sizes), descent)
+    )
+
+
+def _mean_loss(losses: Tensor, sizes: Tensor, descent: Descent) -> float:
+    """Return NaN, which tells the server of divergence, unless fp16 skipped only a few batches."""
+    sound = losses.isfinite()
+    if not descent.steps or (~sound).sum() > (len(losses) // 2 if descent.may_skip else 0):
+        return math.nan
+    return float((losses * sizes)[sound].sum() / sizes[sound].sum())
 
 
 def _class_weights(labels: Tensor, network: nn.Module) -> Tensor:

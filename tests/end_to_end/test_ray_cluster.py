@@ -7,7 +7,8 @@ import tempfile
 
 import pytest
 
-from fedsight.launch.cluster import survey_cluster
+from fedsight.errors import InputError
+from fedsight.launch.cluster import joining, survey_cluster
 from fedsight.launch.environment import guarded_environment
 from fedsight.launch.process_family import ProcessFamily
 from fedsight.models.feature_cache import FeatureCache
@@ -29,6 +30,13 @@ for cache in sys.argv[1:]:
 print(f"Listening at {cluster.address} now.", flush=True)
 signal.pause()
 """
+ANOTHER_JOB = """
+import ray, signal
+
+ray.get(ray.util.placement_group([{"CPU": 1}]).ready())
+print("It holds a core.", flush=True)
+signal.pause()
+"""
 
 
 @pytest.fixture
@@ -37,8 +45,7 @@ def caches(tmp_path):
 
 
 @pytest.fixture
-def cluster(caches, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps the run on loopback too.
+def cluster(caches, tmp_path):
     with tempfile.TemporaryDirectory(dir="/tmp") as short:
         environment = guarded_environment(tmp_path / "home", os.environ) | {"RAY_TMPDIR": short}
         with Watched(sys.executable, "-c", TWO_NODES, *caches, env=environment) as nodes:
@@ -56,7 +63,7 @@ def test_sites_run_on_both_nodes_and_leave_the_cluster_running(cluster, caches, 
     out = tmp_path / "run"
     with fedsight_run(*flags, "--freeze-encoder", "--ray-address", address, "--out", out) as run:
         assert run.finish() == 0, run.output
-        assert "nodes: 2; cores: 2" in run.output
+        assert "Ray nodes: 2. Sites at once: 2." in run.output
         assert run.survivors() == []
 
     for cache in caches:
@@ -67,3 +74,12 @@ def test_sites_run_on_both_nodes_and_leave_the_cluster_running(cluster, caches, 
     assert result_in(out)["accuracy"] == alone.accuracy
     for site, weights in result_in(out)["weights"].items():
         assert weights == pytest.approx(alone.weights[site], abs=1e-3)
+
+
+def test_a_cluster_that_is_in_use_is_refused(cluster, tmp_path):
+    address = re.search(r"Listening at (\S+)", cluster.output)[1]
+    environment = joining(address, guarded_environment(tmp_path / "home", os.environ))
+    with Watched(sys.executable, "-c", ANOTHER_JOB, env=environment) as job:
+        job.wait_for_text("It holds a core.")
+        with pytest.raises(InputError, match="Another job is using the Ray cluster"):
+            survey_cluster(address, use_gpus=False)

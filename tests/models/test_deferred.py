@@ -148,3 +148,24 @@ def test_a_weights_file_needs_no_download_and_may_change(name, paths, tmp_path, 
         own = load_encoder(name, 32, blank=True)
         torch.save(own.network.state_dict(), tmp_path / "own.pt")
         assert encoder_of(name, weights=tmp_path / "own.pt").fingerprint == own.fingerprint
+
+
+def test_one_weights_file_in_two_architectures_gives_two_sets_of_features(paths, tmp_path):
+    names, weights = ("timm/mobilenetv3_small_100", "timm/tf_mobilenetv3_small_100"), tmp_path / "w"
+    torch.save(load_encoder(names[0], 32, blank=True).network.state_dict(), weights)
+    plain, padded_otherwise = (
+        encoder_of(name, whole_image=True, weights=weights) for name in names
+    )
+    padded_otherwise.preprocessing = plain.preprocessing
+    padded_otherwise.fingerprint = plain.fingerprint
+    assert not np.array_equal(features(plain, paths), features(padded_otherwise, paths))
+
+
+def test_a_file_that_is_replaced_while_it_waits_is_not_cached(folder, paths, tmp_path, monkeypatch):
+    path, digest = Path(shutil.copy(paths[0], tmp_path / "image.png")), embedding.content_digest
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            embedding, "content_digest", lambda p: (digest(p), shutil.copy(paths[1], p))[0]
+        )
+        swapped = features(encoder_of(folder), [path])
+    assert not np.array_equal(features(encoder_of(folder), paths[:1]), swapped)

@@ -44,14 +44,14 @@ def test_a_changed_file_or_encoder_is_encoded_anew(paths, cache, tmp_path):
 
 
 def test_a_full_cache_drops_its_oldest_entries(tmp_path):
-    cache = FeatureCache(tmp_path / "features.sqlite", max_bytes=200_000)
+    cache = FeatureCache(tmp_path / "features.sqlite", max_bytes=400_000)
     keys = [str(number).encode() for number in range(200)]
     for key in keys:
         cache.put({key: np.ones(1000, np.float32)})
     kept = list(cache.get(keys))
-    assert 20 < len(kept) <= 50
+    assert 50 < len(kept) <= 100
     assert kept == keys[-len(kept) :]
-    assert cache.path.stat().st_size < 220_000
+    assert cache.path.stat().st_size < 470_000
 
 
 def test_a_damaged_cache_costs_one_warning_and_no_result(paths, cache, tmp_path, caplog):

@@ -52,7 +52,7 @@ def test_writers_that_meet_and_are_killed_leave_only_whole_entries(cache, caplog
 
 def test_a_lowered_limit_holds_from_the_next_entry(cache, monkeypatch):
     fill(cache, 200)
-    for gigabytes, fewest, most in (("0.0002", 35, 50), ("0", 0, 0)):
+    for gigabytes, fewest, most in (("0.0004", 50, 100), ("0", 0, 0)):
         monkeypatch.setenv("FEDSIGHT_CACHE_GB", gigabytes)
         fill(FeatureCache.default(), 1)
         assert fewest <= cache.usage()[0] <= most
@@ -69,9 +69,9 @@ def test_the_command_shows_and_clears_the_features_and_nothing_else(cache, capsy
     fill(cache, 250)
     (download := cache.path.with_name("download.zip")).touch()
     assert main(["cache"]) == 0
-    assert "250 feature vectors in 1.0 MB\nLimit: 4 GB" in capsys.readouterr().out
+    assert "250 feature vectors in 1.1 MB\nLimit: 4 GB" in capsys.readouterr().out
     assert main(["cache", "--clear"]) == 0
-    assert "\n0 feature vectors in 0.0 MB" in capsys.readouterr().out
+    assert "\n0 feature vectors in 0.1 MB" in capsys.readouterr().out
     assert download.exists()
 
 
@@ -82,3 +82,8 @@ def test_clearing_mends_a_damaged_cache(cache, capsys):
     assert main(["cache", "--clear"]) == 0
     fill(cache, 2)
     assert cache.usage()[0] == 2
+
+
+def test_vectors_take_little_more_room_than_their_numbers(cache):
+    cache.put({b"%32d" % number: np.ones(512, np.float32) for number in range(1000)})
+    assert cache.usage()[1] < 1.2 * 1000 * 512 * 4

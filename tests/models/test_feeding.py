@@ -1,5 +1,7 @@
 """From files to frames on a device."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,10 @@ from sklearn.datasets import load_sample_image
 from torchvision.transforms import InterpolationMode, functional
 
 from fedsight.datasets.decoding import open_image
+from fedsight.models.encoder import Encoder
 from fedsight.models.feeding import feed, read_in_threads
 from fedsight.models.preprocessing import Preprocessing
+from fedsight.training.decoded import DecodedImages
 
 sides = strategies.integers(5, 60)
 
@@ -68,3 +72,36 @@ def test_pixels_arrive_on_the_device(kind):
     pixels = torch.cat(list(feed(batches, torch.device(kind))))
     assert pixels.device.type == kind
     assert (255 * pixels[:, :, 0, 0]).round().tolist() == [[red, 0, 255] for red in range(20)]
+
+
+def test_a_failure_does_not_wait_for_the_batches_ahead():
+    read = []
+    slow = [lambda: read.append(time.sleep(0.01))] * 500
+    with pytest.raises(ZeroDivisionError):
+        next(read_in_threads([[lambda: 1 / 0], slow, slow], ahead=2))
+    assert len(read) < 1000
+
+
+def test_rounds_over_more_images_than_fit_still_find_those_that_do(tmp_path):
+    images, decodings = DecodedImages(max_bytes=3 * 4 * 8 * 8), []
+    for name in "abcde" * 3:
+        images.get(
+            tmp_path / name, (), lambda n=name: decodings.append(n) or Image.new("L", (8, 8))
+        )
+    assert "".join(decodings) == "abcde" + "de" * 2
+
+
+class Viewing(torch.nn.Conv2d):
+    def forward(self, images):
+        return super().forward(images).view(len(images), -1)
+
+
+def test_channels_last_is_used_only_where_it_is_safe():
+    cpu, frames = torch.device("cpu"), [lambda: Image.new("RGB", (6, 6), "red")] * 2
+    viewing = Encoder(Viewing(3, 2, 3), preprocessing(6, 6)).place_on(cpu)
+    assert viewing(*feed([frames], cpu)).shape == (2, viewing.width) == (2, 32)
+
+    layers = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3), torch.nn.Flatten())
+    usual = Encoder(layers, preprocessing(6, 6)).place_on(cpu)
+    assert not layers[0].weight.is_contiguous()
+    assert usual.layout_on(torch.device("mps")) == torch.contiguous_format

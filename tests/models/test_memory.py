@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from fedsight.cli import cache, main
 from fedsight.errors import InputError, RunError
 from fedsight.models.memory import is_out_of_memory, minding_memory
 
@@ -10,7 +11,7 @@ MORE_THAN_ANY_MACHINE = 2**58
 
 @pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])
 def test_a_failed_allocation_names_the_settings_to_lower(allocate):
-    with pytest.raises(RunError, match="Lower --batch-size or --image-size"), minding_memory():
+    with pytest.raises(RunError, match="lower --batch-size"), minding_memory():
         allocate(MORE_THAN_ANY_MACHINE)
 
 
@@ -32,3 +33,14 @@ def test_each_device_has_its_own_words(error):
 def test_other_errors_pass_unchanged():
     with pytest.raises(RuntimeError, match="size of tensor"), minding_memory():
         torch.ones(2) + torch.ones(3)
+
+
+def test_a_sites_own_report_keeps_its_words():
+    with pytest.raises(RunError, match="lyon"), minding_memory():
+        raise RunError('Site "lyon" failed: out of memory.')
+
+
+def test_no_command_ends_in_a_traceback_for_want_of_memory(monkeypatch, capsys):
+    monkeypatch.setattr(cache, "execute", lambda clear: torch.empty(MORE_THAN_ANY_MACHINE))
+    assert main(["cache"]) == 1
+    assert "Memory ran out" in capsys.readouterr().err

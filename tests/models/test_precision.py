@@ -34,7 +34,12 @@ def hardware(monkeypatch):
 def test_auto_is_16_bits_only_in_hardware(hardware, device, described, expected):
     hardware(**described)
     assert arithmetic("auto", device) == expected
-    assert arithmetic("fp16", device) == torch.float16
+    assert arithmetic("bf16", device) == torch.bfloat16
+
+
+def test_fp16_is_refused_where_the_loss_cannot_be_scaled():
+    with pytest.raises(InputError, match="which MPS lacks"):
+        arithmetic("fp16", MPS)
 
 
 def test_this_machine_can_be_asked(monkeypatch):

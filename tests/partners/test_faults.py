@@ -103,7 +103,7 @@ def test_a_late_site_and_one_out_of_memory_are_named(partners, ga, monkeypatch, 
     result = partners.submit(ga | {"quorum": 2, "round-timeout": 600})
     assert result.missed == {"lyon": ["round 1"], "pune": ["round 2"]}
     output = capsys.readouterr().out
-    assert '"lyon" failed: Memory ran out. Lower --batch-size' in output
+    assert '"lyon" failed: Memory ran out. Lower --image-size' in output
     assert '"pune" did not answer within 600 seconds' in output
 
 

@@ -1,16 +1,25 @@
 """Loss scaling under each rule, and steps that never wait for the device."""
 
+import itertools
 import math
-from collections import Counter
+import pkgutil
+import warnings
+from typing import get_args
 
+import numpy as np
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedsight.bases import BASES
+from fedsight.config import Augmentation
+from fedsight.datasets.image_set import ImageSet
 from fedsight.training import descent
+from fedsight.training.examples import Examples
 from fedsight.training.loop import train
+from fedsight.training.rules.plain import LocalRound
 from tests.training import tiny
 
 RULES = ["fedavg", "fedprox", "scaffold", "fedsam", "harmofl", "rsc", "amplitude-mix"]
@@ -96,47 +105,81 @@ def test_gradients_that_overflow_at_every_scale_are_reported_as_divergence():
     assert math.isnan(run(model, "fedavg").loss)
 
 
-class Readings(TorchDispatchMode):
-    """Counts the operations whose result the host must wait for."""
+def test_a_batch_that_overflows_going_forward_is_not_divergence():
+    def loss_when(bad_passes):
+        model, passes = prepared("fedavg", "fp16"), itertools.count()
+        model.encoder.register_forward_hook(
+            lambda _, __, out: out * (math.inf if next(passes) in bad_passes else 1)
+        )
+        return run(model, "fedavg").loss
 
-    def __init__(self):
-        super().__init__()
-        self.calls = Counter()
+    two_sound_steps = run(prepared("fedavg", "fp16"), "fedavg", local_epochs=2)
+    assert loss_when({1}) == pytest.approx(two_sound_steps.loss, rel=1e-3)
+    assert math.isnan(loss_when({1, 2}))
 
-    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        self.calls[operation.overloadpacket.__name__] += 1
-        return operation(*arguments, **(options or {}))
 
-    @property
-    def count(self):
-        waiting = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount")
-        return sum(self.calls[name] for name in waiting)
+def test_steps_are_not_counted_once_the_scale_has_fallen_to_nothing(monkeypatch):
+    monkeypatch.setattr(descent, "FIRST_SCALE", 2.0**-148)
+    model = prepared("fedavg", "fp16")
+    overflow(model, lambda _: True)
+    assert run(model, "fedavg", local_epochs=6).steps == 0
+
+
+@pytest.fixture
+def images(shapes):
+    files = ImageSet(tuple(sorted(shapes.rglob("*.png"))[:6]), np.arange(6) % 3)
+    return Examples.of_images(files, tiny.PREPROCESSING, get_args(Augmentation))
 
 
 @pytest.mark.parametrize("base", RULES)
-def test_no_step_reads_a_value_back(base):
+def test_no_rule_reads_a_value_between_the_files_and_the_gradients(base, images, monkeypatch):
+    """Tensors on the meta device have no values, so any reading of one raises."""
+    model, recipe, meta = prepared(base, "fp32", "meta"), tiny.recipe(base), torch.device("meta")
+    correction = {name: torch.zeros(p.shape) for name, p in model.named_parameters()}
+    local_round = LocalRound(
+        model, cross_entropy, recipe, correction, descent.Descent(model, recipe)
+    )
+    with monkeypatch.context() as patch:  # A rule may look at the model once, as its round begins.
+        patch.setattr(torch.Tensor, "__bool__", lambda _: base == "rsc")
+        rule = pkgutil.resolve_name(BASES[base].rule)(local_round)
+    ((inputs, labels),) = images.batches(6, meta, shuffle=True)
+    rule.backward(rule.prepare(inputs), labels)
+    assert model.head.bias.grad.is_meta
+
+
+class Readings(TorchFunctionMode):
+    """Counts the calls that bring a value to the host."""
+
+    names = ("item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "nonzero")
+    count = 0
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        self.count += function.__name__ in self.names
+        return function(*arguments, **(options or {}))
+
+
+def test_neither_the_loop_nor_loss_scaling_reads_a_value_in_a_step():
     def readings(steps):
-        model = prepared(base, "fp16")
+        model = prepared("fedavg", "fp16")
         with Readings() as seen:
-            run(model, base, local_epochs=steps, class_weighted=True)
+            run(model, "fedavg", local_epochs=steps, class_weighted=True)
         return seen.count
 
-    coins = 2 if base == "rsc" else 0  # It tosses one in each step, on the CPU.
-    assert readings(3) - coins == readings(1) > 0
+    assert readings(3) == readings(1) > 0
 
 
 @needs_cuda
 @pytest.mark.parametrize("base", RULES)
-def test_no_step_waits_for_cuda(base, recwarn):
+def test_no_step_waits_for_cuda(base, images):
     def waits(steps):
         model = prepared(base, "fp16", "cuda")
-        recwarn.clear()
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            run(model, base, local_epochs=steps)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return sum("synchronizing CUDA" in str(warning.message) for warning in recwarn)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                train(model, images, tiny.recipe(base, local_epochs=steps), seed=0)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("synchronizing CUDA" in str(warning.message) for warning in caught)
 
     waits(1)  # CUDA's libraries set themselves up.
     assert waits(5) == waits(1) > 0

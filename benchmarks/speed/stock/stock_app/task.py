@@ -1,4 +1,4 @@
-"""The model, the data and the two loops. The recipe is fedsight's default one."""
+"""The model, the data and the two loops. A step does the same work as one of fedsight's."""
 
 from pathlib import Path
 from typing import Any
