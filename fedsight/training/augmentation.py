@@ -93,7 +93,8 @@ def _hue(pixels: Tensor, turns: Tensor) -> Tensor:
 
 def _grey(pixels: Tensor) -> Tensor:
     red, green, blue = pixels.split(1, dim=1)
-    return 0.299 * red + 0.587 * green + 0.114 * blue
+    luma: Tensor = 0.299 * red + 0.587 * green + 0.114 * blue
+    return luma
 
 
 COLOUR_CHANGES = (_brightness, _contrast, _saturation, _hue)

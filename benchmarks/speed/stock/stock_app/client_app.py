@@ -1,6 +1,7 @@
 """A site: train on its folder, and validate the global model."""
 
 from pathlib import Path
+from typing import Any
 
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -16,9 +17,9 @@ def train(message: Message, context: Context) -> Message:
     """Train for one epoch."""
     folder, model, trained = _prepare(message, context)
     loader = task.load_data(folder, "train")
-    metrics = {"loss": task.train(model, loader), "num-examples": len(loader.dataset)}  # type: ignore[arg-type]
-    reply = {"arrays": ArrayRecord(trained.state_dict()), "metrics": MetricRecord({**metrics})}
-    return Message(RecordDict({**reply}), reply_to=message)
+    metrics = _report(loader, loss=task.train(model, loader))
+    reply = RecordDict({"arrays": ArrayRecord(trained.state_dict()), "metrics": metrics})
+    return Message(reply, reply_to=message)
 
 
 @app.evaluate()
@@ -26,8 +27,12 @@ def evaluate(message: Message, context: Context) -> Message:
     """Score the validation images."""
     folder, model, _ = _prepare(message, context)
     loader = task.load_data(folder, "validation")
-    metrics = {"accuracy": task.accuracy(model, loader), "num-examples": len(loader.dataset)}  # type: ignore[arg-type]
-    return Message(RecordDict({"metrics": MetricRecord({**metrics})}), reply_to=message)
+    metrics = _report(loader, accuracy=task.accuracy(model, loader))
+    return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+
+def _report(loader: Any, **scores: float) -> MetricRecord:
+    return MetricRecord({**scores, "num-examples": len(loader.dataset)})
 
 
 def _prepare(message: Message, context: Context) -> tuple[Path, nn.Module, nn.Module]:
