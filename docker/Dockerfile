@@ -12,14 +12,14 @@ RUN python -m venv /opt/fedsight
 FROM base AS cpu-packages
 RUN pip install --index-url https://download.pytorch.org/whl/cpu torch torchvision
 COPY . /source
-RUN pip install '/source[dicom]' 'flwr>=1.42'
+RUN pip install '/source[dicom,onnx,tensorboard]' 'flwr==1.42.*'
 
 
 # PyTorch's usual wheels bring CUDA's libraries, so the host needs only NVIDIA's driver and toolkit.
 FROM base AS cuda-packages
 RUN pip install torch torchvision
 COPY . /source
-RUN pip install '/source[dicom]' 'flwr>=1.42'
+RUN pip install '/source[dicom]' 'flwr==1.42.*'
 
 
 FROM base AS runtime

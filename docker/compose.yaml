@@ -10,7 +10,7 @@ name: fedsight
 
 x-service: &service
   init: true
-  restart: on-failure:5
+  restart: unless-stopped
   stop_grace_period: 30s
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -26,6 +26,13 @@ x-site: &site
   shm_size: 1gb
   depends_on:
     server: {condition: service_healthy}
+
+# User 10001 must be able to read them. A mistyped path is an error, not a new empty folder.
+x-images: &images
+  type: bind
+  target: /kit/images
+  read_only: true
+  bind: {create_host_path: false}
 
 services:
   provision:
@@ -50,7 +57,7 @@ services:
     networks: [lyon]
     volumes:
       - {type: volume, source: kits, target: /kit, volume: {subpath: sites/lyon}}
-      - ${IMAGES:?Set IMAGES to the folder of the sites' images}/lyon:/kit/images:ro
+      - {<<: *images, source: "${IMAGES:?Set IMAGES to the folder of the sites' images}/lyon"}
       - lyon-cache:/cache
 
   oslo:
@@ -58,7 +65,7 @@ services:
     networks: [oslo]
     volumes:
       - {type: volume, source: kits, target: /kit, volume: {subpath: sites/oslo}}
-      - ${IMAGES}/oslo:/kit/images:ro
+      - {<<: *images, source: "${IMAGES}/oslo"}
       - oslo-cache:/cache
 
   pune:
@@ -66,7 +73,7 @@ services:
     networks: [pune]
     volumes:
       - {type: volume, source: kits, target: /kit, volume: {subpath: sites/pune}}
-      - ${IMAGES}/pune:/kit/images:ro
+      - {<<: *images, source: "${IMAGES}/pune"}
       - pune-cache:/cache
 
 networks:

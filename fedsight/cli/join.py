@@ -15,9 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(kit: Path) -> None:
     """Check the kit, the site's file and its images, and then connect."""
-    from fedsight.launch.flower_version import require_current_flower
+    from fedsight.launch.flower_version import require_deployable_flower
 
-    require_current_flower("fedsight join")
+    require_deployable_flower("fedsight join")
 
     from fedsight.datasets.own_images import describe_own_images
     from fedsight.deployment.entrance import Entrance

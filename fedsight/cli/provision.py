@@ -2,13 +2,15 @@
 
 import argparse
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedsight.errors import InputError
 
 if TYPE_CHECKING:
-    from fedsight.deployment.kits import Federation
+    from fedsight.deployment.kits import Federation, KitFolders
+    from fedsight.deployment.provisioning import Changes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "folder",
         type=Path,
         metavar="FOLDER",
-        help="A new folder for the kits, or one that has them. Alone, this lists the sites.",
+        help="A new folder for the kits, one that has them, or the server's. Alone, lists sites.",
     )
     parser.add_argument("--host", help="The name or IP address at which sites reach the server.")
     parser.add_argument("--port", type=int, help="The port at which they do. Default: 8443.")
@@ -47,6 +49,7 @@ def execute(
     renew: bool,
 ) -> None:
     """Make the changes, and say what there is and what to do next."""
+    from fedsight.deployment.kits import KitFolders
     from fedsight.deployment.names import host_name
     from fedsight.deployment.provisioning import Changes, provision
     from fedsight.locations import absolute
@@ -61,8 +64,11 @@ def execute(
         revoke=_names("--revoke", revoke),
         renew=renew,
     )
-    folder = absolute(folder)
-    print(*_describe(folder, *provision(folder, changes)), sep="\n")
+    folders = KitFolders.at(absolute(folder).resolve())
+    before, after = provision(folders, changes)
+    print(*_listing(folders, changes, before, after), sep="\n")
+    for step in _next_steps(folders.server, changes, before, after):
+        print(step)
 
 
 def _names(flag: str, lists: list[str]) -> list[str]:
@@ -90,35 +96,51 @@ def _public_keys(pairs: list[str]) -> dict[str, str]:
     return public_keys
 
 
-def _describe(folder: Path, before: "Federation | None", after: "Federation") -> list[str]:
+def _listing(
+    folders: "KitFolders", changes: "Changes", before: "Federation | None", after: "Federation"
+) -> Iterator[str]:
     from fedsight.deployment import kits
     from fedsight.deployment.certificates import read_certificate
     from fedsight.deployment.keys import fingerprint
 
-    server, old = folder / kits.SERVER, before.sites if before else {}
-    expiry = read_certificate(server / kits.SERVER_IDENTITY).not_valid_after_utc
-    lines = [f"Server: {after.address}, with a certificate until {expiry:%Y-%m-%d}."]
+    old = before.sites if before else {}
+    expiry = read_certificate(folders.server / kits.SERVER_IDENTITY).not_valid_after_utc
+    yield f"Server: {after.address}, with a certificate until {expiry:%Y-%m-%d}."
     width = max(map(len, [*old, *after.sites]), default=0)
     for name, key in (old | after.sites).items():
+        kit = folders.sites / name if folders.sites else None
         if name not in after.sites:
             news = "revoked"
         elif key == old.get(name):
-            news = ""
+            anew = f"a member already; for a new key, add --revoke {name}"
+            news = anew if name in changes.sites else ""
         elif name not in old:
-            news = f"new: send it {folder / kits.SITES / name}"
-        elif (own := folder / kits.SITES / name / kits.SITE_KEY).exists():
-            news = f"new key: send it {own}"
+            news = f"new: send it {kit}"
+        elif kit and (kit / kits.SITE_KEY).exists():
+            news = f"new key: send it {kit / kits.SITE_KEY}"
         else:
             news = "new key"
-        lines.append(f"  {name:{width}}  {fingerprint(key)}  {news}".rstrip())
+        yield f"  {name:{width}}  {fingerprint(key)}  {news}".rstrip()
+
+
+def _next_steps(
+    server_kit: Path, changes: "Changes", before: "Federation | None", after: "Federation"
+) -> Iterator[str]:
+    from fedsight.deployment import kits
+    from fedsight.deployment.service import is_in_use
 
     if before is None:
-        lines.append(f"Start the server with: fedsight serve {shlex.quote(str(server))}")
-    elif before.address != after.address:
-        lines.append(
+        yield f"Start the server with: fedsight serve {shlex.quote(str(server_kit))}"
+        return
+    if before.address != after.address:
+        yield (
             f'Each site must set host = "{after.host}" and port = {after.port} in its '
-            f"{kits.ServerAddress.FILE_NAME}, and start `fedsight join` again."
+            f"{kits.ServerAddress.FILE_NAME}."
         )
-        if before.port != after.port:
-            lines.append("Start `fedsight serve` again, too.")
-    return lines
+    if (before != after or changes.renew) and not is_in_use(server_kit):
+        yield (
+            f"No server is running from {server_kit}. One that runs from a copy knows nothing of "
+            f"this until you copy {kits.Federation.FILE_NAME} and {kits.SERVER_IDENTITY} over."
+        )
+    elif before.port != after.port:
+        yield "Start `fedsight serve` again, for the new port."

@@ -23,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(kit: Path, listen: str | None) -> None:
     """Start the SuperLink and its proxy."""
-    from fedsight.launch.flower_version import require_current_flower
+    from fedsight.launch.flower_version import require_deployable_flower
 
-    require_current_flower("fedsight serve")
+    require_deployable_flower("fedsight serve")
 
     from fedsight.deployment.proxy import Listening
     from fedsight.deployment.server import serve

@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(kit: Path, **flags: Any) -> None:
     """Check the flags, and leave the rest to the server, which alone can ask the sites."""
-    from fedsight.launch.flower_version import require_current_flower
+    from fedsight.launch.flower_version import require_deployable_flower
 
-    require_current_flower("fedsight submit")
+    require_deployable_flower("fedsight submit")
 
     from fedsight.artifacts.claiming import choose_run_folder
     from fedsight.deployment.kits import Federation

@@ -1,6 +1,7 @@
 """A federation's own certificate authority, and the server's TLS certificate."""
 
 import ipaddress
+import shlex
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -12,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fedsight.deployment.kits import read_file
+from fedsight.deployment.kits import SERVER_IDENTITY, read_file
 from fedsight.errors import InputError
 
 AUTHORITY_LIFE = timedelta(days=3652)
@@ -39,7 +40,7 @@ class Identity:
         public_key = certificate.public_key()
         if isinstance(key, ec.EllipticCurvePrivateKey) and key.public_key() == public_key:
             return cls(certificate, key)
-        raise InputError(f"{key_file} is damaged. Restore it from a copy of the kit.")
+        raise _damaged(key_file)
 
     def certificate_pem(self) -> bytes:
         """Return the public half."""
@@ -64,7 +65,18 @@ def read_certificate(path: Path) -> x509.Certificate:
     try:
         return x509.load_pem_x509_certificate(content)
     except ValueError:
-        raise InputError(f"{path} is damaged. Restore it from a copy of the kit.") from None
+        raise _damaged(path) from None
+
+
+def _damaged(path: Path) -> InputError:
+    if path.name == SERVER_IDENTITY:
+        return InputError(f"{path} is damaged. Make a new one with: {renewal_command(path.parent)}")
+    return InputError(f"{path} is damaged. Restore it from a copy of the kit.")
+
+
+def renewal_command(server_kit: Path) -> str:
+    """Return what the operator types for a new certificate."""
+    return f"fedsight provision {shlex.quote(str(server_kit))} --renew"
 
 
 def new_authority() -> Identity:

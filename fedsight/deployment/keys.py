@@ -36,6 +36,10 @@ def public_line(key: ec.EllipticCurvePublicKey) -> str:
 
 def fingerprint(line: str) -> str:
     """Return what `ssh-keygen -l` prints for a public key, for two people to compare."""
+    try:
+        serialization.load_ssh_public_key(line.encode())
+    except (ValueError, UnsupportedAlgorithm):
+        return "(a damaged key: revoke the site, and add it again)"
     digest = hashlib.sha256(base64.b64decode(line.split()[1])).digest()
     return f"SHA256:{base64.b64encode(digest).decode().rstrip('=')}"
 

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import tomllib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -20,10 +21,12 @@ SERVER, SITES = "server", "sites"
 GUIDE, CA_CERTIFICATE, LOG = "README.md", "ca.crt", "flower.log"
 # While a command runs from a kit: its lock, and the scratch folders of Flower and of the proxy.
 LOCK, FLOWER_SCRATCH, PROXY_SCRATCH = ".lock", ".flower", ".proxy"
+# While `fedsight provision` writes to a folder.
+PROVISION_LOCK = ".provision.lock"
 # In the server's kit.
 CA_KEY, SERVER_IDENTITY = "ca.key", "server.pem"
-# In a site's kit.
-SITE_KEY = "site.key"
+# In a site's kit: its key, and an empty file that is there once the server has admitted it.
+SITE_KEY, HAS_JOINED = "site.key", ".joined"
 
 
 class KitFile(BaseModel):
@@ -79,13 +82,33 @@ class ServerAddress(KitFile):
 
 
 class Federation(ServerAddress):
-    """The server's address, each site's public key in OpenSSH's form, and the keys given up."""
+    """The server's addresses, each site's public key in OpenSSH's form, and the keys given up."""
 
     FILE_NAME = "federation.toml"
     KIT = "the folder `server` that `fedsight provision` wrote"
 
+    # The certificate names these too, so that sites can move to `host` one by one.
+    earlier_hosts: tuple[str, ...] = ()
     revoked_keys: tuple[str, ...] = ()
     sites: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class KitFolders:
+    """Where a federation's kits are. `sites` is None where the server's kit stands alone."""
+
+    root: Path
+    server: Path
+    sites: Path | None
+
+    @classmethod
+    def at(cls, folder: Path) -> Self:
+        """Find them from the folder of all the kits, or from the server's."""
+        if os.path.exists(folder / Federation.FILE_NAME):  # noqa: PTH110 (never raises)
+            if folder.name != SERVER or not (folder.parent / SITES).is_dir():
+                return cls(folder, folder, None)
+            folder = folder.parent
+        return cls(folder, folder / SERVER, folder / SITES)
 
 
 def read_file(path: Path) -> bytes:

@@ -4,6 +4,7 @@ import ipaddress
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from unicodedata import category
 
 from fedsight.datasets.names import composed, identity
 from fedsight.errors import InputError
@@ -17,7 +18,8 @@ _LONGEST_HOST = 253
 def site_name(text: str) -> str:
     """Return a site's name in its one spelling."""
     name = composed(text.strip())
-    if not _SITE.fullmatch(name):
+    # To a regular expression, the vowel signs of scripts such as Devanagari are not letters.
+    if not _SITE.fullmatch("".join("a" if category(c).startswith("M") else c for c in name)):
         raise InputError(
             f'"{text}" cannot be a site\'s name. Use up to 48 letters and digits, with . - or _ '
             "between them."

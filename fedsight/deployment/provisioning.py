@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from fedsight.deployment import certificates, keys, kits, templates
 from fedsight.deployment.certificates import Identity
-from fedsight.deployment.kits import Federation, ServerAddress, write_file, write_folder
+from fedsight.deployment.kits import Federation, KitFolders, ServerAddress, write_file, write_folder
 from fedsight.deployment.names import require_distinct
 from fedsight.errors import InputError, did_you_mean
 from fedsight.site_file import FILE_NAME as SITE_FILE
@@ -34,30 +34,34 @@ class Changes:
     renew: bool = False
 
 
-def provision(folder: Path, changes: Changes) -> tuple[Federation | None, Federation]:
-    """Make or change the federation in a folder. Return it as it was, and as it is."""
+def provision(folders: KitFolders, changes: Changes) -> tuple[Federation | None, Federation]:
+    """Make or change a federation. Return it as it was, and as it is."""
     try:
-        _plan(folder, changes)  # So that a refusal does not leave even the lock behind.
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(folder / kits.LOCK, mode=0o600):
-            before, after, new_keys = _plan(folder, changes)
-            _write_server(folder, before, after, changes.renew)
-            for name in after.sites:
-                _write_site(folder, name, before, after, new_keys.get(name))
+        _plan(folders, changes)  # So that a refusal does not leave even the lock behind.
+        folders.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(folders.root / kits.PROVISION_LOCK, mode=0o600):
+            before, after, new_keys = _plan(folders, changes)
+            _write_server(folders, before, after, changes.renew)
+            if folders.sites:
+                for name in after.sites:
+                    kit = folders.sites / name
+                    _write_site(kit, folders.server, before, after, new_keys.get(name))
             if after != before:
-                write_file(folder / kits.SERVER / Federation.FILE_NAME, after.to_bytes())
+                write_file(folders.server / Federation.FILE_NAME, after.to_bytes())
     except OSError as error:
         raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Mend that, and repeat the command."
+            f"Cannot write to {folders.root}: {error.strerror}. Mend that, and repeat the command."
         ) from None
     return before, after
 
 
-def _plan(folder: Path, changes: Changes) -> tuple[Federation | None, Federation, dict[str, bytes]]:
+def _plan(
+    folders: KitFolders, changes: Changes
+) -> tuple[Federation | None, Federation, dict[str, bytes]]:
     """Return the federation as it is and as it will be, and the private keys that it needs."""
-    before = _read_existing(folder)
+    before = _read_existing(folders)
     if before is None and not (changes.host and (changes.sites or changes.public_keys)):
-        raise InputError(f"{folder} holds no federation. Make one with --host and --sites.")
+        raise InputError(f"{folders.root} holds no federation. Make one with --host and --sites.")
     old = before or Federation(host=changes.host or "", port=DEFAULT_PORT)
     for name in changes.revoke:
         if name not in old.sites:
@@ -71,11 +75,13 @@ def _plan(folder: Path, changes: Changes) -> tuple[Federation | None, Federation
 
     new_keys = {}
     for name in (*changes.sites, *changes.public_keys):
-        if sites.get(name, "") != old.sites.get(name):
-            _require_own_kit(folder, name)
+        has_kit_and_key = name in old.sites and name in sites
+        if has_kit_and_key and (sites[name] == old.sites[name] or folders.sites is None):
+            continue
+        kit = _place_of_kit(folders, name)
         if name not in sites:
             # A key that is in the kit already is from a command that was cut short.
-            if (found := _key_in(folder / kits.SITES / name)) and found not in revoked:
+            if (found := _key_in(kit)) and found not in revoked:
                 sites[name] = found
             else:
                 key = keys.new_key()
@@ -84,33 +90,40 @@ def _plan(folder: Path, changes: Changes) -> tuple[Federation | None, Federation
     _require_own_keys(sites, revoked)
 
     host, port = changes.host or old.host, changes.port or old.port
-    after = Federation(host=host, port=port, revoked_keys=revoked, sites=sites)
+    earlier = tuple(name for name in dict.fromkeys((*old.earlier_hosts, old.host)) if name != host)
+    after = Federation(
+        host=host, port=port, earlier_hosts=earlier, revoked_keys=revoked, sites=sites
+    )
     return before, after, new_keys
 
 
-def _read_existing(folder: Path) -> Federation | None:
-    if (folder / Federation.FILE_NAME).exists():
-        raise InputError(f"{folder} is the server's kit. Name the folder that holds it.")
-    if (folder / kits.SERVER / Federation.FILE_NAME).exists():
+def _read_existing(folders: KitFolders) -> Federation | None:
+    root = folders.root
+    if (folders.server / Federation.FILE_NAME).exists():
         # As under sudo. The server could not read the new list, and so would revoke nobody.
-        if (folder / kits.SERVER).stat().st_uid != os.geteuid():
-            raise InputError(f"{folder} belongs to another user. Run this as that user.")
-        return Federation.read(folder / kits.SERVER)
-    if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise InputError(f"{folder} holds files that are not a federation. Choose a new folder.")
+        if folders.server.stat().st_uid != os.geteuid():
+            raise InputError(f"{root} belongs to another user. Run this as that user.")
+        return Federation.read(folders.server)
+    if root.exists() and any(not path.name.startswith(".") for path in root.iterdir()):
+        raise InputError(f"{root} holds files that are not a federation. Choose a new folder.")
     return None
 
 
-def _is_own_kit(folder: Path, name: str) -> bool:
-    theirs = folder / kits.SITES / name / kits.CA_CERTIFICATE
-    ours = folder / kits.SERVER / kits.CA_CERTIFICATE
-    return theirs.is_file() and theirs.read_bytes() == kits.read_file(ours)
-
-
-def _require_own_kit(folder: Path, name: str) -> None:
-    kit = folder / kits.SITES / name
-    if kit.exists() and not _is_own_kit(folder, name):
+def _place_of_kit(folders: KitFolders, name: str) -> Path:
+    if folders.sites is None:
+        raise InputError(
+            f"{folders.server} is the server's kit alone, and {name} needs a kit of its own. Run "
+            f"this on a folder that holds it as `{kits.SERVER}`."
+        )
+    kit = folders.sites / name
+    if kit.exists() and not _is_own_kit(kit, folders.server):
         raise InputError(f"{kit} exists, and is no kit of this federation. Move it away.")
+    return kit
+
+
+def _is_own_kit(kit: Path, server_kit: Path) -> bool:
+    theirs, ours = kit / kits.CA_CERTIFICATE, server_kit / kits.CA_CERTIFICATE
+    return theirs.is_file() and theirs.read_bytes() == kits.read_file(ours)
 
 
 def _require_own_keys(sites: Mapping[str, str], revoked: Sequence[str]) -> None:
@@ -127,14 +140,16 @@ def _key_in(kit: Path) -> str | None:
     return keys.public_line(keys.read_private_key(path).public_key()) if path.exists() else None
 
 
-def _write_server(folder: Path, before: Federation | None, after: Federation, renew: bool) -> None:
-    kit = folder / kits.SERVER
+def _write_server(
+    folders: KitFolders, before: Federation | None, after: Federation, renew: bool
+) -> None:
+    kit = folders.server
     if before is None:
         authority = certificates.new_authority()
-        write_file(folder / ".gitignore", b"*\n")
+        write_file(folders.root / ".gitignore", b"*\n")
         files = {
             Federation.FILE_NAME: Federation(host=after.host, port=after.port).to_bytes(),
-            kits.GUIDE: templates.SERVER_GUIDE.encode(),
+            kits.GUIDE: templates.server_guide().encode(),
             kits.CA_CERTIFICATE: authority.certificate_pem(),
             kits.CA_KEY: authority.key_pem(),
             kits.SERVER_IDENTITY: certificates.new_server(authority, after.host).pem(),
@@ -147,16 +162,17 @@ def _write_server(folder: Path, before: Federation | None, after: Federation, re
                 f"The federation's authority expired on {expiry:%Y-%m-%d}. Provision a new folder, "
                 "and send the sites their new kits."
             )
-        write_file(kit / kits.SERVER_IDENTITY, certificates.new_server(authority, after.host).pem())
+        identity = certificates.new_server(authority, after.host, *after.earlier_hosts)
+        write_file(kit / kits.SERVER_IDENTITY, identity.pem())
 
 
 def _write_site(
-    folder: Path, name: str, before: Federation | None, after: Federation, new_key: bytes | None
+    kit: Path, server_kit: Path, before: Federation | None, after: Federation, new_key: bytes | None
 ) -> None:
-    kit = folder / kits.SITES / name
+    name = kit.name
     address = ServerAddress(host=after.host, port=after.port).to_bytes()
     has_new_key = before is None or before.sites.get(name) != after.sites[name]
-    if _is_own_kit(folder, name):
+    if _is_own_kit(kit, server_kit):
         if has_new_key or (before and before.address != after.address):
             write_file(kit / ServerAddress.FILE_NAME, address)
         if new_key:
@@ -168,6 +184,6 @@ def _write_site(
             ServerAddress.FILE_NAME: address,
             SITE_FILE: templates.site_file(name).encode(),
             kits.GUIDE: templates.site_guide(name).encode(),
-            kits.CA_CERTIFICATE: kits.read_file(folder / kits.SERVER / kits.CA_CERTIFICATE),
+            kits.CA_CERTIFICATE: kits.read_file(server_kit / kits.CA_CERTIFICATE),
         }
         write_folder(kit, files | ({kits.SITE_KEY: new_key} if new_key else {}))

@@ -1,7 +1,6 @@
 """The server: a SuperLink on loopback that knows the sites' keys, behind the proxy."""
 
 import re
-import shlex
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -14,7 +13,7 @@ from fedsight.deployment.control import Control
 from fedsight.deployment.kits import Federation
 from fedsight.deployment.members import SERVER_KIT_VARIABLE, read_members
 from fedsight.deployment.registry import Registry
-from fedsight.deployment.service import LOOPBACK, Service, free_port, running_from, say
+from fedsight.deployment.service import LOOPBACK, SUPEREXEC, Service, free_port, running_from, say
 from fedsight.errors import InputError, RunError
 from fedsight.launch.kept import Kept
 
@@ -68,7 +67,8 @@ def _start_superlink(service: Service) -> tuple[Kept, Control]:
         *("--ssl-certfile", identity_file, "--ssl-keyfile", identity_file),
         *("--ssl-ca-certfile", authority_file, "--enable-supernode-auth"),
     ]
-    return service.start(command, scratch, **{SERVER_KIT_VARIABLE: str(service.kit)}), control
+    variables = {SERVER_KIT_VARIABLE: str(service.kit)}
+    return service.start(command, scratch, SUPEREXEC, **variables), control
 
 
 def _wait_until(is_ready: Callable[[], bool], programs: dict[str, Kept], kit: Path) -> None:
@@ -116,5 +116,5 @@ class _Certificate:
         verb = "expired" if expiry < datetime.now(UTC) else "expires"
         return (
             f"The server's certificate {verb} on {expiry:%Y-%m-%d}. Renew it with: "
-            f"fedsight provision {shlex.quote(str(self._kit.parent))} --renew"
+            f"{certificates.renewal_command(self._kit)}"
         )

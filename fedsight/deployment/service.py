@@ -19,6 +19,8 @@ from fedsight.launch.environment import guarded_environment
 from fedsight.launch.kept import Kept
 
 LOOPBACK = "127.0.0.1"
+# The child that starts the apps. A SuperLink or a SuperNode outlives it, and then does nothing.
+SUPEREXEC = "flower-superexec"
 
 _LOG_BYTES = 20_000_000
 # The keepers of a command that was killed hold its lock until they have cleaned up.
@@ -40,7 +42,9 @@ class Service:
         scratch.mkdir(mode=0o700)
         return scratch
 
-    def start(self, command: Sequence[str | Path], scratch: Path, **variables: str) -> Kept:
+    def start(
+        self, command: Sequence[str | Path], scratch: Path, needs: str = "", **variables: str
+    ) -> Kept:
         """Start a program that sends no telemetry, installs nothing and ends with this command."""
         environment = guarded_environment(scratch / "home", os.environ) | {
             "FLWR_HOME": str(scratch / "flwr"),
@@ -50,7 +54,7 @@ class Service:
             "PYTHONUNBUFFERED": "1",
             "PYTHONIOENCODING": "utf-8",
         }
-        return Kept(command, scratch, environment | variables, self.lock, self.log)
+        return Kept(command, scratch, environment | variables, self.lock, self.log, needs)
 
 
 class _Log(RotatingFileHandler):
@@ -64,13 +68,10 @@ class _Terminated(BaseException):
 
 @contextmanager
 def running_from(kit: Path, command: str) -> Iterator[Service]:
-    """Reserve a kit and open its log. Within the block, SIGTERM is a clean stop."""
-
-    def stop(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise _Terminated
-
+    """Reserve a kit and open its log. Within the block, SIGTERM and SIGHUP are a clean stop."""
     with ExitStack() as stack:
+        with suppress(OSError):  # E-mail and zip files do not keep a kit private.
+            kit.chmod(0o700)
         try:
             lock = stack.enter_context((kit / kits.LOCK).open("ab")).fileno()
             log = _Log(kit / kits.LOG, maxBytes=_LOG_BYTES, backupCount=2, encoding="utf-8")
@@ -86,17 +87,40 @@ def running_from(kit: Path, command: str) -> Iterator[Service]:
                 raise InputError(f"`fedsight {command}` is running from {kit} already. Use that.")
             time.sleep(0.1)
 
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        # After a power cut, what is left there would tell the health check that all is well.
+        shutil.rmtree(kit / kits.FLOWER_SCRATCH, ignore_errors=True)
         try:
-            yield Service(kit, lock, log)
+            with raising_when_ended(_Terminated):
+                yield Service(kit, lock, log)
         except _Terminated:
-            say("Stopped.")
+            with suppress(OSError):  # The terminal may be gone.
+                say("Stopped.")
         except BrokenPipeError:
             raise
         except OSError as error:
             raise RunError(
                 f"Cannot go on in {kit}: {error.strerror}. Mend that, and start again."
             ) from None
+
+
+@contextmanager
+def raising_when_ended(stop: type[BaseException]) -> Iterator[None]:
+    """Raise `stop` at the first SIGTERM or SIGHUP. One that is ignored, as by nohup, stays so."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+
+    def handle(*_: object) -> None:
+        for number in handlers:
+            signal.signal(number, signal.SIG_IGN)
+        raise stop
+
+    for number, handler in handlers.items():
+        if handler != signal.SIG_IGN:
+            signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def is_in_use(kit: Path) -> bool:

@@ -14,7 +14,7 @@ from flwr.supercore.error import ApiErrorCode
 from fedsight import progress
 from fedsight.deployment import kits
 from fedsight.deployment.entrance import Cause, Entrance, Obstacle
-from fedsight.deployment.service import LOOPBACK, Service, free_port, running_from, say
+from fedsight.deployment.service import LOOPBACK, SUPEREXEC, Service, free_port, running_from, say
 from fedsight.errors import InputError, RunError
 from fedsight.launch.kept import Kept
 from fedsight.site_file import FILE_NAME as SITE_FILE
@@ -43,8 +43,6 @@ _KEY_IN_USE = Obstacle(
 
 def join(kit: Path, entrance: Entrance) -> None:
     """Take part until stopped, or until the server refuses this site."""
-    with suppress(OSError):  # E-mail and zip files do not keep a key private.
-        (kit / kits.SITE_KEY).chmod(0o600)
     with running_from(kit, "join") as service:
         _Supervisor(service, entrance).run()
 
@@ -52,7 +50,6 @@ def join(kit: Path, entrance: Entrance) -> None:
 class _Supervisor:
     def __init__(self, service: Service, entrance: Entrance) -> None:
         self._service, self._entrance = service, entrance
-        self._has_joined = False
         self._failed_starts = 0
         self._waiting: tuple[Cause, float] | None = None
         # Of the SuperNode that is running.
@@ -64,15 +61,18 @@ class _Supervisor:
             if obstacle := self._entrance.knock() or self._run_supernode():
                 self._bear(obstacle)
             time.sleep(_SECONDS_BETWEEN_TRIES)
+            # The mend for an obstacle is often a new file in the kit, which may be half written.
+            with suppress(InputError):
+                self._entrance = Entrance(self._service.kit)
 
     def _bear(self, obstacle: Obstacle) -> None:
         """Tell of an obstacle once, and give up when waiting cannot remove it."""
-        # Nobody watches a site that has been running, so it waits for a renewal or a clock.
-        mendable = math.inf if self._has_joined else 0
+        # Nobody watches a site that has worked before, so it waits for a renewal.
+        has_joined = (self._service.kit / kits.HAS_JOINED).exists()
         patience = {
             Cause.UNREACHABLE: math.inf,
-            Cause.UNTRUSTED: mendable,
-            Cause.CLOCK: mendable,
+            Cause.UNTRUSTED: math.inf if has_joined else 0,
+            Cause.CLOCK: math.inf,  # A machine that has just started may not have set it yet.
             Cause.UNKNOWN_KEY: _SECONDS_FOR_A_NEW_KEY,
             Cause.KEY_IN_USE: _SECONDS_OF_SILENCE + 2 * _SECONDS_BETWEEN_TRIES,
         }[obstacle.cause]
@@ -127,7 +127,7 @@ class _Supervisor:
             # A node that the server has given up must ask again, since its key may be in use.
             *("--max-wait-time", str(_SECONDS_OF_SILENCE)),
         ]
-        return self._service.start(command, scratch)
+        return self._service.start(command, scratch, SUPEREXEC)
 
     def _read(self, lines: list[str]) -> None:
         marker = self._service.kit / CONNECTED
@@ -137,8 +137,8 @@ class _Supervisor:
             # The marker's folder goes with the SuperNode, perhaps before its last lines are read.
             with suppress(FileNotFoundError):
                 if joined := _JOINED.search(line):
-                    self._node_id, self._has_joined = int(joined[1]), True
-                    self._waiting, self._failed_starts = None, 0
+                    self._node_id, self._waiting, self._failed_starts = int(joined[1]), None, 0
+                    (self._service.kit / kits.HAS_JOINED).touch()
                     marker.touch()
                     say(f"Connected to {self._entrance.address}. Waiting for runs.")
                 elif _LOST in line:

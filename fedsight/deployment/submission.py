@@ -2,7 +2,6 @@
 
 import hashlib
 import shlex
-import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,12 +16,13 @@ from flwr.supercore.control.control_http_client import ControlHttpClient
 from fedsight.artifacts import layout
 from fedsight.config import RunConfig
 from fedsight.deployment.control import Control
+from fedsight.deployment.service import raising_when_ended
 from fedsight.errors import FedsightError, RunError, first_line
 from fedsight.launch.pointer_app import follow, with_log, write_app
 
 
 def submit(kit: Path, run_config: RunConfig, folder: Path, show: Callable[[str], None]) -> None:
-    """Run to the end, passing each line of progress to `show`. Ctrl-C and SIGTERM stop the run."""
+    """Run to the end, passing each line of progress to `show`. If this is ended, so is the run."""
     start_server = f"fedsight serve {shlex.quote(str(kit))}"
     resume = f"the same command and --resume --out {shlex.quote(str(folder))}"
     if (control := Control.find(kit)) is None:
@@ -30,17 +30,17 @@ def submit(kit: Path, run_config: RunConfig, folder: Path, show: Callable[[str],
 
     log: list[str] = []
     failure: FedsightError | None
-    on_termination = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with control.connect() as client:
+        with raising_when_ended(KeyboardInterrupt), control.connect() as client:
             run_id = _start(client, run_config | {"out": str(folder)})
             try:
                 show("The server has the run.")
                 failure = follow(_stream(client, run_id), show, log)
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, OSError):  # The latter is a pipe or a terminal that is gone.
                 with suppress(httpx.HTTPError):
                     client.StopRun(StopRunRequest(run_id=run_id))
-                show(f"The run is stopped. Go on with {resume}")
+                with suppress(OSError):
+                    show(f"The run is stopped. Go on with {resume}")
                 raise
     except httpx.TransportError:
         failure = RunError(
@@ -49,8 +49,6 @@ def submit(kit: Path, run_config: RunConfig, folder: Path, show: Callable[[str],
         )
     except httpx.HTTPStatusError as error:
         failure = RunError(f"Flower refused the run: {first_line(error)}. Restart the server.")
-    finally:
-        signal.signal(signal.SIGTERM, on_termination)
     if failure:
         raise with_log(failure, log, folder / layout.DRAFT / layout.FLOWER_LOG)
 

@@ -1,13 +1,20 @@
 """The text in a new kit. It is Python because Flower's app bundle holds little else."""
 
-from fedsight.deployment.keys import KEYGEN
+from importlib.metadata import version
 
-SERVER_GUIDE = """\
+from fedsight.deployment.keys import KEYGEN
+from fedsight.launch.flower_version import DEPLOYED_FLOWER
+
+_SERVER_GUIDE = """\
 # The server's kit
 
 Keep this folder private: `ca.key` and `server.pem` let their holder pose as your server.
 
-1. Install fedsight and nginx (`apt install nginx`) on the server.
+1. On the server, install nginx (`apt install nginx`) and fedsight {version}, from its clone or
+   git URL. Tell the sites where to get it.
+
+       pip install /path/to/fedsight '{flower}'
+
 2. Let the sites reach the host and port in `federation.toml`. Open no other port.
 3. In this folder, start the server, and leave it running:
 
@@ -27,15 +34,16 @@ A running server takes up each of these within seconds.
 
 | To | Run |
 |---|---|
-| See the sites, and when the certificate expires | `fedsight provision ..` |
-| Add a site | `fedsight provision .. --sites NAME` |
-| Use a key that a site made itself | `fedsight provision .. --public-key NAME=site.key.pub` |
-| Shut a site out | `fedsight provision .. --revoke NAME` |
-| Renew the certificate | `fedsight provision .. --renew` |
-| Move to another address | `fedsight provision .. --host NAME` |
+| See the sites, and when the certificate expires | `fedsight provision .` |
+| Add a site | `fedsight provision . --sites NAME` |
+| Use a key that a site made itself | `fedsight provision . --public-key NAME=site.key.pub` |
+| Shut a site out | `fedsight provision . --revoke NAME` |
+| Renew the certificate | `fedsight provision . --renew` |
+| Move to another address | `fedsight provision . --host NAME` |
 
 Flower's and nginx's own messages are in `flower.log`.
-"""
+
+{service}"""
 
 _SITE_GUIDE = """\
 # The kit of {name}
@@ -45,7 +53,11 @@ Keep the folder private: `site.key` lets its holder pose as your site.
 
 ## Joining
 
-1. Install the same release of fedsight as the server's operator. It needs Python 3.11 or newer.
+1. Install fedsight {version}, from the clone or git URL that the server's operator gives you.
+   It needs Linux and Python 3.11 or newer.
+
+       pip install /path/to/fedsight '{flower}'
+
 2. In `site.toml`, set `data` to your images. That file also limits what your site sends.
 3. In this folder, run this, and leave it running:
 
@@ -75,7 +87,24 @@ Send `site.key.pub` to the operator, and never `site.key`.
 | `sent.jsonl` | Everything that your site has sent: its kind, shape and size |
 | `received/` | The public images that the server sent for a FedQ run |
 | `private-summaries/` | What was sent under a privacy budget. Keep it: it counts what is spent |
-| `flower.log` | The whole log, for when something goes wrong |
+| `flower.log` | The whole log, for when something goes wrong. It may name your images |
+
+{service}"""
+
+_SERVICE = """\
+## Keeping it running
+
+The command ends with its terminal. To outlast that, and a reboot, give it to systemd:
+
+    [Service]
+    User=THE-OWNER-OF-THIS-FOLDER
+    ExecStart=/path/to/bin/fedsight {command} /path/to/this/folder
+    Restart=on-failure
+    RestartSec=10
+    RestartPreventExitStatus=2
+
+    [Install]
+    WantedBy=multi-user.target
 """
 
 _SITE_FILE = """\
@@ -123,9 +152,19 @@ data = "images"
 """
 
 
+def server_guide() -> str:
+    """Return the one page that the server's operator needs."""
+    return _SERVER_GUIDE.format(**_common_parts("serve"))
+
+
 def site_guide(name: str) -> str:
     """Return the one page that a site's administrator needs."""
-    return _SITE_GUIDE.format(name=name, keygen=KEYGEN)
+    return _SITE_GUIDE.format(name=name, keygen=KEYGEN, **_common_parts("join"))
+
+
+def _common_parts(command: str) -> dict[str, str]:
+    service = _SERVICE.format(command=command)
+    return {"version": version("fedsight"), "flower": DEPLOYED_FLOWER, "service": service}
 
 
 def site_file(name: str) -> str:

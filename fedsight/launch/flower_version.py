@@ -1,11 +1,13 @@
 """What the installed Flower can do. The strategies need 1.26.1; most else needs a current one."""
 
+import sys
 from importlib.metadata import version
 
 from fedsight.errors import InputError
 
 _CURRENT = "1.42"
 _FIRST_WITH_LOCAL_SUPERLINK = "1.27"
+DEPLOYED_FLOWER = f"flwr=={_CURRENT}.*"
 
 
 def has_local_superlink() -> bool:
@@ -23,6 +25,20 @@ def require_current_flower(feature: str) -> None:
         )
 
 
+def require_deployable_flower(command: str) -> None:
+    """Refuse an old Flower, and warn of a new one: the proxy knows its routes by name."""
+    require_current_flower(command)
+    if _minor(version("flwr")) > _minor(_CURRENT):
+        print(
+            f"Warning: {command} is tested with Flower {_CURRENT}, and this is {version('flwr')}. "
+            f"If it fails, run: pip install '{DEPLOYED_FLOWER}'",
+            file=sys.stderr,
+        )
+
+
 def _is_at_least(release: str) -> bool:
-    installed, wanted = ([int(n) for n in v.split(".")[:2]] for v in (version("flwr"), release))
-    return installed >= wanted
+    return _minor(version("flwr")) >= _minor(release)
+
+
+def _minor(release: str) -> list[int]:
+    return [int(number) for number in release.split(".")[:2]]

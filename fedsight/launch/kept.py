@@ -11,6 +11,8 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Self
 
+import psutil
+
 from fedsight.launch.process_family import ProcessFamily
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -20,6 +22,7 @@ class Kept:
     """A program under a keeper, for a `with` block. All that it prints goes to `log`.
 
     The keeper holds the open file `lock` until it has ended the program and deleted `scratch`.
+    If `needs` names a child of the program, the program counts as ended once that child has.
     """
 
     def __init__(
@@ -29,7 +32,10 @@ class Kept:
         environment: Mapping[str, str],
         lock: int,
         log: logging.Handler,
+        needs: str = "",
     ) -> None:
+        self._needs = needs
+        self._needed: psutil.Process | None = None
         self._keeper = subprocess.Popen(
             [sys.executable, "-m", "fedsight.launch.keeper", scratch, *command],
             stdin=subprocess.PIPE,
@@ -60,7 +66,7 @@ class Kept:
     @property
     def is_running(self) -> bool:
         """Whether the program has yet to end."""
-        return self._keeper.poll() is None
+        return self._keeper.poll() is None and not self._has_lost_needed_child()
 
     def new_lines(self, seconds: float = 0) -> list[str]:
         """Return what was printed since the last call, waiting this long if that is nothing."""
@@ -70,6 +76,17 @@ class Kept:
             while True:
                 lines.append(self._lines.get_nowait())
         return lines
+
+    def _has_lost_needed_child(self) -> bool:
+        if self._needs and self._needed is None:
+            for process in self._family.members():
+                with suppress(psutil.Error):
+                    if any(Path(word).name == self._needs for word in process.cmdline()[:2]):
+                        self._needed = process
+        try:
+            return self._needed is not None and self._needed.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
 
     def _read(self, log: logging.Handler) -> None:
         for line in self._keeper.stdout or ():

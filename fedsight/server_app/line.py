@@ -75,4 +75,4 @@ def _explain(error: Error, who: str) -> FedsightError:
             "Try a smaller --batch-size or --image-size."
         )
     last_line = reason.strip().rpartition("\n")[2]
-    return RunError(f"{who} could not run the app: {last_line}")
+    return RunError(f"{who} could not run the app: {last_line.rstrip('.')}.")

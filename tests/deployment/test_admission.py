@@ -13,6 +13,7 @@ from tests.deployment.consortium import (
     CONNECTED,
     assert_ends,
     edit,
+    lose_power,
     stop,
     wait_for_count,
 )
@@ -61,34 +62,44 @@ def test_a_wrong_clock_is_named(consortium):
     messages = {"+10m": "seconds ahead of", "-10m": "seconds behind", "-3d": "not valid yet"}
     for offset, message in messages.items():
         site = consortium.start_site("lyon", consortium.kit("lyon"), "faketime", "-f", offset)
-        assert_ends(site, 2, message, "clock")
+        site.wait_for_text(message)
+        assert "clock" in site.output
+        lose_power(site)  # faketime does not pass a signal on.
 
 
-def test_a_certificate_expires_and_is_renewed_and_the_server_moves(consortium):
+def test_a_certificate_that_has_expired_or_is_for_another_host_is_named(consortium):
     kit, lyon = consortium.server_kit, consortium.sites["lyon"]
     authority = Identity.read(kit / "ca.crt", kit / "ca.key")
     expired = certificates.new_server(authority, SERVER_ADDRESS, life=timedelta(hours=-1))
     (kit / "server.pem").write_bytes(expired.pem())
     consortium.server.wait_for_text("certificate expired on")
     stop(consortium.sites["oslo"])
+    (consortium.kit("oslo") / ".joined").unlink()
     assert_ends(consortium.join("oslo"), 2, "has expired", "--renew")
 
     lyon.wait_for_text("has expired")  # It has been in, so it waits.
     consortium.provision("--renew")
     wait_for_count(lyon, CONNECTED, 2)
 
-    consortium.provision("--host", "elsewhere.invalid")
+    (kit / "server.pem").write_bytes(certificates.new_server(authority, "elsewhere.invalid").pem())
     lyon.wait_for_text("is for another host name")
     assert_ends(consortium.join("oslo"), 2, "is for another host name", "server.toml")
 
 
-@pytest.mark.parametrize("program", ["bin/flower-superlink", "nginx: master"])
-def test_the_server_ends_with_either_of_its_programs(consortium, program):
+@pytest.mark.parametrize("program", ["bin/flower-superlink", "flower-superexec", "nginx: master"])
+def test_the_server_ends_with_any_of_its_programs(consortium, program):
     server = consortium.server
     server.descendants.update(server.process.children(recursive=True))
     server.find(program).kill()
     assert_ends(server, 1, "has stopped", "flower.log")
     assert not server.survivors()
+
+
+def test_a_site_whose_worker_dies_joins_again(consortium):
+    lyon = consortium.sites["lyon"]
+    lyon.find("flower-superexec").kill()
+    wait_for_count(lyon, CONNECTED, 2)
+    assert lyon.find("flower-superexec").is_running()
 
 
 def test_the_server_needs_no_root(consortium):

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from fedsight.cli import main
+from fedsight.launch.flower_version import DEPLOYED_FLOWER
 from tests.deployment.images import DOCKER, health_check, instructions
 from tests.support.requirements import skip_unless
 
@@ -33,6 +34,11 @@ def test_no_image_runs_as_root_and_the_two_site_images_start_alike():
     server, site, cuda = map(instructions, ("server", "site", "site-cuda"))
     assert all(int(image["USER"]) > 0 for image in (server, site, cuda))
     assert all(site[key] == cuda[key] for key in ("ENTRYPOINT", "CMD", "HEALTHCHECK"))
+
+
+def test_the_images_install_the_flower_that_deployment_is_tested_with():
+    for stage in ("cpu-packages", "cuda-packages"):
+        assert f"'{DEPLOYED_FLOWER}'" in instructions(stage)["RUN"]
 
 
 @pytest.mark.parametrize(

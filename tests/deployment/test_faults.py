@@ -92,7 +92,7 @@ def test_a_run_that_falls_below_its_quorum_or_is_stopped_resumes_as_if_unbroken(
     at_work = consortium.plan("lyon", 3, "hang")
     run = consortium.submit(ga | {"resume": True})
     wait_while_running(run, at_work.exists)
-    run.process.send_signal(signal.SIGINT)
+    run.process.send_signal(signal.SIGHUP)
     assert_ends(run, 130, f"--resume --out {ga['out']}")
     at_work.unlink()
 

@@ -20,6 +20,7 @@ from fedsight.deployment.kits import ServerAddress
 from fedsight.deployment.members import read_members
 from fedsight.deployment.names import host_name
 from fedsight.site_file import SiteFile, read_partner_file
+from tests.deployment.consortium import edit
 from tests.support.requirements import skip_unless
 
 
@@ -102,8 +103,10 @@ def test_the_certificate_follows_the_host_and_sites_keep_their_files(fedsight, k
     status, output = fedsight(f"provision kits --host {host} --port 443")
     assert (status, f'host = "{host}" and port = 443' in output) == (0, True)
     shake_hands(kits, host)
+    assert fedsight("provision kits --renew")[0] == 0
+    shake_hands(kits, "fl.example.org")  # For the sites that have yet to move.
     with pytest.raises(ssl.SSLCertVerificationError, match="mismatch"):
-        shake_hands(kits, "fl.example.org")
+        shake_hands(kits, "never.example.org")
     changed = {path.name for path, data in contents(kits / "sites").items() if data != before[path]}
     assert changed == {"server.toml"}
     assert ServerAddress.read(kits / "sites/lyon") == ServerAddress(host=host, port=443)
@@ -111,7 +114,8 @@ def test_the_certificate_follows_the_host_and_sites_keep_their_files(fedsight, k
 
 def test_a_renewal_changes_only_the_certificate_and_a_repeat_nothing(fedsight, kits):
     before, serial = contents(kits), shake_hands(kits, "fl.example.org")["serialNumber"]
-    assert fedsight("provision kits --host fl.example.org --sites lyon,server")[0] == 0
+    status, output = fedsight("provision kits --host fl.example.org --sites lyon,server")
+    assert (status, output.count("a member already")) == (0, 2)
     assert contents(kits) == before
     assert "with a certificate until" in fedsight("provision kits --renew")[1]
     assert [path.name for path, data in contents(kits).items() if data != before[path]] == [
@@ -145,6 +149,29 @@ def test_a_revoked_key_never_returns_but_its_site_can(fedsight, kits, tmp_path):
     assert keys.public_line(key_of_site(kit)) != old
     assert read_members(kits / "server")["lyon"] == public_key_to_bytes(key_of_site(kit))
     assert (kit / "site.toml").read_text() == "edited"
+
+
+def test_the_servers_kit_can_be_named_in_place_and_alone(fedsight, kits, tmp_path):
+    assert fedsight("provision kits/server --sites मुंबई")[0] == 0
+    assert (kits / "sites/मुंबई/site.key").exists()
+
+    alone = shutil.copytree(kits / "server", tmp_path / "kit")
+    (tmp_path / "new.pub").write_text(keys.public_line((new := keys.new_key()).public_key()))
+    status, output = fedsight("provision kit --revoke lyon --renew --public-key server=new.pub")
+    assert (status, f"No server is running from {alone}" in output) == (0, True)
+    assert read_members(alone).keys() == {"server", "Zürich", "मुंबई"}
+    assert read_members(alone)["server"] == public_key_to_bytes(new.public_key())
+    for addition in ("--sites rome", "--revoke Zürich --sites Zürich"):
+        assert "needs a kit of its own" in fedsight(f"provision kit {addition}")[1]
+    assert not [path for path in alone.iterdir() if path.is_dir()]
+
+
+def test_a_damaged_key_is_listed_and_can_be_replaced(fedsight, kits):
+    line = keys.public_line(key_of_site(kits / "sites/lyon"))
+    edit(kits / "server/federation.toml", line, "cut")
+    assert "a damaged key" in fedsight("provision kits")[1]
+    assert fedsight("provision kits --revoke lyon --sites lyon")[0] == 0
+    assert "lyon" in read_members(kits / "server")
 
 
 @pytest.mark.parametrize("failing_write", range(1, 18))
@@ -181,7 +208,6 @@ def test_a_command_cut_short_by_a_full_disk_can_be_repeated(fedsight, tmp_path, 
         ("provision new --host 10.0.0.256 --sites a", "--host cannot be"),
         ("provision . --host h --sites a", "holds files that are not a federation"),
         ("provision ed.pub/new --host h --sites a", "Cannot write"),
-        ("provision kits/server --sites a", "Name the folder that holds it"),
         ("provision kits --sites ../a", "cannot be a site's name"),
         ("provision kits --sites rome,LYON", "differ only by case"),
         ("provision kits --sites rome,taken", "is no kit of this federation"),
@@ -217,7 +243,7 @@ def test_bad_input_is_refused_and_changes_nothing(fedsight, kits, tmp_path, line
     [
         ("serve kits/server", "server/federation.toml", "host = ", "is damaged"),
         ("serve kits/server", "server/federation.toml", "format-version = 2", "a newer fedsight"),
-        ("serve kits/server", "server/server.pem", "", "Restore it"),
+        ("serve kits/server", "server/server.pem", "", "--renew"),
         ("provision kits --renew", "server/ca.key", "", "Restore it"),
         ("join kits/sites/lyon", "sites/lyon/ca.crt", "", "Restore it"),
         ("join kits/sites/lyon", "sites/lyon/site.key", "", "not an ECDSA private key"),

@@ -37,7 +37,7 @@ def answer(message: Message, context: Context) -> Message:
         reason = f"it cannot write {send_log.FILE_NAME} ({error.strerror}), so it sends nothing."
         logger.error("This site failed: %s", reason)
         return Message(Error(protocol.SITE_FAILED, reason), reply_to=message)
-    logger.info("Answered a %s message with %s bytes.", message.metadata.message_type, f"{size:,}")
+    logger.info("Sent %s bytes in answer to %s.", f"{size:,}", message.metadata.message_type)
     return reply
 
 
