@@ -32,7 +32,10 @@ class DivergenceError(RunError):
     """Training has produced NaN or infinity."""
 
     def __init__(self, finding: str) -> None:
-        super().__init__(f"{finding}: training diverged. Lower --learning-rate.")
+        super().__init__(
+            f"{finding}: training diverged. Lower --learning-rate. If the sites compute in fp16, "
+            "try --precision fp32."
+        )
 
 
 class UntestedError(RunError):

@@ -123,6 +123,7 @@ class Introduction(Record):
     record_type = ConfigRecord
 
     device: str
+    precision: str
     encoder: str
     trains: bool
     train_images: int | None = None

@@ -14,7 +14,7 @@ Row = tuple[str, str, str]  # The work, its target and what was measured.
 
 ENCODERS = {"ResNet-50": "timm/resnet50.a1_in1k", "ViT-B/16": "google/vit-base-patch16-224"}
 
-_FINE_TUNING_ROUNDS = 3
+_FINE_TUNING_ROUNDS = 2
 _FROZEN_ROUNDS = 20
 _MANY_SITES_ROUNDS = 5
 # Tiny inputs leave the least work to hide the costs that grow with sites or images.

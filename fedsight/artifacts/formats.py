@@ -52,6 +52,7 @@ class SiteResult(BaseModel):
 
     encoder: str
     device: str | None = None
+    precision: str | None = None
     train_images: int | None = None
     validation_images: int | None = None
     test_images: int | None = None

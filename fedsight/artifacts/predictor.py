@@ -120,4 +120,6 @@ def _confidences(model: StoredModel, frames: list[Image.Image]) -> Matrix:
     pixels = padded(stacked.to(model.encoder.device).permute(0, 3, 1, 2).float())
     # In float32 the unlikely classes would all be 0, and lose their order.
     confidences: Matrix = model.logits(pixels)[: len(frames)].cpu().double().softmax(1).numpy()
+    if model.encoder.arithmetic == torch.float16 and not np.isfinite(confidences).all():
+        raise InputError("In fp16 the model overflows on these images. Use the CPU as the device.")
     return confidences

@@ -81,7 +81,7 @@ def load_stored_model(folder: Path, choice: EncoderChoice | None, device: Device
         chosen = chosen.model_copy(update={"weights": folder / layout.ENCODER})
     whole_image = isinstance(card, TrainedCard) and card.classifier.whole_image
     encoder = load_choice(chosen, card.image_size, card.precision, whole_image)
-    encoder.to(choose_device(device))
+    encoder.place_on(choose_device(device))
     encoder.precision = unless_emulated(card.precision, encoder.device)
     if isinstance(card, QuotientCard):
         return _quotient_model(folder, card, tensors, encoder)

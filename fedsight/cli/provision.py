@@ -67,7 +67,7 @@ def execute(
     folders = KitFolders.at(absolute(folder).resolve())
     before, after = provision(folders, changes)
     print(*_listing(folders, changes, before, after), sep="\n")
-    for step in _next_steps(folders.server, changes, before, after):
+    for step in _next_steps(folders, changes, before, after):
         print(step)
 
 
@@ -104,8 +104,11 @@ def _listing(
     from fedsight.deployment.keys import fingerprint
 
     old = before.sites if before else {}
-    expiry = read_certificate(folders.server / kits.SERVER_IDENTITY).not_valid_after_utc
-    yield f"Server: {after.address}, with a certificate until {expiry:%Y-%m-%d}."
+    try:
+        expiry = read_certificate(folders.server / kits.SERVER_IDENTITY).not_valid_after_utc
+        yield f"Server: {after.address}, with a certificate until {expiry:%Y-%m-%d}."
+    except InputError as error:  # The changes are made, so this is no refusal.
+        yield f"Server: {after.address}. {error}"
     width = max(map(len, [*old, *after.sites]), default=0)
     for name, key in (old | after.sites).items():
         kit = folders.sites / name if folders.sites else None
@@ -124,11 +127,12 @@ def _listing(
 
 
 def _next_steps(
-    server_kit: Path, changes: "Changes", before: "Federation | None", after: "Federation"
+    folders: "KitFolders", changes: "Changes", before: "Federation | None", after: "Federation"
 ) -> Iterator[str]:
     from fedsight.deployment import kits
     from fedsight.deployment.service import is_in_use
 
+    server_kit = folders.server
     if before is None:
         yield f"Start the server with: fedsight serve {shlex.quote(str(server_kit))}"
         return
@@ -137,10 +141,15 @@ def _next_steps(
             f'Each site must set host = "{after.host}" and port = {after.port} in its '
             f"{kits.ServerAddress.FILE_NAME}."
         )
-    if (before != after or changes.renew) and not is_in_use(server_kit):
+    if before == after and not changes.renew:
+        return
+    files = f"{kits.Federation.FILE_NAME} and {kits.SERVER_IDENTITY}"
+    if not is_in_use(server_kit):
         yield (
             f"No server is running from {server_kit}. One that runs from a copy knows nothing of "
-            f"this until you copy {kits.Federation.FILE_NAME} and {kits.SERVER_IDENTITY} over."
+            f"this until you copy {files} over."
         )
     elif before.port != after.port:
         yield "Start `fedsight serve` again, for the new port."
+    if folders.sites is None:
+        yield f"Copy {files} to the kits that you keep elsewhere, or they will undo this."

@@ -62,7 +62,7 @@ def execute(
     from fedsight.models.own_model import load_choice
     from fedsight.models.precision import unless_emulated
 
-    encoder = load_choice(choice, card.image_size, card.precision).to(choose_device(device))
+    encoder = load_choice(choice, card.image_size, card.precision).place_on(choose_device(device))
     encoder.precision = unless_emulated(card.precision, encoder.device)
     contribution = contribute(
         embed(encoder, images.paths, FeatureCache.default()),

@@ -6,6 +6,7 @@ from flwr.app import MessageType, RecordDict
 
 from fedsight import protocol
 from fedsight.client_app.site import Site
+from fedsight.models.precision import name_of_arithmetic
 
 # By name, since a deployed site starts a process for each message and pays for every import.
 _TRAINING = {MessageType.TRAIN: "supervised:on_train", MessageType.EVALUATE: "scoring:on_evaluate"}
@@ -26,7 +27,10 @@ def introduction_of(site: Site) -> protocol.Introduction:
     """Return what a site says of itself before round 1."""
     data = site.data
     introduction = protocol.Introduction(
-        device=site.device.type, encoder=data.encoder.label, trains=bool(data.train)
+        device=site.device.type,
+        precision=name_of_arithmetic(site.settings.precision, site.device),
+        encoder=data.encoder.label,
+        trains=bool(data.train),
     )
     if site.settings.epsilon is None or not data.train:
         splits = {"train": data.train, "validation": data.validation, "test": data.test}

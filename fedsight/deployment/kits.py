@@ -16,7 +16,7 @@ from fedsight.config import key_of
 from fedsight.errors import InputError, first_line
 
 # In the folder that `fedsight provision` writes.
-SERVER, SITES = "server", "sites"
+SERVER, SITES, GIT_IGNORE = "server", "sites", ".gitignore"
 # In every kit.
 GUIDE, CA_CERTIFICATE, LOG = "README.md", "ca.crt", "flower.log"
 # While a command runs from a kit: its lock, and the scratch folders of Flower and of the proxy.
@@ -105,7 +105,7 @@ class KitFolders:
     def at(cls, folder: Path) -> Self:
         """Find them from the folder of all the kits, or from the server's."""
         if os.path.exists(folder / Federation.FILE_NAME):  # noqa: PTH110 (never raises)
-            if folder.name != SERVER or not (folder.parent / SITES).is_dir():
+            if folder.name != SERVER or not (folder.parent / GIT_IGNORE).exists():
                 return cls(folder, folder, None)
             folder = folder.parent
         return cls(folder, folder / SERVER, folder / SITES)

@@ -113,7 +113,7 @@ def _place_of_kit(folders: KitFolders, name: str) -> Path:
     if folders.sites is None:
         raise InputError(
             f"{folders.server} is the server's kit alone, and {name} needs a kit of its own. Run "
-            f"this on a folder that holds it as `{kits.SERVER}`."
+            "this on the folder that `fedsight provision` wrote."
         )
     kit = folders.sites / name
     if kit.exists() and not _is_own_kit(kit, folders.server):
@@ -146,7 +146,7 @@ def _write_server(
     kit = folders.server
     if before is None:
         authority = certificates.new_authority()
-        write_file(folders.root / ".gitignore", b"*\n")
+        write_file(folders.root / kits.GIT_IGNORE, b"*\n")
         files = {
             Federation.FILE_NAME: Federation(host=after.host, port=after.port).to_bytes(),
             kits.GUIDE: templates.server_guide().encode(),

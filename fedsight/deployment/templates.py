@@ -96,6 +96,10 @@ _SERVICE = """\
 
 The command ends with its terminal. To outlast that, and a reboot, give it to systemd:
 
+    [Unit]
+    Wants=network-online.target
+    After=network-online.target remote-fs.target
+
     [Service]
     User=THE-OWNER-OF-THIS-FOLDER
     ExecStart=/path/to/bin/fedsight {command} /path/to/this/folder

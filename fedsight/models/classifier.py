@@ -52,5 +52,7 @@ def get_weights(network: nn.Module) -> Weights:
 
 
 def set_weights(network: nn.Module, weights: Mapping[str, NDArray[Any]]) -> None:
-    """Replace every parameter and buffer."""
+    """Replace every parameter and buffer, and leave the network in eval mode."""
     network.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    # Some models, such as LeViT, keep what they derived from the old weights until they train.
+    network.train().eval()

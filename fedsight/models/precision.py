@@ -26,9 +26,19 @@ def arithmetic(precision: Precision, device: torch.device) -> torch.dtype:
     return _TYPES[chosen]
 
 
+def name_of_arithmetic(precision: Precision, device: torch.device) -> str:
+    """Return what a setting comes to on a device, as fp32, bf16 or fp16."""
+    return next(name for name, dtype in _TYPES.items() if dtype == arithmetic(precision, device))
+
+
 def unless_emulated(precision: Precision, device: torch.device) -> Precision:
-    """Return a stored run's precision, or fp32 if this device would have to emulate it."""
-    return precision if precision in ("auto", *_by_speed(device)) else "fp32"
+    """Return a stored run's precision, or fp32 if this device would have to emulate it.
+
+    `auto` does not become fp16 here, in which a model that was trained otherwise may overflow.
+    """
+    if precision == "auto":
+        return "fp32" if arithmetic(precision, device) == torch.float16 else precision
+    return precision if precision in _by_speed(device) else "fp32"
 
 
 def _by_speed(device: torch.device) -> list[str]:

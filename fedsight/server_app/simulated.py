@@ -45,7 +45,7 @@ class Simulation:
         _describe(federation, self.settings)
         require_readable(federation)
         roster = call_roll(self.grid, [site.name for site in federation.sites], self.settings)
-        devices = sorted({site.device for site in roster.sites.values()})
+        devices = sorted({f"{site.device} in {site.precision}" for site in roster.sites.values()})
         logger.info("Every site is ready, on %s.", ", ".join(devices))
         return Cohort(
             roster,

@@ -72,6 +72,14 @@ def test_every_base_ends_bit_for_bit_as_the_unbroken_run(config, base):
     assert assert_resumes_as_if_unbroken(config) == 1
 
 
+def test_fine_tuning_in_bf16_resumes_bit_for_bit_too(config):
+    config |= {"precision": "bf16"}
+    fail(config, RunWriter, "record_checkpoint", call=3)
+    assert assert_resumes_as_if_unbroken(config) == 1
+    per_site = json.loads((config["out"] / "result.json").read_text())["per_site"]
+    assert {site["precision"] for site in per_site.values()} == {"bf16"}
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
     [

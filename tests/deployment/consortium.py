@@ -45,6 +45,7 @@ class Consortium(ExitStack):
         kit = shutil.copytree(self.kits / "sites" / name, self.kit(name))
         edit(kit / "site.toml", '"images"', f'"{self.images / (images_of or name)}"')
         edit(kit / "site.toml", '# encoder = "./encoder"', f'encoder = "{self.model}"')
+        edit(kit / "site.toml", '# device = "auto"', 'device = "cpu"')  # For the same bits.
         return kit
 
     def start(self, machine, *command, **variables):
@@ -98,7 +99,7 @@ class Consortium(ExitStack):
 
     def assert_same_as_simulated(self, settings):
         simulated = settings["out"].with_name("simulated")
-        run_in_process(settings | {"data": self.images, "out": simulated})
+        run_in_process(settings | {"data": self.images, "out": simulated, "device": "cpu"})
         model = "model.safetensors"
         assert (settings["out"] / model).read_bytes() == (simulated / model).read_bytes()
 
@@ -113,16 +114,6 @@ def stop(watched):
     with suppress(psutil.NoSuchProcess):
         watched.process.terminate()
     return watched.finish()
-
-
-def lose_power(watched):
-    """End a command and all that it started at one stroke, so that none can clean up."""
-    family = [watched.process, *watched.process.children(recursive=True)]
-    for signal in (psutil.Process.suspend, psutil.Process.kill):
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                signal(process)
-    watched.finish()
 
 
 def wait_while_running(watched, condition):

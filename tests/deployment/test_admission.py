@@ -13,11 +13,12 @@ from tests.deployment.consortium import (
     CONNECTED,
     assert_ends,
     edit,
-    lose_power,
     stop,
     wait_for_count,
+    wait_while_running,
 )
 from tests.deployment.network import SERVER_ADDRESS
+from tests.support.processes import lose_power
 from tests.support.requirements import skip_unless
 
 pytestmark = [pytest.mark.flower, pytest.mark.slow]
@@ -25,9 +26,13 @@ pytestmark = [pytest.mark.flower, pytest.mark.slow]
 NOBODY = 65534
 
 
-def test_sites_are_added_revoked_and_given_their_own_keys_without_a_restart(consortium):
+def test_sites_are_added_revoked_and_given_their_own_keys_without_a_restart(consortium, ga):
     skip_unless(shutil.which("ssh-keygen"), "needs ssh-keygen")
+    at_work = consortium.plan("oslo", 2, "hang")
+    run = consortium.submit(ga | {"quorum": 2})
+    wait_while_running(run, at_work.exists)
     consortium.provision("--sites", "rome", "--revoke", "oslo")
+    assert_ends(run, 0, 'round 2: Site "oslo"')
     consortium.send_kit("rome", images_of="pune")
     consortium.join("rome").wait_for_text(CONNECTED)
     assert_ends(consortium.sites["oslo"], 2, "it was revoked")

@@ -9,11 +9,11 @@ from fedsight.bases import BASES
 from tests.deployment.consortium import (
     CONNECTED,
     assert_ends,
-    lose_power,
     wait_for_count,
     wait_while_running,
 )
 from tests.support.images import write_classes
+from tests.support.processes import lose_power
 
 pytestmark = [pytest.mark.flower, pytest.mark.slow]
 

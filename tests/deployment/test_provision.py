@@ -152,6 +152,7 @@ def test_a_revoked_key_never_returns_but_its_site_can(fedsight, kits, tmp_path):
 
 
 def test_the_servers_kit_can_be_named_in_place_and_alone(fedsight, kits, tmp_path):
+    shutil.rmtree(kits / "sites")
     assert fedsight("provision kits/server --sites मुंबई")[0] == 0
     assert (kits / "sites/मुंबई/site.key").exists()
 
@@ -164,6 +165,12 @@ def test_the_servers_kit_can_be_named_in_place_and_alone(fedsight, kits, tmp_pat
     for addition in ("--sites rome", "--revoke Zürich --sites Zürich"):
         assert "needs a kit of its own" in fedsight(f"provision kit {addition}")[1]
     assert not [path for path in alone.iterdir() if path.is_dir()]
+
+
+def test_a_damaged_certificate_does_not_hide_a_revocation(fedsight, kits):
+    (kits / "server/server.pem").write_text("")
+    status, output = fedsight("provision kits --revoke lyon")
+    assert (status, "revoked" in output, "--renew" in output) == (0, True, True)
 
 
 def test_a_damaged_key_is_listed_and_can_be_replaced(fedsight, kits):

@@ -1,18 +1,21 @@
 """`fedsight run`, through real Flower and Ray."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 import safetensors.numpy
+import torch
 from numpy.testing import assert_allclose
 
 from fedsight.artifacts.checkpoint import read_checkpoint
 from fedsight.artifacts.reading import read_rounds
+from fedsight.bases import BASES
 from tests.support.images import DINO, RESNET
 from tests.support.in_process import run_in_process
-from tests.support.processes import fedsight_run, result_in
+from tests.support.processes import fedsight_run, lose_power, result_in
 
 pytestmark = pytest.mark.flower
 
@@ -77,6 +80,27 @@ def test_an_interrupted_run_leaves_nothing_behind(small, tmp_path, ending):
         assert not scratch.exists()
     assert not (tmp_path / "result.json").exists()
     assert read_checkpoint(tmp_path / "unfinished-run/checkpoint.safetensors").progress.latest.round
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("base", BASES)
+def test_a_killed_run_resumes_bit_for_bit(shapes, tiny_model, tmp_path, monkeypatch, base):
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # For the same sums.
+    config = {"data": shapes, "model": tiny_model, "image-size": 32, "device": "cpu"}
+    config |= {"base": base, "rounds": 12, "head-rounds": 0}
+    flags = [f"--{key}={value}" for key, value in config.items()]
+    flags.append(f"--out={tmp_path / 'run'}")
+    with fedsight_run(*flags) as run:
+        run.wait_for_text("Round 2/")
+        scratch = run.find("raylet/raylet").environ()["RAY_TMPDIR"]
+        lose_power(run)
+    shutil.rmtree(scratch)
+    with fedsight_run(*flags, "--resume") as run:
+        assert run.finish() == 0, run.output
+        assert "Resuming after round" in run.output
+    run_in_process(config | {"out": tmp_path / "unbroken"})
+    models = [tmp_path / name / "model.safetensors" for name in ("run", "unbroken")]
+    assert models[0].read_bytes() == models[1].read_bytes()
 
 
 def test_a_run_whose_superlink_dies_fails_and_can_be_resumed(shapes, tmp_path):

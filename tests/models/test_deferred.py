@@ -60,7 +60,7 @@ def loads(monkeypatch):
 
 def encoder_of(model, size=32, whole_image=False, **more):
     choice = EncoderChoice(encoder=str(model), **more)
-    return deferred.load_deferred(choice, size, "fp32", whole_image)
+    return deferred.load_deferred(choice, size, "fp32", whole_image).place_on(torch.device("cpu"))
 
 
 def features(encoder, paths):

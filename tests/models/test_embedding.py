@@ -7,6 +7,8 @@ from numpy.testing import assert_array_equal
 from fedsight.models.embedding import embed
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_encoder
+from fedsight.quotient.summary import summarise
+from fedsight.quotient.transport import group_by_space
 from tests.support.images import DINO, RESNET
 
 
@@ -25,6 +27,19 @@ def test_features_are_the_same_bits_in_any_batch(name, paths, cache, tmp_path):
     encoder = load_encoder(name, 56)
     few = embed(encoder, [paths[9], paths[2]], FeatureCache(tmp_path / "other.sqlite"))
     assert_array_equal(embed(encoder, paths, cache)[[9, 2]], few)
+
+
+@pytest.mark.parametrize("name", [RESNET, DINO])
+def test_fedq_knows_an_encoder_in_either_precision(name, real_data, cache):
+    paths = sorted(real_data.glob("pacs/photo/*/*"))[::20]
+    summaries = []
+    for precision in ("fp32", "bf16"):
+        features = embed(load_encoder(name, 112, precision), paths, cache)
+        summaries.append(
+            summarise(features, np.arange(len(paths)) % 2, features, 2, 4, "transport")
+        )
+    assert not np.array_equal(*(summary.own_anchors for summary in summaries))
+    assert len(group_by_space(summaries)) == 1
 
 
 def test_no_image_is_encoded_twice(paths, cache):

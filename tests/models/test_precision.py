@@ -59,7 +59,7 @@ def test_a_stored_precision_is_not_emulated(hardware):
     hardware(cpu_has_bf16=True, generation=(7, 0))
     stored = ("auto", "fp32", "bf16", "fp16")
     assert [unless_emulated(name, CPU) for name in stored] == ["auto", "fp32", "bf16", "fp32"]
-    assert [unless_emulated(name, CUDA) for name in stored] == ["auto", "fp32", "fp32", "fp16"]
+    assert [unless_emulated(name, CUDA) for name in stored] == ["fp32", "fp32", "fp32", "fp16"]
 
 
 @pytest.mark.parametrize(

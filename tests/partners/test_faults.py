@@ -88,6 +88,18 @@ def test_a_site_that_comes_back_on_another_node_has_its_state(partners, ga, tmp_
     assert run("same", lambda: None) == run("other", lambda: partners.connect("oslo"))
 
 
+def test_a_run_outlasts_a_damaged_list_of_members(partners, ga, monkeypatch):
+    def damage(reply):
+        nodes = partners.get_nodes()
+        monkeypatch.setattr(partners, "get_nodes", lambda: nodes)
+        (partners.kit / "federation.toml").write_text("host = ")
+        return reply
+
+    partners.faults["lyon", 1] = damage
+    assert partners.submit(ga).missed == {}
+    assert partners.trained["lyon"] == 3
+
+
 def test_a_late_site_and_one_out_of_memory_are_named(partners, ga, monkeypatch, capsys):
     on_train = supervised.on_train
 

@@ -19,7 +19,7 @@ def assert_same_as_simulated(partners, config, **simulation_only):
     result = partners.submit(config)
     simulated = config["out"].with_name("simulated")
     expected, _ = run_in_process(
-        config | {"data": partners.data, "out": simulated} | simulation_only
+        config | {"data": partners.data, "out": simulated, "device": "cpu"} | simulation_only
     )
     model = "model.safetensors"
     assert (config["out"] / model).read_bytes() == (simulated / model).read_bytes()

@@ -42,7 +42,7 @@ class Partners:
         self.replies = {}
 
     def write_file(self, site, **keys):
-        values = {"name": site, "data": str(self.data / site)} | keys
+        values = {"name": site, "data": str(self.data / site), "device": "cpu"} | keys
         (self.folder / site).mkdir(exist_ok=True)
         text = tomli_w.dumps({key.replace("_", "-"): value for key, value in values.items()})
         (self.folder / site / "site.toml").write_text(text)

@@ -78,3 +78,13 @@ def fedsight_run(*arguments, **options):
 
 def result_in(folder):
     return json.loads((folder / "result.json").read_text())
+
+
+def lose_power(watched):
+    """End a command and all that it started at one stroke, so that none can clean up."""
+    family = [watched.process, *watched.process.children(recursive=True)]
+    for signal in (psutil.Process.suspend, psutil.Process.kill):
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                signal(process)
+    watched.finish()

@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 from fedsight import briefing
 from fedsight.briefing import Brief, Summons
 from fedsight.deployment.members import read_members
-from fedsight.errors import listed
+from fedsight.errors import InputError, listed
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 # Flower drops a reply with its message, and one site's broken upload holds up the collecting of
@@ -31,16 +31,25 @@ class PartnerLine:
     grid: Grid
     server_kit: Path
     briefs: dict[str, Brief] = field(default_factory=dict)
+    _keys: dict[str, bytes] = field(default_factory=dict)
 
     def members(self) -> list[str]:
         """Return the sites whose keys the server accepts."""
-        return list(read_members(self.server_kit))
+        return list(self._current_keys())
 
     def connected(self) -> dict[str, int]:
         """Return the node of each site. Flower has checked that the node holds the key."""
         node_with = {node.public_key: node.node_id for node in self.grid.get_nodes()}
-        keys = read_members(self.server_kit)
+        keys = self._current_keys()
         return {name: node_with[key] for name, key in keys.items() if key in node_with}
+
+    def _current_keys(self) -> dict[str, bytes]:
+        try:
+            self._keys = read_members(self.server_kit)
+        except InputError:
+            if not self._keys:  # Otherwise `serve` tells of it, and keeps these keys too.
+                raise
+        return self._keys
 
     def wait_for(self, sites: Collection[str], seconds: float) -> dict[str, int]:
         """Return the nodes of these sites, once all are connected or the time is up."""

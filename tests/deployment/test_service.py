@@ -1,0 +1,44 @@
+"""What `serve` and `join` do on taking up a kit, and when they are told to end."""
+
+import signal
+
+import pytest
+
+from fedsight.deployment.health import is_healthy
+from fedsight.deployment.service import running_from
+from fedsight.deployment.site import CONNECTED
+from fedsight.launch import flower_version
+
+
+def test_a_kit_is_made_private_and_is_not_healthy_by_what_a_power_cut_left(tmp_path):
+    tmp_path.chmod(0o755)
+    (tmp_path / CONNECTED).parent.mkdir()
+    (tmp_path / CONNECTED).touch()
+    with running_from(tmp_path, "join"):
+        assert not is_healthy(tmp_path)
+    assert tmp_path.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    ("number", "handler", "output"),
+    [
+        (signal.SIGTERM, signal.SIG_DFL, "Stopped."),
+        (signal.SIGHUP, signal.SIG_DFL, "Stopped."),
+        (signal.SIGHUP, signal.SIG_IGN, "Going on."),  # As under nohup.
+    ],
+)
+def test_a_signal_is_a_clean_stop_unless_it_is_ignored(tmp_path, capsys, number, handler, output):
+    before = signal.signal(number, handler)
+    with running_from(tmp_path, "join"):
+        signal.raise_signal(number)
+        print("Going on.")
+    assert signal.signal(number, before) == handler
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.endswith(output)
+
+
+@pytest.mark.parametrize(("release", "warns"), [("1.42.3", False), ("1.43.0", True)])
+def test_a_newer_flower_gets_a_warning(monkeypatch, capsys, release, warns):
+    monkeypatch.setattr(flower_version, "version", lambda _: release)
+    flower_version.require_deployable_flower("fedsight serve")
+    assert ("flwr==1.42.*" in capsys.readouterr().err) == warns
