@@ -94,7 +94,6 @@ def test_a_certificate_that_has_expired_or_is_for_another_host_is_named(consorti
 @pytest.mark.parametrize("program", ["bin/flower-superlink", "flower-superexec", "nginx: master"])
 def test_the_server_ends_with_any_of_its_programs(consortium, program):
     server = consortium.server
-    server.descendants.update(server.process.children(recursive=True))
     server.find(program).kill()
     assert_ends(server, 1, "has stopped", "flower.log")
     assert not server.survivors()

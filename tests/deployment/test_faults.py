@@ -19,10 +19,12 @@ pytestmark = [pytest.mark.flower, pytest.mark.slow]
 
 
 def assert_ga_remembers_every_site(result):
-    """A weight moves only by a gap, which takes the site's loss from before it was away."""
-    for weights in result.weights.values():
-        assert weights[-2] == pytest.approx(1 / 3)
-        assert weights[-1] != pytest.approx(1 / 3)
+    """A site keeps its weight while away, and its gap on return takes its loss from before."""
+    for site in result.missed:
+        gaps, weights = result.gaps[site], result.weights[site]
+        away = [index for index, gap in enumerate(gaps) if gap is None]
+        assert [weights[index] for index in away] == pytest.approx([1 / 3] * len(away))
+        assert gaps[away[-1] + 1] != 0
 
 
 def test_fedq_gives_the_simulations_model(consortium, tiny_model, tmp_path):

@@ -68,6 +68,7 @@ class Watched:
 
     def find(self, text):
         """Return the one running descendant that has this in the start of its command line."""
+        self.descendants.update(self.process.children(recursive=True))
         (found,) = (p for p in self.survivors() if text in " ".join(p.cmdline()[:3]))
         return found
 
