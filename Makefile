@@ -25,7 +25,7 @@ demo: setup
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 3 --dist loadfile --no-loadscope-reorder
 
-# Faults of a real deployment, and a Ray cluster. One at a time, since some wait on time limits.
+# Faults, a Ray cluster and real images. One at a time, since some wait on time limits.
 test-slow: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slow
 

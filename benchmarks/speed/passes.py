@@ -28,7 +28,7 @@ from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_encoder
 
 _TRAINING_SECONDS = 6
-_ENCODING_TURNS = 2
+_ENCODING_TURNS = 6
 _PATIENCE_SECONDS = 600
 
 

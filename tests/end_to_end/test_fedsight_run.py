@@ -62,7 +62,11 @@ def test_a_failed_run_exits_with_1_and_keeps_flowers_log(small, tmp_path):
     assert "Starting Flower Simulation" in (tmp_path / "unfinished-run/flower.log").read_text()
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize(
+    "ending",
+    [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)],
+    ids=["ctrl-c", "kill"],
+)
 def test_an_interrupted_run_leaves_nothing_behind(small, tmp_path, ending):
     with fedsight_run(*small, "--freeze-encoder", "--rounds", 9999, "--out", tmp_path) as run:
         run.wait_for_text("Round 1/")

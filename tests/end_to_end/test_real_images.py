@@ -7,7 +7,7 @@ import pytest
 from tests.support.images import DINO, RESNET
 from tests.support.processes import fedsight_run, result_in
 
-pytestmark = pytest.mark.flower
+pytestmark = [pytest.mark.flower, pytest.mark.slow]
 
 
 def test_ga_holds_up_on_sketches_that_it_never_saw(real_data, tmp_path):
