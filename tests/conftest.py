@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ settings.load_profile("quick")
 
 # The same arithmetic on every machine, here and in each process that a test starts.
 os.environ["FEDSIGHT_AUTO_PRECISION"] = "fp32"
+
+# A script's background job ignores Ctrl-C, and so would each process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
