@@ -28,6 +28,8 @@ class Base:
         The model begins with HarmoFL's stage, which prediction needs too.
     shares_class_counts
         The site tells the server how many images it has of each class.
+    closed_form
+        There is no SGD: the head follows from sums of a frozen encoder's features.
     """
 
     rule: str = f"{_RULES}.plain:LocalRule"
@@ -37,6 +39,7 @@ class Base:
     smallest_batch: int = 1
     harmonises: bool = False
     shares_class_counts: bool = False
+    closed_form: bool = False
 
 
 _CHANGES_IMAGES = "changes the images as it trains, and a frozen encoder sees each only once"
@@ -58,4 +61,5 @@ BASES = {
         needs_feature_map=True,
         smallest_batch=3,
     ),
+    "discriminant": Base(aggregation=f"{_AGGREGATION}.discriminant:Discriminant", closed_form=True),
 }

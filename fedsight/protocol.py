@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
@@ -18,6 +18,15 @@ METRICS = "metrics"
 SITE = "site"
 TERMS = "terms"
 CORRECTION = "correction"
+SUMS = "sums"
+STATISTICS = "statistics"
+FORECAST = "forecast"
+REVIEW = "review"
+OWN_HEAD = "own-head"
+
+# Messages that follow the rounds. Their actions are named like the records that answer them.
+ASK_SUMS = f"{MessageType.QUERY}.{SUMS}"
+ASK_REVIEW = f"{MessageType.EVALUATE}.{REVIEW}"
 
 # Keys inside them.
 SITE_NAME = "name"
@@ -27,6 +36,7 @@ LOCAL_STEPS = "local-steps"
 CLASS_COUNTS = "class-counts"
 LOSS_BEFORE = "loss-before"
 LOSS_AFTER = "loss-after"
+GAP_ERROR = "gap-error"
 
 # Codes of error replies, clear of Flower's own. An error's reason is fit to show to the user.
 BAD_INPUT = 1002
@@ -126,6 +136,7 @@ class Introduction(Record):
     precision: str
     encoder: str
     trains: bool
+    sends_sums: bool = True
     train_images: int | None = None
     validation_images: int | None = None
     test_images: int | None = None
@@ -148,6 +159,7 @@ class TrainRequest(Record):
     server_round: int = 0
     head_only: bool = False
     measure_gap: bool = False
+    send_sums: bool = False
 
 
 class ValidationReport(Record):
@@ -168,6 +180,7 @@ class TrainReport(ValidationReport):
     train_loss: float
     loss_before: float | None = None
     loss_after: float | None = None
+    gap_error: float | None = None
     class_counts: list[int] | None = None
 
 
@@ -184,3 +197,11 @@ class ScoreRequest(Record):
     record_type = ConfigRecord
 
     in_detail: bool = False
+
+
+class ReviewRequest(Record):
+    """Whether a site that did not train also scores the model adapted to its images."""
+
+    record_type = ConfigRecord
+
+    adapt: bool = False

@@ -82,6 +82,10 @@ class Averaging(FedAvg):
         averaged.update(protocol.to_record(self.refine(server_round, updates)))
         return protocol.restore_dtypes(averaged, self.global_model), metrics
 
+    def lacks_sums(self) -> bool:
+        """Tell whether the sites must send the sums of their features in the next round."""
+        return False
+
     def refine(self, server_round: int, updates: Sequence[Update]) -> Arrays:
         """Return the arrays that this base does not simply average."""
         return {}

@@ -9,7 +9,12 @@ from fedsight.client_app.site import Site
 from fedsight.models.precision import name_of_arithmetic
 
 # By name, since a deployed site starts a process for each message and pays for every import.
-_TRAINING = {MessageType.TRAIN: "supervised:on_train", MessageType.EVALUATE: "scoring:on_evaluate"}
+_TRAINING = {
+    MessageType.TRAIN: "supervised:on_train",
+    MessageType.EVALUATE: "scoring:on_evaluate",
+    protocol.ASK_SUMS: "supervised:on_sums",
+    protocol.ASK_REVIEW: "review:on_review",
+}
 _FEDQ = {MessageType.TRAIN: "fedq:on_train", MessageType.EVALUATE: "fedq:on_evaluate"}
 
 
@@ -31,6 +36,7 @@ def introduction_of(site: Site) -> protocol.Introduction:
         precision=name_of_arithmetic(site.settings.precision, site.device),
         encoder=data.encoder.label,
         trains=bool(data.train),
+        sends_sums=site.sends_sums,
     )
     if site.settings.epsilon is None or not data.train:
         splits = {"train": data.train, "validation": data.validation, "test": data.test}

@@ -16,8 +16,10 @@ app = ClientApp()
 @app.query()
 @app.query(briefing.PREPARE)
 @app.query(briefing.DELIVER)
+@app.query(protocol.SUMS)
 @app.train()
 @app.evaluate()
+@app.evaluate(protocol.REVIEW)
 def answer(message: Message, context: Context) -> Message:
     """Reply to any of the server's messages."""
     progress.log_to_flower()

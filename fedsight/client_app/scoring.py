@@ -44,7 +44,7 @@ def _site_scores(site: Site, validation_logits: Matrix, test_logits: Matrix) -> 
     return SiteScores(
         test,
         loss_curve(validation_logits, images.labels),
-        Counts.overall(validation_logits, images.labels, images.groups, _seed_of(images, site)),
+        Counts.overall(validation_logits, images.labels, images.groups, seed_of(images, site)),
     )
 
 
@@ -55,13 +55,13 @@ def tally_test(site: Site, scores: Matrix, scores_alone: Matrix | None = None) -
         scores,
         test.labels,
         test.groups,
-        _seed_of(test, site),
+        seed_of(test, site),
         scores_alone=scores_alone,
         by_class=site.settings.min_class_images == 1,
     )
 
 
-def _seed_of(images: ImageSet, site: Site) -> int:
+def seed_of(images: ImageSet, site: Site) -> int:
     """Return a seed that every holder of these images finds, and nobody else."""
     contents = identify_images(images.paths)
     return derive_seed(site.settings.seed, "bootstrap", contents, *images.labels.tolist())

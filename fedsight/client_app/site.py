@@ -22,8 +22,11 @@ from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.models.spec import ClassifierSpec
+from fedsight.models.views import View
 from fedsight.models.warm import warm_encoder
+from fedsight.quotient.linalg import Matrix
 from fedsight.training.examples import Examples
+from fedsight.training.scoring import features_of
 
 _REMEMBERED_FEATURE_BYTES = 2**28
 
@@ -37,10 +40,21 @@ class Site:
     data: SiteData
     anchors: tuple[Path, ...]
     device: torch.device
+    sends_sums: bool = True
 
-    def embed(self, paths: Sequence[Path], role: str) -> Features:
+    def embed(self, paths: Sequence[Path], role: str, view: View | None = None) -> Features:
         """Return the frozen encoder's features of some images; `role` names them in the log."""
-        return _embed_once(self.encoder(frozen=True), tuple(paths), f"{role} at {self.data.name}")
+        description = f"{role} at {self.data.name}"
+        return _embed_once(self.encoder(frozen=True), tuple(paths), description, view)
+
+    def points(self, images: ImageSet, role: str, model: ArrayRecord | None = None) -> Matrix:
+        """Return the (n, d) inputs of the head: in a trained model, or on the frozen encoder."""
+        if model is None or self.settings.freeze_encoder:
+            features = self.embed(images.paths, role)
+        else:
+            examples = self.examples(images, role)
+            features = features_of(self.network(model), examples, self.settings.batch_size)
+        return ClassifierSpec.of(self.settings).head_input(features)
 
     def examples(
         self, images: ImageSet, role: str, augment: Collection[Augmentation] = ()
@@ -57,9 +71,9 @@ class Site:
         set_weights(network, protocol.from_record(model))
         return network
 
-    def fitting_the_head(self) -> Self:
+    def fitting_the_head(self, from_sums: bool) -> Self:
         """Return the site as it is in the rounds before fine-tuning."""
-        return replace(self, settings=self.settings.for_fitting_the_head())
+        return replace(self, settings=self.settings.for_fitting_the_head(from_sums))
 
     def encoder(self, frozen: bool) -> Encoder:
         """Return the encoder. Unless it is frozen, the caller must first set all its weights."""
@@ -88,5 +102,7 @@ _plan_once = lru_cache(maxsize=1)(plan_federation)
 
 
 @cached(LRUCache(_REMEMBERED_FEATURE_BYTES, getsizeof=lambda features: features.nbytes + 1000))
-def _embed_once(encoder: Encoder, paths: tuple[Path, ...], description: str) -> Features:
-    return embed(encoder, paths, FeatureCache.default(), description)
+def _embed_once(
+    encoder: Encoder, paths: tuple[Path, ...], description: str, view: View | None
+) -> Features:
+    return embed(encoder, paths, FeatureCache.default(), description, view)

@@ -1,58 +1,118 @@
 """A site's round of `ga` or `plain`."""
 
+import math
+
+import numpy as np
 import torch
 from flwr.app import ArrayRecord, RecordDict
+from torch import nn
 
 from fedsight import protocol
 from fedsight.bases import BASES
 from fedsight.client_app.scoring import validation_report
 from fedsight.client_app.site import Site
-from fedsight.models.classifier import get_weights
+from fedsight.datasets.decoding import content_digest
+from fedsight.datasets.image_set import ImageSet
+from fedsight.discriminant import SiteSums, as_head, pool
+from fedsight.errors import RefusalError
+from fedsight.models.classifier import get_weights, set_weights
+from fedsight.models.spec import ClassifierSpec
+from fedsight.models.views import altered_view
 from fedsight.seeds import derive_seed
-from fedsight.training.loop import train
-from fedsight.training.scoring import evaluate
+from fedsight.training.loop import Effort, train
+from fedsight.training.scoring import Answers, evaluate
+
+_MOST_VIEWS = 200
 
 
 def on_train(site: Site, request: RecordDict) -> RecordDict:
     """Validate the incoming model, train it, and return it with the losses that GA needs."""
     asked = protocol.TrainRequest.unpack(request[protocol.CONFIG])
     if asked.head_only:
-        site = site.fitting_the_head()
+        site = site.fitting_the_head(from_sums=asked.send_sums)
     settings, data = site.settings, site.data
     network = site.network(request.array_records[protocol.ARRAYS])
-    validation = site.examples(data.validation, "validation images")
-    incoming = evaluate(network, validation, settings.batch_size)
 
-    gap_on_validation = settings.gap_images == "validation" and len(validation) > 0
-    gap_examples = validation if gap_on_validation else site.examples(data.train, "training images")
+    def score(images: ImageSet, role: str) -> Answers:
+        return evaluate(network, site.examples(images, role), settings.batch_size)
 
-    def gap_loss() -> float | None:
-        return (
-            evaluate(network, gap_examples, settings.batch_size).loss if asked.measure_gap else None
-        )
+    incoming, gap_images = score(data.validation, "validation images"), _gap_images(site)
+    before = None
+    if asked.measure_gap:
+        before = incoming if gap_images is data.validation else score(gap_images, "images")
 
-    loss_before = incoming.loss if gap_on_validation and asked.measure_gap else gap_loss()
+    reply = RecordDict()
+    if settings.closed_form:
+        # A head that fine-tuning will change is not worth the encoding of views.
+        sums = _sums(site, with_views=not asked.head_only)
+        set_weights(network, as_head(pool([sums], [1])))
+        effort = Effort(steps=1, loss=score(data.train, "training images").loss)
+        if asked.send_sums:
+            reply[protocol.SUMS] = protocol.to_record(vars(sums))
+    else:
+        effort = _descend(site, network, request, asked.server_round)
+
+    losses = {}
+    if before is not None:
+        after = score(gap_images, "images")
+        losses = {"loss_before": before.loss, "loss_after": after.loss}
+        if settings.step_damping:
+            losses["gap_error"] = _standard_error(before.losses - after.losses)
+    shares_counts = BASES[settings.base].shares_class_counts
+    reply[protocol.ARRAYS] = protocol.to_record(get_weights(network))
+    reply[protocol.METRICS] = protocol.TrainReport(
+        **validation_report(incoming, settings).model_dump() | losses,
+        num_examples=len(data.train),
+        local_steps=effort.steps,
+        train_loss=effort.loss,
+        class_counts=incoming.by_class(torch.tensor(data.train.labels)) if shares_counts else None,
+    ).pack()
+    return reply
+
+
+def on_sums(site: Site, request: RecordDict) -> RecordDict:
+    """Sum the training images' features: in the model that came, or else the frozen encoder's."""
+    sums = _sums(site, request.array_records.get(protocol.ARRAYS))
+    return RecordDict({protocol.SUMS: protocol.to_record(vars(sums))})
+
+
+def _descend(site: Site, network: nn.Module, request: RecordDict, server_round: int) -> Effort:
+    settings = site.settings
     correction = protocol.from_record(request.array_records.get(protocol.CORRECTION, ArrayRecord()))
-    training = site.examples(data.train, "training images", settings.augment)
-    effort = train(
+    return train(
         network,
-        training,
+        site.examples(site.data.train, "training images", settings.augment),
         settings,
-        derive_seed(settings.seed, "train", data.name, str(asked.server_round)),
-        asked.server_round,
+        derive_seed(settings.seed, "train", site.data.name, str(server_round)),
+        server_round,
         {name: torch.from_numpy(values) for name, values in correction.items()},
     )
 
-    shares_counts = BASES[settings.base].shares_class_counts
-    report = protocol.TrainReport(
-        **validation_report(incoming, settings).model_dump(),
-        num_examples=len(training),
-        local_steps=effort.steps,
-        train_loss=effort.loss,
-        loss_before=loss_before,
-        loss_after=gap_loss(),
-        class_counts=incoming.by_class(training.labels) if shares_counts else None,
-    )
-    return RecordDict(
-        {protocol.ARRAYS: protocol.to_record(get_weights(network)), protocol.METRICS: report.pack()}
-    )
+
+def _sums(site: Site, model: ArrayRecord | None = None, with_views: bool = False) -> SiteSums:
+    if not site.sends_sums:
+        raise RefusalError("its limits do not allow it to send the sums of its features.")
+    images = site.data.train
+    points = site.points(images, "training images", model)
+    changes = points[:0]
+    if with_views:
+        # By content, so that another split takes mostly the same images, whose views are cached.
+        some = sorted(range(len(images)), key=lambda i: content_digest(images.paths[i]))
+        del some[_MOST_VIEWS:]
+        views = site.embed([images.paths[i] for i in some], "altered views", altered_view)
+        changes = ClassifierSpec.of(site.settings).head_input(views) - points[some]
+    return SiteSums.of(points, images.labels, len(site.classes), changes)
+
+
+def _gap_images(site: Site) -> ImageSet:
+    """Return the images on which the site compares the global model with its own."""
+    train, validation = site.data.train, site.data.validation
+    if site.settings.closed_form:
+        # The site's own head rules out a class that it lacks, at a loss that would swamp the gap.
+        validation = validation.where(np.isin(validation.labels, train.labels))
+    return validation if site.settings.gap_images == "validation" and validation else train
+
+
+def _standard_error(values: torch.Tensor) -> float:
+    """Return that of the values' mean. A single value may be all noise."""
+    return float(values.std() / math.sqrt(len(values)) if len(values) > 1 else values.abs().sum())

@@ -5,16 +5,20 @@ from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
 
+from fedsight.bases import BASES
 from fedsight.config.common import CommonSettings
 from fedsight.config.fields import key_of
 from fedsight.config.quotient import QuotientSettings
 from fedsight.config.sites import SiteSettings
-from fedsight.config.training import TrainingSettings
+from fedsight.config.training import FINE_TUNING, FOUNDATION_MODEL, SGD, TrainingSettings
 from fedsight.errors import InputError, did_you_mean
 
 RunConfig = dict[str, bool | float | int | str]
 
 GROUPS = (CommonSettings, TrainingSettings, QuotientSettings, SiteSettings)
+
+# The sums travel in the first round. The others only let GA weigh the sites, by two losses each.
+_CLOSED_FORM_ROUNDS = {"ga": 5, "plain": 1}
 
 
 class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings):
@@ -39,6 +43,57 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
         return self
 
     @model_validator(mode="after")
+    def _complete_the_recipe(self) -> Self:
+        """Fill in the best recipe that leaves each given setting its meaning."""
+        if self.method == "fedq":
+            return self
+        given = self.model_fields_set
+
+        def default(name: str, value: object) -> None:
+            if name not in given:
+                self.__dict__[name] = value  # It stays unset, as `to_run_config` needs.
+
+        # Weights belong to one architecture, so they name a model too.
+        names_a_model = bool(given & {"model", "weights"})
+        fine_tunes = names_a_model or BASES[self.base].needs or any(map(self._asks_for, FINE_TUNING))
+        default("freeze_encoder", self.closed_form or not fine_tunes)
+        if self.freeze_encoder and not names_a_model:
+            default("model", FOUNDATION_MODEL)
+        if self.freeze_encoder and not given & {*SGD, "rounds", "average_rounds"}:
+            default("base", "discriminant")
+        if self.closed_form:
+            default("rounds", _CLOSED_FORM_ROUNDS[self.method])
+
+        if self.closed_form and not self.freeze_encoder:
+            raise ValueError(
+                "--base discriminant fits a head to a frozen encoder. "
+                "Leave --no-freeze-encoder out, or choose another base."
+            )
+        if self.average_rounds > self.rounds:
+            raise ValueError(
+                f"--average-rounds cannot be {self.average_rounds} in a run of {self.rounds} "
+                "rounds. Lower it, or raise --rounds."
+            )
+        return self
+
+    def _asks_for(self, name: str) -> bool:
+        """Tell whether a setting was given, other than as no augmentation or no head rounds."""
+        asks_for_none = name in ("augment", "head_rounds") and not getattr(self, name)
+        return name in self.model_fields_set and not asks_for_none
+
+    def changed(self, **changes: Any) -> Self:
+        """Return these settings with other values, and with the defaults that follow from those."""
+        return self.model_validate(self.model_dump(exclude_unset=True) | changes)
+
+    def check_weight_limits(self, num_sites: int) -> None:
+        """Refuse a floor or a cap that would keep GA's weights from moving."""
+        if self.method == "ga" and not self.min_weight < 1 / num_sites < self.max_weight:
+            raise InputError(
+                f"With {num_sites} sites, --min-weight must be below 1/{num_sites} and "
+                "--max-weight above it. Move them apart."
+            )
+
+    @model_validator(mode="after")
     def _require_a_folder_to_resume(self) -> Self:
         if self.resume and self.out is None:
             raise ValueError("--resume needs to know which run. Give its folder as --out.")
@@ -51,20 +106,18 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
     def without_effect(self) -> Iterator[str]:
         """Yield a warning for each setting that was changed in vain."""
         is_plain, frozen = self.method == "plain", self.freeze_encoder
-        ga = ("step_size", "step_decay", "min_weight", "max_weight", "gap_images")
-        fine_tuning = ("augment", "head_rounds", "freeze_batchnorm")
+        ga = ("step_size", "step_decay", "step_damping", "min_weight", "max_weight", "gap_images")
         for names, idle, reason in (
             (ga, is_plain, "with --method plain"),
-            (fine_tuning, frozen, "with --freeze-encoder"),
+            (FINE_TUNING, frozen, "with --freeze-encoder"),
+            (SGD, self.closed_form, "with --base discriminant"),
             (("proximal_mu",), self.base != "fedprox", "unless the base is fedprox"),
             (("select_by",), self.average_rounds > 1, "with --average-rounds"),
             (("test_fraction",), self.holdout is not None, "when a site is held out"),
         ):
             for name in names if idle else ():
-                # Asking for no augmentation or no head rounds is granted.
-                if (value := getattr(self, name)) != Settings.model_fields[name].default and (
-                    value or name not in ("augment", "head_rounds")
-                ):
+                is_changed = getattr(self, name) != Settings.model_fields[name].default
+                if is_changed and self._asks_for(name):
                     yield f"--{key_of(name)} has no effect {reason}."
 
     def to_run_config(self) -> RunConfig:

@@ -6,11 +6,20 @@ from pydantic import AfterValidator, Field, model_validator
 
 from fedsight.bases import BASES
 from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, ModelName
-from fedsight.errors import InputError, did_you_mean
+from fedsight.errors import did_you_mean
 
 Augmentation = Literal["crop", "flip", "jitter", "greyscale"]
 HeadKind = Literal["scaled", "linear"]
 
+FOUNDATION_MODEL, FINE_TUNED_MODEL = "google/siglip-base-patch16-224", "timm/resnet18.a1_in1k"
+# Settings that only fine-tuning uses, and those that any training by SGD does.
+FINE_TUNING = ("augment", "head_rounds", "freeze_batchnorm")
+SGD = (
+    *("local_epochs", "batch_size", "learning_rate", "learning_rate_drop"),
+    *("momentum", "weight_decay", "class_weighted"),
+)
+
+_HEAD_ROUNDS_WITHOUT_SUMS = 10
 _HEAD_LEARNING_RATE, _FINE_TUNING_LEARNING_RATE = 0.03, 0.01
 _LEARNING_RATE_DROP = 0.1
 
@@ -24,18 +33,23 @@ def _known_base(name: str) -> str:
 class TrainingSettings(Group):
     """Methods ga and plain."""
 
-    model: ModelName = "timm/resnet18.a1_in1k"
-    """The pretrained model: timm/NAME, torchvision/NAME, a Hugging Face id or ./FOLDER."""
+    model: ModelName = Field(
+        FINE_TUNED_MODEL,
+        description="The pretrained model: timm/NAME, torchvision/NAME, a Hugging Face id or "
+        f"./FOLDER. Unset: {FOUNDATION_MODEL}, or {FINE_TUNED_MODEL} to fine-tune.",
+    )
     weights: AbsolutePath | None = None
     """A file of weights for that model, to start from in place of its published ones."""
     freeze_encoder: bool = False
-    """Train only a linear head on the model's features."""
+    """Fit only a linear head on the model's features. Unset: only if no model is named."""
     head: HeadKind = "scaled"
     """The linear head sees features that are scaled to one length, or as they are."""
     whole_image: bool = False
     """Squeeze each whole image into the model's input, instead of cutting out its centre."""
     base: Annotated[str, AfterValidator(_known_base)] = Field(
-        "fedavg", description=f"The method that GA wraps, or that runs alone: {', '.join(BASES)}."
+        "fedavg",
+        description=f"The method that GA wraps, or that runs alone: {', '.join(BASES)}. "
+        "Unset: discriminant for a frozen encoder with no setting of SGD, and else fedavg.",
     )
     proximal_mu: float = Field(0.01, ge=0)
     """How strongly fedprox pulls a site's model towards the global one."""
@@ -43,6 +57,8 @@ class TrainingSettings(Group):
     """GA's step size d. At 0 the sites keep equal weights."""
     step_decay: bool = True
     """Let GA's step fall linearly over the run."""
+    step_damping: bool = True
+    """Shorten GA's step as far as the differences between the gaps may be noise."""
     min_weight: float = Field(0, ge=0, lt=1)
     """The least weight that GA leaves a site."""
     max_weight: float = Field(1, gt=0, le=1)
@@ -50,9 +66,9 @@ class TrainingSettings(Group):
     gap_images: Literal["validation", "training"] = "validation"
     """Where a site measures its gap. Training images cost two more passes in each round."""
     rounds: int = Field(20, ge=1)
-    """Rounds of training."""
-    head_rounds: int = Field(10, ge=0)
-    """Before fine-tuning, fit the head alone for this many quick rounds of FedAvg."""
+    """Rounds of training. Unset: 20. For discriminant it is 5 under ga, and 1 under plain."""
+    head_rounds: int | None = Field(None, ge=0)
+    """Before fine-tuning, fit the head by this many rounds of FedAvg. Unset: in closed form."""
     local_epochs: int = Field(1, ge=1)
     """Passes over a site's images in each round."""
     batch_size: int = Field(16, ge=1)
@@ -92,20 +108,12 @@ class TrainingSettings(Group):
                 f"--base {self.base} compares the images of a batch. "
                 f"Raise --batch-size to {fewest} or more."
             )
-        if self.average_rounds > self.rounds:
-            raise ValueError(
-                f"--average-rounds cannot be {self.average_rounds} in a run of {self.rounds} "
-                "rounds. Lower it, or raise --rounds."
-            )
         return self
 
-    def check_weight_limits(self, num_sites: int) -> None:
-        """Refuse a floor or a cap that would keep the weights from moving."""
-        if not self.min_weight < 1 / num_sites < self.max_weight:
-            raise InputError(
-                f"With {num_sites} sites, --min-weight must be below 1/{num_sites} and "
-                "--max-weight above it. Move them apart."
-            )
+    @property
+    def closed_form(self) -> bool:
+        """Whether the head follows from the sites' sums, without SGD."""
+        return BASES[self.base].closed_form
 
     def learning_rate_in(self, server_round: int) -> float:
         """Return the learning rate of a round, counted from 1."""
@@ -116,16 +124,16 @@ class TrainingSettings(Group):
     @property
     def fits_the_head_first(self) -> bool:
         """Whether rounds of the head alone come before round 1."""
-        return self.head_rounds > 0 and not self.freeze_encoder
+        return self.head_rounds != 0 and not self.freeze_encoder
 
-    def for_fitting_the_head(self) -> Self:
-        """Return the settings of the rounds that `head_rounds` asks for."""
+    def for_fitting_the_head(self, from_sums: bool) -> Self:
+        """Return the settings of the rounds that come before fine-tuning."""
         return self.model_copy(
             update={
                 "method": "plain",
-                "base": "fedavg",
+                "base": "discriminant" if from_sums else "fedavg",
                 "freeze_encoder": True,
-                "rounds": self.head_rounds,
+                "rounds": 1 if from_sums else self.head_rounds or _HEAD_ROUNDS_WITHOUT_SUMS,
                 "head_rounds": 0,
                 "average_rounds": 1,
                 "learning_rate": None,

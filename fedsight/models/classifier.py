@@ -10,12 +10,9 @@ from torch import Tensor, nn
 
 from fedsight.models.encoder import Encoder
 from fedsight.models.fourier import Harmoniser
-from fedsight.models.spec import ClassifierSpec
+from fedsight.models.spec import FEATURE_LENGTH, ClassifierSpec
 
 Weights = dict[str, NDArray[Any]]
-
-# Features of one length let one learning rate serve every encoder.
-FEATURE_LENGTH = 8.0
 
 
 class ScaledHead(nn.Linear):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 from fedsight.datasets.decoding import content_digest, file_state
 from fedsight.errors import InputError
@@ -16,6 +17,7 @@ from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.models.feeding import feed
 from fedsight.models.versions import library_versions
+from fedsight.models.views import View
 
 # Images are looked up and stored this many at a time, which is the most that a crash loses.
 _IMAGES_PER_TRANSACTION = 512
@@ -50,11 +52,19 @@ def encode_batch(encoder: Encoder, pixels: torch.Tensor) -> torch.Tensor:
 
 
 def embed(
-    encoder: Encoder, paths: Sequence[Path], cache: FeatureCache, description: str = "images"
+    encoder: Encoder,
+    paths: Sequence[Path],
+    cache: FeatureCache,
+    description: str = "images",
+    view: View | None = None,
 ) -> Features:
-    """Return features of shape (n, width), encoding only the images that the cache lacks."""
+    """Return features of shape (n, width), encoding only the images that the cache lacks.
+
+    With a `view`, they are the features of that view of each image.
+    """
     features = np.empty((len(paths), encoder.width), np.float32)
-    maker, last_report = _identify(encoder), time.monotonic()
+    maker = _identify(encoder) + (view.__name__.encode() if view else b"")
+    last_report = time.monotonic()
     for start in range(0, len(paths), _IMAGES_PER_TRANSACTION):
         some = paths[start : start + _IMAGES_PER_TRANSACTION]
         states = {path: file_state(path) for path in some}
@@ -63,7 +73,7 @@ def embed(
         missing = {key: path for key, path in zip(keys, some, strict=True) if key not in known}
         if missing:
             batches: list[torch.Tensor] = []
-            for batch in _encode(encoder, list(missing.values())):
+            for batch in _encode(encoder, list(missing.values()), view):
                 batches.append(batch)
                 if time.monotonic() - last_report > _SECONDS_BETWEEN_REPORTS:
                     done = start + len(known) + sum(map(len, batches))
@@ -85,8 +95,12 @@ def _identify(encoder: Encoder) -> bytes:
     return f"{encoder.fingerprint} {encoder.config_id} {arithmetic} {library_versions()}".encode()
 
 
-def _encode(encoder: Encoder, paths: Sequence[Path]) -> Iterator[torch.Tensor]:
-    readers = [partial(encoder.preprocessing.read, path) for path in paths]
+def _encode(encoder: Encoder, paths: Sequence[Path], view: View | None) -> Iterator[torch.Tensor]:
+    def read(path: Path) -> Image.Image:
+        frame = encoder.preprocessing.read(path)
+        return view(frame, int.from_bytes(content_digest(path)[:8])) if view else frame
+
+    readers = [partial(read, path) for path in paths]
     size = batch_size_on(encoder.device)
     batches = (readers[start : start + size] for start in range(0, len(readers), size))
     return (encode_batch(encoder, pixels) for pixels in feed(batches, encoder.device))

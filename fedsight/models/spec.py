@@ -2,10 +2,15 @@
 
 from typing import Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from fedsight.bases import BASES
 from fedsight.config import HeadKind, TrainingSettings
+from fedsight.quotient.linalg import Matrix, unit_rows
+
+# Features of one length let one learning rate serve every encoder.
+FEATURE_LENGTH = 8.0
 
 
 class ClassifierSpec(BaseModel):
@@ -27,3 +32,9 @@ class ClassifierSpec(BaseModel):
             whole_image=settings.whole_image,
             harmonised=BASES[settings.base].harmonises,
         )
+
+    def head_input(self, features: Matrix) -> Matrix:
+        """Return an encoder's (n, d) features as the head's linear layer sees them."""
+        if self.head == "scaled":
+            return FEATURE_LENGTH * unit_rows(features)
+        return np.asarray(features, np.float64)

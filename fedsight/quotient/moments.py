@@ -1,16 +1,55 @@
 """Class sums and second moments, which add up over sites, and the classifier that they give."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 import scipy.linalg
+from numpy.typing import NDArray
 
 from fedsight.quotient.linalg import Integers, Matrix, Vector
 
 SHRINKAGE = 0.5
 # Keeps the covariance invertible when no class has two different images.
 _LEAST_VARIANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class Gaussians:
+    """Classes with (C, d) means and one (d, d) covariance. `held` marks those that are known."""
+
+    means: Matrix
+    covariance: Matrix
+    held: NDArray[np.bool]
+
+    def discriminant(self) -> Matrix:
+        """Return the linear discriminant as (d + 1, C): the weights, and a last row of biases.
+
+        The covariance is shrunk halfway to a multiple of the identity, and the classes have equal
+        priors. A class that is not held gets a bias of −∞.
+        """
+        weights = scipy.linalg.solve(shrunk(self.covariance), self.means.T, assume_a="sym")
+        biases = np.where(self.held, -np.vecdot(self.means, weights.T) / 2, -np.inf)
+        return np.vstack([weights, biases])
+
+    def whiten(self, points: Matrix) -> Matrix:
+        """Map (n, d) points to where the shrunk covariance is the identity."""
+        whitened: Matrix = scipy.linalg.solve_triangular(self._root, points.T, lower=True).T
+        return whitened
+
+    @cached_property
+    def _root(self) -> Matrix:
+        root: Matrix = scipy.linalg.cholesky(shrunk(self.covariance), lower=True)
+        return root
+
+
+def shrunk(covariance: Matrix, shrinkage: float = SHRINKAGE) -> Matrix:
+    """Return a covariance moved towards the multiple of the identity that has the same trace."""
+    mean_variance = max(np.trace(covariance) / len(covariance), _LEAST_VARIANCE)
+    covariance = covariance * (1 - shrinkage)
+    covariance[np.diag_indices_from(covariance)] += shrinkage * mean_variance
+    return covariance
 
 
 @dataclass(frozen=True)
@@ -51,22 +90,15 @@ class Moments:
 
     def covariance(self, shrinkage: float = SHRINKAGE) -> Matrix:
         """Return the covariance that the classes share, shrunk to a multiple of the identity."""
-        covariance: Matrix = (self.squares - self.means.T @ self.sums) / self.counts.sum()
-        mean_variance = max(np.trace(covariance) / len(covariance), _LEAST_VARIANCE)
-        covariance *= 1 - shrinkage
-        covariance[np.diag_indices_from(covariance)] += shrinkage * mean_variance
-        return covariance
+        return shrunk((self.squares - self.means.T @ self.sums) / self.counts.sum(), shrinkage)
+
+    def gaussians(self) -> Gaussians:
+        """Return the classes that have points, with their means and their shared covariance."""
+        return Gaussians(self.means, self.covariance(shrinkage=0), self.counts > 0)
 
     def discriminant(self) -> Matrix:
-        """Return the linear discriminant as (d + 1, C): the weights, and a last row of biases.
-
-        The classes share one covariance, shrunk halfway to a multiple of the identity, and have
-        equal priors. A class with no points gets a bias of −∞.
-        """
-        held, means, covariance = self.counts > 0, self.means, self.covariance()
-        weights = scipy.linalg.solve(covariance, means.T, assume_a="sym")
-        biases = np.where(held, -np.vecdot(means, weights.T) / 2, -np.inf)
-        return np.vstack([weights, biases])
+        """Return the linear discriminant of the classes that have points."""
+        return self.gaussians().discriminant()
 
 
 def class_sums(points: Matrix, labels: Integers, num_classes: int) -> Matrix:

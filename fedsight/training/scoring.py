@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from fedsight.models.feature_cache import Features
 from fedsight.training.examples import Examples
 
 
@@ -26,6 +27,11 @@ class Answers:
         return total.item() / max(len(self), 1)
 
     @property
+    def losses(self) -> Tensor:
+        """Each example's cross-entropy."""
+        return cross_entropy(self.logits.double(), self.labels, reduction="none")
+
+    @property
     def right_labels(self) -> Tensor:
         """The labels of the examples that were classified correctly."""
         return self.labels[self.logits.argmax(dim=1) == self.labels]
@@ -43,6 +49,16 @@ def evaluate(network: nn.Module, examples: Examples, batch_size: int) -> Answers
     batches = examples.batches(batch_size, device_of(network))
     logits = [network(inputs) for inputs, _ in batches]
     return Answers(torch.cat(logits).cpu() if logits else none, examples.labels)
+
+
+@torch.no_grad()
+def features_of(network: nn.Module, examples: Examples, batch_size: int) -> Features:
+    """Return the (n, d) features that a fine-tuned network gives its head."""
+    *body, head = network.eval().children()
+    encode = nn.Sequential(*body)
+    batches = [encode(inputs) for inputs, _ in examples.batches(batch_size, device_of(network))]
+    none = torch.empty(0, head.get_parameter("weight").shape[1])
+    return (torch.cat(batches).cpu() if batches else none).numpy()
 
 
 def device_of(network: nn.Module) -> torch.device:

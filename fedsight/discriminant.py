@@ -1,0 +1,178 @@
+"""A classifier in closed form from the sites' sums, and the same one fitted to a single site.
+
+The features of an image of class c at site i are modelled as
+
+    f = μ_c + o_i + noise,
+
+with a mean for each class, an offset for each site, and noise that all classes share. The offset
+stands for the site's stain, camera and habits. Taking it out keeps a class that is common at one
+site from being learnt as that site's look.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import scipy.linalg
+import scipy.spatial
+from numpy.typing import NDArray
+from scipy.special import softmax
+
+from fedsight.quotient.linalg import Integers, Matrix, Vector, pack_symmetric, unpack_symmetric
+from fedsight.quotient.moments import Gaussians, Moments
+
+# What is known beforehand counts as this many images: of a site's offset, that it is zero; and at
+# a member site, the federation's mean of each class and its covariance.
+_OFFSET_PRIOR, _MEAN_PRIOR, _COVARIANCE_PRIOR = 3, 3, 50
+_ADAPTATION_STEPS = 10
+# Fewer images without labels tell more about their classes than about their site.
+FEWEST_TO_ADAPT = 30
+# The score of a class that nobody had. It is finite, so that losses stay finite.
+_NEVER = -100.0
+
+Head = dict[str, Matrix]
+
+
+@dataclass(frozen=True)
+class SiteSums:
+    """What a site sends, once, about the (n, d) features of its training images.
+
+    Attributes
+    ----------
+    counts : (C,)
+    sums : (C, d)
+        The sum of each class's features.
+    covariance : (d(d + 1)/2,)
+        The upper triangle of the features' covariance within their classes, plus that of their
+        change under an altered view.
+    """
+
+    counts: Vector
+    sums: Matrix
+    covariance: Vector
+
+    @classmethod
+    def of(cls, points: Matrix, labels: Integers, num_classes: int, changes: Matrix) -> Self:
+        """Sum (n, d) features. `changes` are (m, d): those of a view, less those of its image."""
+        moments = Moments.of(points, labels, num_classes)
+        covariance = moments.covariance(shrinkage=0) + changes.T @ changes / max(len(changes), 1)
+        parts = (moments.counts, moments.sums, pack_symmetric(covariance))
+        return cls(*(part.astype(np.float32) for part in parts))
+
+
+def pool(sites: Sequence[SiteSums], weights: Sequence[float]) -> Gaussians:
+    """Return the classes as a new site will see them, if site i has the weight pᵢ."""
+    shares = np.divide(weights, sum(weights))
+    counts = np.array([site.counts for site in sites], np.float64)
+    site_means = np.array([site.sums for site in sites]) / counts.clip(min=1)[..., None]
+    mass = shares[:, None] * counts / counts.sum(axis=1, keepdims=True)  # Of each site and class.
+    means, offsets = _means_and_offsets(site_means, counts, mass)
+
+    # A new site has an offset too. It is unknown, so it counts as noise, with all else that
+    # parts a site's class mean from the federation's.
+    centre = shares @ offsets
+    apart = (np.sqrt(mass)[..., None] * (site_means - means - centre))[mass > 0]
+    within = sum(share * site.covariance for share, site in zip(shares, sites, strict=True))
+    covariance = unpack_symmetric(np.asarray(within), means.shape[1]) + apart.T @ apart
+    held = mass.any(axis=0)
+    return Gaussians(np.where(held[:, None], means + centre, 0), covariance, held)
+
+
+def _means_and_offsets(site_means: Matrix, counts: Matrix, mass: Matrix) -> tuple[Matrix, Matrix]:
+    """Fit (K, C, d) means as μ_c + o_i, and return the (C, d) μ and the (K, d) o.
+
+    Each is a weighted mean of what the other leaves, μ = A(m − o) and o = B(m − μ), and putting
+    the second into the first leaves one linear system.
+    """
+    over_sites = mass / mass.sum(axis=0).clip(min=np.finfo(float).tiny)
+    over_classes = counts / (counts.sum(axis=1, keepdims=True) + _OFFSET_PRIOR)
+    site_centres = np.einsum("sc,scd->sd", over_classes, site_means)
+    means = scipy.linalg.solve(
+        np.eye(counts.shape[1]) - over_sites.T @ over_classes,
+        np.einsum("sc,scd->cd", over_sites, site_means) - over_sites.T @ site_centres,
+    )
+    return means, site_centres - over_classes @ means
+
+
+def fit_to_labels(federation: Gaussians, points: Matrix, labels: Integers) -> Gaussians:
+    """Return a site's own classes, with the federation's as their prior.
+
+    A site with many images gets nearly what it would alone. One with few leans on the federation,
+    as every site does for the classes that it lacks.
+    """
+    own = Moments.of(points, labels, len(federation.means))
+    known = federation.held[labels]
+    residuals = points[known] - federation.means[labels[known]]
+    offset = residuals.sum(axis=0) / (len(residuals) + _OFFSET_PRIOR)
+
+    prior = _MEAN_PRIOR * federation.held
+    held = federation.held | (own.counts > 0)
+    sums = own.sums + prior[:, None] * (federation.means + offset)
+    share = len(points) / (len(points) + _COVARIANCE_PRIOR)
+    return Gaussians(
+        sums / np.where(held, own.counts + prior, 1)[:, None],
+        share * own.covariance(shrinkage=0) + (1 - share) * federation.covariance,
+        held,
+    )
+
+
+def estimate_offset(head: Head, means: Matrix, points: Matrix) -> Vector:
+    """Return a new site's offset from (n, d) features without labels, given (C, d) class means.
+
+    This is expectation maximisation: guess the classes, and take the mean of what they leave. It
+    starts from no offset, so that images which the model already knows stay where they are.
+    """
+    offset = np.zeros(points.shape[1])
+    for _ in range(_ADAPTATION_STEPS):
+        guesses = softmax(logits(head, points - offset), axis=1)
+        offset = (points - guesses @ means).mean(axis=0)
+    return offset
+
+
+def fit_without_labels(federation: Gaussians, points: Matrix) -> Gaussians:
+    """Return the federation's classes, moved to where a new site's (n, d) features lie."""
+    offset = estimate_offset(as_head(federation), federation.means, points)
+    return replace(federation, means=federation.means + offset)
+
+
+def fit_alone(points: Matrix, labels: Integers, num_classes: int) -> Gaussians:
+    """Return the classes of a site that has only its own images."""
+    return Moments.of(points, labels, num_classes).gaussians()
+
+
+def distances(classes: Gaussians, points: Matrix) -> Vector:
+    """Return the Mahalanobis distance of each of (n, d) points to the nearest class."""
+    points, means = (classes.whiten(rows) for rows in (points, classes.means[classes.held]))
+    nearest: Vector = scipy.spatial.distance.cdist(points, means).min(axis=1)
+    return nearest
+
+
+def as_head(classes: Gaussians) -> Head:
+    """Return the classes' linear discriminant as the tensors of a network's last layer."""
+    # Scores count only against each other, and float32 holds them best around zero.
+    rows = np.zeros((len(classes.held), classes.means.shape[1] + 1), np.float32)
+    known = classes.discriminant().T[classes.held]
+    rows[classes.held], rows[~classes.held, -1] = known - known.mean(axis=0), _NEVER
+    return {"head.weight": rows[:, :-1].copy(), "head.bias": rows[:, -1].copy()}
+
+
+def logits(head: Mapping[str, Matrix], points: Matrix) -> Matrix:
+    """Return a head's (n, C) scores for (n, d) features."""
+    scores: Matrix = points @ head["head.weight"].T + head["head.bias"]
+    return scores
+
+
+def to_arrays(classes: Gaussians) -> dict[str, NDArray[Any]]:
+    """Return the classes in the form that is sent and stored."""
+    return {
+        "means": classes.means.astype(np.float32),
+        "covariance": pack_symmetric(classes.covariance).astype(np.float32),
+        "held": classes.held,
+    }
+
+
+def from_arrays(arrays: Mapping[str, NDArray[Any]]) -> Gaussians:
+    """Undo `to_arrays`."""
+    means = arrays["means"].astype(np.float64)
+    return Gaussians(means, unpack_symmetric(arrays["covariance"], means.shape[1]), arrays["held"])
