@@ -1,17 +1,40 @@
-"""Which handover suits which base, and the bases that none suits.
+"""How each base gets GA's weights, so that more weight means more influence, or why it cannot.
 
 Flower's two APIs give their strategies the same names, so one table serves both.
 """
 
+import copy
+import random
+import re
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from logging import WARNING
 from typing import Any
 
+import numpy as np
+from flwr.app import ArrayRecord
+from flwr.common import log
 from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp.strategy import Strategy
+from numpy.typing import NDArray
 
-from fedsight.errors import InputError
-from fedsight.strategies import _handover
-from fedsight.strategies._handover import Handover
+from fedsight.errors import InputError, first_line
+from fedsight.protocol import from_record, to_record
+from fedsight.strategies._gap_weights import Vector, weighted_median, weighted_trimmed_mean
+from fedsight.strategies._replies import Aggregate, Metrics, Round, Update
+
+Updates = Mapping[str, Update]
+Weights = Mapping[str, float]
+# Takes the sites' updates, their weights and the global model; returns what the base is to see.
+Handover = Callable[[Updates, Weights, ArrayRecord], Updates]
+
+# Stands in for a weight of 0 where the base would divide by it.
+_LEAST_WEIGHT = 1e-9
+_LEAST_SCALE = 1e-3
+# BatchNorm's variances, as PyTorch, Keras and Flax call them.
+_VARIANCE = re.compile(r"(^|[./])(running_var|moving_variance|var)(:\d+)?$")
 
 _SELECTS = "it selects among the updates and does not weight them"
 _JOINS_TREES = "it joins trees and does not average models"
@@ -56,15 +79,15 @@ def handover_for(base: object) -> Handover:
             if innermost & _ROBUST:
                 reason = "under clipping a weight scales an update, which would make it an outlier"
                 raise _refusal(layers[-1], reason)
-            return partial(_handover.as_scaled_updates, layer)
+            return partial(as_scaled_updates, layer)
     if "FedMedian" in innermost:
-        return _handover.as_median
+        return as_median
     if "FedTrimmedAvg" in innermost:
-        return partial(_handover.as_trimmed_mean, layers[-1])
+        return partial(as_trimmed_mean, layers[-1])
     if innermost & _KRUM:
-        return _handover.as_positive_weights
+        return as_positive_weights
     is_tested = _is_marked(base) or _author(base).__name__ in _FOLLOW_WEIGHTS
-    return _handover.as_weights if is_tested and not is_users_own(base) else _handover.as_counts
+    return as_weights if is_tested and not is_users_own(base) else as_counts
 
 
 def clips_at_server(base: object) -> bool:
@@ -123,3 +146,219 @@ def _refusal(layer: object, reason: str) -> InputError:
         f"GA cannot work over {type(layer).__name__}: {reason}. Wrap a strategy that averages, "
         "such as FedAvg, FedMedian, or FedAvg under server-side clipping."
     )
+
+
+def as_weights(updates: Updates, weights: Weights, _: ArrayRecord) -> Updates:
+    """Put each weight in the place of the site's count of examples."""
+    return {site: replace(update, weight=weights[site]) for site, update in updates.items()}
+
+
+def as_counts(updates: Updates, weights: Weights, model: ArrayRecord) -> Updates:
+    """Share out the sites' examples by weight, for a base that may round them or know their sum."""
+    scale = sum(update.weight for update in updates.values()) / sum(weights.values())
+    return as_weights(updates, {site: a * scale for site, a in weights.items()}, model)
+
+
+def as_positive_weights(updates: Updates, weights: Weights, model: ArrayRecord) -> Updates:
+    """Keep the weights above 0, for a base that averages only some of the sites."""
+    return as_weights(updates, {site: max(a, _LEAST_WEIGHT) for site, a in weights.items()}, model)
+
+
+def as_median(updates: Updates, weights: Weights, _: ArrayRecord) -> Updates:
+    """Give every site the weighted median, which the base's own median then leaves as it is."""
+    return _agreed(updates, weights, weighted_median)
+
+
+def as_trimmed_mean(base: Any, updates: Updates, weights: Weights, _: ArrayRecord) -> Updates:
+    """Likewise, and trim as much weight as the base's whole sites would hold if all were equal."""
+    cut = int(base.beta * len(updates)) / len(updates)
+    return _agreed(updates, weights, lambda values, a: weighted_trimmed_mean(values, a, cut))
+
+
+def as_scaled_updates(base: Any, updates: Updates, weights: Weights, model: ArrayRecord) -> Updates:
+    """Scale each update to θ + M·aᵢ·(θᵢ − θ), for a base that clips them and adds noise.
+
+    The noise is sized for a mean with equal weights, so that is what the base must take.
+    """
+    origin, mean_weight = from_record(model), sum(weights.values()) / len(weights)
+    scaled, norms = {}, []
+    for site, update in updates.items():
+        scale = max(weights[site] / mean_weight, _LEAST_SCALE)
+        pairs = list(zip(from_record(update.model).items(), origin.values(), strict=True))
+        arrays = {name: _scaled(name, start, end, scale) for (name, end), start in pairs}
+        scaled[site] = replace(update, model=to_record(arrays), weight=1.0)
+        steps = [np.linalg.norm(arrays[name] - start) for (name, _), start in pairs]
+        norms.append(np.linalg.norm(steps))
+    if min(norms) >= base.clipping_norm and len(set(weights.values())) > 1:
+        log(
+            WARNING,
+            "GA's weights have no effect in this round: every update is clipped to the same "
+            "length. Raise the clipping norm from %.3g to above %.3g.",
+            base.clipping_norm,
+            min(norms),
+        )
+    return scaled
+
+
+def with_still_updates(handed: Updates, sent: Updates, model: ArrayRecord) -> Updates:
+    """Give each site that GA left out an update of zero, so that no other's share grows."""
+    if handed.keys() == sent.keys():
+        return handed
+    arrays = from_record(model)
+    # Flower divides by an update's length, so one value moves by a rounding error.
+    name = next(name for name, array in arrays.items() if array.dtype.kind == "f" and array.size)
+    nudged = arrays[name].copy()
+    nudged.flat[0] += np.finfo(nudged.dtype).eps * max(abs(nudged.flat[0]), 1)
+    still = Update(to_record(arrays | {name: nudged}), 1.0, next(iter(handed.values())).metrics)
+    return {site: handed.get(site, still) for site in sent}
+
+
+def _scaled(name: str, start: NDArray[Any], end: NDArray[Any], scale: float) -> NDArray[Any]:
+    if end.dtype.kind != "f" or _VARIANCE.search(name):
+        return end
+    scaled: NDArray[Any] = start + scale * (end - start)
+    # In a bare list of arrays, any that is positive throughout may be a variance.
+    if name.isdigit() and np.all(np.minimum(start, end) > 0) and np.any(scaled <= 0):
+        return end
+    return scaled
+
+
+def _agreed(
+    updates: Updates, weights: Weights, centre: Callable[[NDArray[Any], Vector], NDArray[Any]]
+) -> Updates:
+    models = [update.model for update in updates.values()]
+    vector = np.array([weights[site] for site in updates])
+    agreed = ArrayRecord()
+    for name in models[0]:
+        values = np.stack([model[name].numpy() for model in models])
+        dtype = values.dtype if values.dtype.kind == "f" else np.float64
+        agreed.update(to_record({name: centre(values, vector).astype(dtype)}))
+    return {site: replace(update, model=agreed) for site, update in updates.items()}
+
+
+@contextmanager
+def counting_examples(base: object, hook: str, restore: Callable[[Any], Any]) -> Iterator[None]:
+    """While this lasts, the base's function for metrics gets its entries through `restore`."""
+    holder = next((layer for layer in layers_of(base) if getattr(layer, hook, None)), None)
+    if holder is None:
+        yield
+        return
+    function = getattr(holder, hook)
+    setattr(holder, hook, lambda entries, *rest: function(list(map(restore, entries)), *rest))
+    try:
+        yield
+    finally:
+        setattr(holder, hook, function)
+
+
+def recounted(
+    metrics: Metrics, suspects: Container[str], handed: Updates, sent: Updates
+) -> Metrics:
+    """Mend the metrics that a base averaged by hand, and so with GA's weights.
+
+    They are known by their values, since the base may have renamed them.
+    """
+    means = {
+        key: (by_weight, _mean(key, sent))
+        for key in next(iter(sent.values())).metrics
+        if (by_weight := _mean(key, handed)) is not None
+    }
+
+    def mended(name: str, value: Any) -> Any:
+        for key in sorted(means, key=lambda key: key != name):
+            by_weight, by_examples = means[key]
+            is_alike = _is_numeric(value) and np.shape(value) == np.shape(by_weight)
+            if is_alike and np.allclose(value, by_weight, rtol=1e-6, atol=0):
+                return by_examples
+        return value
+
+    return {name: mended(name, v) if name in suspects else v for name, v in metrics.items()}
+
+
+def _mean(key: str, updates: Updates) -> Any:
+    values: list[Any] = [update.metrics.get(key) for update in updates.values()]
+    if not all(map(_is_numeric, values)) or len({np.shape(value) for value in values}) > 1:
+        return None
+    return np.average(values, axis=0, weights=[u.weight for u in updates.values()]).tolist()
+
+
+def _is_numeric(value: object) -> bool:
+    return np.asarray(value).dtype.kind in "iuf"
+
+
+class OwnBase:
+    """Checks once, with real updates and a copy of the base, that weights change the model."""
+
+    def __init__(self, needs_check: bool) -> None:
+        self._is_checked = not needs_check
+        self._unweighted_metrics: set[str] = set()
+
+    def aggregate(self, base: object, round_: Round, handed: Updates) -> Aggregate:
+        """Return what the base makes of the updates, with its metrics weighted by examples."""
+        # The copy goes first, so that a file which the base writes ends up as the real one's.
+        trial = None if self._is_checked else self._try_other_weights(base, round_, handed)
+        real = round_.aggregate(base, handed)
+        if trial and trial.model and real.model:
+            self._compare(base, trial, real)
+        if not real.metrics:
+            return real
+        suspects = set(real.metrics)
+        if len({update.weight for update in handed.values()}) == 1:
+            # A plain mean, which the base may well intend, now looks like a weighted one.
+            suspects -= self._unweighted_metrics
+        sent = {site: round_.updates[site] for site in handed}
+        return Aggregate(real.model, recounted(real.metrics, suspects, handed, sent))
+
+    def _try_other_weights(self, base: object, round_: Round, handed: Updates) -> Aggregate | None:
+        if all_alike(handed):
+            return None
+        # The lightest site gets most of the weight, which even a weighted median must notice.
+        lightest = min(handed, key=lambda site: handed[site].weight)
+        weights = dict.fromkeys(handed, 1.0) | {lightest: 3.0 * len(handed)}
+        skewed = as_counts(handed, weights, round_.global_model)
+        try:
+            trial, again = (_aggregate_a_copy(base, round_, skewed) for _ in range(2))
+        except Exception as error:
+            cause = f"a copy of it failed: {first_line(error)}"
+        else:
+            if trial.model == again.model:
+                return trial
+            cause = "the same updates give it different models"
+        self._is_checked = True
+        log(
+            WARNING,
+            "GA could not check that %s follows its weights, since %s. "
+            "Make sure that it weights each update by the site's count of examples.",
+            type(base).__name__,
+            cause,
+        )
+        return None
+
+    def _compare(self, base: object, trial: Aggregate, real: Aggregate) -> None:
+        if trial.model == real.model:
+            raise InputError(
+                f"GA would have no effect over {type(base).__name__}, which made the same model "
+                "from different weights. Have it weight each update by the site's count of "
+                "examples, in whose place GA puts its weight."
+            )
+        self._is_checked = True
+        other = trial.metrics or {}
+        self._unweighted_metrics = {
+            name for name, value in (real.metrics or {}).items() if other.get(name) == value
+        }
+
+
+def _aggregate_a_copy(base: object, round_: Round, updates: Updates) -> Aggregate:
+    # A base that adds noise must draw the same again, or noise would pass for influence.
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        return round_.aggregate(copy.deepcopy(base), updates)
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+def all_alike(updates: Updates) -> bool:
+    """Tell whether all the sites sent the same model, which no weights can change."""
+    first, *others = (update.model for update in updates.values())
+    return all(model == first for model in others)
