@@ -76,7 +76,7 @@ def restore_dtypes(aggregated: ArrayRecord, original: ArrayRecord) -> ArrayRecor
     for name, array in aggregated.items():
         if name in original and array.dtype != original[name].dtype:
             dtype, values = np.dtype(original[name].dtype), array.numpy()
-            values = values if dtype.kind == "f" else values.round()
+            values = values if dtype.kind in "fc" else values.round()
             restored.update(to_record({name: values.astype(dtype)}))
     return restored
 

@@ -6,9 +6,10 @@ Flower's two APIs give their strategies the same names, so one table serves both
 import copy
 import random
 import re
+import traceback
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from logging import WARNING
 from typing import Any
@@ -23,7 +24,14 @@ from numpy.typing import NDArray
 from fedsight.errors import InputError, first_line
 from fedsight.protocol import from_record, to_record
 from fedsight.strategies._gap_weights import Vector, weighted_median, weighted_trimmed_mean
-from fedsight.strategies._replies import Aggregate, Metrics, Round, Update
+from fedsight.strategies._replies import (
+    Aggregate,
+    Metrics,
+    Round,
+    Update,
+    counterpart,
+    numbers_in,
+)
 
 Updates = Mapping[str, Update]
 Weights = Mapping[str, float]
@@ -32,9 +40,8 @@ Handover = Callable[[Updates, Weights, ArrayRecord], Updates]
 
 # Stands in for a weight of 0 where the base would divide by it.
 _LEAST_WEIGHT = 1e-9
-_LEAST_SCALE = 1e-3
 # BatchNorm's variances, as PyTorch, Keras and Flax call them.
-_VARIANCE = re.compile(r"(^|[./])(running_var|moving_variance|var)(:\d+)?$")
+VARIANCE = re.compile(r"(^|[./])(running_var|moving_variance|var)(:\d+)?$")
 
 _SELECTS = "it selects among the updates and does not weight them"
 _JOINS_TREES = "it joins trees and does not average models"
@@ -59,13 +66,53 @@ _CLIP_AT_SERVER = {
     "DifferentialPrivacyServerSideFixedClipping",
     "DifferentialPrivacyServerSideAdaptiveClipping",
 }
-_FOLLOW_WEIGHTS = {
-    *("FedAvg", "FedAvgM", "FedAdam", "FedYogi", "FedAdagrad"),
-    *("FaultTolerantFedAvg", "FedAvgAndroid"),
-}
+_SERVER_OPTIMISERS = {"FedAvgM", "FedAdam", "FedYogi", "FedAdagrad"}
+_FOLLOW_WEIGHTS = {"FedAvg", "FaultTolerantFedAvg", "FedAvgAndroid", *_SERVER_OPTIMISERS}
 
 
-def handover_for(base: object) -> Handover:
+@dataclass(frozen=True)
+class Traits:
+    """What GA can tell of a base from its classes."""
+
+    hand_over: Handover
+    # Some of the code that aggregates is neither Flower's nor fedsight's.
+    is_users_own: bool
+    # It is one of fedsight's, whose app has vetted the replies and will vet the model.
+    is_vetted: bool
+    # It adds noise that is sized for a mean over all the sites that reply.
+    clips: bool
+    # The global model is subtracted from the replies, which must therefore have its arrays.
+    subtracts_model: bool
+    # The user's code writes the evaluate messages, and may add what the clients need.
+    configures_evaluation: bool
+
+    @property
+    def rewrites_arrays(self) -> bool:
+        """Whether GA puts the weights into the models, where no base can ignore them."""
+        return self.hand_over not in (as_weights, as_counts, as_positive_weights)
+
+
+def traits_of(base: object) -> Traits:
+    """Return what GA needs to know of a base, or raise the reason why it cannot work over it."""
+    layers, is_own = layers_of(base), _is_users_own(base)
+    clips = any(_known_names(layer) & _CLIP_AT_SERVER for layer in layers)
+    # FedAvgM without momentum or a learning rate is FedAvg.
+    optimises = _known_names(layers[-1]) & _SERVER_OPTIMISERS and setting_of(
+        base, "server_opt", True
+    )
+    return Traits(
+        hand_over=_handover_for(base),
+        is_users_own=is_own,
+        is_vetted=_is_marked(base),
+        clips=clips,
+        subtracts_model=clips or (bool(optimises) and not is_own),
+        configures_evaluation=not all(
+            _author(layer, "configure_evaluate").__module__.startswith("flwr.") for layer in layers
+        ),
+    )
+
+
+def _handover_for(base: object) -> Handover:
     """Return the way to give this base GA's weights, or raise the reason why there is none.
 
     A base of which nothing is known gets `as_counts`, and has yet to show that it follows them.
@@ -87,15 +134,16 @@ def handover_for(base: object) -> Handover:
     if innermost & _KRUM:
         return as_positive_weights
     is_tested = _is_marked(base) or _author(base).__name__ in _FOLLOW_WEIGHTS
-    return as_weights if is_tested and not is_users_own(base) else as_counts
+    return as_weights if is_tested and not _is_users_own(base) else as_counts
 
 
-def clips_at_server(base: object) -> bool:
-    """Tell whether a base adds noise that is sized for a mean over all the sites that reply."""
-    return any(_known_names(layer) & _CLIP_AT_SERVER for layer in layers_of(base))
+def is_called_by_dp_wrapper() -> bool:
+    """Tell whether one of Flower's DP strategies wraps GA, which only the call stack shows."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(re.match(r"flwr\.server(app)?\.strategy\.dp", module) for module in modules)
 
 
-def is_users_own(base: object) -> bool:
+def _is_users_own(base: object) -> bool:
     """Tell whether any of the code that aggregates is neither Flower's nor fedsight's."""
     return not all(
         _is_marked(layer) or _author(layer).__module__.startswith("flwr.")
@@ -120,9 +168,9 @@ def _is_marked(layer: object) -> bool:
     return getattr(layer, "_follows_weights", False)
 
 
-def _author(layer: object) -> type:
-    """Return the class whose code aggregates."""
-    method = "aggregate_train" if isinstance(layer, Strategy) else "aggregate_fit"
+def _author(layer: object, method: str | None = None) -> type:
+    """Return the class whose code a method runs: by default, the one that aggregates."""
+    method = method or ("aggregate_train" if isinstance(layer, Strategy) else "aggregate_fit")
     return next(cls for cls in type(layer).__mro__ if method in vars(cls))
 
 
@@ -183,12 +231,13 @@ def as_scaled_updates(base: Any, updates: Updates, weights: Weights, model: Arra
     origin, mean_weight = from_record(model), sum(weights.values()) / len(weights)
     scaled, norms = {}, []
     for site, update in updates.items():
-        scale = max(weights[site] / mean_weight, _LEAST_SCALE)
-        pairs = list(zip(from_record(update.model).items(), origin.values(), strict=True))
-        arrays = {name: _scaled(name, start, end, scale) for (name, end), start in pairs}
-        scaled[site] = replace(update, model=to_record(arrays), weight=1.0)
-        steps = [np.linalg.norm(arrays[name] - start) for (name, _), start in pairs]
-        norms.append(np.linalg.norm(steps))
+        scale, ends = weights[site] / mean_weight, from_record(update.model)
+        arrays = {name: _scaled(name, start, ends[name], scale) for name, start in origin.items()}
+        with np.errstate(over="ignore"):
+            norms.append(np.linalg.norm([np.linalg.norm(arrays[n] - origin[n]) for n in origin]))
+        scaled[site] = replace(
+            update, model=to_record(arrays) if norms[-1] else _still(model), weight=1.0
+        )
     if min(norms) >= base.clipping_norm and len(set(weights.values())) > 1:
         log(
             WARNING,
@@ -204,17 +253,26 @@ def with_still_updates(handed: Updates, sent: Updates, model: ArrayRecord) -> Up
     """Give each site that GA left out an update of zero, so that no other's share grows."""
     if handed.keys() == sent.keys():
         return handed
-    arrays = from_record(model)
-    # Flower divides by an update's length, so one value moves by a rounding error.
-    name = next(name for name, array in arrays.items() if array.dtype.kind == "f" and array.size)
-    nudged = arrays[name].copy()
-    nudged.flat[0] += np.finfo(nudged.dtype).eps * max(abs(nudged.flat[0]), 1)
-    still = Update(to_record(arrays | {name: nudged}), 1.0, next(iter(handed.values())).metrics)
+    still = Update(_still(model), 1.0, next(iter(handed.values())).metrics)
     return {site: handed.get(site, still) for site in sent}
 
 
+def _still(model: ArrayRecord) -> ArrayRecord:
+    """Return the model with one value moved by a rounding error: Flower divides by the distance."""
+    arrays = {name: _widened(values) for name, values in from_record(model).items()}
+    first = next(values for values in arrays.values() if values.size)
+    first.flat[0] += np.finfo(first.dtype).eps * max(abs(first.flat[0]), 1)
+    return to_record(arrays)
+
+
+def _widened(values: NDArray[Any]) -> NDArray[Any]:
+    """Return a copy that can be scaled and clipped: float16 overflows, and integers are refused."""
+    return values.astype(np.promote_types(values.dtype, np.float32))
+
+
 def _scaled(name: str, start: NDArray[Any], end: NDArray[Any], scale: float) -> NDArray[Any]:
-    if end.dtype.kind != "f" or _VARIANCE.search(name):
+    is_count, end = end.dtype.kind in "biu", _widened(end)
+    if is_count or VARIANCE.search(name):
         return end
     scaled: NDArray[Any] = start + scale * (end - start)
     # In a bare list of arrays, any that is positive throughout may be a variance.
@@ -348,11 +406,35 @@ class OwnBase:
         }
 
 
+def adds_replies_to_model(base: object, round_: Round, updates: Updates) -> bool:
+    """Tell whether a base takes differences, in that replies of zeros leave its model in place."""
+    zeroed = {}
+    for site, update in updates.items():
+        zeros = to_record({name: np.zeros_like(v) for name, v in numbers_in(update.model)})
+        zeroed[site] = replace(update, model=ArrayRecord({**update.model, **zeros}))
+    try:
+        model = _aggregate_a_copy(base, round_, zeroed).model or ArrayRecord()
+    except Exception:
+        return False
+    return all(
+        (made := counterpart(model, name, values)) is not None
+        and np.allclose(made, values, rtol=1e-6, atol=0)
+        for name, values in numbers_in(round_.global_model)
+    )
+
+
 def _aggregate_a_copy(base: object, round_: Round, updates: Updates) -> Aggregate:
+    with copy_of(base) as twin:
+        return round_.aggregate(twin, updates)
+
+
+@contextmanager
+def copy_of(base: object) -> Iterator[Any]:
+    """Lend a copy of a base, on which a trial changes neither the base nor the random numbers."""
     # A base that adds noise must draw the same again, or noise would pass for influence.
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
-        return round_.aggregate(copy.deepcopy(base), updates)
+        yield copy.deepcopy(base)
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)  # noqa: NPY002

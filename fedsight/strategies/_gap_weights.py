@@ -24,7 +24,7 @@ def adjust(weights: Vector, gaps: Vector, step: float, tolerance: float = _ROUND
     array([0. , 0.5, 0.5])
     """
     excess = gaps - gaps.mean()
-    if np.ptp(gaps) <= tolerance or step == 0:
+    if np.ptp(gaps) <= tolerance or excess.max() <= 0 or step == 0:
         return weights
     moved = (weights + step * excess / excess.max()).clip(min=0)
     adjusted: Vector = moved * weights.sum() / moved.sum()

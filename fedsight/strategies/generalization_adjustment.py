@@ -1,9 +1,13 @@
 """Generalization Adjustment (Zhang et al., CVPR 2023) around another strategy."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from logging import INFO, WARNING
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.common import log
@@ -14,8 +18,23 @@ from fedsight import protocol
 from fedsight.errors import InputError, RunError
 from fedsight.strategies._adjuster import Adjuster
 from fedsight.strategies._bases import counting_examples, setting_of
-from fedsight.strategies._gap_weights import GapWeights
-from fedsight.strategies._replies import Aggregate, Update, by_site, metrics_of, number_named
+from fedsight.strategies._replies import (
+    Aggregate,
+    Update,
+    by_site,
+    common_items,
+    metrics_of,
+    number_named,
+)
+
+# What a loop of rounds calls.
+_HOOKS = (
+    "summary",
+    "configure_train",
+    "aggregate_train",
+    "configure_evaluate",
+    "aggregate_evaluate",
+)
 
 
 class GeneralizationAdjustment(Adjuster, Strategy):
@@ -67,30 +86,53 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         self.base = base
         self._evaluation = Evaluation(loss_key)
         self._requests: Requests | None = None
+        self._has_aggregated = self._has_model = False
 
-    def start(
-        self,
-        grid: Grid,
-        initial_arrays: ArrayRecord,
-        num_rounds: int = 3,
-        timeout: float = 3600,
-        train_config: ConfigRecord | None = None,
-        evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
-    ) -> Result:
-        """Run `num_rounds` rounds from equal weights. The arguments are Flower's."""
-        if type(self.base).start is not Strategy.start:
-            log(WARNING, "GA runs Flower's rounds, not %s's own start.", type(self.base).__name__)
-        self.num_rounds = num_rounds
-        self._state = GapWeights()
-        self._evaluation.config = evaluate_config or ConfigRecord()
-        self._evaluation.timeout = timeout
-        result = super().start(
-            grid, initial_arrays, num_rounds, timeout, train_config, evaluate_config, evaluate_fn
+    def start(self, *args: Any, **kwargs: Any) -> Result:
+        """Run the rounds from equal weights. It takes the arguments of the base's `start`.
+
+        A base that has a `start` of its own runs it, with all that it saves and logs.
+        """
+        start, name = self.base.start, type(self.base).__name__
+        is_own = type(self.base).start is not Strategy.start
+        try:
+            settings = _arguments_of(start, args, kwargs)
+        except TypeError as error:
+            settings, is_own = _arguments_of(super().start, args, kwargs), False
+            log(
+                WARNING,
+                "GA runs Flower's rounds, not %s's own start, which refuses these arguments: %s.",
+                name,
+                error,
+            )
+        self.num_rounds = settings.get("num_rounds") or self.num_rounds
+        self._begin_run()
+        self._requests, self._has_aggregated, self._has_model = None, False, False
+        self._evaluation = Evaluation(
+            self._evaluation.loss_key,
+            settings.get("evaluate_config") or ConfigRecord(),
+            settings.get("timeout", Evaluation.timeout),
         )
-        if not result.arrays:
+        if is_own:
+            own = {hook: vars(self.base).get(hook) for hook in _HOOKS}
+            with _replacing(self.base, {hook: partial(self._relay, hook, own) for hook in _HOOKS}):
+                result = start(*args, **kwargs)
+        else:
+            result = super().start(*args, **kwargs)
+
+        if is_own and not self._has_aggregated:
+            bypassed = f"GA took no part, since {name}'s start never called self.aggregate_train."
+            if self._requests:
+                raise InputError(f"{bypassed} Move its aggregation into that method.")
+            log(WARNING, "%s", bypassed)  # It may have resumed a run that had no rounds left.
+        elif not self._has_model:
             raise RunError("No round made a model. The log above has the sites' errors.")
         return result
+
+    def _relay(self, hook: str, own: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Answer a call from the base's `start`. GA's own calls meanwhile reach the base."""
+        with _replacing(self.base, own):
+            return getattr(self, hook)(*args, **kwargs)
 
     def summary(self) -> None:
         """Log the settings, and those of the base."""
@@ -117,6 +159,8 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         round_ = MessageRound(server_round, self.base, requests, list(replies), self._evaluation)
         self._name_the_absent(asked=requests.contents, answered=round_.nodes)
         result = self._adjust_and_aggregate(self.base, round_)
+        self._has_aggregated = True
+        self._has_model |= bool(result.model)
         return result.model, None if result.metrics is None else MetricRecord(dict(result.metrics))
 
     def configure_evaluate(
@@ -124,13 +168,24 @@ class GeneralizationAdjustment(Adjuster, Strategy):
     ) -> Iterable[Message]:
         """Leave evaluation to the base, and note its settings for GA's own evaluate messages."""
         self._evaluation.config = config
-        return self.base.configure_evaluate(server_round, arrays, config, grid)
+        messages = list(self.base.configure_evaluate(server_round, arrays, config, grid))
+        if self._traits.configures_evaluation:
+            self._evaluation.note(messages, arrays)
+        return messages
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """Leave evaluation to the base."""
         return self.base.aggregate_evaluate(server_round, replies)
+
+
+@dataclass(frozen=True)
+class Template:
+    """An evaluate message, but for the node that it goes to."""
+
+    message_type: str
+    content: RecordDict
 
 
 @dataclass
@@ -140,6 +195,29 @@ class Evaluation:
     loss_key: str
     config: ConfigRecord | None = None
     timeout: float = 3600
+    # The latest evaluate message that a user's own base wrote for each node, and for any other.
+    by_node: dict[int, Template] = field(default_factory=dict)
+    shared: Template | None = None
+
+    def note(self, messages: Iterable[Message], model: ArrayRecord) -> bool:
+        """Keep the base's evaluate messages as patterns, and tell if there were any."""
+        latest = {}
+        for message in messages:
+            # Only the model's place is kept, so that old models do not pile up.
+            records = {n: ArrayRecord() if r is model else r for n, r in message.content.items()}
+            latest[message.metadata.dst_node_id] = Template(
+                message.metadata.message_type, RecordDict(records)
+            )
+        if not latest:
+            return False
+        self.by_node |= latest
+        first, contents = next(iter(latest.values())), [t.content for t in latest.values()]
+        configs = {
+            name: ConfigRecord(common_items([c.config_records.get(name, {}) for c in contents]))
+            for name in first.content.config_records
+        }
+        self.shared = Template(first.message_type, RecordDict({**first.content, **configs}))
+        return True
 
 
 @dataclass(frozen=True)
@@ -175,16 +253,24 @@ class MessageRound:
         self.nodes = {site: reply.metadata.src_node_id for site, reply in self._replies.items()}
         self.updates = {site: self._read(site, reply) for site, reply in self._replies.items()}
 
-    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, float]:
-        """Send each site a model, and return its loss at the sites that answer."""
+    def learn_evaluation(self, base: Strategy, number: int) -> bool:
+        """Note the evaluate messages that a base writes for a round, and tell if it writes any."""
+        config, grid = ConfigRecord(dict(self._evaluation.config or {})), self._requests.grid
+        messages = base.configure_evaluate(number, self.global_model, config, grid)
+        return self._evaluation.note(messages, self.global_model)
+
+    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, float | None]:
+        """Send each site a model, and return the losses: None where it was scored on nothing."""
         messages = [self._evaluate_message(self.nodes[site], m) for site, m in models.items()]
         replies = self._requests.grid.send_and_receive(messages, timeout=self._evaluation.timeout)
         site_at = {node: site for site, node in self.nodes.items()}
-        losses = {}
+        losses: dict[str, float | None] = {}
         for reply in replies:
             site = site_at.get(reply.metadata.src_node_id, "A lost node")
             if reply.has_error():
                 log(WARNING, "%s failed to evaluate: %s", site, reply.error.reason)
+            elif 0 in map(metrics_of(reply).get, (self._weight_key, protocol.NUM_EXAMPLES)):
+                losses[site] = None
             else:
                 mend = "Set GA's loss_key to the name of the loss in the client's evaluate reply."
                 losses[site] = number_named(
@@ -236,21 +322,61 @@ class MessageRound:
         return reply
 
     def _evaluate_message(self, node: int, model: ArrayRecord) -> Message:
-        """Model the message on the node's train message, whose records the client knows."""
-        content = RecordDict(dict(self._requests.contents[node]))
-        content[_choose(self._model_key, content.array_records)] = model
-        config_key = _choose(self._config_key, content.config_records)
+        """Write the message as the base would, or else like the node's train message."""
+        evaluation, train = self._evaluation, self._requests.contents[node]
+        template = evaluation.by_node.get(node, evaluation.shared)
+        written = template.content if template else RecordDict()
+        content = RecordDict({**train.config_records, **written} if template else dict(train))
+        places = [name for name, record in written.array_records.items() if not record]
+        content[_choose(self._model_key, places or content.array_records)] = model
+        config_key = _choose(self._config_key, written.config_records or train.config_records)
         content[config_key] = ConfigRecord(
             {
-                **content.config_records.get(config_key, {}),
-                **(self._evaluation.config or {}),
+                **train.config_records.get(config_key, {}),
+                **(evaluation.config or {}),
+                **written.config_records.get(config_key, {}),
                 protocol.SERVER_ROUND: self.number,
             }
         )
-        return Message(content, node, MessageType.EVALUATE)
+        return Message(content, node, template.message_type if template else MessageType.EVALUATE)
 
 
 def _choose(preferred: str, names: Iterable[str]) -> str:
     """Return a record's usual name, unless the message has only others of that kind."""
     names = list(names)
     return names[0] if names and preferred not in names else preferred
+
+
+def _arguments_of(
+    start: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the arguments of a call of `start` by name, or raise TypeError if they do not fit."""
+    signature = inspect.signature(start)
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    if not any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
+        return bound.arguments
+    # What `*args` and `**kwargs` take in is on its way to Flower's `start`.
+    _, *flowers = inspect.signature(Strategy.start).parameters.values()
+    passed_on = {p.name: p.default for p in flowers if p.default is not p.empty}
+    if any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values()):
+        passed_on |= {p.name: value for p, value in zip(flowers, args, strict=False)}
+    return {**passed_on, **kwargs, **bound.arguments}
+
+
+@contextmanager
+def _replacing(base: Strategy, methods: Mapping[str, Any]) -> Iterator[None]:
+    """While this lasts, one strategy has these methods. None stands for that of its class."""
+
+    def install(attributes: Mapping[str, Any]) -> None:
+        for name, method in attributes.items():
+            vars(base).pop(name, None)
+            if method is not None:
+                vars(base)[name] = method
+
+    former = {name: vars(base).get(name) for name in methods}
+    install(methods)
+    try:
+        yield
+    finally:
+        install(former)

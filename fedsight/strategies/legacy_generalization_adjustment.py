@@ -1,12 +1,13 @@
 """Generalization Adjustment around a strategy of Flower's legacy API, `flwr.server.strategy`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from logging import WARNING
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
-from flwr.app import ArrayRecord
+from flwr.app import Array, ArrayRecord
 from flwr.common import (
     EvaluateIns,
     EvaluateRes,
@@ -15,20 +16,27 @@ from flwr.common import (
     Parameters,
     Scalar,
     log,
-    ndarrays_to_parameters,
-    parameters_to_ndarrays,
 )
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.server import evaluate_clients
 from flwr.server.strategy import Strategy
-from numpy.typing import NDArray
 
 from fedsight import protocol
 from fedsight.errors import InputError
 from fedsight.strategies._adjuster import Adjuster
-from fedsight.strategies._bases import counting_examples, setting_of
-from fedsight.strategies._replies import Aggregate, Update, add_once, number_named
+from fedsight.strategies._bases import Traits, counting_examples, setting_of
+from fedsight.strategies._replies import (
+    NUMPY,
+    Aggregate,
+    Update,
+    add_once,
+    common_items,
+    counterpart,
+    number_named,
+    numbers_in,
+    values_of,
+)
 
 Config = dict[str, Scalar]
 Results = list[tuple[ClientProxy, FitRes]]
@@ -88,7 +96,8 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Let the base configure the round."""
         instructions = self.base.configure_fit(server_round, parameters, client_manager)
-        self._requests = Requests(parameters, {c.cid: dict(ins.config) for c, ins in instructions})
+        configs = {client.cid: dict(ins.config) for client, ins in instructions}
+        self._requests = Requests(parameters, configs, client_manager)
         return instructions
 
     def aggregate_fit(
@@ -101,7 +110,9 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
         if config_for := setting_of(self.base, "on_evaluate_config_fn"):
             self._evaluation.config = config_for(server_round)
         outcome = (results, failures)
-        round_ = LegacyRound(server_round, self.base, requests, outcome, self._evaluation)
+        round_ = LegacyRound(
+            server_round, self.base, requests, outcome, self._evaluation, self._traits
+        )
         answered = {site: client.cid for site, client in round_.clients.items()}
         self._name_the_absent(asked=requests.configs, answered=answered)
         result = self._adjust_and_aggregate(self.base, round_)
@@ -113,8 +124,8 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         """Leave evaluation to the base, and note its settings for GA's own evaluate messages."""
         instructions = self.base.configure_evaluate(server_round, parameters, client_manager)
-        if instructions:
-            self._evaluation.config = instructions[0][1].config
+        if self._traits.configures_evaluation:
+            self._evaluation.note(instructions)
         return instructions
 
     def aggregate_evaluate(
@@ -138,6 +149,20 @@ class Evaluation:
     loss_key: str | None
     timeout: float
     config: Config | None = None
+    # The latest config that a user's own base wrote for each client, and for any other.
+    by_client: dict[str, Config] = field(default_factory=dict)
+    shared: Config = field(default_factory=dict)
+
+    def note(self, instructions: list[tuple[ClientProxy, EvaluateIns]]) -> bool:
+        """Keep the base's configs for GA's own evaluate messages, and tell if there were any."""
+        if latest := {client.cid: dict(ins.config) for client, ins in instructions}:
+            self.by_client |= latest
+            self.shared = common_items(list(latest.values()))
+        return bool(latest)
+
+    def config_for(self, cid: str) -> Config:
+        """Return what the base would ask of a client."""
+        return (self.config or {}) | self.by_client.get(cid, self.shared)
 
 
 @dataclass(frozen=True)
@@ -146,6 +171,7 @@ class Requests:
 
     model: Parameters
     configs: dict[str, Config]
+    clients: ClientManager
 
 
 class LegacyRound:
@@ -158,14 +184,17 @@ class LegacyRound:
         requests: Requests,
         outcome: tuple[Results, Failures],
         evaluation: Evaluation,
+        traits: Traits,
     ) -> None:
         self.number = number
         self.knows_evaluate_config = evaluation.config is not None or number > 1
+        self._is_own = traits.is_users_own
         self._requests = requests
         self._evaluation = evaluation
         # FedAvgAndroid has an encoding of its own.
-        self._to_arrays = setting_of(base, "parameters_to_ndarrays", parameters_to_ndarrays)
-        self._to_parameters = setting_of(base, "ndarrays_to_parameters", ndarrays_to_parameters)
+        self._to_parameters = setting_of(base, "ndarrays_to_parameters")
+        self._to_arrays = self._to_parameters and setting_of(base, "parameters_to_ndarrays")
+        self._decoded: list[tuple[ArrayRecord, Parameters]] = []
         results, self._failures = outcome
         self._results: dict[str, tuple[ClientProxy, FitRes]] = {}
         for result in sorted(results, key=_site_name):
@@ -177,15 +206,19 @@ class LegacyRound:
             for site, (_, fit) in self._results.items()
         }
 
-    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, float]:
-        """Send each site a model, and return its loss at the sites that answer."""
+    def learn_evaluation(self, base: Strategy, number: int) -> bool:
+        """Note the evaluate messages that a base writes for a round, and tell if it writes any."""
+        return self._evaluation.note(
+            base.configure_evaluate(number, self._requests.model, self._requests.clients)
+        )
+
+    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, float | None]:
+        """Send each site a model, and return the losses: None where it was scored on nothing."""
         instructions = []
         for site, model in models.items():
             client = self.clients[site]
-            config = self._requests.configs[client.cid] | (self._evaluation.config or {})
-            is_global = model is self.global_model
-            parameters = self._requests.model if is_global else self.encode(model)
-            instructions.append((client, EvaluateIns(parameters, config)))
+            config = self._requests.configs[client.cid] | self._evaluation.config_for(client.cid)
+            instructions.append((client, EvaluateIns(self.encode(model), config)))
         results, failures = evaluate_clients(
             instructions, max_workers=None, timeout=self._evaluation.timeout, group_id=self.number
         )
@@ -195,22 +228,23 @@ class LegacyRound:
 
         site_at = {client.cid: site for site, client in self.clients.items()}
         key, mend = self._evaluation.loss_key, "Set GA's loss_key to one of them, or to None."
-        answers = {site_at[client.cid]: result for client, result in results}
-        return {
-            site: result.loss if key is None else number_named(key, result.metrics, site, mend)
-            for site, result in answers.items()
-        }
+        losses: dict[str, float | None] = {}
+        for client, result in results:
+            site = site_at[client.cid]
+            if result.num_examples == 0:
+                losses[site] = None
+            else:
+                losses[site] = number_named(key, result.metrics, site, mend) if key else result.loss
+        return losses
 
     def aggregate(self, base: Strategy, updates: Mapping[str, Update]) -> Aggregate:
         """Let a base aggregate these updates in place of the ones that came."""
         results, counts = [], {}
         for site, update in updates.items():
             client, fit = self._results[site]
-            # FedAvg would round each weight to 0 before it multiplied an array of integers.
-            arrays = [_as_floats(array) for array in update.model.to_numpy_ndarrays()]
             rewritten = replace(
                 fit,
-                parameters=self._to_parameters(arrays),
+                parameters=self.encode(self._as_floats(update.model)),
                 num_examples=cast(int, update.weight),  # On the server a float serves as well.
                 metrics=dict(fit.metrics),
             )
@@ -226,11 +260,36 @@ class LegacyRound:
         return Aggregate(None if model is None else self._decode(model), metrics)
 
     def encode(self, model: ArrayRecord) -> Parameters:
-        """Return a model in the form that the legacy API sends."""
-        return cast(Parameters, self._to_parameters(model.to_numpy_ndarrays()))
+        """Return a model as the legacy API sends it, and in its own bytes if GA changed nothing."""
+        for decoded, parameters in self._decoded:
+            if decoded is model:
+                return replace(parameters, tensors=list(parameters.tensors))
+        if self._to_arrays:
+            return cast(Parameters, self._to_parameters(model.to_numpy_ndarrays()))
+        return Parameters([array.data for array in model.values()], NUMPY)
 
     def _decode(self, parameters: Parameters) -> ArrayRecord:
-        return protocol.to_record({str(i): a for i, a in enumerate(self._to_arrays(parameters))})
+        """Name the tensors by their positions. Those that GA cannot read keep their bytes."""
+        arrays = [_as_array(tensor) for tensor in parameters.tensors]
+        if self._to_arrays:
+            with suppress(ValueError):
+                arrays = [Array(np.asarray(a, order="C")) for a in self._to_arrays(parameters)]
+        model = ArrayRecord({str(position): array for position, array in enumerate(arrays)})
+        self._decoded.append((model, parameters))
+        return model
+
+    def _as_floats(self, model: ArrayRecord) -> ArrayRecord:
+        """Widen integers, before which FedAvg would round each weight to 0.
+
+        Those that the global model does not have may be the code of a user's own base.
+        """
+        floats = {}
+        for name, values in numbers_in(model):
+            if values.dtype.kind in "iub":
+                former = counterpart(self.global_model, name, values)
+                if not self._is_own or (former is not None and former.dtype.kind in "iub"):
+                    floats[name] = values.astype(np.float64)
+        return ArrayRecord({**model, **protocol.to_record(floats)}) if floats else model
 
 
 def _site_name(result: tuple[ClientProxy, FitRes]) -> str:
@@ -238,5 +297,9 @@ def _site_name(result: tuple[ClientProxy, FitRes]) -> str:
     return str(fit.metrics.get(SITE_NAME_METRIC, f"node {client.cid}"))
 
 
-def _as_floats(array: NDArray[Any]) -> NDArray[Any]:
-    return array.astype(np.float64) if array.dtype.kind in "iub" else array
+def _as_array(tensor: bytes) -> Array:
+    unread = Array(dtype="", shape=(), stype=NUMPY, data=tensor)
+    values = values_of(unread)
+    if values is None:
+        return unread
+    return Array(dtype=str(values.dtype), shape=values.shape, stype=NUMPY, data=tensor)

@@ -42,6 +42,9 @@ class Sites:
     def size(self, index):
         return SIZES[index]
 
+    def validation_size(self, index):
+        return self.size(index)
+
     def fit(self, index, number, model):
         """Return the model, the metrics, and the two losses if the site reports them."""
         if not self.is_there(index, number):
@@ -88,6 +91,7 @@ class MessageApi:
             count = {"num-examples": sites.size(index)}
             if message.metadata.message_type == "evaluate":
                 loss = sites.evaluate(index, config["server-round"], model, config)
+                count = {"num-examples": sites.validation_size(index)}
                 metrics = MetricRecord(count | {"eval_loss": loss, "doubled": 2 * loss})
                 return Message(RecordDict({"metrics": metrics}), reply_to=message)
             model, metrics, losses = sites.fit(index, config["server-round"], model)
@@ -161,7 +165,7 @@ class _Client(NumPyClient):
 
     def evaluate(self, parameters, config):
         loss = self.sites.evaluate(self.index, self.number, self._named(parameters), config)
-        return loss, self.sites.size(self.index), {"doubled": 2 * loss}
+        return loss, self.sites.validation_size(self.index), {"doubled": 2 * loss}
 
     def _named(self, parameters):
         return dict(zip(self.sites.initial, parameters, strict=True))

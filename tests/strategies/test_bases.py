@@ -193,3 +193,15 @@ def test_the_base_decides_what_a_failure_means(api):
     sites = Sites(is_there=lambda index, number: (index, number) != (1, 2))
     models = api.run(api.wrap(build(api, SERVER_CLIPPING[0]), decay=False), sites).models
     assert models[2]["w"].tolist() == models[1]["w"].tolist()
+
+
+@pytest.mark.parametrize("name", ["FedAvg", *SERVER_CLIPPING])
+def test_under_dp_a_run_says_once_that_the_gaps_are_not_private(api, name, warnings):
+    api.run(api.wrap(build(api, name), decay=False), Sites())
+    assert warnings().count("outside the differential privacy guarantee") == (name != "FedAvg")
+
+
+def test_inside_a_dp_wrapper_ga_asks_to_be_put_around_it(api, warnings):
+    inner = api.wrap(api.base("FedAvg"), decay=False)
+    api.run(build(api, SERVER_CLIPPING[0], inner=inner), Sites())
+    assert warnings().count("Put GA around the DP wrapper") == 1

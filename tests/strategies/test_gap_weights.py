@@ -97,3 +97,8 @@ def test_the_memory_goes_through_json_and_on_as_before():
     for each in (state, restored):
         each.update({"a": 1.5, "b": 1.1}, {"a": 1, "b": 1}, step=0.1)
     assert restored == state != started()
+
+
+def test_huge_gaps_whose_mean_rounds_to_the_largest_leave_the_weights_alone():
+    gaps = np.array([2.0**100, 2.0**100, 2.0**100, np.nextafter(2.0**100, 0)])
+    assert adjust(np.full(4, 0.25), gaps, step=0.05).tolist() == [0.25] * 4

@@ -1,8 +1,10 @@
 """Clients that report no losses, and so are asked for them."""
 
+import threading
+
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord
+from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedsight.errors import RunError
 from fedsight.ga import with_losses
@@ -89,3 +91,98 @@ def test_the_helper_takes_numbers_that_flower_would_refuse():
     metrics = with_losses({}, np.float32(0.5), np.array(0.25))
     assert metrics == {"loss-before": 0.5, "loss-after": 0.25}
     assert {type(value) for value in metrics.values()} == {float}
+
+
+@pytest.mark.parametrize("loss", [0.0, np.nan])
+def test_a_site_that_evaluates_on_nothing_keeps_its_update_and_its_weight(api, loss, warnings):
+    class WithoutValidation(Sites):
+        def evaluate(self, index, number, model, config):
+            return loss if index == 1 else self.loss(index, number, model)
+
+        def validation_size(self, index):
+            return 0 if index == 1 else 5
+
+    run = api.run(ga(api), WithoutValidation(reporting=""))
+    assert run.model["w"] == pytest.approx([1 / 3 + 0.025, 1 / 3, 1 / 3 - 0.025])
+    assert warnings().count('"b" evaluated on no examples') == 1
+
+
+def test_reported_losses_of_zero_get_a_warning(api, warnings):
+    api.run(ga(api), Sites(loss=lambda index, *_: float(index != 1)))
+    assert warnings().count("reports losses of exactly 0") == 1
+
+
+def test_training_goes_on_when_the_global_models_loss_is_nan_everywhere(api, warnings):
+    sites = Sites(
+        trained=lambda index, number, _: {"w": np.eye(3, dtype="f")[index] * number},
+        loss=lambda index, number, _: np.nan if number == 2 else 1.0,
+    )
+    assert api.run(ga(api), sites).model["w"] == pytest.approx([2 / 3] * 3)
+    assert "NaN or infinite at every site" in warnings()
+
+
+def configuring(api, every=1):
+    """Return a base that gives each evaluate message a setting that its client needs."""
+
+    class Configuring(api.flower.FedAvg):
+        calls = 0
+
+        def configure_evaluate(self, server_round, *arguments):
+            self.calls += 1
+            requests = (
+                [] if server_round % every else super().configure_evaluate(server_round, *arguments)
+            )
+            for request in requests:
+                (request[1].config if api is LEGACY else request.content["config"])["steps"] = 2
+            return requests
+
+    return Configuring(fraction_evaluate=0.7)
+
+
+def needing_steps():
+    return Sites(
+        reporting="", evaluate=lambda i, n, model, c: c["steps"] * Sites().loss(i, n, model)
+    )
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_what_the_base_adds_to_the_evaluate_config_is_there_from_the_first_round(api, every):
+    strategy = api.wrap(configuring(api, every), num_rounds=2)
+    api.run(strategy, needing_steps())
+    assert strategy.gaps == pytest.approx({"a": 0.6, "b": 0.2, "c": 0.1})
+    assert strategy.base.calls == 2
+
+
+def test_a_base_that_cannot_be_copied_shows_its_evaluate_config_a_round_later(api):
+    def evaluate(index, number, model, config):
+        if "steps" not in config:
+            raise ConnectionError
+        return Sites().loss(index, number, model)
+
+    strategy = api.wrap(configuring(api), num_rounds=3)
+    strategy.base.lock = threading.Lock()
+    api.run(strategy, Sites(reporting="", evaluate=evaluate), 3)
+    assert strategy.gaps == pytest.approx({"a": 0.3, "b": 0.1, "c": 0.05})
+
+
+def test_each_node_is_asked_as_the_base_asks_it():
+    class Personal(MESSAGE.flower.FedAvg):
+        def configure_evaluate(self, server_round, arrays, config, grid):
+            return [
+                Message(
+                    RecordDict(
+                        {
+                            "arrays": arrays,
+                            "config": ConfigRecord({"fold": fold, "server-round": 0}),
+                        }
+                    ),
+                    node,
+                    "evaluate",
+                )
+                for fold, node in enumerate(grid.get_node_ids())
+            ]
+
+    sites = Sites(reporting="")
+    MESSAGE.run(MESSAGE.wrap(Personal()), sites)
+    folds = {(name, config["fold"]) for _, name, config in sites.evaluations}
+    assert folds == {("a", 0), ("b", 1), ("c", 2)}

@@ -1,12 +1,13 @@
 """GA over a strategy of the user's own."""
 
+import pickle
 import threading
 
 import numpy as np
 import pytest
-from flwr.app import MetricRecord
+from flwr.app import ConfigRecord, MetricRecord
 from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
-from flwr.serverapp.strategy import FedAvg, FedMedian, Krum, MultiKrum, Strategy
+from flwr.serverapp.strategy import FedAvg, FedMedian, Krum, MultiKrum, Result, Strategy
 
 from fedsight.errors import InputError
 from fedsight.protocol import to_record
@@ -145,7 +146,7 @@ def test_nested_in_another_strategy_it_takes_the_number_of_rounds(warnings):
     assert warnings().count("has gone past num_rounds=40") == 1
 
 
-def test_a_start_of_its_own_is_not_passed_over_in_silence(warnings):
+def test_a_start_that_refuses_the_arguments_is_not_passed_over_in_silence(warnings):
     class Looping(FedAvg):
         def start(self):
             raise NotImplementedError
@@ -170,3 +171,57 @@ def test_a_subclass_of_multi_krum_is_checked_too():
     base = MESSAGE.base(Unweighted, num_nodes_to_select=3)
     with pytest.raises(InputError, match="no effect over Unweighted"):
         MESSAGE.run(GeneralizationAdjustment(base), Sites())
+
+
+class Saving(FedAvg):
+    """Has a loop of its own, and saves a model and the strategy in each round."""
+
+    def save_to(self, folder):
+        self.folder = folder
+
+    def start(self, grid, initial_arrays, num_rounds=40, *, evaluate_fn=None, prefix="round"):
+        arrays = initial_arrays
+        for number in range(1, 3):
+            messages = self.configure_train(number, arrays, ConfigRecord(), grid)
+            arrays, _ = self.aggregate_train(number, grid.send_and_receive(messages))
+            np.save(self.folder / f"{prefix}-{number}.npy", arrays["w"].numpy())
+            (self.folder / "strategy.pickle").write_bytes(pickle.dumps(self))
+        return Result(arrays)
+
+    def aggregate_train(self, server_round, replies):
+        self.latest = server_round
+        return super().aggregate_train(server_round, replies)
+
+
+@pytest.mark.parametrize("reporting", ["abc", ""])
+def test_a_start_of_its_own_runs_with_gas_weights(reporting, tmp_path, warnings):
+    strategy = GeneralizationAdjustment(base := Saving())
+    strategy.save_to(tmp_path)
+    MESSAGE.run(strategy, Sites(reporting=reporting), 40, prefix="model")
+    assert np.load(tmp_path / "model-2.npy") == pytest.approx(
+        [0.382083, 0.317083, 0.300833], abs=1e-6
+    )
+    assert pickle.loads((tmp_path / "strategy.pickle").read_bytes()).latest == base.latest == 2
+    assert (vars(base).keys() & vars(FedAvg).keys(), warnings()) == (set(), "")
+
+
+def test_a_start_that_hands_on_to_flowers_runs_with_gas_weights():
+    class Noting(FedAvg):
+        def start(self, *args, note, **kwargs):
+            self.noted = note, super().start(*args, **kwargs)
+            return self.noted[1]
+
+    base = MESSAGE.base(Noting)
+    run = MESSAGE.run(GeneralizationAdjustment(base), Sites(), 4, note="kept")
+    assert run.models[2]["w"][0] == pytest.approx(1 / 3 + 0.75 * 0.05)
+    assert base.noted[0] == "kept"
+
+
+def test_a_start_that_aggregates_by_itself_is_an_error():
+    class Inline(FedAvg):
+        def start(self, grid, arrays, num_rounds, evaluate_fn):
+            replies = grid.send_and_receive(self.configure_train(1, arrays, ConfigRecord(), grid))
+            return Result(super().aggregate_train(1, replies)[0])
+
+    with pytest.raises(InputError, match=r"Inline's start never called self\.aggregate_train"):
+        MESSAGE.run(GeneralizationAdjustment(Inline()), Sites())

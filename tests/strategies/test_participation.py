@@ -137,3 +137,18 @@ def test_where_start_is_never_called_the_number_of_rounds_is_asked_for():
         LEGACY.wrap(LEGACY.base("FedAvg"))
     with pytest.raises(InputError, match="the argument num_rounds, or decay=False"):
         MESSAGE.wrap(MESSAGE.base("FedAvg")).configure_train(1, None, ConfigRecord(), None)
+
+
+@pytest.mark.parametrize("loss", [1e308, -1e308])
+def test_a_loss_that_would_overflow_leaves_the_site_out(api, loss, warnings):
+    sites = Sites(loss=lambda i, number, model: loss if i == 1 else Sites().loss(i, number, model))
+    assert api.run(ga(api), sites).model["w"] == pytest.approx([0.6, 0, 0.4])
+    assert '"b" is left out of the round: its loss' in warnings()
+
+
+def test_a_weight_that_has_all_but_vanished_is_reported_once(api, warnings):
+    # Site c falls by 0.07 a round from 1/3: to 0.053 in round 5, and below 1/30 in round 6.
+    api.run(ga(api, 0.07), Sites((1, 0.5, 0)), 5)
+    assert "vanished" not in warnings()
+    api.run(ga(api, 0.07), Sites((1, 0.5, 0)), 8)
+    assert warnings().count("vanished") == warnings().count('"c" has all but vanished') == 1
