@@ -132,8 +132,8 @@ class _Supervisor:
     def _read(self, lines: list[str]) -> None:
         marker = self._service.kit / CONNECTED
         for line in lines:
-            if entry := progress.read_line(line):
-                say(str(entry))
+            if (entry := progress.read_line(line)) and entry.text:
+                say(entry.text)
             # The marker's folder goes with the SuperNode, perhaps before its last lines are read.
             with suppress(FileNotFoundError):
                 if joined := _JOINED.search(line):

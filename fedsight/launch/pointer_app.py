@@ -39,12 +39,11 @@ def follow(
     """
     for line in stream:
         log.append(line)
-        entry = progress.read_line(line)
-        if isinstance(entry, FedsightError):
-            return entry
-        if entry is not None:
-            show(entry)
-            if progress.is_success(entry):
+        if entry := progress.read_line(line):
+            if entry.error:
+                return entry.error
+            show(entry.text)
+            if entry.outcome is progress.Outcome.FINISHED:
                 return None
     return RunError("Flower stopped before the run had finished.")
 
