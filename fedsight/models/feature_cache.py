@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import sqlite3
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -25,11 +26,15 @@ NOTES_FOLDER = "encoder-notes-v1"
 
 _USUAL_GIGABYTES = 4
 _FILE_NAME = "features-v1.sqlite"
+# Entries without this prefix have no checksum. They are never read, and are dropped first.
+_CHECKED = b"crc32:"
+_CHECKSUM_BYTES = 4
 _LOCK_WAIT_SECONDS = 60
 _MEND = "Run `fedsight cache --clear`, or set FEDSIGHT_CACHE to a writable folder."
 # The usual 4 KB page would hold one vector of 512 numbers, and be half empty.
 _PAGES = "PRAGMA page_size = 32768"
 _SCHEMA = "CREATE TABLE IF NOT EXISTS features (key BLOB UNIQUE NOT NULL, vector BLOB NOT NULL)"
+_LOOK_UP = "SELECT CAST(vector AS BLOB) FROM features WHERE key = ? AND vector NOT NULL"
 _BYTES_IN_USE = """
     SELECT (page_count - freelist_count) * page_size
     FROM pragma_page_count, pragma_freelist_count, pragma_page_size
@@ -58,18 +63,19 @@ class FeatureCache:
         return cls(cache_folder() / _FILE_NAME, _chosen_limit())
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, Features]:
-        """Return the vectors that are stored under any of these keys."""
+        """Return the vectors that are stored under any of these keys, but for damaged ones."""
         found = {}
         with self._tolerating_failure(), self._transaction() as database:
             for key in keys:
-                query = database.execute("SELECT vector FROM features WHERE key = ?", (key,))
-                if row := query.fetchone():
-                    found[key] = np.frombuffer(row[0], dtype=np.float32)
+                if row := database.execute(_LOOK_UP, (_CHECKED + key,)).fetchone():
+                    content = row[0][:-_CHECKSUM_BYTES]
+                    if row[0] == _with_checksum(key, content):
+                        found[key] = np.frombuffer(content, dtype=np.float32)
         return found
 
     def put(self, vectors: Mapping[bytes, Features]) -> None:
         """Store vectors under their keys."""
-        rows = [(key, vector.tobytes()) for key, vector in vectors.items()]
+        rows = [(_CHECKED + key, _with_checksum(key, v.tobytes())) for key, v in vectors.items()]
         with self._tolerating_failure(), self._transaction() as database:
             database.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", rows)
             while database.execute(_BYTES_IN_USE).fetchone()[0] > self.max_bytes:
@@ -133,6 +139,11 @@ class FeatureCache:
                     _MEND,
                 )
             self._broken = True
+
+
+def _with_checksum(key: bytes, content: bytes) -> bytes:
+    """Cover the key too, since a damaged index could lead to another image's vector."""
+    return content + zlib.crc32(key + content).to_bytes(_CHECKSUM_BYTES)
 
 
 def _chosen_limit() -> int:

@@ -1,8 +1,10 @@
 """The cache among several processes, its limit, and `fedsight cache`."""
 
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -87,3 +89,22 @@ def test_clearing_mends_a_damaged_cache(cache, capsys):
 def test_vectors_take_little_more_room_than_their_numbers(cache):
     cache.put({b"%32d" % number: np.ones(512, np.float32) for number in range(1000)})
     assert cache.usage()[1] < 1.2 * 1000 * 512 * 4
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "zeroblob(length(vector))",
+        "substr(vector, 1, 41)",
+        "CAST(vector AS TEXT) || 'x'",
+        "x''",
+        "(SELECT vector FROM features WHERE rowid = 2)",
+    ],
+)
+def test_a_damaged_entry_is_missing_until_it_is_stored_again(cache, damage):
+    fill(cache, 2)
+    with closing(sqlite3.connect(cache.path)) as database, database:
+        database.execute(f"UPDATE features SET vector = {damage} WHERE rowid = 1")
+    assert list(cache.get([b"0", b"1"])) == [b"1"]
+    fill(cache, 1)
+    assert cache.get([b"0"])[b"0"].tolist() == [1] * 1000
