@@ -1,5 +1,6 @@
 """All that the server needs to go on after a round, as one file."""
 
+import hashlib
 import os
 from collections import defaultdict
 from dataclasses import dataclass
@@ -13,11 +14,14 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict
 
 from fedsight.artifacts import layout
-from fedsight.artifacts.formats import FORMAT_VERSION, RoundRecord, TrainedRound, Versioned
+from fedsight.artifacts.formats import RoundRecord, TrainedRound, Versioned
 from fedsight.artifacts.terms import Terms
 from fedsight.errors import InputError
 
 Arrays = dict[str, NDArray[Any]]
+
+# Version 1 has no checksum.
+_FORMAT_VERSION = 2
 
 
 class Progress(Versioned):
@@ -53,7 +57,11 @@ class Checkpoint:
             for name, array in arrays.items()
         }
         progress = self.progress.model_dump_json()
-        metadata = {"format_version": str(FORMAT_VERSION), "progress": progress}
+        metadata = {
+            "format_version": str(_FORMAT_VERSION),
+            "progress": progress,
+            "sha256": _checksum(progress, arrays),
+        }
         return safetensors.numpy.save(arrays, metadata)
 
 
@@ -68,8 +76,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata()
-        if int(metadata["format_version"]) <= FORMAT_VERSION:
-            for key, array in safetensors.numpy.load_file(path).items():
+        if (version := int(metadata["format_version"])) <= _FORMAT_VERSION:
+            arrays = safetensors.numpy.load_file(path)
+            has_checksum = version > 1 or "sha256" in metadata
+            if has_checksum and metadata["sha256"] != _checksum(metadata["progress"], arrays):
+                raise ValueError("wrong checksum")
+            for key, array in arrays.items():
                 model, _, name = key.partition("/")
                 models[model][name] = array
             return Checkpoint(Progress.model_validate_json(metadata["progress"]), dict(models))
@@ -78,3 +90,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{path} is damaged. Copy it again, or start anew with --overwrite and no --resume."
         ) from None
     raise InputError(f"{path} has a newer format than this fedsight reads. Upgrade fedsight.")
+
+
+def _checksum(progress: str, arrays: Arrays) -> str:
+    digest = hashlib.sha256(progress.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

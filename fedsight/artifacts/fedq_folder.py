@@ -8,7 +8,14 @@ from typing import Any
 from fedsight.artifacts import layout
 from fedsight.artifacts.claiming import claim
 from fedsight.artifacts.formats import QuotientCard, RunResult, SiteResult
-from fedsight.artifacts.reading import anchor_files, read_quotient_card, read_result, read_settings
+from fedsight.artifacts.ownership import refuse_inputs_in
+from fedsight.artifacts.reading import (
+    anchor_files,
+    read_quotient_card,
+    read_result,
+    read_stored_settings,
+)
+from fedsight.artifacts.resuming import complete
 from fedsight.artifacts.summaries import SiteSummary, read_private_summaries, read_summary
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
@@ -62,7 +69,9 @@ def update(
     folder: Path, add: Sequence[Path], remove: Sequence[str], out: Path, overwrite: bool
 ) -> tuple[RunResult, Findings]:
     """Write the run that a federation with other sites would have made. No site scores it."""
-    card, earlier, settings = read_quotient_card(folder), read_result(folder), read_settings(folder)
+    card, earlier = read_quotient_card(folder), read_result(folder)
+    settings = Settings.parse(complete(read_stored_settings(folder)))
+    refuse_inputs_in(out, [folder, *add])
     kept = read_private_summaries(folder)
     if kept.keys() != set(earlier.sites):
         raise InputError(

@@ -19,10 +19,14 @@ class Versioned(BaseModel):
 
 
 class StoredSettings(Versioned):
-    """settings.json: the settings by run-config key, with the defaults; and a hash of the data."""
+    """settings.json: the settings by run-config key, with the defaults; and a hash of the data.
+
+    A finished run lists the `files` that it wrote, which are all that a later run may replace.
+    """
 
     settings: dict[str, Any]
     data_id: str | None = None
+    files: list[str] | None = None
 
 
 class TrainedRound(Versioned):

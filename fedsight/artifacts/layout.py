@@ -18,7 +18,11 @@ DRAFT = "unfinished-run"
 CHECKPOINT = "checkpoint.safetensors"
 FLOWER_LOG = "flower.log"
 
-# The result comes first, so that a folder which is half replaced never passes for finished.
+# Commands make these from a finished run, so they go when the run is replaced.
+DERIVED_FILES = (REPORT, EXPORT)
+
+# Every file or folder that a run may write. The result comes first and the settings last, so that
+# a folder which is half replaced is known as a run, and never passes for finished.
 RUN_FILES = (
     *(RESULT, REPORT, EVALUATION, ROUNDS, TENSORBOARD),
     *(MODEL_CARD, MODEL, ENCODER, EXPORT, ANCHORS, PRIVATE, SETTINGS),

@@ -14,7 +14,8 @@ def choose_output(out: Path | None, default: Path) -> Path:
     if out is None:
         return default
     try:
-        if out.resolve() == default.resolve() or (not out.exists() and out.parent.is_dir()):
+        is_default = out.name == default.name and out.parent.resolve() == default.parent.resolve()
+        if is_default or (not out.exists() and not out.is_symlink() and out.parent.is_dir()):
             return out
     except OSError as error:
         raise _cannot_write(out, error) from None

@@ -1,8 +1,8 @@
 """Writing the files of a run."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from fedsight.artifacts.formats import (
     Versioned,
 )
 from fedsight.artifacts.outputs import write_whole
+from fedsight.artifacts.ownership import files_of_run, refuse_foreign_files
 from fedsight.artifacts.summaries import SUFFIX, SiteSummary
 from fedsight.artifacts.tensorboard_log import log_round
 from fedsight.config import Settings
@@ -30,23 +31,29 @@ from fedsight.report.saving import write_report_or_warn
 
 
 class RunWriter:
-    """A run folder that this run alone may write to. Get one from `claim`."""
+    """A run folder that this run alone may write to. Get one from `claim`.
 
-    def __init__(self, folder: Path) -> None:
+    `check_data` is called before a checkpoint or a result is stored, and may refuse it.
+    """
+
+    def __init__(self, folder: Path, check_data: Callable[[], None] | None = None) -> None:
         self.folder = folder
         self._draft = folder / layout.DRAFT
+        self._check_data = check_data or (lambda: None)
         self._tensorboard = False
+        self._stored = StoredSettings(settings={})
 
     def begin(self, settings: Settings, data_id: str | None = None) -> None:
         """Store the settings, and clear away what an unfinished run left, unless it is resumed."""
         self._tensorboard = settings.tensorboard
         with self._writing():
-            for name in (*layout.RUN_FILES, layout.FLOWER_LOG):
-                _remove(self._draft / name)
             if not settings.resume:
                 _remove(self._draft / layout.CHECKPOINT)
+            for name in {*layout.RUN_FILES, layout.FLOWER_LOG} - {layout.SETTINGS}:
+                _remove(self._draft / name)
         resolved = settings.model_copy(update={"out": self.folder}).resolved()
-        self._write_json(layout.SETTINGS, StoredSettings(settings=resolved, data_id=data_id))
+        self._stored = StoredSettings(settings=resolved, data_id=data_id)
+        self._write_json(layout.SETTINGS, self._stored)
 
     def last_checkpoint(self) -> Checkpoint | None:
         """Return the checkpoint that an unfinished run left, if any."""
@@ -55,6 +62,7 @@ class RunWriter:
 
     def record_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Replace the last checkpoint, but only by one that is whole and on the disk."""
+        self._check_data()
         with self._writing():
             write_whole(self._draft / layout.CHECKPOINT, checkpoint.to_bytes())
 
@@ -84,6 +92,7 @@ class RunWriter:
             (self._draft / layout.PRIVATE).mkdir(mode=0o700)
             for number, summary in enumerate(summaries, start=1):
                 path = self._draft / layout.PRIVATE / f"{number:04}{SUFFIX}"
+                path.touch(mode=0o600)
                 path.write_bytes(summary.to_bytes())
 
     def record_model(self, card: ModelCard, tensors: Mapping[str, NDArray[Any]]) -> None:
@@ -97,21 +106,41 @@ class RunWriter:
 
     def finish(self, result: RunResult) -> None:
         """Store the result, put this run's files in the place of any earlier run's, and report."""
+        self._check_data()
         self._write_json(layout.RESULT, result)
+        names = self._drafted_files()
+        self._write_json(layout.SETTINGS, self._stored.model_copy(update={"files": names}))
         with self._writing():
-            for name in layout.RUN_FILES:
-                _remove(self.folder / name)
-            for name in reversed(layout.RUN_FILES):
-                if (self._draft / name).exists():
-                    (self._draft / name).rename(self.folder / name)
+            refuse_foreign_files(self.folder, (self.folder / name for name in names))
+            self._remove_earlier_run()
+            for name in reversed(names):
+                source, target = self._draft / name, self.folder / name
+                target.parent.mkdir(source.parent.stat().st_mode, parents=True, exist_ok=True)
+                source.rename(target)
+            for name in layout.RUN_FILES:  # Only empty folders are left.
+                _remove(self._draft / name)
         write_report_or_warn(self.folder)
         with self._writing():  # Last, so that a run which is killed before this can be resumed.
             _remove(self._draft / layout.CHECKPOINT)
 
+    def _drafted_files(self) -> list[str]:
+        tops = (self._draft / name for name in layout.RUN_FILES)
+        paths = (path for top in tops for path in (top, *sorted(top.rglob("*"))))
+        return [path.relative_to(self._draft).as_posix() for path in paths if path.is_file()]
+
+    def _remove_earlier_run(self) -> None:
+        """Delete its files but for their list, which the new settings.json replaces."""
+        for path in files_of_run(self.folder):
+            if path != self.folder / layout.SETTINGS:
+                path.unlink()
+            with suppress(OSError):  # A folder that is not empty stays.
+                for parent in path.relative_to(self.folder).parents[:-1]:
+                    (self.folder / parent).rmdir()
+
     def _write_json(self, name: str, document: Versioned, indent: int | None = 2) -> None:
         text = document.model_dump_json(indent=indent) + "\n"
         with self._writing():
-            (self._draft / name).write_text(text, encoding="utf-8")
+            write_whole(self._draft / name, text.encode())
 
     def _write_tensors(self, name: str, tensors: Mapping[str, NDArray[Any]]) -> None:
         content = safetensors.numpy.save(dict(tensors), {"format_version": str(FORMAT_VERSION)})
@@ -131,7 +160,7 @@ class RunWriter:
 
 
 def _remove(path: Path) -> None:
-    """Delete one of a run's files or folders, if it is there."""
+    """Delete a file or a folder of the draft, if it is there."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

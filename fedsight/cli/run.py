@@ -37,6 +37,7 @@ def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **fl
     """Refuse what can be refused before Flower starts, the quickest checks first; then run."""
     from fedsight.artifacts import layout
     from fedsight.artifacts.claiming import choose_run_folder, claim, finished_already
+    from fedsight.artifacts.resuming import parse_resumed
     from fedsight.artifacts.summary_table import summary_lines
     from fedsight.artifacts.tensorboard_log import require_tensorboard
     from fedsight.datasets.checking import require_readable
@@ -52,7 +53,7 @@ def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **fl
     if empty := [key for key, value in flags.items() if value == ""]:
         # In a run config "" means the default, but here it is more likely an unset shell variable.
         raise InputError(f"--{empty[0]} is empty. Give it a value, or leave it out.")
-    settings = prepare_demo(flags) if demo else Settings.parse(flags)
+    settings = parse_resumed(flags, prepare_demo if demo else Settings.parse)
     require_tensorboard(settings)
     Disclosure.of(settings).check(settings.readout)
     federation = plan_federation(settings)

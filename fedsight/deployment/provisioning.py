@@ -20,6 +20,7 @@ from fedsight.errors import InputError, did_you_mean
 from fedsight.site_file import FILE_NAME as SITE_FILE
 
 DEFAULT_PORT = 8443
+_IGNORE_ALL = b"*\n"
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,11 @@ def _read_existing(folders: KitFolders) -> Federation | None:
         return Federation.read(folders.server)
     if root.exists() and any(not path.name.startswith(".") for path in root.iterdir()):
         raise InputError(f"{root} holds files that are not a federation. Choose a new folder.")
+    if (ignored := root / kits.GIT_IGNORE).exists() and ignored.read_bytes() != _IGNORE_ALL:
+        raise InputError(
+            f"{ignored} would be replaced, to keep the private keys out of Git. "
+            "Choose a new folder."
+        )
     return None
 
 
@@ -146,7 +152,7 @@ def _write_server(
     kit = folders.server
     if before is None:
         authority = certificates.new_authority()
-        write_file(folders.root / kits.GIT_IGNORE, b"*\n")
+        write_file(folders.root / kits.GIT_IGNORE, _IGNORE_ALL)
         files = {
             Federation.FILE_NAME: Federation(host=after.host, port=after.port).to_bytes(),
             kits.GUIDE: templates.server_guide().encode(),

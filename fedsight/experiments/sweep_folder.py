@@ -1,7 +1,7 @@
 """The folder in which a sweep keeps each finished cell, so that it can be continued."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ def open_sweep(folder: Path, terms: Terms) -> Iterator[Path]:
     """Begin a sweep, or continue one that has the same terms, and yield its cells' folder."""
     lock = FileLock(folder / ".lock", blocking=False)
     with _writing_to(folder):
-        if not (folder / _SWEEP).exists() and any(folder.glob("[!.]*")):
+        if not _holds_a_sweep(folder) and any(folder.glob("[!.]*")):
             raise InputError(f"{folder} holds files that are not a sweep. Choose a new --out.")
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -35,6 +35,13 @@ def open_sweep(folder: Path, terms: Terms) -> Iterator[Path]:
         yield folder / _CELLS
     finally:
         lock.release()
+
+
+def _holds_a_sweep(folder: Path) -> bool:
+    """Tell a sweep, even a damaged one, from a folder with someone else's sweep.json."""
+    with suppress(OSError, ValidationError):
+        return bool(Terms.model_validate_json((folder / _SWEEP).read_bytes()))
+    return (folder / _SWEEP).exists() and any(folder.glob(f"{_CELLS}/*.json"))
 
 
 def store(path: Path, document: Versioned) -> None:

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from flwr.app import Context
@@ -9,11 +11,13 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedsight import progress
 from fedsight.artifacts.claiming import choose_run_folder, claim, finished_already
+from fedsight.artifacts.data_watch import DataWatch
 from fedsight.artifacts.formats import RunResult
+from fedsight.artifacts.ownership import refuse_inputs_in
+from fedsight.artifacts.resuming import parse_run_config, submitted_to
 from fedsight.artifacts.summary_table import summary_lines
 from fedsight.artifacts.tensorboard_log import require_tensorboard
 from fedsight.config import Settings
-from fedsight.config.deployed import parse_submitted
 from fedsight.demo import asks_for_demo, prepare_demo
 from fedsight.deployment.members import SERVER_KIT_VARIABLE
 from fedsight.errors import FedsightError, RunError, first_line
@@ -35,9 +39,10 @@ def main(grid: Grid, context: Context) -> None:
     config = context.run_config
     try:
         if server_kit := os.environ.get(SERVER_KIT_VARIABLE):
-            run_at_partners(grid, parse_submitted(config, Path(server_kit)))
+            run_at_partners(grid, parse_run_config(config, submitted_to(Path(server_kit), config)))
         else:
-            run(grid, prepare_demo(config) if asks_for_demo(config) else Settings.parse(config))
+            parse = prepare_demo if asks_for_demo(config) else Settings.parse
+            run(grid, parse_run_config(config, parse))
     except FedsightError as error:
         progress.report_failure(error)
         raise  # Flower marks the run as failed.
@@ -50,7 +55,10 @@ def main(grid: Grid, context: Context) -> None:
 def run(grid: Grid, settings: Settings) -> None:
     """Run a simulation, and write its run folder."""
     folder = choose_run_folder(settings)
-    _announce(_run_unless_finished(Simulation(grid, settings), settings, folder), folder)
+    watch, sites = DataWatch(settings), Simulation(grid, settings)
+    refuse_inputs_in(folder, watch.files)
+    check_data = partial(watch.check, sites.data_id)
+    _announce(_run_unless_finished(sites, settings, folder, check_data), folder)
 
 
 def run_at_partners(grid: Grid, settings: Settings) -> None:
@@ -61,14 +69,16 @@ def run_at_partners(grid: Grid, settings: Settings) -> None:
     _announce(result, folder)
 
 
-def _run_unless_finished(venue: Venue, settings: Settings, folder: Path) -> RunResult:
+def _run_unless_finished(
+    venue: Venue, settings: Settings, folder: Path, check_data: Callable[[], None] | None = None
+) -> RunResult:
     if result := finished_already(folder, settings, venue.data_id):
         logger.info("This run has finished already.")
         return result
     require_tensorboard(settings)
     for doubt in settings.without_effect():
         logger.warning("Warning: %s", doubt)
-    with claim(folder, settings.overwrite, settings.resume) as writer:
+    with claim(folder, settings.overwrite, settings.resume, check_data) as writer:
         if settings.method == "fedq":
             result = run_fedq(venue, settings, writer)
         else:

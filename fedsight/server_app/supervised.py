@@ -8,7 +8,7 @@ from torch import nn
 
 from fedsight import protocol
 from fedsight.artifacts.formats import RunResult
-from fedsight.artifacts.terms import OTHER_DATA, Terms
+from fedsight.artifacts.terms import DATA, LEARNING_RATE, MODEL, Terms
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
 from fedsight.errors import InputError
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 def run_supervised(venue: Venue, settings: Settings, writer: RunWriter) -> RunResult:
     """Train, keep the model that validates best, test it, and store it."""
-    terms = Terms.of(settings, {OTHER_DATA: venue.data_id, **beyond_the_settings(settings)})
+    terms = Terms.of(settings, {DATA: venue.data_id, **beyond_the_settings(settings)})
     checkpoint = writer.last_checkpoint() if settings.resume else None
     if checkpoint and (difference := checkpoint.progress.terms.difference_from(terms)):
         raise InputError(
@@ -74,8 +74,8 @@ def pretrained_encoder(settings: Settings) -> Encoder:
 def beyond_the_settings(settings: Settings) -> dict[str, object]:
     """Return what training depends on that the settings only name or leave unset, for `Terms`."""
     return {
-        "other weights in --model or --weights": pretrained_encoder(settings).fingerprint,
-        "another learning rate": settings.learning_rate_in(1),
+        MODEL: pretrained_encoder(settings).fingerprint,
+        LEARNING_RATE: settings.learning_rate_in(1),
     }
 
 

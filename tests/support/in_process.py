@@ -1,8 +1,8 @@
 """The real ServerApp and ClientApp, joined without Ray."""
 
 from fedsight.artifacts.reading import read_result
+from fedsight.artifacts.resuming import parse_resumed
 from fedsight.client_app import app as client_app
-from fedsight.config import Settings
 from fedsight.datasets.federation import plan_federation
 from fedsight.server_app.main import run
 from tests.support.local_grid import LocalGrid
@@ -10,7 +10,7 @@ from tests.support.local_grid import LocalGrid
 
 def run_in_process(config, shuffle=0, spare_nodes=0):
     """Return the result, and the grid that recorded the exchanges."""
-    settings = Settings.parse(config)
+    settings = parse_resumed(config)
     num_nodes = len(plan_federation(settings).sites) + spare_nodes
     grid = LocalGrid(client_app, num_nodes, settings.to_run_config(), shuffle)
     run(grid, settings)

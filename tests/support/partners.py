@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Context, RecordDict
 
 from fedsight.artifacts.reading import read_result
+from fedsight.artifacts.resuming import parse_resumed, submitted_to
 from fedsight.client_app import app as client_app
-from fedsight.config.deployed import parse_submitted
 from fedsight.deployment.kits import Federation
 from fedsight.deployment.members import read_members
 from fedsight.server_app.main import run_at_partners
@@ -56,7 +56,7 @@ class Partners:
         (self.kit / Federation.FILE_NAME).write_bytes(federation.to_bytes())
 
     def submit(self, config):
-        settings = parse_submitted({"site-wait": 0} | config, self.kit)
+        settings = parse_resumed({"site-wait": 0} | config, submitted_to(self.kit, config))
         self._config = settings.to_run_config()
         self.trained = dict.fromkeys(self.names, 0)
         run_at_partners(self, settings)

@@ -1,11 +1,13 @@
 """Running FedQ's studies over seeds."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from fedsight.artifacts.claiming import refuse_folder_among_images
+from fedsight.artifacts.data_watch import DataWatch
 from fedsight.artifacts.formats import Versioned
-from fedsight.artifacts.terms import Terms
+from fedsight.artifacts.terms import DATA, ENCODERS, Terms
 from fedsight.config import Settings
 from fedsight.experiments.fedq.embedder import Embedder
 from fedsight.experiments.fedq.studies import STUDIES
@@ -26,16 +28,24 @@ class Cell(Versioned):
 
 def run_sweep(trials: Sequence[Settings], studies: Sequence[str], folder: Path) -> list[Cell]:
     """Run each study on each trial unless it is stored, and return all the folder's cells."""
-    embed = Embedder(trials[0])
-    found = {"other weights in --encoders": [*map(embed.fingerprint, trials[0].encoders)]}
-    with open_sweep(folder, Terms.of(trials[0], found, varying={"alpha", "seed"})) as cells:
+    refuse_folder_among_images(folder, trials[0])
+    watch, embed = DataWatch(trials[0]), Embedder(trials[0])
+    found = {ENCODERS: [*map(embed.fingerprint, trials[0].encoders)]}
+    terms = Terms.of(trials[0], found, varying={"alpha", "seed"})
+    with open_sweep(folder, terms) as cells:
         for settings in trials:
-            _run_missing_cells(settings, studies, embed, cells)
+            _run_missing_cells(
+                settings, studies, embed, cells, lambda: watch.check(terms.found[DATA])
+            )
         return [load(path, Cell) for path in cells.glob("*.json")]
 
 
 def _run_missing_cells(
-    settings: Settings, studies: Sequence[str], embed: Embedder, folder: Path
+    settings: Settings,
+    studies: Sequence[str],
+    embed: Embedder,
+    folder: Path,
+    check_data: Callable[[], None],
 ) -> None:
     alpha, seed = settings.alpha, settings.seed
     paths = {study: folder / f"{study}-{alpha}-{seed}.json" for study in studies}
@@ -44,4 +54,5 @@ def _run_missing_cells(
         trial = Trial.plan(settings, embed)
         for study in missing:
             rows = dict(STUDIES[study](trial))
+            check_data()
             store(paths[study], Cell(study=study, alpha=alpha, seed=seed, rows=rows))

@@ -5,7 +5,9 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
-from fedsight.artifacts.terms import Terms
+from fedsight.artifacts.claiming import refuse_folder_among_images
+from fedsight.artifacts.data_watch import DataWatch
+from fedsight.artifacts.terms import DATA, Terms
 from fedsight.datasets.federation import Federation, plan_federation
 from fedsight.errors import DivergenceError, FedsightError, RunError, first_line
 from fedsight.experiments.ga.cell import Cell
@@ -25,6 +27,8 @@ logger = logging.getLogger(__name__)
 def run_sweep(plan: Plan, folder: Path) -> tuple[Plan, dict[Key, Cell]]:
     """Return the plan, with any other study that the folder has whole, and its runs' cells."""
     logging.getLogger("flwr").setLevel(logging.WARNING)
+    refuse_folder_among_images(folder, plan.settings)
+    watch = DataWatch(plan.settings)
     terms = Terms.of(plan.settings, beyond_the_settings(plan.settings), _VARYING)
     with open_sweep(folder, terms) as place:
         plan = _with_stored_studies(plan, place)
@@ -42,6 +46,7 @@ def run_sweep(plan: Plan, folder: Path) -> tuple[Plan, dict[Key, Cell]]:
             federation = plan_federation(plan.settings_of(keys[0]))
             for key in keys:
                 cells[key] = _run(plan, key, federation, early_replies)
+                watch.check(terms.found[DATA])
                 store(paths[key], cells[key])
                 logger.info("%d/%d  %s", len(cells), len(paths), _describe(cells[key]))
     return plan, {key: cells[key] for key in paths}
