@@ -117,22 +117,16 @@ def fit_to_labels(federation: Gaussians, points: Matrix, labels: Integers) -> Ga
     )
 
 
-def estimate_offset(head: Head, means: Matrix, points: Matrix) -> Vector:
-    """Return a new site's offset from (n, d) features without labels, given (C, d) class means.
+def fit_without_labels(federation: Gaussians, points: Matrix) -> Gaussians:
+    """Return the federation's classes, moved to where a new site's (n, d) features lie.
 
     This is expectation maximisation: guess the classes, and take the mean of what they leave. It
     starts from no offset, so that images which the model already knows stay where they are.
     """
-    offset = np.zeros(points.shape[1])
+    head, offset = as_head(federation), np.zeros(points.shape[1])
     for _ in range(_ADAPTATION_STEPS):
         guesses = softmax(logits(head, points - offset), axis=1)
-        offset = (points - guesses @ means).mean(axis=0)
-    return offset
-
-
-def fit_without_labels(federation: Gaussians, points: Matrix) -> Gaussians:
-    """Return the federation's classes, moved to where a new site's (n, d) features lie."""
-    offset = estimate_offset(as_head(federation), federation.means, points)
+        offset = (points - guesses @ federation.means).mean(axis=0)
     return replace(federation, means=federation.means + offset)
 
 

@@ -197,11 +197,3 @@ class ScoreRequest(Record):
     record_type = ConfigRecord
 
     in_detail: bool = False
-
-
-class ReviewRequest(Record):
-    """Whether a site that did not train also scores the model adapted to its images."""
-
-    record_type = ConfigRecord
-
-    adapt: bool = False

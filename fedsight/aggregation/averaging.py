@@ -82,7 +82,7 @@ class Averaging(FedAvg):
         averaged.update(protocol.to_record(self.refine(server_round, updates)))
         return protocol.restore_dtypes(averaged, self.global_model), metrics
 
-    def lacks_sums(self) -> bool:
+    def lacks_sums(self, grid: Grid) -> bool:
         """Tell whether the sites must send the sums of their features in the next round."""
         return False
 

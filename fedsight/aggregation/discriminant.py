@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from flwr.app import ArrayRecord, Message, MetricRecord
+from flwr.serverapp import Grid
 
 from fedsight import protocol
 from fedsight.aggregation.averaging import Arrays, Averaging, SiteState, Update
@@ -21,9 +22,9 @@ class Discriminant(Averaging):
         """Those of every site that has sent them."""
         return {name: SiteSums(**self.sites[name].arrays) for name in sorted(self.sites)}
 
-    def lacks_sums(self) -> bool:
+    def lacks_sums(self, grid: Grid) -> bool:
         """Tell whether a site that is here has not sent its sums yet."""
-        return not self.sites.keys() >= set(self.site_of_node.values())
+        return any(self.site_of_node[node] not in self.sites for node in grid.get_node_ids())
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

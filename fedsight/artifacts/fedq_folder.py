@@ -19,6 +19,8 @@ from fedsight.artifacts.resuming import complete
 from fedsight.artifacts.summaries import SiteSummary, read_private_summaries, read_summary
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
+from fedsight.report.cautions import about_the_data, with_cautions
+from fedsight.report.run import Run
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.quotient.server import Findings, federate
 from fedsight.quotient.summary import Arrays
@@ -104,6 +106,8 @@ def update(
         per_site=per_site,
         **run_figures(findings),
     )
+    of_the_data = about_the_data(findings.doubts(card.classes), settings)
+    result = with_cautions(Run(result, settings.resolved()), of_the_data)
     with claim(out, overwrite) as writer:
         writer.begin(settings.model_copy(update={"resume": False}))
         anchors = anchor_files(folder, card)

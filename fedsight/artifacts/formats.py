@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, PositiveFloat
 
 from fedsight.config import Precision, Readout
-from fedsight.evaluation.figures import Figures
+from fedsight.evaluation.figures import Estimate, Figures, Forecast, Member
 from fedsight.models.spec import ClassifierSpec
 
 FORMAT_VERSION = 1
@@ -51,7 +51,7 @@ class Evaluation(Figures, Versioned):
     """evaluation.json: the test by site and by class."""
 
 
-class SiteResult(BaseModel):
+class SiteResult(Member):
     """One site's entry in result.json."""
 
     encoder: str
@@ -70,8 +70,27 @@ class SiteResult(BaseModel):
     noise_scale: float | None = None
 
 
+class Caution(BaseModel):
+    """A warning that the terminal and the report show. docs/report.md lists the kinds."""
+
+    kind: str
+    text: str
+
+
+class Adaptation(BaseModel):
+    """What `fedsight adapt` had. With labels, `before` and `gain` are on images it did not fit."""
+
+    images: int
+    labelled: bool
+    before: Estimate | None = None
+    gain: Estimate | None = None
+
+
 class RunResult(Versioned):
-    """result.json. It is written last, so it marks a finished run."""
+    """result.json. It is written last, so it marks a finished run.
+
+    `made_by` names the command, if the folder came from another run and a new site's images.
+    """
 
     fedsight_version: str = Field(default_factory=lambda: version("fedsight"))
     method: str
@@ -81,6 +100,8 @@ class RunResult(Versioned):
     holdout: str | None = None
     missed: dict[str, list[str]] = {}
     copy_for: str | None = None
+    made_by: Literal["evaluate", "adapt"] | None = None
+    cautions: list[Caution] | None = None
     skipped_images: int = 0
     test_copies: int = 0
     accuracy: float | None
@@ -96,6 +117,10 @@ class RunResult(Versioned):
     validation_balanced_accuracy: float | None = None
     weights: dict[str, list[float | None]] | None = None
     gaps: dict[str, list[float | None]] | None = None
+    forecast: Forecast | None = None
+    adapted_accuracy: float | None = None
+    adapted_accuracy_interval: tuple[float, float] | None = None
+    adaptation: Adaptation | None = None
 
     local_only_accuracy: float | None = None
     gate: dict[str, float] | None = None
@@ -114,6 +139,8 @@ class TrainedCard(_Card):
     """model.json of a `ga` or `plain` run.
 
     `fingerprint` identifies the pretrained encoder. If it was frozen, its weights are not stored.
+    The members' own heads, and a head that is adapted without labels, have their own temperatures.
+    An image is unfamiliar beyond `familiar_distance` from the nearest class.
     """
 
     kind: Literal["trained"] = "trained"
@@ -121,6 +148,9 @@ class TrainedCard(_Card):
     fingerprint: str
     classifier: ClassifierSpec
     temperature: PositiveFloat | None = None
+    own_temperature: PositiveFloat | None = None
+    adapted_temperature: PositiveFloat | None = None
+    familiar_distance: PositiveFloat | None = None
 
 
 class QuotientCard(_Card):

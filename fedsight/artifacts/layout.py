@@ -9,9 +9,11 @@ TENSORBOARD = "tensorboard"
 MODEL_CARD = "model.json"
 MODEL = "model.safetensors"
 ENCODER = "encoder.safetensors"
+STATISTICS = "statistics.safetensors"
 EXPORT = "model.onnx"
 ANCHORS = "anchors"
 PRIVATE = "private"
+OWN_HEADS = f"{PRIVATE}/own-heads.safetensors"
 
 # A run keeps its files here until it has finished, so a failure leaves an earlier run whole.
 DRAFT = "unfinished-run"
@@ -25,5 +27,5 @@ DERIVED_FILES = (REPORT, EXPORT)
 # a folder which is half replaced is known as a run, and never passes for finished.
 RUN_FILES = (
     *(RESULT, REPORT, EVALUATION, ROUNDS, TENSORBOARD),
-    *(MODEL_CARD, MODEL, ENCODER, EXPORT, ANCHORS, PRIVATE, SETTINGS),
+    *(MODEL_CARD, MODEL, ENCODER, STATISTICS, EXPORT, ANCHORS, PRIVATE, SETTINGS),
 )

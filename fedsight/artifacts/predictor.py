@@ -1,10 +1,11 @@
 """A run folder as an object that classifies images."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import NamedTuple, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -17,11 +18,26 @@ from fedsight.errors import InputError
 from fedsight.locations import absolute
 from fedsight.models.embedding import batch_size_on, padded
 from fedsight.quotient.linalg import Matrix, Vector
+from fedsight.report.cautions import unfamiliar_images
 from fedsight.site_file import EncoderChoice, read_site_file
 
 PathName = str | os.PathLike[str]
 Source = PathName | Image.Image
 S = TypeVar("S", bound=Source)
+
+CANNOT_FLAG = (
+    "This run cannot tell unfamiliar images, since it has no statistics of its training images. "
+    "A new run of ga or plain stores them."
+)
+
+logger = logging.getLogger(__name__)
+
+
+class Answer(NamedTuple):
+    """An image's confidences, and whether it lies far from the training images."""
+
+    confidences: Vector
+    is_unfamiliar: bool
 
 
 class Classifier:
@@ -48,7 +64,24 @@ class Classifier:
         """Return (n, C) confidences for files or Pillow images. Each row sums to 1."""
         return np.array(list(self._rows(images))).reshape(-1, len(self.classes))
 
+    def unfamiliar(self, images: Source | Iterable[Source]) -> list[bool]:
+        """Tell for each file or Pillow image whether it lies far from the training images.
+
+        This finds the wrong kind of image, such as a blank page. It does not find wrong answers.
+        """
+        if not self._model.flags_unfamiliar:
+            raise InputError(CANNOT_FLAG)
+        return [answer.is_unfamiliar for answer in self._answers(images)]
+
     def _rows(self, images: Source | Iterable[Source]) -> Iterator[Vector]:
+        flags = []
+        for answer in self._answers(images):
+            flags.append(answer.is_unfamiliar)
+            yield answer.confidences
+        if any(flags):
+            warn_of_unfamiliar(sum(flags), len(flags), "The method unfamiliar() tells which.")
+
+    def _answers(self, images: Source | Iterable[Source]) -> Iterator[Answer]:
         sources = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
         for _, outcome in classify(self._model, sources):
             if isinstance(outcome, InputError):
@@ -62,6 +95,7 @@ def load(
     encoder: PathName | None = None,
     site_file: PathName | None = None,
     device: Device = "auto",
+    site: str | None = None,
 ) -> Classifier:
     """Open the model of a finished run. What cannot be used raises a `ValueError` that says why.
 
@@ -74,6 +108,8 @@ def load(
         now. By default it is the run's own.
     device
         "auto", "cpu", "cuda" or "mps".
+    site
+        The name of a site that took part, to get its own model in place of the shared one.
     """
     if encoder and site_file:
         raise InputError("Both encoder and site_file name an encoder. Give only one.")
@@ -83,18 +119,23 @@ def load(
     if encoder:
         name = encoder if isinstance(encoder, str) else str(absolute(Path(encoder)))
         choice = EncoderChoice(encoder=absolute_if_folder(name))
-    return Classifier(load_stored_model(absolute(Path(folder)), choice, device))
+    return Classifier(load_stored_model(absolute(Path(folder)), choice, device, site))
 
 
-def classify(model: StoredModel, images: Iterable[S]) -> Iterator[tuple[S, Vector | InputError]]:
-    """Yield each image with its confidences, or with why it cannot be read, a batch at a time."""
+def warn_of_unfamiliar(flagged: int, images: int, which: str) -> None:
+    """Log that some images lie far from the training images, and how to find out which."""
+    logger.warning("Warning: %s %s", unfamiliar_images(flagged, images).text, which)
+
+
+def classify(model: StoredModel, images: Iterable[S]) -> Iterator[tuple[S, Answer | InputError]]:
+    """Yield each image with its answer, or with why it cannot be read, a batch at a time."""
     remaining, size = iter(images), batch_size_on(model.encoder.device)
     while True:
         batch = [(image, _frame(model, image)) for image in islice(remaining, size)]
         if not batch:
             return
         frames = [frame for _, frame in batch if not isinstance(frame, InputError)]
-        rows = iter(_confidences(model, frames) if frames else ())
+        rows = iter(_answer(model, frames) if frames else ())
         for image, frame in batch:
             yield image, frame if isinstance(frame, InputError) else next(rows)
 
@@ -115,11 +156,13 @@ def _frame(model: StoredModel, source: Source) -> Image.Image | InputError:
 
 
 @torch.inference_mode()
-def _confidences(model: StoredModel, frames: list[Image.Image]) -> Matrix:
+def _answer(model: StoredModel, frames: list[Image.Image]) -> list[Answer]:
     stacked = torch.from_numpy(np.stack([np.asarray(frame) for frame in frames]))
     pixels = padded(stacked.to(model.encoder.device).permute(0, 3, 1, 2).float())
+    features = model.features(pixels)
     # In float32 the unlikely classes would all be 0, and lose their order.
-    confidences: Matrix = model.logits(pixels)[: len(frames)].cpu().double().softmax(1).numpy()
+    confidences = model.logits(features)[: len(frames)].cpu().double().softmax(1).numpy()
     if model.encoder.arithmetic == torch.float16 and not np.isfinite(confidences).all():
         raise InputError("In fp16 the model overflows on these images. Use the CPU as the device.")
-    return confidences
+    flags = model.unfamiliar(features[: len(frames)].cpu().numpy())
+    return list(map(Answer, confidences, flags.tolist()))

@@ -31,11 +31,18 @@ def read_result(folder: Path) -> RunResult:
 
 def read_model(folder: Path) -> tuple[ModelCard, dict[str, NDArray[Any]]]:
     """Return the model's description and its tensors."""
+    if read_result(folder).made_by == "evaluate":
+        raise InputError(f"{folder} holds scores, and no model. Name the run that was evaluated.")
     card: ModelCard = _read_json(folder, layout.MODEL_CARD, TypeAdapter(ModelCard))
+    return card, read_tensors(folder / layout.MODEL)
+
+
+def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
+    """Return one of a run's files of tensors."""
     try:
-        return card, safetensors.numpy.load_file(folder / layout.MODEL)
+        return safetensors.numpy.load_file(path)
     except (OSError, safetensors.SafetensorError):
-        raise damaged(folder / layout.MODEL) from None
+        raise damaged(path) from None
 
 
 def read_settings(folder: Path) -> Settings:

@@ -8,11 +8,13 @@ from pydantic import TypeAdapter
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import ModelCard, QuotientCard, RunResult
 from fedsight.artifacts.reading import anchor_files, read_quotient_card
+from fedsight.report.cautions import cautions_for_a_site
 from fedsight.site_file import OWN_MODEL
 
 _FOR_EVERYONE = {
     *("fedsight_version", "method", "classes", "sites", "holdout", "calibrated"),
     *("accuracy", "accuracy_interval", "balanced_accuracy", "kept_round", "averaged_rounds"),
+    *("validation_accuracy", "adapted_accuracy", "adapted_accuracy_interval"),
 }
 
 
@@ -20,7 +22,7 @@ def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
     """Return the files by their relative paths."""
     own = result.per_site[site]
     paths = [folder / name for name in (layout.SETTINGS, layout.MODEL_CARD, layout.MODEL)]
-    paths += folder.glob(layout.ENCODER)
+    paths += [*folder.glob(layout.ENCODER), *folder.glob(layout.STATISTICS)]
     if result.method == "fedq":
         paths += anchor_files(folder, read_quotient_card(folder))
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
@@ -30,6 +32,10 @@ def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
         bytes_per_site=own.largest_upload_bytes,
         per_site={site: own},
     )
+    if forecast := result.forecast:
+        by_site = {name: share for name, share in forecast.by_site.items() if name == site}
+        reduced.forecast = forecast.model_copy(update={"by_site": by_site})
+    reduced.cautions = cautions_for_a_site(result, reduced)
     files[layout.RESULT] = f"{reduced.model_dump_json(indent=2)}\n".encode()
     return files if own.encoder == OWN_MODEL else with_encoder(files, own.encoder)
 

@@ -1,23 +1,29 @@
 """The model in a run folder as one torch module, which is both run and exported."""
 
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import ModelCard, QuotientCard, TrainedCard
-from fedsight.artifacts.reading import anchor_files, damaged, read_model
+from fedsight.artifacts.own_heads import read_own_head
+from fedsight.artifacts.reading import anchor_files, damaged, read_model, read_tensors
 from fedsight.config import Device
+from fedsight.discriminant import distances, from_arrays
 from fedsight.errors import InputError
 from fedsight.models.classifier import Weights, set_weights, trainable_part
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
-from fedsight.models.feature_cache import FeatureCache
+from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.models.own_model import load_choice
 from fedsight.models.precision import unless_emulated
+from fedsight.quotient.moments import Gaussians
 from fedsight.quotient.readout import LinearReadout
 from fedsight.site_file import EncoderChoice
 
@@ -25,27 +31,56 @@ from fedsight.site_file import EncoderChoice
 class StoredModel(nn.Module):
     """Maps framed images, (n, 3, size, size) from 0 to 255, to (n, C) confidences.
 
-    `network` takes the encoder's input to logits. No `temperature` means no calibration.
+    `body` takes the encoder's input to features, and `head` those to logits. No `temperature`
+    means no calibration. `statistics` are the training images', in the head's inputs.
     """
 
     def __init__(
-        self, classes: list[str], encoder: Encoder, network: nn.Module, temperature: float | None
+        self,
+        card: ModelCard,
+        encoder: Encoder,
+        body: nn.Module,
+        head: nn.Module,
+        temperature: float | None,
+        statistics: Gaussians | None = None,
     ) -> None:
         super().__init__()
-        self.classes = classes
+        self.card = card
+        self.classes = card.classes
         self.encoder = encoder
-        self.network = network
+        self.body = body
+        self.head = head
         self.temperature = temperature
+        self.statistics = statistics
         self.to(encoder.device).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Classify a batch."""
-        return self.logits(pixels).softmax(dim=1)
+        return self.logits(self.features(pixels)).softmax(dim=1)
 
-    def logits(self, pixels: Tensor) -> Tensor:
+    def features(self, pixels: Tensor) -> Tensor:
+        """Return what the head takes."""
+        features: Tensor = self.body(self.encoder.preprocessing.normalise(pixels / 255))
+        return features
+
+    def logits(self, features: Tensor) -> Tensor:
         """Return the logarithms of the confidences, up to a constant for each image."""
-        logits: Tensor = self.network(self.encoder.preprocessing.normalise(pixels / 255))
+        logits: Tensor = self.head(features)
         return logits / (self.temperature or 1.0)
+
+    @property
+    def flags_unfamiliar(self) -> bool:
+        """Whether `unfamiliar` has anything to go by."""
+        card = self.card
+        return bool(isinstance(card, TrainedCard) and card.familiar_distance and self.statistics)
+
+    def unfamiliar(self, features: Features) -> NDArray[np.bool]:
+        """Mark the images that lie far from the training images."""
+        card = self.card
+        if not (isinstance(card, TrainedCard) and card.familiar_distance and self.statistics):
+            return np.zeros(len(features), bool)
+        points = card.classifier.head_input(features)
+        return distances(self.statistics, points) > card.familiar_distance
 
 
 class _QuotientHead(nn.Module):
@@ -68,9 +103,18 @@ class _QuotientHead(nn.Module):
         return normalize(points - self.origin) @ self.weights + self.biases
 
 
-def load_stored_model(folder: Path, choice: EncoderChoice | None, device: Device) -> StoredModel:
-    """Open a run folder's model, with the run's own encoder unless another is chosen."""
+def load_stored_model(
+    folder: Path, choice: EncoderChoice | None, device: Device, site: str | None = None
+) -> StoredModel:
+    """Open a run folder's model, with the run's own encoder unless another is chosen.
+
+    With a `site`, it has that member's own head.
+    """
     card, tensors = read_model(folder)
+    if site is not None:
+        tensors |= read_own_head(folder, site)
+        if isinstance(card, TrainedCard):
+            card.temperature = card.own_temperature
     if isinstance(card, QuotientCard) and card.readout == "none":
         raise InputError(
             f"{folder} was made with --readout none, so it has no classifier. "
@@ -116,8 +160,8 @@ def _quotient_model(
     readout = LinearReadout.of(tensors, anchors)
     if len(readout.biases) != len(card.classes):
         raise damaged(folder / layout.MODEL_CARD)
-    network = nn.Sequential(encoder, _QuotientHead(readout))
-    return StoredModel(card.classes, encoder, network, card.temperatures.get(encoder.fingerprint))
+    temperature = card.temperatures.get(encoder.fingerprint)
+    return StoredModel(card, encoder, encoder, _QuotientHead(readout), temperature)
 
 
 def _trained_model(
@@ -131,5 +175,18 @@ def _trained_model(
             f'{folder / layout.MODEL} does not fit "{card.encoder}" with {len(card.classes)} '
             "classes. Copy the whole run folder again, and use the library versions that made it."
         ) from None
-    network = nn.Sequential(encoder, trained) if card.classifier.frozen else trained
-    return StoredModel(card.classes, encoder, network, card.temperature)
+    *layers, head = trained.children()
+    body = encoder if card.classifier.frozen else nn.Sequential(*layers)
+    statistics = _statistics(folder, (len(card.classes), encoder.width))
+    return StoredModel(card, encoder, body, head, card.temperature, statistics)
+
+
+def _statistics(folder: Path, shape: tuple[int, int]) -> Gaussians | None:
+    path = folder / layout.STATISTICS
+    if not path.exists():
+        return None
+    with suppress(KeyError, ValueError):
+        statistics = from_arrays(read_tensors(path))
+        if statistics.means.shape == shape and np.isfinite(statistics.covariance).all():
+            return statistics
+    raise damaged(path)

@@ -11,7 +11,7 @@ from fedsight.datasets.reading import read_data
 
 # Each setting that a stored run may lack, by its run-config key, with the value that gives what
 # such a run did. Write the value as settings.json would hold it.
-ADDED_SETTINGS: dict[str, Any] = {}
+ADDED_SETTINGS: dict[str, Any] = {"step-damping": False}
 
 # These may change when a run is resumed. The data counts by its content, so it may move.
 WITHOUT_EFFECT = {

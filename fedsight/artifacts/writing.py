@@ -9,7 +9,7 @@ from typing import Any
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from fedsight.artifacts import layout
+from fedsight.artifacts import layout, own_heads
 from fedsight.artifacts.checkpoint import Checkpoint, has_checkpoint, read_checkpoint
 from fedsight.artifacts.formats import (
     FORMAT_VERSION,
@@ -103,6 +103,17 @@ class RunWriter:
     def record_encoder(self, tensors: Mapping[str, NDArray[Any]]) -> None:
         """Store the weights that the run started from, where no hub has them."""
         self._write_tensors(layout.ENCODER, tensors)
+
+    def record_statistics(self, tensors: Mapping[str, NDArray[Any]]) -> None:
+        """Store the class means and the covariance of the head's inputs."""
+        self._write_tensors(layout.STATISTICS, tensors)
+
+    def record_own_heads(self, heads: Mapping[str, own_heads.Head]) -> None:
+        """Keep the members' own heads, where only this user can read them."""
+        with self._writing():
+            (self._draft / layout.PRIVATE).mkdir(mode=0o700)
+            (self._draft / layout.OWN_HEADS).touch(mode=0o600)
+            (self._draft / layout.OWN_HEADS).write_bytes(own_heads.to_bytes(heads))
 
     def finish(self, result: RunResult) -> None:
         """Store the result, put this run's files in the place of any earlier run's, and report."""

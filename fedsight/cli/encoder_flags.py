@@ -1,4 +1,4 @@
-"""The flags by which a command is told which encoder to use."""
+"""The flags by which a command is told which encoder and which head to use."""
 
 import argparse
 import logging
@@ -31,6 +31,15 @@ def add_encoder_choice(parser: argparse.ArgumentParser, encoder_help: str, requi
         action=_ReadSiteFile,
         metavar="FILE",
         help="A site.toml that names the site's own model.",
+    )
+
+
+def add_site_flag(parser: argparse.ArgumentParser) -> None:
+    """Add --site, which chooses a member's own head."""
+    parser.add_argument(
+        "--site",
+        metavar="NAME",
+        help="Use the own model of this site, which took part in the run. Default: the shared one.",
     )
 
 

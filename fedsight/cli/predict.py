@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from fedsight.cli.encoder_flags import RUN_ENCODER_HELP, add_encoder_flags, warn_if_uncalibrated
+from fedsight.cli.encoder_flags import RUN_ENCODER_HELP, add_encoder_flags, add_site_flag, warn_if_uncalibrated
 from fedsight.config import Device
 from fedsight.csv_output import write_csv
-from fedsight.errors import InputError
+from fedsight.errors import InputError, listed
 from fedsight.site_file import EncoderChoice
 
 _MEND = "Name image files, or folders that hold some."
@@ -32,11 +32,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="K",
         help="Give an image K rows, the likeliest class first. Default: 1.",
     )
+    parser.add_argument(
+        "--flag-unfamiliar",
+        action="store_true",
+        help="Add a column that marks images far from the training images, such as a blank page.",
+    )
+    add_site_flag(parser)
     add_encoder_flags(parser, RUN_ENCODER_HELP, required=False)
 
 
 def execute(
-    run: Path, inputs: list[Path], top_k: int, choice: EncoderChoice | None, device: Device
+    run: Path,
+    inputs: list[Path],
+    top_k: int,
+    flag_unfamiliar: bool,
+    site: str | None,
+    choice: EncoderChoice | None,
+    device: Device,
 ) -> None:
     """Write rows as images are classified, and fail at the end if anything could not be read."""
     from fedsight.artifacts.reading import read_result
@@ -55,24 +67,37 @@ def execute(
     if not (first := list(islice(paths, 1))):
         raise InputError("There is nothing to classify.")
 
-    from fedsight.artifacts.predictor import classify
+    from fedsight.artifacts.predictor import CANNOT_FLAG, classify, warn_of_unfamiliar
     from fedsight.artifacts.stored_model import load_stored_model
 
-    model = load_stored_model(run, choice, device)
+    model = load_stored_model(run, choice, device, site)
+    if flag_unfamiliar and not model.flags_unfamiliar:
+        raise InputError(f"{CANNOT_FLAG} Leave --flag-unfamiliar out.")
     warn_if_uncalibrated(model.temperature)
+    answered, unfamiliar = 0, []
 
     def rows() -> Iterator[tuple[object, ...]]:
-        yield "path", "label", "confidence"
+        nonlocal answered
+        width = 4 if flag_unfamiliar else 3
+        yield ("path", "label", "confidence", "unfamiliar")[:width]
         for path, outcome in classify(model, chain(first, paths)):
             if isinstance(outcome, InputError):
                 complain(outcome)
                 continue
-            for index in (-outcome).argsort(kind="stable")[:top_k]:
-                yield path, model.classes[index], f"{outcome[index]:.4f}"
+            confidences, flag = outcome
+            answered += 1
+            if flag:
+                unfamiliar.append(str(path))
+            for index in (-confidences).argsort(kind="stable")[:top_k]:
+                row = path, model.classes[index], f"{confidences[index]:.4f}", str(flag).lower()
+                yield row[:width]
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # File names need not be UTF-8.
     write_csv(sys.stdout, rows())
+    if unfamiliar:
+        hint = "" if flag_unfamiliar else " --flag-unfamiliar marks them in the CSV."
+        warn_of_unfamiliar(len(unfamiliar), answered, f"See {listed(unfamiliar, most=3)}.{hint}")
     if failures:
         raise InputError(f"No row for {failures} of the inputs, for the reasons above.")
 

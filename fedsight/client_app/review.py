@@ -1,5 +1,7 @@
 """What a finished model means for one site: as a member, and as if it had never taken part."""
 
+from dataclasses import replace
+
 import numpy as np
 from flwr.app import ArrayRecord, RecordDict
 
@@ -7,80 +9,86 @@ from fedsight import discriminant, protocol
 from fedsight.client_app.scoring import seed_of
 from fedsight.client_app.site import Site
 from fedsight.datasets.image_set import ImageSet
-from fedsight.discriminant import FEWEST_TO_ADAPT, Head, as_head, logits
+from fedsight.discriminant import FEWEST_TO_ADAPT, Head, as_head, distances, logits
 from fedsight.evaluation.calibration import loss_curve
 from fedsight.evaluation.resampling import Counts
-from fedsight.evaluation.review import Comparison, Distances, SiteForecast, SiteReview
+from fedsight.evaluation.review import SiteReview, sum_distances
 from fedsight.quotient.linalg import Matrix
 from fedsight.quotient.moments import Gaussians
 
 
 def on_review(site: Site, request: RecordDict) -> RecordDict:
     """Return the site's counts and sums and, if it trained, the head that is its own."""
-    model = request.array_records[protocol.ARRAYS]
-    federation = discriminant.from_arrays(
-        protocol.from_record(request.array_records[protocol.STATISTICS])
-    )
-    if not site.data.train:
-        return _packed(SiteReview(adapted=_adapted(site, model, federation)))
+    model, federation = request.array_records[protocol.ARRAYS], _read(request, protocol.STATISTICS)
+    reply = RecordDict()
+    if site.data.train:
+        review, own = _as_a_member(site, model, federation)
+        reply[protocol.OWN_HEAD] = protocol.to_record(own)
+    else:
+        review = _as_held_out(site, model, federation)
+    if protocol.FORECAST in request:
+        review = _with_forecast(review, site, _read(request, protocol.FORECAST))
+    reply[protocol.REVIEW] = protocol.to_record(review.arrays())
+    return reply
 
-    data = site.data
-    points = site.points(data.train, "training images", model)
-    own = as_head(discriminant.fit_to_labels(federation, points, data.train.labels))
-    validation = site.points(data.validation, "validation images", model)
-    without_the_site = request.array_records.get(protocol.FORECAST)
+
+def _as_a_member(site: Site, model: ArrayRecord, federation: Gaussians) -> tuple[SiteReview, Head]:
+    """Fit the site's own head, and score it against the shared one and the site's head alone."""
+    train, validation, test = site.data.train, site.data.validation, site.data.test
+    points = site.points(train, "training images", model)
+    own = as_head(discriminant.fit_to_labels(federation, points, train.labels))
+    points = site.points(validation, "validation images", model)
+    (blank,) = distances(federation, site.blank_point(model))
     review = SiteReview(
-        forecast=_forecast(site, protocol.from_record(without_the_site)) if without_the_site else None,
-        comparison=_compare(site, model, own),
-        own_loss_curve=loss_curve(logits(own, validation), data.validation.labels),
-        distances=Distances.of(discriminant.distances(federation, validation)),
+        own_loss_curve=loss_curve(logits(own, points), validation.labels),
+        distances=sum_distances(distances(federation, points), blank),
     )
-    return RecordDict({**_packed(review), protocol.OWN_HEAD: protocol.to_record(own)})
+    if not (kept_back := test or validation):
+        return review, own
+
+    points = site.points(test, "test images", model) if test else points
+    shared = {name: model[name].numpy() for name in own}
+    # Alone, a site would not have an encoder that the federation fine-tuned.
+    frozen = site.points(train, "training images")
+    alone = as_head(discriminant.fit_alone(frozen, train.labels, len(site.classes)))
+    return replace(
+        review,
+        own=_count(site, kept_back, logits(own, points)),
+        shared=_count(site, kept_back, logits(shared, points)),
+        alone=_count(site, kept_back, logits(alone, site.points(kept_back, "images"))),
+    ), own
 
 
-def _packed(review: SiteReview) -> RecordDict:
-    return RecordDict({protocol.REVIEW: protocol.to_record(review.arrays())})
+def _as_held_out(site: Site, model: ArrayRecord, federation: Gaussians) -> SiteReview:
+    """Do what `fedsight adapt` would with the test images but not their labels, and score that."""
+    test = site.data.test
+    if len(test) < FEWEST_TO_ADAPT:
+        return SiteReview()
+    points = site.points(test, "test images", model)
+    head = as_head(discriminant.fit_without_labels(federation, points))
+    return SiteReview(adapted=_count(site, test, logits(head, points)))
 
 
-def _forecast(site: Site, head: Head) -> SiteForecast:
-    """Score a head that the other sites fitted to the frozen encoder, and that head adapted."""
+def _with_forecast(review: SiteReview, site: Site, others: Gaussians) -> SiteReview:
+    """Score the head of the other sites on the frozen encoder, as it is and adapted."""
     train, validation = site.data.train, site.data.validation
     labels = np.concatenate([train.labels, validation.labels])
     points = np.vstack(
         [site.points(train, "training images"), site.points(validation, "validation images")]
     )
-    plain = adapted = logits(head, points)
+    plain = adapted = logits(as_head(others), points)
     if len(points) >= FEWEST_TO_ADAPT:
-        adapted = logits(head, points - discriminant.estimate_offset(head, head["means"], points))
+        adapted = logits(as_head(discriminant.fit_without_labels(others, points)), points)
     right = [np.sum(scores.argmax(axis=1) == labels) for scores in (plain, adapted)]
-    return SiteForecast(np.array([len(labels), *right]), loss_curve(adapted, labels))
-
-
-def _compare(site: Site, model: ArrayRecord, own: Head) -> Comparison | None:
-    """Score the site's own head, the shared one and its head alone, on images that it kept back."""
-    data = site.data
-    images, role = (data.test, "test images") if data.test else (data.validation, "validation images")
-    if not images:
-        return None
-    # Alone, a site would not have the encoder that the federation fine-tuned.
-    frozen = site.points(data.train, "training images")
-    alone = as_head(discriminant.fit_alone(frozen, data.train.labels, len(site.classes)))
-    points = site.points(images, role, model)
-    return Comparison(
-        own=_count(site, images, logits(own, points)),
-        shared=_count(site, images, logits({name: model[name].numpy() for name in own}, points)),
-        alone=_count(site, images, logits(alone, site.points(images, role))),
+    return replace(
+        review,
+        forecast=np.array([len(labels), *right]),
+        forecast_loss_curve=loss_curve(np.where(others.held, adapted, -np.inf), labels),
     )
 
 
-def _adapted(site: Site, model: ArrayRecord, federation: Gaussians) -> Counts | None:
-    """Do what `fedsight adapt` would with the test images but not their labels, and score that."""
-    images = site.data.test
-    if len(images) < FEWEST_TO_ADAPT:
-        return None
-    points = site.points(images, "test images", model)
-    head = as_head(discriminant.fit_without_labels(federation, points))
-    return _count(site, images, logits(head, points))
+def _read(request: RecordDict, name: str) -> Gaussians:
+    return discriminant.from_arrays(protocol.from_record(request.array_records[name]))
 
 
 def _count(site: Site, images: ImageSet, scores: Matrix) -> Counts:

@@ -22,7 +22,7 @@ from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.models.spec import ClassifierSpec
-from fedsight.models.views import View
+from fedsight.models.views import View, blank_view
 from fedsight.models.warm import warm_encoder
 from fedsight.quotient.linalg import Matrix
 from fedsight.training.examples import Examples
@@ -54,6 +54,17 @@ class Site:
         else:
             examples = self.examples(images, role)
             features = features_of(self.network(model), examples, self.settings.batch_size)
+        return ClassifierSpec.of(self.settings).head_input(features)
+
+    def blank_point(self, model: ArrayRecord) -> Matrix:
+        """Return the (1, d) input of the head for a blank page."""
+        if self.settings.freeze_encoder:  # As a view of any image, so that it is cached.
+            features = self.embed(self.data.train.paths[:1], "blank page", blank_view)
+        else:
+            preprocessing = self.encoder(frozen=False).preprocessing
+            page = torch.ones(1, 3, preprocessing.size, preprocessing.size, device=self.device)
+            examples = Examples(torch.zeros(1), lambda *_: iter([preprocessing.normalise(page)]))
+            features = features_of(self.network(model), examples, 1)
         return ClassifierSpec.of(self.settings).head_input(features)
 
     def examples(

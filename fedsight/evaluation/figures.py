@@ -51,6 +51,42 @@ class ConfidenceBand(BaseModel):
     accuracy: float
 
 
+class Forecast(BaseModel):
+    """Accuracy at each training site, of a head that was fitted without that site.
+
+    `adapted_mean` is after adapting to the site without its labels. `stand_in` tells that the run
+    trained by SGD, and that these are the figures of a closed-form head on its frozen encoder.
+    """
+
+    low: float
+    high: float
+    mean: float
+    adapted_mean: float
+    by_site: dict[str, float]
+    stand_in: bool
+
+
+class Member(BaseModel):
+    """A training site's three choices, on the same images that it kept back.
+
+    `gain_interval` is the paired 95% interval of its own accuracy less its accuracy alone.
+    """
+
+    kept_back_images: int | None = None
+    alone_accuracy: float | None = None
+    shared_accuracy: float | None = None
+    own_accuracy: float | None = None
+    gain_interval: tuple[float, float] | None = None
+
+    @property
+    def gain(self) -> Estimate | None:
+        """What joining changed, if the site compared the two."""
+        if self.own_accuracy is None or self.alone_accuracy is None or not self.gain_interval:
+            return None
+        low, high = self.gain_interval
+        return Estimate(value=self.own_accuracy - self.alone_accuracy, low=low, high=high)
+
+
 class Figures(BaseModel):
     """All that the test showed. `shared` tells whether sites scored the same images.
 

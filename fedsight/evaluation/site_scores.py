@@ -35,18 +35,18 @@ class SiteScores:
     classifier: str = ""
 
     def arrays(self) -> Arrays:
-        """Return the arrays that are sent, with counts in the smallest type that holds them."""
+        """Return the arrays that are sent."""
         text = np.frombuffer(self.classifier.encode(), np.uint8)
-        return dict(_flatten(asdict(self) | {"classifier": text}))
+        return dict(flatten(asdict(self) | {"classifier": text}))
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
         """Undo `arrays`."""
-        values = _nest(arrays)
+        values = nest(arrays)
         values["classifier"] = arrays["classifier"].tobytes().decode()
         if "test" in values:
-            values["test"] = Tally(**_with_counts(values["test"]))
-        return cls(**_with_counts(values))
+            values["test"] = Tally(**with_counts(values["test"]))
+        return cls(**with_counts(values))
 
 
 @dataclass(frozen=True)
@@ -74,16 +74,18 @@ def assess(scores: Mapping[str, SiteScores], distrusted: Container[str] = ()) ->
     return Assessment(figures, temperatures)
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, NDArray[Any]]]:
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yield nested arrays by dotted names, with counts in the smallest type that holds them."""
     for name, value in tree.items():
         if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
+            yield from flatten(value, f"{prefix}{name}.")
         elif value is not None:
             dtype = np.min_scalar_type(value.max()) if value.dtype.kind == "i" else value.dtype
             yield prefix + name, value.astype(dtype)
 
 
-def _nest(arrays: Arrays) -> dict[str, Any]:
+def nest(arrays: Arrays) -> dict[str, Any]:
+    """Undo `flatten`."""
     tree: dict[str, Any] = {}
     for name, array in arrays.items():
         *parents, leaf = name.split(".")
@@ -92,5 +94,6 @@ def _nest(arrays: Arrays) -> dict[str, Any]:
     return tree
 
 
-def _with_counts(values: Mapping[str, Any]) -> dict[str, Any]:
+def with_counts(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what `nest` gave, with `Counts` in place of its branches."""
     return {name: Counts(**v) if isinstance(v, dict) else v for name, v in values.items()}

@@ -61,6 +61,11 @@ class Findings:
             "Check its labels and its encoder."
             for site in self.outliers
         ]
+        return lines + self.doubts(classes)
+
+    def doubts(self, classes: Sequence[str] = ()) -> list[str]:
+        """Return the warnings that are about the data, and not about a site that is left out."""
+        lines = []
         if poor := {site: share for site, share in self.coverage.items() if share < POOR_COVERAGE}:
             lines.append(
                 f"The anchors are unlike the images of {listed(poor)} (coverage down to "

@@ -6,6 +6,7 @@ import jinja2
 
 from fedsight.errors import listed
 from fedsight.report import lines, matrices, sections, wording
+from fedsight.report.cautions import cautions_of
 from fedsight.report.drawings import DRAWINGS
 from fedsight.report.run import Run
 from fedsight.report.style import STYLE
@@ -17,6 +18,8 @@ _TEMPLATES = {
     "drawings": DRAWINGS,
     "opening": sections.OPENING,
     "sites": sections.SITES,
+    "members": sections.MEMBERS,
+    "forecast": sections.FORECAST,
     "classes": sections.CLASSES,
     "rounds": sections.ROUNDS,
     "geometry": sections.GEOMETRY,
@@ -33,12 +36,14 @@ def render(run: Run) -> str:
     """Return the report as HTML that needs no other file."""
     result, figures = run.result, run.figures
     shown = {
-        "sites": figures,
+        "sites": figures and (len(figures.per_site) > 1 or not result.made_by),
+        "members": run.members,
+        "forecast": result.forecast and not result.made_by and not result.copy_for,
         "classes": figures,
-        "rounds": run.rounds,
+        "rounds": run.rounds[1:],
         "geometry": run.geometry is not None and len(result.classes) > 1,
         "confidence": figures,
-        "uploads": True,
+        "uploads": not result.made_by,
     }
     context: dict[str, Any] = {"confusion": None} | (_over_rounds(run) if run.rounds else {})
     if figures and figures.by_class:
@@ -52,6 +57,7 @@ def render(run: Run) -> str:
         result=result,
         figures=figures,
         verdict=verdict(run),
+        cautions=cautions_of(run),
         method=_method(run),
         encoders=list(dict.fromkeys(site.encoder for site in result.per_site.values())),
         sections=[name for name, wanted in shown.items() if wanted],

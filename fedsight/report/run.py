@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from fedsight.artifacts import layout, reading
-from fedsight.artifacts.formats import RoundRecord, RunResult
-from fedsight.errors import InputError
+from fedsight.artifacts import reading
+from fedsight.artifacts.formats import RoundRecord, RunResult, SiteResult
 from fedsight.evaluation.figures import ClassFigures, Figures
 from fedsight.quotient.linalg import Matrix
+from fedsight.report.wording import quoted
 
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. It has no `figures` if no site tested its model."""
+    """A finished run. It has no `figures` if nobody tested its model, or if it is a site's copy."""
 
     result: RunResult
     settings: dict[str, Any]
@@ -26,21 +26,35 @@ class Run:
         """Read a run folder."""
         result, settings = reading.read_result(folder), reading.read_stored_settings(folder)
         if result.copy_for:
-            raise InputError(
-                f"{folder} is a site's copy, which lacks the other sites' figures. "
-                f"Ask the server's operator for {layout.REPORT}."
-            )
+            return cls(result, settings)
         figures = None if result.accuracy is None else reading.read_evaluation(folder, result)
+        if result.made_by:
+            return cls(result, settings, figures)
         if result.method == "fedq":
             return cls(result, settings, figures, geometry=reading.read_geometry(folder)[1])
         return cls(result, settings, figures, rounds=tuple(reading.read_rounds(folder)))
 
     @property
+    def where(self) -> str:
+        """Where the test was, in words that can follow a verb."""
+        if self.result.made_by:
+            return "on these images"
+        return f"at {quoted(self.result.holdout)}" if self.result.holdout else "on the test images"
+
+    @property
+    def members(self) -> dict[str, SiteResult]:
+        """The sites that compared their own model with staying alone."""
+        return {name: site for name, site in self.result.per_site.items() if site.gain}
+
+    @property
     def classes_weakest_first(self) -> list[tuple[str, ClassFigures]]:
-        """Each class with its figures, and last those that have no test images."""
+        """Each class with its figures, and last those that have no test images.
+
+        A class counts by the top of its interval, so that one missed image does not come first.
+        """
         if not (self.figures and self.figures.by_class):
             return []
         return sorted(
             zip(self.result.classes, self.figures.by_class.classes, strict=True),
-            key=lambda row: row[1].sensitivity.value if row[1].sensitivity else 2,
+            key=lambda row: row[1].sensitivity.high if row[1].sensitivity else 2,
         )

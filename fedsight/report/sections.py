@@ -2,26 +2,51 @@
 
 OPENING = """
 <p class="note">{{ method }} · {{ result.sites|length|counted('site') }} ·
-  {{ result.classes|length|counted('class', 'classes') }} · {{ encoders|setting }}</p>
+  {{ result.classes|length|counted('class', 'classes') }}
+  {% if encoders %}· {{ encoders|setting }}{% endif %}</p>
 <h1>{{ verdict.headline }}</h1>
-<ul>{% for sentence in verdict.findings %}<li>{{ sentence }}{% endfor %}</ul>
+{% if verdict.answers %}
+<div class="beside advice">
+  <div><h2>Can I use it?</h2>
+    {% for place, answer in verdict.answers.items() %}
+    <p><b>{{ place }}</b> {{ answer }}</p>
+    {% endfor %}
+  </div>
+  <div><h2>What do I do next?</h2>
+    <ol>{% for sentence, command in verdict.steps %}
+      <li>{{ sentence }}{% if command %}<code>{{ command }}</code>{% endif %}
+    {% endfor %}</ol>
+  </div>
+</div>
+{% endif %}
+{% if cautions %}
+<ul class="cautions">{% for caution in cautions %}<li>{{ caution.text }}{% endfor %}</ul>
+{% endif %}
 <dl class="tiles">
   {% if figures %}
   {% for title, estimate in [
     ('Accuracy', figures.overall.accuracy),
     ('Balanced accuracy', figures.by_class and figures.by_class.balanced_accuracy),
     ('Each site alone', figures.overall.alone),
+    ('Before adapting', result.adaptation and result.adaptation.before),
   ] if estimate %}
   <div><dt>{{ title }}<dd><b>{{ estimate.value|percent }}</b>{{ estimate|interval }}</div>
   {% endfor %}
   {% endif %}
-  <div><dt>Largest upload<dd><b>{{ result.bytes_per_site|size }}</b>
-    {{ 'in any of ' ~ run.rounds|length|counted('round') if run.rounds[1:] else 'sent once' }}
-  </div>
+  {% if result.adapted_accuracy is not none %}
+  <div><dt>Adapted<dd><b>{{ result.adapted_accuracy|percent }}</b>with its unlabelled images</div>
+  {% endif %}
+  {% if result.validation_accuracy is not none and not result.made_by %}
+  <div><dt>Validation<dd><b>{{ result.validation_accuracy|percent }}</b>at the training sites</div>
+  {% endif %}
+  {% if result.forecast and not result.made_by %}
+  <div><dt>Rough forecast<dd><b>{{ result.forecast.mean|percent }}</b>at a new site</div>
+  {% endif %}
+  {% if result.method == 'fedq' and not result.made_by %}
+  <div><dt>Largest upload<dd><b>{{ result.bytes_per_site|size }}</b>sent once</div>
+  {% endif %}
 </dl>
-{% if verdict.cautions %}
-<ul class="cautions">{% for sentence in verdict.cautions %}<li>{{ sentence }}{% endfor %}</ul>
-{% endif %}
+<ul>{% for sentence in verdict.findings %}<li>{{ sentence }}{% endfor %}</ul>
 """
 
 SITES = """
@@ -66,11 +91,54 @@ SITES = """
 </table></div>
 """
 
+MEMBERS = """
+{% from 'drawings' import scrolls %}
+<h2>Did joining help?</h2>
+<p class="note">A site that took part has a model of its own, which starts from the federation's
+  and fits its images. Here it is compared with the shared model, and with a head that the site fits
+  alone to the pretrained encoder. All three are scored on images that the site kept back. The gain
+  is the own model's over staying alone, with its paired 95% interval.
+  {{ scrolls(run.members|length) }}</p>
+<div class="scroll"><table>
+  <thead><tr>
+    <th class="name">Site<th>Images<th>Alone<th>Shared model<th>Own model<th>Gain in points
+  </thead>
+  {% for name, site in run.members.items() %}
+  <tr><th class="name">{{ name }}<td>{{ site.kept_back_images|count }}
+    <span class="faint">{{ 'test' if site.test_images else 'validation' }}</span>
+    <td>{{ site.alone_accuracy|percent }}<td>{{ site.shared_accuracy|percent }}
+    <td>{{ site.own_accuracy|percent }}<td>{{ site.gain.value|points }}
+      <span class="faint">({{ site.gain.low|points }} to {{ site.gain.high|points }})</span>
+  {% endfor %}
+</table></div>
+"""
+
+FORECAST = """
+<h2>Forecast for a new site</h2>
+<p class="note">Each training site was left out in turn, and scored a head that was fitted to the
+  other sites alone. That is rough: it rests on {{ result.forecast.by_site|length|counted('site') }},
+  and the next may differ more than any of them.
+  {% if result.forecast.stand_in %}
+  The run's own training was not repeated, so a closed-form head on the frozen encoder stands in.
+  {% endif %}
+  {% if run.settings.get('sites') %}
+  These sites were dealt from one pool of images, so they differ less than real sites do.
+  {% endif %}
+  Adapted to each site without its labels, the mean is {{ result.forecast.adapted_mean|percent }}
+  in place of {{ result.forecast.mean|percent }}.</p>
+<div class="scroll"><table>
+  <thead><tr><th class="name">Site left out<th>Accuracy there</thead>
+  {% for name, accuracy in result.forecast.by_site.items() %}
+  <tr><th class="name">{{ name }}<td>{{ accuracy|percent }}
+  {% endfor %}
+</table></div>
+"""
+
 CLASSES = """
 {% from 'drawings' import heat_map, range_cell, scrolls %}
 <h2>Accuracy by class</h2>
 {% if confusion %}
-<p class="note">Weakest first. Sensitivity is the accuracy on a class's own images, and balanced
+<p class="note">The classes that are most surely weak come first. Sensitivity is the accuracy on a class's own images, and balanced
   accuracy is its mean. Specificity is the share of other images that are not taken for the class.
   AUROC is the chance that one of its images scores above one of the others.
   {{ scrolls(result.classes|length) }}</p>
@@ -104,7 +172,9 @@ CONFIDENCE = """
 <p class="note">
   {% if not result.calibrated %}
   Confidences are not calibrated.
-  {% elif run.rounds %}
+  {% elif result.adaptation %}
+  Confidences were calibrated on these same answers, so the table flatters them a little.
+  {% elif result.method != 'fedq' %}
   Confidences were calibrated on the training sites' validation images.
   {% else %}
   Confidences were calibrated on the sites' training images, each scored as if it had been left
@@ -127,7 +197,8 @@ ROUNDS = """
   {% if left_out %}Left out of some round: {{ left_out }}.{% endif %}
   {% if result.gaps %}
   A site's gap is how much higher its loss is under the shared model than under its own.
-  Generalization Adjustment moves weight to the sites with the larger gaps.
+  Generalization Adjustment moves weight to the sites with the larger gaps. One run cannot show
+  whether that helped. The command “fedsight benchmark” compares it with its base over seeds.
   {% endif %}
 </p>
 <div class="beside charts">
@@ -154,7 +225,7 @@ GEOMETRY = """
 UPLOADS = """
 {% from 'drawings' import scrolls %}
 {% set fedq = result.method == 'fedq' %}
-<h2>The sites, and what they sent</h2>
+<h2>{{ 'What this site sent' if result.copy_for else 'The sites, and what they sent' }}</h2>
 <p class="note">
   {% if fedq %}
   Reliability is how well a site's class geometry correlates with the others', where they share
@@ -166,7 +237,9 @@ UPLOADS = """
   <thead><tr>
     <th class="name">Site{% if fedq %}<th class="name">Encoder{% endif %}<th>Training images
     {% if fedq %}<th>Reliability<th>Coverage<th>Summary
-    {% else %}<th>Last weight{% if result.gaps %}<th>Last gap{% endif %}<th>Largest upload
+    {% else %}
+    {% if result.weights %}<th>Last weight{% endif %}{% if result.gaps %}<th>Last gap{% endif %}
+    <th>Largest upload
     {% endif %}
     <th>Scores<th>In all
   </thead>
@@ -177,7 +250,7 @@ UPLOADS = """
     {% if fedq %}
     <td>{{ site.reliability|decimal }}<td>{{ site.coverage|decimal }}
     {% else %}
-    <td>{{ (result.weights or {}).get(name, [none])[-1]|decimal }}
+    {% if result.weights %}<td>{{ result.weights.get(name, [none])[-1]|decimal }}{% endif %}
     {% if result.gaps %}<td>{{ result.gaps.get(name, [none])[-1]|decimal }}{% endif %}
     {% endif %}
     <td>{{ site.largest_upload_bytes|size }}<td>{{ site.score_bytes|size }}

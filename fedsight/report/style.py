@@ -30,7 +30,10 @@ p { margin: 4px 0 10px; }
 summary { cursor: pointer; margin: 8px 0; }
 footer { margin-top: 32px; }
 .cautions { padding: 2px 0 2px 30px; margin-top: 16px; border-left: 3px solid var(--caution); }
-.tiles { display: flex; flex-wrap: wrap; gap: 12px; margin: 18px 0 0; }
+.advice h2 { margin-top: 4px; }
+.advice ol { margin: 4px 0; padding-left: 20px; }
+code { display: block; margin: 2px 0 6px; color: var(--c1); font-size: 13.5px; }
+.tiles { display: flex; flex-wrap: wrap; gap: 12px; margin: 18px 0; }
 .tiles div { flex: 1 1 150px; padding: 10px 14px; border-radius: 8px; background: var(--panel); }
 .tiles dd { margin: 0; }
 .tiles b { display: block; font-size: 24px; line-height: 1.3; }

@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from fedsight.artifacts.formats import RunResult
+from fedsight.artifacts.formats import RoundRecord, RunResult
 from fedsight.evaluation.figures import Estimate
 
 NOTHING = "–"
@@ -59,10 +59,15 @@ def kept_model(result: RunResult) -> str:
             f"the mean of the last {result.averaged_rounds} rounds' models, whose validation "
             f"accuracy is {decimal(result.validation_accuracy)}"
         )
-    measure, score = "accuracy", result.validation_accuracy
-    if result.validation_balanced_accuracy is not None:
-        measure, score = "balanced accuracy", result.validation_balanced_accuracy
+    measure, score = choosing_score(result)
     return f"round {result.kept_round}, by its validation {measure} of {decimal(score)}"
+
+
+def choosing_score(scored: RunResult | RoundRecord) -> tuple[str, float | None]:
+    """Return the name and the value of the validation score that picks the round."""
+    if scored.validation_balanced_accuracy is None:
+        return "accuracy", scored.validation_accuracy
+    return "balanced accuracy", scored.validation_balanced_accuracy
 
 
 def quoted(name: str) -> str:

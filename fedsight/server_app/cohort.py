@@ -22,6 +22,7 @@ class Cohort:
     skipped_images: int
     test_copies: int
     empty_sites: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     enlistments: Enlistments = field(default_factory=dict)
 
 

@@ -9,15 +9,17 @@ from flwr.app import MessageType, RecordDict
 from fedsight import protocol
 from fedsight.artifacts.formats import RunResult, TrainedCard
 from fedsight.artifacts.writing import RunWriter
-from fedsight.config import Settings
 from fedsight.errors import DivergenceError, RunError, UntestedError
+from fedsight.evaluation.review import Review
 from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.models.spec import ClassifierSpec
 from fedsight.protocol import CandidateReport, ScoreRequest
 from fedsight.server_app.cohort import Cohort
 from fedsight.server_app.history import History
 from fedsight.server_app.results import Uploads, build_result
+from fedsight.server_app.review import gather_sums, review
 from fedsight.server_app.roster import THE_TEST, Roster
+from fedsight.server_app.rounds import Rounds
 from fedsight.server_app.selection import Candidate, pool_finite
 from fedsight.server_app.vetting import Expectations
 
@@ -48,9 +50,7 @@ def judge(roster: Roster, history: History, in_detail: bool = False) -> Verdict:
     if other := mean or (history.best and history.best.arrays):
         finalists[_OTHER] = other
     request = RecordDict({**finalists, protocol.CONFIG: ScoreRequest(in_detail=in_detail).pack()})
-    expected = Expectations(
-        history.settings, num_classes=history.latest.arrays["head.bias"].shape[0]
-    )
+    expected = Expectations.of(history.settings, history.latest.arrays)
     vet = partial(expected.check_finalists, names=finalists)
     answers = roster.ask_everyone(request, MessageType.EVALUATE, THE_TEST, vet)
     replies = {site: reply.content for site, reply in answers.items()}
@@ -83,18 +83,19 @@ def judge(roster: Roster, history: History, in_detail: bool = False) -> Verdict:
 
 
 def conclude(
-    cohort: Cohort,
-    settings: Settings,
-    writer: RunWriter,
-    history: History,
-    fingerprint: str,
+    cohort: Cohort, writer: RunWriter, rounds: Rounds, history: History, fingerprint: str
 ) -> RunResult:
     """Store the kept model, and return the result. `fingerprint` is the pretrained encoder's."""
-    before_scoring = Uploads.so_far(cohort.roster)
-    verdict = judge(cohort.roster, history, in_detail=True)
+    roster, settings = cohort.roster, history.settings
+    expected = Expectations.of(settings, history.latest.arrays)
+    frozen_sums = rounds.sums or gather_sums(roster, expected)
+    before_scoring = Uploads.so_far(roster)
+    verdict = judge(roster, history, in_detail=True)
     if verdict.accuracy is None:
         raise UntestedError
     assessment = assess(verdict.scores)
+    reviewed = review(roster, expected, verdict.kept.arrays, frozen_sums, bool(cohort.holdout))
+    found = reviewed.figures if reviewed else Review.of({})
     card = TrainedCard(
         classes=list(cohort.classes),
         image_size=settings.image_size,
@@ -103,18 +104,29 @@ def conclude(
         fingerprint=fingerprint,
         classifier=ClassifierSpec.of(settings),
         temperature=assessment.temperatures.get(""),
+        own_temperature=found.own_temperature,
+        # It was found on the frozen encoder's features, and fits no others.
+        adapted_temperature=found.adapted_temperature if settings.freeze_encoder else None,
+        familiar_distance=found.familiar_distance,
     )
     writer.record_model(card, protocol.from_record(verdict.kept.arrays))
     if assessment.figures:
         writer.record_evaluation(assessment.figures)
+    if reviewed:
+        writer.record_statistics(reviewed.statistics)
+        if reviewed.own_heads:
+            writer.record_own_heads(reviewed.own_heads)
 
-    sites, records = cohort.roster.training_sites, history.records
+    sites, records = roster.training_sites, history.records
     return build_result(
         cohort,
         settings,
         before_scoring,
         assessment,
-        {},
+        {name: dict(member) for name, member in found.members.items()},
+        forecast=found.forecast,
+        adapted_accuracy=found.adapted and found.adapted.value,
+        adapted_accuracy_interval=found.adapted and (found.adapted.low, found.adapted.high),
         kept_round=verdict.kept.round,
         averaged_rounds=settings.average_rounds,
         validation_accuracy=verdict.kept.validation.accuracy,

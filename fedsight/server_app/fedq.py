@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 
 from flwr.app import ArrayRecord, ConfigRecord, MessageType, RecordDict
 
@@ -12,7 +13,7 @@ from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.summaries import SiteSummary
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
-from fedsight.errors import InputError, UntestedError, listed
+from fedsight.errors import InputError, UntestedError
 from fedsight.evaluation.figures import Figures
 from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.quotient import leave_out
@@ -80,13 +81,13 @@ def run_fedq(venue: Venue, settings: Settings, writer: RunWriter) -> RunResult:
     if assessment.figures:
         writer.record_evaluation(assessment.figures)
     return build_result(
-        cohort,
+        replace(cohort, warnings=(*cohort.warnings, *findings.doubts(classes))),
         settings,
         before_scoring,
         assessment,
         {name: site_figures(findings, name) for name in roster.sites},
         absent,
-        better_alone=_find_better_alone(assessment.figures),
+        better_alone=_better_alone(assessment.figures),
         **run_figures(findings),
     )
 
@@ -102,9 +103,6 @@ def _leave_out_terms(
     return leave_out.terms([Summary(**s.contribution.arrays) for s in used], settings.readout)
 
 
-def _find_better_alone(figures: Figures | None) -> list[str]:
+def _better_alone(figures: Figures | None) -> list[str]:
     by_site = figures.per_site if figures else {}
-    sites = [name for name, site in by_site.items() if site.gain and site.gain.value < 0]
-    if sites:
-        logger.warning("Warning: alone, these sites scored higher on the test: %s.", listed(sites))
-    return sites
+    return [name for name, site in by_site.items() if site.gain and site.gain.value < 0]

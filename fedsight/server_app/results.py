@@ -8,6 +8,8 @@ from fedsight.artifacts.formats import RunResult, SiteResult
 from fedsight.config import Settings
 from fedsight.evaluation.figures import Accuracy
 from fedsight.evaluation.site_scores import Assessment
+from fedsight.report.cautions import about_the_data, with_cautions
+from fedsight.report.run import Run
 from fedsight.server_app.cohort import Cohort
 from fedsight.server_app.roster import Roster
 
@@ -30,7 +32,7 @@ def build_result(
     settings: Settings,
     before_scoring: Uploads,
     assessment: Assessment,
-    site_figures: Mapping[str, Mapping[str, float | None]],
+    site_figures: Mapping[str, Mapping[str, Any]],
     absent: Container[str] = (),
     **figures: Any,
 ) -> RunResult:
@@ -50,7 +52,7 @@ def build_result(
     if test:
         figures["accuracy_interval"] = test.overall.accuracy.low, test.overall.accuracy.high
         figures["balanced_accuracy"] = test.by_class and test.by_class.balanced_accuracy.value
-    return RunResult(
+    result = RunResult(
         method=settings.method,
         classes=list(cohort.classes),
         sites=[name for name in roster.training_sites if name not in absent],
@@ -65,6 +67,8 @@ def build_result(
         **_accuracies(test.overall if test else None),
         **figures,
     )
+    of_the_data = about_the_data(cohort.warnings, settings)
+    return with_cautions(Run(result, settings.resolved(), test), of_the_data)
 
 
 def _accuracies(test: Accuracy | None) -> dict[str, Any]:

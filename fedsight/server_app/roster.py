@@ -87,13 +87,22 @@ class Roster(Grid):
         return self._ask(self.training_sites, messages, occasion, vet)
 
     def ask_everyone(
-        self, content: RecordDict, kind: str, occasion: str, vet: Vet, but: Container[str] = ()
+        self,
+        content: RecordDict | Callable[[str], RecordDict],
+        kind: str,
+        occasion: str,
+        vet: Vet,
+        but: Container[str] = (),
     ) -> dict[str, Message]:
-        """Exchange one message with every site, including those that only score."""
+        """Exchange one message, or one made for it, with every site. Some may only score."""
         asked = [name for name in self.sites if name not in but]
+        if not asked:
+            return {}
         self.muster(also=[name for name in asked if name not in self.training_sites])
         messages = [
-            Message(content, self._nodes[name], kind) for name in asked if name in self._nodes
+            Message(content(name) if callable(content) else content, self._nodes[name], kind)
+            for name in asked
+            if name in self._nodes
         ]
         return self._ask(asked, messages, occasion, vet)
 

@@ -1,5 +1,6 @@
 """One round of `ga` or `plain` after another, each in one exchange."""
 
+import math
 import pkgutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from torch import nn
 
 from fedsight import protocol
 from fedsight.aggregation.averaging import Averaging, SiteState
+from fedsight.aggregation.discriminant import Discriminant
 from fedsight.artifacts.formats import TrainedRound
 from fedsight.bases import BASES
 from fedsight.config import Settings
+from fedsight.discriminant import SiteSums
 from fedsight.errors import DivergenceError, RunError
 from fedsight.protocol import TrainReport, TrainRequest
 from fedsight.server_app.roster import Roster
@@ -47,13 +50,17 @@ class Rounds:
         self.base: Averaging = aggregation(settings, {n for n, _ in network.named_parameters()})
         self.local_losses: dict[str, float] = {}
         self._ga = _adjusting(self.base, settings) if settings.method == "ga" else None
-        self._last = settings.rounds
+        self._settings = settings
         self._request = request
-        self._expected = Expectations(settings, len(network.get_parameter("head.bias")))
+
+    @property
+    def sums(self) -> dict[str, SiteSums]:
+        """The sums that the sites have sent, which only the discriminant asks for."""
+        return self.base.sums if isinstance(self.base, Discriminant) else {}
 
     def run(self, model: ArrayRecord, after: int = 0) -> Iterator[tuple[Round, Validation]]:
         """Yield each round as it ends, with the validation of the model that it began with."""
-        for number in range(after + 1, self._last + 1):
+        for number in range(after + 1, self._settings.rounds + 1):
             finished, incoming = self._exchange(number, model)
             model = finished.arrays
             yield finished, incoming
@@ -68,14 +75,15 @@ class Rounds:
             recall(self._ga, weights, local_losses)
 
     def _exchange(self, number: int, model: ArrayRecord) -> tuple[Round, Validation]:
-        strategy, config = self._ga or self.base, ConfigRecord(dict(self._request.pack()))
+        strategy = self._ga or self.base
         occasion = f"{'head round' if self._request.head_only else 'round'} {number}"
         self.roster.muster()
         self.base.site_of_node = self.roster.names  # A site may be back on another node.
+        asked = self._request.model_copy(update={"send_sums": self.base.lacks_sums(self.roster)})
         replies = self.roster.ask_trainers(
-            strategy.configure_train(number, model, config, self.roster),
+            strategy.configure_train(number, model, ConfigRecord(dict(asked.pack())), self.roster),
             occasion,
-            partial(self._expected.check_update, model=model, has_gap=self._request.measure_gap),
+            partial(Expectations.of(self._settings, model).check_update, model=model, asked=asked),
         )
         reports = {
             site: TrainReport.unpack(reply.content[protocol.METRICS])
@@ -106,7 +114,8 @@ class Rounds:
         occasion: str,
     ) -> dict[str, Message]:
         names = self.base.parameter_names
-        limit = weight_limit(model, names)
+        # A closed form is as large as the classes are tight, and does not grow from the last model.
+        limit = math.inf if self._settings.closed_form else weight_limit(model, names)
         diverged = {
             site: RunError(f'Site "{site}" is left out, because its loss or model has diverged.')
             for site, reply in replies.items()

@@ -7,6 +7,7 @@ poisons the model on purpose.
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
@@ -14,8 +15,10 @@ from flwr.app import Array, ArrayRecord, RecordDict
 from fedsight import protocol
 from fedsight.bases import BASES
 from fedsight.config import Settings
+from fedsight.discriminant import SiteSums
+from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import SiteScores, assess
-from fedsight.protocol import CandidateReport, Introduction, TrainReport, ValidationReport
+from fedsight.protocol import CandidateReport, Introduction, TrainReport, TrainRequest, ValidationReport
 
 # No round of SGD that is still learning multiplies a model's largest weight by this much.
 _LARGEST_GROWTH = 1e4
@@ -27,12 +30,21 @@ class Expectations:
 
     settings: Settings
     num_classes: int
+    width: int = 0
+
+    @classmethod
+    def of(cls, settings: Settings, model: ArrayRecord) -> Self:
+        """Return those of a `ga` or `plain` run, whose head has the classes and the width."""
+        return cls(settings, *model["head.weight"].shape)
 
     def check_update(
-        self, site: Introduction, content: RecordDict, model: ArrayRecord, has_gap: bool
+        self, site: Introduction, content: RecordDict, model: ArrayRecord, asked: TrainRequest
     ) -> None:
         """Check the reply to a train message that held `model`."""
-        records = {protocol.ARRAYS, protocol.METRICS, protocol.SITE}
+        records, has_gap = {protocol.ARRAYS, protocol.METRICS, protocol.SITE}, asked.measure_gap
+        if asked.send_sums:
+            records.add(protocol.SUMS)
+            self.check_sums(site, content)
         _require(content.keys() == records, f"its records are {', '.join(content)}")
         trained = content.array_records[protocol.ARRAYS]
         _require(
@@ -47,6 +59,7 @@ class Expectations:
         _require(
             metrics.keys() == report.pack().keys()
             and (report.loss_before is not None) == (report.loss_after is not None) == has_gap
+            and (report.gap_error is not None) == (has_gap and self.settings.step_damping)
             and (counts is not None) == BASES[self.settings.base].shares_class_counts,
             "its metrics are not the run's",
         )
@@ -56,6 +69,23 @@ class Expectations:
             and (counts is None or self._adds_up(counts, report.num_examples)),
             "its counts are not those of its training images",
         )
+
+    def check_sums(self, site: Introduction, content: RecordDict) -> None:
+        """Check that a site's sums are of its training images, in the head's inputs."""
+        sums = SiteSums(**protocol.from_record(content.array_records[protocol.SUMS]))
+        shapes = (self.num_classes, self.width), (self.width * (self.width + 1) // 2,)
+        _require(
+            (sums.sums.shape, sums.covariance.shape) == shapes
+            and self._adds_up(sums.counts.tolist(), site.train_images or 0),
+            "its sums are not those of its training images",
+        )
+        _require(protocol.is_finite(content.array_records[protocol.SUMS]), "its sums hold NaN")
+
+    def check_review(self, _: Introduction, content: RecordDict) -> None:
+        """Check that figures can be made from a site's review."""
+        _require(all(map(protocol.is_finite, content.array_records.values())), "it holds NaN")
+        arrays = protocol.from_record(content.array_records[protocol.REVIEW])
+        Review.of({"": SiteReview.from_arrays(arrays)})
 
     def check_finalists(
         self, site: Introduction, content: RecordDict, names: Collection[str]
@@ -107,7 +137,7 @@ def has_diverged(
     report: TrainReport, trained: ArrayRecord, parameter_names: Collection[str], limit: float
 ) -> bool:
     """Tell whether a loss or a tensor is not finite, or a weight is beyond the limit."""
-    losses = [report.validation_loss, report.train_loss, report.loss_before, report.loss_after]
+    losses = [report.validation_loss, report.train_loss, report.loss_before, report.loss_after, report.gap_error]
     return not all(math.isfinite(loss or 0) for loss in losses) or not all(
         _largest(trained, name) < (limit if name in parameter_names else math.inf)
         for name in trained

@@ -76,7 +76,10 @@ def _read_summons(request: RecordDict) -> Summons:
 
 
 def _keep_model(file: PartnerFile, path: Path, request: RecordDict) -> RecordDict:
-    from fedsight.artifacts.site_copy import with_encoder  # Only this message needs its imports.
+    # Only this message needs these imports.
+    from fedsight.artifacts.site_copy import with_encoder
+    from fedsight.client_app.partner.own_findings import with_own_findings
+    from fedsight.report.saving import write_report_or_warn
 
     name = str(request.config_records[protocol.CONFIG][briefing.RUN_NAME])
     files = briefing.unpack_files(request.array_records[briefing.FILES])
@@ -84,9 +87,10 @@ def _keep_model(file: PartnerFile, path: Path, request: RecordDict) -> RecordDic
     needs_file = file.factory or file.weights or file.image_size
     if file.encoder and not needs_file:
         files = with_encoder(files, file.encoder)
-    folder = received.store_model(path.parent, name, files)
+    folder = received.store_model(path.parent, name, with_own_findings(path.parent, files))
     hint = f" (use it with --site-file {path})" if needs_file else ""
     logger.info("The finished model is in %s%s", folder, hint)
+    write_report_or_warn(folder)
     return RecordDict()
 
 

@@ -22,6 +22,11 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
             f"its {FILE_NAME} sets epsilon, and only FedQ adds noise. "
             "Use --method fedq --readout prototype."
         )
+    elif asked.closed_form and not sends_sums(file) and _trains(file, asked):
+        raise RefusalError(
+            f"its {FILE_NAME} leaves transport out of readouts, and --base discriminant sends the "
+            "same kind of sums. Use --base fedavg, or ask the site to add transport to readouts."
+        )
 
     private = [party for party in (asked, file) if party.epsilon is not None]
     settings = asked.model_copy(
@@ -34,13 +39,18 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
             **dict.fromkeys(("anchors", "weights", "out")),
         }
     )
-    if file.evaluation_only or file.name == asked.holdout:  # It sends no summary.
+    if not _trains(file, asked):  # It sends no summary.
         return settings
     try:
         Disclosure.of(settings).check(settings.readout)
     except InputError as error:
         raise RefusalError(f"the run does not fit the limits in its {FILE_NAME}: {error}") from None
     return settings
+
+
+def sends_sums(file: PartnerFile) -> bool:
+    """Tell whether the class sums and the covariance of the site's features may leave it."""
+    return "transport" in file.readouts
 
 
 def require_role(file: PartnerFile, brief: Brief) -> None:
@@ -67,6 +77,10 @@ def choose_encoder(file: PartnerFile, settings: Settings, turn: int) -> EncoderC
             f"itself. Copy the folder there, and set encoder to the copy in its {FILE_NAME}."
         )
     return EncoderChoice(encoder=name)
+
+
+def _trains(file: PartnerFile, settings: Settings) -> bool:
+    return not file.evaluation_only and file.name != settings.holdout
 
 
 def _require_listed(flag: str, value: str, key: str, allowed: tuple[str, ...]) -> None:

@@ -10,11 +10,13 @@ from typing import Any
 from flwr.app import MessageType, RecordDict
 
 from fedsight import briefing, protocol
+from fedsight.artifacts import own_heads
 from fedsight.briefing import Brief, Profile, Readiness
 from fedsight.client_app.handlers import handle, introduction_of
 from fedsight.client_app.partner import received
 from fedsight.client_app.partner.ledger import LedgerEntry
-from fedsight.client_app.partner.limits import choose_encoder, require_role, settings_within
+from fedsight.client_app.partner.limits import choose_encoder, require_role, sends_sums, settings_within
+from fedsight.client_app.partner.own_findings import OwnFindings
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import Catalogue
@@ -28,6 +30,7 @@ from fedsight.datasets.own_images import (
 )
 from fedsight.errors import RefusalError, listed
 from fedsight.models.device import choose_device
+from fedsight.report.cautions import about_the_data
 from fedsight.site_file import FILE_NAME, PartnerFile
 
 logger = logging.getLogger(__name__)
@@ -70,7 +73,22 @@ def work(
     if entry and kind == MessageType.TRAIN:
         summary = entry.once(lambda: protocol.unpack_contribution(handle(site, kind, request)))
         return protocol.pack_contribution(summary)
-    return handle(site, kind, request)
+    reply = handle(site, kind, request)
+    if kind == protocol.ASK_REVIEW:
+        _keep_own_findings(home, site, catalogue, request, reply)
+    return reply
+
+
+def _keep_own_findings(
+    home: Path, site: Site, catalogue: Catalogue, request: RecordDict, reply: RecordDict
+) -> None:
+    """Take the site's own head out of the reply, and keep it for its copy of the run."""
+    head = reply.array_records.pop(protocol.OWN_HEAD) if protocol.OWN_HEAD in reply else None
+    findings = OwnFindings(
+        head=own_heads.to_bytes({site.data.name: protocol.from_record(head)}) if head else None,
+        cautions=about_the_data(catalogue.notes, site.settings),
+    )
+    findings.store(home, request.array_records[protocol.STATISTICS]["means"].numpy())
 
 
 def _profile(file: PartnerFile, settings: Settings) -> Profile:
@@ -98,7 +116,8 @@ def _site(
     if parcel and settings.method != "fedq":
         data = replace(data, encoder=data.encoder.model_copy(update={"weights": parcel[0]}))
         parcel = ()
-    return Site(settings, catalogue.classes, data, parcel, choose_device(settings.device))
+    device = choose_device(settings.device)
+    return Site(settings, catalogue.classes, data, parcel, device, sends_sums(file))
 
 
 def _require_the_runs_encoder(site: Site, brief: Brief) -> None:

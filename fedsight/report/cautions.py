@@ -1,0 +1,186 @@
+"""What a reader of a run must mind. The terminal, the report and result.json all show these."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fedsight.artifacts.formats import Caution, RunResult
+from fedsight.config import Settings
+from fedsight.errors import listed
+from fedsight.evaluation.figures import Figures
+from fedsight.report.run import Run
+from fedsight.report.wording import counted, percent, quoted
+
+WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION = "worse-than-guessing", "far-below-validation"
+CONFIDENT_AND_WRONG, LOW_FORECAST = "confident-and-wrong", "low-forecast"
+BETTER_ALONE, DATA, UNFAMILIAR_IMAGES = "better-alone", "data", "unfamiliar-images"
+ADAPTATION_HURT = "adaptation-hurt"
+# These speak of the shared model as a whole, so a site's copy of the run may have them too.
+_OF_THE_MODEL = {WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION, CONFIDENT_AND_WRONG, LOW_FORECAST}
+
+_LARGE_DROP = 0.1
+_OVERCONFIDENCE = 0.15
+_FEW_IMAGES, _FEW_GROUPS = 10, 30
+_VANISHED = 0.1  # As a part of an equal share.
+
+
+def with_cautions(run: Run, more: Iterable[Caution] = ()) -> RunResult:
+    """Return the run's result with its cautions: the gravest first, and then those given."""
+    cautions = [*_of_the_model(run), *more, *_of_the_sites(run.result), *_of_the_test(run)]
+    return run.result.model_copy(update={"cautions": cautions})
+
+
+def cautions_of(run: Run) -> list[Caution]:
+    """Return the stored cautions, or work them out for a run that stored none."""
+    result = run.result if run.result.cautions is not None else with_cautions(run)
+    return result.cautions or []
+
+
+def cautions_for_a_site(whole: RunResult, reduced: RunResult) -> list[Caution]:
+    """Return those that a site's copy may show: of the shared model, and of the site itself."""
+    shared = (caution for caution in whole.cautions or () if caution.kind in _OF_THE_MODEL)
+    return [*shared, *_of_the_sites(reduced)]
+
+
+def about_the_data(warnings: Iterable[str], settings: Settings) -> list[Caution]:
+    """Return warnings as cautions. The report is shared, so it does not say where the data is."""
+    places = {path.parent for _, path in settings if isinstance(path, Path)}
+    above = {f"{folder}/" for place in places for folder in (place, *place.parents) if folder.name}
+    start = "|".join(map(re.escape, sorted(above, key=len, reverse=True)))
+    return [Caution(kind=DATA, text=re.sub(rf"(?<![\w/])({start})", "", text)) for text in warnings]
+
+
+def unfamiliar_images(flagged: int, images: int) -> Caution:
+    """Return the caution for images that lie far from the training images."""
+    return Caution(
+        kind=UNFAMILIAR_IMAGES,
+        text=f"{flagged:,} of {counted(images, 'image')} {'is' if flagged == 1 else 'are'} unlike "
+        "the training images. For an image of the wrong kind, the model's answer means nothing.",
+    )
+
+
+def guessing(run: Run, figures: Figures) -> tuple[str, float]:
+    """Return the best way to answer without looking at the images, and how often it is right."""
+    tested = [(name, row.images) for name, row in run.classes_weakest_first if row.images]
+    if len(tested) < 2:
+        return "guessing at random", 1 / len(run.result.classes)
+    name, images = max(tested, key=lambda row: row[1])
+    return f"always answering {quoted(name)}", images / figures.overall.images
+
+
+def _of_the_model(run: Run) -> Iterator[Caution]:
+    result, figures, validation = run.result, run.figures, run.result.validation_accuracy
+    if figures:
+        accuracy, (guess, share) = figures.overall.accuracy, guessing(run, figures)
+        if accuracy.value < share:
+            yield Caution(
+                kind=WORSE_THAN_GUESSING,
+                text=f"The model is worse than guessing {run.where}. It is right on "
+                f"{percent(accuracy.value)}, and {guess} would be right on {percent(share)}.",
+            )
+        if validation and accuracy.high < validation and accuracy.value < validation - _LARGE_DROP:
+            yield Caution(
+                kind=FAR_BELOW_VALIDATION,
+                text=f"The model does far worse {run.where} ({percent(accuracy.value)}) than on "
+                f"the validation images of the sites that trained it ({percent(validation)}).",
+            )
+        yield from _overconfidence(run, figures)
+    forecast = None if result.made_by else result.forecast
+    if forecast and validation and forecast.mean < validation - _LARGE_DROP:
+        yield Caution(
+            kind=LOW_FORECAST,
+            text=f"Do not expect the validation accuracy of {percent(validation)} at a new site. "
+            f"With each training site left out in turn, it was {percent(forecast.mean)} there on "
+            "average.",
+        )
+    if result.adaptation and (gain := result.adaptation.gain) and gain.value < 0:
+        yield Caution(
+            kind=ADAPTATION_HURT,
+            text="Adapting made the model worse on these images"
+            + ("." if gain.high < 0 else ", though by no more than chance can explain."),
+        )
+
+
+def _overconfidence(run: Run, figures: Figures) -> Iterator[Caution]:
+    """Look at the surest answers, and failing that at all of them."""
+    for least, which in ((0.9, "On its surest answers"), (0, "On average")):
+        bands = [band for band in figures.confidence if band.low >= least]
+        if (images := sum(band.images for band in bands)) < _FEW_IMAGES:
+            continue
+        confidence = sum(band.images * band.confidence for band in bands) / images
+        accuracy = sum(band.images * band.accuracy for band in bands) / images
+        if accuracy < confidence - _OVERCONFIDENCE:
+            yield Caution(
+                kind=CONFIDENT_AND_WRONG,
+                text=f"The model is confident and wrong {run.where}. {which} it claims "
+                f"{percent(confidence)}, and is right on {percent(accuracy)}.",
+            )
+            return
+
+
+def _of_the_sites(result: RunResult) -> Iterator[Caution]:
+    gains = {name: site.gain for name, site in result.per_site.items() if site.gain}
+    for sites, text in (
+        ([s for s, gain in gains.items() if gain.high < 0], "Better off alone"),
+        (
+            [s for s, gain in gains.items() if gain.value < 0 <= gain.high],
+            "Scored higher alone, though by no more than chance can explain",
+        ),
+        (result.better_alone, "Scored higher alone"),
+    ):
+        if sites:
+            yield Caution(kind=BETTER_ALONE, text=f"{text}: {listed(map(quoted, sites))}.")
+
+    weights = (result.weights or {}) if result.method == "ga" else {}
+    for site, (*_, last) in weights.items():
+        if last is not None and last < _VANISHED / len(weights):
+            yield Caution(
+                kind="vanished-weight",
+                text=f"The weight of {quoted(site)} has all but vanished ({last:.3f}), so the model "
+                "learns little from its images. The setting --min-weight keeps a site in.",
+            )
+    for site, occasions in result.missed.items():
+        yield Caution(kind="missed", text=f"The site {quoted(site)} missed {listed(occasions)}.")
+    for site, reason in (result.refused or {}).items():
+        yield Caution(kind="left-out", text=f"The summary of {quoted(site)} was refused: {reason}.")
+    for sites, text in (
+        (result.outliers, "Left out for agreeing with no other site"),
+        (result.empty_sites, "Left out for having no training images"),
+    ):
+        if sites:
+            yield Caution(kind="left-out", text=f"{text}: {listed(map(quoted, sites))}.")
+
+
+def _of_the_test(run: Run) -> Iterator[Caution]:
+    result, figures = run.result, run.figures
+    if copies := result.test_copies:
+        yield Caution(
+            kind="test-copies",
+            text=f"The test has {counted(copies, 'image')} that the sites also trained or "
+            "validated on, pixel for pixel, which inflates the score. The command “fedsight check” "
+            "lists copies.",
+        )
+    texts = {}
+    if figures:
+        overall = figures.overall
+        if not (result.holdout or result.made_by):
+            texts["no-holdout"] = (
+                "No site was held out, so the test does not show how the model does at a new site."
+            )
+        if overall.groups < _FEW_GROUPS:
+            few = counted(overall.groups, "image" if overall.groups == overall.images else "group")
+            texts["small-test"] = f"The test has only {few}, so its figures are rough."
+        if untested := [quoted(name) for name, row in run.classes_weakest_first if not row.images]:
+            texts["untested-class"] = f"The test has no images of {listed(untested)}."
+        if run.settings.get("epsilon") is not None and not result.made_by:
+            texts["private-sites"] = (
+                "Under differential privacy the sites sent no scores. The test was made outside "
+                "the federation, and there is no comparison with staying alone."
+            )
+    if not result.calibrated and run.settings.get("readout") != "none":
+        texts["uncalibrated"] = (
+            "Confidences are not calibrated: do not read them as chances of being right."
+        )
+    if result.skipped_images:
+        texts["skipped"] = f"Left out as unreadable: {counted(result.skipped_images, 'image')}."
+    yield from (Caution(kind=kind, text=text) for kind, text in texts.items())
