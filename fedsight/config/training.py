@@ -8,7 +8,7 @@ from fedsight.bases import BASES
 from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, ModelName
 from fedsight.errors import InputError, did_you_mean
 
-Augmentation = Literal["crop", "flip", "jitter", "greyscale"]
+Augmentation = Literal["crop", "flip", "jitter", "greyscale", "rotate", "zoom", "stain"]
 HeadKind = Literal["scaled", "linear"]
 
 _HEAD_LEARNING_RATE, _FINE_TUNING_LEARNING_RATE = 0.03, 0.01
@@ -68,7 +68,7 @@ class TrainingSettings(Group):
     freeze_batchnorm: bool = True
     """Keep the pretrained BatchNorm statistics while fine-tuning."""
     augment: Annotated[tuple[Augmentation, ...], CommaSeparated] = ("flip",)
-    """While fine-tuning: any of crop, flip, jitter and greyscale, separated by commas, or none."""
+    """While fine-tuning: any of crop,flip,jitter,greyscale,rotate,zoom,stain, or none."""
     class_weighted: bool = False
     """Weight the loss so that each of a site's classes counts alike, however rare."""
     validation_fraction: float = Field(0.15, gt=0, lt=1)

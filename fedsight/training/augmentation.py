@@ -1,7 +1,8 @@
 """Random changes to training images, by the names that the `augment` setting uses.
 
-Their strengths are those of the code that came with GA's paper. Images differ in size until they
-are cropped, so that is done to each alone. The rest is done to a whole batch, on its device.
+The strengths of crop, flip, jitter and greyscale are those of the code that came with GA's paper.
+Rotate, zoom and stain imitate how laboratories differ. Images differ in size until they are
+cropped, so that is done to each alone. The rest is done to a whole batch, on its device.
 """
 
 import math
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import affine_grid, grid_sample
 
 from fedsight.config import Augmentation
 from fedsight.models.device import send
@@ -21,6 +23,12 @@ _CROP_ATTEMPTS = 10
 _JITTER = 0.4
 _FLIP_PROBABILITY = 0.5
 _GREYSCALE_PROBABILITY = 0.1
+_ZOOM = (0.4, 1.5)
+_STAIN_MIX, _STAIN_SHIFT = 0.2, 0.2
+# One gain for the amount of stain, and one for each channel.
+_STAIN_GAIN, _CHANNEL_GAIN = 1.5, 1.2
+# Black has no finite optical density. Half a level still rounds to black.
+_DARKEST = 0.5 / 255
 
 
 def side_for_cropping(size: int) -> float:
@@ -56,14 +64,60 @@ def augment_batch(pixels: Tensor, names: Collection[Augmentation]) -> Tensor:
     def draw() -> Tensor:
         return send(torch.rand(len(pixels), 1, 1, 1), pixels.device)
 
+    # Only the chosen changes draw, so a seed's pixels do not depend on which others exist.
     if "flip" in names:
         pixels = torch.where(draw() < _FLIP_PROBABILITY, pixels.flip(-1), pixels)
+    if "rotate" in names or "zoom" in names:
+        pixels = warp(pixels, *draw_warp(len(pixels), names))
+    if "stain" in names:
+        pixels = restain(pixels, *draw_stain(len(pixels)))
     if "jitter" in names:
         for index in torch.randperm(len(COLOUR_CHANGES)).tolist():
             pixels = COLOUR_CHANGES[index](pixels, _JITTER * (2 * draw() - 1))
     if "greyscale" in names:
         pixels = torch.where(draw() < _GREYSCALE_PROBABILITY, _grey(pixels), pixels)
     return pixels
+
+
+def draw_warp(count: int, names: Collection[Augmentation]) -> tuple[Tensor, Tensor]:
+    """Draw (n,) angles and (n,) zooms. A zoom's logarithm is uniform, as scales multiply."""
+    angles = math.tau * torch.rand(count) if "rotate" in names else torch.zeros(count)
+    zooms = _log_uniform(*_ZOOM, count) if "zoom" in names else torch.ones(count)
+    return angles, zooms
+
+
+def warp(pixels: Tensor, angles: Tensor, zooms: Tensor) -> Tensor:
+    """Turn square images anticlockwise by radians, and magnify them, about their centres.
+
+    Beyond its edges an image is mirrored, since blank corners would give the change away.
+    """
+    cos, sin, zero = angles.cos() / zooms, angles.sin() / zooms, torch.zeros_like(zooms)
+    to_source = torch.stack([cos, -sin, zero, sin, cos, zero], dim=1).view(-1, 2, 3)
+    grid = affine_grid(send(to_source, pixels.device), list(pixels.shape), align_corners=False)
+    warped = grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
+    return warped.clamp(0, 1).contiguous(memory_format=torch.channels_last)
+
+
+def draw_stain(count: int) -> tuple[Tensor, Tensor]:
+    """Draw (n, 3, 3) matrices that mix and scale the channels, and (n, 3) shifts."""
+    mix = torch.empty(count, 3, 3).uniform_(-_STAIN_MIX, _STAIN_MIX)
+    # A channel gives up what it takes from the others, so mixing alone leaves grey as it is.
+    mix += torch.diag_embed(1 - mix.sum(dim=2))
+    gain = _log_uniform(1 / _STAIN_GAIN, _STAIN_GAIN, count, 1, 1)
+    channel_gains = _log_uniform(1 / _CHANNEL_GAIN, _CHANNEL_GAIN, count, 3, 1)
+    return gain * channel_gains * mix, torch.empty(count, 3).uniform_(-_STAIN_SHIFT, _STAIN_SHIFT)
+
+
+def restain(pixels: Tensor, matrices: Tensor, shifts: Tensor) -> Tensor:
+    """Map each pixel's optical density d = -log(pixel), in which stains add up, to M d + s."""
+    density = -pixels.permute(0, 2, 3, 1).clamp(min=_DARKEST).log()
+    mixed = torch.einsum("nij,nhwj->nhwi", send(matrices, pixels.device), density)
+    shifted = mixed + send(shifts, pixels.device)[:, None, None]
+    return (-shifted).exp().clamp(max=1).contiguous().permute(0, 3, 1, 2)
+
+
+def _log_uniform(low: float, high: float, *shape: int) -> Tensor:
+    return torch.empty(shape).uniform_(math.log(low), math.log(high)).exp()
 
 
 def _brightness(pixels: Tensor, change: Tensor) -> Tensor:

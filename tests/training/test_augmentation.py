@@ -11,10 +11,18 @@ from torchvision.transforms import functional
 
 from fedsight.datasets.image_set import ImageSet
 from fedsight.models.preprocessing import Preprocessing
-from fedsight.training.augmentation import COLOUR_CHANGES, augment_batch, crop_box
+from fedsight.training.augmentation import (
+    COLOUR_CHANGES,
+    augment_batch,
+    crop_box,
+    draw_stain,
+    draw_warp,
+    restain,
+    warp,
+)
 from fedsight.training.examples import Examples
 
-EVERYTHING = ("crop", "flip", "jitter", "greyscale")
+EVERYTHING = ("crop", "flip", "jitter", "greyscale", "rotate", "zoom", "stain")
 CPU = torch.device("cpu")
 PLAIN = Preprocessing(16, 16, True, "bilinear", (0.0,) * 3, (1.0,) * 3)
 
@@ -89,3 +97,60 @@ def test_a_replaced_file_is_decoded_anew(tmp_path):
         Image.new("RGB", (side, side), colour).save(path)
         ((inputs, _),) = examples.batches(1, CPU)
         assert inputs.unique().tolist() == [value]
+
+
+def test_a_seed_keeps_the_pixels_of_the_first_four_augmentations(pixels):
+    torch.manual_seed(1)
+    means = augment_batch(pixels, ("flip", "jitter", "greyscale"))[:, 0, 0].mean(1)
+    released = [0.4723, 0.3144, 0.5723, 0.4153, 0.5415, 0.4603, 0.5784, 0.4259, 0.6754]
+    assert means.tolist() == pytest.approx(released, abs=1e-4)
+
+
+@pytest.mark.parametrize("quarters", range(4))
+def test_quarter_turns_move_whole_pixels(pixels, quarters):
+    turned = warp(pixels, torch.full((9,), quarters * torch.pi / 2), torch.ones(9))
+    assert_close(turned, pixels.rot90(quarters, (2, 3)), rtol=0, atol=1e-5)
+
+
+def test_a_slope_is_turned_and_stretched_by_the_formula():
+    y, x = torch.meshgrid(*[torch.linspace(-0.5, 0.5, 21)] * 2, indexing="ij")
+    warped = warp((0.5 + x).expand(1, 3, -1, -1), torch.tensor([0.3]), torch.tensor([1.5]))
+    assert_close(warped[0, 0], 0.5 + (x * np.cos(0.3) - y * np.sin(0.3)) / 1.5)
+
+
+def test_zooming_out_shows_mirror_images(pixels):
+    tiled = np.pad(pixels, [(0, 0), (0, 0), (4, 4), (4, 4)], "symmetric")
+    expected = torch.nn.functional.avg_pool2d(torch.from_numpy(tiled), 2)
+    assert_close(warp(pixels, torch.zeros(9), torch.full((9,), 0.5)), expected)
+
+
+def test_no_corner_is_blank():
+    plain = torch.full((200, 3, 8, 8), 0.7)
+    assert_close(augment_batch(plain, ("rotate", "zoom")), plain)
+
+
+def test_angles_and_zooms_cover_their_ranges_and_only_when_asked():
+    torch.manual_seed(0)
+    angles, zooms = draw_warp(5000, ("rotate", "zoom"))
+    shares = torch.tensor([0, 0.5, 1])
+    assert_close(angles.quantile(shares) / torch.pi, 2 * shares, rtol=0, atol=0.03)
+    assert zooms.quantile(shares).tolist() == pytest.approx([0.4, 0.6**0.5, 1.5], abs=0.02)
+    assert draw_warp(9, ["rotate"])[1].unique().tolist() == [1]
+    assert draw_warp(9, ["zoom"])[0].unique().tolist() == [0]
+
+
+def test_a_stain_by_hand():
+    pixel = torch.tensor([0.5, 0.25, 0.8]).view(1, 3, 1, 1)
+    matrix = torch.tensor([[[2.0, 0, 0], [1, 1, 0], [0, 0, 1]]])
+    # Adding densities multiplies the shares of light that get through.
+    stained = restain(pixel, matrix, torch.tensor([[1, 1, 2]]).log())
+    assert stained.flatten().tolist() == pytest.approx([0.5**2, 0.5 * 0.25, 0.8 / 2])
+
+
+def test_stains_are_neutral_on_average_and_keep_pixels_in_range(pixels):
+    torch.manual_seed(0)
+    matrices, shifts = draw_stain(5000)
+    assert_close(matrices.median(0).values, torch.eye(3), rtol=0, atol=0.05)
+    assert_close(shifts.mean(0), torch.zeros(3), rtol=0, atol=0.01)
+    stained = restain(pixels, matrices[:9], shifts[:9])
+    assert 0 <= stained.min() < stained.max() <= 1
