@@ -2,7 +2,8 @@
 
 import math
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -47,15 +48,40 @@ def train(
     torch.manual_seed(seed)
 
     epochs, losses, sizes = 0, [], []
-    while epochs < recipe.local_epochs or descent.is_finding_its_scale:
-        for inputs, labels in examples.batches(recipe.batch_size, device, shuffle=True):
-            losses.append(rule.backward(rule.prepare(inputs), labels))
-            sizes.append(len(labels))
-            descent.step()
-        epochs += 1
+    with _allowing_single_values(network):
+        while epochs < recipe.local_epochs or descent.is_finding_its_scale:
+            for inputs, labels in examples.batches(recipe.batch_size, device, shuffle=True):
+                losses.append(rule.backward(rule.prepare(inputs), labels))
+                sizes.append(len(labels))
+                descent.step()
+            epochs += 1
     return Effort(
         descent.steps, _mean_loss(torch.stack(losses).cpu(), torch.tensor(sizes), descent)
     )
+
+
+@contextmanager
+def _allowing_single_values(network: nn.Module) -> Iterator[None]:
+    """Have a live BatchNorm layer use its running statistics where a batch has no variance.
+
+    That is so for one image, in the layers where it has shrunk to one value for each channel.
+    """
+    paused: list[nn.Module] = []
+
+    def pause(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
+            paused.append(layer.eval())
+
+    def resume(*_: object) -> None:
+        while paused:
+            paused.pop().train()
+
+    with ExitStack() as hooks:
+        for layer in batchnorm_layers(network):
+            if layer.training:
+                hooks.enter_context(layer.register_forward_pre_hook(pause))
+                hooks.enter_context(layer.register_forward_hook(resume, always_call=True))
+        yield
 
 
 def _mean_loss(losses: Tensor, sizes: Tensor, descent: Descent) -> float:

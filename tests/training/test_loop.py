@@ -14,6 +14,7 @@ from fedsight.models.preprocessing import Preprocessing
 from fedsight.training.examples import Examples
 from fedsight.training.loop import Effort, train
 from fedsight.training.scoring import evaluate
+from tests.training import tiny
 
 
 def examples(features, labels):
@@ -92,7 +93,23 @@ def test_each_augmentation_does_its_own_job_and_no_other(views):
     assert torch.equal(seen, torch.cat([plain, plain.flip(-1)]).unique(dim=0))
     seen, _ = views("greyscale")
     assert sorted(torch.equal(view[0], view[1]) for view in seen) == [False, True]
-    for name in ("crop", "jitter"):
+    for name in ("crop", "jitter", "rotate", "zoom", "stain"):
         seen, _ = views(name)
         assert len(seen) > 50
         assert seen.shape[1:] == plain.shape[1:]
+
+
+@pytest.mark.parametrize("base", ["fedavg", "fedsam"])
+def test_one_image_trains_under_live_batchnorm(base):
+    network = tiny.network(base)
+    early = next(m for m in network.modules() if isinstance(m, torch.nn.BatchNorm2d))
+    late = torch.nn.BatchNorm1d(6)
+    network = torch.nn.Sequential(
+        OrderedDict(encoder=network.encoder, late=late, head=network.head)
+    )
+    # Batches of two and of one. Only the late layer has nothing to average in the second.
+    recipe = tiny.recipe(base, batch_size=2, local_epochs=2)
+    effort = train(network, tiny.examples(3), recipe, seed=0)
+    assert effort.steps == 4
+    assert np.isfinite(effort.loss)
+    assert (early.num_batches_tracked, late.num_batches_tracked) == (4, 2)
