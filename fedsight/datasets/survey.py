@@ -16,6 +16,7 @@ from fedsight.datasets.names import Split, composed, identity, usual_spellings
 from fedsight.datasets.reading import list_data
 
 _NO_SPLIT = "(no split)"
+_MOST_COPIES = 4
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,15 @@ class Survey:
     def _describe(self, copies: list[Entry]) -> str:
         source = self.listing.source
         root = source if source.is_dir() else source.parent
-        paths = (
-            c.path.relative_to(root) if c.path.is_relative_to(root) else c.path for c in copies
-        )
+        # A copy from each place comes before a second from any, so the few shown span them.
+        by_place: dict[object, Entry] = {}
+        for copy in copies:
+            by_place.setdefault((copy.site, copy.split, copy.label), copy)
+        shown = list(dict.fromkeys([*by_place.values(), *copies]))[:_MOST_COPIES]
+        paths = (c.path.relative_to(root) if c.path.is_relative_to(root) else c.path for c in shown)
+        more = f" and {len(copies) - len(shown):,} more" if len(copies) > len(shown) else ""
         spans = " and ".join(spanned_by(copies))
-        return " = ".join(map(str, paths)) + (f" (across {spans})" if spans else "")
+        return " = ".join(map(str, paths)) + more + (f" (across {spans})" if spans else "")
 
 
 def _may_be_parted(copies: list[Entry]) -> bool:

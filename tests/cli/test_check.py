@@ -101,3 +101,11 @@ def test_a_wrong_path_is_refused(check, shapes):
 )
 def test_which_names_look_alike(names, alike):
     assert list(look_alikes(names)) == ([names] if alike else [])
+
+
+def test_many_copies_of_one_image_fit_a_line(check, tmp_path):
+    write_classes(tmp_path, 1)
+    for name in (*(f"disc/copy{number}" for number in range(30)), "ring/copy"):
+        shutil.copy(tmp_path / "disc/000.png", tmp_path / f"{name}.png")
+    shown = "disc/000.png = ring/copy.png = disc/copy0.png = disc/copy1.png"
+    assert f"  {shown} and 28 more (across classes)\n" in check(tmp_path)[1]
