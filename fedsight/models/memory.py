@@ -32,13 +32,23 @@ def minding_memory() -> Iterator[None]:
         yield
     except Exception as error:
         if is_out_of_memory(error) and not isinstance(error, RunError):
-            raise OutOfMemoryError(
-                "Memory ran out. Lower --image-size, or choose a smaller model. When fine-tuning, "
-                "lower --batch-size, and in a simulation --sites-at-once."
-            ) from None
+            raise OutOfMemoryError(_advice()) from None
         raise
     finally:
         _release_device_memory()
+
+
+def _advice() -> str:
+    """Blame a model's settings only if a model can have been loaded."""
+    if "torch" not in sys.modules:
+        return (
+            "Memory ran out before any model was loaded. Give fedsight more memory, or look for "
+            "a very large file among its inputs."
+        )
+    return (
+        "Memory ran out. Lower --image-size, or choose a smaller model. When fine-tuning, "
+        "lower --batch-size, and in a simulation --sites-at-once."
+    )
 
 
 def _release_device_memory() -> None:

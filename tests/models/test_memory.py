@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -44,3 +46,9 @@ def test_no_command_ends_in_a_traceback_for_want_of_memory(monkeypatch, capsys):
     monkeypatch.setattr(cache, "execute", lambda clear: torch.empty(MORE_THAN_ANY_MACHINE))
     assert main(["cache"]) == 1
     assert "Memory ran out" in capsys.readouterr().err
+
+
+def test_no_setting_of_a_model_is_blamed_before_one_is_loaded(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch")
+    with pytest.raises(RunError, match="before any model was loaded"), minding_memory():
+        bytearray(MORE_THAN_ANY_MACHINE)
