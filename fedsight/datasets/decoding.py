@@ -1,21 +1,41 @@
 """Opening an image file as a person would see it."""
 
 import hashlib
-from collections.abc import Iterable
+import io
+import logging
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
-import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from fedsight.datasets.dicom import has_dicom_mark, open_dicom
-from fedsight.datasets.extras import MissingExtraError
-from fedsight.datasets.pixels import TOO_LARGE, require_within_limit, stretched
-from fedsight.errors import InputError, first_line
+from fedsight.datasets.dicom import begins_as_dicom, read_dicom
+from fedsight.datasets.extras import MissingExtraError, require_extra
+from fedsight.datasets.pictures import as_seen, read_picture
+from fedsight.datasets.pixels import MAX_PIXELS, TOO_LARGE, PixelBudget
+from fedsight.errors import InputError, OutOfMemoryError, first_line
 
-_WHITE_IS_ZERO = 0
-_MOST_HOT_PIXELS = 0.001
-# The model's own filter still does the last halving, so the decoder's coarser one barely shows.
-_OVERSAMPLING = 2
+__all__ = [
+    "DECODING_VERSION",
+    "as_seen",
+    "content_digest",
+    "file_state",
+    "identify_images",
+    "open_image",
+    "unreadable",
+    "with_image",
+]
+
+T = TypeVar("T")
+
+# Raise this whenever a file would give other pixels, or be refused, so that caches forget it.
+DECODING_VERSION = 2
+
+_budget = PixelBudget(MAX_PIXELS)
+
+logger = logging.getLogger(__name__)
 
 
 def open_image(path: Path, wanted_side: int | None = None) -> Image.Image:
@@ -24,37 +44,43 @@ def open_image(path: Path, wanted_side: int | None = None) -> Image.Image:
     If it is about to be scaled down to `wanted_side`, a large JPEG is decoded at a half, a quarter
     or an eighth of its size, which is several times quicker.
     """
-    try:
-        with open_dicom(path) if has_dicom_mark(path) else Image.open(path) as stored:
-            require_within_limit(*stored.size)
-            if wanted_side:
-                stored.draft(None, (_OVERSAMPLING * wanted_side,) * 2)
-            return as_seen(stored)
-    except (MissingExtraError, MemoryError):
-        raise
-    except Exception as error:  # A damaged file can make a decoder fail in any way.
-        raise unreadable(path, error) from None
+    return with_image(path, lambda image: image, wanted_side)
 
 
-def as_seen(stored: Image.Image) -> Image.Image:
-    """Return an upright copy of an image, in 8-bit RGB."""
-    image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
-        # Pillow honours this tag of a TIFF at 8 bits, but not at 16.
-        meaning = getattr(stored, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation)
-        if meaning == _WHITE_IS_ZERO:
-            image = ImageOps.invert(image)
-    return _to_rgb(image)
+def with_image(path: Path, use: Callable[[Image.Image], T], wanted_side: int | None = None) -> T:
+    """Return what `use` makes of `open_image`'s image, such as a hash or a smaller copy.
+
+    Threads take turns at large images until `use` returns, so it must not open another.
+    """
+    with ExitStack() as reservation:
+
+        def reserve(pixels: int) -> None:
+            reservation.close()  # A reader's second attempt must not wait for its first.
+            reservation.enter_context(_budget.reserved(pixels))
+
+        try:
+            with _explaining_failure(path), _open(path) as file:
+                if begins_as_dicom(file):
+                    require_extra("dicom", "pydicom", f"Reading {path}")
+                    image = read_dicom(file, reserve)
+                else:
+                    image = read_picture(file, reserve, wanted_side)
+            return use(image)
+        except MemoryError:
+            # A partner site sends the error to the server, so only its own log names the file.
+            logger.error("There is not enough memory to decode %s.", path)
+            raise OutOfMemoryError(
+                "Memory ran out while an image was decoded. Save the largest images with fewer "
+                "pixels, or give fedsight more memory."
+            ) from None
 
 
 def content_digest(path: Path) -> bytes:
     """Return a hash of a file's bytes, which identifies an image wherever it is kept."""
-    try:
+    with _explaining_failure(path):
+        _require_regular_file(path)
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()
-    except OSError as error:
-        raise unreadable(path, error) from None
 
 
 def file_state(path: Path) -> str | None:
@@ -82,29 +108,27 @@ def unreadable(path: Path, error: Exception) -> InputError:
     return InputError(f"Cannot read {path}: {cause}. Replace the file or remove it.")
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey pixels. Pillow's own conversion clips at 255, which turns a scan white."""
-    pixels = np.asarray(image)
-    lowest, highest = float(pixels.min()), float(pixels.max())
-    if image.mode == "F" or highest - min(lowest, 0) >= 2**16:
-        raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
-    if lowest < 0:
-        return stretched(pixels, lowest, highest)
-    # Scanners often keep 12 bits in a 16-bit file, which would otherwise turn black.
-    # A few hot pixels or a burnt-in mark do not make it a 16-bit image.
-    bits = 12 if np.mean(pixels >= 2**12) <= _MOST_HOT_PIXELS else 16
-    return Image.fromarray((pixels >> (bits - 8)).clip(max=255).astype(np.uint8))
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (MissingExtraError, MemoryError):
+        raise  # The file may be sound, so it must not be skipped as unreadable.
+    except Exception as error:  # A damaged file can make a decoder fail in any way.
+        raise unreadable(path, error) from None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if not image.has_transparency_data:
-        return image.convert("RGB")
-    image = image.convert("RGBA")
-    on_white = _on_page(image, "white")
-    has_strokes = image.getchannel("A").getbbox() is not None
-    vanished = has_strokes and ImageOps.invert(on_white).getbbox() is None
-    return _on_page(image, "black") if vanished else on_white
+def _open(path: Path) -> BinaryIO:
+    # The shell's own pipes, as in `predict RUN /dev/stdin`, have a writer and so an end.
+    if (path == Path("/dev/stdin") or path.parent == Path("/dev/fd")) and path.is_fifo():
+        return io.BytesIO(path.read_bytes())
+    _require_regular_file(path)
+    return path.open("rb")
 
 
-def _on_page(image: Image.Image, colour: str) -> Image.Image:
-    return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
+def _require_regular_file(path: Path) -> None:
+    """Refuse what may block when it is opened, or never end when it is read."""
+    mode = path.stat().st_mode
+    if not stat.S_ISREG(mode):
+        kinds = {stat.S_IFIFO: "pipe", stat.S_IFDIR: "folder", stat.S_IFSOCK: "socket"}
+        raise ValueError(f"it is a {kinds.get(stat.S_IFMT(mode), 'device')}, not a file")

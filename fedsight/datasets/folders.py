@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedsight.datasets.catalogue import Catalogue, build_catalogue
-from fedsight.datasets.files import dead_links, list_folder, name_of, require_folder
+from fedsight.datasets.files import Folder, dead_links, list_tree, name_of, require_folder
 from fedsight.datasets.findings import IF_CLASSES_ARE_ON_TOP
 from fedsight.datasets.listing import Entry, Listing
 from fedsight.datasets.names import Split, identity, split_within, usual_spellings
@@ -22,9 +22,10 @@ _LAYOUTS = (
 _NO_CLASS_NAMES = {"image", "images", "img", "imgs", "data"}
 _UNLIKELY_CLASS = re.compile(r"(image|img|mask|label)s?|(19|20)\d\d([-_.]\d\d){0,2}|batch.?\d+")
 _DEEPEST_NAME = 2  # A site and a class. Folders below those only hold more of the class.
+_MOST_SUFFIXES = 12
 
 
-class _Folder(NamedTuple):
+class _Placed(NamedTuple):
     """A folder's own images, and the names on the way to it apart from the split's."""
 
     path: Path
@@ -41,15 +42,18 @@ def read_folder(root: Path) -> Catalogue:
 
 def list_folders(root: Path, classes_on_top: bool = False) -> Listing:
     """Label the images by their folders. The top ones may be known to be the classes."""
-    folders = list(_walk(root, classes_on_top))
+    tree = list_tree(root)
+    folders = list(_walk(tree, classes_on_top))
     filled = [folder for folder in folders if folder.images and folder.names]
     loose = [path for folder in folders if not folder.names for path in folder.images]
     if not filled:
-        raise InputError(f"{root} holds no {'class folders' if loose else 'images'}. {_LAYOUTS}")
+        lack = f"{root} holds no {'class folders' if loose else 'images'}."
+        raise InputError(" ".join([lack, *_notes_on_unread(tree), _LAYOUTS]))
 
     notes = [f"Left out, in no class folder: {listed(map(str, loose), most=3)}."] if loose else []
     if dead := [str(link) for f in folders if len(f.names) < 2 for link in dead_links(f.path)]:
         notes.append(f"Left out, as links that lead nowhere: {listed(dead, most=3)}.")
+    notes += _notes_on_unread(tree)
     if classes_on_top or not _has_sites(filled, root):
         if not classes_on_top and (nested := _only_nested(filled)):
             notes.append(f"Read as classes, with all the folders in them: {listed(nested)}.")
@@ -68,35 +72,49 @@ def list_folders(root: Path, classes_on_top: bool = False) -> Listing:
     return Listing(root, entries, tuple(dict.fromkeys(site_of.values())), tuple(notes))
 
 
-def _each_once(folders: list[_Folder], depth: int) -> list[_Folder]:
+def _notes_on_unread(tree: Folder) -> Iterator[str]:
+    """Count the files that are not images, and name the links that were not followed."""
+    suffixes: Counter[str] = Counter()
+    for folder in tree.walk():
+        suffixes.update(folder.passed_over)
+    if suffixes:
+        kinds = sorted(suffixes, key=lambda suffix: (-suffixes[suffix], suffix))
+        counts = [f"{suffixes[s]:,} {s or 'without a suffix'}" for s in kinds[:_MOST_SUFFIXES]]
+        if rest := sum(suffixes[suffix] for suffix in kinds[_MOST_SUFFIXES:]):
+            counts.append(f"{rest:,} with other suffixes")
+        yield f"Files passed over, as they are not named as images: {', '.join(counts)}."
+    if repeats := [str(link) for folder in tree.walk() for link in folder.repeats]:
+        yield f"Left out, as links to folders that are read already: {listed(repeats, most=3)}."
+
+
+def _each_once(folders: list[_Placed], depth: int) -> list[_Placed]:
     """Leave out a folder that a link shows a second time within one class."""
-    unique: dict[object, _Folder] = {}
+    unique: dict[object, _Placed] = {}
     for folder in folders:
         unique.setdefault((folder.names[:depth], folder.split, folder.path.resolve()), folder)
     return list(unique.values())
 
 
 def _walk(
-    folder: Path, classes_on_top: bool, names: tuple[str, ...] = (), split: Split | None = None
-) -> Iterator[_Folder]:
-    images, subfolders = list_folder(folder)
-    yield _Folder(folder, names, split, images)
+    folder: Folder, classes_on_top: bool, names: tuple[str, ...] = (), split: Split | None = None
+) -> Iterator[_Placed]:
+    yield _Placed(folder.path, names, split, folder.images)
     may_be_classes = classes_on_top and not names
     if (
         not split
         and len(names) <= _DEEPEST_NAME
-        and (splits := split_level(subfolders, may_be_classes))
+        and (splits := split_level(folder.subfolders, may_be_classes))
     ):
         for subfolder, own_split in splits.items():
             yield from _walk(subfolder, classes_on_top, names, own_split)
         return
-    for subfolder in subfolders:
+    for subfolder in folder.subfolders:
         if len(names) < _DEEPEST_NAME:
-            _require_utf8(subfolder)
-        yield from _walk(subfolder, classes_on_top, (*names, name_of(subfolder)), split)
+            _require_utf8(subfolder.path)
+        yield from _walk(subfolder, classes_on_top, (*names, name_of(subfolder.path)), split)
 
 
-def _has_sites(folders: list[_Folder], root: Path) -> bool:
+def _has_sites(folders: list[_Placed], root: Path) -> bool:
     """Tell sites from classes that have folders in them, and refuse what could be either."""
     shallow = [folder for folder in folders if len(folder.names) == 1]
     deep = [folder for folder in folders if len(folder.names) > 1]
@@ -122,13 +140,13 @@ def _has_sites(folders: list[_Folder], root: Path) -> bool:
     return False
 
 
-def _only_nested(folders: list[_Folder]) -> list[str]:
+def _only_nested(folders: list[_Placed]) -> list[str]:
     """Return the top folders that have no image of their own."""
     with_images = {identity(folder.names[0]) for folder in folders if len(folder.names) == 1}
     return sorted({f.names[0] for f in folders if identity(f.names[0]) not in with_images})
 
 
-def _count(folders: list[_Folder]) -> int:
+def _count(folders: list[_Placed]) -> int:
     return sum(len(folder.images) for folder in folders)
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from fedsight.config import Augmentation
-from fedsight.datasets.decoding import open_image
+from fedsight.datasets.decoding import with_image
 from fedsight.datasets.image_set import ImageSet, Indices
 from fedsight.models.device import send
 from fedsight.models.feature_cache import Features
@@ -84,7 +84,10 @@ def _reduced(path: Path, preprocessing: Preprocessing, for_cropping: bool) -> Im
     if not for_cropping:
         return preprocessing.read(path)
     side = side_for_cropping(preprocessing.size)
-    image = open_image(path, math.ceil(side))
+    return with_image(path, partial(_no_larger_than, side), math.ceil(side))
+
+
+def _no_larger_than(side: float, image: Image.Image) -> Image.Image:
     scale = side / min(image.size)
     if scale >= 1:
         return image

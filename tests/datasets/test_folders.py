@@ -1,9 +1,10 @@
 import os
 import sys
-from itertools import product
+from itertools import permutations, product
 
 import pytest
 
+from fedsight.datasets.files import images_under
 from fedsight.datasets.folders import read_folder
 from fedsight.errors import InputError
 from tests.datasets.helpers import read, rows
@@ -178,7 +179,7 @@ def test_a_stray_list_does_not_take_over_and_a_manifest_is_pointed_out(tmp_path)
     (tmp_path / "labels.csv").write_text("path,label,patient\ncat/1.png,cat,7\n")
     catalogue = read(tmp_path)
     assert len(catalogue.images) == 3
-    assert "To use labels.csv instead" in catalogue.notes[0]
+    assert "To use labels.csv instead" in catalogue.notes[-1]
 
 
 def test_a_folder_without_images_is_no_split(tmp_path):
@@ -197,3 +198,57 @@ def test_split_folders_that_could_be_read_in_two_ways_are_refused(tmp_path, name
     touch_images(tmp_path, *(f"{name}/{label}/1.png" for name in names for label in "xy"))
     with pytest.raises(InputError, match="Keep one folder for each split"):
         read(tmp_path)
+
+
+def test_files_that_are_passed_over_are_counted_by_suffix(tmp_path):
+    others = ["a/cat/1.XML", "a/dog/deep/2.xml", "a/3.nii", "README", "a/site.toml", ".DS_Store"]
+    touch_images(tmp_path, "a/cat/1.png", "a/dog/2.png", *others)
+    assert read(tmp_path).notes == (
+        "Files passed over, as they are not named as images: 2 .xml, 1 without a suffix, 1 .nii.",
+    )
+
+
+def test_a_folder_without_images_says_what_it_holds(tmp_path):
+    touch_images(tmp_path, *(f"cat/1.{number}" for number in range(10, 25)))
+    with pytest.raises(InputError, match=r"no images.*: 1 \.10, .* 1 \.21, 3 with other suffixes"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("place", ["data", "data/cat", "elsewhere"])
+def test_folders_that_link_to_each_other_are_read_once_each(tmp_path, place):
+    names, root = "abcdefgh", touch_images(tmp_path / "data", "dog/dog.png", "cat/cat.png")
+    touch_images(tmp_path / place, *(f"{name}/{name}.png" for name in names))
+    for name, other in permutations(names, 2):
+        (tmp_path / place / name / f"to_{other}").symlink_to(f"../{other}")
+    for name in names if place == "elsewhere" else ():
+        (root / name).symlink_to(tmp_path / place / name)
+    catalogue = read(root)
+    expected = [(f"{name}.png", "cat" if place == "data/cat" else name) for name in names]
+    expected += [("cat.png", "cat"), ("dog.png", "dog")]
+    assert sorted(row[:2] for row in rows(catalogue)) == sorted(expected)
+    assert "links to folders that are read already" in catalogue.notes[0]
+    assert len(list(images_under(root))) == len(expected)
+
+
+def test_two_sites_may_link_to_one_folder(tmp_path):
+    root = touch_images(tmp_path, "a/cat/1.png", "a/dog/2.png", "b/dog/3.png")
+    (root / "b/cat").symlink_to("../a/cat")
+    assert {name: len(images) for name, images in read(root).sites.items()} == {"a": 2, "b": 2}
+
+
+def test_links_that_double_at_each_level_are_refused(tmp_path):
+    touch_images(tmp_path, *(f"{level}/1.png" for level in range(41)))
+    for level, name in product(range(40), ("left", "right")):
+        (tmp_path / str(level) / name).symlink_to(f"../{level + 1}")
+    with pytest.raises(InputError, match=r"/10 by more than the limit of 1,000 routes"):
+        list(images_under(tmp_path / "0"))
+
+
+def test_folders_may_be_nested_up_to_the_limit(tmp_path):
+    touch_images(tmp_path, "cat/1.png", "dog/2.png", f"dog/{'d/' * 99}3.png")
+    assert len(read(tmp_path).images) == 3
+    touch_images(tmp_path, f"dog/{'d/' * 100}4.png")
+    with pytest.raises(InputError, match=r"dog/d/d holds .* beyond the limit of 100 levels"):
+        read(tmp_path)
+    errors = []
+    assert (len(list(images_under(tmp_path, errors.append))), len(errors)) == (3, 1)
