@@ -104,7 +104,7 @@ def execute(
 
 def _images_at(path: Path, complain: Callable[[InputError], None]) -> Iterator[Path]:
     """Yield the images that an argument names, listing a folder only when its turn comes."""
-    from fedsight.datasets.files import list_folder
+    from fedsight.datasets.files import images_under
 
     try:
         if not path.is_dir():
@@ -116,15 +116,7 @@ def _images_at(path: Path, complain: Callable[[InputError], None]) -> Iterator[P
         complain(InputError(f"{path} {cause}. {_MEND}"))
         return
 
-    waiting, found = [path], False
-    while waiting:
-        try:
-            images, subfolders = list_folder(waiting.pop())
-        except InputError as error:
-            complain(error)
-            continue
-        yield from images
-        waiting += reversed(subfolders)
-        found |= bool(images)
+    found = list(images_under(path, complain))
+    yield from found
     if not found:
         complain(InputError(f"{path} holds no images. {_MEND}"))

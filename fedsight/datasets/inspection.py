@@ -12,7 +12,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from fedsight.datasets.decoding import open_image
+from fedsight.datasets.decoding import DECODING_VERSION, with_image
 from fedsight.datasets.extras import MissingExtraError
 from fedsight.errors import InputError
 from fedsight.locations import cache_folder
@@ -20,7 +20,7 @@ from fedsight.locations import cache_folder
 # The hash of an image's pixels, or why it has none.
 Verdict = bytes | str
 
-_FILE_NAME = "images-v1.sqlite"
+_FILE_NAME = f"images-v{DECODING_VERSION}.sqlite"
 _SCHEMA = "CREATE TABLE IF NOT EXISTS sound (file BLOB PRIMARY KEY, state, pixels) WITHOUT ROWID"
 _LOCK_WAIT_SECONDS = 60
 _BATCH = 1000
@@ -57,11 +57,14 @@ def find_unreadable(paths: Sequence[Path]) -> dict[Path, str]:
 
 def _judge(path: Path) -> Verdict:
     try:
-        image = open_image(path)
+        return with_image(path, _pixel_digest)
     except MissingExtraError:
         raise  # Sound images must not be skipped for want of a library.
     except InputError as error:
         return str(error)
+
+
+def _pixel_digest(image: Image.Image) -> bytes:
     digest = hashlib.sha256(str(image.size).encode())
     digest.update(image.tobytes())
     return digest.digest()

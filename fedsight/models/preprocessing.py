@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fedsight.datasets.decoding import open_image
+from fedsight.datasets.decoding import with_image
 from fedsight.models.device import send
 
 
@@ -49,7 +49,7 @@ class Preprocessing:
 
     def read(self, path: Path) -> Image.Image:
         """Return the square that the model sees of an image file."""
-        return self.frame(open_image(path, self.resize))
+        return with_image(path, self.frame, self.resize)
 
     def frame(self, image: Image.Image) -> Image.Image:
         """Return the square that the model sees of an image.

@@ -18,8 +18,8 @@ def damaged(shapes, tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    opened, open_image = [], inspection.open_image
-    monkeypatch.setattr(inspection, "open_image", lambda p: opened.append(p) or open_image(p))
+    opened, read = [], inspection.with_image
+    monkeypatch.setattr(inspection, "with_image", lambda p, use: opened.append(p) or read(p, use))
     return opened
 
 
