@@ -8,7 +8,9 @@ from fedsight.datasets.digits import write_digit_sites
 from fedsight.locations import RUNS
 
 _COMMON = {"data": RUNS / "digits"}
-_TRAINING = {"holdout": "sepia", "image-size": 32, "rounds": 6, "augment": "none"}
+# Digits are small, so few pixels will do. A mirrored one is no digit.
+_FROZEN = {"holdout": "sepia", "image-size": 64}
+_FINE_TUNING = {"holdout": "sepia", "image-size": 32, "rounds": 6, "augment": "none"}
 _FEDQ = {"sites": 6, "alpha": 0.3, "image-size": 112, "anchor-count": 128}
 
 
@@ -22,8 +24,11 @@ def prepare_demo(overrides: Mapping[str, Any]) -> Settings:
 def demo_settings(overrides: Mapping[str, Any]) -> Settings:
     """Return the demo's settings with these changes."""
     chosen = {key: value for key, value in overrides.items() if value != ""}
-    preset = _FEDQ if chosen.get("method") == "fedq" else _TRAINING
-    return Settings.parse(preset | chosen | _COMMON)
+    preset = _FEDQ if chosen.get("method") == "fedq" else _FROZEN
+    settings = Settings.parse(preset | chosen | _COMMON)
+    if settings.method == "fedq" or settings.freeze_encoder:
+        return settings
+    return Settings.parse(_FINE_TUNING | chosen | _COMMON)
 
 
 def asks_for_demo(run_config: Mapping[str, Any]) -> bool:

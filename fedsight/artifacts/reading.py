@@ -45,6 +45,16 @@ def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
         raise damaged(path) from None
 
 
+def require_statistics(folder: Path) -> None:
+    """Refuse a run that lacks the class statistics from which adapting starts."""
+    read_model(folder)
+    if not (folder / layout.STATISTICS).exists():
+        raise InputError(
+            f"{folder} cannot be adapted, since it has no {layout.STATISTICS}. A new run of ga or "
+            "plain stores that file. `fedsight evaluate` works without it."
+        )
+
+
 def read_settings(folder: Path) -> Settings:
     """Return the settings that the run was made with."""
     return Settings.parse(read_stored_settings(folder))

@@ -10,10 +10,12 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from fedsight.cli import (
+    adapt,
     benchmark,
     cache,
     check,
     compare_encoders,
+    evaluate,
     export,
     geometry,
     join,
@@ -31,7 +33,7 @@ from fedsight.launch.environment import TUNING
 from fedsight.models.memory import minding_memory
 
 _COMMANDS = (
-    *(check, run, report, predict, export),
+    *(check, run, report, predict, evaluate, adapt, export),
     *(provision, serve, join, submit),
     *(summarise, update, geometry, compare_encoders, benchmark, cache),
 )

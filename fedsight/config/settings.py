@@ -83,7 +83,7 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
 
     def changed(self, **changes: Any) -> Self:
         """Return these settings with other values, and with the defaults that follow from those."""
-        return self.model_validate(self.model_dump(exclude_unset=True) | changes)
+        return self.parse(self.model_dump(exclude_unset=True) | changes)
 
     def check_weight_limits(self, num_sites: int) -> None:
         """Refuse a floor or a cap that would keep GA's weights from moving."""

@@ -51,6 +51,13 @@ def deal_by_dirichlet(
     return [images.where(site_of_image == site) for site in range(num_sites)]
 
 
+def deal_into_folds(images: ImageSet, count: int, generator: np.random.Generator) -> Indices:
+    """Return each image's fold of a cross-validation. A class's groups go to the folds in turn."""
+    labels, group_of = _label_groups(images)
+    turns: Indices = np.lexsort((generator.random(len(labels)), labels)).argsort()
+    return turns[group_of] % count
+
+
 def _label_groups(images: ImageSet) -> tuple[Indices, Indices]:
     """Return a label for each group, and for each image the position of its group.
 

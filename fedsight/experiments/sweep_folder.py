@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
@@ -35,6 +35,13 @@ def open_sweep(folder: Path, terms: Terms) -> Iterator[Path]:
         yield folder / _CELLS
     finally:
         lock.release()
+
+
+def stored_terms(folder: Path) -> dict[str, Any]:
+    """Return the settings to which a sweep's cells bind it, if the folder has any."""
+    if not (_holds_a_sweep(folder) and any(folder.glob(f"{_CELLS}/*.json"))):
+        return {}
+    return load(folder / _SWEEP, Terms).terms
 
 
 def _holds_a_sweep(folder: Path) -> bool:

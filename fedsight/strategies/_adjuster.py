@@ -12,7 +12,7 @@ from flwr.app import ArrayRecord
 from flwr.common import log
 
 from fedsight.errors import InputError, RunError, first_line, listed
-from fedsight.protocol import LOSS_AFTER, LOSS_BEFORE, restore_dtypes, to_record
+from fedsight.protocol import GAP_ERROR, LOSS_AFTER, LOSS_BEFORE, restore_dtypes, to_record
 from fedsight.strategies._bases import (
     VARIANCE,
     OwnBase,
@@ -131,11 +131,13 @@ class Adjuster:
         losses = self._measure(base, round_, updates)
         bounds = (self.min_weight, self.max_weight)
         self._state.admit(losses.updates, bounds)
-        self._state.update(losses.before, losses.after, self._step(round_.number), bounds)
+        step = self._step(round_.number)
+        self._state.update(losses.before, losses.after, step, bounds, losses.gap_errors)
         if not losses.updates:
             log(WARNING, "No site sent a usable update, so the model stays as it is.")
             return Aggregate(None, None)
-        self._warn_if_idle(round_.number)
+        if not losses.gap_errors:  # A damped step is meant to leave the weights alone at times.
+            self._warn_if_idle(round_.number)
         self._warn_of_vanished_weights()
         if len(losses.updates) > 1 and all_alike(losses.updates):
             log(WARNING, "GA has no effect: all sites sent the same model, as under SecAgg.")
@@ -165,6 +167,8 @@ class Adjuster:
                 mend = "Report both losses, or neither."
                 losses.before[site] = number_named(LOSS_BEFORE, update.metrics, site, mend)
                 losses.after[site] = number_named(LOSS_AFTER, update.metrics, site, mend)
+                if GAP_ERROR in update.metrics:
+                    losses.gap_errors[site] = number_named(GAP_ERROR, update.metrics, site, "")
                 if losses.before[site] == losses.after[site] == 0:
                     self._warn_once(
                         f'"{site}" reports losses of exactly 0, and may lose its weight. If it has '
@@ -469,6 +473,7 @@ class Losses:
     updates: dict[str, Update]
     before: dict[str, float] = field(default_factory=dict)
     after: dict[str, float] = field(default_factory=dict)
+    gap_errors: dict[str, float] = field(default_factory=dict)
 
     def drop_diverged(self) -> None:
         """Leave out each site whose loss has diverged, unless the global model is to blame."""

@@ -31,6 +31,19 @@ def adjust(weights: Vector, gaps: Vector, step: float, tolerance: float = _ROUND
     return adjusted
 
 
+def reliability(gaps: Vector, errors: Vector) -> float:
+    """Return the share of the gaps' variance that their standard errors do not explain.
+
+    The rule takes a full step however small the gaps are, even where they differ only by the luck
+    of a few validation images. This is the factor by which to shorten it.
+
+    >>> reliability(gaps=np.array([0.0, 0.2, 0.4]), errors=np.array([0.1, 0.1, 0.1]))
+    0.75
+    """
+    noise, variance = float(np.mean(errors**2)), float(gaps.var(ddof=1)) if len(gaps) > 1 else 0
+    return round(1 - noise / variance, 12) if variance > noise else 0.0
+
+
 def confine(weights: Vector, floor: float, cap: float) -> Vector:
     """Return the nearest weights with the same total that lie between the floor and the cap.
 
@@ -76,10 +89,12 @@ class GapWeights:
         after: Mapping[str, float],
         step: float,
         bounds: Bounds = UNBOUNDED,
+        errors: Mapping[str, float] | None = None,
     ) -> None:
         """Take in one round's losses: of the global model, and of each site's trained model.
 
-        Sites that have a gap trade weight among themselves, and the others keep theirs.
+        Sites that have a gap trade weight among themselves, and the others keep theirs. If they
+        all give their gap's standard error, the step is damped.
         """
         self.admit(after, bounds)
         returning = sorted(before.keys() & self.local_losses.keys())
@@ -88,9 +103,12 @@ class GapWeights:
         self.local_losses.update(after)
         if not returning:
             return
+        gaps = np.array([self.gaps[site] for site in returning])
+        if errors and errors.keys() >= set(returning):
+            step *= reliability(gaps, np.array([errors[site] for site in returning]))
         adjusted = adjust(
             np.array([self.weights[site] for site in returning]),
-            np.array([self.gaps[site] for site in returning]),
+            gaps,
             step,
             tolerance=_ROUNDING * max(abs(before[site]) for site in returning),
         )

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--bases",
         metavar="LIST",
-        help="For ga: names, or all that can work. Default: fedavg, or all with a preset.",
+        help="For ga: names, or all that can work. Default: as in a run, or all with a preset.",
         default=argparse.SUPPRESS,
     )
     parser.add_argument(

@@ -34,20 +34,20 @@ def run(
 
     require_current_flower("fedsight benchmark")
     values = (PRESETS[preset] if preset else {}) | flags
-    settings = Settings.parse(values)
+    every_base = bases == "all" or (bases is None and preset is not None)
+    asked = [] if every_base or bases is None else chosen_from(bases, BASES, "base")
+    settings = _for_the_bases(_as_it_was_begun(out) | values, asked)
     if settings.rounds < 2 or settings.step_size == 0:
         raise InputError(
             "GA would be the same as equal weights. "
             "Give it at least 2 --rounds, and a --step-size above 0."
         )
-    every_base = bases == "all" or (bases is None and preset is not None)
+    names = asked or [settings.base]
     if every_base:
-        names = [n for n, base in BASES.items() if not (settings.freeze_encoder and base.needs)]
-    else:
-        names = chosen_from("fedavg" if bases is None else bases, BASES, "base")
+        frozen = settings.freeze_encoder
+        names = [n for n, base in BASES.items() if not (base.needs if frozen else base.closed_form)]
     sweep = plan.Plan(settings, names, _sites_to_hold_out(settings), seeds, studies)
-    fold = {"holdout": sweep.holdouts[0]}
-    by_base = [Settings.parse(values | fold | {"base": name}) for name in names]
+    by_base = [settings.changed(holdout=sweep.holdouts[0], base=name) for name in names]
     federation = plan_federation(by_base[0])
     require_readable(federation)
     in_vain = set.intersection(*(set(each.without_effect()) for each in by_base))
@@ -59,6 +59,25 @@ def run(
 
     sweep = replace(sweep, bases=_suited_to_the_model(names, settings, may_drop=every_base))
     return write_report(*run_sweep(sweep, out), out)
+
+
+def _as_it_was_begun(folder: Path) -> dict[str, Any]:
+    """Return the settings of a sweep that was begun before the closed form, whose defaults differ."""
+    from fedsight.artifacts.terms import ADDED_SETTINGS
+    from fedsight.experiments.sweep_folder import stored_terms
+
+    stored = stored_terms(folder)
+    if not stored or "step-damping" in stored or "rounds" not in stored:
+        return {}
+    changed_defaults = {key: stored[key] for key in ("model", "freeze-encoder", "head-rounds", "rounds")}
+    return changed_defaults | {"step-damping": ADDED_SETTINGS["step-damping"]}
+
+
+def _for_the_bases(values: dict[str, Any], bases: list[str]) -> Settings:
+    """Give all the bases one model, frozen or not, though each alone might choose another."""
+    each = [Settings.parse(values | {"base": name}) for name in bases] or [Settings.parse(values)]
+    lead = min(each, key=lambda settings: settings.freeze_encoder)
+    return Settings.parse(values | {"model": lead.model, "freeze-encoder": lead.freeze_encoder})
 
 
 def _suited_to_the_model(names: list[str], settings: Settings, may_drop: bool) -> list[str]:

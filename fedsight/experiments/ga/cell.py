@@ -3,6 +3,7 @@
 from pydantic import BaseModel, Field
 
 from fedsight.artifacts.formats import RoundRecord, Versioned
+from fedsight.evaluation.figures import Forecast, Member
 
 
 class Surface(BaseModel):
@@ -23,6 +24,9 @@ class Cell(Versioned):
     seed: int
     accuracy: float | None = None
     validation_accuracy: float | None = None
+    adapted_accuracy: float | None = None
+    forecast: Forecast | None = None
+    members: dict[str, Member] = Field(default_factory=dict)
     rounds: list[RoundRecord] = Field(default_factory=list)
     surface: Surface | None = None
 

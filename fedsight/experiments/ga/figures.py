@@ -45,6 +45,38 @@ class Figures:
         """Return the standard deviation over the training sites of their last gaps."""
         return self._gather(base, weighting, lambda cell: float(np.std(cell.last_gaps)))
 
+    def at_a_new_site(self, base: str) -> dict[str, Values]:
+        """Return GA's accuracy at the held-out site, and how well each figure foretold it."""
+
+        def gather(measure: Callable[[Cell], float | None]) -> Values:
+            return self._gather(base, self.plan.ga, measure)
+
+        accuracy, validation = gather(lambda c: c.accuracy), gather(lambda c: c.validation_accuracy)
+        forecast = gather(lambda cell: cell.forecast.mean if cell.forecast else None)
+        return {
+            "accuracy": accuracy,
+            "adapted without labels": gather(lambda cell: cell.adapted_accuracy),
+            "validation": validation,
+            "forecast": forecast,
+            "forecast, adapted": gather(lambda c: c.forecast.adapted_mean if c.forecast else None),
+            "validation's error": np.abs(validation - accuracy),
+            "forecast's error": np.abs(forecast - accuracy),
+        }
+
+    def at_the_members(self, base: str, joins: bool = False) -> dict[str, Values]:
+        """Return the mean over the training sites or, if it `joins`, the small site's figures."""
+
+        def gather(name: str) -> Values:
+            def measure(cell: Cell) -> float | None:
+                sites = [m for site, m in cell.members.items() if not joins or site == cell.holdout]
+                return float(np.mean([getattr(site, name) for site in sites])) if sites else None
+
+            return self._gather(base, self.plan.ga, measure, joins)
+
+        alone, own = gather("alone_accuracy"), gather("own_accuracy")
+        shared = gather("shared_accuracy")
+        return {"alone": alone, "shared model": shared, "own model": own, "gain": own - alone}
+
     def effect_of_ga(
         self, measure: Callable[[str, Weighting], Values], bases: Sequence[str], against: Weighting
     ) -> Difference:
@@ -57,10 +89,14 @@ class Figures:
         return Difference(float(np.mean(by_seed)), mean_interval(by_seed))
 
     def _gather(
-        self, base: str, weighting: Weighting, measure: Callable[[Cell], float | None]
+        self,
+        base: str,
+        weighting: Weighting,
+        measure: Callable[[Cell], float | None],
+        joins: bool = False,
     ) -> Values:
         by_seed = [
-            [self.cells[Key(base, weighting, site, seed)] for site in self.plan.holdouts]
+            [self.cells[Key(base, weighting, site, seed, joins)] for site in self.plan.holdouts]
             for seed in range(self.plan.seeds)
         ]
         values = [[measure(cell) if cell.rounds else None for cell in row] for row in by_seed]

@@ -10,6 +10,7 @@ STUDIES = {
     "bases": "each base plain, with equal weights and with GA",
     "ablation": "GA's step size and decay",
     "surface": "the loss surface at the held-out site",
+    "joining": "what a site gains by joining with five images of each class",
 }
 ABLATION_STEPS = (0.01, 0.05, 0.1, 0.2)
 
@@ -41,12 +42,13 @@ PLAIN, EQUAL = Weighting(None), Weighting(0)
 
 @dataclass(frozen=True)
 class Key:
-    """One run of a sweep."""
+    """One run of a sweep. If it `joins`, the held-out site trains on a few of its images."""
 
     base: str
     weighting: Weighting
     holdout: str
     seed: int
+    joins: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,12 @@ class Plan:
         weightings = (PLAIN, self.ga) if "surface" in self.studies else ()
         return [Key(self.bases[0], w, site, 0) for w, site in product(weightings, self.holdouts)]
 
+    @property
+    def joining(self) -> list[Key]:
+        """The runs in which a small site joins."""
+        folds = product(range(self.seeds), self.holdouts) if "joining" in self.studies else ()
+        return [Key(self.bases[0], self.ga, site, seed, joins=True) for seed, site in folds]
+
     def weightings(self, base: str) -> list[Weighting]:
         """Return the weightings with which a base runs in every fold."""
         compared = [PLAIN, EQUAL, self.ga] if "bases" in self.studies else []
@@ -88,9 +96,9 @@ class Plan:
             for seed, base, holdout in product(range(self.seeds), self.bases, self.holdouts)
             for weighting in self.weightings(base)
         ]
-        return list(dict.fromkeys(keys + self.surfaces))
+        return list(dict.fromkeys(keys + self.surfaces + self.joining))
 
     def settings_of(self, key: Key) -> Settings:
         """Return the settings with which `fedsight run` would repeat a run."""
         changes = {"base": key.base, "holdout": key.holdout, "seed": key.seed}
-        return key.weighting.applied_to(self.settings.model_copy(update=changes))
+        return key.weighting.applied_to(self.settings.changed(**changes))

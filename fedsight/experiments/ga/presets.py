@@ -12,6 +12,7 @@ _PROTOCOL: RunConfig = {
     "weight-decay": 5e-4,
     "step-size": 0.05,
     "step-decay": True,
+    "step-damping": False,
     "gap-images": "training",
     "image-size": 224,
     "whole-image": True,

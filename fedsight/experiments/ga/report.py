@@ -12,6 +12,7 @@ from fedsight.experiments.ga.figures import Difference, Figures, Values
 from fedsight.experiments.ga.plan import EQUAL, PLAIN, Key, Plan, Weighting
 from fedsight.experiments.ga.plots import plot_rounds, plot_surfaces
 from fedsight.experiments.tables import as_text, markdown, mean_and_sd, with_spread
+from fedsight.report.wording import NOTHING
 
 _DIVERGED = "diverged"
 _ACCURACY_DIGITS, _GAP_DIGITS = 3, 4
@@ -37,6 +38,12 @@ def write_report(plan: Plan, cells: Mapping[Key, Cell], folder: Path) -> str:
             for weighting in (PLAIN, EQUAL, plan.ga)
         }
         lines += markdown(rows_by_name)
+    for title, (explanation, rows) in _site_tables(figures).items():
+        table = {
+            name: {column: _mean_over_sites(values) for column, values in row.items()}
+            for name, row in rows.items()
+        }
+        lines += ["", f"## {title}", "", explanation, "", *markdown(table)]
     if plan.ablation:
         lines += ["", f"## Step size and decay, over {plan.bases[0]}", ""]
         lines += markdown({w.name: _row(figures, plan.bases[0], w) for w in plan.ablation})
@@ -48,11 +55,39 @@ def write_report(plan: Plan, cells: Mapping[Key, Cell], folder: Path) -> str:
     return report
 
 
+def _site_tables(figures: Figures) -> dict[str, tuple[str, dict[str, dict[str, Values]]]]:
+    """Return the tables of GA's runs that tell of a new site and of the members, by title."""
+    plan, tables = figures.plan, {}
+    bases = plan.bases if "bases" in plan.studies else ()
+    if bases:
+        tables["At a site that took no part"] = (
+            "These are GA's runs. An error is the distance from the accuracy at the held-out site.",
+            {base: figures.at_a_new_site(base) for base in bases},
+        )
+    members = {base: figures.at_the_members(base) for base in bases}
+    if plan.joining:
+        small = figures.at_the_members(plan.bases[0], joins=True)
+        members[f"{plan.bases[0]}, a site with five images of each class"] = small
+    if members:
+        tables["At the sites that took part"] = (
+            "Accuracy on the images that a site kept back. The gain is its own model's over alone.",
+            members,
+        )
+    return tables
+
+
+def _mean_over_sites(values: Values) -> str:
+    """Return the mean with its spread over seeds, unless some run lacks the figure."""
+    return NOTHING if np.isnan(values).any() else with_spread(values.mean(axis=1), _ACCURACY_DIGITS)
+
+
 def _describe(plan: Plan) -> str:
     settings = plan.settings
+    counts = sorted({settings.changed(base=base).rounds for base in plan.bases})
+    rounds = " or ".join(map(str, counts))
     how = "A head on frozen" if settings.freeze_encoder else "Fine-tuning"
     return (
-        f"{how} {as_text(settings.model)} for {settings.rounds} rounds, leaving one site "
+        f"{how} {as_text(settings.model)} for {rounds} rounds, leaving one site "
         f"out. Seeds: {plan.seeds}. Figures are the mean ± the standard deviation over seeds. "
         "Gaps are the training sites' in the last round."
     )
@@ -136,10 +171,16 @@ def _summary_rows(figures: Figures) -> Iterator[tuple[object, ...]]:
     for name, bases in _groups_of_bases(plan).items() if "bases" in plan.studies else ():
         for title, effect in _effects(figures, bases).items():
             yield name, plan.ga.name, title, effect.mean, None, *(effect.interval or (None, None))
+    for _, rows in _site_tables(figures).values():
+        for name, row in rows.items():
+            for title, values in row.items():
+                if not np.isnan(values).any():
+                    yield name, plan.ga.name, title, *mean_and_sd(values.mean(axis=1)), None, None
 
 
 def _run_rows(cells: Mapping[Key, Cell]) -> Iterator[tuple[object, ...]]:
     columns = ("base", "weighting", "holdout", "seed", "accuracy", "validation_accuracy")
-    yield columns
-    for cell in cells.values():
-        yield tuple(getattr(cell, column) for column in columns)
+    yield *columns, "adapted_accuracy", "forecast"
+    for cell in (cell for key, cell in cells.items() if not key.joins):
+        forecast = cell.forecast.mean if cell.forecast else None
+        yield *(getattr(cell, column) for column in columns), cell.adapted_accuracy, forecast

@@ -9,12 +9,12 @@ from fedsight.artifacts.claiming import refuse_folder_among_images
 from fedsight.artifacts.data_watch import DataWatch
 from fedsight.artifacts.terms import DATA, Terms
 from fedsight.datasets.federation import Federation, plan_federation
-from fedsight.errors import DivergenceError, FedsightError, RunError, first_line
+from fedsight.errors import DivergenceError, FedsightError, InputError, RunError, first_line
 from fedsight.experiments.ga.cell import Cell
 from fedsight.experiments.ga.in_process import EarlyReplies
 from fedsight.experiments.ga.plan import STUDIES, Key, Plan
 from fedsight.experiments.ga.surface import measure_surface
-from fedsight.experiments.ga.trial import run_trial
+from fedsight.experiments.ga.trial import run_trial, with_small_member
 from fedsight.experiments.sweep_folder import load, open_sweep, store
 from fedsight.seeds import derive_seed
 from fedsight.server_app.supervised import beyond_the_settings
@@ -37,18 +37,26 @@ def run_sweep(plan: Plan, folder: Path) -> tuple[Plan, dict[Key, Cell]]:
         for key in plan.surfaces:
             if key in cells and cells[key].rounds and cells[key].surface is None:
                 del cells[key]
+        for key, cell in cells.items():
+            # Left unset, the rounds follow from the base, so the sweep's terms do not hold them.
+            if len(cell.rounds) not in (0, plan.settings_of(key).rounds):
+                raise InputError(
+                    f"{folder} holds a sweep with --rounds {len(cell.rounds)}. Choose another --out."
+                )
         if cells:
             logger.info("%d of %d runs are in %s already.", len(cells), len(paths), folder)
 
         missing = [key for key in paths if key not in cells]
-        for _, fold in groupby(missing, lambda key: (key.base, key.holdout, key.seed)):
+        for _, fold in groupby(missing, lambda key: (key.base, key.holdout, key.seed, key.joins)):
             keys, early_replies = list(fold), EarlyReplies()
             federation = plan_federation(plan.settings_of(keys[0]))
+            if keys[0].joins:
+                federation = with_small_member(federation, keys[0].holdout, keys[0].seed)
             for key in keys:
                 cells[key] = _run(plan, key, federation, early_replies)
                 watch.check(terms.found[DATA])
                 store(paths[key], cells[key])
-                logger.info("%d/%d  %s", len(cells), len(paths), _describe(cells[key]))
+                logger.info("%d/%d  %s", len(cells), len(paths), _describe(key, cells[key]))
     return plan, {key: cells[key] for key in paths}
 
 
@@ -81,6 +89,9 @@ def _run(plan: Plan, key: Key, federation: Federation, early_replies: EarlyRepli
     cell.accuracy = trial.verdict.accuracy
     cell.validation_accuracy = trial.verdict.kept.validation.accuracy
     cell.rounds = trial.history.records
+    review = trial.review()
+    cell.forecast, cell.members = review.forecast, review.members
+    cell.adapted_accuracy = review.adapted.value if review.adapted else None
     if key in plan.surfaces:
         cell.surface = measure_surface(trial, key.holdout)
     return cell
@@ -88,9 +99,11 @@ def _run(plan: Plan, key: Key, federation: Federation, early_replies: EarlyRepli
 
 def _file_name(key: Key) -> str:
     site = f"{derive_seed(0, key.holdout):016x}"  # A site's name need not suit a file.
-    return f"{key.base}_{key.weighting.name}_{site}_{key.seed}.json".replace(" ", "-")
+    joins = "_joins" if key.joins else ""
+    return f"{key.base}_{key.weighting.name}_{site}_{key.seed}{joins}.json".replace(" ", "-")
 
 
-def _describe(cell: Cell) -> str:
+def _describe(key: Key, cell: Cell) -> str:
     outcome = "diverged" if cell.accuracy is None else f"{cell.accuracy:.3f}"
-    return f"{cell.base}, {cell.weighting}, {cell.holdout} held out, seed {cell.seed}: {outcome}"
+    role = "joins" if key.joins else "held out"
+    return f"{cell.base}, {cell.weighting}, {cell.holdout} {role}, seed {cell.seed}: {outcome}"
