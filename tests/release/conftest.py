@@ -1,0 +1,39 @@
+"""What release 0.1.0 offered and stored. `make_stored.py` says how stored/ was made."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fedsight.artifacts.resuming import parse_run_config
+from fedsight.cli import main
+from fedsight.client_app import app as client_app
+from fedsight.server_app.main import run
+from tests.release.relocation import PLACEHOLDER, relocate
+from tests.support.local_grid import LocalGrid
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A copy of the release's files, as if it had written them here."""
+    root = shutil.copytree(Path(__file__).with_name("stored"), tmp_path / "stored")
+    relocate(root, PLACEHOLDER, root)
+    return root
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Run a command that must succeed, with its simulation in this process; return its output."""
+
+    def simulate(run_config, num_nodes, **_):
+        run(LocalGrid(client_app, num_nodes, run_config), parse_run_config(run_config))
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        output = capsys.readouterr()
+        assert status == 0, output.err
+        return output.out
+
+    monkeypatch.setattr("fedsight.launch.simulation.simulate", simulate)
+    return call

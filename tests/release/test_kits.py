@@ -1,0 +1,52 @@
+"""The release's kits and site files. They are stored without their private keys."""
+
+import tomllib
+
+import pytest
+
+from fedsight.deployment import certificates, keys
+from fedsight.deployment.entrance import Entrance
+from fedsight.deployment.kits import Federation
+from fedsight.deployment.members import read_members
+from fedsight.site_file import read_partner_file
+
+
+@pytest.fixture
+def kits(stored):
+    """The kits with a fresh authority, and a fresh key in lyon's."""
+    root = stored / "kits"
+    (root / "gitignore").rename(root / ".gitignore")
+    authority = certificates.new_authority()
+    for path in root.rglob("ca.crt"):
+        path.write_bytes(authority.certificate_pem())
+    (root / "server/ca.key").write_bytes(authority.key_pem())
+    (root / "server/server.pem").write_bytes(certificates.new_server(authority, "localhost").pem())
+    (root / "sites/lyon/site.key").write_bytes(keys.private_bytes(keys.new_key()))
+    return root
+
+
+def test_a_federation_keeps_its_members_when_it_is_changed(kits, command):
+    before = tomllib.loads((kits / "server/federation.toml").read_text())
+    assert list(read_members(kits / "server")) == ["lyon", "oslo"]
+    command("provision", kits, "--sites", "rome", "--revoke", "oslo", "--renew")
+    after = Federation.read(kits / "server")
+    assert list(after.sites) == ["lyon", "rome"]
+    assert after.sites["lyon"] == before["sites"]["lyon"]
+    assert list(after.revoked_keys) == [*before["revoked-keys"], before["sites"]["oslo"]]
+
+
+def test_a_sites_kit_opens(kits):
+    kit = kits / "sites/lyon"
+    assert Entrance(kit).address == "localhost:8443"
+    assert read_partner_file(kit / "site.toml").name == "lyon"
+
+
+def test_a_site_file_keeps_its_limits(stored):
+    file = read_partner_file(stored / "partners/lyon/site.toml")
+    limits = (file.methods, file.readouts, file.min_class_images)
+    assert limits == (("ga", "fedq"), ("prototype",), 2)
+
+
+def test_no_private_key_is_stored(stored):
+    files = filter(lambda path: path.is_file(), stored.rglob("*"))
+    assert [path for path in files if b"PRIVATE KEY" in path.read_bytes()] == []
