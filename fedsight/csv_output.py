@@ -1,6 +1,7 @@
 """CSV in which a name stays text when a spreadsheet opens it."""
 
 import csv
+import io
 import re
 from collections.abc import Iterable
 from pathlib import PurePath
@@ -15,9 +16,11 @@ def write_csv(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
 
     A cell that would be taken for a formula gets a leading apostrophe or, if it is a path, "./".
     """
-    writer = csv.writer(file, lineterminator="\n")
     for row in rows:
-        writer.writerow(map(_as_text, row))
+        # The writer quotes only the characters of its own line ending, so that ending has both.
+        line = io.StringIO()
+        csv.writer(line, lineterminator="\r\n").writerow(map(_as_text, row))
+        file.write(line.getvalue().removesuffix("\r\n") + "\n")
         file.flush()
 
 

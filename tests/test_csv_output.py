@@ -21,3 +21,10 @@ def test_only_what_would_be_a_formula_is_changed(cell, expected):
     file = io.StringIO()
     write_csv(file, [[cell, "next"]])
     assert list(csv.reader(io.StringIO(file.getvalue()))) == [[expected, "next"]]
+
+
+@pytest.mark.parametrize("name", ["a\rb.png", "a\nb.png", "a.png\r\n"])
+def test_a_line_break_in_a_name_stays_in_its_cell(name):
+    file = io.StringIO()
+    write_csv(file, [[Path(name), "cat"]])
+    assert file.getvalue() == f'"{name}",cat\n'
