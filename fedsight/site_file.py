@@ -19,7 +19,9 @@ from pydantic import (
 )
 
 from fedsight.config import DEFAULT_DELTA, Device, Method, Readout, TrainingSettings, key_of
+from fedsight.config.common import ManifestSettings
 from fedsight.datasets.names import composed
+from fedsight.datasets.text_files import read_text
 from fedsight.errors import InputError, did_you_mean
 from fedsight.locations import absolute
 
@@ -61,12 +63,13 @@ class EncoderChoice(_EncoderKeys):
         return OWN_MODEL if self.weights or self.image_size else self.encoder
 
 
-class SiteFile(_EncoderKeys):
+class SiteFile(ManifestSettings, _EncoderKeys):
     """Every key of the file. docs/partner-sites.md describes them."""
 
     format_version: Literal[1] = 1
     name: _Text | None = None
     data: Path | None = None
+    image_root: Path | None = None  # Unlike the flag, it starts at the file's folder.
     evaluation_only: bool = False
     device: Device = "auto"
     methods: tuple[Method, ...] = get_args(Method)
@@ -91,6 +94,10 @@ class SiteFile(_EncoderKeys):
         elif self.budget < self.epsilon:
             raise ValueError("epsilon-budget is the total over all runs. Raise it to epsilon")
         return self
+
+    def option(self, name: str) -> str:
+        """Return what a message calls one of the keys."""
+        return f"{key_of(name)} in {FILE_NAME}"
 
     @property
     def budget(self) -> float:
@@ -138,12 +145,11 @@ def read_partner_file(path: Path) -> PartnerFile:
 
 def _read(path: Path, kind: type[_File]) -> _File:
     """Read a file. Paths in it start at its folder."""
+    text = read_text(path)
+    if not text.is_unicode:  # A guess could change a name or a path, and TOML is UTF-8.
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     try:
-        file = kind.model_validate(tomllib.loads(_decode(path.read_bytes())))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        file = kind.model_validate(tomllib.loads(text.content))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f'{path} is not TOML: {error}. Write lines as key = "value".') from None
     except ValidationError as error:
@@ -152,16 +158,11 @@ def _read(path: Path, kind: type[_File]) -> _File:
     def beside(name: str | Path) -> Path:
         return absolute(Path(name) if str(name).startswith("~") else path.parent / name).resolve()
 
-    paths = {"data": file.data, "weights": file.weights}
+    paths = {"data": file.data, "image_root": file.image_root, "weights": file.weights}
     pinned: dict[str, object] = {key: beside(value) for key, value in paths.items() if value}
     if file.encoder and file.encoder.startswith((".", "~")):
         pinned["encoder"] = str(beside(file.encoder))
     return file.model_copy(update=pinned)
-
-
-def _decode(content: bytes) -> str:
-    """Accept the byte-order marks that Windows editors write."""
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
 def _explain(error: ValidationError) -> str:
@@ -182,4 +183,4 @@ def _explain(error: ValidationError) -> str:
         "format-version": f"this fedsight reads version {FORMAT_VERSION}",
     }
     reason = mends.get(key, problem["msg"].replace("Input should", "it must"))
-    return f"{key} cannot be {problem['input']!r}: {reason}."
+    return f"{key} cannot be {problem['input']!r}: {reason.removeprefix('Value error, ')}."

@@ -4,7 +4,7 @@ import argparse
 import io
 import sys
 
-from fedsight.cli.flags import add_setting_flags
+from fedsight.cli.flags import add_data_flags
 from fedsight.config import Settings
 from fedsight.errors import InputError
 
@@ -12,16 +12,24 @@ from fedsight.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.add_argument("data", metavar="DATA", help=Settings.model_fields["data"].description)
-    add_setting_flags(parser, {"layout"})
+    add_data_flags(parser)
 
 
 def execute(**flags: str) -> None:
     """Print the survey, and then fail if a run would stop at an unreadable file."""
+    from fedsight.datasets.catalogue import build_catalogue
+    from fedsight.datasets.checking import inspect_entries
+    from fedsight.datasets.reading import list_data
     from fedsight.datasets.survey import Survey
 
-    survey = Survey.of(Settings.parse(flags))
+    settings = Settings.parse(flags)
+    listing = list_data(settings.data, settings.layout, settings)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # File names need not be UTF-8.
+    for line in listing.columns:
+        print(line, flush=True)
+    build_catalogue(listing)  # It refuses what a run would refuse.
+    survey = Survey(listing, *inspect_entries(listing.entries))
     for line in survey.lines():
         print(line)
     if survey.unreadable:

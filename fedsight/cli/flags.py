@@ -7,6 +7,12 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from fedsight.config import GROUPS, key_of
+from fedsight.config.common import READING_SETTINGS
+
+
+def add_data_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say how data is read, for a command that passes them to `read_data`."""
+    add_setting_flags(parser, READING_SETTINGS)
 
 
 def add_setting_flags(

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from fedsight.config.fields import AbsolutePath, Group
+from fedsight.config.fields import AbsolutePath, Group, key_of
 from fedsight.locations import absolute
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
@@ -14,6 +14,7 @@ Method = Literal["ga", "plain", "fedq"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 DEFAULT_SITES = 10
+NO_COLUMN = "none"
 
 
 def named_source(data: Path) -> tuple[str, str] | None:
@@ -32,15 +33,55 @@ def _pin(data: Path) -> Path:
     return Path(f"hf:{absolute(Path(name))}") if library == "hf" and name and is_path else data
 
 
-class CommonSettings(Group):
-    """Every method."""
+def _known_encoding(name: str) -> str:
+    try:
+        "text".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("name an encoding such as utf-8, cp1250, cp1251 or gbk") from None
+    return name
 
-    method: Method = "ga"
-    """Generalization Adjustment, its base alone, or one-shot FedQ."""
+
+class ManifestSettings(BaseModel):
+    """How a manifest is read. These are settings of a run, and keys of a site's file."""
+
+    model_config = ConfigDict(frozen=True, alias_generator=key_of, use_attribute_docstrings=True)
+
+    path_column: str | None = None
+    """The manifest's column of image files. Unset: the one with a recognised title."""
+    label_column: str | None = None
+    """The manifest's column of classes. Unset: the one with a recognised title."""
+    site_column: str | None = None
+    """The manifest's column of sites, or none. Unset: the one with a recognised title."""
+    group_column: str | None = None
+    """The manifest's column of patients or other groups, or none. Unset: a recognised one."""
+    split_column: str | None = None
+    """The manifest's column of train, val and test, or none. Unset: a recognised one."""
+    image_root: AbsolutePath | None = None
+    """The folder at which the manifest's paths start. Unset: the manifest's, or one near it."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    """The encoding of a text manifest, such as cp1250 or gbk. Unset: detected."""
+
+    def option(self, name: str) -> str:
+        """Return what a message calls one of these settings."""
+        return f"--{key_of(name)}"
+
+
+class _SourceSettings(Group):
     data: Annotated[Path, AfterValidator(_pin)]
     """A folder of site/class/image or class/image, a manifest, torchvision:NAME or hf:NAME."""
     layout: Layout = "auto"
     """With classes, the top folders are the classes, whatever folders they hold."""
+
+
+# The settings that say how `data` is read. Every command that takes data has their flags.
+READING_SETTINGS = ("layout", *ManifestSettings.model_fields)
+
+
+class CommonSettings(ManifestSettings, _SourceSettings):
+    """Every method."""
+
+    method: Method = "ga"
+    """Generalization Adjustment, its base alone, or one-shot FedQ."""
     holdout: str | None = None
     """A site that takes no part, and whose images are the test set."""
     sites: int | None = Field(None, ge=2, le=10_000)

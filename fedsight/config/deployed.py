@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedsight.config.common import READING_SETTINGS
 from fedsight.config.fields import key_of
 from fedsight.config.settings import Settings
 from fedsight.errors import InputError
 
-SIMULATION_ONLY = ("data", "layout", "sites", "alpha", "device")
+SIMULATION_ONLY = ("data", *READING_SETTINGS, "sites", "alpha", "device")
 
 
 def parse_submitted(values: Mapping[str, Any], server_kit: Path) -> Settings:
@@ -16,8 +17,8 @@ def parse_submitted(values: Mapping[str, Any], server_kit: Path) -> Settings:
     for key in map(key_of, SIMULATION_ONLY):
         if values.get(key, "") != "":
             raise InputError(
-                f"--{key} is for simulations: a partner site's own file names its images and its "
-                "device. Leave it out."
+                f"--{key} is for simulations: a partner site's own file names its images, how "
+                "they are read, and its device. Leave it out."
             )
     settings = Settings.parse({**values, "data": server_kit})
     if settings.method == "fedq" and settings.readout != "none" and settings.anchors is None:

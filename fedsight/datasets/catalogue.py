@@ -2,17 +2,22 @@
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import compress, groupby
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedsight.datasets.decoding import identify_images
+from fedsight.datasets.findings import merged_spellings
 from fedsight.datasets.image_set import ImageSet
 from fedsight.datasets.listing import Entry, Listing
 from fedsight.datasets.names import Split, identity, usual_spellings
 from fedsight.errors import InputError, did_you_mean
+
+MOST_CLASSES = 25_000
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,7 @@ class Catalogue:
     """The images of `--data`, labelled by one class list.
 
     `sites` is empty when the data names none; `images` holds them all either way. `splits` has
-    the split of each image that the data gives one.
+    the split of each image that the data gives one. `notes` and `columns` are as in a `Listing`.
     """
 
     classes: tuple[str, ...]
@@ -29,10 +34,28 @@ class Catalogue:
     splits: Mapping[Path, Split]
     skipped: tuple[Path, ...]
     notes: tuple[str, ...]
+    columns: tuple[str, ...] = ()
 
     def part(self, images: ImageSet, split: Split) -> ImageSet:
         """Return those of the images that the data puts in a split. The default is "train"."""
         return images.where([self.splits.get(path, "train") == split for path in images.paths])
+
+    def with_classes(self, wanted: NDArray[np.bool_]) -> Self:
+        """Return the catalogue of some of the classes, as if the others had never been there."""
+        labels = np.cumsum(wanted) - 1
+
+        def narrowed(images: ImageSet) -> ImageSet:
+            kept = images.where(wanted[images.labels])
+            return replace(kept, labels=labels[kept.labels])
+
+        images = narrowed(self.images)
+        return replace(
+            self,
+            classes=tuple(compress(self.classes, wanted)),
+            images=images,
+            sites={name: narrowed(own) for name, own in self.sites.items()},
+            splits={path: self.splits[path] for path in images.paths if path in self.splits},
+        )
 
     def identify(self) -> str:
         """Return a hash of the images and of all that the data says of them."""
@@ -78,8 +101,9 @@ def build_catalogue(
         if site:
             sites[site] = images.take(np.fromiter(positions, np.int64))
     splits = {entry.path: entry.split for entry in entries if entry.split}
+    notes = (*listing.notes, *merged_spellings(spellings, "class"))
     return Catalogue(
-        classes, images, dict(sorted(sites.items())), splits, tuple(skipped), listing.notes
+        classes, images, dict(sorted(sites.items())), splits, tuple(skipped), notes, listing.columns
     )
 
 
@@ -89,6 +113,11 @@ def _own_classes(spellings: dict[str, str], source: Path) -> tuple[str, ...]:
         raise InputError(
             f'{source} holds only the class "{classes[0]}". Give it two or more: as folders, '
             "<site>/<class>/<image> or <class>/<image>, or as the labels of a manifest."
+        )
+    if len(classes) > MOST_CLASSES:
+        raise InputError(
+            f"{source} has {len(classes):,} classes, and the limit is {MOST_CLASSES:,}. "
+            "Check that its labels, or its folders, are the classes."
         )
     return classes
 
@@ -122,6 +151,6 @@ def _require_whole_groups(entries: list[Entry], source: Path) -> None:
             raise InputError(
                 f'In {source}, the group "{entry.group}" spans two splits, which inflates the '
                 f"score: {first.path} is in {first.split or 'none'} and {entry.path} in "
-                f"{entry.split or 'none'}. Move the group to one split, or remove the split "
-                "column. If they are two groups, give them two names."
+                f"{entry.split or 'none'}. Move the group to one split, or set the split "
+                "column to none. If they are two groups, give them two names."
             )

@@ -1,106 +1,256 @@
-"""Which column of a table says what."""
+"""Which column of a table says what.
+
+A column gets a role from a setting that names it, or else from a title that is recognised. A title
+that merely suggests a role is never taken. It draws a warning, which names the setting.
+"""
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from fedsight.datasets.names import identity, split_named
-from fedsight.errors import InputError
+from fedsight.config.common import NO_COLUMN, ManifestSettings
+from fedsight.datasets.names import identity, split_named, visible
+from fedsight.errors import InputError, did_you_mean, listed
 
 # A column may have its role's own name, and failing that one of these.
-_OTHER_NAMES = {
+OTHER_TITLES = {
     "path": (
         *("file", "filename", "filepath"),
-        *("image", "imagepath", "imagefile", "imagename", "imageid", "imgpath"),
+        *("image", "image_path", "image_file", "image_name", "image_id", "img_path"),
     ),
-    "label": ("labels", "class", "classname", "category", "diagnosis", "finelabel", "character"),
-    "site": ("siteid", "sitename", "domain", "hospital", "centre", "center", "writerid"),
+    "label": ("labels", "class", "class_name", "category", "diagnosis", "fine_label", "character"),
+    "site": ("site_id", "site_name", "domain", "hospital", "centre", "center", "writer_id"),
     "split": ("subset",),
-    "group": ("groupid", "patient", "patientid", "subject", "subjectid", "seqid"),
+    "group": ("group_id", "patient", "patient_id", "subject", "subject_id", "seq_id"),
 }
 # A manifest without a group column may have one of these. A patient holds lesions, and so on.
-_LIKELY_GROUPS = (
-    *("patientno", "patientnumber", "patientname", "subjectno", "participantid"),
-    *("caseid", "lesionid", "burst", "burstid"),
+LIKELY_GROUPS = (
+    *("patient_no", "patient_number", "patient_name", "subject_no", "participant_id"),
+    *("case_id", "lesion_id", "burst", "burst_id"),
 )
-_GROUP_WORDS = re.compile("patient|subject|case|lesion|study|series|visit|slide|burst|video")
-ROLES = tuple(_OTHER_NAMES)
+ROLES = tuple(OTHER_TITLES)
+REQUIRED_ROLES = ("path", "label")
+
+# Patterns for a title's words, in lower case and with spaces between them.
+_SUGGESTIVE_WORDS = {
+    "path": r"file|\bpath\b|image|\bimg|photo|picture",
+    "label": r"label|class|categor|diagnos|\bdx\b|target|pathology|histology|finding|outcome|truth",
+    "site": (
+        r"\b(site|lab|clinic|hosp|inst|org)(s|id|name|code)?\b|hospital|institut|cent(re|er|ro)"
+        r"|facility|laboratory|organi[sz]ation|domain|klinik|hôpital"
+    ),
+    "split": (
+        r"split|subset|partition|\b(k?fold|(is)?(train(ing)?|test|val|valid(ation)?|hold ?out))\b"
+    ),
+    "group": (
+        r"pa[tczs]i?ent|subject|participant|person|individual|donor|medical record|accession"
+        r"|\b(mrn|pid|nhs|pat|pt|subj|case|study|exam|record|chart)(id|no|nr|uid)?\b|encounter"
+        r"|group|lesion|series|visit|slide|specimen|burst|video|studyinstance"
+        r"|(hospital|unit) (no|number)\b"
+    ),
+}
+# "Patient age" and "biopsy site" describe a patient or a lesion, and do not say which it is.
+_DESCRIPTIVE_WORDS = re.compile(
+    r"\b(age|sex|gender|date|time|weight|height|size|type|shape|position|description|notes?|result"
+    r"|count|blood|anatom\w*|body|biopsy|tumou?r|[xy])\b"
+)
+_CONSEQUENCES = {
+    "site": "its values are not taken for sites",
+    "split": "the images are split at random",
+    "group": "images that share a value in it may be split between training and test",
+}
+
+# Returns the cells of the column at a position.
+Values = Callable[[int], Sequence[str]]
 
 _CLOSE = 0.8
 _MOST_SPELLINGS = 100
+_MOST_TITLES_SHOWN = 60
+_LONGEST_TITLE_SHOWN = 60
 
 
-def candidates(titles: Sequence[str], role: str) -> list[int]:
-    """Return the positions of the columns that could have a role."""
-    names = [_bare(title) for title in titles]
-    for wanted in ((role,), _OTHER_NAMES[role]):
-        if found := [position for position, name in enumerate(names) if name in wanted]:
-            return found
-    return []
+@dataclass(frozen=True)
+class Columns:
+    """Each role's position, sentences that say so, and warnings about the other columns."""
+
+    positions: dict[str, int]
+    description: tuple[str, ...]
+    notes: tuple[str, ...]
 
 
-def guess_columns(
-    titles: Sequence[str], rows: Sequence[Sequence[str]], columns: dict[str, int]
-) -> tuple[dict[str, int], list[str]]:
-    """Add a split and a group column that their titles alone do not show, and say so."""
+@dataclass(frozen=True)
+class Header:
+    """The titles of a table's columns, and the settings that choose among them."""
 
-    def values(position: int) -> set[str]:
-        cells = {row[position].strip() for row in rows if position < len(row)}
-        return cells - {"", titles[position]}
+    titles: Sequence[str]
+    source: Path
+    settings: ManifestSettings
 
-    columns, notes = dict(columns), []
-    unused = [position for position in range(len(titles)) if position not in columns.values()]
-    if "split" not in columns:
-        splits = {p: set(map(split_named, islice(values(p), _MOST_SPELLINGS))) for p in unused}
-        likely = [p for p, found in splits.items() if len(found - {None}) > 1]
-        if len(likely) == 1 and None not in splits[likely[0]]:
-            columns["split"] = likely.pop()
-            notes.append(f'The column "{titles[columns["split"]]}" is used as the split.')
-        notes += [
-            f'The column "{titles[p]}" seems to hold splits, but is not used. To use it, call it '
-            '"split", and write train, val or test in it.'
-            for p in likely
+    def candidates(self, role: str) -> list[int]:
+        """Return the positions of the columns that have the best claim to a role."""
+        if (named := self._named(role)) is not None:
+            exact = [p for p, title in enumerate(self.titles) if title == visible(named)]
+            return [] if named == NO_COLUMN else exact or self._titled([named])
+        unclaimed = set(range(len(self.titles))).difference(
+            *(self.candidates(other) for other in ROLES if self._named(other))
+        )
+        for wanted in ([role], OTHER_TITLES[role]):
+            if found := [position for position in self._titled(wanted) if position in unclaimed]:
+                return found
+        return []
+
+    def suggestions(self, role: str) -> list[int]:
+        """Return the positions of the columns whose titles look like a role."""
+        return [position for position, title in enumerate(self.titles) if _suggests(title, role)]
+
+    def assign(self, roles: Sequence[str] = ROLES) -> dict[str, int]:
+        """Return the position of each role that has a column, or refuse the table."""
+        found = {role: self.candidates(role) for role in roles}
+        lacking = [
+            role
+            for role in roles
+            if not found[role]
+            and (role in REQUIRED_ROLES or self._named(role) not in (None, NO_COLUMN))
         ]
-    if "group" not in columns:
-        by_title = {_bare(titles[position]): position for position in unused}
-        likely = [by_title[name] for name in _LIKELY_GROUPS if name in by_title]
-        # One or two values are a placeholder or a yes and no.
-        for position in islice((p for p in likely if len(values(p)) > 2), 1):
-            columns["group"] = position
-            notes.append(f'The column "{titles[position]}" is used as the group.')
-    return columns, notes
+        if lacking:
+            raise self._refusal(" ".join(self._lack(role) for role in lacking))
+        for role, positions in found.items():
+            if len(positions) > 1:
+                raise self._refusal(self._tie(role, positions))
+        return {role: positions[0] for role, positions in found.items() if positions}
 
+    def choose(
+        self, values: Values, roles: Sequence[str] = ROLES, by_content: bool = True
+    ) -> Columns:
+        """Give the columns their roles, and look at those that are left.
 
-def assign_columns(
-    titles: Sequence[str], source: Path, roles: Sequence[str] = ROLES
-) -> dict[str, int]:
-    """Return the position of each role that has a column."""
-    columns = {}
-    for role in roles:
-        found = candidates(titles, role)
-        if len(found) > 1:
-            raise InputError(
-                f'In {source}, either "{titles[found[0]]}" or "{titles[found[1]]}" could be the '
-                f'{role}. Call exactly one column "{role}".'
+        With `by_content`, a split and a group that the titles alone do not show are taken too.
+        """
+        positions = self.assign(roles)
+        rest = [p for p in range(len(self.titles)) if p not in positions.values()]
+        splits = self._holding_splits(values, rest) if by_content else {}
+        if "split" not in positions and list(splits.values()) == [True]:
+            (positions["split"],) = splits
+        if by_content and "group" not in positions and not self._named("group"):
+            likely = (p for title in LIKELY_GROUPS for p in self._titled([title]) if p in rest)
+            # One or two values are a placeholder or a yes and no.
+            for position in islice((p for p in likely if len(self._distinct(values, p)) > 2), 1):
+                positions["group"] = position
+
+        ignored = [p for p in rest if p not in positions.values()]
+        notes = []
+        for role in roles:
+            taken = positions.get(role)
+            if rivals := [
+                p
+                for p in ignored
+                if (role == "split" and p in splits) or self._is_rival(role, p, taken, values)
+            ]:
+                notes.append(self._doubt(role, rivals, taken))
+        return Columns(positions, tuple(self._describe(positions, ignored)), tuple(notes))
+
+    def _holding_splits(self, values: Values, positions: list[int]) -> dict[int, bool]:
+        """Return the columns that name several splits, and whether each names nothing else."""
+        found = {}
+        for position in () if self._named("split") else positions:
+            spellings = islice(self._distinct(values, position), _MOST_SPELLINGS)
+            if len((splits := set(map(split_named, spellings))) - {None}) > 1:
+                found[position] = None not in splits
+        return found
+
+    def _is_rival(self, role: str, position: int, taken: int | None, values: Values) -> bool:
+        """Tell whether an ignored column may be the one that its owner meant for a role."""
+        title, named = self.titles[position], self._named(role)
+        is_recognised = _bare(title) in map(_bare, (role, *OTHER_TITLES[role]))
+        # Masks and thumbnails have columns of files too, and a wrong path does not go unnoticed.
+        is_alike = is_recognised or (role != "path" and _suggests(title, role))
+        if named == NO_COLUMN or not is_alike or len(self._distinct(values, position)) < 2:
+            return False
+        if role == "group" and taken is not None and (named or not is_recognised):
+            # Series within a patient do no harm, but a patient with several cases does.
+            return _spans(values(position), values(taken))
+        return not named
+
+    def _distinct(self, values: Values, position: int) -> set[str]:
+        return set(values(position)) - {"", self.titles[position]}
+
+    def _named(self, role: str) -> str | None:
+        return getattr(self.settings, f"{role}_column") or None
+
+    def _option(self, role: str) -> str:
+        return self.settings.option(f"{role}_column")
+
+    def _titled(self, titles: Iterable[str]) -> list[int]:
+        wanted = set(map(_bare, titles)) - {""}
+        return [p for p, title in enumerate(self.titles) if title and _bare(title) in wanted]
+
+    def _quoted(self, positions: Iterable[int]) -> list[str]:
+        return [_quote(self.titles[p]) if self.titles[p] else f"column {p + 1}" for p in positions]
+
+    def _list(self, positions: Iterable[int]) -> str:
+        return listed(self._quoted(p for p in positions if self.titles[p]), _MOST_TITLES_SHOWN)
+
+    def _describe(self, positions: dict[str, int], ignored: list[int]) -> Iterator[str]:
+        taken = zip(self._quoted(positions.values()), positions, strict=True)
+        yield f"Columns taken: {', '.join(f'{title} as the {role}' for title, role in taken)}."
+        yield f"Columns ignored: {self._list(ignored) or 'none'}."
+
+    def _doubt(self, role: str, ignored: list[int], taken: int | None) -> str:
+        others, option = " or ".join(self._quoted(ignored[:8])), self._option(role)
+        if taken is not None:
+            risk = f" It is ignored, so {_CONSEQUENCES[role]}." if role == "group" else ""
+            return (
+                f"{self._quoted([taken])[0]} is taken as the {role}, but the column {others} could "
+                f"be it too.{risk} Choose one with {option}."
             )
-        if found:
-            columns[role] = found[0]
-    return columns
+        return (
+            f"The column {others} looks like the {role} but is ignored, so {_CONSEQUENCES[role]}. "
+            f"Name it with {option}, or set that to {NO_COLUMN}."
+        )
+
+    def _lack(self, role: str) -> str:
+        if named := self._named(role):
+            hint = did_you_mean(named, self.titles)
+            return f'There is no column "{named}", which {self._option(role)} names.{hint}'
+        likely = " or ".join(self._quoted(self.suggestions(role)[:4]))
+        hint = f" It may be {likely}." if likely else ""
+        return f"No title is recognised as the {role}.{hint} Name it with {self._option(role)}."
+
+    def _tie(self, role: str, positions: list[int]) -> str:
+        titles = list(dict.fromkeys(self._quoted(positions)))
+        if len(titles) == 1:
+            return f"{len(positions)} columns are called {titles[0]}. Rename all but the {role}."
+        return (
+            f"Either {' or '.join(titles)} could be the {role}. "
+            f"Choose one with {self._option(role)}."
+        )
+
+    def _refusal(self, problem: str) -> InputError:
+        found = self._list(range(len(self.titles)))
+        return InputError(f"Cannot use {self.source}. {problem} The columns are {found}.")
 
 
-def near_misses(titles: Sequence[str], columns: dict[str, int]) -> Iterator[str]:
-    """Yield a warning for each unused column whose title is nearly that of a missing role."""
-    absent = [role for role in ROLES if role not in columns]
-    for title in (title for place, title in enumerate(titles) if place not in columns.values()):
-        if close := difflib.get_close_matches(_bare(title), absent, n=1, cutoff=_CLOSE):
-            yield f'The column "{title}" is not used. Did you mean "{close[0]}"?'
-        elif "group" in absent and _GROUP_WORDS.search(_bare(title)):
-            yield (
-                f'The column "{title}" is not used, so images that share a value in it may be '
-                'split between training and test. To keep them together, call it "group".'
-            )
+def _suggests(title: str, role: str) -> bool:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", title)
+    words = " ".join(re.findall(r"[^\W\d_]+", identity(spaced)))
+    if re.search(_SUGGESTIVE_WORDS[role], words):
+        return role in REQUIRED_ROLES or not _DESCRIPTIVE_WORDS.search(words)
+    return bool(difflib.get_close_matches(_bare(title), [role], cutoff=_CLOSE))
+
+
+def _spans(cells: Sequence[str], groups: Sequence[str]) -> bool:
+    """Tell whether rows that share a value are in different groups."""
+    first: dict[str, str] = {}
+    pairs = zip(cells, map(identity, groups), strict=True)
+    return any(first.setdefault(cell, group) != group for cell, group in pairs if cell)
+
+
+def _quote(title: str) -> str:
+    shown = "".join(char if char.isprintable() else " " for char in title[:_LONGEST_TITLE_SHOWN])
+    return f'"{shown}…"' if len(title) > _LONGEST_TITLE_SHOWN else f'"{shown}"'
 
 
 def _bare(title: str) -> str:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 _PAGE_WIDTH = 100
+_MOST_CELLS = 500_000
 _TOTAL = "(all)"
 
 
@@ -14,6 +15,9 @@ def count_table(
     totals: Counter[str] = Counter()
     for (_, kind), count in counts.items():
         totals[kind] += count
+    if len(sites) * len(kinds) > _MOST_CELLS:
+        yield from ("", f"With {len(sites):,} sites, only the totals are shown.")
+        sites = []
     named = [(site, [counts[site, kind] for kind in kinds]) for site in sites]
     named.append((_TOTAL, [totals[kind] for kind in kinds]))
     rows = [["", *kinds, _TOTAL]]

@@ -97,6 +97,16 @@ def as_brought(catalogue: Catalogue, name: str, images: ImageSet) -> Share:
     )
 
 
+def withhold_small_classes(share: Share, catalogue: Catalogue, least: int) -> Share:
+    """Leave out each class of which a site has fewer than `least` training images."""
+    if least == 1:
+        return share
+    # Out of every split, or their sizes would give a small class away.
+    shared = np.bincount(share.train.labels, minlength=len(catalogue.classes)) >= least
+    splits = (share.train, share.validation, share.test)
+    return Share(share.name, *(images.where(shared[images.labels]) for images in splits))
+
+
 def held_out_images(catalogue: Catalogue, images: ImageSet) -> ImageSet:
     """Return what a held-out site is tested on: its test split, or else all of it."""
     return catalogue.part(images, "test") or images

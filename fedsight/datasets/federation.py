@@ -9,10 +9,12 @@ from dataclasses import dataclass, field, replace
 from itertools import cycle
 from pathlib import Path
 
+import numpy as np
+
 from fedsight.config import Settings
 from fedsight.datasets.anchors import choose_anchors
 from fedsight.datasets.catalogue import Catalogue
-from fedsight.datasets.division import Share, cut, deal, set_test_aside
+from fedsight.datasets.division import Share, cut, deal, set_test_aside, withhold_small_classes
 from fedsight.datasets.files import list_folder
 from fedsight.datasets.image_set import ImageSet
 from fedsight.datasets.names import identity
@@ -34,8 +36,8 @@ class SiteData(Share):
 class Federation:
     """The class list, the sites in the order of their nodes, and what was left out.
 
-    `skipped` holds the files that `--skip-unreadable` passed over, and `notes` what else the user
-    should know about how the data was read.
+    `skipped` holds the files that `--skip-unreadable` passed over, and `notes` the warnings about
+    how the data was read. `columns` says which of a manifest's columns were taken for what.
     """
 
     classes: tuple[str, ...]
@@ -44,6 +46,7 @@ class Federation:
     anchors: tuple[Path, ...]
     skipped: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
 
     @property
     def training_sites(self) -> list[str]:
@@ -61,6 +64,7 @@ def plan_federation(settings: Settings) -> Federation:
             "Add --sites to pool their images and deal them anew, or leave --alpha out."
         )
 
+    catalogue = _without_secret_classes(catalogue, settings)
     shares, common_test = set_test_aside(catalogue, settings, dealt)
     anchors, skipped_anchors = choose_anchors(shares, common_test, settings)
     shares = [replace(share, train=share.train.without(anchors)) for share in shares]
@@ -78,6 +82,7 @@ def plan_federation(settings: Settings) -> Federation:
             "--alpha. If the sites are one folder further down, point --data there."
         )
     if settings.method == "fedq":
+        training = [_as_disclosed(share, catalogue, settings) for share in training]
         sites = _sites_for_fedq(training, scoring, settings, dealt)
     else:
         sites = _sites_for_training(training, scoring, catalogue, settings)
@@ -91,7 +96,38 @@ def plan_federation(settings: Settings) -> Federation:
         anchors=anchors,
         skipped=tuple(dict.fromkeys(catalogue.skipped + skipped_anchors)),
         notes=(*catalogue.notes, *_notes_on_splits(catalogue, shares, settings)),
+        columns=catalogue.columns,
     )
+
+
+def _without_secret_classes(catalogue: Catalogue, settings: Settings) -> Catalogue:
+    """Leave out the classes that no site has enough of to name, as partner sites would."""
+    if settings.min_class_images == 1 or settings.classes is not None:
+        return catalogue
+    holders = [catalogue.images] if settings.sites else catalogue.sites.values()
+    sizes = [
+        np.bincount(images.labels, minlength=len(catalogue.classes))
+        for images in holders or [catalogue.images]
+    ]
+    named = np.max(sizes, axis=0) >= settings.min_class_images
+    if named.all():
+        return catalogue
+    if named.sum() < 2:
+        raise InputError(
+            f"--min-class-images {settings.min_class_images} leaves fewer than two classes of "
+            f"{settings.data}. Lower it, or add images."
+        )
+    note = (
+        f"--min-class-images leaves out {np.sum(~named)} of the {len(named)} classes, "
+        "because no site has enough of their images."
+    )
+    return replace(catalogue.with_classes(named), notes=(*catalogue.notes, note))
+
+
+def _as_disclosed(share: Share, catalogue: Catalogue, settings: Settings) -> Share:
+    disclosed = withhold_small_classes(share, catalogue, settings.min_class_images)
+    # A site with nothing left still takes part: its summary is empty, and is refused by name.
+    return disclosed if disclosed.train else share
 
 
 def _sites_for_training(

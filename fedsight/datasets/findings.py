@@ -1,30 +1,82 @@
-"""What makes data mislead: class names that are nearly the same, and images that are the same."""
+"""What makes data mislead: names that are nearly the same, and images that are the same."""
 
-import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+from rapidfuzz import fuzz, process
 
 from fedsight.datasets.listing import Entry
-from fedsight.datasets.names import identity
+from fedsight.datasets.names import composed, identity, usual_spellings
+from fedsight.errors import listed
 
 IF_CLASSES_ARE_ON_TOP = "If the top folders are the classes, and not sites, use --layout classes."
 NO_SHARED_CLASS = f"No two sites share a class. {IF_CLASSES_ARE_ON_TOP}"
 
-# "benign" and "bengin" reach it. "horse" and "house" do not.
-_ALIKE = 0.82
-_NUMBER = re.compile(r"\d+(?:\.\d+)?")
+# In percent. "benign" and "bengin" reach it. "horse" and "house" do not.
+_ALIKE = 82
+_MOST_MATCHES = 3
+_MOST_NAMED = 3
+# What tells "grade 1" from "grade 2", "type A" from "type B", and "HER2+" from "HER2-".
+_MARK = re.compile(r"\d+(?:\.\d+)?|(?<= )(?:[a-z]|[ivx]+[a-c]?)$|[+<>]|^-|-$")
+_NEGATION = re.compile("a|ab|in|no|non|not|pre|un")
+_TOKEN = re.compile(r"\d+|[^\W\d_]|[+<>]|^-|-$")
 
 
 def look_alikes(classes: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Yield the pairs of names that may be meant as one. Other numbers tell two names apart."""
-    seen: dict[tuple[float, ...], dict[str, str]] = {}
+    """Yield the pairs of class names that may be meant as one, as after a slip in typing."""
+    seen: dict[tuple[float | str, ...], tuple[list[str], list[str]]] = {}
     for name in classes:
-        earlier = seen.setdefault(tuple(map(float, _NUMBER.findall(name))), {})
-        letters = "".join(filter(str.isalpha, unicodedata.normalize("NFKD", identity(name))))
-        for match in difflib.get_close_matches(letters, earlier, cutoff=_ALIKE):
-            yield earlier[match], name
-        earlier.setdefault(letters, name)
+        plain = unicodedata.normalize("NFKD", identity(name))
+        marks = tuple(float(m) if m[0].isdecimal() else m for m in _MARK.findall(plain))
+        letters = "".join(filter(str.isalpha, plain))
+        names, spellings = seen.setdefault(marks, ([], []))
+        for match, _, position in process.extract(
+            letters, spellings, scorer=fuzz.ratio, score_cutoff=_ALIKE, limit=_MOST_MATCHES
+        ):
+            if not _are_opposites(match, letters):
+                yield names[position], name
+        names.append(name)
+        spellings.append(letters)
+
+
+def spelling_notes(names: Iterable[str], kind: str) -> Iterator[str]:
+    """Yield a warning of the sites or groups that are merged, and of those that nearly are."""
+    spellings = usual_spellings(names)
+    yield from merged_spellings(spellings, kind)
+    first: dict[tuple[str, ...], str] = {}
+    pairs = (
+        (other, name)
+        for name in dict.fromkeys(spellings.values())
+        if name and (other := first.setdefault(_letters_and_numbers(name), name)) != name
+    )
+    yield from kept_apart(pairs, kind)
+
+
+def merged_spellings(spellings: dict[str, str], kind: str) -> Iterator[str]:
+    """Yield a warning if any name is read as another. `spellings` maps each to the usual one."""
+    if merged := [
+        f"{_quote(name)} as {_quote(usual)}"
+        for name, usual in spellings.items()
+        if composed(name) != usual
+    ]:
+        yield (
+            f"Different spellings are read as one {kind}: {listed(merged, _MOST_NAMED)}. "
+            "If they are not the same, give them clearly different names."
+        )
+
+
+def kept_apart(pairs: Iterable[tuple[str, str]], kind: str) -> Iterator[str]:
+    """Yield a warning if there are any pairs of names that look alike. It reads only a few."""
+    shown = [f"{_quote(a)} and {_quote(b)}" for a, b in islice(pairs, _MOST_NAMED + 1)]
+    if shown:
+        more = ["and more"] if len(shown) > _MOST_NAMED else []
+        yield (
+            f"Some {kind} names look alike, and are kept apart: "
+            f"{'; '.join(chain(shown[:_MOST_NAMED], more))}. "
+            f"If a pair is one {kind}, spell it in one way."
+        )
 
 
 def spanned_by(copies: Iterable[Entry]) -> list[str]:
@@ -32,3 +84,20 @@ def spanned_by(copies: Iterable[Entry]) -> list[str]:
     places = [(copy.site, copy.split, identity(copy.label)) for copy in copies]
     kinds = zip(("sites", "splits", "classes"), zip(*places, strict=True), strict=True)
     return [kind for kind, values in kinds if len(set(values)) > 1]
+
+
+def _are_opposites(first: str, second: str) -> bool:
+    """Tell whether two names differ as "normal" and "abnormal" do."""
+    short, long = sorted((first, second), key=len)
+    return long.endswith(short) and bool(_NEGATION.fullmatch(long.removesuffix(short)))
+
+
+def _letters_and_numbers(name: str) -> tuple[str, ...]:
+    """Return what "P-007" shares with "p7", and "Besançon" with "Besancon"."""
+    tokens = _TOKEN.findall(unicodedata.normalize("NFKD", identity(name)))
+    return tuple(token.lstrip("0") for token in tokens)
+
+
+def _quote(name: str) -> str:
+    """Quote a name so that a no-break space or an invisible mark shows."""
+    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name) + '"'

@@ -10,7 +10,8 @@ from typing import Any
 
 from PIL import Image
 
-from fedsight.datasets.columns import assign_columns
+from fedsight.config.common import ManifestSettings
+from fedsight.datasets.columns import ROLES, Columns, Header
 from fedsight.datasets.extras import require_extra
 from fedsight.datasets.files import missing
 from fedsight.datasets.names import split_named
@@ -21,7 +22,7 @@ from fedsight.locations import cache_folder
 _ROWS_AT_ONCE = 64
 
 
-def unpack_hugging_face(name: str) -> Path:
+def unpack_hugging_face(name: str, settings: ManifestSettings) -> Path:
     """Return the manifest of owner/name[:subset] on the hub, or of a local file or folder."""
     local, state = Path(name), ""
     if local.is_absolute():
@@ -31,10 +32,13 @@ def unpack_hugging_face(name: str) -> Path:
         if not files:
             raise InputError(f"{local} holds no Parquet file. For image folders, leave out hf:.")
         state = str([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-    return unpack_once(f"hf:{name}", state, partial(_samples, name))
+    chosen = {role: getattr(settings, f"{role}_column") for role in ROLES}
+    if any(chosen.values()):
+        state += str(chosen)
+    return unpack_once(f"hf:{name}", state, partial(_samples, name, settings))
 
 
-def _samples(name: str) -> Iterator[Sample]:
+def _samples(name: str, settings: ManifestSettings) -> Iterator[Sample | Columns]:
     require_extra("hf", "flwr_datasets", f"Reading hf:{name}")
     with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
         tables = _load(name, scratch)
@@ -42,7 +46,7 @@ def _samples(name: str) -> Iterator[Sample]:
         known = {split: table for split, table in tables.items() if split_named(split)} or tables
         for split, table in known.items():
             own_split = split if len(known) > 1 and split_named(split) else ""
-            yield from _table_samples(table, own_split, Path(f"hf:{name}"))
+            yield from _table_samples(table, own_split, Path(f"hf:{name}"), settings)
 
 
 def _load(name: str, scratch: str) -> dict[str, Any]:
@@ -80,17 +84,27 @@ def _load(name: str, scratch: str) -> dict[str, Any]:
     return tables
 
 
-def _table_samples(table: Any, split: str, source: Path) -> Iterator[Sample]:
+def _table_samples(
+    table: Any, split: str, source: Path, settings: ManifestSettings
+) -> Iterator[Sample | Columns]:
     import datasets
 
-    titles = table.column_names
-    pictures = [title for title in titles if _holds_images(table.features[title])]
-    columns = assign_columns(titles, source, ("label", "site", "split", "group"))
-    if len(pictures) != 1 or "label" not in columns:
+    pictures = [title for title in table.column_names if _holds_images(table.features[title])]
+    titles = [title for title in table.column_names if title not in pictures]
+    if settings.path_column:
+        pictures = [title for title in pictures if title == settings.path_column]
+    if len(pictures) != 1:
         raise InputError(
-            f'{source} needs one column of images and one called "label", and has: '
-            f"{listed(titles)}. Select or rename the columns, and save them as Parquet."
+            f"{source} needs one column of images, and has: {listed(table.column_names)}. "
+            f"Name it with {settings.option('path_column')}."
         )
+    chosen = Header(titles, source, settings).choose(
+        lambda position: list(map(str, table[titles[position]])),
+        roles=("label", "site", "split", "group"),
+        by_content=False,
+    )
+    yield chosen
+    columns = chosen.positions
     if isinstance(table.features[pictures[0]], datasets.Image):
         table = table.cast_column(pictures[0], datasets.Image(decode=False))
     readers = {role: _reader(table.features[titles[column]]) for role, column in columns.items()}

@@ -12,7 +12,7 @@ from fedsight.datasets.files import IMAGE_SUFFIXES, images_under, is_clutter, li
 from fedsight.datasets.listing import Entry, Listing
 from fedsight.datasets.locating import in_folder_order, locate
 from fedsight.datasets.names import Split, identity, split_named
-from fedsight.datasets.tables import read_text
+from fedsight.datasets.text_files import Text, read_text
 from fedsight.errors import InputError, listed
 
 _FILE_NAME = re.compile(r"(?P<site>.+?)_(?P<split>[a-z]+)(_kfold)?\.txt", re.IGNORECASE)
@@ -20,36 +20,45 @@ _LINE = re.compile(r"\s*(?P<path>\S.*?)\s+(?P<number>\d+)\s*")
 _IMAGE_LINE = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\s+\d+\s*$", re.I | re.M)
 
 
-def list_from_lists(root: Path) -> Listing | None:
+def list_from_lists(root: Path, encoding: str | None = None) -> Listing | None:
     """List the images that the list files in a folder or one below it name, if there are any."""
     subfolders = list_folder(root)[1]
-    lists = _lists_in([root]) or _lists_in(subfolders)
+    lists = _lists_in([root], encoding) or _lists_in(subfolders, encoding)
     # One list alone is more likely somebody's note than the definition of the data.
     if sum(map(len, lists.values())) < 2 or not any("train" in own for own in lists.values()):
         return None
-    entries = [entry for site, own in lists.items() for entry in _site_entries(site, own, root)]
+    entries: list[Entry] = []
+    notes: list[str] = []
+    for site, own in lists.items():
+        texts = {
+            split: read_text(path, encoding, option="--encoding") for split, path in own.items()
+        }
+        entries += _site_entries(site, texts, root)
+        notes += [note for text in texts.values() for note in text.notes("--encoding")]
 
     named = {entry.path for entry in entries}
     unlisted = [str(path.relative_to(root)) for path in images_under(root) if path not in named]
-    notes = [f"Left out, in no list file: {listed(unlisted, most=3)}."] if unlisted else []
+    if unlisted:
+        notes.append(f"Left out, in no list file: {listed(unlisted, most=3)}.")
     return Listing(root, in_folder_order(entries), tuple(lists), tuple(notes))
 
 
-def _lists_in(folders: list[Path]) -> dict[str, dict[Split, Path]]:
+def _lists_in(folders: list[Path], encoding: str | None) -> dict[str, dict[Split, Path]]:
     lists: dict[str, dict[Split, Path]] = {}
     for path in sorted(path for folder in folders for path in folder.glob("*_*.[tT][xX][tT]")):
         name = _FILE_NAME.fullmatch(name_of(path))
         if not name or is_clutter(path.name) or not (split := split_named(name["split"])):
             continue
-        if _IMAGE_LINE.search(read_text(path).replace("\r", "\n")):  # Otherwise a stray note.
+        start = read_text(path, encoding, preview=True).content
+        if _IMAGE_LINE.search(start.replace("\r", "\n")):  # Otherwise a stray note.
             other = lists.setdefault(name["site"], {}).setdefault(split, path)
             if other != path:
                 raise InputError(f"Both {other} and {path} list one split. Move one of them away.")
     return lists
 
 
-def _site_entries(site: str, lists: dict[Split, Path], root: Path) -> list[Entry]:
-    files = {split: _read_list(path, root) for split, path in lists.items()}
+def _site_entries(site: str, lists: dict[Split, Text], root: Path) -> list[Entry]:
+    files = {split: _read_list(text, root) for split, text in lists.items()}
     if "train" in files and set(files["train"]) <= set(files.get("test", ())):
         # PACS's test list is the whole domain, for when it is held out. It sets nothing aside.
         validation = set(files.get("validation", ()))
@@ -61,14 +70,14 @@ def _site_entries(site: str, lists: dict[Split, Path], root: Path) -> list[Entry
             first = entries.setdefault(path, Entry(path, name_of(path.parent), site, split))
             if first.split and first.split != split:
                 raise InputError(
-                    f"{path} is in both {lists[first.split].name} and {lists[split].name}, which "
-                    "inflates the score. Take it out of one."
+                    f"{path} is in both {lists[first.split].path.name} and "
+                    f"{lists[split].path.name}, which inflates the score. Take it out of one."
                 )
     return list(entries.values())
 
 
-def _read_list(source: Path, root: Path) -> list[Path]:
-    lines = list(_lines(source))
+def _read_list(text: Text, root: Path) -> list[Path]:
+    source, lines = text.path, list(_lines(text))
     files = locate([path for _, path, _ in lines], source, root)
     number_of: dict[str, int] = {}
     folder_of: dict[int, str] = {}
@@ -83,12 +92,12 @@ def _read_list(source: Path, root: Path) -> list[Path]:
     return files
 
 
-def _lines(source: Path) -> Iterator[tuple[int, str, int]]:
-    for line, text in enumerate(read_text(source).splitlines(), start=1):
+def _lines(source: Text) -> Iterator[tuple[int, str, int]]:
+    for line, text in enumerate(source.content.splitlines(), start=1):
         if match := _LINE.fullmatch(text):
             yield line, match["path"], int(match["number"])
         elif text.strip():
             raise InputError(
-                f'{source}, line {line}: "{text.strip()}" is not a path and a number. '
+                f'{source.path}, line {line}: "{text.strip()}" is not a path and a number. '
                 "Mend the line, or delete it."
             )

@@ -21,10 +21,12 @@ class Entry(NamedTuple):
 class Listing:
     """The entries of a source, each file once, in an order that is the same on every machine.
 
-    `sites` adds those that may have no image. `notes` tell the user how the source was read.
+    `sites` adds those that may have no image. `notes` are warnings about how the source was read,
+    and `columns` are sentences that say which of a table's columns were taken for what.
     """
 
     source: Path
     entries: list[Entry]
     sites: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()

@@ -16,26 +16,35 @@ _LEVELS_BELOW = 2
 Index = dict[str, list[Path]]
 
 
-def locate(written: Sequence[str], source: Path, start: Path) -> list[Path]:
-    """Return the file for each path, which begins at `start` or in one folder near it.
+def locate(
+    written: Sequence[str], source: Path, root: Path | None = None, option: str | None = None
+) -> list[Path]:
+    """Return the file for each path, which begins at `root` or in one folder near it.
 
+    The default root is the folder of `source`, and `option` is the setting that gives another.
     A file that is missing keeps its path, and is named later with the other unreadable ones.
     """
+    start = root or source.parent
+    if not start.is_dir():
+        raise InputError(f"{start} is not a folder. Set {option} to the folder of the images.")
+    fix = (
+        f"Set {option} to the folder at which they start" if option else f"Write them from {start}"
+    )
     index = cache(_index)
     paths = [text.replace("\\", "/") for text in written]
     probes = paths[:: max(1, len(paths) // _PROBES)]
-    for folders in _places(start):
-        roots = [root for root in folders if any(_find(root / p, index) for p in probes)]
+    for folders, cut in _attempts(start, _shared_folders(paths) if root and option else []):
+        roots = [at for at in folders if any(_find(at / p[cut:], index) for p in probes)]
         if len(roots) > 1:
             raise InputError(
-                f"The paths in {source} could start at {roots[0]} or at {roots[1]}. "
-                f"Write them from {start}."
+                f"The paths in {source} could start at {roots[0]} or at {roots[1]}. {fix}."
             )
         if roots:
-            return [_find(roots[0] / path, index) or roots[0] / path for path in paths]
+            files = (roots[0] / path[cut:] for path in paths)
+            return [_find(file, index) or file for file in files]
     raise InputError(
-        f'Cannot find the images that {source} lists, such as "{written[0]}". '
-        f"Write their paths from {start}, or move the list to where they start."
+        f'Cannot find the images that {source} lists, such as "{written[0]}", in or near {start}. '
+        f"{fix}."
     )
 
 
@@ -50,13 +59,25 @@ def in_folder_order(entries: list[Entry]) -> list[Entry]:
     return sorted(entries, key=position)
 
 
-def _places(start: Path) -> Iterator[list[Path]]:
+def _shared_folders(paths: list[str]) -> list[int]:
+    """Return the length of each leading folder that all paths share: 3 and 9 for D:/scans/."""
+    shared = os.path.commonprefix(paths)  # noqa: RUF071 (only its whole folders are used)
+    return [position for position, char in enumerate(shared, start=1) if char == "/"]
+
+
+def _attempts(start: Path, cuts: list[int]) -> Iterator[tuple[list[Path], int]]:
+    """Yield folders at which the paths may start, and how much to cut from the front of each.
+
+    A root that the user gave takes the place of the folder where the images once were.
+    """
     level = [start]
-    yield level
-    yield [start.resolve().parent]
+    is_absolute = cuts[:1] == [1]
+    for cut in (*cuts, 0) if is_absolute else (0, *cuts):
+        yield level, cut
+    yield [start.resolve().parent], 0
     for _ in range(_LEVELS_BELOW):
         level = [below for folder in level for below in _contents(folder)[1]]
-        yield level
+        yield level, 0
 
 
 def _find(path: Path, index: Callable[[Path], Index]) -> Path | None:

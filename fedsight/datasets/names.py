@@ -13,6 +13,10 @@ _SPLIT_PATTERNS: dict[Split, str] = {
     "validation": "val(id(ation)?)?|crossval|eval(uation)?",
     "test": "test(ing)?",
 }
+# Marks that text picks up when it is pasted: soft hyphens, zero-width spaces, writing directions.
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\ufeff]")
+# How a spreadsheet or pandas may write a whole number. Three zeros may be a thousand.
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,](?:00?|0{4,})")
 
 
 def composed(text: str) -> str:
@@ -20,9 +24,18 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def visible(text: str) -> str:
+    """Return text without outer spaces and invisible marks."""
+    return (text if text.isascii() else _INVISIBLE.sub("", text)).strip()
+
+
 def identity(name: str) -> str:
-    """Return what is left of a name without its case, its outer spaces and its encoding."""
-    return composed(name).strip().casefold()
+    """Return what the spellings of one name share.
+
+    They may differ in case, in spacing, in the encoding of accents, and as 7 does from 7.0.
+    """
+    plain = " ".join(composed(visible(name)).split()).casefold()
+    return number[1] if (number := _WHOLE_NUMBER.fullmatch(plain)) else plain
 
 
 def usual_spellings(names: Iterable[str]) -> dict[str, str]:

@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import Catalogue
-from fedsight.datasets.division import Share, as_brought, cut, held_out_images
+from fedsight.datasets.division import (
+    Share,
+    as_brought,
+    cut,
+    held_out_images,
+    withhold_small_classes,
+)
 from fedsight.datasets.listing import Listing
 from fedsight.datasets.names import identity, usual_spellings
 from fedsight.datasets.reading import label_site, list_site
@@ -22,7 +26,7 @@ def list_own_images(file: PartnerFile) -> Listing:
             f"{file.data} does not exist. Set data in {FILE_NAME} to the site's images: a folder "
             "that has a folder for each class, or a manifest."
         )
-    return list_site(file.data)
+    return list_site(file.data, file)
 
 
 def class_sizes(listing: Listing) -> dict[str, int]:
@@ -56,10 +60,12 @@ def read_own_images(file: PartnerFile, classes: Sequence[str], settings: Setting
 
 
 def describe_own_images(file: PartnerFile) -> str:
-    """Return a line for the site's administrator."""
-    sizes = class_sizes(list_own_images(file))
+    """Return some lines for the site's administrator, on what a run would read."""
+    listing = list_own_images(file)
+    sizes = class_sizes(listing)
     classes = listed(f"{name} ({size})" for name, size in sizes.items())
-    return f"{sum(sizes.values())} images in {file.data}: {classes}."
+    counts = f"{sum(sizes.values())} images in {file.data}: {classes}."
+    return "\n".join([counts, *listing.columns, *(f"Warning: {note}" for note in listing.notes)])
 
 
 def split_own_images(
@@ -76,10 +82,4 @@ def split_own_images(
     if settings.method != "fedq":
         fraction = settings.validation_fraction
         (share,) = cut([share], "validation", fraction, catalogue, settings.seed)
-    if settings.min_class_images == 1:
-        return share
-    # Out of every split, or their sizes would give a small class away.
-    sizes = np.bincount(share.train.labels, minlength=len(catalogue.classes))
-    shared = sizes >= settings.min_class_images
-    splits = (share.train, share.validation, share.test)
-    return Share(name, *(images.where(shared[images.labels]) for images in splits))
+    return withhold_small_classes(share, catalogue, settings.min_class_images)

@@ -7,7 +7,8 @@ from typing import Any
 from fedsight.datasets.files import images_under, list_folder, name_of
 from fedsight.datasets.listing import Entry, Listing
 from fedsight.datasets.locating import in_folder_order
-from fedsight.datasets.tables import delimited_rows, read_text
+from fedsight.datasets.tables import delimited_rows
+from fedsight.datasets.text_files import read_text
 from fedsight.errors import InputError, first_line
 
 # What the archives of PACS, Office-Home, TerraIncognita and Tiny-ImageNet unpack into.
@@ -33,7 +34,7 @@ def list_tiny_imagenet(root: Path) -> Listing | None:
     annotations = root / "val" / "val_annotations.txt"
     if not annotations.is_file() or not (root / "train").is_dir():
         return None
-    rows = delimited_rows(read_text(annotations), "\t", annotations)
+    rows = delimited_rows(read_text(annotations), "\t")
     label_of = {cells[0]: cells[1] for _, cells in rows if len(cells) > 1}
     entries = [
         Entry(path, name_of(folder), split="train")

@@ -2,23 +2,28 @@
 
 import csv
 import hashlib
+import json
 import logging
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
 
-from fedsight.datasets.columns import ROLES
+from fedsight.datasets.columns import ROLES, Columns
+from fedsight.datasets.listing import Listing
+from fedsight.datasets.manifests import list_manifest
 from fedsight.datasets.names import identity
 from fedsight.errors import InputError
 from fedsight.locations import cache_folder
 
 _FOLDER = "datasets-v1"
 _MANIFEST = "manifest.csv"
+_COLUMNS = "columns.json"
 _FILES_PER_FOLDER = 1000
 
 logger = logging.getLogger(__name__)
@@ -35,8 +40,18 @@ class Sample(NamedTuple):
     group: str = ""
 
 
-def unpack_once(name: str, state: str, samples: Callable[[], Iterable[Sample]]) -> Path:
-    """Return the manifest of a source, which is unpacked anew whenever its `state` changes."""
+def list_unpacked(manifest: Path) -> Listing:
+    """List an unpacked source. The columns that it tells of are the source's own."""
+    listing, kept = list_manifest(manifest), manifest.with_name(_COLUMNS)
+    columns, notes = json.loads(kept.read_bytes()) if kept.exists() else ((), ())
+    return replace(listing, columns=tuple(columns), notes=(*notes, *listing.notes))
+
+
+def unpack_once(name: str, state: str, samples: Callable[[], Iterable[Sample | Columns]]) -> Path:
+    """Return the manifest of a source, which is unpacked anew whenever its `state` changes.
+
+    A source that is a table yields the `Columns` that it chose before its samples.
+    """
     digest = hashlib.sha256(ascii((name, state)).encode()).hexdigest()[:12]
     readable = re.sub(r"[^A-Za-z0-9]+", "-", name)[-40:].strip("-")
     folder = cache_folder() / _FOLDER / f"{readable}-{digest}"
@@ -65,7 +80,7 @@ def distinct_names(classes: Sequence[str]) -> list[str]:
     ]
 
 
-def _write_whole(folder: Path, samples: Iterable[Sample]) -> None:
+def _write_whole(folder: Path, samples: Iterable[Sample | Columns]) -> None:
     draft = folder.with_name(f".{folder.name}.draft")
     for leftover in (draft, folder):
         shutil.rmtree(leftover, ignore_errors=True)
@@ -74,7 +89,7 @@ def _write_whole(folder: Path, samples: Iterable[Sample]) -> None:
         with (draft / _MANIFEST).open("w", encoding="utf-8", newline="") as file:
             rows = csv.writer(file)
             rows.writerow(ROLES)
-            for number, (content, suffix, *cells) in enumerate(samples):
+            for number, (content, suffix, *cells) in enumerate(_keeping_columns(samples, draft)):
                 path = Path(f"{number // _FILES_PER_FOLDER:05}", f"{number:08}{suffix}")
                 (draft / path.parent).mkdir(exist_ok=True)
                 (draft / path).write_bytes(content)
@@ -82,3 +97,11 @@ def _write_whole(folder: Path, samples: Iterable[Sample]) -> None:
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _keeping_columns(items: Iterable[Sample | Columns], folder: Path) -> Iterator[Sample]:
+    for item in items:
+        if isinstance(item, Columns):
+            (folder / _COLUMNS).write_text(json.dumps([item.description, item.notes]))
+        else:
+            yield item

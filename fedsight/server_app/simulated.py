@@ -103,6 +103,8 @@ def _ask_who(grid: Grid, nodes: set[int]) -> list[Message]:
 def _describe(federation: Federation, settings: Settings) -> None:
     training_images = sum(len(site.train) for site in federation.sites)
     logger.info("%d training images from %s", training_images, settings.data)
+    for line in federation.columns:
+        logger.info("%s", line)
     for kind, names in (("sites", federation.training_sites), ("classes", federation.classes)):
         logger.info("%d %s: %s", len(names), kind, listed(names))
     for doubt in doubts(federation):

@@ -28,8 +28,8 @@ Other identical images, which a random split may part: none
 
 @pytest.fixture
 def check(capsys):
-    def call(data):
-        status = main(["check", str(data)])
+    def call(*arguments):
+        status = main(["check", *map(str, arguments)])
         return status, *capsys.readouterr()
 
     return call
@@ -80,6 +80,19 @@ def test_many_classes_and_sites_fit_the_page(check, tmp_path):
     assert "No two sites share a class" in output
 
 
+def test_the_columns_are_chosen_by_flags_and_shown(check, shapes, tmp_path):
+    rows = [f"{p.relative_to(shapes)},{p.parent.name},40\n" for p in shapes.glob("pune/*/*.png")]
+    (tmp_path / "sheet.csv").write_text("".join(["Scan,Shape,Age\n", *rows]))
+    flags = ("--path-column", "Scan", "--label-column", "Shape", "--image-root", shapes)
+    status, output, _ = check(tmp_path / "sheet.csv", *flags)
+    assert status == 0
+    assert output.splitlines()[:3] == [
+        'Columns taken: "Scan" as the path, "Shape" as the label.',
+        'Columns ignored: "Age".',
+        "Images: 30  Classes: 3",
+    ]
+
+
 def test_a_wrong_path_is_refused(check, shapes):
     status, output, errors = check(f"{shapes}x")
     assert (status, output) == (2, "")
@@ -95,6 +108,11 @@ def test_a_wrong_path_is_refused(check, shapes):
         (("007", "7"), True),
         (("1", "1.0"), True),
         (("horse", "house"), False),
+        (("normal", "abnormal"), False),
+        (("class A", "class B"), False),
+        (("stage II", "stage III"), False),
+        (("HER2+", "HER2-"), False),
+        (("-1", "1"), False),
         (("grade 1", "grade 2"), False),
         (("n01443537", "n01443538"), False),
     ],

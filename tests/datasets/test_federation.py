@@ -1,9 +1,13 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
+from fedsight.config import Settings
 from fedsight.datasets.checking import doubts
+from fedsight.datasets.own_images import read_own_images, split_own_images
 from fedsight.errors import InputError
+from fedsight.site_file import PartnerFile
 from tests.datasets.helpers import paths, plan
 from tests.support.images import touch_images
 
@@ -116,7 +120,8 @@ def test_a_misspelt_class_at_the_held_out_site_draws_a_warning(shapes, tmp_path)
     root = shutil.copytree(shapes, tmp_path / "data")
     assert list(doubts(plan(root, holdout="oslo"))) == []
     (root / "oslo/ring").rename(root / "oslo/rings")
-    (warning,) = doubts(plan(root, holdout="oslo"))
+    alike, warning = doubts(plan(root, holdout="oslo"))
+    assert '"ring" and "rings"' in alike
     assert '"rings" has test images but no training image' in warning
     assert 'Did you mean "ring"' in warning
 
@@ -126,3 +131,39 @@ def test_patient_folders_under_classes_draw_a_warning(tmp_path):
         tmp_path, *(f"{c}/{c}-patient/{n}.png" for c in ("ill", "well") for n in range(20))
     )
     assert "No two sites share a class" in "".join(doubts(plan(tmp_path)))
+
+
+def test_a_run_warns_of_all_that_check_does_without_full_paths(shapes, tmp_path):
+    root = shutil.copytree(shapes, tmp_path / "data")
+    (root / "pune/disc").rename(root / "pune/Disc ")
+    shutil.copy(root / "lyon/ring/000.png", root / "oslo/ring/copy.png")
+    shutil.copy(root / "oslo/disc/001.png", root / "oslo/disc/copy.png")
+    touch_images(root, "lyon/disc/broken.png")
+    merged, skipped, parted, others = doubts(plan(root, holdout="oslo", skip_unreadable=True))
+    assert '"Disc " as "disc"' in merged
+    assert skipped == "Skipped as unreadable: lyon/disc/broken.png."
+    assert "different sites and splits" in parted
+    assert ": lyon/ring/000.png equals oslo/ring/copy.png." in parted
+    assert ": oslo/disc/001.png equals oslo/disc/copy.png." in others
+
+
+def test_a_site_alone_doubts_nothing_that_other_sites_may_explain(shapes):
+    federation = plan(shapes, holdout="oslo")
+    for site in federation.sites:
+        assert list(doubts(replace(federation, sites=(site,)))) == []
+
+
+def test_small_classes_are_withheld_as_at_a_partner_site(tmp_path):
+    counts = {"a/ant": 2, "a/cat": 20, "a/dog": 4, "b/ant": 1, "b/cat": 20, "b/dog": 20}
+    touch_images(tmp_path, *(f"{at}/{n}.png" for at, count in counts.items() for n in range(count)))
+    asked = {"method": "fedq", "readout": "none", "min_class_images": 5}
+    federation = plan(tmp_path, **asked)
+    assert federation.classes == ("cat", "dog")
+    for site, classes in zip(federation.sites, ({"cat"}, {"cat", "dog"}), strict=True):
+        file = PartnerFile(name=site.name, data=tmp_path / site.name)
+        settings = Settings.parse(asked | {"data": file.data})
+        own = read_own_images(file, federation.classes, settings)
+        partner = split_own_images(own, site.name, settings, trains=True, keeps_test=True)
+        assert (site.train.paths, site.test.paths) == (partner.train.paths, partner.test.paths)
+        assert site.train.labels.tolist() == partner.train.labels.tolist()
+        assert {path.parent.name for path in (*site.train.paths, *site.test.paths)} == classes

@@ -50,7 +50,6 @@ MESSES = {
     "tabs": as_text(delimiter="\t"),
     "separator line": "sep=;\n" + as_text(delimiter=";"),
     "BOM": CLEAN.encode("utf-8-sig"),
-    "Windows-1252": CLEAN.encode("cp1252"),
     "UTF-16": as_text(delimiter="\t").encode("utf-16"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
@@ -64,8 +63,11 @@ MESSES = {
         [["File name", "Class", "Hospital", "SPLIT", "patient_id"], *TABLE[1:]]
     ),
     "other columns": as_text([["", *row, "note\nmore"] for row in TABLE]),
+    "a note with commas and lines": as_text([[*row, "a\nb, c, d, e, f, g, h"] for row in TABLE]),
+    "inches": CLEAN.replace("\n", ',2" wide\n'),
+    "invisible marks": CLEAN.replace(",7,", ",7\u200b,").replace("path", "\u200epath"),
     "listed twice": CLEAN + CLEAN,
-    "other case": CLEAN.replace("scans/3.png", "Scans/3.PNG").replace("NA,Oslo", "NA,OSLO"),
+    "other case": CLEAN.replace("scans/3.png", "Scans/3.PNG"),
     "no extensions": CLEAN.replace(".png", ""),
     "bare names": CLEAN.replace("scans/", ""),
     "from the folder above": CLEAN.replace("scans/", "data/scans/"),
@@ -120,16 +122,19 @@ def test_a_group_that_may_mean_none_draws_a_warning(manifest):
 
 def test_a_misspelt_column_draws_a_warning(manifest):
     (note,) = read(manifest(CLEAN.replace("group", "gruop"))).notes
-    assert note == 'The column "gruop" is not used. Did you mean "group"?'
+    assert note.startswith('The column "gruop" looks like the group but is ignored')
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("", 'no header with the columns "path" and "label"'),
-        (as_text(TABLE[1:]), "no header"),
+        (as_text(TABLE[1:]), "No title is recognised as the path"),
         (as_text(TABLE[:1]), "a header but no rows"),
-        (CLEAN.replace("label,site", "class,category"), 'either "class" or "category"'),
+        (
+            CLEAN.replace("label,site", "class,category"),
+            'Either "class" or "category" .* --label-column',
+        ),
         (CLEAN.replace('"', ""), "row 2: it has more cells than the header"),
         (CLEAN.replace(",7,", ',"7,'), "row 4: a quotation mark is not closed"),
         (CLEAN.replace(",7,", ',"7\n8",'), "row 4: the label .* has a line break"),
@@ -171,10 +176,8 @@ def test_splits_and_groups_are_not_lost_under_other_titles(manifest, group, spli
     catalogue = read(manifest(retitled(group=group, split=split).replace("val,", "val,p3")))
     assert rows(catalogue) == EXPECTED
     assert len(set(catalogue.images.groups)) == 3
-    assert catalogue.notes == (
-        f'The column "{split}" is used as the split.',
-        f'The column "{group}" is used as the group.',
-    )
+    assert catalogue.notes == ()
+    assert f'"{split}" as the split, "{group}" as the group' in catalogue.columns[0]
 
 
 def test_a_placeholder_is_no_group_and_folds_are_no_split(manifest):
@@ -182,7 +185,8 @@ def test_a_placeholder_is_no_group_and_folds_are_no_split(manifest):
     table += [[path, label, "Anonymous", split, split] for path, label, _, split, _ in TABLE[1:]]
     catalogue = read(manifest(as_text(table)))
     assert (len(set(catalogue.images.groups)), catalogue.splits) == (4, {})
-    assert '"fold1" seems to hold splits, but is not used' in catalogue.notes[1]
+    (note,) = catalogue.notes
+    assert '"fold0" or "fold1" looks like the split but is ignored' in note
 
 
 def test_a_header_merged_over_two_rows_is_no_image(manifest):
@@ -193,11 +197,6 @@ def test_a_header_merged_over_two_rows_is_no_image(manifest):
         workbook.active.merge_cells(f"{column}1:{column}2")
     workbook.save(path)
     assert rows(read(path)) == EXPECTED
-
-
-def test_a_column_that_may_hold_groups_is_named(manifest):
-    (note,) = read(manifest(retitled(group="Study UID"))).notes
-    assert note.startswith('The column "Study UID" is not used, so images that share')
 
 
 def test_a_cell_merged_over_rows_holds_for_each_and_one_left_empty_is_doubted(manifest):

@@ -144,8 +144,12 @@ def test_a_folder_of_parquet_files_keeps_its_splits(tmp_path):
 
 def test_parquet_that_cannot_be_used_is_refused(tmp_path, monkeypatch):
     path = write_parquet(tmp_path / "a.parquet", "mood", ["glad", "sad"], [0, 1])
-    with pytest.raises(InputError, match='one called "label", and has: image, mood'):
+    with pytest.raises(InputError, match=r'--label-column\. The columns are "mood"'):
         read(path)
+    for _ in ("unpacked", "from the cache"):
+        chosen = read(path, label_column="mood")
+        assert chosen.classes == ("glad", "sad")
+        assert chosen.columns[0] == 'Columns taken: "mood" as the label.'
     path.write_text("not Parquet")
     with pytest.raises(InputError, match=r"Cannot load hf:.*a\.parquet"):
         read(path)

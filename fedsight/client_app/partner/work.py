@@ -18,7 +18,7 @@ from fedsight.client_app.partner.limits import choose_encoder, require_role, set
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import Catalogue
-from fedsight.datasets.checking import count_test_copies, require_readable
+from fedsight.datasets.checking import count_test_copies, doubts, require_readable
 from fedsight.datasets.federation import Federation, SiteData
 from fedsight.datasets.own_images import (
     classes_to_name,
@@ -26,7 +26,7 @@ from fedsight.datasets.own_images import (
     read_own_images,
     split_own_images,
 )
-from fedsight.errors import RefusalError, listed
+from fedsight.errors import RefusalError
 from fedsight.models.device import choose_device
 from fedsight.site_file import FILE_NAME, PartnerFile
 
@@ -112,12 +112,14 @@ def _require_the_runs_encoder(site: Site, brief: Brief) -> None:
 
 def _get_ready(site: Site, catalogue: Catalogue, data_id: str, is_private: bool) -> Readiness:
     """Open every image now, so that none fails after the last round."""
-    alone = Federation(site.classes, (site.data,), (), site.anchors)
+    alone = Federation(
+        site.classes, (site.data,), (), site.anchors, catalogue.skipped, catalogue.notes
+    )
+    for line in catalogue.columns:
+        logger.info("%s", line)
+    for doubt in doubts(alone):
+        logger.warning("Warning: %s", doubt)
     require_readable(alone)
-    for note in catalogue.notes:
-        logger.warning("Warning: %s", note)
-    if catalogue.skipped:
-        logger.warning("Warning: skipped as unreadable: %s.", listed(map(str, catalogue.skipped)))
     introduction = introduction_of(site).model_dump()
     if is_private:
         return Readiness(**introduction)
