@@ -19,11 +19,11 @@ from fedsight.artifacts.resuming import complete
 from fedsight.artifacts.summaries import SiteSummary, read_private_summaries, read_summary
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
-from fedsight.report.cautions import about_the_data, with_cautions
-from fedsight.report.run import Run
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.quotient.server import Findings, federate
 from fedsight.quotient.summary import Arrays
+from fedsight.report.cautions import about_the_data, with_cautions
+from fedsight.report.run import Run
 from fedsight.site_file import OWN_MODEL
 
 

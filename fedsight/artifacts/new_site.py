@@ -41,13 +41,13 @@ _MOSTLY_ONE_CLASS, _NEARLY_ONE_CLASS = 0.75, 0.9
 _MANY_UNFAMILIAR = 0.2
 
 
-
 @dataclass(frozen=True)
 class NewSite:
-    """A finished run with its model, and the settings and warnings of the new site's data."""
+    """A finished run with its model and its encoder's name, and what is known of the new data."""
 
     run: Path
     model: StoredModel
+    encoder: str
     settings: Settings
     warnings: Sequence[str]
 
@@ -61,7 +61,7 @@ class NewSite:
         figures = pool_figures(tests)
         per_site = {
             name: SiteResult(
-                encoder=self.settings.model if self.model.card.kind == "trained" else "",
+                encoder=self.encoder,
                 largest_upload_bytes=0,
                 test_images=site.images,
                 accuracy=site.accuracy.value,
@@ -98,7 +98,9 @@ class NewSite:
 
         # The pairing that compares a site with itself alone compares before and after here.
         paired = figures.overall
-        figures.overall = figures.per_site[""] = paired.model_copy(update={"alone": None, "gain": None})
+        figures.overall = figures.per_site[""] = paired.model_copy(
+            update={"alone": None, "gain": None}
+        )
         result = self._result(
             figures,
             [*cautions, *self._of_the_images(features)],
@@ -125,7 +127,9 @@ class NewSite:
         features = self._features(paths)
         points = card.classifier.head_input(features)
         adapted = discriminant.fit_without_labels(federation, points)
-        answers = [s.argmax(axis=1) for s in (self._scores(features), logits(as_head(adapted), points))]
+        answers = [
+            s.argmax(axis=1) for s in (self._scores(features), logits(as_head(adapted), points))
+        ]
         result = self._result(
             None,
             [*_of_the_answers(*answers, card.classes), *self._of_the_images(features)],
@@ -191,7 +195,11 @@ class NewSite:
 
 
 def _test(
-    name: str, scores: Matrix, images: ImageSet, temperature: float | None, before: Matrix | None = None
+    name: str,
+    scores: Matrix,
+    images: ImageSet,
+    temperature: float | None,
+    before: Matrix | None = None,
 ) -> SiteTest:
     counts = tally(scores, images.labels, images.groups, derive_seed(0, name), scores_alone=before)
     return SiteTest(counts, temperature=temperature or 1.0)

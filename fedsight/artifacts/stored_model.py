@@ -120,7 +120,7 @@ def load_stored_model(
             f"{folder} was made with --readout none, so it has no classifier. "
             "Use `fedsight geometry` on it, or run with another read-out."
         )
-    chosen = choice or _own_encoder(folder, card)
+    chosen = choice or own_encoder(folder, card)
     if (folder / layout.ENCODER).exists():
         chosen = chosen.model_copy(update={"weights": folder / layout.ENCODER})
     whole_image = isinstance(card, TrainedCard) and card.classifier.whole_image
@@ -139,7 +139,8 @@ def load_stored_model(
     return _trained_model(folder, card, tensors, encoder)
 
 
-def _own_encoder(folder: Path, card: ModelCard) -> EncoderChoice:
+def own_encoder(folder: Path, card: ModelCard) -> EncoderChoice:
+    """Return the encoder that a run uses unless it is given another."""
     names = card.encoders if isinstance(card, QuotientCard) else [card.encoder]
     if not names:
         raise InputError(

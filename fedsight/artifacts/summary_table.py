@@ -80,7 +80,9 @@ def _outcome(result: RunResult) -> list[str]:
     if result.accuracy is not None and result.accuracy_interval:
         where = f'the held-out site "{result.holdout}"' if result.holdout else "the test split"
         if result.made_by:
-            where = "images that the adaptation did not fit" if result.adaptation else "these images"
+            where = (
+                "images that the adaptation did not fit" if result.adaptation else "these images"
+            )
         low, high = result.accuracy_interval
         lines.append(
             f"Accuracy on {where}: {result.accuracy:.3f} (95% interval {low:.3f} to {high:.3f})"

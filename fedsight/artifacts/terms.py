@@ -11,7 +11,11 @@ from fedsight.datasets.reading import read_data
 
 # Each setting that a stored run may lack, by its run-config key, with the value that gives what
 # such a run did. Write the value as settings.json would hold it.
-ADDED_SETTINGS: dict[str, Any] = {"step-damping": False}
+ADDED_SETTINGS: dict[str, Any] = {
+    "step-damping": False,
+    **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),
+    **dict.fromkeys(("image-root", "encoding")),
+}
 
 # These may change when a run is resumed. The data counts by its content, so it may move.
 WITHOUT_EFFECT = {

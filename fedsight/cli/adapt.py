@@ -10,7 +10,6 @@ from fedsight.errors import InputError
 from fedsight.site_file import EncoderChoice
 
 
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.add_argument("run", type=Path, metavar="RUN", help="A run folder of ga or plain.")

@@ -3,7 +3,12 @@
 import argparse
 from pathlib import Path
 
-from fedsight.cli.encoder_flags import RUN_ENCODER_HELP, add_encoder_choice, add_site_flag, warn_if_uncalibrated
+from fedsight.cli.encoder_flags import (
+    RUN_ENCODER_HELP,
+    add_encoder_choice,
+    add_site_flag,
+    warn_if_uncalibrated,
+)
 from fedsight.errors import InputError
 from fedsight.site_file import EncoderChoice
 

@@ -43,7 +43,8 @@ def add_setting_flags(
 
 def default_of(field: FieldInfo) -> str:
     """Return a setting's default as a user would type it, or "" if it has none."""
-    if field.is_required() or field.default is None:
+    # Where the default depends on other settings, the description says how.
+    if field.is_required() or field.default is None or "Unset:" in (field.description or ""):
         return ""
     if isinstance(field.default, tuple):
         return ",".join(field.default)

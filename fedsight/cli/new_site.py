@@ -94,10 +94,11 @@ class Job:
             require_readable_files(images)
 
             from fedsight.artifacts.new_site import NewSite
-            from fedsight.artifacts.stored_model import load_stored_model
+            from fedsight.artifacts.stored_model import load_stored_model, own_encoder
 
             model = load_stored_model(self.run, choice, device, site)
-            yield NewSite(self.run, model, self.settings, warnings), writer
+            encoder = (choice or own_encoder(self.run, model.card)).label
+            yield NewSite(self.run, model, encoder, self.settings, warnings), writer
 
 
 def show(result: "RunResult", folder: Path) -> None:

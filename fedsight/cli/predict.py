@@ -8,7 +8,12 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from fedsight.cli.encoder_flags import RUN_ENCODER_HELP, add_encoder_flags, add_site_flag, warn_if_uncalibrated
+from fedsight.cli.encoder_flags import (
+    RUN_ENCODER_HELP,
+    add_encoder_flags,
+    add_site_flag,
+    warn_if_uncalibrated,
+)
 from fedsight.config import Device
 from fedsight.csv_output import write_csv
 from fedsight.errors import InputError, listed

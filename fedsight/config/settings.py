@@ -55,7 +55,9 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
 
         # Weights belong to one architecture, so they name a model too.
         names_a_model = bool(given & {"model", "weights"})
-        fine_tunes = names_a_model or BASES[self.base].needs or any(map(self._asks_for, FINE_TUNING))
+        fine_tunes = (
+            names_a_model or BASES[self.base].needs or any(map(self._asks_for, FINE_TUNING))
+        )
         default("freeze_encoder", self.closed_form or not fine_tunes)
         if self.freeze_encoder and not names_a_model:
             default("model", FOUNDATION_MODEL)

@@ -25,7 +25,12 @@ def require_readable(federation: Federation) -> None:
         split for site in federation.sites for split in (site.train, site.validation, site.test)
     )
     paths = dict.fromkeys(path for split in splits for path in split.paths)
-    if failures := find_unreadable([*paths, *federation.anchors]):
+    require_readable_files([*paths, *federation.anchors])
+
+
+def require_readable_files(paths: Sequence[Path]) -> None:
+    """Refuse the images if any cannot be read, and name all of those."""
+    if failures := find_unreadable(paths):
         first, *others = failures
         more = f" The same goes for {listed(map(str, others))}." if others else ""
         raise InputError(f"{failures[first]}{more} --skip-unreadable leaves such files out.")

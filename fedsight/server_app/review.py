@@ -59,7 +59,9 @@ def review(
         return None
     statistics = _pooled(final, settings)
     common = {protocol.ARRAYS: model, protocol.STATISTICS: protocol.to_record(statistics)}
-    by_size = sorted(roster.training_sites, key=lambda name: -(roster.sites[name].train_images or 0))
+    by_size = sorted(
+        roster.training_sites, key=lambda name: -(roster.sites[name].train_images or 0)
+    )
 
     def request(site: str) -> RecordDict:
         content = RecordDict(dict(common))

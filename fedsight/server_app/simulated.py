@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from flwr.app import Message, MessageType, RecordDict
@@ -55,6 +55,8 @@ class Simulation:
             len(federation.skipped),
             count_test_copies(federation),
             federation.empty_sites,
+            # A result counts these two in keys of its own.
+            warnings=tuple(doubts(replace(federation, skipped=(), empty_sites=()))),
         )
 
 

@@ -18,7 +18,13 @@ from fedsight.config import Settings
 from fedsight.discriminant import SiteSums
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import SiteScores, assess
-from fedsight.protocol import CandidateReport, Introduction, TrainReport, TrainRequest, ValidationReport
+from fedsight.protocol import (
+    CandidateReport,
+    Introduction,
+    TrainReport,
+    TrainRequest,
+    ValidationReport,
+)
 
 # No round of SGD that is still learning multiplies a model's largest weight by this much.
 _LARGEST_GROWTH = 1e4
@@ -137,7 +143,13 @@ def has_diverged(
     report: TrainReport, trained: ArrayRecord, parameter_names: Collection[str], limit: float
 ) -> bool:
     """Tell whether a loss or a tensor is not finite, or a weight is beyond the limit."""
-    losses = [report.validation_loss, report.train_loss, report.loss_before, report.loss_after, report.gap_error]
+    losses = [
+        report.validation_loss,
+        report.train_loss,
+        report.loss_before,
+        report.loss_after,
+        report.gap_error,
+    ]
     return not all(math.isfinite(loss or 0) for loss in losses) or not all(
         _largest(trained, name) < (limit if name in parameter_names else math.inf)
         for name in trained

@@ -69,7 +69,9 @@ def _as_it_was_begun(folder: Path) -> dict[str, Any]:
     stored = stored_terms(folder)
     if not stored or "step-damping" in stored or "rounds" not in stored:
         return {}
-    changed_defaults = {key: stored[key] for key in ("model", "freeze-encoder", "head-rounds", "rounds")}
+    changed_defaults = {
+        key: stored[key] for key in ("model", "freeze-encoder", "head-rounds", "rounds")
+    }
     return changed_defaults | {"step-damping": ADDED_SETTINGS["step-damping"]}
 
 

@@ -15,7 +15,12 @@ from fedsight.briefing import Brief, Profile, Readiness
 from fedsight.client_app.handlers import handle, introduction_of
 from fedsight.client_app.partner import received
 from fedsight.client_app.partner.ledger import LedgerEntry
-from fedsight.client_app.partner.limits import choose_encoder, require_role, sends_sums, settings_within
+from fedsight.client_app.partner.limits import (
+    choose_encoder,
+    require_role,
+    sends_sums,
+    settings_within,
+)
 from fedsight.client_app.partner.own_findings import OwnFindings
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
@@ -86,7 +91,7 @@ def _keep_own_findings(
     head = reply.array_records.pop(protocol.OWN_HEAD) if protocol.OWN_HEAD in reply else None
     findings = OwnFindings(
         head=own_heads.to_bytes({site.data.name: protocol.from_record(head)}) if head else None,
-        cautions=about_the_data(catalogue.notes, site.settings),
+        cautions=about_the_data(doubts(_alone(site, catalogue)), site.settings),
     )
     findings.store(home, request.array_records[protocol.STATISTICS]["means"].numpy())
 
@@ -129,11 +134,15 @@ def _require_the_runs_encoder(site: Site, brief: Brief) -> None:
         )
 
 
-def _get_ready(site: Site, catalogue: Catalogue, data_id: str, is_private: bool) -> Readiness:
-    """Open every image now, so that none fails after the last round."""
-    alone = Federation(
+def _alone(site: Site, catalogue: Catalogue) -> Federation:
+    return Federation(
         site.classes, (site.data,), (), site.anchors, catalogue.skipped, catalogue.notes
     )
+
+
+def _get_ready(site: Site, catalogue: Catalogue, data_id: str, is_private: bool) -> Readiness:
+    """Open every image now, so that none fails after the last round."""
+    alone = _alone(site, catalogue)
     for line in catalogue.columns:
         logger.info("%s", line)
     for doubt in doubts(alone):
