@@ -109,7 +109,7 @@ def test_a_weights_file_reaches_the_sites_and_the_stored_model(partners, ga, mod
         == result.accuracy
     )
     with pytest.raises(InputError, match="finished run with --weights"):
-        partners.submit(ga | {"resume": True})
+        partners.submit(ga | {"resume": True, "weights": ga["out"].with_name("other.pt")})
     published = ga | {"out": tmp_path / "published"}
     partners.submit(published)
     stored = [(c["out"] / "model.safetensors").read_bytes() for c in (ga, published)]
