@@ -42,7 +42,7 @@ def main():
         os.environ |= {"FEDSIGHT_CACHE": f"{scratch}/cache", "FEDSIGHT_AUTO_PRECISION": "fp32"}
         root = Path(scratch, "stored").resolve()
         write_images(root / "images")
-        write_model(root / "model")
+        write_model(root / "model", root / "images")
         write_finished_runs(root)
         write_unfinished_runs(root)
         write_partners(root)
@@ -68,14 +68,19 @@ def write_images(folder):
                 image.save(folder / site / shape / f"{number}.png")
 
 
-def write_model(folder):
+def write_model(folder, images):
     import timm
     import torch
+    from PIL import Image
     from timm.models._hub import save_for_hf
+    from torchvision.transforms.functional import to_tensor
 
     torch.manual_seed(0)
     narrow = {"channels": (4, 4, 4, 8), "stem_width": 4}
     model = timm.create_model("test_resnet", zero_init_last=False, **narrow)
+    # Without BatchNorm statistics, every image would get the same features.
+    pixels = torch.stack([to_tensor(Image.open(path)) for path in sorted(images.rglob("*.png"))])
+    torch.optim.swa_utils.update_bn([2 * pixels - 1], model)
     save_for_hf(model, folder, model_args=narrow, safe_serialization=True)
 
 
