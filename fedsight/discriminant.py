@@ -25,7 +25,11 @@ from fedsight.quotient.moments import Gaussians, Moments
 # What is known beforehand counts as this many images: of a site's offset, that it is zero; and at
 # a member site, the federation's mean of each class and its covariance.
 _OFFSET_PRIOR, _MEAN_PRIOR, _COVARIANCE_PRIOR = 3, 3, 50
+# Guessed classes are often wrong, so against them the federation's means count for more.
+_MEAN_PRIOR_WITHOUT_LABELS = 100
 _ADAPTATION_STEPS = 10
+# Altered views overstate how sites differ.
+_VIEW_WEIGHT = 0.5
 # Fewer images without labels tell more about their classes than about their site.
 FEWEST_TO_ADAPT = 30
 # The score of a class that nobody had. It is finite, so that losses stay finite.
@@ -44,7 +48,7 @@ class SiteSums:
     sums : (C, d)
         The sum of each class's features.
     covariance : (d(d + 1)/2,)
-        The upper triangle of the features' covariance within their classes, plus that of their
+        The upper triangle of the features' covariance within their classes, plus half that of their
         change under an altered view.
     """
 
@@ -56,7 +60,8 @@ class SiteSums:
     def of(cls, points: Matrix, labels: Integers, num_classes: int, changes: Matrix) -> Self:
         """Sum (n, d) features. `changes` are (m, d): those of a view, less those of its image."""
         moments = Moments.of(points, labels, num_classes)
-        covariance = moments.covariance(shrinkage=0) + changes.T @ changes / max(len(changes), 1)
+        covariance = moments.covariance(shrinkage=0)
+        covariance += _VIEW_WEIGHT * changes.T @ changes / max(len(changes), 1)
         parts = (moments.counts, moments.sums, pack_symmetric(covariance))
         return cls(*(part.astype(np.float32) for part in parts))
 
@@ -69,12 +74,15 @@ def pool(sites: Sequence[SiteSums], weights: Sequence[float]) -> Gaussians:
     mass = shares[:, None] * counts / counts.sum(axis=1, keepdims=True)  # Of each site and class.
     means, offsets = _means_and_offsets(site_means, counts, mass)
 
-    # A new site has an offset too. It is unknown, so it counts as noise, with all else that
-    # parts a site's class mean from the federation's.
+    # A new site has an offset too. It is unknown, so it counts as noise, with all else that parts
+    # a site's class mean from the federation's. The sites' own spread understates that: by
+    # (K + 1)/(K − 1) for K sites of equal weight, as in any prediction interval.
     centre = shares @ offsets
     apart = (np.sqrt(mass)[..., None] * (site_means - means - centre))[mass > 0]
+    concentration = min(shares @ shares, 0.5)  # 1/K, and never fewer than two sites.
+    between = apart.T @ apart * (1 + concentration) / (1 - concentration)
     within = sum(share * site.covariance for share, site in zip(shares, sites, strict=True))
-    covariance = unpack_symmetric(np.asarray(within), means.shape[1]) + apart.T @ apart
+    covariance = unpack_symmetric(np.asarray(within), means.shape[1]) + between
     held = mass.any(axis=0)
     return Gaussians(np.where(held[:, None], means + centre, 0), covariance, held)
 
@@ -121,13 +129,16 @@ def fit_without_labels(federation: Gaussians, points: Matrix) -> Gaussians:
     """Return the federation's classes, moved to where a new site's (n, d) features lie.
 
     This is expectation maximisation: guess the classes, and take the mean of what they leave. It
-    starts from no offset, so that images which the model already knows stay where they are.
+    starts from no offset, so that images which the model already knows stay where they are. At the
+    end, each class moves a little further, towards the images that are taken for it.
     """
     head, offset = as_head(federation), np.zeros(points.shape[1])
     for _ in range(_ADAPTATION_STEPS):
         guesses = softmax(logits(head, points - offset), axis=1)
         offset = (points - guesses @ federation.means).mean(axis=0)
-    return replace(federation, means=federation.means + offset)
+    sums = guesses.T @ points + _MEAN_PRIOR_WITHOUT_LABELS * (federation.means + offset)
+    counts = guesses.sum(axis=0) + _MEAN_PRIOR_WITHOUT_LABELS
+    return replace(federation, means=sums / counts[:, None])
 
 
 def fit_alone(points: Matrix, labels: Integers, num_classes: int) -> Gaussians:

@@ -13,9 +13,8 @@ from fedsight.artifacts.reading import (
     anchor_files,
     read_quotient_card,
     read_result,
-    read_stored_settings,
 )
-from fedsight.artifacts.resuming import complete
+from fedsight.artifacts.resuming import read_settings
 from fedsight.artifacts.summaries import SiteSummary, read_private_summaries, read_summary
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
@@ -72,7 +71,7 @@ def update(
 ) -> tuple[RunResult, Findings]:
     """Write the run that a federation with other sites would have made. No site scores it."""
     card, earlier = read_quotient_card(folder), read_result(folder)
-    settings = Settings.parse(complete(read_stored_settings(folder)))
+    settings = read_settings(folder)
     refuse_inputs_in(out, [folder, *add])
     kept = read_private_summaries(folder)
     if kept.keys() != set(earlier.sites):

@@ -1,4 +1,4 @@
-"""A finished model at a site that took no part: scoring it there, and adapting it, with no server."""
+"""A finished model at a site that took no part: scored there, or adapted, with no server."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -210,8 +210,8 @@ def _of_the_labels(images: ImageSet, classes: Sequence[str]) -> Iterator[Caution
     name, share = _commonest(images.labels, classes)
     if share == 1:
         raise InputError(
-            f'All the labelled images are of the class "{name}", so the site\'s look cannot be told '
-            "from that class's. Add a few images of each other class."
+            f'All the labelled images are of the class "{name}", so the site\'s look cannot be '
+            "told from that class's. Add a few images of each other class."
         )
     if (groups := len(np.unique(images.groups))) < _FEWEST_GROUPS:
         raise InputError(
@@ -231,8 +231,8 @@ def _of_the_answers(before: Integers, after: Integers, classes: Sequence[str]) -
     name, share = _commonest(after, classes)
     if share >= _NEARLY_ONE_CLASS:
         raise InputError(
-            f'{percent(share)} of the images seem to be of one class, "{name}", so the site\'s look '
-            "cannot be told from that class's. Give images of several classes, or label a few."
+            f'{percent(share)} of the images seem to be of one class, "{name}", so the site\'s '
+            "look cannot be told from that class's. Give a mix of classes, or label a few."
         )
     name, share = max(_commonest(before, classes), (name, share), key=lambda found: found[1])
     if share >= _MOSTLY_ONE_CLASS:

@@ -19,7 +19,6 @@ from fedsight.artifacts.formats import (
     RunResult,
     StoredSettings,
 )
-from fedsight.config import Settings
 from fedsight.errors import InputError
 
 
@@ -53,11 +52,6 @@ def require_statistics(folder: Path) -> None:
             f"{folder} cannot be adapted, since it has no {layout.STATISTICS}. A new run of ga or "
             "plain stores that file. `fedsight evaluate` works without it."
         )
-
-
-def read_settings(folder: Path) -> Settings:
-    """Return the settings that the run was made with."""
-    return Settings.parse(read_stored_settings(folder))
 
 
 def read_stored_settings(folder: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from fedsight.artifacts import layout
 from fedsight.artifacts.checkpoint import has_checkpoint
 from fedsight.artifacts.ownership import stored_settings_in
+from fedsight.artifacts.reading import read_stored_settings
 from fedsight.artifacts.terms import WITHOUT_EFFECT, with_added_settings
 from fedsight.config import Settings
 from fedsight.config.deployed import SIMULATION_ONLY, parse_submitted
@@ -81,6 +82,11 @@ def complete(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return stored settings, with those that their method has gained since."""
     keys = Settings.parse({"method": stored.get("method", ""), "data": "."}).resolved()
     return with_added_settings(stored, keys)
+
+
+def read_settings(folder: Path) -> Settings:
+    """Return the settings that a finished run was made with."""
+    return Settings.parse(complete(read_stored_settings(folder)))
 
 
 def _stored_for(given: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -36,7 +36,8 @@ def execute(
     **limits: str,
 ) -> None:
     """Embed the site's images and the run's anchors, and write what a run's site would send."""
-    from fedsight.artifacts.reading import anchor_files, read_quotient_card, read_settings
+    from fedsight.artifacts.reading import anchor_files, read_quotient_card
+    from fedsight.artifacts.resuming import read_settings
     from fedsight.artifacts.summaries import SiteSummary
     from fedsight.datasets.decoding import identify_images
     from fedsight.datasets.reading import read_site

@@ -105,4 +105,4 @@ class CommonSettings(ManifestSettings, _SourceSettings):
     overwrite: bool = False
     """Replace the run that the run folder already holds."""
     resume: bool = False
-    """Go on from the last round that the run in --out finished, or begin if there is none."""
+    """Go on from the last round that the run in --out finished, with its settings, or begin."""

@@ -136,8 +136,8 @@ def _of_the_sites(result: RunResult) -> Iterator[Caution]:
         if last is not None and last < _VANISHED / len(weights):
             yield Caution(
                 kind="vanished-weight",
-                text=f"The weight of {quoted(site)} has all but vanished ({last:.3f}), so the model "
-                "learns little from its images. The setting --min-weight keeps a site in.",
+                text=f"The weight of {quoted(site)} has all but vanished ({last:.3f}), so the "
+                "model learns little from its images. The setting --min-weight keeps a site in.",
             )
     for site, occasions in result.missed.items():
         yield Caution(kind="missed", text=f"The site {quoted(site)} missed {listed(occasions)}.")

@@ -116,8 +116,8 @@ MEMBERS = """
 FORECAST = """
 <h2>Forecast for a new site</h2>
 <p class="note">Each training site was left out in turn, and scored a head that was fitted to the
-  other sites alone. That is rough: it rests on {{ result.forecast.by_site|length|counted('site') }},
-  and the next may differ more than any of them.
+  other sites alone. That is rough: it rests on
+  {{ result.forecast.by_site|length|counted('site') }}, and the next may differ more than any of them.
   {% if result.forecast.stand_in %}
   The run's own training was not repeated, so a closed-form head on the frozen encoder stands in.
   {% endif %}
@@ -138,8 +138,9 @@ CLASSES = """
 {% from 'drawings' import heat_map, range_cell, scrolls %}
 <h2>Accuracy by class</h2>
 {% if confusion %}
-<p class="note">The classes that are most surely weak come first. Sensitivity is the accuracy on a class's own images, and balanced
-  accuracy is its mean. Specificity is the share of other images that are not taken for the class.
+<p class="note">The classes that are most surely weak come first. Sensitivity is the accuracy on a
+  class's own images, and balanced accuracy is its mean. Specificity is the share of other images
+  that are not taken for the class.
   AUROC is the chance that one of its images scores above one of the others.
   {{ scrolls(result.classes|length) }}</p>
 <div class="scroll"><table>

@@ -87,7 +87,8 @@ def _at_a_member(run: Run) -> str:
         effect = f"Of {len(own)} sites, joining clearly helped {helped} and clearly hurt {hurt}"
     return (
         f"Yes, with that site's own model, if being right on about {percent(mean(own))} "
-        f"({percent(min(own))} to {percent(max(own))} by site) is enough for your purpose. {effect}."
+        f"({percent(min(own))} to {percent(max(own))} by site) is enough for your purpose. "
+        f"{effect}."
     )
 
 
@@ -170,7 +171,8 @@ def _findings(run: Run) -> Iterator[str]:
     if figures:
         overall = figures.overall
         yield from _commonest_mistake(run, figures)
-        yield f"Its true accuracy on such images is likely {interval(overall.accuracy)} (95% interval)."
+        likely = interval(overall.accuracy)
+        yield f"Its true accuracy on such images is likely {likely} (95% interval)."
         yield from _against_alone(overall)
         yield _against_guessing(run, figures)
         yield from _range_by_site(figures)

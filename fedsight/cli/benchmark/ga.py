@@ -62,7 +62,7 @@ def run(
 
 
 def _as_it_was_begun(folder: Path) -> dict[str, Any]:
-    """Return the settings of a sweep that was begun before the closed form, whose defaults differ."""
+    """Return the settings of a sweep of version 0.1, where its defaults differ from today's."""
     from fedsight.artifacts.terms import ADDED_SETTINGS
     from fedsight.experiments.sweep_folder import stored_terms
 

@@ -41,7 +41,8 @@ def run_sweep(plan: Plan, folder: Path) -> tuple[Plan, dict[Key, Cell]]:
             # Left unset, the rounds follow from the base, so the sweep's terms do not hold them.
             if len(cell.rounds) not in (0, plan.settings_of(key).rounds):
                 raise InputError(
-                    f"{folder} holds a sweep with --rounds {len(cell.rounds)}. Choose another --out."
+                    f"{folder} holds a sweep with --rounds {len(cell.rounds)}. "
+                    "Choose another --out."
                 )
         if cells:
             logger.info("%d of %d runs are in %s already.", len(cells), len(paths), folder)
