@@ -127,12 +127,11 @@ class NewSite:
         features = self._features(paths)
         points = card.classifier.head_input(features)
         adapted = discriminant.fit_without_labels(federation, points)
-        answers = [
-            s.argmax(axis=1) for s in (self._scores(features), logits(as_head(adapted), points))
-        ]
+        before = self._scores(features).argmax(axis=1)
+        after = logits(as_head(adapted), points).argmax(axis=1)
         result = self._result(
             None,
-            [*_of_the_answers(*answers, card.classes), *self._of_the_images(features)],
+            [*_of_the_answers(before, after, card.classes), *self._of_the_images(features)],
             made_by="adapt",
             calibrated=card.adapted_temperature is not None,
             adaptation=Adaptation(images=len(paths), labelled=False),
@@ -256,4 +255,4 @@ def _of_the_answers(before: Integers, after: Integers, classes: Sequence[str]) -
 
 def _commonest(labels: Integers, classes: Sequence[str]) -> tuple[str, float]:
     counts = np.bincount(labels)
-    return classes[counts.argmax()], counts.max() / len(labels)
+    return classes[int(counts.argmax())], counts.max() / len(labels)

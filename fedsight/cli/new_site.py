@@ -48,7 +48,8 @@ class Job:
         classes = read_result(run).classes
         of_its_data = {*map(key_of, READING_SETTINGS), "skip-unreadable", "holdout", "resume"}
         stored = complete(read_stored_settings(run))
-        settings = Settings.parse({k: v for k, v in stored.items() if k not in of_its_data} | flags)
+        inherited = {key: value for key, value in stored.items() if key not in of_its_data}
+        settings = Settings.parse({**inherited, **flags})
         return cls(run, settings.model_copy(update={"classes": tuple(classes)}))
 
     def has_class_folders(self) -> bool:

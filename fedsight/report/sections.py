@@ -117,7 +117,7 @@ FORECAST = """
 <h2>Forecast for a new site</h2>
 <p class="note">Each training site was left out in turn, and scored a head that was fitted to the
   other sites alone. That is rough: it rests on
-  {{ result.forecast.by_site|length|counted('site') }}, and the next may differ more than any of them.
+  {{ result.forecast.by_site|length|counted('site') }}, and the next may differ more than they do.
   {% if result.forecast.stand_in %}
   The run's own training was not repeated, so a closed-form head on the frozen encoder stands in.
   {% endif %}

@@ -38,10 +38,10 @@ def write_report(plan: Plan, cells: Mapping[Key, Cell], folder: Path) -> str:
             for weighting in (PLAIN, EQUAL, plan.ga)
         }
         lines += markdown(rows_by_name)
-    for title, (explanation, rows) in _site_tables(figures).items():
+    for title, (explanation, measures) in _site_tables(figures).items():
         table = {
             name: {column: _mean_over_sites(values) for column, values in row.items()}
-            for name, row in rows.items()
+            for name, row in measures.items()
         }
         lines += ["", f"## {title}", "", explanation, "", *markdown(table)]
     if plan.ablation:

@@ -1,0 +1,135 @@
+"""The closed form, the forecast and the members' heads, with the real apps and a real model."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import fedsight
+from fedsight import protocol
+from tests.support.images import RESNET, write_classes
+from tests.support.in_process import run_in_process
+
+
+@pytest.fixture
+def config(shapes, tmp_path):
+    recipe = {"model": RESNET, "freeze-encoder": True, "image-size": 32, "device": "cpu"}
+    return recipe | {"data": shapes, "out": tmp_path / "run", "overwrite": True}
+
+
+def stored(config, name="model.safetensors"):
+    return (config["out"] / name).read_bytes()
+
+
+def senders_of_sums(grid):
+    return sorted(protocol.site_name(r) for r in grid.replies if protocol.SUMS in r.content)
+
+
+def with_two_classes_swapped(shapes, site, folder):
+    data = shutil.copytree(shapes, folder)
+    for old, new in (("disc", "spare"), ("ring", "disc"), ("spare", "ring")):
+        (data / site / old).rename(data / site / new)
+    return data
+
+
+def test_the_head_takes_one_exchange(config):
+    result, grid = run_in_process(config | {"method": "plain", "holdout": "oslo"})
+    assert grid.exchanges == ["query", "train", "evaluate", "evaluate.review"]
+    assert result.accuracy > 0.9
+    sums_bytes = 4 * (512 * 513 // 2 + 3 * 513)
+    assert sums_bytes < result.bytes_per_site < sums_bytes + 10_000
+
+
+def test_ga_weighs_the_same_sums_anew(config, shapes, tmp_path):
+    config |= {"data": with_two_classes_swapped(shapes, "pune", tmp_path / "data")}
+    result, grid = run_in_process(config)
+    assert senders_of_sums(grid) == ["lyon", "oslo", "pune"]
+    # The shared head serves the site whose labels differ worst, by far more than noise.
+    assert result.weights["pune"][0] == pytest.approx(1 / 3)
+    assert result.weights["pune"][-1] > 0.4
+    rounds = [json.loads(line) for line in stored(config, "rounds.jsonl").splitlines()]
+    assert len({record["validation_loss"] for record in rounds}) > 1
+
+
+def test_a_member_whose_labels_differ_is_served_by_its_own_head(config, shapes, tmp_path):
+    data = with_two_classes_swapped(shapes, "pune", tmp_path / "data")
+    result, _ = run_in_process(config | {"data": data, "method": "plain"})
+    pune = result.per_site["pune"]
+    assert pune.kept_back_images == pune.test_images == 6
+    assert pune.shared_accuracy == pune.accuracy < 0.6
+    assert pune.own_accuracy == pune.alone_accuracy == 1
+    assert result.forecast.by_site["pune"] == result.forecast.low < 0.5
+
+    rings = sorted((data / "pune/disc").iterdir())
+    assert set(fedsight.load(config["out"], site="pune").predict(rings)) == {"disc"}
+    assert set(fedsight.load(config["out"], site="lyon").predict(rings)) == {"ring"}
+    with pytest.raises(ValueError, match=r'only for lyon, oslo, pune\. Did you mean "pune"'):
+        fedsight.load(config["out"], site="puna")
+
+
+def test_the_forecast_at_a_site_is_the_accuracy_of_a_run_that_holds_it_out(
+    config, shapes, tmp_path
+):
+    data = with_two_classes_swapped(shapes, "pune", tmp_path / "data")
+    write_classes(data / "york", per_class=4)
+    config |= {"data": data, "method": "plain"}
+    forecast = run_in_process(config | {"holdout": "york"})[0].forecast
+    assert list(forecast.by_site) == ["lyon", "oslo", "pune"]
+    assert not forecast.stand_in
+    shutil.rmtree(data / "york")
+    for site in ("oslo", "pune"):
+        assert run_in_process(config | {"holdout": site})[0].accuracy == forecast.by_site[site]
+
+
+def test_the_held_out_labels_choose_nothing(config, shapes, tmp_path):
+    config |= {"holdout": "oslo"}
+    names = ("model.safetensors", "model.json", "statistics.safetensors")
+    honest, _ = run_in_process(config)
+    files = [stored(config, name) for name in names]
+    assert honest.per_site["lyon"].kept_back_images == honest.per_site["lyon"].validation_images
+    assert honest.adapted_accuracy > 0.9
+
+    data = with_two_classes_swapped(shapes, "oslo", tmp_path / "data")
+    misled, _ = run_in_process(config | {"data": data})
+    assert [stored(config, name) for name in names] == files
+    assert misled.forecast == honest.forecast
+    assert misled.adapted_accuracy < 0.5
+    kinds = [caution.kind for caution in misled.cautions]
+    assert {"far-below-validation", "confident-and-wrong"} <= set(kinds)
+    assert "far-below-validation" not in [caution.kind for caution in honest.cautions]
+
+
+def test_fine_tuning_starts_from_one_exchange_and_names_its_forecast_a_stand_in(config):
+    config |= {"freeze-encoder": False, "rounds": 1, "learning-rate": 1e-9, "holdout": "oslo"}
+    result, grid = run_in_process(config)
+    assert grid.exchanges.count("train") == 2
+    assert result.accuracy > 0.9  # At that learning rate, the first head did it all.
+    assert result.forecast.stand_in
+    assert result.per_site["lyon"].own_accuracy > 0.8
+    assert "stands in" in (config["out"] / "report.html").read_text()
+
+
+def test_sites_with_one_image_or_one_class_and_a_class_that_only_the_test_has(config, tmp_path):
+    data = tmp_path / "data"
+    write_classes(data / "lyon", 10, ["disc", "ring"])
+    write_classes(data / "oslo", 8, ["ring"])
+    write_classes(data / "tiny", 1, ["disc"])
+    write_classes(data / "pune", 5)
+    result, _ = run_in_process(config | {"data": data, "holdout": "pune"})
+    assert all(np.isfinite(t).all() for t in safetensors.numpy.load(stored(config)).values())
+    assert result.accuracy == pytest.approx(2 / 3, abs=0.07)
+    assert result.per_site["tiny"].own_accuracy is None
+    assert result.adapted_accuracy is None  # There are too few images for that.
+    of_the_data = [caution.text for caution in result.cautions if caution.kind == "data"]
+    assert any('"stripes" has test images but no training image' in text for text in of_the_data)
+
+
+def test_warnings_about_the_data_reach_the_report_without_its_place(config, shapes, tmp_path):
+    data = shutil.copytree(shapes, tmp_path / "data")
+    shutil.copy(data / "lyon/ring/000.png", data / "loose.png")
+    run_in_process(config | {"data": data, "method": "plain"})
+    page = (config["out"] / "report.html").read_text()
+    assert "Left out, in no class folder: data/loose.png." in page
+    assert str(tmp_path) not in page

@@ -1,0 +1,187 @@
+"""`evaluate`, `adapt` and unfamiliar images, as a site that took no part uses them."""
+
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+from PIL import Image, ImageOps
+
+import fedsight as library
+from fedsight.artifacts.reading import read_result
+from tests.support.images import RESNET, write_classes
+from tests.support.in_process import run_in_process
+
+
+@pytest.fixture(scope="module")
+def run(shapes, tmp_path_factory):
+    out = tmp_path_factory.mktemp("closed-form") / "run"
+    recipe = {"model": RESNET, "freeze-encoder": True, "image-size": 32, "holdout": "oslo"}
+    run_in_process(recipe | {"data": shapes, "out": out})
+    return out
+
+
+@pytest.fixture(scope="module")
+def faded(tmp_path_factory):
+    """A site whose images have little contrast, on which the run's model fails."""
+    folder = write_classes(tmp_path_factory.mktemp("new") / "faded", per_class=20)
+    for path in folder.rglob("*.png"):
+        ImageOps.colorize(Image.open(path).convert("L"), "#604070", "#806090").save(path)
+    return folder
+
+
+def without_labels(paths, folder):
+    folder.mkdir()
+    for number, path in enumerate(paths):
+        shutil.copy(path, folder / f"{number}.png")
+    return folder
+
+
+def accuracy(run, folder):
+    paths = sorted(folder.rglob("*.png"))
+    return np.mean(np.array(library.load(run).predict(paths)) == [p.parent.name for p in paths])
+
+
+def kinds(folder):
+    return {caution.kind for caution in read_result(folder).cautions}
+
+
+@pytest.mark.parametrize("kind", ["frozen", "fine-tuned", "harmofl", "prototype"])
+def test_evaluate_at_the_held_out_site_repeats_the_runs_test(
+    kind, runs, shapes, fedsight, tmp_path
+):
+    folder, result = runs[kind]
+    assert fedsight("evaluate", folder, shapes / "oslo", "--out", tmp_path / "scores")[0] == 0
+    scored = read_result(tmp_path / "scores")
+    assert (scored.accuracy, scored.made_by) == (pytest.approx(result.accuracy), "evaluate")
+    assert scored.balanced_accuracy == pytest.approx(result.balanced_accuracy)
+    assert "of 45 images that it was given" in (tmp_path / "scores/report.html").read_text()
+
+
+def test_evaluate_takes_sites_manifests_and_some_of_the_classes(run, shapes, fedsight, tmp_path):
+    fedsight("evaluate", run, shapes, "--out", tmp_path / "sites")
+    by_site = read_result(tmp_path / "sites").per_site
+    assert {name: site.test_images for name, site in by_site.items()} == {
+        "lyon": 60,
+        "oslo": 45,
+        "pune": 30,
+    }
+    rows = "".join(f"{path},Ring\n" for path in (shapes / "oslo/ring").iterdir())
+    (tmp_path / "rings.csv").write_text(f"path,finding\n{rows}")
+    flags = ("--label-column", "finding", "--out", tmp_path / "rings")
+    assert fedsight("evaluate", run, tmp_path / "rings.csv", *flags)[0] == 0
+    assert read_result(tmp_path / "rings").accuracy == accuracy(run, shapes / "oslo/ring")
+    assert kinds(tmp_path / "rings") == {"small-test", "untested-class"}
+
+    status, _, errors = fedsight("predict", tmp_path / "rings", shapes)
+    assert status == 2
+    assert "holds scores, and no model" in errors
+
+
+def test_adapting_without_labels_mends_a_shifted_site(run, faded, fedsight, tmp_path):
+    images = without_labels(sorted(faded.rglob("*.png")), tmp_path / "images")
+    assert fedsight("adapt", run, images, "--out", tmp_path / "adapted")[0] == 0
+    assert accuracy(tmp_path / "adapted", faded) > accuracy(run, faded) + 0.1
+    assert read_result(tmp_path / "adapted").accuracy is None
+    assert {"untested", "few-images"} <= kinds(tmp_path / "adapted")
+
+
+def test_a_runs_adapted_figure_is_what_adapt_gives(run, shapes, fedsight, tmp_path):
+    images = without_labels(sorted((shapes / "oslo").rglob("*.png")), tmp_path / "images")
+    fedsight("adapt", run, images, "--out", tmp_path / "adapted")
+    assert accuracy(tmp_path / "adapted", shapes / "oslo") == read_result(run).adapted_accuracy
+
+
+def test_adapting_to_labels_shows_before_and_after_and_exports(run, faded, fedsight, tmp_path):
+    out = tmp_path / "adapted"
+    assert fedsight("adapt", run, faded, "--out", out)[0] == 0
+    result = read_result(out)
+    assert result.adaptation.before.value == pytest.approx(accuracy(run, faded))
+    assert result.adaptation.gain.low > 0
+    assert result.accuracy > 0.9
+    assert "Before adapting" in (out / "report.html").read_text()
+
+    assert fedsight("export", out)[0] == 0
+    path = faded / "ring/000.png"
+    session = onnxruntime.InferenceSession(out / "model.onnx")
+    (exported,) = session.run(None, {"images": np.asarray(Image.open(path))[None]})
+    assert exported == pytest.approx(library.load(out).confidences(path), abs=0.02)
+
+
+def test_the_after_figure_is_not_from_images_that_were_fitted(run, faded, fedsight, tmp_path):
+    paths = np.random.default_rng(0).permutation(sorted(faded.rglob("*.png")))
+    labels = ["disc", "ring", "stripes"] * 20
+    rows = "".join(f"{path},{label}\n" for path, label in zip(paths, labels, strict=True))
+    (tmp_path / "random.csv").write_text(f"path,label\n{rows}")
+    fedsight("adapt", run, tmp_path / "random.csv", "--out", tmp_path / "adapted")
+    fitted = np.mean(np.array(library.load(tmp_path / "adapted").predict(paths)) == labels)
+    assert read_result(tmp_path / "adapted").accuracy < 0.5 < fitted
+
+
+def test_a_fine_tuned_run_adapts_too(runs, faded, fedsight, tmp_path):
+    assert fedsight("adapt", runs["harmofl"][0], faded, "--out", tmp_path / "adapted")[0] == 0
+    assert accuracy(tmp_path / "adapted", faded) > 0.9
+
+
+def test_unsafe_adaptations_are_refused_and_leave_nothing(run, runs, shapes, fedsight, tmp_path):
+    rings = sorted(shapes.glob("*/ring/*.png"))
+    write_classes(tmp_path / "one-class", 9, ["ring"])
+    write_classes(tmp_path / "one-each", 1)
+    misspelt = write_classes(tmp_path / "misspelt", 3)
+    (misspelt / "ring").rename(misspelt / "rings")
+    for source, images, complaint in (
+        (run, without_labels(rings[:29], tmp_path / "few"), "at least 30 images"),
+        (run, without_labels(rings, tmp_path / "rings"), 'seem to be of one class, "ring"'),
+        (run, tmp_path / "one-class", 'All the labelled images are of the class "ring"'),
+        (run, tmp_path / "one-each", "at least 4 labelled images"),
+        (run, misspelt, 'Did you mean "ring"?'),
+        (run, tmp_path / "nowhere", "does not exist"),
+        (runs["fedq"][0], shapes / "oslo", "cannot be adapted"),
+    ):
+        status, _, errors = fedsight("adapt", source, images, "--out", tmp_path / "out")
+        assert (status, complaint in errors) == (2, True), errors
+        assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("command", ["adapt", "evaluate"])
+def test_the_run_itself_is_never_replaced(command, run, faded, fedsight):
+    before = (run / "result.json").read_bytes()
+    assert fedsight(command, run, faded, "--out", run, "--overwrite")[0] == 2
+    assert (run / "result.json").read_bytes() == before
+
+
+def test_a_wrong_kind_of_image_is_flagged(run, shapes, fedsight, tmp_path, caplog):
+    board = np.indices((32, 32)).sum(axis=0) % 2 * np.uint8(255)
+    Image.fromarray(board.astype(np.uint8)).save(tmp_path / "board.png")
+    Image.new("RGB", (600, 800), "white").save(tmp_path / "blank.png")
+    usual = sorted((shapes / "lyon").rglob("*.png"))
+    model = library.load(run)
+    assert model.unfamiliar(sorted(tmp_path.glob("*.png"))) == [True, True]
+    assert np.mean(model.unfamiliar(usual)) < 0.05
+    model.predict(tmp_path / "blank.png")
+    assert "1 of 1 image is unlike the training images" in caplog.text
+
+    status, rows, errors = fedsight("predict", run, tmp_path / "blank.png", usual[0])
+    assert (status, list(rows[0])) == (0, ["path", "label", "confidence"])
+    assert "1 of 2 images is unlike" in errors
+    assert "blank.png" in errors
+    _, rows, _ = fedsight("predict", run, tmp_path / "blank.png", usual[0], "--flag-unfamiliar")
+    assert [row["unfamiliar"] for row in rows] == ["true", "false"]
+
+
+def test_a_run_that_cannot_flag_says_so(runs, shapes, fedsight):
+    status, _, errors = fedsight("predict", runs["fedq"][0], shapes, "--flag-unfamiliar")
+    assert status == 2
+    assert "cannot tell unfamiliar images" in errors
+
+
+def test_predict_takes_a_members_own_head_with_its_own_temperature(run, shapes, fedsight):
+    path = shapes / "lyon/ring/000.png"
+    _, (row,), _ = fedsight("predict", run, path, "--site", "lyon")
+    own = library.load(run, site="lyon").confidences(path)
+    assert (row["label"], float(row["confidence"])) == ("ring", pytest.approx(own.max(), abs=1e-4))
+    assert json.loads((run / "model.json").read_text())["own_temperature"] > 0
+    status, _, errors = fedsight("predict", run, path, "--site", "oslo")
+    assert status == 2
+    assert "fedsight adapt" in errors

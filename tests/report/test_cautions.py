@@ -1,0 +1,89 @@
+"""Each caution appears when its cause does, and not before."""
+
+import numpy as np
+import pytest
+
+from fedsight.artifacts.formats import RunResult, SiteResult
+from fedsight.artifacts.summary_table import summary_lines
+from fedsight.evaluation.figures import Forecast
+from fedsight.evaluation.pooling import SiteTest, pool_figures
+from fedsight.evaluation.tally import tally
+from fedsight.report.cautions import with_cautions
+from fedsight.report.page import render
+from fedsight.report.run import Run
+from fedsight.report.verdict import verdict
+
+CLASSES = ["common", "other", "rare"]
+LABELS = np.repeat([0, 1, 2], [120, 79, 1])
+
+
+def run_with(wrong=0, margin=3.0, **changes):
+    """Return a run that takes so many of "common" for "other", and misses the one "rare"."""
+    answers = np.where((np.arange(200) < wrong) | (LABELS == 2), 1, LABELS)
+    counts = tally(margin * np.eye(3)[answers], LABELS, np.arange(200), seed=0)
+    figures = pool_figures({"oslo": SiteTest(counts)})
+    values = {
+        "method": "ga",
+        "classes": CLASSES,
+        "sites": ["lyon", "pune"],
+        "holdout": "oslo",
+        "accuracy": figures.overall.accuracy.value,
+        "validation_accuracy": 0.95,
+        "calibrated": True,
+        "bytes_per_site": 1,
+        "per_site": {"oslo": SiteResult(encoder="e", largest_upload_bytes=1)},
+    }
+    return Run(with_cautions(Run(RunResult(**values | changes), {}, figures)), {}, figures)
+
+
+def member(alone, own, interval):
+    figures = {"alone_accuracy": alone, "own_accuracy": own, "gain_interval": interval}
+    return {"lyon": SiteResult(encoder="e", largest_upload_bytes=1, kept_back_images=50, **figures)}
+
+
+def forecast(mean):
+    return Forecast(low=mean, high=mean, mean=mean, adapted_mean=mean, by_site={}, stand_in=False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, []),
+        ({"wrong": 20}, []),
+        ({"wrong": 40}, ["far-below-validation"]),
+        ({"wrong": 40, "margin": 9, "validation_accuracy": 0.8}, ["confident-and-wrong"]),
+        ({"wrong": 79, "margin": 1, "validation_accuracy": 0.6}, []),
+        ({"wrong": 80, "margin": 1, "validation_accuracy": 0.6}, ["worse-than-guessing"]),
+        ({"forecast": forecast(0.9)}, []),
+        ({"forecast": forecast(0.8)}, ["low-forecast"]),
+        ({"per_site": member(0.8, 0.8, (-0.1, 0.1))}, []),
+        ({"per_site": member(0.9, 0.7, (-0.3, -0.1))}, ["better-alone"]),
+        ({"weights": {"lyon": [0.5, 0.94], "pune": [0.5, 0.06]}}, []),
+        ({"weights": {"lyon": [0.5, 0.96], "pune": [0.5, 0.04]}}, ["vanished-weight"]),
+        ({"test_copies": 3}, ["test-copies"]),
+    ],
+)
+def test_a_caution_reaches_the_result_the_terminal_and_the_page(changes, expected):
+    run = run_with(**changes)
+    assert [caution.kind for caution in run.result.cautions] == expected
+    for caution in run.result.cautions:
+        assert f"Caution: {caution.text}" in summary_lines(run.result)
+        assert caution.text[:30] in render(run)
+
+
+def test_the_page_says_whether_to_use_the_model():
+    def answer(**changes):
+        return verdict(run_with(**changes)).answers["At a new site:"]
+
+    assert answer().startswith("Perhaps, once you have checked it there.")
+    assert answer(forecast=forecast(0.5)).startswith("Not as it is.")
+    assert answer(wrong=100).startswith("No. It did worse than guessing.")
+
+
+def test_the_commonest_mistake_leads_and_not_the_class_of_one_image():
+    run = run_with(wrong=60)
+    assert verdict(run).findings[0] == (
+        "Its commonest mistake is to take “common” for “other”. "
+        "It does so for 60 of that class's 120 images."
+    )
+    assert [name for name, _ in run.classes_weakest_first] == ["common", "rare", "other"]
