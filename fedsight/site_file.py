@@ -4,7 +4,9 @@ This is the only place where a factory can be named. No setting or message can n
 server never chooses what a site imports.
 """
 
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar, get_args
 
@@ -148,10 +150,11 @@ def _read(path: Path, kind: type[_File]) -> _File:
     text = read_text(path)
     if not text.is_unicode:  # A guess could change a name or a path, and TOML is UTF-8.
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    content = re.sub(r"\r\n?", "\n", text.content)
     try:
-        file = kind.model_validate(tomllib.loads(text.content))
+        file = kind.model_validate(tomllib.loads(content))
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f'{path} is not TOML: {error}. Write lines as key = "value".') from None
+        raise InputError(f"{path} is not TOML: {error}. {_syntax_hint(error, content)}") from None
     except ValidationError as error:
         raise InputError(f"{path}: {_explain(error)}") from None
 
@@ -163,6 +166,19 @@ def _read(path: Path, kind: type[_File]) -> _File:
     if file.encoder and file.encoder.startswith((".", "~")):
         pinned["encoder"] = str(beside(file.encoder))
     return file.model_copy(update=pinned)
+
+
+def _syntax_hint(error: tomllib.TOMLDecodeError, content: str) -> str:
+    """Name what a word processor or a Windows path has put in the line, which is easy to miss."""
+    number = re.search(r"at line (\d+)", str(error))
+    line = content.split("\n")[int(number[1]) - 1] if number else ""
+    for character in line:
+        if character == "\\":
+            return "Write paths with / between their folders."
+        if not character.isascii() and not character.isalnum():
+            name = unicodedata.name(character, "special character").lower()
+            return f'The line has a {name}. Type it again in a plain text editor, as key = "value".'
+    return 'Write lines as key = "value".'
 
 
 def _explain(error: ValidationError) -> str:
