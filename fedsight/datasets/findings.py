@@ -2,9 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
+import numpy as np
 from rapidfuzz import fuzz, process
 
 from fedsight.datasets.listing import Entry
@@ -16,6 +17,7 @@ NO_SHARED_CLASS = f"No two sites share a class. {IF_CLASSES_ARE_ON_TOP}"
 
 # In percent. "benign" and "bengin" reach it. "horse" and "house" do not.
 _ALIKE = 82
+_BLOCK = 1000
 _MOST_MATCHES = 3
 _MOST_NAMED = 3
 # What tells "grade 1" from "grade 2", "type A" from "type B", and "HER2+" from "HER2-".
@@ -26,19 +28,28 @@ _TOKEN = re.compile(r"\d+|[^\W\d_]|[+<>]|^-|-$")
 
 def look_alikes(classes: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Yield the pairs of class names that may be meant as one, as after a slip in typing."""
-    seen: dict[tuple[float | str, ...], tuple[list[str], list[str]]] = {}
+    by_marks: dict[tuple[float | str, ...], list[tuple[str, str]]] = {}
     for name in classes:
         plain = unicodedata.normalize("NFKD", identity(name))
         marks = tuple(float(m) if m[0].isdecimal() else m for m in _MARK.findall(plain))
-        letters = "".join(filter(str.isalpha, plain))
-        names, spellings = seen.setdefault(marks, ([], []))
-        for match, _, position in process.extract(
-            letters, spellings, scorer=fuzz.ratio, score_cutoff=_ALIKE, limit=_MOST_MATCHES
-        ):
-            if not _are_opposites(match, letters):
-                yield names[position], name
-        names.append(name)
-        spellings.append(letters)
+        by_marks.setdefault(marks, []).append((name, "".join(filter(str.isalpha, plain))))
+    for rivals in by_marks.values():
+        names, letters = zip(*rivals, strict=True)
+        for earlier, later in _close_pairs(letters):
+            if not _are_opposites(letters[earlier], letters[later]):
+                yield names[earlier], names[later]
+
+
+def _close_pairs(words: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """Yield the positions of a few earlier words that are close to each word, and its own."""
+    for start in range(0, len(words), _BLOCK):
+        block, before = words[start : start + _BLOCK], words[: start + _BLOCK]
+        scores = process.cdist(
+            block, before, scorer=fuzz.ratio, score_cutoff=_ALIKE, dtype=np.uint8
+        )
+        for later, row in enumerate(scores, start):
+            for earlier in np.flatnonzero(row[:later])[:_MOST_MATCHES].tolist():
+                yield earlier, later
 
 
 def spelling_notes(names: Iterable[str], kind: str) -> Iterator[str]:

@@ -22,6 +22,8 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 DELIMITERS = ",;\t|"
 MOST_ROWS = 2_000_000
 MOST_CELLS = 30_000_000
+# A style or a stray mark can make every row of a workbook 16,384 cells wide.
+MOST_WORKBOOK_COLUMNS = 1000
 
 # A row's number, as an editor or a spreadsheet shows it, and its cells.
 Row = tuple[int, list[str]]
@@ -45,7 +47,7 @@ def preview(path: Path, encoding: str | None) -> dict[str, list[Row]]:
     if is_workbook(path):
         with _open_workbook(path) as sheets:
             return {
-                name: list(_sheet_rows(sheet, last_row=_PREVIEW_ROWS))
+                name: list(_sheet_rows(sheet, MOST_WORKBOOK_COLUMNS, _PREVIEW_ROWS))
                 for name, sheet in sheets.items()
             }
     text = read_text(path, encoding, preview=True)
@@ -64,7 +66,7 @@ def text_rows(text: Text, delimiter: str) -> list[Row]:
 def workbook_rows(path: Path, sheet: str, width: int) -> list[Row]:
     """Return the rows of a sheet that are not empty in its first `width` columns."""
     with _open_workbook(path) as sheets:
-        return _within_limits(_sheet_rows(sheets[sheet], width=width), path)
+        return _within_limits(_sheet_rows(sheets[sheet], width), path)
 
 
 def delimited_rows(text: Text, delimiter: str) -> Iterator[Row]:
@@ -136,9 +138,7 @@ def _require_small(archive: zipfile.ZipFile, path: Path) -> None:
         )
 
 
-def _sheet_rows(
-    sheet: _Sheet, width: int | None = None, last_row: int | None = None
-) -> Iterator[Row]:
+def _sheet_rows(sheet: _Sheet, width: int, last_row: int | None = None) -> Iterator[Row]:
     """Yield the rows that have a value. A cell merged over rows is in each of them."""
     worksheet, xml = sheet
     worksheet.reset_dimensions()  # Some programs state a wrong size.
@@ -153,10 +153,9 @@ def _sheet_rows(
             continue
         carried = {column: held for column, held in carried.items() if held[0] >= number}
         for column, (_, value) in carried.items():
-            cells += [""] * (column + 1 - len(cells))
             cells[column] = value
         for column, bottom in bottoms.get(number, {}).items():
-            if column < len(cells):
+            if column < width:
                 carried[column] = bottom, cells[column]
         yield number, cells
 

@@ -169,6 +169,20 @@ def test_a_site_file_has_the_same_keys(sheet, tmp_path):
     assert '"Classification" as the label' in described
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('data =\xa0"scans"', "no-break space"),
+        ("data = “scans”", "left double quotation mark"),
+        ('data = "D:\\scans"', "with / between"),
+    ],
+)
+def test_what_a_site_file_picks_up_in_pasting_is_named(tmp_path, line, message):
+    (tmp_path / "site.toml").write_bytes(f'name = "lyon"\r{line}\r'.encode())
+    with pytest.raises(InputError, match=message):
+        read_partner_file(tmp_path / "site.toml")
+
+
 def test_every_recognised_title_is_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/data.md").read_text()
     for title in (*LIKELY_GROUPS, *(t for titles in OTHER_TITLES.values() for t in titles)):
@@ -285,6 +299,7 @@ def test_a_workbook_is_read_only_as_wide_as_its_header(sheet, monkeypatch):
     for number, row in enumerate([BASIC, *zip(FILES, LABELS, strict=True)], start=1):
         workbook.active.append(list(row))
         workbook.active[f"XFD{number}"].font = Font(bold=True)
+    workbook.active["XFD1"] = "stray"
     workbook.save(path)
     monkeypatch.setattr(tables, "MOST_CELLS", 50)
     assert len(read(path).images) == 24
