@@ -22,8 +22,11 @@ from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.models.spec import ClassifierSpec
+from fedsight.models.views import View, blank_view
 from fedsight.models.warm import warm_encoder
+from fedsight.quotient.linalg import Matrix
 from fedsight.training.examples import Examples
+from fedsight.training.scoring import features_of
 
 _REMEMBERED_FEATURE_BYTES = 2**28
 
@@ -37,10 +40,32 @@ class Site:
     data: SiteData
     anchors: tuple[Path, ...]
     device: torch.device
+    sends_sums: bool = True
 
-    def embed(self, paths: Sequence[Path], role: str) -> Features:
+    def embed(self, paths: Sequence[Path], role: str, view: View | None = None) -> Features:
         """Return the frozen encoder's features of some images; `role` names them in the log."""
-        return _embed_once(self.encoder(frozen=True), tuple(paths), f"{role} at {self.data.name}")
+        description = f"{role} at {self.data.name}"
+        return _embed_once(self.encoder(frozen=True), tuple(paths), description, view)
+
+    def points(self, images: ImageSet, role: str, model: ArrayRecord | None = None) -> Matrix:
+        """Return the (n, d) inputs of the head: in a trained model, or on the frozen encoder."""
+        if model is None or self.settings.freeze_encoder:
+            features = self.embed(images.paths, role)
+        else:
+            examples = self.examples(images, role)
+            features = features_of(self.network(model), examples, self.settings.batch_size)
+        return ClassifierSpec.of(self.settings).head_input(features)
+
+    def blank_point(self, model: ArrayRecord) -> Matrix:
+        """Return the (1, d) input of the head for a blank page."""
+        if self.settings.freeze_encoder:  # As a view of any image, so that it is cached.
+            features = self.embed(self.data.train.paths[:1], "blank page", blank_view)
+        else:
+            preprocessing = self.encoder(frozen=False).preprocessing
+            page = torch.ones(1, 3, preprocessing.size, preprocessing.size, device=self.device)
+            examples = Examples(torch.zeros(1), lambda *_: iter([preprocessing.normalise(page)]))
+            features = features_of(self.network(model), examples, 1)
+        return ClassifierSpec.of(self.settings).head_input(features)
 
     def examples(
         self, images: ImageSet, role: str, augment: Collection[Augmentation] = ()
@@ -57,9 +82,9 @@ class Site:
         set_weights(network, protocol.from_record(model))
         return network
 
-    def fitting_the_head(self) -> Self:
+    def fitting_the_head(self, from_sums: bool) -> Self:
         """Return the site as it is in the rounds before fine-tuning."""
-        return replace(self, settings=self.settings.for_fitting_the_head())
+        return replace(self, settings=self.settings.for_fitting_the_head(from_sums))
 
     def encoder(self, frozen: bool) -> Encoder:
         """Return the encoder. Unless it is frozen, the caller must first set all its weights."""
@@ -88,5 +113,7 @@ _plan_once = lru_cache(maxsize=1)(plan_federation)
 
 
 @cached(LRUCache(_REMEMBERED_FEATURE_BYTES, getsizeof=lambda features: features.nbytes + 1000))
-def _embed_once(encoder: Encoder, paths: tuple[Path, ...], description: str) -> Features:
-    return embed(encoder, paths, FeatureCache.default(), description)
+def _embed_once(
+    encoder: Encoder, paths: tuple[Path, ...], description: str, view: View | None
+) -> Features:
+    return embed(encoder, paths, FeatureCache.default(), description, view)
