@@ -22,7 +22,8 @@ COLUMNS = ("search", "candidate", "holdout", "seed", "validation accuracy", "val
 # Spelled out, so that a candidate means the same after the defaults have changed.
 REFERENCE = (
     "validation-fraction=0.3 learning-rate=0.01 learning-rate-drop=1 freeze-batchnorm=true "
-    "augment=flip head-rounds=0 whole-image=false average-rounds=1 gap-images=validation"
+    "augment=flip head-rounds=0 whole-image=false average-rounds=1 gap-images=validation "
+    "base=fedavg freeze-encoder=false step-damping=false"
 )
 
 

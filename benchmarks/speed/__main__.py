@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from fedsight.config import TrainingSettings
 from fedsight.errors import FedsightError
 from fedsight.launch.sharing import Machine, usable_cores
 from fedsight.models.device import choose_device
@@ -16,7 +15,7 @@ from fedsight.models.loading import folder_of
 from fedsight.models.precision import arithmetic
 
 from . import measurements
-from .sides import Bench
+from .sides import MODEL, Bench
 
 PARTS = {
     "fine-tuning": measurements.fine_tuning,
@@ -44,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     """Print the hardware, and then each row as it is measured."""
     arguments, device = parse_arguments(), choose_device("auto")
-    folder_of(TrainingSettings().model)  # No side is timed while it downloads.
+    folder_of(MODEL)  # No side is timed while it downloads.
     machine = Machine(usable_cores(), torch.cuda.device_count())
     hardware = f"{machine.gpus} × {torch.cuda.get_device_name()}" if machine.gpus else device.type
     print(

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from .sides import Bench
+from .sides import MODEL, Bench
 
 Row = tuple[str, str, str]  # The work, its target and what was measured.
 
@@ -17,6 +17,10 @@ ENCODERS = {"ResNet-50": "timm/resnet50.a1_in1k", "ViT-B/16": "google/vit-base-p
 _FINE_TUNING_ROUNDS = 2
 _FROZEN_ROUNDS = 20
 _MANY_SITES_ROUNDS = 5
+# Spelled out, so that our side does the stock app's work whatever the defaults are.
+_FEDAVG = ("--model", MODEL, "--base", "fedavg")
+_FINE_TUNING = (*_FEDAVG, "--no-freeze-encoder")
+_FROZEN = (*_FEDAVG, "--freeze-encoder", "--rounds", _FROZEN_ROUNDS)
 # Tiny inputs leave the least work to hide the costs that grow with sites or images.
 _TINY = ("--image-size", 32)
 
@@ -24,7 +28,7 @@ _TINY = ("--image-size", 32)
 def fine_tuning(bench: Bench) -> Iterator[Row]:
     """Time rounds after the first, which on every side also waits for Ray and for imports."""
     data, rounds = bench.images(), _FINE_TUNING_ROUNDS
-    flags = ("--holdout", bench.sites[-1], "--rounds", rounds)
+    flags = (*_FINE_TUNING, "--head-rounds", 10, "--holdout", bench.sites[-1], "--rounds", rounds)
     rates, seconds, whole = defaultdict(list), defaultdict(list), defaultdict(list)
     # There and back, so that a steady drift in the machine's speed favours no side.
     for side in ("limit", "stock", "ga", "plain", "limit", "plain", "ga", "stock", "limit"):
@@ -70,7 +74,7 @@ def fine_tuning(bench: Bench) -> Iterator[Row]:
 def frozen(bench: Bench) -> Iterator[Row]:
     """Time whole commands. Ours runs cold before and after stock, and then with its cache."""
     data, cache = bench.images(), bench.new_folder()
-    flags = ("--holdout", bench.sites[-1], "--rounds", _FROZEN_ROUNDS, "--freeze-encoder")
+    flags = (*_FROZEN, "--holdout", bench.sites[-1])
     before, _ = bench.ours(data, *flags)
     stock = bench.stock(data, _FROZEN_ROUNDS, frozen=True)
     after, _ = bench.ours(data, *flags, cache=cache)
@@ -108,8 +112,8 @@ def many_sites(bench: Bench) -> Iterator[Row]:
     """Deal the same images to 10 sites and to 100, and watch the memory."""
     data, rounds = bench.images(), _MANY_SITES_ROUNDS
     methods = {
-        "ga": ("--rounds", rounds, "--head-rounds", 0),
-        "fedq": ("--encoders", "timm/resnet18.a1_in1k", "--anchor-count", 64),
+        "ga": (*_FINE_TUNING, "--rounds", rounds, "--head-rounds", 0),
+        "fedq": ("--encoders", MODEL, "--anchor-count", 64),
     }
     for method, flags in methods.items():
         peaks, counts, told = [], [], []
@@ -133,7 +137,7 @@ def many_sites(bench: Bench) -> Iterator[Row]:
 
 def many_images(bench: Bench) -> Iterator[Row]:
     """Run a frozen encoder on the images, and on ten copies of each."""
-    flags = (*_TINY, "--holdout", bench.sites[-1], "--freeze-encoder")
+    flags = (*_TINY, *_FROZEN, "--holdout", bench.sites[-1])
     few, many = bench.images(), bench.images(copies=10)
     small, large = (bench.ours(data, *flags)[0] for data in (few, many))
     added = _files_in(many) - _files_in(few)

@@ -27,6 +27,8 @@ from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_encoder
 
+from .sides import MODEL
+
 _TRAINING_SECONDS = 6
 _ENCODING_TURNS = 6
 _PATIENCE_SECONDS = 600
@@ -45,8 +47,7 @@ def _train(threads: int, together: Barrier, index: int) -> tuple[float, float]:
     torch.set_num_threads(threads)
     if torch.cuda.is_available():
         torch.cuda.set_device(index % torch.cuda.device_count())
-    defaults = TrainingSettings()
-    encoder, images = _prepare(defaults.model, defaults.batch_size)
+    encoder, images = _prepare(MODEL, TrainingSettings().batch_size)
     network = nn.Sequential(encoder, nn.Linear(encoder.width, 7)).to(images.device)
     labels = torch.zeros(len(images), dtype=torch.int64, device=images.device)
 

@@ -15,6 +15,8 @@ from fedsight.launch.simulation import federation_config
 
 from .watching import Watch, watch
 
+# What the stock app trains, and so what every side does.
+MODEL = "timm/resnet18.a1_in1k"
 # With fewer, a class could not be split into training and validation images.
 _FEWEST_IN_A_CLASS = 3
 

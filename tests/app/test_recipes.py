@@ -13,7 +13,7 @@ from fedsight.config import Settings
 from fedsight.errors import InputError, RunError
 from fedsight.protocol import ValidationReport, to_record
 from fedsight.server_app.selection import Validation, pool_finite
-from tests.support.images import write_sites
+from tests.support.images import RESNET, write_sites
 from tests.support.in_process import run_in_process
 
 
@@ -28,7 +28,7 @@ def few(tmp_path_factory):
 def run(few, tmp_path):
     def call(**changes):
         config = {"data": few, "holdout": "pune", "image-size": 32, "rounds": 2, "device": "cpu"}
-        config |= {"out": tmp_path / "run", "overwrite": True}
+        config |= {"model": RESNET, "out": tmp_path / "run", "overwrite": True}
         result, grid = run_in_process(config | {k.replace("_", "-"): v for k, v in changes.items()})
         return result, safetensors.numpy.load_file(tmp_path / "run/model.safetensors"), grid
 
@@ -39,7 +39,7 @@ def test_every_base_makes_a_model_of_its_own_and_ga_changes_each(run, tiny_model
     heads = set()
     for base in BASES:
         recipe = {"model": tiny_model, "freeze_batchnorm": False, "image_size": 40, "batch_size": 8}
-        recipe |= {"head_rounds": 0}
+        recipe |= {"head_rounds": 0, "step_damping": False}
         for weighting in ({"step_size": 0}, {"step_size": 0.05}):
             _, model, _ = run(base=base, average_rounds=2, **recipe, **weighting)
             assert all(np.isfinite(array).all() for array in model.values())
@@ -74,7 +74,8 @@ def test_a_misspelt_base_is_refused_with_the_nearest():
 def test_fine_tuning_starts_from_the_head_that_was_fitted_first(run):
     _, fitted, _ = run(method="plain", freeze_encoder=True, rounds=1)
     _, model, grid = run(head_rounds=1, rounds=1, learning_rate=1e-9)
-    assert grid.exchanges == ["query", "train", "train", "evaluate"]
+    ending = ["query.sums", "evaluate", "query.sums", "evaluate.review"]
+    assert grid.exchanges == ["query", "train", "train", *ending]
     assert abs(fitted["head.weight"]).max() > 1e-3
     assert np.allclose(model["head.weight"], fitted["head.weight"], atol=1e-6)
 
@@ -105,7 +106,7 @@ def test_plain_measures_no_loss_for_ga_and_only_fedcsa_tells_its_class_counts(ru
 
 
 def test_the_floor_the_cap_and_the_decay_reach_the_strategy(run):
-    recipe = {"freeze_encoder": True, "step_size": 0.2}
+    recipe = {"freeze_encoder": True, "step_size": 0.2, "step_damping": False}
     for option, largest in (({"step_decay": False}, 0.7), ({"min_weight": 0.45}, 0.55)):
         weights = run(**recipe, **option)[0].weights
         assert max(values[-1] for values in weights.values()) == pytest.approx(largest)

@@ -17,7 +17,10 @@ from fedsight.errors import InputError, RunError
 from tests.support.images import write_classes, write_sites
 from tests.support.in_process import run_in_process
 
-STORED = ("model.safetensors", "model.json", "rounds.jsonl", "result.json", "evaluation.json")
+STORED = (
+    *("model.safetensors", "model.json", "rounds.jsonl", "result.json", "evaluation.json"),
+    *("statistics.safetensors", "private/own-heads.safetensors"),
+)
 
 
 class Killed(BaseException):

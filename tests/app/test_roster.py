@@ -4,6 +4,7 @@ from flwr.app import Error, Message, RecordDict
 from fedsight.client_app import app
 from fedsight.errors import InputError, RunError
 from fedsight.server_app.simulated import call_roll
+from tests.support.images import RESNET
 from tests.support.local_grid import LocalGrid
 
 SITES = ["lyon", "oslo", "pune"]
@@ -20,22 +21,22 @@ class SlowGrid(LocalGrid):
 
 
 def test_the_roll_call_waits_for_every_site(shapes):
-    grid = SlowGrid(app, 3, {"data": str(shapes)})
+    grid = SlowGrid(app, 3, {"data": str(shapes), "model": RESNET})
     assert sorted(call_roll(grid, SITES).get_node_ids()) == sorted(grid.contexts)
 
 
 def test_only_training_sites_are_offered_to_a_strategy(shapes):
-    grid = LocalGrid(app, 5, {"data": str(shapes), "holdout": "pune"})
+    grid = LocalGrid(app, 5, {"data": str(shapes), "model": RESNET, "holdout": "pune"})
     assert call_roll(grid, SITES).get_node_ids() == list(grid.contexts)[:2]
 
 
 def test_too_few_nodes_are_an_error_that_gives_the_option(shapes):
     with pytest.raises(InputError, match="--federation-config num-supernodes=3"):
-        call_roll(LocalGrid(app, 2, {"data": str(shapes)}), SITES, patience=0)
+        call_roll(LocalGrid(app, 2, {"data": str(shapes), "model": RESNET}), SITES, patience=0)
 
 
 def test_a_site_that_crashes_is_named(shapes):
-    grid = LocalGrid(app, 3, {"data": str(shapes)})
+    grid = LocalGrid(app, 3, {"data": str(shapes), "model": RESNET})
     roster = call_roll(grid, SITES)
     with pytest.raises(RunError, match='Site "lyon" failed: KeyError'):
         roster.ask_everyone(RecordDict(), "train", "round 1", vet=print)

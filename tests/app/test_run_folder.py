@@ -7,7 +7,10 @@ from fedsight.artifacts.claiming import choose_run_folder, claim
 from fedsight.artifacts.reading import read_rounds
 from fedsight.config import Settings
 from fedsight.errors import InputError
+from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
+
+FROZEN = {"model": RESNET, "freeze-encoder": True}
 
 
 @pytest.fixture
@@ -20,23 +23,24 @@ def names_in(folder):
 
 
 def test_overwriting_replaces_the_run_and_keeps_the_users_own_files(config):
-    run_in_process(config | {"method": "fedq", "encoders": "timm/resnet18.a1_in1k"})
+    run_in_process(config | {"method": "fedq", "encoders": RESNET})
     (config["out"] / "notes.txt").write_text("mine")
     (config["out"] / "model.onnx").write_text("an export of the earlier model")
-    training = config | {"rounds": 1, "freeze-encoder": True}
+    training = config | FROZEN | {"rounds": 1}
     with pytest.raises(InputError, match="already holds a run"):
         run_in_process(training)
     assert "anchors" in names_in(config["out"])
 
     assert run_in_process(training | {"overwrite": True})[0].method == "ga"
     assert names_in(config["out"]) == [
-        *("evaluation.json", "model.json", "model.safetensors", "notes.txt"),
-        *("report.html", "result.json", "rounds.jsonl", "settings.json"),
+        *("evaluation.json", "model.json", "model.safetensors", "notes.txt", "private"),
+        *("report.html", "result.json", "rounds.jsonl", "settings.json", "statistics.safetensors"),
     ]
+    assert names_in(config["out"] / "private") == ["own-heads.safetensors"]
 
 
 def test_tensorboard_reads_what_rounds_jsonl_holds(config):
-    run_in_process(config | {"rounds": 2, "freeze-encoder": True, "tensorboard": True})
+    run_in_process(config | FROZEN | {"rounds": 2, "tensorboard": True})
     events = EventAccumulator(str(config["out"] / "tensorboard")).Reload()
     rounds = read_rounds(config["out"])
     for tag, expected in {
@@ -52,13 +56,13 @@ def test_tensorboard_reads_what_rounds_jsonl_holds(config):
 def test_tensorboard_without_its_package_is_refused_before_training(config, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(InputError, match="--tensorboard needs tensorboard"):
-        run_in_process(config | {"tensorboard": True})
+        run_in_process(config | FROZEN | {"tensorboard": True})
     assert not config["out"].exists()
 
 
 def test_a_report_that_fails_does_not_lose_the_run(config, monkeypatch, capsys):
     monkeypatch.setattr("fedsight.report.page.render", lambda run: 1 / 0)
-    result, _ = run_in_process(config | {"rounds": 1, "freeze-encoder": True})
+    result, _ = run_in_process(config | FROZEN | {"rounds": 1})
     assert result.accuracy > 0.5
     assert "the run is stored, but its report is not" in capsys.readouterr().out
     assert not (config["out"] / "report.html").exists()

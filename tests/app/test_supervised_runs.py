@@ -16,7 +16,8 @@ from tests.support.in_process import run_in_process
 
 @pytest.fixture
 def config(shapes, tmp_path):
-    return {"data": shapes, "image-size": 32, "rounds": 3, "device": "cpu", "out": tmp_path / "run"}
+    recipe = {"model": RESNET, "image-size": 32, "rounds": 3}
+    return recipe | {"data": shapes, "device": "cpu", "out": tmp_path / "run"}
 
 
 def model_bytes(config):
@@ -27,9 +28,10 @@ def rounds_of(config):
     return [json.loads(line) for line in (config["out"] / "rounds.jsonl").read_text().splitlines()]
 
 
-def test_a_round_is_one_exchange_and_one_evaluation_ends_the_run(config):
-    result, grid = run_in_process(config | {"freeze-encoder": True, "holdout": "oslo"})
-    assert grid.exchanges == ["query", "train", "train", "train", "evaluate"]
+def test_a_round_is_one_exchange_and_the_sums_the_test_and_the_review_end_the_run(config):
+    config |= {"freeze-encoder": True, "holdout": "oslo", "step-damping": False}
+    result, grid = run_in_process(config)
+    assert grid.exchanges == ["query", *["train"] * 3, "query.sums", "evaluate", "evaluate.review"]
     assert result.sites == list(result.weights) == list(result.gaps) == ["lyon", "pune"]
     assert [len(values) for values in result.weights.values()] == [3, 3]
     assert result.weights["lyon"][0] == 0.5
@@ -39,9 +41,13 @@ def test_a_round_is_one_exchange_and_one_evaluation_ends_the_run(config):
 
 
 def test_a_frozen_encoder_stays_off_the_wire(config):
-    result, _ = run_in_process(config | {"freeze-encoder": True})
+    result, grid = run_in_process(config | {"freeze-encoder": True})
     head_bytes = 4 * 3 * (512 + 1)
-    assert head_bytes < result.bytes_per_site < head_bytes + 1000
+    updates = [reply.content for reply in grid.replies if reply.metadata.message_type == "train"]
+    sizes = [sum(record.count_bytes() for record in update.values()) for update in updates]
+    assert head_bytes < min(sizes) <= max(sizes) < head_bytes + 1000
+    sums_bytes = head_bytes + 4 * (512 * 513 // 2)
+    assert sums_bytes < result.bytes_per_site < sums_bytes + 1000
 
 
 def test_plain_weights_the_sites_by_their_images(config):

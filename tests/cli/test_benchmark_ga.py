@@ -9,10 +9,10 @@ from fedsight.config import Settings
 from fedsight.experiments.ga import sweep as ga_sweep
 from fedsight.experiments.ga.presets import PRESETS
 from fedsight.models import embedding, warm
-from tests.support.images import DINO, write_sites
+from tests.support.images import DINO, RESNET, write_sites
 from tests.support.in_process import run_in_process
 
-RECIPE = {"image-size": 32, "rounds": 3, "device": "cpu"}
+RECIPE = {"model": RESNET, "image-size": 32, "rounds": 3, "device": "cpu"}
 
 
 @pytest.fixture
@@ -79,7 +79,8 @@ def test_a_stopped_sweep_continues_but_only_on_the_same_terms(sweep, tmp_path, m
         return run_trial(*arguments)
 
     monkeypatch.setattr(ga_sweep, "run_trial", stop_at_the_third)
-    options = ["--freeze-encoder", "--holdout", "oslo", "--seeds", 1, "--studies"]
+    recipe = ["--freeze-encoder", "--no-step-damping"]
+    options = [*recipe, "--holdout", "oslo", "--seeds", 1, "--studies"]
     assert sweep(*options, "bases")[0] == 130
     assert sweep(*options, "bases")[0] == 0
     assert len(trials) == 4

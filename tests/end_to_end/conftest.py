@@ -13,4 +13,4 @@ def models_are_downloaded():
 
 @pytest.fixture
 def small(shapes):
-    return ["--data", shapes, "--image-size", 32]
+    return ["--data", shapes, "--model", RESNET, "--image-size", 32]

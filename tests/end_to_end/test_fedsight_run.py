@@ -22,7 +22,7 @@ pytestmark = pytest.mark.flower
 
 def test_both_methods_at_once_give_what_each_gives_alone(shapes, tmp_path):
     configs = {
-        "ga": {"holdout": "oslo", "rounds": 2},
+        "ga": {"model": RESNET, "holdout": "oslo", "rounds": 2},
         "fedq": {"sites": 4, "encoders": f"{RESNET},{DINO}"},
     }
     common = {"data": shapes, "image-size": 32, "device": "cpu"}
@@ -91,7 +91,8 @@ def test_an_interrupted_run_leaves_nothing_behind(small, tmp_path, ending):
 def test_a_killed_run_resumes_bit_for_bit(shapes, tiny_model, tmp_path, monkeypatch, base):
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # For the same sums.
     config = {"data": shapes, "model": tiny_model, "image-size": 32, "device": "cpu"}
-    config |= {"base": base, "rounds": 12, "head-rounds": 0}
+    # A round in closed form takes no time, and the run must not end before it is killed.
+    config |= {"base": base, "rounds": 60 if BASES[base].closed_form else 12, "head-rounds": 0}
     flags = [f"--{key}={value}" for key, value in config.items()]
     flags.append(f"--out={tmp_path / 'run'}")
     with fedsight_run(*flags) as run:
@@ -108,7 +109,8 @@ def test_a_killed_run_resumes_bit_for_bit(shapes, tiny_model, tmp_path, monkeypa
 
 
 def test_a_run_whose_superlink_dies_fails_and_can_be_resumed(shapes, tmp_path):
-    config = {"data": shapes, "image-size": 32, "base": "scaffold", "rounds": 60, "device": "cpu"}
+    config = {"data": shapes, "model": RESNET, "image-size": 32, "device": "cpu"}
+    config |= {"base": "scaffold", "rounds": 60}
     flags = [*(f"--{key}={value}" for key, value in config.items()), "--freeze-encoder"]
     with fedsight_run(*flags, "--out", tmp_path / "run") as run:
         run.wait_for_text("Round 2/")

@@ -4,6 +4,7 @@ import pytest
 
 from fedsight.launch.checkout import stop_superlink
 from tests.end_to_end.environments import ROOT, TRACKED, checkout_in, shell
+from tests.support.images import RESNET
 from tests.support.processes import result_in
 
 pytestmark = pytest.mark.flower
@@ -21,7 +22,8 @@ def test_the_demo_runs_and_harms_nothing(checkout, tmp_path):
     users_flower_home = tmp_path / "home/.flwr"
     users_flower_home.mkdir(parents=True)
     (users_flower_home / "config.toml").write_text(OTHER_CONNECTION)
-    command = "flwr run . local-sim --stream --run-config 'rounds=2 out=\"~/run\"'"
+    config = f'model="{RESNET}" rounds=2 out="~/run"'
+    command = f"flwr run . local-sim --stream --run-config '{config}'"
 
     with shell(checkout, command, home=tmp_path / "home") as run:
         assert run.finish() == 0, run.output

@@ -14,6 +14,7 @@ from tests.end_to_end.environments import (
     shell,
 )
 from tests.end_to_end.example_runs import COMMANDS, check_output
+from tests.support.images import RESNET
 from tests.support.processes import result_in
 
 pytestmark = pytest.mark.flower
@@ -52,7 +53,8 @@ def test_an_example_learns(checkout, tmp_path):
 
 
 def test_the_federation_flag_runs_the_app_under_the_guards(checkout, shapes, tmp_path):
-    config = f'data="{shapes}" image-size=32 freeze-encoder=true rounds=2 out="~/run"'
+    recipe = f'model="{RESNET}" image-size=32 freeze-encoder=true rounds=2'
+    config = f'data="{shapes}" {recipe} out="~/run"'
     command = f"flwr run . --federation local-sim --run-config '{config}'"
     with shell(checkout, command, home=tmp_path) as run:
         run.wait_for_text("Round 1/2")
@@ -65,7 +67,7 @@ def test_the_federation_flag_runs_the_app_under_the_guards(checkout, shapes, tmp
 
 
 def test_fedsight_run_says_that_it_needs_a_current_flower(checkout, shapes, tmp_path):
-    command = f"python -m fedsight run --data '{shapes}' --image-size 32"
+    command = f"python -m fedsight run --data '{shapes}' --model {RESNET} --image-size 32"
     with shell(checkout, command, home=tmp_path) as run:
         assert run.finish() == 2, run.output
         assert f"needs Flower 1.42 or newer, and this is {OLDEST}" in run.output

@@ -12,6 +12,7 @@ from fedsight.launch.cluster import joining, survey_cluster
 from fedsight.launch.environment import guarded_environment
 from fedsight.launch.process_family import ProcessFamily
 from fedsight.models.feature_cache import FeatureCache
+from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 from tests.support.processes import Watched, fedsight_run, result_in
 
@@ -58,7 +59,7 @@ def cluster(caches, tmp_path):
 
 def test_sites_run_on_both_nodes_and_leave_the_cluster_running(cluster, caches, shapes, tmp_path):
     address = re.search(r"Listening at (\S+)", cluster.output)[1]
-    config = {"data": shapes, "image-size": 32, "rounds": 3, "device": "cpu"}
+    config = {"data": shapes, "model": RESNET, "image-size": 32, "rounds": 3, "device": "cpu"}
     flags = [f"--{key}={value}" for key, value in config.items()]
     out = tmp_path / "run"
     with fedsight_run(*flags, "--freeze-encoder", "--ray-address", address, "--out", out) as run:

@@ -10,7 +10,7 @@ from fedsight.experiments.ga.report import write_report
 from fedsight.experiments.ga.surface import measure_surface, principal_plane
 from fedsight.experiments.ga.trial import run_trial, without_test_images
 from fedsight.training.scoring import evaluate
-from tests.support.images import write_sites
+from tests.support.images import RESNET, write_sites
 
 
 def report_on(ga_accuracy, folder):
@@ -59,7 +59,7 @@ def test_the_plane_holds_three_models_around_their_mean_and_a_line_holds_two():
 @pytest.fixture
 def settings(tmp_path):
     write_sites(tmp_path, {"a": 5, "b": 4, "c": 3, "d": 2})
-    recipe = {"image-size": 32, "rounds": 2, "freeze-encoder": True}
+    recipe = {"model": RESNET, "image-size": 32, "rounds": 2, "freeze-encoder": True}
     return Settings.parse({"data": tmp_path, "holdout": "d", **recipe})
 
 

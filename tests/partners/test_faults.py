@@ -64,7 +64,8 @@ FAULTS = {
 
 def test_each_fault_is_named_and_costs_the_site_only_that_round(partners, ga, capsys):
     partners.faults = {("oslo", n): fault for n, fault in enumerate(FAULTS.values(), start=2)}
-    result = partners.submit(ga | {"rounds": len(FAULTS) + 2, "quorum": 2, "base": "scaffold"})
+    ga |= {"base": "scaffold", "step-damping": False}
+    result = partners.submit(ga | {"rounds": len(FAULTS) + 2, "quorum": 2})
     warnings = [text for text in capsys.readouterr().out.splitlines() if 'Site "oslo"' in text]
     assert [cause in text for cause, text in zip(FAULTS, warnings, strict=True)] == [True] * 11
     assert result.missed == {"oslo": [f"round {n}" for n in range(2, 13)]}
@@ -73,7 +74,8 @@ def test_each_fault_is_named_and_costs_the_site_only_that_round(partners, ga, ca
     assert result.weights["oslo"][-1] != 1 / 3  # It takes a gap, and so GA's memory, to move.
 
 
-def test_a_site_that_comes_back_on_another_node_has_its_state(partners, ga, tmp_path):
+@pytest.mark.parametrize("base", ["scaffold", "discriminant"])
+def test_a_site_that_comes_back_on_another_node_has_its_state(partners, ga, base, tmp_path):
     def run(name, comes_back):
         def leave(reply):
             comes_back()
@@ -81,7 +83,7 @@ def test_a_site_that_comes_back_on_another_node_has_its_state(partners, ga, tmp_
 
         partners.faults = {("oslo", 2): leave}
         partners.submit(
-            ga | {"quorum": 2, "base": "scaffold", "average-rounds": 2, "out": tmp_path / name}
+            ga | {"quorum": 2, "base": base, "average-rounds": 2, "out": tmp_path / name}
         )
         return (tmp_path / name / "model.safetensors").read_bytes()
 
@@ -119,9 +121,12 @@ def test_a_late_site_and_one_out_of_memory_are_named(partners, ga, monkeypatch, 
     assert '"pune" did not answer within 600 seconds' in output
 
 
+@pytest.mark.parametrize("base", ["scaffold", "discriminant"])
 @pytest.mark.parametrize("quorum", ["", 3])
-def test_below_the_quorum_the_run_fails_and_resumes_as_if_unbroken(partners, ga, quorum, tmp_path):
-    ga |= {"quorum": quorum, "base": "scaffold"}
+def test_below_the_quorum_the_run_fails_and_resumes_as_if_unbroken(
+    partners, ga, quorum, base, tmp_path
+):
+    ga |= {"quorum": quorum, "base": base}
     partners.faults["oslo", 3] = failing(5)
     with pytest.raises(RunError, match=r'round 3.*"oslo" lost its connection.*--resume goes on'):
         partners.submit(ga)
@@ -130,7 +135,7 @@ def test_below_the_quorum_the_run_fails_and_resumes_as_if_unbroken(partners, ga,
     partners.submit(ga | {"resume": True})
     assert partners.trained["oslo"] == 1
     partners.submit(ga | {"out": tmp_path / "unbroken"})
-    for name in ("model.safetensors", "rounds.jsonl", "result.json"):
+    for name in ("model.safetensors", "statistics.safetensors", "rounds.jsonl", "result.json"):
         assert (ga["out"] / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
 
 

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 
 import fedsight
+from fedsight.artifacts import own_heads
 from fedsight.client_app.partner import answering
 from fedsight.errors import InputError, RunError
 from fedsight.models.loading import load_encoder
@@ -28,14 +29,16 @@ def assert_same_as_simulated(partners, config, **simulation_only):
     return result
 
 
-def test_fine_tuning_gives_the_simulations_model(partners, ga):
-    tuning = {"freeze-encoder": False, "base": "scaffold", "rounds": 2, "head-rounds": 1}
+@pytest.mark.parametrize("head_rounds", [1, ""], ids=["head-by-sgd", "head-from-sums"])
+def test_fine_tuning_gives_the_simulations_model(partners, ga, head_rounds):
+    tuning = {"freeze-encoder": False, "base": "scaffold", "rounds": 2, "head-rounds": head_rounds}
     assert_same_as_simulated(partners, ga | tuning | {"holdout": ""})
 
 
-def test_an_evaluation_only_site_is_a_held_out_one(partners, ga):
+@pytest.mark.parametrize("base", ["fedavg", "discriminant"])
+def test_an_evaluation_only_site_is_a_held_out_one(partners, ga, base):
     partners.write_file("rome", evaluation_only=True)
-    result = assert_same_as_simulated(partners, ga | {"holdout": ""}, holdout="rome")
+    result = assert_same_as_simulated(partners, ga | {"base": base, "holdout": ""}, holdout="rome")
     assert (result.holdout, partners.trained["rome"]) == ("rome", 0)
 
 
@@ -60,14 +63,19 @@ def test_each_site_gets_the_model_and_no_other_sites_figures(
         (copy,) = (partners.folder / site / "models").iterdir()
         result = json.loads((copy / "result.json").read_text())
         assert (list(result["per_site"]), result["weights"]) == ([site], None)
-        assert not (copy / "private").exists()
+        if method == "ga" and site in result["sites"]:
+            assert [path.name for path in (copy / "private").iterdir()] == ["own-heads.safetensors"]
+            assert list(own_heads.read(copy)) == [site]
+        else:
+            assert not (copy / "private").exists()
+        page = (copy / "report.html").read_text()
+        assert f"At “{site}”, the" in page
     np.testing.assert_array_equal(fedsight.load(copy).confidences(images), expected)
-    with pytest.raises(InputError, match="is a site's copy"):
-        Run.read(copy)
+    assert Run.read(copy).figures is None
 
 
 def test_a_site_that_missed_the_model_gets_it_on_resume(partners, ga, capsys):
-    partners.faults["rome", "evaluate"] = lambda reply: partners.nodes.pop("rome") and reply
+    partners.faults["rome", "evaluate.review"] = lambda reply: partners.nodes.pop("rome") and reply
     partners.submit(ga)
     assert 'Site "rome" is not connected. It lacks the model' in capsys.readouterr().out
     partners.connect("rome")
@@ -80,10 +88,11 @@ def test_the_log_has_every_message_with_its_kind_shapes_and_bytes(partners, ga):
     result = partners.submit(ga)
     log = partners.folder / "lyon/sent.jsonl"
     lines = [json.loads(line) for line in log.read_text().splitlines()]
-    kinds = ["query", "query.prepare", *["train"] * 3, "evaluate", "query.deliver"]
+    ending = ["query.sums", "evaluate", "evaluate.review", "query.deliver"]
+    kinds = ["query", "query.prepare", *["train"] * 3, *ending]
     assert [line["kind"] for line in lines] == kinds
     assert lines[2]["records"]["arrays"]["head.bias"]["shape"] == [3]
-    assert sum(line["bytes"] for line in lines[2:6]) == result.per_site["lyon"].total_upload_bytes
+    assert sum(line["bytes"] for line in lines[2:8]) == result.per_site["lyon"].total_upload_bytes
     assert log.stat().st_mode & 0o077 == 0
 
 

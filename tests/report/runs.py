@@ -8,6 +8,7 @@ from fedsight.config import Settings
 from fedsight.evaluation.pooling import SiteTest, pool_figures
 from fedsight.evaluation.tally import tally
 from fedsight.quotient.linalg import cosines
+from tests.support.images import RESNET
 
 AWKWARD_NAMES = [
     *("<img src=x>", "</title></svg><b>", "$a_1$ & $", "=1+1", '{{ 7 * 7 }} "q"', "黑色素瘤"),
@@ -37,8 +38,10 @@ def write_run(folder, method, classes, sites, skill=3.0, rounds=12, **changes):
         **{"method": method, "classes": classes, "sites": sites, "bytes_per_site": 351_000},
         **{"accuracy": figures.overall.accuracy.value, "per_site": dict.fromkeys(sites, site)},
     }
+    config = {"method": method, "data": "/home/ada/photos", "out": folder}
+    config |= {} if method == "fedq" else {"model": RESNET}
     with claim(folder, overwrite=False) as writer:
-        writer.begin(Settings.parse({"method": method, "data": "/home/ada/photos", "out": folder}))
+        writer.begin(Settings.parse(config))
         writer.record_evaluation(figures)
         if method == "fedq":
             card = QuotientCard(

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 
@@ -14,14 +15,13 @@ def hang(answer, taken):
     """Stand still in the middle of training, until the test deletes the file."""
     import torch
 
-    convolve = torch.nn.functional.conv2d
-
-    def stuck(*arguments):
+    def stuck(layer, *arguments):
         while taken.exists():
             time.sleep(0.1)
-        return convolve(*arguments)
+        return layer(*arguments)
 
-    torch.nn.functional.conv2d = stuck
+    for name in ("conv2d", "linear"):  # On cached features, only the head is at work.
+        setattr(torch.nn.functional, name, partial(stuck, getattr(torch.nn.functional, name)))
     return answer()
 
 
