@@ -19,7 +19,7 @@ ADDED_SETTINGS: dict[str, Any] = {
 
 # These may change when a run is resumed. The data counts by its content, so it may move.
 WITHOUT_EFFECT = {
-    *("data", "out", "overwrite", "resume", "device", "tensorboard"),
+    *("data", "image-root", "encoding", "out", "overwrite", "resume", "device", "tensorboard"),
     *("quorum", "round-timeout", "site-wait"),
 }
 

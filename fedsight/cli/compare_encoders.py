@@ -8,23 +8,15 @@ from typing import Any
 
 from fedsight.cli.flags import add_setting_flags
 from fedsight.config import Settings
+from fedsight.config.common import READING_SETTINGS
 from fedsight.csv_output import write_csv
 from fedsight.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    names = {
-        "data",
-        "layout",
-        "skip_unreadable",
-        "encoders",
-        "rank",
-        "image_size",
-        "device",
-        "precision",
-    }
-    add_setting_flags(parser, names)
+    names = {"data", "skip_unreadable", "encoders", "rank", "image_size", "device", "precision"}
+    add_setting_flags(parser, {*names, *READING_SETTINGS})
 
 
 def execute(**flags: Any) -> None:
@@ -37,6 +29,8 @@ def execute(**flags: Any) -> None:
     if len(set(settings.encoders)) < 2:
         raise InputError("--encoders needs two different names to compare.")
     catalogue = read_data(settings)
+    for line in (*catalogue.columns, *catalogue.notes):
+        print(line, file=sys.stderr)
 
     from fedsight.experiments.fedq.embedder import Embedder
 

@@ -4,7 +4,9 @@ import argparse
 from pathlib import Path
 
 from fedsight.cli.encoder_flags import add_encoder_flags
-from fedsight.config import Device, Settings
+from fedsight.cli.flags import add_setting_flags
+from fedsight.config import Device, Settings, key_of
+from fedsight.config.common import ManifestSettings
 from fedsight.errors import InputError, listed
 from fedsight.site_file import EncoderChoice
 
@@ -16,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, required=True, help=text)
     text = "Leave out the images that cannot be read, instead of stopping."
     parser.add_argument("--skip-unreadable", action="store_true", help=text)
+    add_setting_flags(parser, ManifestSettings.model_fields)
     parser.add_argument("--name", help="The site's name. Default: that of --data.")
     parser.add_argument("--out", type=Path, required=True, help="The file to write.")
     add_encoder_flags(parser, "The site's frozen encoder.", required=True)
@@ -33,7 +36,7 @@ def execute(
     out: Path,
     choice: EncoderChoice,
     device: Device,
-    **limits: str,
+    **flags: str,
 ) -> None:
     """Embed the site's images and the run's anchors, and write what a run's site would send."""
     from fedsight.artifacts.reading import anchor_files, read_quotient_card
@@ -47,10 +50,14 @@ def execute(
     if not name.isprintable():
         raise InputError(f"{name!a} cannot be a site's name. Give one in plain text with --name.")
     card = read_quotient_card(run)
-    settings = Settings.parse(read_settings(run).resolved() | limits)
+    # The run's columns were those of its own manifest.
+    unset = dict.fromkeys(map(key_of, ManifestSettings.model_fields), "")
+    settings = Settings.parse(read_settings(run).resolved() | unset | flags)
     disclosure = Disclosure.of(settings)
     disclosure.check(card.readout)
-    catalogue = read_site(data, card.classes, skip_unreadable)
+    catalogue = read_site(data, card.classes, skip_unreadable, settings)
+    for line in (*catalogue.columns, *catalogue.notes):
+        print(line)
     images, anchors = catalogue.part(catalogue.images, "train"), anchor_files(run, card)
     if not images:
         raise InputError(f"{data} has no training images. Point --data at the site's own.")

@@ -4,16 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, get_args
+from typing import get_args
 
-from fedsight.config import CommonSettings
-from fedsight.datasets.catalogue import build_catalogue
 from fedsight.datasets.count_table import count_table
 from fedsight.datasets.findings import NO_SHARED_CLASS, look_alikes, spanned_by
-from fedsight.datasets.inspection import inspect_images
 from fedsight.datasets.listing import Entry, Listing
 from fedsight.datasets.names import Split, composed, identity, usual_spellings
-from fedsight.datasets.reading import list_data
 
 _NO_SPLIT = "(no split)"
 _MOST_COPIES = 4
@@ -26,21 +22,6 @@ class Survey:
     listing: Listing
     unreadable: dict[Path, str]
     copies: list[list[Entry]]
-
-    @classmethod
-    def of(cls, settings: CommonSettings) -> Self:
-        """Read the data as a run would, and decode every image."""
-        listing = list_data(settings.data, settings.layout)
-        build_catalogue(listing)  # It refuses what a run would refuse.
-        unreadable: dict[Path, str] = {}
-        by_pixels: dict[bytes, list[Entry]] = {}
-        verdicts = inspect_images([entry.path for entry in listing.entries])
-        for entry, (path, verdict) in zip(listing.entries, verdicts, strict=True):
-            if isinstance(verdict, str):
-                unreadable[path] = verdict
-            else:
-                by_pixels.setdefault(verdict, []).append(entry)
-        return cls(listing, unreadable, [same for same in by_pixels.values() if len(same) > 1])
 
     def lines(self) -> Iterator[str]:
         """Yield the counts of readable images, and then each kind of finding."""

@@ -122,6 +122,16 @@ name = "{name}"
 # Your images: a folder with a folder for each class, or a CSV or Excel list of paths and labels.
 data = "images"
 
+# For such a list: its columns, if their titles are not recognised, and the folder of its images.
+# path-column = "Image_filename"
+# label-column = "Classification"
+# group-column = "CaseID"
+# split-column = "none"
+# site-column = "none"
+# image-root = "scans"
+# The encoding of a CSV file that is not Unicode. Unset: detected.
+# encoding = "cp1250"
+
 # Only test the model here, and never train on these images.
 # evaluation-only = true
 
@@ -141,7 +151,8 @@ data = "images"
 # fedq sends one summary of each class.
 # methods = ["ga", "plain", "fedq"]
 
-# The kinds of FedQ summary that this site sends. Unset: any.
+# The kinds of summary that this site sends. Unset: any. Without "transport" it also keeps back the
+# sums of its features, which the default recipe of ga and plain needs.
 # readouts = ["prototype", "moments"]
 
 # Leave out, of training and of summaries, any class that has fewer images than this.

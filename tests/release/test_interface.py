@@ -14,6 +14,10 @@ from tests.release.interface import describe, parameters_of
 
 STORED = Path(__file__).with_name("stored")
 RELEASED = json.loads((STORED / "interface.json").read_text())
+# This takes any arguments and passes them on, so that a base may have a `start` of its own.
+PASSED_ON = {
+    "fedsight.strategies.GeneralizationAdjustment.start": "flwr.serverapp.strategy.FedAvg.start"
+}
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +27,8 @@ def today():
 
 @pytest.mark.parametrize("name", RELEASED["python"])
 def test_a_public_name_takes_the_calls_that_it_took(name):
-    then, now = RELEASED["python"][name], parameters_of(pkgutil.resolve_name(name))
+    then = RELEASED["python"][name]
+    now = parameters_of(pkgutil.resolve_name(PASSED_ON.get(name, name)))
     assert (then is None) == (now is None)
     positional = [each for each in then or () if each[1].startswith("POSITIONAL")]
     assert [each[0] for each in (now or [])[: len(positional)]] == [each[0] for each in positional]

@@ -1,5 +1,6 @@
 """`fedsight benchmark --method fedq`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ STUDIES = {
 }
 DEFAULT_STUDIES = "readouts,baselines,gate,rank,gauge"
 
+logger = logging.getLogger(__name__)
+
 
 def run(out: Path, seeds: int, studies: list[str], alphas: str = "0.5,0.1", **flags: Any) -> str:
     """Return the report on all the cells that the folder holds in the end."""
@@ -30,7 +33,9 @@ def run(out: Path, seeds: int, studies: list[str], alphas: str = "0.5,0.1", **fl
         for alpha in alphas.split(",")
         for seed in range(seeds)
     ]
-    plan_federation(trials[0])  # Bad data is refused before torch is loaded.
+    federation = plan_federation(trials[0])  # Bad data is refused before torch is loaded.
+    for line in (*federation.columns, *federation.notes):
+        logger.info("%s", line)
 
     from fedsight.experiments.fedq.report import write_report
     from fedsight.experiments.fedq.sweep import run_sweep

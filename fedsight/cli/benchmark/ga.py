@@ -49,6 +49,8 @@ def run(
     sweep = plan.Plan(settings, names, _sites_to_hold_out(settings), seeds, studies)
     by_base = [settings.changed(holdout=sweep.holdouts[0], base=name) for name in names]
     federation = plan_federation(by_base[0])
+    for line in federation.columns:
+        logger.info("%s", line)
     require_readable(federation)
     in_vain = set.intersection(*(set(each.without_effect()) for each in by_base))
     for warning in (*sorted(in_vain), *doubts(federation)):
