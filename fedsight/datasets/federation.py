@@ -38,6 +38,7 @@ class Federation:
 
     `skipped` holds the files that `--skip-unreadable` passed over, and `notes` the warnings about
     how the data was read. `columns` says which of a manifest's columns were taken for what.
+    `dealt` tells that the sites are artificial, and come from one pool of images.
     """
 
     classes: tuple[str, ...]
@@ -47,6 +48,7 @@ class Federation:
     skipped: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
+    dealt: bool = False
 
     @property
     def training_sites(self) -> list[str]:
@@ -97,6 +99,7 @@ def plan_federation(settings: Settings) -> Federation:
         skipped=tuple(dict.fromkeys(catalogue.skipped + skipped_anchors)),
         notes=(*catalogue.notes, *_notes_on_splits(catalogue, shares, settings)),
         columns=catalogue.columns,
+        dealt=dealt,
     )
 
 

@@ -39,7 +39,7 @@ OPENING = """
   {% if result.validation_accuracy is not none and not result.made_by %}
   <div><dt>Validation<dd><b>{{ result.validation_accuracy|percent }}</b>at the training sites</div>
   {% endif %}
-  {% if result.forecast and not result.made_by %}
+  {% if result.forecast and not result.forecast.dealt and not result.made_by %}
   <div><dt>Rough forecast<dd><b>{{ result.forecast.mean|percent }}</b>at a new site</div>
   {% endif %}
   {% if result.method == 'fedq' and not result.made_by %}
@@ -121,7 +121,7 @@ FORECAST = """
   {% if result.forecast.stand_in %}
   The run's own training was not repeated, so a closed-form head on the frozen encoder stands in.
   {% endif %}
-  {% if run.settings.get('sites') %}
+  {% if result.forecast.dealt %}
   These sites were dealt from one pool of images, so they differ less than real sites do.
   {% endif %}
   Adapted to each site without its labels, the mean is {{ result.forecast.adapted_mean|percent }}

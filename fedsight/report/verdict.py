@@ -96,7 +96,7 @@ def _at_a_new_site(run: Run, kinds: set[str]) -> str:
     result, evidence = run.result, []
     if result.holdout and result.accuracy is not None:
         evidence.append(f"It was right on {percent(result.accuracy)} at {quoted(result.holdout)}.")
-    if result.forecast:
+    if result.forecast and not result.forecast.dealt:
         evidence.append(_forecast(result.forecast))
     if cautions.WORSE_THAN_GUESSING in kinds:
         answer = "No. It did worse than guessing."

@@ -24,6 +24,7 @@ class Cohort:
     empty_sites: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     enlistments: Enlistments = field(default_factory=dict)
+    dealt: bool = False
 
 
 class Venue(Protocol):

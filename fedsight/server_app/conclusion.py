@@ -124,7 +124,7 @@ def conclude(
         before_scoring,
         assessment,
         {name: dict(member) for name, member in found.members.items()},
-        forecast=found.forecast,
+        forecast=found.forecast and found.forecast.model_copy(update={"dealt": cohort.dealt}),
         adapted_accuracy=found.adapted and found.adapted.value,
         adapted_accuracy_interval=found.adapted and (found.adapted.low, found.adapted.high),
         kept_round=verdict.kept.round,

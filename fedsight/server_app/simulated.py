@@ -57,6 +57,7 @@ class Simulation:
             federation.empty_sites,
             # A result counts these two in keys of its own.
             warnings=tuple(doubts(replace(federation, skipped=(), empty_sites=()))),
+            dealt=federation.dealt,
         )
 
 

@@ -133,3 +133,9 @@ def test_warnings_about_the_data_reach_the_report_without_its_place(config, shap
     page = (config["out"] / "report.html").read_text()
     assert "Left out, in no class folder: data/loose.png." in page
     assert str(tmp_path) not in page
+
+
+def test_sites_dealt_from_one_pool_foretell_nothing_of_a_real_one(config, shapes):
+    result, _ = run_in_process(config | {"data": shapes / "lyon", "method": "plain"})
+    assert result.forecast.dealt
+    assert "This run does not show that" in (config["out"] / "report.html").read_text()

@@ -69,6 +69,33 @@ def test_a_sweep_gives_what_single_runs_give_and_encodes_each_image_once(
         assert (tmp_path / "sweep" / picture).read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_sweep_of_the_closed_form_tells_of_new_sites_and_of_members(sweep, shapes, tmp_path):
+    options = ["--freeze-encoder", "--bases", "discriminant", "--holdout", "oslo", "--seeds", 1]
+    assert sweep(*options, "--studies", "bases,joining")[0] == 0
+    fold = {"base": "discriminant", "holdout": "oslo", "data": shapes, "out": tmp_path / "run"}
+    result, _ = run_in_process(RECIPE | fold)
+    figures = {
+        (row["base"], row["measure"]): float(row["mean"])
+        for row in rows_of(tmp_path / "sweep/results.csv")
+        if row["weighting"] == "GA 0.05"
+    }
+    members = [result.per_site[name].own_accuracy for name in result.sites]
+    for measure, expected in {
+        "accuracy": result.accuracy,
+        "adapted without labels": result.adapted_accuracy,
+        "forecast's error": abs(result.forecast.mean - result.accuracy),
+        "own model": sum(members) / 2,
+    }.items():
+        assert figures["discriminant", measure] == pytest.approx(expected)
+
+    (joined,) = (tmp_path / "sweep/cells").glob("*_joins.json")
+    small = json.loads(joined.read_text())["members"]["oslo"]
+    assert small["kept_back_images"] == 45 - 3 * 5
+    assert figures["discriminant, a site with five images of each class", "gain"] == pytest.approx(
+        small["own_accuracy"] - small["alone_accuracy"]
+    )
+
+
 def test_a_stopped_sweep_continues_but_only_on_the_same_terms(sweep, tmp_path, monkeypatch):
     trials, run_trial = [], ga_sweep.run_trial
 

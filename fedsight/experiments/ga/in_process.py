@@ -41,7 +41,7 @@ class EarlyReplies:
         key = (site.data.name, digest.hexdigest())
         if key not in self._replies:
             self._replies[key] = handle(site, kind, request)
-        return self._replies[key]
+        return RecordDict(dict(self._replies[key]))  # A base may take records out of a reply.
 
 
 class InProcessGrid(Grid):
