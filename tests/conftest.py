@@ -54,7 +54,7 @@ def real_data():
     default = Path(__file__).parents[2] / "shared" / "data"
     root = Path(os.environ.get("FEDSIGHT_TEST_DATA", default))
     skip_unless(
-        (root / "pacs").is_dir() and (root / "cifar100").is_dir(),
-        f"needs pacs/ and cifar100/ in {root}; docs/results.md says where to get them",
+        all((root / name).is_dir() for name in ("pacs", "blood-cells", "cifar100")),
+        f"needs pacs/, blood-cells/ and cifar100/ in {root}; docs/results.md has their sources",
     )
     return root

@@ -26,9 +26,10 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Validate flags or a run config, in which "" stands for the default."""
+        """Validate flags or a run config, in which "" and None stand for the default."""
+        given = {key: value for key, value in values.items() if value not in ("", None)}
         try:
-            return cls.model_validate({key: value for key, value in values.items() if value != ""})
+            return cls.model_validate(given)
         except ValidationError as error:
             raise InputError(_explain(error.errors()[0])) from None
 

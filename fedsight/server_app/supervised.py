@@ -32,7 +32,7 @@ from fedsight.server_app.rounds import Rounds
 from fedsight.site_file import EncoderChoice
 
 # The length of a typical row of the first head, times that of the mean features.
-_FIRST_HEAD_SLOPE = float(__import__("os").environ.get("SLOPE", 12))
+_FIRST_HEAD_SLOPE = 12
 
 logger = logging.getLogger(__name__)
 

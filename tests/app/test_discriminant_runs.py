@@ -29,6 +29,9 @@ def senders_of_sums(grid):
 
 def with_two_classes_swapped(shapes, site, folder):
     data = shutil.copytree(shapes, folder)
+    if site == "pune":  # With a look of its own, one head could serve it and the others too.
+        shutil.rmtree(data / site)
+        write_classes(data / site, 10, looks_like="oslo")
     for old, new in (("disc", "spare"), ("ring", "disc"), ("spare", "ring")):
         (data / site / old).rename(data / site / new)
     return data
@@ -44,11 +47,13 @@ def test_the_head_takes_one_exchange(config):
 
 def test_ga_weighs_the_same_sums_anew(config, shapes, tmp_path):
     config |= {"data": with_two_classes_swapped(shapes, "pune", tmp_path / "data")}
-    result, grid = run_in_process(config)
+    damped, _ = run_in_process(config)
+    result, grid = run_in_process(config | {"step-damping": False})
     assert senders_of_sums(grid) == ["lyon", "oslo", "pune"]
-    # The shared head serves the site whose labels differ worst, by far more than noise.
-    assert result.weights["pune"][0] == pytest.approx(1 / 3)
-    assert result.weights["pune"][-1] > 0.4
+    # No head serves two sites that look alike and label apart, so they gain what the third loses.
+    assert result.weights["oslo"][:2] == pytest.approx([1 / 3, 1 / 3 + 0.05 * 4 / 5])
+    assert result.weights["pune"][1] > 1 / 3
+    assert result.weights["lyon"][1] < damped.weights["lyon"][1] < 1 / 3
     rounds = [json.loads(line) for line in stored(config, "rounds.jsonl").splitlines()]
     assert len({record["validation_loss"] for record in rounds}) > 1
 
@@ -64,7 +69,7 @@ def test_a_member_whose_labels_differ_is_served_by_its_own_head(config, shapes, 
 
     rings = sorted((data / "pune/disc").iterdir())
     assert set(fedsight.load(config["out"], site="pune").predict(rings)) == {"disc"}
-    assert set(fedsight.load(config["out"], site="lyon").predict(rings)) == {"ring"}
+    assert set(fedsight.load(config["out"], site="oslo").predict(rings)) == {"ring"}
     with pytest.raises(ValueError, match=r'only for lyon, oslo, pune\. Did you mean "pune"'):
         fedsight.load(config["out"], site="puna")
 

@@ -50,7 +50,7 @@ def test_the_users_files_stay_in_folders_that_have_a_runs_names(run, out, first,
     assert [left[name].decode() for name in own] == list(own)
 
 
-@pytest.mark.parametrize("name", ["encoder.safetensors", "anchors/0000.png", "private"])
+@pytest.mark.parametrize("name", ["encoder.safetensors", "anchors/0000.png", "anchors"])
 def test_a_users_file_in_the_way_is_refused_and_the_earlier_run_stays(run, out, name):
     run("ga")
     before = contents(touch_images(out, name))
@@ -79,7 +79,7 @@ def test_images_in_a_place_of_the_run_are_refused(run, configs, out, place):
         f"{place}/{name}": content for name, content in contents(configs["ga"]["data"]).items()
     }
     with pytest.raises(InputError, match=f"{place} is an input"):
-        run("ga", data=shutil.copytree(configs["ga"]["data"], out / place))
+        run("ga", data=shutil.copytree(configs["ga"]["data"], out / place, dirs_exist_ok=True))
     assert contents(out) == before
 
 

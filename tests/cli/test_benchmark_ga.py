@@ -45,7 +45,7 @@ def test_a_sweep_gives_what_single_runs_give_and_encodes_each_image_once(
     monkeypatch.setattr(embedding, "encode_batch", lambda *a: encoded.extend(a[1]) or encode(*a))
     options = ["--freeze-encoder", "--bases", "fedavg,scaffold", "--seeds", 2]
     assert sweep(*options, data=data)[0] == 0
-    assert len(encoded) == 36
+    assert len(encoded) == 36 + 3  # The images, and three blank pages that must be unfamiliar.
     cells = cells_in(tmp_path)
     assert len(cells) == len(rows_of(tmp_path / "sweep/runs.csv")) == 2 * 3 * 3 * 2
 
@@ -149,7 +149,8 @@ def test_other_splits_or_weights_are_refused_but_a_failed_call_binds_nothing(
         return tmp_path / "data.csv"
 
     assert "--max-weight" in sweep(*options, "--max-weight", 0.4, data=manifest("1"))[1]
-    assert sweep(*options, data=manifest("1"))[0] == 0
+    status, errors = sweep(*options, data=manifest("1"))
+    assert status == 0, errors
     assert "other images, classes or splits" in sweep(*options, data=manifest("2"))[1]
 
     weights = safetensors.numpy.load_file(model / "model.safetensors")
@@ -166,9 +167,12 @@ def test_a_base_that_does_not_suit_the_model_is_refused_before_any_run(sweep, tm
     assert not (tmp_path / "sweep").exists()
 
 
-def test_a_failure_in_training_is_a_message(sweep, tiny_model):
-    live = ["--model", tiny_model, "--no-freeze-batchnorm", "--head-rounds", 0]
-    status, errors = sweep(*live, "--batch-size", 1)
+def test_a_failure_in_training_is_a_message(sweep, monkeypatch):
+    def run_out_of_memory(*_):
+        raise MemoryError("cannot allocate memory")
+
+    monkeypatch.setattr(ga_sweep, "run_trial", run_out_of_memory)
+    status, errors = sweep()
     assert (status, "Change --batch-size" in errors) == (1, True)
 
 

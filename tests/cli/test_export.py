@@ -76,7 +76,7 @@ def test_the_file_frames_an_image_as_pillow_does(interpolation, changes):
 
 
 def test_the_manuals_examples_run(fedsight, exported, shapes, tmp_path, monkeypatch, capsys):
-    shutil.copytree(exported["fedq"], tmp_path / "runs/a")
+    shutil.copytree(exported["harmofl"], tmp_path / "runs/a")
     shutil.copytree(shapes / "oslo/ring", tmp_path / "new-photos")
     monkeypatch.chdir(tmp_path)
     docs = Path(__file__).parents[2] / "docs"
@@ -85,7 +85,7 @@ def test_the_manuals_examples_run(fedsight, exported, shapes, tmp_path, monkeypa
     assert [fedsight(*shlex.split(line, comments=True))[0] for line in commands] == [0] * 4
     for code in re.findall(r"(?s)```python\n(.*?)```", manual):
         exec(code, {})
-    assert capsys.readouterr().out == "['ring', 'ring']\nring\n"
+    assert capsys.readouterr().out == "['ring', 'ring']\n[False]\nring\n"
 
 
 def test_wrong_exports_are_refused(fedsight, runs, tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ def faded(tmp_path_factory):
     """A site whose images have little contrast, on which the run's model fails."""
     folder = write_classes(tmp_path_factory.mktemp("new") / "faded", per_class=20)
     for path in folder.rglob("*.png"):
-        ImageOps.colorize(Image.open(path).convert("L"), "#604070", "#806090").save(path)
+        ImageOps.colorize(Image.open(path).convert("L"), "#604070", "#6c4c7c").save(path)
     return folder
 
 
@@ -79,18 +79,21 @@ def test_evaluate_takes_sites_manifests_and_some_of_the_classes(run, shapes, fed
     assert "holds scores, and no model" in errors
 
 
-def test_adapting_without_labels_mends_a_shifted_site(run, faded, fedsight, tmp_path):
+def test_adapting_without_labels_helps_a_real_lab_as_the_run_said(real_data, fedsight, tmp_path):
+    cells, run, adapted = real_data / "blood-cells", tmp_path / "run", tmp_path / "adapted"
+    recipe = {"model": RESNET, "freeze-encoder": True, "image-size": 64, "method": "plain"}
+    result, _ = run_in_process(recipe | {"data": cells, "holdout": "jiangxi", "out": run})
+    images = without_labels(sorted(cells.glob("jiangxi/*/*.png")), tmp_path / "images")
+    assert fedsight("adapt", run, images, "--out", adapted)[0] == 0
+    assert accuracy(adapted, cells / "jiangxi") == pytest.approx(result.adapted_accuracy)
+    assert result.adapted_accuracy > result.accuracy + 0.05
+
+
+def test_a_model_adapted_without_labels_says_that_it_is_untested(run, faded, fedsight, tmp_path):
     images = without_labels(sorted(faded.rglob("*.png")), tmp_path / "images")
     assert fedsight("adapt", run, images, "--out", tmp_path / "adapted")[0] == 0
-    assert accuracy(tmp_path / "adapted", faded) > accuracy(run, faded) + 0.1
     assert read_result(tmp_path / "adapted").accuracy is None
     assert {"untested", "few-images"} <= kinds(tmp_path / "adapted")
-
-
-def test_a_runs_adapted_figure_is_what_adapt_gives(run, shapes, fedsight, tmp_path):
-    images = without_labels(sorted((shapes / "oslo").rglob("*.png")), tmp_path / "images")
-    fedsight("adapt", run, images, "--out", tmp_path / "adapted")
-    assert accuracy(tmp_path / "adapted", shapes / "oslo") == read_result(run).adapted_accuracy
 
 
 def test_adapting_to_labels_shows_before_and_after_and_exports(run, faded, fedsight, tmp_path):

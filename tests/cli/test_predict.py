@@ -34,7 +34,8 @@ def predict(fedsight):
 def test_predict_reproduces_the_runs_accuracy(runs, shapes, predict, kind, options, scored_at):
     folder, result = runs[kind]
     status, rows, errors = predict(folder, shapes / "oslo", *options)
-    assert (status, errors) == (0, "")
+    assert status == 0
+    assert all("unlike the training images" in line for line in errors.splitlines())
     assert list(rows[0]) == ["path", "label", "confidence"]
     assert all(1 / 3 <= float(row["confidence"]) <= 1 for row in rows)
     right = sum(Path(row["path"]).parent.name == row["label"] for row in rows)
@@ -56,7 +57,8 @@ def test_calibration_mends_a_timid_model(runs, shapes):
     model, images = load_stored_model(folder, None, "cpu"), sorted(shapes.glob("oslo/*/*"))
 
     def error():
-        return abs(np.mean([row.max() for _, row in classify(model, images)]) - result.accuracy)
+        claimed = [answer.confidences.max() for _, answer in classify(model, images)]
+        return abs(np.mean(claimed) - result.accuracy)
 
     calibrated = error()
     model.temperature = None

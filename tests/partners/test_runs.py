@@ -8,7 +8,6 @@ import pytest
 import safetensors.torch
 
 import fedsight
-from fedsight.artifacts import own_heads
 from fedsight.client_app.partner import answering
 from fedsight.errors import InputError, RunError
 from fedsight.models.loading import load_encoder
@@ -65,7 +64,8 @@ def test_each_site_gets_the_model_and_no_other_sites_figures(
         assert (list(result["per_site"]), result["weights"]) == ([site], None)
         if method == "ga" and site in result["sites"]:
             assert [path.name for path in (copy / "private").iterdir()] == ["own-heads.safetensors"]
-            assert list(own_heads.read(copy)) == [site]
+            heads = safetensors.torch.load_file(copy / "private/own-heads.safetensors")
+            assert {name.split("/")[0] for name in heads} == {site}
         else:
             assert not (copy / "private").exists()
         page = (copy / "report.html").read_text()

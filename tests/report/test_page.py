@@ -25,8 +25,9 @@ def test_ga_opens_with_how_good_where_and_against_what(tmp_path):
     assert text_of(page, "h1") == (
         f"The model is right on {accuracy:.1%} of 120 images at “pune”, a site that took no part."
     )
-    assert re.search(r"commonest class, would be right on 3\d\.\d%\. At the 2 sites", opening)
-    assert "cannot show whether Generalization Adjustment helped" in opening
+    assert re.search(r"Always answering “\w+” would be right on 3\d\.\d%\.", opening)
+    assert "At the 2 sites that trained it" in opening
+    assert "One run cannot show whether that helped" in text_of(page)
     assert "Left out as unreadable: 2 images" in opening
     assert "resample the test's 60 groups" in text_of(page)
     assert "/home/ada" not in page.read_text()
@@ -49,7 +50,7 @@ def test_fedq_claims_only_what_the_interval_supports(tmp_path, skill, expected):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"rounds": 1}, "kept round 1, by its validation accuracy of 0.900"),
+        ({"rounds": 2}, "kept round 2, by its validation accuracy of 0.900"),
         ({"averaged_rounds": 3}, "kept the mean of the last 3 rounds' models"),
         ({"validation_balanced_accuracy": 0.75}, "by its validation balanced accuracy of 0.750"),
         ({"gaps": {"lyon": [None] * 12, "oslo": [0.0] * 11 + [None]}}, "Each site's gap"),

@@ -25,9 +25,11 @@ def draw(class_name, generator, tint):
     return image
 
 
-def write_classes(folder, per_class, classes=CLASSES):
+def write_classes(folder, per_class, classes=CLASSES, looks_like=None):
     generator = derive_generator(0, folder.name)
     tint = generator.integers(150, 240, 3)
+    if looks_like:
+        tint = derive_generator(0, looks_like).integers(150, 240, 3)
     for class_name in classes:
         (folder / class_name).mkdir(parents=True)
         for number in range(per_class):

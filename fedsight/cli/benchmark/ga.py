@@ -49,6 +49,7 @@ def run(
     sweep = plan.Plan(settings, names, _sites_to_hold_out(settings), seeds, studies)
     by_base = [settings.changed(holdout=sweep.holdouts[0], base=name) for name in names]
     federation = plan_federation(by_base[0])
+    settings.check_weight_limits(len(federation.training_sites))
     for line in federation.columns:
         logger.info("%s", line)
     require_readable(federation)
