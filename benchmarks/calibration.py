@@ -15,15 +15,13 @@ from fedsight.evaluation.calibration import (
     fit_temperature,
     loss_curve,
 )
-from fedsight.experiments.fedq.embedder import Embedder
-from fedsight.experiments.fedq.ours import CLASSIFYING_READOUTS
-from fedsight.experiments.fedq.trial import Trial
+from fedsight.experiments.fedq.trial import CLASSIFYING_READOUTS, EmbeddedFederation, Embedder
 from fedsight.quotient import leave_out
 from fedsight.quotient.readout import LinearReadout, fit_readout
 from fedsight.quotient.summary import summarise
 
 
-def errors(trial: Trial, readout: Readout) -> Iterator[float]:
+def errors(trial: EmbeddedFederation, readout: Readout) -> Iterator[float]:
     """Yield the accuracy, and then the expected calibration error under each temperature."""
     sites, first = trial.sites, trial.sites[0]
     summaries = [
@@ -54,7 +52,10 @@ def main() -> None:
     common = {"method": "fedq", "data": flags.data, "sites": 10, "encoders": flags.encoder}
     common["test-fraction"] = flags.test_fraction
     embed = Embedder(Settings.parse(common))
-    trials = [Trial.plan(Settings.parse(common | {"seed": n}), embed) for n in range(flags.seeds)]
+    trials = [
+        EmbeddedFederation.plan(Settings.parse(common | {"seed": n}), embed)
+        for n in range(flags.seeds)
+    ]
     print("| Read-out | Accuracy | Uncalibrated | Training images as seen | Each left out |")
     print("|---|---:|---:|---:|---:|")
     for readout in CLASSIFYING_READOUTS:

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedsight.datasets.files import images_under, list_folder
+from fedsight.datasets.images.files import images_under, list_folder
 from fedsight.seeds import derive_generator
 
 IDX_IMAGES, IDX_LABELS = "train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 __all__ = ["Classifier", "load"]
 
 if TYPE_CHECKING:
-    from fedsight.artifacts.predictor import Classifier, load
+    from fedsight.inference.predictor import Classifier, load
 else:
 
     def __getattr__(name: str) -> object:
         # These two need torch, which `import fedsight` must not load.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from fedsight.artifacts import predictor
+        from fedsight.inference import predictor
 
         return getattr(predictor, name)

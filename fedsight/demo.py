@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedsight.config import Settings
-from fedsight.datasets.digits import write_digit_sites
+from fedsight.datasets.sources.digits import write_digit_sites
 from fedsight.locations import RUNS
 
 _COMMON = {"data": RUNS / "digits"}

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class FedsightError(Exception):
@@ -66,3 +67,15 @@ def first_line(error: BaseException) -> str:
     """Return the gist of another library's exception, to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__
+
+
+class MissingExtraError(InputError):
+    """The data may be sound, but the library that reads it is not installed."""
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    """Say what to install, unless a module is there."""
+    if find_spec(module) is None:
+        raise MissingExtraError(
+            f"{purpose} needs {module}. Install it with: pip install 'fedsight[{extra}]'"
+        )

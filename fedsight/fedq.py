@@ -8,9 +8,13 @@ from numpy.typing import ArrayLike
 
 from fedsight import protocol
 from fedsight.config import DEFAULT_DELTA
+from fedsight.quotient.analysis import (
+    cluster_classes,
+    compare_encoders,
+    nearest_classes,
+    transfer_labels,
+)
 from fedsight.quotient.contribution import Disclosure, contribute
-from fedsight.quotient.diagnostics import compare_encoders
-from fedsight.quotient.neighbours import cluster_classes, nearest_classes, transfer_labels
 from fedsight.quotient.readout import QuotientClassifier
 
 __all__ = [

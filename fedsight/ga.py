@@ -5,8 +5,8 @@ from typing import Any, SupportsFloat, TypeVar
 from flwr.app import Message
 
 from fedsight import protocol
-from fedsight.strategies._replies import metrics_of
 from fedsight.strategies.legacy_generalization_adjustment import SITE_NAME_METRIC
+from fedsight.strategies.replies import metrics_of
 
 __all__ = ["with_losses"]
 

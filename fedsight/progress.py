@@ -29,7 +29,7 @@ _ERRORS = {Outcome.BAD_INPUT: InputError, Outcome.FAILED: RunError}
 
 
 @dataclass(frozen=True)
-class Entry:
+class LogLine:
     """One of fedsight's lines in Flower's stream. Only a run's last has an outcome."""
 
     text: str
@@ -71,8 +71,8 @@ def report_failure(error: FedsightError) -> None:
     logger.error("%s", error, extra={"outcome": outcome})
 
 
-def read_line(line: str) -> Entry | None:
+def read_line(line: str) -> LogLine | None:
     """Return what a line of Flower's stream says, or None if it is not ours."""
     if (mark := _MARK.search(line)) is None:
         return None
-    return Entry(line[mark.end() :].rstrip("\n"), Outcome(mark[1]) if mark[1] else None)
+    return LogLine(line[mark.end() :].rstrip("\n"), Outcome(mark[1]) if mark[1] else None)

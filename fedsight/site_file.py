@@ -22,10 +22,10 @@ from pydantic import (
 
 from fedsight.config import DEFAULT_DELTA, Device, Method, Readout, TrainingSettings, key_of
 from fedsight.config.common import ManifestSettings
-from fedsight.datasets.names import composed
-from fedsight.datasets.text_files import read_text
 from fedsight.errors import InputError, did_you_mean
 from fedsight.locations import absolute
+from fedsight.names import composed
+from fedsight.text_files import read_text
 
 FILE_NAME = "site.toml"
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ from fedsight.discriminant import SiteSums, as_head, logits, pool
 from fedsight.evaluation.review import familiar_distance, sum_distances
 from fedsight.quotient.linalg import unpack_symmetric
 from fedsight.quotient.moments import Gaussians
-from fedsight.strategies._gap_weights import GapWeights, reliability
+from fedsight.strategies.ga_rule import GapWeights, reliability
 
 MEANS = 4 * np.eye(3, 8)
 

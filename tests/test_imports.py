@@ -10,7 +10,7 @@ import pytest
         ("import fedsight.strategies, fedsight.fedq, fedsight.ga", {"torch", "ray"}),
         ("import fedsight.quotient.server", {"torch", "flwr"}),
         ("import fedsight.datasets.federation", {"torch", "flwr"}),
-        ("import fedsight.training.loop, fedsight.artifacts.predictor", {"flwr"}),
+        ("import fedsight.training.loop, fedsight.inference.predictor", {"flwr"}),
         ("import fedsight.cli.entry as e; e.build_parser().format_help()", {"torch", "flwr"}),
     ],
 )

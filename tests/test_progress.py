@@ -8,7 +8,7 @@ import pytest
 
 from fedsight import progress
 from fedsight.errors import InputError, RunError
-from fedsight.launch.pointer_app import follow
+from fedsight.launch.app_bundle import follow
 
 
 def read_back(capsys):

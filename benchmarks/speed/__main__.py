@@ -9,10 +9,9 @@ from pathlib import Path
 import torch
 
 from fedsight.errors import FedsightError
-from fedsight.launch.sharing import Machine, usable_cores
-from fedsight.models.device import choose_device
+from fedsight.launch.resources import Machine, usable_cores
+from fedsight.models.device import arithmetic, choose_device
 from fedsight.models.loading import folder_of
-from fedsight.models.precision import arithmetic
 
 from . import measurements
 from .sides import MODEL, Bench

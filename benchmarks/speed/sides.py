@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsight.launch.environment import TUNING
-from fedsight.launch.sharing import Machine, Share, share_out
+from fedsight.launch.resources import Allocation, Machine, share_out
 from fedsight.launch.simulation import federation_config
 
 from .watching import Watch, watch
@@ -37,7 +37,7 @@ class Bench:
         return sorted(path.name for path in self.source.iterdir() if path.is_dir())
 
     @property
-    def share(self) -> Share:
+    def share(self) -> Allocation:
         """What fedsight gives a site by default. The other sides get the same."""
         return share_out(self.machine, len(self.sites) - 1)
 

@@ -15,7 +15,7 @@ from pydantic import ConfigDict
 
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import RoundRecord, TrainedRound, Versioned
-from fedsight.artifacts.terms import Terms
+from fedsight.artifacts.resume_key import ResumeKey
 from fedsight.errors import InputError
 
 Arrays = dict[str, NDArray[Any]]
@@ -29,7 +29,7 @@ class Progress(Versioned):
 
     model_config = ConfigDict(ser_json_inf_nan="constants")  # A site's loss may be NaN.
 
-    terms: Terms
+    terms: ResumeKey
     enlistments: dict[str, dict[str, Any]]
     records: list[RoundRecord]
     latest: TrainedRound

@@ -14,7 +14,7 @@ from fedsight.artifacts.checkpoint import has_checkpoint
 from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.ownership import refuse_foreign_files, refuse_inputs_in, stored_settings_in
 from fedsight.artifacts.reading import read_result, read_settings_file
-from fedsight.artifacts.terms import CHANGES, DATA, first_difference, identify_data
+from fedsight.artifacts.resume_key import CHANGES, DATA, first_difference, identify_data
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
 from fedsight.errors import InputError

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from fedsight.artifacts.terms import identify_data
+from fedsight.artifacts.resume_key import identify_data
 from fedsight.config import Settings
-from fedsight.datasets.decoding import file_state, identify_images
 from fedsight.datasets.federation import plan_federation
-from fedsight.datasets.reading import read_data
+from fedsight.datasets.images.decoding import file_state, identify_images
+from fedsight.datasets.sources.reading import read_data
 from fedsight.errors import InputError, listed
 
 

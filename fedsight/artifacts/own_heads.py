@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import FORMAT_VERSION
 from fedsight.artifacts.reading import read_tensors
-from fedsight.datasets.names import composed
 from fedsight.errors import InputError, did_you_mean, listed
+from fedsight.names import composed
 
 Head = dict[str, NDArray[Any]]
 

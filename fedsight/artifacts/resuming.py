@@ -13,10 +13,10 @@ from fedsight.artifacts import layout
 from fedsight.artifacts.checkpoint import has_checkpoint
 from fedsight.artifacts.ownership import stored_settings_in
 from fedsight.artifacts.reading import read_stored_settings
-from fedsight.artifacts.terms import WITHOUT_EFFECT, with_added_settings
+from fedsight.artifacts.resume_key import WITHOUT_EFFECT, with_added_settings
 from fedsight.config import Settings
-from fedsight.config.deployed import SIMULATION_ONLY, parse_submitted
 from fedsight.config.fields import AbsolutePath, key_of
+from fedsight.config.settings import SIMULATION_ONLY, parse_submitted
 from fedsight.errors import InputError
 
 Parser = Callable[[Mapping[str, Any]], Settings]

@@ -47,8 +47,8 @@ def execute(run: Path, choice: EncoderChoice | None, device: Device, **flags: An
 
 
 def _unlabelled_images(job: Job) -> tuple[list[Path], list[str]]:
-    from fedsight.datasets.files import images_under
-    from fedsight.datasets.inspection import find_unreadable
+    from fedsight.datasets.images.files import images_under
+    from fedsight.datasets.images.inspection import find_unreadable
     from fedsight.errors import listed
 
     data = job.settings.data

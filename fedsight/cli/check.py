@@ -19,7 +19,7 @@ def execute(**flags: str) -> None:
     """Print the survey, and then fail if a run would stop at an unreadable file."""
     from fedsight.datasets.catalogue import build_catalogue
     from fedsight.datasets.checking import inspect_entries
-    from fedsight.datasets.reading import list_data
+    from fedsight.datasets.sources.reading import list_data
     from fedsight.datasets.survey import Survey
 
     settings = Settings.parse(flags)

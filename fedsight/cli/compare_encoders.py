@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(**flags: Any) -> None:
     """Write a row for each pair of encoders, from their class means over the training images."""
-    from fedsight.datasets.reading import read_data
-    from fedsight.quotient.diagnostics import EncoderComparison, compare_encoders
+    from fedsight.datasets.sources.reading import read_data
+    from fedsight.quotient.analysis import EncoderComparison, compare_encoders
     from fedsight.quotient.summary import class_means
 
     settings = Settings.parse(flags | {"method": "fedq"})
@@ -32,7 +32,7 @@ def execute(**flags: Any) -> None:
     for line in (*catalogue.columns, *catalogue.notes):
         print(line, file=sys.stderr)
 
-    from fedsight.experiments.fedq.embedder import Embedder
+    from fedsight.experiments.fedq.trial import Embedder
 
     # The comparison may choose an encoder, so a test split that the data brings takes no part.
     embed, images = Embedder(settings), catalogue.part(catalogue.images, "train")

@@ -25,7 +25,7 @@ def execute(
     run: Path, site: str | None, choice: EncoderChoice | None, device: Device, **flags: Any
 ) -> None:
     """Score each site of the data: on its test split if it brings one, and else on all of it."""
-    from fedsight.datasets.division import held_out_images
+    from fedsight.datasets.partition import held_out_images
 
     job = Job.of(run, flags)
     catalogue = job.read_labelled()

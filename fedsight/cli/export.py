@@ -24,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(run: Path, out: Path | None, site: str | None, choice: EncoderChoice | None) -> None:
     """Refuse what can be refused before torch is loaded, and then export."""
     from fedsight.artifacts import layout
-    from fedsight.artifacts.outputs import choose_output, replacing
     from fedsight.artifacts.reading import read_result
-    from fedsight.datasets.extras import require_extra
+    from fedsight.errors import require_extra
+    from fedsight.outputs import choose_output, replacing
 
     for module in ("onnx", "onnxscript"):
         require_extra("onnx", module, "fedsight export")
@@ -35,8 +35,8 @@ def execute(run: Path, out: Path | None, site: str | None, choice: EncoderChoice
         raise InputError(f"{layout.EXPORT} is for the shared model. With --site, give --out too.")
     target = choose_output(out, run / layout.EXPORT)
 
-    from fedsight.artifacts.export import to_onnx
-    from fedsight.artifacts.stored_model import load_stored_model
+    from fedsight.inference.export import to_onnx
+    from fedsight.inference.stored_model import load_stored_model
 
     model = load_stored_model(run, choice, "cpu", site)
     warn_if_uncalibrated(model.temperature)

@@ -34,7 +34,7 @@ def execute(
 ) -> None:
     """Write the answer to whichever question was asked."""
     from fedsight.artifacts.reading import read_geometry
-    from fedsight.quotient.neighbours import cluster_classes
+    from fedsight.quotient.analysis import cluster_classes
 
     classes, geometry = read_geometry(run)
     if nearest is not None:
@@ -48,7 +48,7 @@ def execute(
 
 
 def _nearest(classes: list[str], geometry: "Matrix", count: int) -> Rows:
-    from fedsight.quotient.neighbours import nearest_classes
+    from fedsight.quotient.analysis import nearest_classes
 
     yield "class", "rank", "neighbour", "similarity"
     for own, neighbours in enumerate(nearest_classes(geometry, count)):
@@ -57,7 +57,7 @@ def _nearest(classes: list[str], geometry: "Matrix", count: int) -> Rows:
 
 
 def _transfer(classes: list[str], geometry: "Matrix", assignments: list[str]) -> Rows:
-    from fedsight.quotient.neighbours import transfer_labels
+    from fedsight.quotient.analysis import transfer_labels
 
     known = {}
     for assignment in assignments:

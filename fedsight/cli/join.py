@@ -20,12 +20,12 @@ def execute(kit: Path) -> None:
     require_deployable_flower("fedsight join")
 
     from fedsight.datasets.own_images import describe_own_images
-    from fedsight.deployment.entrance import Entrance
+    from fedsight.deployment.connection_check import ConnectionCheck
     from fedsight.deployment.service import say
     from fedsight.deployment.site import join
     from fedsight.site_file import FILE_NAME, read_partner_file
 
     kit = absolute(kit).resolve()
-    entrance = Entrance(kit)
+    entrance = ConnectionCheck(kit)
     say(describe_own_images(read_partner_file(kit / FILE_NAME)))
     join(kit, entrance)

@@ -17,9 +17,9 @@ from fedsight.site_file import EncoderChoice
 
 if TYPE_CHECKING:
     from fedsight.artifacts.formats import RunResult
-    from fedsight.artifacts.new_site import NewSite
     from fedsight.artifacts.writing import RunWriter
     from fedsight.datasets.catalogue import Catalogue
+    from fedsight.inference.new_site import NewSite
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +54,8 @@ class Job:
 
     def has_class_folders(self) -> bool:
         """Tell whether the data is a folder with any of the run's classes directly in it."""
-        from fedsight.datasets.files import list_folder
-        from fedsight.datasets.names import identity
+        from fedsight.datasets.images.files import list_folder
+        from fedsight.names import identity
 
         folders = list_folder(self.settings.data)[1] if self.settings.data.is_dir() else []
         classes = set(map(identity, self.settings.classes or ()))
@@ -63,7 +63,7 @@ class Job:
 
     def read_labelled(self) -> "Catalogue":
         """Return the images, labelled by the run's class list."""
-        from fedsight.datasets.reading import read_data
+        from fedsight.datasets.sources.reading import read_data
 
         changes = {"layout": "classes"} if self.has_class_folders() else {}
         catalogue = read_data(self.settings.model_copy(update=changes))
@@ -94,8 +94,8 @@ class Job:
         with claim(folder, self.settings.overwrite) as writer:
             require_readable_files(images)
 
-            from fedsight.artifacts.new_site import NewSite
-            from fedsight.artifacts.stored_model import load_stored_model, own_encoder
+            from fedsight.inference.new_site import NewSite
+            from fedsight.inference.stored_model import load_stored_model, own_encoder
 
             model = load_stored_model(self.run, choice, device, site)
             encoder = (choice or own_encoder(self.run, model.card)).label
@@ -104,6 +104,6 @@ class Job:
 
 def show(result: "RunResult", folder: Path) -> None:
     """Print the outcome, and where it is stored."""
-    from fedsight.artifacts.summary_table import summary_lines
+    from fedsight.report.terminal import summary_lines
 
     print(*summary_lines(result), f"Run folder: {folder}", sep="\n")

@@ -72,8 +72,8 @@ def execute(
     if not (first := list(islice(paths, 1))):
         raise InputError("There is nothing to classify.")
 
-    from fedsight.artifacts.predictor import CANNOT_FLAG, classify, warn_of_unfamiliar
-    from fedsight.artifacts.stored_model import load_stored_model
+    from fedsight.inference.predictor import CANNOT_FLAG, classify, warn_of_unfamiliar
+    from fedsight.inference.stored_model import load_stored_model
 
     model = load_stored_model(run, choice, device, site)
     if flag_unfamiliar and not model.flags_unfamiliar:
@@ -109,7 +109,7 @@ def execute(
 
 def _images_at(path: Path, complain: Callable[[InputError], None]) -> Iterator[Path]:
     """Yield the images that an argument names, listing a folder only when its turn comes."""
-    from fedsight.datasets.files import images_under
+    from fedsight.datasets.images.files import images_under
 
     try:
         if not path.is_dir():

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fedsight.errors import InputError
 
 if TYPE_CHECKING:
-    from fedsight.deployment.kits import Federation, KitFolders
+    from fedsight.deployment.kits import FederationFile, KitFolders
     from fedsight.deployment.provisioning import Changes
 
 
@@ -50,8 +50,7 @@ def execute(
 ) -> None:
     """Make the changes, and say what there is and what to do next."""
     from fedsight.deployment.kits import KitFolders
-    from fedsight.deployment.names import host_name
-    from fedsight.deployment.provisioning import Changes, provision
+    from fedsight.deployment.provisioning import Changes, host_name, provision
     from fedsight.locations import absolute
 
     if port is not None and not 0 < port < 2**16:
@@ -72,7 +71,7 @@ def execute(
 
 
 def _names(flag: str, lists: list[str]) -> list[str]:
-    from fedsight.deployment.names import site_name
+    from fedsight.deployment.provisioning import site_name
 
     names = [site_name(text) for items in lists for text in items.split(",")]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -81,8 +80,8 @@ def _names(flag: str, lists: list[str]) -> list[str]:
 
 
 def _public_keys(pairs: list[str]) -> dict[str, str]:
-    from fedsight.deployment.keys import read_public_key
-    from fedsight.deployment.names import site_name
+    from fedsight.deployment.credentials import read_public_key
+    from fedsight.deployment.provisioning import site_name
     from fedsight.locations import absolute
 
     public_keys = {}
@@ -97,11 +96,13 @@ def _public_keys(pairs: list[str]) -> dict[str, str]:
 
 
 def _listing(
-    folders: "KitFolders", changes: "Changes", before: "Federation | None", after: "Federation"
+    folders: "KitFolders",
+    changes: "Changes",
+    before: "FederationFile | None",
+    after: "FederationFile",
 ) -> Iterator[str]:
     from fedsight.deployment import kits
-    from fedsight.deployment.certificates import read_certificate
-    from fedsight.deployment.keys import fingerprint
+    from fedsight.deployment.credentials import fingerprint, read_certificate
 
     old = before.sites if before else {}
     try:
@@ -127,7 +128,10 @@ def _listing(
 
 
 def _next_steps(
-    folders: "KitFolders", changes: "Changes", before: "Federation | None", after: "Federation"
+    folders: "KitFolders",
+    changes: "Changes",
+    before: "FederationFile | None",
+    after: "FederationFile",
 ) -> Iterator[str]:
     from fedsight.deployment import kits
     from fedsight.deployment.service import is_in_use
@@ -143,7 +147,7 @@ def _next_steps(
         )
     if before == after and not changes.renew:
         return
-    files = f"{kits.Federation.FILE_NAME} and {kits.SERVER_IDENTITY}"
+    files = f"{kits.FederationFile.FILE_NAME} and {kits.SERVER_IDENTITY}"
     if not is_in_use(server_kit):
         yield (
             f"No server is running from {server_kit}. One that runs from a copy knows nothing of "

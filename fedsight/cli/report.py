@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(run: Path, out: Path | None) -> None:
     """Write the page, and say where it is."""
     from fedsight.artifacts import layout
-    from fedsight.artifacts.outputs import choose_output
+    from fedsight.outputs import choose_output
     from fedsight.report.saving import write_report
 
     target = choose_output(out, run / layout.REPORT)

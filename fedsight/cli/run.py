@@ -7,7 +7,7 @@ from typing import Any
 from fedsight.cli.flags import add_setting_flags
 from fedsight.config import Settings
 from fedsight.errors import InputError
-from fedsight.launch.sharing import Machine, Share, share_cluster, share_out, usable_cores
+from fedsight.launch.resources import Allocation, Machine, share_cluster, share_out, usable_cores
 from fedsight.site_file import EncoderChoice
 
 
@@ -38,14 +38,14 @@ def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **fl
     from fedsight.artifacts import layout
     from fedsight.artifacts.claiming import choose_run_folder, claim, finished_already
     from fedsight.artifacts.resuming import parse_resumed
-    from fedsight.artifacts.summary_table import summary_lines
-    from fedsight.artifacts.tensorboard_log import require_tensorboard
+    from fedsight.artifacts.writing import require_tensorboard
     from fedsight.datasets.checking import require_readable
     from fedsight.datasets.federation import plan_federation
     from fedsight.demo import prepare_demo
     from fedsight.launch.flower_version import require_current_flower
     from fedsight.launch.simulation import simulate
     from fedsight.quotient.contribution import Disclosure
+    from fedsight.report.terminal import summary_lines
 
     require_current_flower("fedsight run")
     if demo and "data" in flags:
@@ -86,7 +86,7 @@ def _count(text: str) -> int:
 
 def _find_share(
     settings: Settings, num_sites: int, at_once: int | None, ray_address: str | None
-) -> Share:
+) -> Allocation:
     if ray_address is None:
         import torch
 
@@ -113,9 +113,9 @@ def _check_models(settings: Settings, choices: list[EncoderChoice]) -> None:
     """Fetch and try each model. What is noted of it spares the server and the sites a load."""
     import torch
 
-    from fedsight.models.deferred import load_deferred
+    from fedsight.models.device import arithmetic
     from fedsight.models.feature_cache import FeatureCache
-    from fedsight.models.precision import arithmetic
+    from fedsight.models.warm import load_deferred
 
     # Each of these refuses a wrong environment variable.
     FeatureCache.default()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsight.cli.flags import add_setting_flags
-from fedsight.config.deployed import SIMULATION_ONLY
+from fedsight.config.settings import SIMULATION_ONLY
 from fedsight.locations import absolute
 
 
@@ -27,11 +27,11 @@ def execute(kit: Path, **flags: Any) -> None:
 
     from fedsight.artifacts.claiming import choose_run_folder
     from fedsight.artifacts.resuming import parse_resumed, submitted_to
-    from fedsight.deployment.kits import Federation
+    from fedsight.deployment.kits import FederationFile
     from fedsight.deployment.submission import submit
 
     kit = absolute(kit).resolve()
-    Federation.read(kit)
+    FederationFile.read(kit)
     settings = parse_resumed(flags, submitted_to(kit, flags))
     run_config = {key: value for key, value in settings.to_run_config().items() if key != "data"}
     submit(kit, run_config, choose_run_folder(settings), show=partial(print, flush=True))

@@ -42,8 +42,8 @@ def execute(
     from fedsight.artifacts.reading import anchor_files, read_quotient_card
     from fedsight.artifacts.resuming import read_settings
     from fedsight.artifacts.summaries import SiteSummary
-    from fedsight.datasets.decoding import identify_images
-    from fedsight.datasets.reading import read_site
+    from fedsight.datasets.images.decoding import identify_images
+    from fedsight.datasets.sources.reading import read_site
     from fedsight.quotient.contribution import Disclosure, contribute
 
     name = name or (data.stem if data.is_file() else data.resolve().name)
@@ -64,11 +64,10 @@ def execute(
     if out.exists() or not out.absolute().parent.is_dir():
         raise InputError(f"Cannot create {out}. Name a new file, in a folder that exists.")
 
-    from fedsight.models.device import choose_device
+    from fedsight.models.device import choose_device, unless_emulated
     from fedsight.models.embedding import embed
     from fedsight.models.feature_cache import FeatureCache
     from fedsight.models.own_model import load_choice
-    from fedsight.models.precision import unless_emulated
 
     encoder = load_choice(choice, card.image_size, card.precision).place_on(choose_device(device))
     encoder.precision = unless_emulated(card.precision, encoder.device)

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(run: Path, add: list[Path], remove: list[str], out: Path, overwrite: bool) -> None:
     """Rebuild the model from the stored summaries, and show the new federation."""
     from fedsight.artifacts.fedq_folder import update
-    from fedsight.artifacts.summary_table import summary_lines
+    from fedsight.report.terminal import summary_lines
 
     if not add and not remove:
         raise InputError("Nothing would change. Give --add or --remove.")

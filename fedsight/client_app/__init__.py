@@ -1,5 +1,5 @@
 """The ClientApp: what runs at a site."""
 
-from fedsight.client_app.routing import app
+from fedsight.client_app.main import app
 
 __all__ = ["app"]

@@ -6,7 +6,7 @@ from flwr.app import RecordDict
 from fedsight import protocol
 from fedsight.client_app.scoring import tally_test
 from fedsight.client_app.site import Site
-from fedsight.datasets.decoding import identify_images
+from fedsight.datasets.images.decoding import identify_images
 from fedsight.evaluation.calibration import loss_curve
 from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.quotient import leave_out

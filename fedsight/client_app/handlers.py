@@ -6,7 +6,7 @@ from flwr.app import MessageType, RecordDict
 
 from fedsight import protocol
 from fedsight.client_app.site import Site
-from fedsight.models.precision import name_of_arithmetic
+from fedsight.models.device import name_of_arithmetic
 
 # By name, since a deployed site starts a process for each message and pays for every import.
 _TRAINING = {

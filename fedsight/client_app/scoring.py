@@ -5,8 +5,8 @@ from flwr.app import RecordDict
 from fedsight import protocol
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
-from fedsight.datasets.decoding import identify_images
 from fedsight.datasets.image_set import ImageSet
+from fedsight.datasets.images.decoding import identify_images
 from fedsight.evaluation.calibration import loss_curve
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.site_scores import SiteScores, record_name

@@ -18,11 +18,10 @@ from fedsight.datasets.image_set import ImageSet
 from fedsight.demo import asks_for_demo, demo_settings
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.device import choose_device
-from fedsight.models.embedding import embed
+from fedsight.models.embedding import View, blank_view, embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.models.spec import ClassifierSpec
-from fedsight.models.views import View, blank_view
 from fedsight.models.warm import warm_encoder
 from fedsight.quotient.linalg import Matrix
 from fedsight.training.examples import Examples

@@ -8,18 +8,18 @@ from flwr.app import ArrayRecord, RecordDict
 from torch import nn
 
 from fedsight import protocol
-from fedsight.bases import BASES
 from fedsight.client_app.scoring import validation_report
 from fedsight.client_app.site import Site
-from fedsight.datasets.decoding import content_digest
 from fedsight.datasets.image_set import ImageSet
+from fedsight.datasets.images.decoding import content_digest
 from fedsight.discriminant import SiteSums, as_head, pool
 from fedsight.errors import RefusalError
 from fedsight.models.classifier import get_weights, set_weights
+from fedsight.models.embedding import altered_view
 from fedsight.models.spec import ClassifierSpec
-from fedsight.models.views import altered_view
+from fedsight.registry import BASES
 from fedsight.seeds import derive_seed
-from fedsight.training.loop import Effort, train
+from fedsight.training.loop import TrainingOutcome, train
 from fedsight.training.scoring import Answers, evaluate
 
 _MOST_VIEWS = 200
@@ -46,7 +46,7 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
         # A head that fine-tuning will change is not worth the encoding of views.
         sums = _sums(site, with_views=not asked.head_only)
         set_weights(network, as_head(pool([sums], [1])))
-        effort = Effort(steps=1, loss=score(data.train, "training images").loss)
+        effort = TrainingOutcome(steps=1, loss=score(data.train, "training images").loss)
         if asked.send_sums:
             reply[protocol.SUMS] = protocol.to_record(vars(sums))
     else:
@@ -76,7 +76,9 @@ def on_sums(site: Site, request: RecordDict) -> RecordDict:
     return RecordDict({protocol.SUMS: protocol.to_record(vars(sums))})
 
 
-def _descend(site: Site, network: nn.Module, request: RecordDict, server_round: int) -> Effort:
+def _descend(
+    site: Site, network: nn.Module, request: RecordDict, server_round: int
+) -> TrainingOutcome:
     settings = site.settings
     correction = protocol.from_record(request.array_records.get(protocol.CORRECTION, ArrayRecord()))
     return train(

@@ -4,11 +4,17 @@ Each is declared once, in its group. Its flag, run-config key, help text and ent
 come from that declaration or are tested against it.
 """
 
-from fedsight.config.common import DEFAULT_SITES, CommonSettings, Device, Method, Precision
+from fedsight.config.common import (
+    DEFAULT_SITES,
+    CommonSettings,
+    Device,
+    Method,
+    Precision,
+    SiteSettings,
+)
 from fedsight.config.fields import absolute_if_folder, key_of
 from fedsight.config.quotient import DEFAULT_DELTA, DEFAULT_READOUT, QuotientSettings, Readout
 from fedsight.config.settings import GROUPS, RunConfig, Settings
-from fedsight.config.sites import SiteSettings
 from fedsight.config.training import Augmentation, HeadKind, TrainingSettings
 
 __all__ = [

@@ -1,12 +1,13 @@
-"""The settings of the data, the machine and the run folder."""
+"""The settings that every method has: the data, the sites, the machine and the run folder."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from fedsight.config.fields import AbsolutePath, Group, key_of
+from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, key_of
 from fedsight.locations import absolute
+from fedsight.names import identity
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Layout = Literal["auto", "classes"]
@@ -15,6 +16,9 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 DEFAULT_SITES = 10
 NO_COLUMN = "none"
+
+# Flower keeps a message for no longer.
+_TWELVE_HOURS = 43_200
 
 
 def named_source(data: Path) -> tuple[str, str] | None:
@@ -106,3 +110,23 @@ class CommonSettings(ManifestSettings, _SourceSettings):
     """Replace the run that the run folder already holds."""
     resume: bool = False
     """Go on from the last round that the run in --out finished, with its settings, or begin."""
+
+
+def _in_order(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Sort as the classes of a folder are sorted, so that a label means the same either way."""
+    if len(set(map(identity, names))) < max(len(names), 2):
+        raise ValueError("name two classes or more, each once")
+    return tuple(sorted(names, key=identity))
+
+
+class SiteSettings(Group):
+    """Sites and their faults."""
+
+    classes: Annotated[tuple[str, ...], CommaSeparated, AfterValidator(_in_order)] | None = None
+    """The class list, separated by commas. Unset: the data's, on which partner sites must agree."""
+    quorum: int | None = Field(None, ge=1)
+    """Go on without sites that fail, while this many training sites answer. Unset: all must."""
+    round_timeout: int = Field(_TWELVE_HOURS, ge=1, le=_TWELVE_HOURS)
+    """Seconds after which a site that has not answered counts as failed."""
+    site_wait: int = Field(120, ge=0)
+    """Seconds to wait for partner sites to connect: at the start, and when too few are left."""

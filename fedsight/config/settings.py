@@ -1,17 +1,17 @@
 """The groups of settings joined, read from flags or a run config, and written back."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
 
-from fedsight.bases import BASES
-from fedsight.config.common import CommonSettings
+from fedsight.config.common import READING_SETTINGS, CommonSettings, SiteSettings
 from fedsight.config.fields import key_of
 from fedsight.config.quotient import QuotientSettings
-from fedsight.config.sites import SiteSettings
 from fedsight.config.training import FINE_TUNING, FOUNDATION_MODEL, SGD, TrainingSettings
 from fedsight.errors import InputError, did_you_mean
+from fedsight.registry import BASES
 
 RunConfig = dict[str, bool | float | int | str]
 
@@ -19,6 +19,8 @@ GROUPS = (CommonSettings, TrainingSettings, QuotientSettings, SiteSettings)
 
 # The sums travel in the first round. The others only let GA weigh the sites, by two losses each.
 _CLOSED_FORM_ROUNDS = {"ga": 5, "plain": 1}
+
+SIMULATION_ONLY = ("data", *READING_SETTINGS, "sites", "alpha", "device")
 
 
 class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings):
@@ -151,3 +153,20 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"--{key} needs at least one name."
     reason = problem["msg"].replace("Input should", "it must").removeprefix("Value error, ")
     return f"--{key} cannot be {problem['input']}: {reason}{'' if reason.endswith('?') else '.'}"
+
+
+def parse_submitted(values: Mapping[str, Any], server_kit: Path) -> Settings:
+    """Validate flags or a run config. The kit, which lists the sites, stands in for the data."""
+    for key in map(key_of, SIMULATION_ONLY):
+        if values.get(key, "") != "":
+            raise InputError(
+                f"--{key} is for simulations: a partner site's own file names its images, how "
+                "they are read, and its device. Leave it out."
+            )
+    settings = Settings.parse({**values, "data": server_kit})
+    if settings.method == "fedq" and settings.readout != "none" and settings.anchors is None:
+        raise InputError(
+            "The server has no images to take anchors from. Give --anchors a folder of public, "
+            "unlabelled images like the sites' own."
+        )
+    return settings

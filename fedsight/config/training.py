@@ -4,9 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fedsight.bases import BASES
 from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, ModelName
 from fedsight.errors import did_you_mean
+from fedsight.registry import BASES
 
 Augmentation = Literal["crop", "flip", "jitter", "greyscale", "rotate", "zoom", "stain"]
 HeadKind = Literal["scaled", "linear"]

@@ -5,11 +5,11 @@ from itertools import islice
 from pathlib import Path
 
 from fedsight.config import Settings
-from fedsight.datasets.decoding import content_digest
-from fedsight.datasets.division import Share
-from fedsight.datasets.files import images_under, require_folder
 from fedsight.datasets.image_set import ImageSet
-from fedsight.datasets.inspection import find_unreadable
+from fedsight.datasets.images.decoding import content_digest
+from fedsight.datasets.images.files import images_under, require_folder
+from fedsight.datasets.images.inspection import find_unreadable
+from fedsight.datasets.partition import Share
 from fedsight.errors import InputError
 from fedsight.seeds import derive_generator
 

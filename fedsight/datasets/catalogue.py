@@ -10,12 +10,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsight.datasets.decoding import identify_images
 from fedsight.datasets.findings import merged_spellings
 from fedsight.datasets.image_set import ImageSet
-from fedsight.datasets.listing import Entry, Listing
-from fedsight.datasets.names import Split, identity, usual_spellings
+from fedsight.datasets.images.decoding import identify_images
+from fedsight.datasets.sources.listing import Entry, Listing
 from fedsight.errors import InputError, did_you_mean
+from fedsight.names import Split, identity, usual_spellings
 
 MOST_CLASSES = 25_000
 

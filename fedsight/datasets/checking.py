@@ -1,5 +1,6 @@
 """Finding what is wrong with the data before any time is spent on it."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,11 +11,12 @@ import numpy as np
 from fedsight.datasets.federation import Federation
 from fedsight.datasets.findings import NO_SHARED_CLASS, kept_apart, look_alikes, spanned_by
 from fedsight.datasets.image_set import ImageSet
-from fedsight.datasets.inspection import find_unreadable, inspect_images
-from fedsight.datasets.listing import Entry
-from fedsight.datasets.names import Split
+from fedsight.datasets.images.inspection import find_unreadable, inspect_images
+from fedsight.datasets.sources.listing import Entry
 from fedsight.errors import InputError, did_you_mean, listed
+from fedsight.names import Split
 
+logger = logging.getLogger(__name__)
 _MOST_CLASSES_NAMED = 5
 _PARTS_SHOWN = 3  # A site, a class and a file.
 

@@ -14,12 +14,12 @@ import numpy as np
 from fedsight.config import Settings
 from fedsight.datasets.anchors import choose_anchors
 from fedsight.datasets.catalogue import Catalogue
-from fedsight.datasets.division import Share, cut, deal, set_test_aside, withhold_small_classes
-from fedsight.datasets.files import list_folder
 from fedsight.datasets.image_set import ImageSet
-from fedsight.datasets.names import identity
-from fedsight.datasets.reading import read_data
+from fedsight.datasets.images.files import list_folder
+from fedsight.datasets.partition import Share, cut, deal, set_test_aside, withhold_small_classes
+from fedsight.datasets.sources.reading import read_data
 from fedsight.errors import InputError, listed
+from fedsight.names import identity
 from fedsight.site_file import FILE_NAME, EncoderChoice, read_site_file
 
 TEST_SPLIT = "test split"

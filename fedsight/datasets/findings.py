@@ -8,9 +8,9 @@ from itertools import chain, islice
 import numpy as np
 from rapidfuzz import fuzz, process
 
-from fedsight.datasets.listing import Entry
-from fedsight.datasets.names import composed, identity, usual_spellings
+from fedsight.datasets.sources.listing import Entry
 from fedsight.errors import listed
+from fedsight.names import composed, identity, usual_spellings
 
 IF_CLASSES_ARE_ON_TOP = "If the top folders are the classes, and not sites, use --layout classes."
 NO_SHARED_CLASS = f"No two sites share a class. {IF_CLASSES_ARE_ON_TOP}"

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import Catalogue
-from fedsight.datasets.division import (
+from fedsight.datasets.partition import (
     Share,
     as_brought,
     cut,
     held_out_images,
     withhold_small_classes,
 )
-from fedsight.datasets.listing import Listing
-from fedsight.datasets.names import identity, usual_spellings
-from fedsight.datasets.reading import label_site, list_site
+from fedsight.datasets.sources.listing import Listing
+from fedsight.datasets.sources.reading import label_site, list_site
 from fedsight.errors import InputError, listed
+from fedsight.names import identity, usual_spellings
 from fedsight.site_file import FILE_NAME, PartnerFile
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from fedsight.datasets.count_table import count_table
 from fedsight.datasets.findings import NO_SHARED_CLASS, look_alikes, spanned_by
-from fedsight.datasets.listing import Entry, Listing
-from fedsight.datasets.names import Split, composed, identity, usual_spellings
+from fedsight.datasets.sources.listing import Entry, Listing
+from fedsight.names import Split, composed, identity, usual_spellings
+from fedsight.tables import count_table
 
 _NO_SPLIT = "(no split)"
 _MOST_COPIES = 4

@@ -81,7 +81,7 @@ class ServerAddress(KitFile):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class Federation(ServerAddress):
+class FederationFile(ServerAddress):
     """The server's addresses, each site's public key in OpenSSH's form, and the keys given up."""
 
     FILE_NAME = "federation.toml"
@@ -104,7 +104,7 @@ class KitFolders:
     @classmethod
     def at(cls, folder: Path) -> Self:
         """Find them from the folder of all the kits, or from the server's."""
-        if os.path.exists(folder / Federation.FILE_NAME):  # noqa: PTH110 (never raises)
+        if os.path.exists(folder / FederationFile.FILE_NAME):  # noqa: PTH110 (never raises)
             if folder.name != SERVER or not (folder.parent / GIT_IGNORE).exists():
                 return cls(folder, folder, None)
             folder = folder.parent

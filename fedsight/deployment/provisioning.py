@@ -4,23 +4,77 @@ Every check comes before the first write, and the list of members is written las
 that was refused has changed nothing, and one that was cut short can be repeated.
 """
 
+import ipaddress
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from unicodedata import category
 
 from filelock import FileLock
 
-from fedsight.deployment import certificates, keys, kits, templates
-from fedsight.deployment.certificates import Identity
-from fedsight.deployment.kits import Federation, KitFolders, ServerAddress, write_file, write_folder
-from fedsight.deployment.names import require_distinct
+from fedsight.deployment import credentials, kits, templates
+from fedsight.deployment.credentials import Identity
+from fedsight.deployment.kits import (
+    FederationFile,
+    KitFolders,
+    ServerAddress,
+    write_file,
+    write_folder,
+)
 from fedsight.errors import InputError, did_you_mean
+from fedsight.names import composed, identity
 from fedsight.site_file import FILE_NAME as SITE_FILE
+
+# A site's name is also the name of its kit's folder, and an item in lists with commas.
+_SITE = re.compile(r"[^\W_][\w.-]{0,47}(?<!\.)")
+_LABEL = re.compile(r"(?!-)[a-z0-9_-]{1,63}(?<!-)")
+_LONGEST_HOST = 253
 
 DEFAULT_PORT = 8443
 _IGNORE_ALL = b"*\n"
+
+
+def site_name(text: str) -> str:
+    """Return a site's name in its one spelling."""
+    name = composed(text.strip())
+    # To a regular expression, the vowel signs of scripts such as Devanagari are not letters.
+    if not _SITE.fullmatch("".join("a" if category(c).startswith("M") else c for c in name)):
+        raise InputError(
+            f'"{text}" cannot be a site\'s name. Use up to 48 letters and digits, with . - or _ '
+            "between them."
+        )
+    return name
+
+
+def require_distinct(names: Iterable[str]) -> None:
+    """Refuse names that a person, or a file system that ignores case, would take for one."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (other := seen.setdefault(identity(name), name)) != name:
+            raise InputError(f'"{name}" and "{other}" differ only by case. Choose another name.')
+
+
+def host_name(text: str) -> str:
+    """Return a host name or an IP address in the form that a certificate has it."""
+    host = text.strip()
+    with suppress(ValueError):
+        address = ipaddress.ip_address(host.removeprefix("[").removesuffix("]"))
+        if not address.is_unspecified and "%" not in host:
+            return str(address)
+    with suppress(UnicodeError):
+        host = host.removesuffix(".").encode("idna").decode().lower()
+        labels = host.split(".")
+        is_name = all(map(_LABEL.fullmatch, labels)) and not labels[-1].isdigit()
+        if is_name and len(host) <= _LONGEST_HOST:
+            return host
+    raise InputError(
+        f'--host cannot be "{text}". Give the name or the IP address at which sites reach the '
+        "server, such as fl.example.org, and its port with --port."
+    )
 
 
 @dataclass(frozen=True)
@@ -35,7 +89,9 @@ class Changes:
     renew: bool = False
 
 
-def provision(folders: KitFolders, changes: Changes) -> tuple[Federation | None, Federation]:
+def provision(
+    folders: KitFolders, changes: Changes
+) -> tuple[FederationFile | None, FederationFile]:
     """Make or change a federation. Return it as it was, and as it is."""
     try:
         _plan(folders, changes)  # So that a refusal does not leave even the lock behind.
@@ -48,7 +104,7 @@ def provision(folders: KitFolders, changes: Changes) -> tuple[Federation | None,
                     kit = folders.sites / name
                     _write_site(kit, folders.server, before, after, new_keys.get(name))
             if after != before:
-                write_file(folders.server / Federation.FILE_NAME, after.to_bytes())
+                write_file(folders.server / FederationFile.FILE_NAME, after.to_bytes())
     except OSError as error:
         raise InputError(
             f"Cannot write to {folders.root}: {error.strerror}. Mend that, and repeat the command."
@@ -58,12 +114,12 @@ def provision(folders: KitFolders, changes: Changes) -> tuple[Federation | None,
 
 def _plan(
     folders: KitFolders, changes: Changes
-) -> tuple[Federation | None, Federation, dict[str, bytes]]:
+) -> tuple[FederationFile | None, FederationFile, dict[str, bytes]]:
     """Return the federation as it is and as it will be, and the private keys that it needs."""
     before = _read_existing(folders)
     if before is None and not (changes.host and (changes.sites or changes.public_keys)):
         raise InputError(f"{folders.root} holds no federation. Make one with --host and --sites.")
-    old = before or Federation(host=changes.host or "", port=DEFAULT_PORT)
+    old = before or FederationFile(host=changes.host or "", port=DEFAULT_PORT)
     for name in changes.revoke:
         if name not in old.sites:
             raise InputError(f'There is no site "{name}" to revoke.{did_you_mean(name, old.sites)}')
@@ -85,26 +141,26 @@ def _plan(
             if (found := _key_in(kit)) and found not in revoked:
                 sites[name] = found
             else:
-                key = keys.new_key()
-                sites[name] = keys.public_line(key.public_key())
-                new_keys[name] = keys.private_bytes(key)
+                key = credentials.new_key()
+                sites[name] = credentials.public_line(key.public_key())
+                new_keys[name] = credentials.private_bytes(key)
     _require_own_keys(sites, revoked)
 
     host, port = changes.host or old.host, changes.port or old.port
     earlier = tuple(name for name in dict.fromkeys((*old.earlier_hosts, old.host)) if name != host)
-    after = Federation(
+    after = FederationFile(
         host=host, port=port, earlier_hosts=earlier, revoked_keys=revoked, sites=sites
     )
     return before, after, new_keys
 
 
-def _read_existing(folders: KitFolders) -> Federation | None:
+def _read_existing(folders: KitFolders) -> FederationFile | None:
     root = folders.root
-    if (folders.server / Federation.FILE_NAME).exists():
+    if (folders.server / FederationFile.FILE_NAME).exists():
         # As under sudo. The server could not read the new list, and so would revoke nobody.
         if folders.server.stat().st_uid != os.geteuid():
             raise InputError(f"{root} belongs to another user. Run this as that user.")
-        return Federation.read(folders.server)
+        return FederationFile.read(folders.server)
     if root.exists() and any(not path.name.startswith(".") for path in root.iterdir()):
         raise InputError(f"{root} holds files that are not a federation. Choose a new folder.")
     if (ignored := root / kits.GIT_IGNORE).exists() and ignored.read_bytes() != _IGNORE_ALL:
@@ -143,22 +199,26 @@ def _require_own_keys(sites: Mapping[str, str], revoked: Sequence[str]) -> None:
 
 def _key_in(kit: Path) -> str | None:
     path = kit / kits.SITE_KEY
-    return keys.public_line(keys.read_private_key(path).public_key()) if path.exists() else None
+    return (
+        credentials.public_line(credentials.read_private_key(path).public_key())
+        if path.exists()
+        else None
+    )
 
 
 def _write_server(
-    folders: KitFolders, before: Federation | None, after: Federation, renew: bool
+    folders: KitFolders, before: FederationFile | None, after: FederationFile, renew: bool
 ) -> None:
     kit = folders.server
     if before is None:
-        authority = certificates.new_authority()
+        authority = credentials.new_authority()
         write_file(folders.root / kits.GIT_IGNORE, _IGNORE_ALL)
         files = {
-            Federation.FILE_NAME: Federation(host=after.host, port=after.port).to_bytes(),
+            FederationFile.FILE_NAME: FederationFile(host=after.host, port=after.port).to_bytes(),
             kits.GUIDE: templates.server_guide().encode(),
             kits.CA_CERTIFICATE: authority.certificate_pem(),
             kits.CA_KEY: authority.key_pem(),
-            kits.SERVER_IDENTITY: certificates.new_server(authority, after.host).pem(),
+            kits.SERVER_IDENTITY: credentials.new_server(authority, after.host).pem(),
         }
         write_folder(kit, files)
     elif renew or after.host != before.host:
@@ -168,12 +228,16 @@ def _write_server(
                 f"The federation's authority expired on {expiry:%Y-%m-%d}. Provision a new folder, "
                 "and send the sites their new kits."
             )
-        identity = certificates.new_server(authority, after.host, *after.earlier_hosts)
+        identity = credentials.new_server(authority, after.host, *after.earlier_hosts)
         write_file(kit / kits.SERVER_IDENTITY, identity.pem())
 
 
 def _write_site(
-    kit: Path, server_kit: Path, before: Federation | None, after: Federation, new_key: bytes | None
+    kit: Path,
+    server_kit: Path,
+    before: FederationFile | None,
+    after: FederationFile,
+    new_key: bytes | None,
 ) -> None:
     name = kit.name
     address = ServerAddress(host=after.host, port=after.port).to_bytes()

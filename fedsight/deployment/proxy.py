@@ -18,7 +18,7 @@ from typing import Self
 from fedsight.deployment import kits
 from fedsight.deployment.service import LOOPBACK, Service
 from fedsight.errors import InputError
-from fedsight.launch.kept import Kept
+from fedsight.launch.watchdog import SupervisedProcess
 
 # All of Flower's Fleet API but register-node and unregister-node.
 OPEN_ROUTES = (
@@ -127,7 +127,7 @@ def find_nginx() -> str:
 
 def start_proxy(
     service: Service, addresses: list[str], superlink_port: int, superlink_ca: str
-) -> Kept:
+) -> SupervisedProcess:
     """Start nginx in front of the SuperLink that has a certificate from this authority."""
     scratch = service.new_scratch(kits.PROXY_SCRATCH)
     (scratch / _SUPERLINK_CA).write_text(superlink_ca)

@@ -7,15 +7,19 @@ from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from fedsight.deployment import certificates, kits, proxy
-from fedsight.deployment.certificates import Identity
+import httpx
+from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest, UnregisterNodeRequest
+from flwr.supercore.constant import NodeStatus
+from flwr.supercore.control.control_http_client import ControlHttpClient
+
+from fedsight.deployment import credentials, kits, proxy
 from fedsight.deployment.control import Control
-from fedsight.deployment.kits import Federation
+from fedsight.deployment.credentials import Identity
+from fedsight.deployment.kits import FederationFile
 from fedsight.deployment.members import SERVER_KIT_VARIABLE, read_members
-from fedsight.deployment.registry import Registry
 from fedsight.deployment.service import LOOPBACK, SUPEREXEC, Service, free_port, running_from, say
 from fedsight.errors import InputError, RunError
-from fedsight.launch.kept import Kept
+from fedsight.launch.watchdog import SupervisedProcess
 
 _SECONDS_TO_START = 120
 _SECONDS_BETWEEN_LOOKS = 1
@@ -24,9 +28,61 @@ _NOTICE_OF_EXPIRY = timedelta(days=30)
 _ROUTINE = re.compile(r'\[uvicorn\.access\].*" 200$|ControlServicer\.ListNodes$')
 
 
+class Registry:
+    """The keys that a running SuperLink admits."""
+
+    def __init__(self, kit: Path, client: ControlHttpClient) -> None:
+        self._kit, self._client = kit, client
+        self._members = read_members(kit)
+        self._online: set[str] = set()
+        self._complaints: set[str] = set()
+
+    def update(self) -> bool:
+        """Take up the changes to the kit and report on the sites, if the SuperLink answers."""
+        try:
+            self._update()
+        except httpx.HTTPError:
+            return False
+        return True
+
+    def _update(self) -> None:
+        before, complaints = self._members, set()
+        try:
+            self._members = read_members(self._kit)
+        except InputError as error:
+            complaints.add(f"{error} Until then the sites stay as they were.")
+        for name in sorted(before.keys() | self._members.keys()):
+            if name not in self._members:
+                say(f"{name} is revoked.")
+            elif before.get(name) != self._members[name]:
+                say(f"{name} may join with its new key.")
+
+        listed = self._client.ListNodes(ListNodesRequest()).nodes_info
+        nodes = {node.public_key: node for node in listed}
+        name_of = {key: name for name, key in self._members.items()}
+        for key, node in nodes.items():
+            if key not in name_of and node.status != NodeStatus.UNREGISTERED:
+                self._client.UnregisterNode(UnregisterNodeRequest(node_id=node.node_id))
+        online = set()
+        for key, name in name_of.items():
+            if key not in nodes:
+                self._client.RegisterNode(RegisterNodeRequest(public_key=key))
+            elif nodes[key].status == NodeStatus.ONLINE:
+                online.add(name)
+            elif nodes[key].status == NodeStatus.UNREGISTERED:
+                complaints.add(f"{name} has a key that was revoked. Give it a new one.")
+
+        for name in sorted(online ^ self._online):
+            change = "has joined" if name in online else "has gone"
+            say(f"{name} {change}: {len(online)} of {len(self._members)} sites are connected.")
+        for complaint in sorted(complaints - self._complaints):
+            say(complaint)
+        self._online, self._complaints = online, complaints
+
+
 def serve(kit: Path, listening: proxy.Listening | None) -> None:
     """Serve until stopped. The port opens last, so a site never finds its key missing."""
-    federation = Federation.read(kit)
+    federation = FederationFile.read(kit)
     members = read_members(kit)
     certificate = _Certificate(kit)
     proxy.find_nginx()
@@ -51,12 +107,12 @@ def serve(kit: Path, listening: proxy.Listening | None) -> None:
             _look_at(programs, kit)
 
 
-def _start_superlink(service: Service) -> tuple[Kept, Control]:
+def _start_superlink(service: Service) -> tuple[SupervisedProcess, Control]:
     """Start it with an authority of its own, by which the proxy and `submit` recognise it."""
     scratch = service.new_scratch(kits.FLOWER_SCRATCH)
-    authority = certificates.new_authority()
+    authority = credentials.new_authority()
     hosts = [LOOPBACK, proxy.SUPERLINK_NAME]
-    identity = certificates.new_server(authority, *hosts, life=certificates.AUTHORITY_LIFE)
+    identity = credentials.new_server(authority, *hosts, life=credentials.AUTHORITY_LIFE)
     authority_file, identity_file = scratch / kits.CA_CERTIFICATE, scratch / kits.SERVER_IDENTITY
     kits.write_file(authority_file, authority.certificate_pem())
     kits.write_file(identity_file, identity.pem())
@@ -71,7 +127,9 @@ def _start_superlink(service: Service) -> tuple[Kept, Control]:
     return service.start(command, scratch, SUPEREXEC, **variables), control
 
 
-def _wait_until(is_ready: Callable[[], bool], programs: dict[str, Kept], kit: Path) -> None:
+def _wait_until(
+    is_ready: Callable[[], bool], programs: dict[str, SupervisedProcess], kit: Path
+) -> None:
     deadline = time.monotonic() + _SECONDS_TO_START
     while not is_ready():
         _look_at(programs, kit)
@@ -80,7 +138,7 @@ def _wait_until(is_ready: Callable[[], bool], programs: dict[str, Kept], kit: Pa
         time.sleep(0.1)
 
 
-def _look_at(programs: dict[str, Kept], kit: Path) -> None:
+def _look_at(programs: dict[str, SupervisedProcess], kit: Path) -> None:
     for name, program in programs.items():
         program.new_lines()  # The log has them.
         if not program.is_running:
@@ -116,5 +174,5 @@ class _Certificate:
         verb = "expired" if expiry < datetime.now(UTC) else "expires"
         return (
             f"The server's certificate {verb} on {expiry:%Y-%m-%d}. Renew it with: "
-            f"{certificates.renewal_command(self._kit)}"
+            f"{credentials.renewal_command(self._kit)}"
         )

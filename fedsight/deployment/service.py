@@ -16,7 +16,7 @@ from pathlib import Path
 from fedsight.deployment import kits
 from fedsight.errors import InputError, RunError
 from fedsight.launch.environment import guarded_environment
-from fedsight.launch.kept import Kept
+from fedsight.launch.watchdog import SupervisedProcess
 
 LOOPBACK = "127.0.0.1"
 # The child that starts the apps. A SuperLink or a SuperNode outlives it, and then does nothing.
@@ -44,7 +44,7 @@ class Service:
 
     def start(
         self, command: Sequence[str | Path], scratch: Path, needs: str = "", **variables: str
-    ) -> Kept:
+    ) -> SupervisedProcess:
         """Start a program that sends no telemetry, installs nothing and ends with this command."""
         environment = guarded_environment(scratch / "home", os.environ) | {
             "FLWR_HOME": str(scratch / "flwr"),
@@ -54,7 +54,9 @@ class Service:
             "PYTHONUNBUFFERED": "1",
             "PYTHONIOENCODING": "utf-8",
         }
-        return Kept(command, scratch, environment | variables, self.lock, self.log, needs)
+        return SupervisedProcess(
+            command, scratch, environment | variables, self.lock, self.log, needs
+        )
 
 
 class _Log(RotatingFileHandler):

@@ -13,10 +13,10 @@ from flwr.supercore.error import ApiErrorCode
 
 from fedsight import progress
 from fedsight.deployment import kits
-from fedsight.deployment.entrance import Cause, Entrance, Obstacle
+from fedsight.deployment.connection_check import Cause, ConnectionCheck, Obstacle
 from fedsight.deployment.service import LOOPBACK, SUPEREXEC, Service, free_port, running_from, say
 from fedsight.errors import InputError, RunError
-from fedsight.launch.kept import Kept
+from fedsight.launch.watchdog import SupervisedProcess
 from fedsight.site_file import FILE_NAME as SITE_FILE
 
 # This file is in the kit for as long as the SuperNode is in contact with the server.
@@ -41,14 +41,14 @@ _KEY_IN_USE = Obstacle(
 )
 
 
-def join(kit: Path, entrance: Entrance) -> None:
+def join(kit: Path, entrance: ConnectionCheck) -> None:
     """Take part until stopped, or until the server refuses this site."""
     with running_from(kit, "join") as service:
         _Supervisor(service, entrance).run()
 
 
 class _Supervisor:
-    def __init__(self, service: Service, entrance: Entrance) -> None:
+    def __init__(self, service: Service, entrance: ConnectionCheck) -> None:
         self._service, self._entrance = service, entrance
         self._failed_starts = 0
         self._waiting: tuple[Cause, float] | None = None
@@ -63,7 +63,7 @@ class _Supervisor:
             time.sleep(_SECONDS_BETWEEN_TRIES)
             # The mend for an obstacle is often a new file in the kit, which may be half written.
             with suppress(InputError):
-                self._entrance = Entrance(self._service.kit)
+                self._entrance = ConnectionCheck(self._service.kit)
 
     def _bear(self, obstacle: Obstacle) -> None:
         """Tell of an obstacle once, and give up when waiting cannot remove it."""
@@ -113,7 +113,7 @@ class _Supervisor:
             raise RunError(f"Flower's SuperNode does not start. See {log} for why.")
         return None
 
-    def _start_supernode(self) -> Kept:
+    def _start_supernode(self) -> SupervisedProcess:
         kit, scratch = self._service.kit, self._service.new_scratch(kits.FLOWER_SCRATCH)
         # As a file, because Flower's key=value form cannot carry every path.
         node_config = scratch / "node-config.toml"

@@ -18,7 +18,7 @@ from fedsight.config import RunConfig
 from fedsight.deployment.control import Control
 from fedsight.deployment.service import raising_when_ended
 from fedsight.errors import FedsightError, RunError, first_line
-from fedsight.launch.pointer_app import follow, with_log, write_app
+from fedsight.launch.app_bundle import follow, with_log, write_app
 
 
 def submit(kit: Path, run_config: RunConfig, folder: Path, show: Callable[[str], None]) -> None:

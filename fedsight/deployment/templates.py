@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fedsight.deployment.keys import KEYGEN
+from fedsight.deployment.credentials import KEYGEN
 from fedsight.launch.flower_version import DEPLOYED_FLOWER
 
 _SERVER_GUIDE = """\

@@ -7,11 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from fedsight.evaluation import ranking
 from fedsight.evaluation.calibration import at_temperature, confidence_bands
 from fedsight.evaluation.figures import Accuracy, ByClass, ClassFigures, Figures
 from fedsight.evaluation.resampling import Counts
-from fedsight.evaluation.tally import Tally
+from fedsight.evaluation.tally import BINS, Tally, auroc
 from fedsight.quotient.linalg import Integers, Vector
 
 T = TypeVar("T")
@@ -93,8 +92,8 @@ def _mean_auroc(sites: Sequence[SiteTest], weights: Vector, size: int) -> Vector
     total, images = np.zeros(size), np.zeros(size)
     for classifier in dict.fromkeys(site.classifier for site in sites):
         members = weights * [site.classifier == classifier for site in sites]
-        pooled = _add_sparse(histograms, members, size * 2 * ranking.BINS).reshape(size, 2, -1)
-        areas = ranking.auroc(pooled)
+        pooled = _add_sparse(histograms, members, size * 2 * BINS).reshape(size, 2, -1)
+        areas = auroc(pooled)
         own = pooled[:, 1].sum(axis=1) * np.isfinite(areas)
         total, images = total + own * np.nan_to_num(areas), images + own
     return total / np.where(images > 0, images, np.nan)

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from fedsight.artifacts.formats import FORMAT_VERSION, Versioned
-from fedsight.artifacts.terms import Terms
+from fedsight.artifacts.resume_key import ResumeKey
 from fedsight.errors import InputError
 
 Document = TypeVar("Document", bound=Versioned)
@@ -18,7 +18,7 @@ _SWEEP, _CELLS = "sweep.json", "cells"
 
 
 @contextmanager
-def open_sweep(folder: Path, terms: Terms) -> Iterator[Path]:
+def open_sweep(folder: Path, terms: ResumeKey) -> Iterator[Path]:
     """Begin a sweep, or continue one that has the same terms, and yield its cells' folder."""
     lock = FileLock(folder / ".lock", blocking=False)
     with _writing_to(folder):
@@ -30,7 +30,7 @@ def open_sweep(folder: Path, terms: Terms) -> Iterator[Path]:
         # Terms bind only once there is a cell, so a call that failed can be corrected.
         if not any(folder.glob(f"{_CELLS}/*.json")):
             store(folder / _SWEEP, terms)
-        elif difference := load(folder / _SWEEP, Terms).difference_from(terms):
+        elif difference := load(folder / _SWEEP, ResumeKey).difference_from(terms):
             raise InputError(f"{folder} holds a sweep {difference}. Choose another --out.")
         yield folder / _CELLS
     finally:
@@ -41,13 +41,13 @@ def stored_terms(folder: Path) -> dict[str, Any]:
     """Return the settings to which a sweep's cells bind it, if the folder has any."""
     if not (_holds_a_sweep(folder) and any(folder.glob(f"{_CELLS}/*.json"))):
         return {}
-    return load(folder / _SWEEP, Terms).terms
+    return load(folder / _SWEEP, ResumeKey).terms
 
 
 def _holds_a_sweep(folder: Path) -> bool:
     """Tell a sweep, even a damaged one, from a folder with someone else's sweep.json."""
     with suppress(OSError, ValidationError):
-        return bool(Terms.model_validate_json((folder / _SWEEP).read_bytes()))
+        return bool(ResumeKey.model_validate_json((folder / _SWEEP).read_bytes()))
     return (folder / _SWEEP).exists() and any(folder.glob(f"{_CELLS}/*.json"))
 
 

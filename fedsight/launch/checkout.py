@@ -20,7 +20,7 @@ import tomli_w
 
 from fedsight.launch.environment import GUARDS, guarded_environment
 from fedsight.launch.flower_version import has_local_superlink
-from fedsight.launch.process_family import ProcessFamily
+from fedsight.launch.watchdog import ProcessFamily
 
 # Below the range from which systems hand out ports to outgoing connections.
 _FIRST_PORT, _PORTS = 20_000, 10_000

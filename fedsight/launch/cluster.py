@@ -18,7 +18,7 @@ from typing import Any
 
 from fedsight.errors import InputError, first_line
 from fedsight.launch.environment import guarded_environment
-from fedsight.launch.sharing import Machine
+from fedsight.launch.resources import Machine
 
 _SECONDS_TO_CONNECT = 5
 _SECONDS_TO_ANSWER = 60

@@ -1,29 +1,62 @@
-"""From image files to a frozen encoder's features."""
+"""From image files to a frozen encoder's features.
+
+The feature cache knows an altered view of an image by its function's name, so a view that changes
+needs a new name.
+"""
 
 import hashlib
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageFilter
 
-from fedsight.datasets.decoding import content_digest, file_state
+from fedsight.datasets.images.decoding import content_digest, file_state
 from fedsight.errors import InputError
 from fedsight.models.encoder import Encoder
-from fedsight.models.feature_cache import FeatureCache, Features
+from fedsight.models.feature_cache import FeatureCache, Features, library_versions
 from fedsight.models.feeding import feed
-from fedsight.models.versions import library_versions
-from fedsight.models.views import View
+
+# Takes the square that a model sees, and a seed that follows from the image's content.
+View = Callable[[Image.Image, int], Image.Image]
+
+_NARROWEST_CROP = 0.5
+_STAIN_MIX, _STAIN_GAIN, _STAIN_SHIFT = 0.2, 0.4, 0.15
+_WIDEST_BLUR = 0.01  # As a share of the image's side.
 
 # Images are looked up and stored this many at a time, which is the most that a crash loses.
 _IMAGES_PER_TRANSACTION = 512
 _SECONDS_BETWEEN_REPORTS = 15
 
 logger = logging.getLogger(__name__)
+
+
+def altered_view(frame: Image.Image, seed: int) -> Image.Image:
+    """Return the image as another site might have taken it: closer, recoloured and less sharp.
+
+    How its features move shows which of their directions tell of the camera, not of the class.
+    """
+    chance, side = np.random.default_rng(seed), frame.width
+    crop = side * chance.uniform(_NARROWEST_CROP, 1)
+    left, top = chance.uniform(0, side - crop, 2)
+    view = frame.resize(frame.size, Image.Resampling.BICUBIC, (left, top, left + crop, top + crop))
+
+    # Stains add up in optical density, which is minus the logarithm of the light that passes.
+    density = -np.log((np.asarray(view) + 1.0) / 256)
+    mix = np.eye(3) + chance.uniform(-_STAIN_MIX, _STAIN_MIX, (3, 3))
+    gain = np.exp(chance.uniform(-_STAIN_GAIN, _STAIN_GAIN))
+    density = gain * density @ mix + chance.uniform(-_STAIN_SHIFT, _STAIN_SHIFT, 3)
+    view = Image.fromarray((256 * np.exp(-density) - 1).clip(0, 255).round().astype(np.uint8))
+    return view.filter(ImageFilter.GaussianBlur(side * chance.uniform(0, _WIDEST_BLUR)))
+
+
+def blank_view(frame: Image.Image, seed: int) -> Image.Image:
+    """Return a white page, which is as far from the training images as a wrong image is."""
+    return Image.new("RGB", frame.size, "white")
 
 
 def batch_size_on(device: torch.device) -> int:

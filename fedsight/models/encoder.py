@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsight.config import Precision
-from fedsight.models.precision import arithmetic
+from fedsight.models.device import arithmetic
 from fedsight.models.preprocessing import Preprocessing
 
 

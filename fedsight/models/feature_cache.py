@@ -9,13 +9,21 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsight.datasets.images.decoding import DECODING_VERSION
 from fedsight.errors import InputError
 from fedsight.locations import cache_folder
+
+_LIBRARIES = (
+    *("fedsight", "pillow", "pydicom", "python-gdcm"),
+    *("timm", "torch", "torchvision", "transformers"),
+)
 
 Features = NDArray[np.float32]
 
@@ -44,6 +52,16 @@ _DROP_OLDEST_TENTH = """
 """
 
 logger = logging.getLogger(__name__)
+
+
+@cache
+def library_versions() -> str:
+    """Return the libraries' versions without importing them, after that of our own decoding."""
+    found = [f"decoding=={DECODING_VERSION}"]
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            found.append(f"{name}=={version(name)}")
+    return " ".join(found)
 
 
 @dataclass

@@ -1,12 +1,92 @@
 """Encoders by name. Each library is imported only when one of its models is asked for."""
 
 import hashlib
+import json
+import re
 from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants, errors
 
 from fedsight.config import Precision
 from fedsight.errors import InputError, first_line
-from fedsight.models import hub
 from fedsight.models.encoder import Encoder
+
+NAMING = (
+    "Name a model as timm/resnet18.a1_in1k, torchvision/resnet18, "
+    "a Hugging Face id such as facebook/dinov2-small, or ./folder."
+)
+_CONFIG = "config.json"
+_WEIGHTS_BY_PREFERENCE = ("model*.safetensors", "pytorch_model*.bin")
+
+
+def model_folder(repository: str) -> Path:
+    """Return a folder with the model's configuration and weights, downloading them if need be.
+
+    A model that is already cached is used without asking the hub, so that a run does not wait on
+    a missing network, and its sites cannot end up with different revisions.
+    """
+    try:
+        return _cached_folder(repository) or _download(repository)
+    except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:
+        raise InputError(_explain(repository, error)) from None
+
+
+def _explain(repository: str, error: Exception) -> str:
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f'The model "{repository}" is gated. Accept its terms on huggingface.co, '
+            "then sign in with `hf auth login`."
+        )
+    if constants.HF_HUB_OFFLINE:
+        return (
+            f'The model "{repository}" is not on this machine, and HF_HUB_OFFLINE is set. '
+            "Check its name, and unset the variable to download it."
+        )
+    # The hub's client reports some refusals as a failure to connect, with the refusal as cause.
+    answer = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    refused = isinstance(answer, errors.HfHubHTTPError) and answer.response.is_client_error
+    if refused or isinstance(error, errors.HFValidationError):
+        return f'The Hugging Face Hub offers no model "{repository}". {NAMING}'
+    return (
+        f'Cannot download the model "{repository}": {first_line(answer or error)}. '
+        "Check its name, the connection and the free space under HF_HOME."
+    )
+
+
+def _has_weights(folder: Path) -> bool:
+    for pattern in _WEIGHTS_BY_PREFERENCE:
+        names = [path.name for path in folder.glob(pattern)]
+        shard = re.search(r"-of-(\d+)\.", names[0]) if names else None
+        if len(names) >= (int(shard[1]) if shard else 1):
+            return True
+    return False
+
+
+def saved_by_timm(folder: Path) -> bool:
+    """Tell timm's folders from those of transformers."""
+    return "architecture" in json.loads((folder / _CONFIG).read_bytes())
+
+
+def _cached_folder(repository: str) -> Path | None:
+    """Return the cached model unless it lacks a file, as after a download by another program."""
+    config = huggingface_hub.try_to_load_from_cache(repository, _CONFIG)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    has_preprocessing = saved_by_timm(folder) or any(folder.glob("*processor_config.json"))
+    return folder if has_preprocessing and _has_weights(folder) else None
+
+
+def _download(repository: str) -> Path:
+    # Asked for singly, because this fails at once and clearly for a model that does not exist.
+    huggingface_hub.hf_hub_download(repository, _CONFIG)
+    for weights in _WEIGHTS_BY_PREFERENCE:
+        files = ["*.json", weights]
+        folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=files))
+        if _has_weights(folder):
+            break
+    return folder
 
 
 def load_encoder(
@@ -62,7 +142,7 @@ def _load(name: str, image_size: int | None, blank: bool) -> Encoder:
 
 
 def _load_folder(folder: Path, image_size: int | None) -> Encoder:
-    if hub.saved_by_timm(folder):
+    if saved_by_timm(folder):
         from fedsight.models.from_timm import load
     else:
         from fedsight.models.from_transformers import load
@@ -76,7 +156,7 @@ def _load_folder(folder: Path, image_size: int | None) -> Encoder:
 def source_of(name: str) -> str:
     """Return the hub repository or the folder that a model's name stands for."""
     if "/" not in name:
-        raise InputError(f'The model name "{name}" lacks its source. {hub.NAMING}')
+        raise InputError(f'The model name "{name}" lacks its source. {NAMING}')
     if name.startswith("timm/"):
         from fedsight.models import from_timm
 
@@ -87,7 +167,7 @@ def source_of(name: str) -> str:
 def folder_of(source: str) -> Path:
     """Return where a model's files are, downloading them if need be."""
     if not Path(source).is_absolute():
-        return hub.model_folder(source)
+        return model_folder(source)
     if not (Path(source) / "config.json").is_file():
-        raise InputError(f"{source} is not a folder with a config.json. {hub.NAMING}")
+        raise InputError(f"{source} is not a folder with a config.json. {NAMING}")
     return Path(source)

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fedsight.datasets.decoding import with_image
+from fedsight.datasets.images.decoding import with_image
 from fedsight.models.device import send
 
 

@@ -13,11 +13,10 @@ import numpy as np
 import scipy.linalg
 
 from fedsight.config import Readout
-from fedsight.quotient import transport
 from fedsight.quotient.anchors import CentredSpace, profile_map
 from fedsight.quotient.linalg import Integers, Matrix, Vector, unit_rows
 from fedsight.quotient.moments import SHRINKAGE, Moments
-from fedsight.quotient.readout import TEMPERATURE, LinearReadout
+from fedsight.quotient.readout import TEMPERATURE, LinearReadout, moments_by_space, space_of
 from fedsight.quotient.summary import Arrays, Summary
 
 RECORD = "leave-out"
@@ -34,7 +33,7 @@ def terms(summaries: Sequence[Summary], readout: Readout) -> Arrays:
         case "moments":
             return _terms_of(reduce(add, (summary.anchor_moments() for summary in summaries)), 0)
         case "transport":
-            spaces = enumerate(transport.moments_by_space(summaries))
+            spaces = enumerate(moments_by_space(summaries))
             return {k: v for index, (_, own) in spaces for k, v in _terms_of(own, index).items()}
 
 
@@ -44,7 +43,7 @@ def left_out_scores(
     """Return the (n, C) scores and the labels of the images whose class would remain."""
     index: int | None = 0
     if "pooled_sums" in model:
-        index = transport.space_of(CentredSpace(anchor_embeddings).anchors, model)
+        index = space_of(CentredSpace(anchor_embeddings).anchors, model)
     readout = LinearReadout.of(model, anchor_embeddings)
     # An encoder that the model does not know had no images in it.
     counts = terms.get(f"counts_{index}", np.zeros(len(readout.biases)))

@@ -12,11 +12,15 @@ from fedsight.quotient.contribution import Contribution
 from fedsight.quotient.gate import Gate
 from fedsight.quotient.geometry import fuse
 from fedsight.quotient.linalg import Vector, cosines
-from fedsight.quotient.outliers import agreements, far_below_the_rest, measurable_reliabilities
 from fedsight.quotient.privacy import NOISED_SUMS, noise_weight
 from fedsight.quotient.readout import fit_readout
+from fedsight.quotient.screening import (
+    agreements,
+    far_below_the_rest,
+    find_faults,
+    measurable_reliabilities,
+)
 from fedsight.quotient.summary import Arrays, Summary
-from fedsight.quotient.validation import find_faults
 
 GEOMETRY = "geometry"
 

@@ -5,12 +5,12 @@ from typing import Any
 import jinja2
 
 from fedsight.errors import listed
-from fedsight.report import lines, matrices, sections, wording
+from fedsight.report import charts, sections, wording
 from fedsight.report.cautions import cautions_of
-from fedsight.report.drawings import DRAWINGS
+from fedsight.report.charts import DRAWINGS
+from fedsight.report.opening import verdict
 from fedsight.report.run import Run
 from fedsight.report.style import STYLE
-from fedsight.report.verdict import verdict
 
 _TEMPLATES = {
     "page": sections.PAGE,
@@ -47,9 +47,9 @@ def render(run: Run) -> str:
     }
     context: dict[str, Any] = {"confusion": None} | (_over_rounds(run) if run.rounds else {})
     if figures and figures.by_class:
-        context["confusion"] = matrices.confusion_map(result.classes, figures.by_class)
+        context["confusion"] = charts.confusion_map(result.classes, figures.by_class)
     if run.geometry is not None and shown["geometry"]:
-        context["geometry"] = matrices.geometry_map(result.classes, run.geometry)
+        context["geometry"] = charts.geometry_map(result.classes, run.geometry)
     page = _environment().get_template("page")
     return page.render(
         context,
@@ -73,8 +73,8 @@ def _method(run: Run) -> str:
 
 def _over_rounds(run: Run) -> dict[str, Any]:
     result, kept = run.result, run.result.kept_round or 1
-    charts = {
-        title: lines.line_chart({title: values}, {title: 1}, kept)
+    drawn = {
+        title: charts.line_chart({title: values}, {title: 1}, kept)
         for title, values in (
             ("Validation accuracy", [record.validation_accuracy for record in run.rounds]),
             ("Training loss", [record.train_loss for record in run.rounds]),
@@ -82,11 +82,11 @@ def _over_rounds(run: Run) -> dict[str, Any]:
     }
     colours = {}
     if result.weights and result.gaps:
-        colours = lines.colours_by_last_value(result.weights)
-        charts["Each site's weight"] = lines.line_chart(result.weights, colours, kept)
-        charts["Each site's gap"] = lines.line_chart(result.gaps, colours, kept)
+        colours = charts.colours_by_last_value(result.weights)
+        drawn["Each site's weight"] = charts.line_chart(result.weights, colours, kept)
+        drawn["Each site's gap"] = charts.line_chart(result.gaps, colours, kept)
     left_out = dict.fromkeys(site for record in run.rounds for site in record.left_out or ())
-    return {"charts": charts, "colours": colours, "left_out": listed(map(wording.quoted, left_out))}
+    return {"charts": drawn, "colours": colours, "left_out": listed(map(wording.quoted, left_out))}
 
 
 def _environment() -> jinja2.Environment:
@@ -100,8 +100,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {function.__name__: function for function in _FILTERS}
     environment.filters["along"] = "{:.1%}".format
     environment.globals |= {
-        "lines": lines,
-        "matrices": matrices,
+        "sizes": charts,
         "count": wording.count,
         "similarity": lambda value: wording.decimal(value, places=2),
     }

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 
 from fedsight.artifacts import layout
-from fedsight.artifacts.outputs import replacing
 from fedsight.errors import first_line
+from fedsight.outputs import replacing
 
 logger = logging.getLogger(__name__)
 

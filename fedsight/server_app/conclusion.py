@@ -4,30 +4,121 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from flwr.app import MessageType, RecordDict
+from flwr.app import ArrayRecord, MessageType, RecordDict
 
 from fedsight import protocol
 from fedsight.artifacts.formats import RunResult, TrainedCard
 from fedsight.artifacts.writing import RunWriter
+from fedsight.config import Settings
+from fedsight.discriminant import Head, SiteSums, pool, to_arrays
 from fedsight.errors import DivergenceError, RunError, UntestedError
-from fedsight.evaluation.review import Review
+from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.models.spec import ClassifierSpec
 from fedsight.protocol import CandidateReport, ScoreRequest
-from fedsight.server_app.cohort import Cohort
+from fedsight.quotient.summary import Arrays
 from fedsight.server_app.history import History
+from fedsight.server_app.participants import Participants
+from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
-from fedsight.server_app.review import gather_sums, review
-from fedsight.server_app.roster import THE_TEST, Roster
 from fedsight.server_app.rounds import Rounds
 from fedsight.server_app.selection import Candidate, pool_finite
-from fedsight.server_app.vetting import Expectations
+from fedsight.server_app.site_grid import THE_TEST, SiteGrid
+
+_THE_SUMS, _THE_REVIEW = "the sums", "the comparison with staying alone"
+# Each costs the server a pass over all the sums, and more would tell little more.
+_MOST_FORECAST_SITES = 20
 
 _LAST, _OTHER = "last", "other"
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Reviewed:
+    """The figures, the federation's class statistics, and the own heads of simulated sites."""
+
+    figures: Review
+    statistics: Arrays
+    own_heads: dict[str, Head]
+
+
+def gather_sums(
+    site_grid: SiteGrid, expected: ReplyValidator, model: ArrayRecord | None = None
+) -> dict[str, SiteSums]:
+    """Ask the sites that may send them for their sums: in a model, or on the frozen encoder."""
+    unasked = [
+        name for name, site in site_grid.sites.items() if not (site.trains and site.sends_sums)
+    ]
+    request = RecordDict({protocol.ARRAYS: model} if model else {})
+    replies = site_grid.ask_everyone(
+        request, protocol.ASK_SUMS, _THE_SUMS, expected.check_sums, [*unasked, *_lost(site_grid)]
+    )
+    return {
+        name: SiteSums(**protocol.from_record(reply.content.array_records[protocol.SUMS]))
+        for name, reply in replies.items()
+    }
+
+
+def review(
+    site_grid: SiteGrid,
+    expected: ReplyValidator,
+    model: ArrayRecord,
+    frozen: Mapping[str, SiteSums],
+    has_holdout: bool,
+) -> Reviewed | None:
+    """Send each site the federation's classes, and those of the federation without it.
+
+    `frozen` are the sums on the pretrained encoder. Without any, there is nothing to send.
+    """
+    settings = expected.settings
+    final = frozen if settings.freeze_encoder else gather_sums(site_grid, expected, model)
+    if not final:
+        return None
+    statistics = _pooled(final, settings)
+    common = {protocol.ARRAYS: model, protocol.STATISTICS: protocol.to_record(statistics)}
+    by_size = sorted(
+        site_grid.training_sites, key=lambda name: -(site_grid.sites[name].train_images or 0)
+    )
+
+    def request(site: str) -> RecordDict:
+        content = RecordDict(dict(common))
+        others = {name: sums for name, sums in frozen.items() if name != site}
+        if others and site in by_size[:_MOST_FORECAST_SITES]:
+            content[protocol.FORECAST] = protocol.to_record(_pooled(others, settings))
+        return content
+
+    unasked = [name for name, site in site_grid.sites.items() if not (site.trains or has_holdout)]
+    replies = site_grid.ask_everyone(
+        request,
+        protocol.ASK_REVIEW,
+        _THE_REVIEW,
+        expected.check_review,
+        [*unasked, *_lost(site_grid)],
+    )
+
+    def records(name: str) -> dict[str, Arrays]:
+        found = ((site, reply.content.array_records.get(name)) for site, reply in replies.items())
+        return {site: protocol.from_record(record) for site, record in found if record is not None}
+
+    parts = {site: SiteReview.from_arrays(own) for site, own in records(protocol.REVIEW).items()}
+    figures = Review.of(parts, stand_in=not settings.closed_form)
+    return Reviewed(figures, statistics, records(protocol.OWN_HEAD))
+
+
+def _pooled(sums: Mapping[str, SiteSums], settings: Settings) -> Arrays:
+    """Weight the sites as the method's first round does."""
+    weights = [1 if settings.method == "ga" else site.counts.sum() for site in sums.values()]
+    return to_arrays(pool(list(sums.values()), weights))
+
+
+def _lost(site_grid: SiteGrid) -> list[str]:
+    """Return the sites that have just failed, and would only keep the run waiting again."""
+    return [
+        name for name, missed in site_grid.missed.items() if {THE_TEST, _THE_SUMS} & set(missed)
+    ]
+
+
+@dataclass(frozen=True)
+class SelectedModel:
     """The model that is kept, and each site's report on it. `scores` come only on request."""
 
     kept: Candidate
@@ -42,7 +133,9 @@ class Verdict:
         return correct / images if images else None
 
 
-def judge(roster: Roster, history: History, in_detail: bool = False) -> Verdict:
+def select_and_test(
+    site_grid: SiteGrid, history: History, in_detail: bool = False
+) -> SelectedModel:
     """Validate the last model, choose the one to keep, and test it, all in one exchange."""
     mean = history.mean_model()
     finalists = {_LAST: history.latest.arrays}
@@ -50,9 +143,9 @@ def judge(roster: Roster, history: History, in_detail: bool = False) -> Verdict:
     if other := mean or (history.best and history.best.arrays):
         finalists[_OTHER] = other
     request = RecordDict({**finalists, protocol.CONFIG: ScoreRequest(in_detail=in_detail).pack()})
-    expected = Expectations.of(history.settings, history.latest.arrays)
-    vet = partial(expected.check_finalists, names=finalists)
-    answers = roster.ask_everyone(request, MessageType.EVALUATE, THE_TEST, vet)
+    expected = ReplyValidator.of(history.settings, history.latest.arrays)
+    check_reply = partial(expected.check_finalists, names=finalists)
+    answers = site_grid.ask_everyone(request, MessageType.EVALUATE, THE_TEST, check_reply)
     replies = {site: reply.content for site, reply in answers.items()}
     reports = {
         name: {site: CandidateReport.unpack(reply[name]) for site, reply in replies.items()}
@@ -64,7 +157,7 @@ def judge(roster: Roster, history: History, in_detail: bool = False) -> Verdict:
         kept = Candidate(last, mean, pool_finite(reports[_OTHER], last))
     name = _LAST if kept.round == last and not mean else _OTHER
     if not in_detail:
-        return Verdict(kept, reports[name], {})
+        return SelectedModel(kept, reports[name], {})
     scores = {
         site: SiteScores.from_arrays(protocol.from_record(record))
         for site, reply in replies.items()
@@ -78,26 +171,34 @@ def judge(roster: Roster, history: History, in_detail: bool = False) -> Verdict:
     }
     if findings and history.settings.quorum is None:
         raise DivergenceError(next(iter(findings.values())))
-    roster.go_on_without({site: RunError(f"{text}.") for site, text in findings.items()}, THE_TEST)
-    return Verdict(kept, {site: reports[name][site] for site in scores}, scores)
+    site_grid.go_on_without(
+        {site: RunError(f"{text}.") for site, text in findings.items()}, THE_TEST
+    )
+    return SelectedModel(kept, {site: reports[name][site] for site in scores}, scores)
 
 
 def conclude(
-    cohort: Cohort, writer: RunWriter, rounds: Rounds, history: History, fingerprint: str
+    participants: Participants,
+    writer: RunWriter,
+    rounds: Rounds,
+    history: History,
+    fingerprint: str,
 ) -> RunResult:
     """Store the kept model, and return the result. `fingerprint` is the pretrained encoder's."""
-    roster, settings = cohort.roster, history.settings
-    expected = Expectations.of(settings, history.latest.arrays)
-    frozen_sums = rounds.sums or gather_sums(roster, expected)
-    before_scoring = Uploads.so_far(roster)
-    verdict = judge(roster, history, in_detail=True)
+    site_grid, settings = participants.site_grid, history.settings
+    expected = ReplyValidator.of(settings, history.latest.arrays)
+    frozen_sums = rounds.sums or gather_sums(site_grid, expected)
+    before_scoring = Uploads.so_far(site_grid)
+    verdict = select_and_test(site_grid, history, in_detail=True)
     if verdict.accuracy is None:
         raise UntestedError
     assessment = assess(verdict.scores)
-    reviewed = review(roster, expected, verdict.kept.arrays, frozen_sums, bool(cohort.holdout))
+    reviewed = review(
+        site_grid, expected, verdict.kept.arrays, frozen_sums, bool(participants.holdout)
+    )
     found = reviewed.figures if reviewed else Review.of({})
     card = TrainedCard(
-        classes=list(cohort.classes),
+        classes=list(participants.classes),
         image_size=settings.image_size,
         encoder=settings.model,
         precision=settings.precision,
@@ -117,14 +218,14 @@ def conclude(
         if reviewed.own_heads:
             writer.record_own_heads(reviewed.own_heads)
 
-    sites, records = roster.training_sites, history.records
+    sites, records = site_grid.training_sites, history.records
     return build_result(
-        cohort,
+        participants,
         settings,
         before_scoring,
         assessment,
         {name: dict(member) for name, member in found.members.items()},
-        forecast=found.forecast and found.forecast.model_copy(update={"dealt": cohort.dealt}),
+        forecast=found.forecast and found.forecast.model_copy(update={"dealt": participants.dealt}),
         adapted_accuracy=found.adapted and found.adapted.value,
         adapted_accuracy_interval=found.adapted and (found.adapted.low, found.adapted.high),
         kept_round=verdict.kept.round,

@@ -19,10 +19,10 @@ from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.quotient import leave_out
 from fedsight.quotient.server import Findings
 from fedsight.quotient.summary import Arrays, Summary
-from fedsight.server_app.cohort import Venue
+from fedsight.server_app.participants import SiteSource
+from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
-from fedsight.server_app.roster import THE_TEST
-from fedsight.server_app.vetting import Expectations
+from fedsight.server_app.site_grid import THE_TEST
 from fedsight.strategies import QuotientOneShot
 
 _SUMMARY = "the summary"
@@ -30,62 +30,73 @@ _SUMMARY = "the summary"
 logger = logging.getLogger(__name__)
 
 
-def run_fedq(venue: Venue, settings: Settings, writer: RunWriter) -> RunResult:
+def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> RunResult:
     """Collect the summaries, deliver the model, and store both."""
     if settings.resume and has_checkpoint(writer.folder):
         raise InputError(
             f"{writer.folder} holds an unfinished run of another --method. Choose another --out."
         )
-    cohort = venue.gather({})
-    roster, classes = cohort.roster, cohort.classes
-    writer.begin(settings, venue.data_id)
+    participants = site_source.gather({})
+    site_grid, classes = participants.site_grid, participants.classes
+    writer.begin(settings, site_source.data_id)
 
     logger.info("Each site embeds its images and sends one summary.")
     strategy = QuotientOneShot(readout=settings.readout, rank=settings.rank)
     strategy.min_available_nodes = 0  # The quorum is not the strategy's to wait for.
-    roster.muster()
-    requests = strategy.configure_train(1, ArrayRecord(), ConfigRecord(), roster)
-    uploads = roster.ask_trainers(requests, _SUMMARY, lambda _, c: protocol.unpack_contribution(c))
+    site_grid.wait_for_sites()
+    requests = strategy.configure_train(1, ArrayRecord(), ConfigRecord(), site_grid)
+    uploads = site_grid.ask_trainers(
+        requests, _SUMMARY, lambda _, c: protocol.unpack_contribution(c)
+    )
     model, _ = strategy.aggregate_train(1, uploads.values())
     findings = strategy.findings
     for warning in findings.warnings(classes):
         logger.warning("Warning: %s", warning)
-    roster.require_quorum(len(uploads) - len(findings.refused), _SUMMARY)
+    site_grid.require_quorum(len(uploads) - len(findings.refused), _SUMMARY)
 
     summaries = [
-        SiteSummary(name, roster.sites[name].encoder, protocol.unpack_contribution(reply.content))
+        SiteSummary(
+            name, site_grid.sites[name].encoder, protocol.unpack_contribution(reply.content)
+        )
         for name, reply in uploads.items()
     ]
-    absent = {name for name in roster.training_sites if name not in uploads}
-    before_scoring = Uploads.so_far(roster)
+    absent = {name for name in site_grid.training_sites if name not in uploads}
+    before_scoring = Uploads.so_far(site_grid)
 
     logger.info("The model goes out to the sites.")
     terms = protocol.to_record(_leave_out_terms(summaries, findings, settings))
     delivery = RecordDict({protocol.ARRAYS: model, leave_out.RECORD: terms})
-    vet, unasked = Expectations(settings, len(classes)).check_scores, {*absent, *findings.refused}
-    replies = roster.ask_everyone(delivery, MessageType.EVALUATE, THE_TEST, vet, but=unasked)
+    check_reply, unasked = (
+        ReplyValidator(settings, len(classes)).check_scores,
+        {*absent, *findings.refused},
+    )
+    replies = site_grid.ask_everyone(
+        delivery, MessageType.EVALUATE, THE_TEST, check_reply, but=unasked
+    )
     scores = {
         name: SiteScores.from_arrays(protocol.from_record(record))
         for name, reply in replies.items()
         if (record := reply.content.array_records.get(record_name()))
     }
     assessment = assess(scores, distrusted=findings.outliers)
-    has_test = any(site.test_images for name, site in roster.sites.items() if name not in unasked)
+    has_test = any(
+        site.test_images for name, site in site_grid.sites.items() if name not in unasked
+    )
     if has_test and settings.readout != "none" and assessment.figures is None:
         raise UntestedError
 
     arrays = protocol.from_record(model)
     store_model(
-        writer, settings, classes, cohort.anchors, summaries, arrays, assessment.temperatures
+        writer, settings, classes, participants.anchors, summaries, arrays, assessment.temperatures
     )
     if assessment.figures:
         writer.record_evaluation(assessment.figures)
     return build_result(
-        replace(cohort, warnings=(*cohort.warnings, *findings.doubts(classes))),
+        replace(participants, warnings=(*participants.warnings, *findings.doubts(classes))),
         settings,
         before_scoring,
         assessment,
-        {name: site_figures(findings, name) for name in roster.sites},
+        {name: site_figures(findings, name) for name in site_grid.sites},
         absent,
         better_alone=_better_alone(assessment.figures),
         **run_figures(findings),

@@ -15,16 +15,15 @@ from fedsight.artifacts.data_watch import DataWatch
 from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.ownership import refuse_inputs_in
 from fedsight.artifacts.resuming import parse_run_config, submitted_to
-from fedsight.artifacts.summary_table import summary_lines
-from fedsight.artifacts.tensorboard_log import require_tensorboard
+from fedsight.artifacts.writing import require_tensorboard
 from fedsight.config import Settings
 from fedsight.demo import asks_for_demo, prepare_demo
 from fedsight.deployment.members import SERVER_KIT_VARIABLE
 from fedsight.errors import FedsightError, RunError, first_line
-from fedsight.server_app.cohort import Venue
+from fedsight.report.terminal import summary_lines
 from fedsight.server_app.fedq import run_fedq
-from fedsight.server_app.partners.delivery import deliver
-from fedsight.server_app.partners.venue import Partners
+from fedsight.server_app.participants import SiteSource
+from fedsight.server_app.partners import Partners, deliver
 from fedsight.server_app.simulated import Simulation
 
 logger = logging.getLogger(__name__)
@@ -70,9 +69,12 @@ def run_at_partners(grid: Grid, settings: Settings) -> None:
 
 
 def _run_unless_finished(
-    venue: Venue, settings: Settings, folder: Path, check_data: Callable[[], None] | None = None
+    site_source: SiteSource,
+    settings: Settings,
+    folder: Path,
+    check_data: Callable[[], None] | None = None,
 ) -> RunResult:
-    if result := finished_already(folder, settings, venue.data_id):
+    if result := finished_already(folder, settings, site_source.data_id):
         logger.info("This run has finished already.")
         return result
     require_tensorboard(settings)
@@ -80,12 +82,12 @@ def _run_unless_finished(
         logger.warning("Warning: %s", doubt)
     with claim(folder, settings.overwrite, settings.resume, check_data) as writer:
         if settings.method == "fedq":
-            result = run_fedq(venue, settings, writer)
+            result = run_fedq(site_source, settings, writer)
         else:
             # Imported here because it needs torch, which FedQ's server does not.
             from fedsight.server_app.supervised import run_supervised
 
-            result = run_supervised(venue, settings, writer)
+            result = run_supervised(site_source, settings, writer)
         writer.finish(result)
     return result
 

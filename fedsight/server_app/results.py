@@ -10,8 +10,8 @@ from fedsight.evaluation.figures import Accuracy
 from fedsight.evaluation.site_scores import Assessment
 from fedsight.report.cautions import about_the_data, with_cautions
 from fedsight.report.run import Run
-from fedsight.server_app.cohort import Cohort
-from fedsight.server_app.roster import Roster
+from fedsight.server_app.participants import Participants
+from fedsight.server_app.site_grid import SiteGrid
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class Uploads:
     total: dict[str, int]
 
     @classmethod
-    def so_far(cls, roster: Roster) -> Self:
+    def so_far(cls, site_grid: SiteGrid) -> Self:
         """Take these before the sites score, so that a method's bytes are not the report's."""
-        return cls(dict(roster.largest_upload), dict(roster.total_upload))
+        return cls(dict(site_grid.largest_upload), dict(site_grid.total_upload))
 
 
 def build_result(
-    cohort: Cohort,
+    participants: Participants,
     settings: Settings,
     before_scoring: Uploads,
     assessment: Assessment,
@@ -37,37 +37,37 @@ def build_result(
     **figures: Any,
 ) -> RunResult:
     """Join a method's own figures, for the run and by site, with the test's and the roster's."""
-    roster, test = cohort.roster, assessment.figures
+    site_grid, test = participants.site_grid, assessment.figures
     per_site = {
         name: SiteResult(
             **introduction.model_dump(include=set(SiteResult.model_fields)),
             largest_upload_bytes=before_scoring.largest[name],
-            score_bytes=roster.total_upload[name] - before_scoring.total[name],
-            total_upload_bytes=roster.total_upload[name],
+            score_bytes=site_grid.total_upload[name] - before_scoring.total[name],
+            total_upload_bytes=site_grid.total_upload[name],
             **_accuracies(test.per_site.get(name) if test else None),
             **site_figures.get(name, {}),
         )
-        for name, introduction in roster.sites.items()
+        for name, introduction in site_grid.sites.items()
     }
     if test:
         figures["accuracy_interval"] = test.overall.accuracy.low, test.overall.accuracy.high
         figures["balanced_accuracy"] = test.by_class and test.by_class.balanced_accuracy.value
     result = RunResult(
         method=settings.method,
-        classes=list(cohort.classes),
-        sites=[name for name in roster.training_sites if name not in absent],
-        empty_sites=list(cohort.empty_sites),
-        holdout=cohort.holdout,
-        missed=roster.missed,
-        skipped_images=cohort.skipped_images,
-        test_copies=cohort.test_copies,
+        classes=list(participants.classes),
+        sites=[name for name in site_grid.training_sites if name not in absent],
+        empty_sites=list(participants.empty_sites),
+        holdout=participants.holdout,
+        missed=site_grid.missed,
+        skipped_images=participants.skipped_images,
+        test_copies=participants.test_copies,
         calibrated=bool(assessment.temperatures),
         bytes_per_site=max(before_scoring.largest.values()),
         per_site=per_site,
         **_accuracies(test.overall if test else None),
         **figures,
     )
-    of_the_data = about_the_data(cohort.warnings, settings)
+    of_the_data = about_the_data(participants.warnings, settings)
     return with_cautions(Run(result, settings.resolved(), test), of_the_data)
 
 

@@ -10,19 +10,19 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 from torch import nn
 
 from fedsight import protocol
-from fedsight.aggregation.averaging import Averaging, SiteState
-from fedsight.aggregation.discriminant import Discriminant
 from fedsight.artifacts.formats import TrainedRound
-from fedsight.bases import BASES
+from fedsight.bases.discriminant import Discriminant
+from fedsight.bases.fedavg import Averaging, SiteState
 from fedsight.config import Settings
 from fedsight.discriminant import SiteSums
 from fedsight.errors import DivergenceError, RunError
 from fedsight.protocol import TrainReport, TrainRequest
-from fedsight.server_app.roster import Roster
+from fedsight.registry import BASES
+from fedsight.server_app.reply_validation import ReplyValidator, has_diverged, weight_limit
 from fedsight.server_app.selection import Validation, pool_finite
-from fedsight.server_app.vetting import Expectations, has_diverged, weight_limit
+from fedsight.server_app.site_grid import SiteGrid
 from fedsight.strategies import GeneralizationAdjustment
-from fedsight.strategies._adjuster import recall
+from fedsight.strategies.ga_round import recall
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class Rounds:
     """The run's strategy, and all that it remembers from one round to the next."""
 
     def __init__(
-        self, roster: Roster, settings: Settings, network: nn.Module, request: TrainRequest
+        self, site_grid: SiteGrid, settings: Settings, network: nn.Module, request: TrainRequest
     ) -> None:
-        settings.check_weight_limits(len(roster.training_sites))
+        settings.check_weight_limits(len(site_grid.training_sites))
         aggregation = pkgutil.resolve_name(BASES[settings.base].aggregation)
-        self.roster = roster
+        self.site_grid = site_grid
         self.base: Averaging = aggregation(settings, {n for n, _ in network.named_parameters()})
         self.local_losses: dict[str, float] = {}
         self._ga = _adjusting(self.base, settings) if settings.method == "ga" else None
@@ -77,13 +77,17 @@ class Rounds:
     def _exchange(self, number: int, model: ArrayRecord) -> tuple[Round, Validation]:
         strategy = self._ga or self.base
         occasion = f"{'head round' if self._request.head_only else 'round'} {number}"
-        self.roster.muster()
-        self.base.site_of_node = self.roster.names  # A site may be back on another node.
-        asked = self._request.model_copy(update={"send_sums": self.base.lacks_sums(self.roster)})
-        replies = self.roster.ask_trainers(
-            strategy.configure_train(number, model, ConfigRecord(dict(asked.pack())), self.roster),
+        self.site_grid.wait_for_sites()
+        self.base.site_of_node = self.site_grid.names  # A site may be back on another node.
+        asked = self._request.model_copy(update={"send_sums": self.base.lacks_sums(self.site_grid)})
+        replies = self.site_grid.ask_trainers(
+            strategy.configure_train(
+                number, model, ConfigRecord(dict(asked.pack())), self.site_grid
+            ),
             occasion,
-            partial(Expectations.of(self._settings, model).check_update, model=model, asked=asked),
+            partial(
+                ReplyValidator.of(self._settings, model).check_update, model=model, asked=asked
+            ),
         )
         reports = {
             site: TrainReport.unpack(reply.content[protocol.METRICS])
@@ -102,7 +106,7 @@ class Rounds:
             train_loss=sum(share * reports[site].train_loss for site, share in shares.items()),
             weights=self._ga.weights if self._ga else shares,
             gaps=self._advance_gaps({site: reports[site] for site in sound}) or None,
-            left_out=[site for site in self.roster.training_sites if site not in sound] or None,
+            left_out=[site for site in self.site_grid.training_sites if site not in sound] or None,
         )
         return Round(figures, aggregated), incoming
 
@@ -125,7 +129,7 @@ class Rounds:
         }
         if len(diverged) == len(replies):
             raise DivergenceError(f"In {occasion}, no site's loss and model stayed within bounds")
-        self.roster.go_on_without(diverged, occasion)
+        self.site_grid.go_on_without(diverged, occasion)
         return {site: reply for site, reply in replies.items() if site not in diverged}
 
     def _advance_gaps(self, reports: Mapping[str, TrainReport]) -> dict[str, float]:

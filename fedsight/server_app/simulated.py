@@ -11,15 +11,15 @@ from flwr.common import DEFAULT_TTL
 from flwr.serverapp import Grid
 
 from fedsight import protocol
-from fedsight.artifacts.terms import identify_data
+from fedsight.artifacts.resume_key import identify_data
 from fedsight.config import Settings, SiteSettings
 from fedsight.datasets.checking import count_test_copies, doubts, require_readable
 from fedsight.datasets.federation import Federation, plan_federation
 from fedsight.errors import InputError, listed
 from fedsight.protocol import Introduction
-from fedsight.server_app.cohort import Cohort, Enlistments
-from fedsight.server_app.line import FixedLine, fault_in
-from fedsight.server_app.roster import Roster
+from fedsight.server_app.participants import Participants, SiteRegistrations
+from fedsight.server_app.site_grid import SiteGrid
+from fedsight.server_app.transport import SimulatedTransport, fault_in
 
 _SECONDS_TO_WAIT_FOR_A_NODE = 30
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Simulation:
-    """The `Venue` of a run whose server can see all the images."""
+    """The `SiteSource` of a run whose server can see all the images."""
 
     grid: Grid
     settings: Settings
@@ -39,16 +39,20 @@ class Simulation:
         """A hash of the images."""
         return identify_data(self.settings)
 
-    def gather(self, earlier: Enlistments) -> Cohort:
+    def gather(self, earlier: SiteRegistrations) -> Participants:
         """Check the images, and wait for a node for each site."""
         federation = plan_federation(self.settings)
         _describe(federation, self.settings)
         require_readable(federation)
-        roster = call_roll(self.grid, [site.name for site in federation.sites], self.settings)
-        devices = sorted({f"{site.device} in {site.precision}" for site in roster.sites.values()})
+        site_grid = discover_sites(
+            self.grid, [site.name for site in federation.sites], self.settings
+        )
+        devices = sorted(
+            {f"{site.device} in {site.precision}" for site in site_grid.sites.values()}
+        )
         logger.info("Every site is ready, on %s.", ", ".join(devices))
-        return Cohort(
-            roster,
+        return Participants(
+            site_grid,
             federation.classes,
             federation.anchors,
             self.settings.holdout,
@@ -61,12 +65,12 @@ class Simulation:
         )
 
 
-def call_roll(
+def discover_sites(
     grid: Grid,
     expected: Sequence[str],
     terms: SiteSettings | None = None,
     patience: float = _SECONDS_TO_WAIT_FOR_A_NODE,
-) -> Roster:
+) -> SiteGrid:
     """Ask each node who it is as it appears, until every expected site has answered.
 
     Flower often starts the ServerApp before its nodes are visible.
@@ -87,8 +91,8 @@ def call_roll(
                 f'"{missing[0]}" has none. Give flwr run the option '
                 f"--federation-config num-supernodes={len(expected)}."
             )
-    return Roster(
-        FixedLine(grid, {name: answers[name].metadata.src_node_id for name in expected}),
+    return SiteGrid(
+        SimulatedTransport(grid, {name: answers[name].metadata.src_node_id for name in expected}),
         {name: Introduction.unpack(answers[name].content[protocol.CONFIG]) for name in expected},
         terms or SiteSettings(),
     )
@@ -96,7 +100,9 @@ def call_roll(
 
 def _ask_who(grid: Grid, nodes: set[int]) -> list[Message]:
     queries = {str(node): Message(RecordDict(), node, MessageType.QUERY) for node in nodes}
-    replies = FixedLine(grid, {str(node): node for node in nodes}).exchange(queries, DEFAULT_TTL)
+    replies = SimulatedTransport(grid, {str(node): node for node in nodes}).exchange(
+        queries, DEFAULT_TTL
+    )
     for node in queries:
         if fault := fault_in(replies.get(node), "A site", DEFAULT_TTL):
             raise fault

@@ -9,9 +9,11 @@ from flwr.app import ArrayRecord
 from torch import nn
 
 from fedsight import protocol
+from fedsight.artifacts.checkpoint import Checkpoint, Progress
 from fedsight.artifacts.formats import RunResult
-from fedsight.artifacts.terms import DATA, LEARNING_RATE, MODEL, Terms
+from fedsight.artifacts.resume_key import DATA, LEARNING_RATE, MODEL, ResumeKey
 from fedsight.artifacts.writing import RunWriter
+from fedsight.bases.fedavg import SiteState
 from fedsight.config import Settings
 from fedsight.discriminant import SiteSums
 from fedsight.errors import InputError
@@ -20,16 +22,18 @@ from fedsight.models.encoder import Encoder
 from fedsight.models.own_model import load_choice
 from fedsight.models.spec import ClassifierSpec
 from fedsight.models.warm import warm_encoder
-from fedsight.protocol import TrainRequest
+from fedsight.protocol import TrainRequest, ValidationReport
 from fedsight.report.wording import choosing_score
 from fedsight.seeds import derive_seed
-from fedsight.server_app import checkpoints
-from fedsight.server_app.cohort import Venue
 from fedsight.server_app.conclusion import conclude
 from fedsight.server_app.history import History
-from fedsight.server_app.roster import Roster
-from fedsight.server_app.rounds import Rounds
+from fedsight.server_app.participants import Participants, SiteSource
+from fedsight.server_app.rounds import Round, Rounds
+from fedsight.server_app.selection import Candidate, Validation
+from fedsight.server_app.site_grid import SiteGrid
 from fedsight.site_file import EncoderChoice
+
+_LATEST, _BEST, _SUM, _SITE = "latest", "best", "sum", "site-{}"
 
 # The length of a typical row of the first head, times that of the mean features.
 _FIRST_HEAD_SLOPE = 12
@@ -37,39 +41,87 @@ _FIRST_HEAD_SLOPE = 12
 logger = logging.getLogger(__name__)
 
 
-def run_supervised(venue: Venue, settings: Settings, writer: RunWriter) -> RunResult:
+def capture_checkpoint(
+    terms: ResumeKey, participants: Participants, rounds: Rounds, history: History
+) -> Checkpoint:
+    """Return the state after the latest round. The sites have none."""
+    sites, best = rounds.base.sites, history.best
+    models = {_SITE.format(index): site.arrays for index, site in enumerate(sites.values())}
+    models |= {_LATEST: protocol.from_record(history.latest.arrays), _SUM: history.model_sum}
+    if best:
+        models[_BEST] = protocol.from_record(best.arrays)
+    reports = best.validation.by_site if best else {}
+    progress = Progress(
+        terms=terms,
+        enlistments=dict(participants.enlistments),
+        records=history.records,
+        latest=history.latest.figures,
+        best_round=best.round if best else None,
+        best_reports={site: report.model_dump() for site, report in reports.items()},
+        local_losses=rounds.local_losses,
+        base_weights={name: site.weight for name, site in sites.items()},
+        largest_upload=rounds.site_grid.largest_upload,
+        total_upload=rounds.site_grid.total_upload,
+        missed=rounds.site_grid.missed,
+    )
+    return Checkpoint(progress, models)
+
+
+def restore_checkpoint(checkpoint: Checkpoint, rounds: Rounds, history: History) -> None:
+    """Bring a run that has not begun to where a checkpoint was taken."""
+    progress, models = checkpoint.progress, checkpoint.models
+    sites = {
+        name: SiteState(weight, models.get(_SITE.format(index), {}))
+        for index, (name, weight) in enumerate(progress.base_weights.items())
+    }
+    rounds.restore(progress.latest.weights, progress.local_losses, sites)
+    rounds.site_grid.largest_upload |= progress.largest_upload
+    rounds.site_grid.total_upload |= progress.total_upload
+    rounds.site_grid.missed |= progress.missed
+
+    for record in progress.records:
+        history.keep(record)
+    if progress.best_round:
+        reports = {site: ValidationReport.unpack(r) for site, r in progress.best_reports.items()}
+        model = protocol.to_record(models[_BEST])
+        history.best = Candidate(progress.best_round, model, Validation.pool(reports))
+    history.latest = Round(progress.latest, protocol.to_record(models[_LATEST]))
+    history.model_sum = models.get(_SUM, {})
+
+
+def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWriter) -> RunResult:
     """Train, keep the model that validates best, test it, and store it."""
-    terms = Terms.of(settings, {DATA: venue.data_id, **beyond_the_settings(settings)})
+    terms = ResumeKey.of(settings, {DATA: site_source.data_id, **beyond_the_settings(settings)})
     checkpoint = writer.last_checkpoint() if settings.resume else None
     if checkpoint and (difference := checkpoint.progress.terms.difference_from(terms)):
         raise InputError(
             f"{writer.folder} holds an unfinished run {difference}. Resume it as it was, or "
             "start anew with --overwrite and no --resume."
         )
-    cohort = venue.gather(checkpoint.progress.enlistments if checkpoint else {})
-    roster = cohort.roster
-    writer.begin(settings, venue.data_id)
+    participants = site_source.gather(checkpoint.progress.enlistments if checkpoint else {})
+    site_grid = participants.site_grid
+    writer.begin(settings, site_source.data_id)
 
-    network = initial_network(settings, len(cohort.classes))
-    rounds = Rounds(roster, settings, network, TrainRequest(measure_gap=settings.method == "ga"))
+    network = initial_network(settings, len(participants.classes))
+    rounds = Rounds(site_grid, settings, network, TrainRequest(measure_gap=settings.method == "ga"))
     history = History(settings, writer.record_round)
     if checkpoint:
-        checkpoints.restore(checkpoint, rounds, history)
+        restore_checkpoint(checkpoint, rounds, history)
         done, model = history.latest.number, history.latest.arrays
         logger.info("Resuming after round %d.", done)
     else:
         if settings.fits_the_head_first:
             logger.info("First the head is fitted alone, on the frozen encoder.")
-        done, model = 0, starting_model(roster, settings, network)
+        done, model = 0, starting_model(site_grid, settings, network)
 
     for finished, incoming in rounds.run(model, after=done):
         history.add(finished, incoming)
-        writer.record_checkpoint(checkpoints.capture(terms, cohort, rounds, history))
+        writer.record_checkpoint(capture_checkpoint(terms, participants, rounds, history))
         _announce(history, settings.rounds)
     if settings.weights:
         start = load_choice(EncoderChoice.of(settings), settings.image_size, settings.precision)
         writer.record_encoder(get_weights(start.network))
-    return conclude(cohort, writer, rounds, history, pretrained_encoder(settings).fingerprint)
+    return conclude(participants, writer, rounds, history, pretrained_encoder(settings).fingerprint)
 
 
 def pretrained_encoder(settings: Settings) -> Encoder:
@@ -79,7 +131,7 @@ def pretrained_encoder(settings: Settings) -> Encoder:
 
 
 def beyond_the_settings(settings: Settings) -> dict[str, object]:
-    """Return what training depends on that the settings only name or leave unset, for `Terms`."""
+    """Return what training depends on that the settings only name or leave unset."""
     return {
         MODEL: pretrained_encoder(settings).fingerprint,
         LEARNING_RATE: settings.learning_rate_in(1),
@@ -94,15 +146,15 @@ def initial_network(settings: Settings, num_classes: int) -> nn.Module:
     return trainable_part(encoder, num_classes, ClassifierSpec.of(settings))
 
 
-def starting_model(roster: Roster, settings: Settings, network: nn.Module) -> ArrayRecord:
+def starting_model(site_grid: SiteGrid, settings: Settings, network: nn.Module) -> ArrayRecord:
     """Return the model that round 1 sends, after the head's own rounds if there are any."""
     model = protocol.to_record(get_weights(network))
     if not settings.fits_the_head_first:
         return model
-    may_send_sums = all(roster.sites[name].sends_sums for name in roster.training_sites)
+    may_send_sums = all(site_grid.sites[name].sends_sums for name in site_grid.training_sites)
     recipe = settings.for_fitting_the_head(from_sums=settings.head_rounds is None and may_send_sums)
     head = nn.ModuleDict({"head": network.get_submodule("head")})
-    rounds = Rounds(roster, recipe, head, TrainRequest(head_only=True))
+    rounds = Rounds(site_grid, recipe, head, TrainRequest(head_only=True))
     *_, (last, _) = rounds.run(protocol.to_record(get_weights(head)))
     model.update(_softened(last.arrays, rounds.sums) if rounds.sums else last.arrays)
     return model

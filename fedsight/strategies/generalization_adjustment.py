@@ -16,9 +16,8 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from fedsight import protocol
 from fedsight.errors import InputError, RunError
-from fedsight.strategies._adjuster import Adjuster
-from fedsight.strategies._bases import counting_examples, setting_of
-from fedsight.strategies._replies import (
+from fedsight.strategies.ga_round import Adjuster
+from fedsight.strategies.replies import (
     Aggregate,
     Update,
     by_site,
@@ -26,6 +25,7 @@ from fedsight.strategies._replies import (
     metrics_of,
     number_named,
 )
+from fedsight.strategies.reweighting import counting_examples, setting_of
 
 # What a loop of rounds calls.
 _HOOKS = (
@@ -84,8 +84,8 @@ class GeneralizationAdjustment(Adjuster, Strategy):
             )
         super().__init__(base, step_size, num_rounds, decay, min_weight, max_weight)
         self.base = base
-        self._evaluation = Evaluation(loss_key)
-        self._requests: Requests | None = None
+        self._evaluation = LossRequest(loss_key)
+        self._requests: TrainRequests | None = None
         self._has_aggregated = self._has_model = False
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
@@ -108,10 +108,10 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         self.num_rounds = settings.get("num_rounds") or self.num_rounds
         self._begin_run()
         self._requests, self._has_aggregated, self._has_model = None, False, False
-        self._evaluation = Evaluation(
+        self._evaluation = LossRequest(
             self._evaluation.loss_key,
             settings.get("evaluate_config") or ConfigRecord(),
-            settings.get("timeout", Evaluation.timeout),
+            settings.get("timeout", LossRequest.timeout),
         )
         if is_own:
             own = {hook: vars(self.base).get(hook) for hook in _HOOKS}
@@ -146,7 +146,7 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         self._step(server_round)  # Fails, if it must, before any site has spent time training.
         messages = list(self.base.configure_train(server_round, arrays, config, grid))
         contents = {m.metadata.dst_node_id: RecordDict(dict(m.content)) for m in messages}
-        self._requests = Requests(grid, arrays, contents)
+        self._requests = TrainRequests(grid, arrays, contents)
         return messages
 
     def aggregate_train(
@@ -189,7 +189,7 @@ class Template:
 
 
 @dataclass
-class Evaluation:
+class LossRequest:
     """How to ask a client for a loss."""
 
     loss_key: str
@@ -221,7 +221,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Requests:
+class TrainRequests:
     """What a round's train messages held, by node, and the grid that carried them."""
 
     grid: Grid
@@ -236,9 +236,9 @@ class MessageRound:
         self,
         number: int,
         base: Strategy,
-        requests: Requests,
+        requests: TrainRequests,
         replies: list[Message],
-        evaluation: Evaluation,
+        evaluation: LossRequest,
     ) -> None:
         self.number = number
         self.global_model = requests.model

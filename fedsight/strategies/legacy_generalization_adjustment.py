@@ -24,9 +24,8 @@ from flwr.server.strategy import Strategy
 
 from fedsight import protocol
 from fedsight.errors import InputError
-from fedsight.strategies._adjuster import Adjuster
-from fedsight.strategies._bases import Traits, counting_examples, setting_of
-from fedsight.strategies._replies import (
+from fedsight.strategies.ga_round import Adjuster
+from fedsight.strategies.replies import (
     NUMPY,
     Aggregate,
     Update,
@@ -37,6 +36,7 @@ from fedsight.strategies._replies import (
     numbers_in,
     values_of,
 )
+from fedsight.strategies.reweighting import Traits, counting_examples, setting_of
 
 Config = dict[str, Scalar]
 Results = list[tuple[ClientProxy, FitRes]]
@@ -84,8 +84,8 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
         super().__init__(base, step_size, num_rounds, decay, min_weight, max_weight)
         self._step(1)  # Fails if the step cannot be known.
         self.base = base
-        self._evaluation = Evaluation(loss_key, timeout)
-        self._requests: Requests | None = None
+        self._evaluation = LegacyLossRequest(loss_key, timeout)
+        self._requests: FitRequests | None = None
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Leave the first model to the base."""
@@ -97,7 +97,7 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
         """Let the base configure the round."""
         instructions = self.base.configure_fit(server_round, parameters, client_manager)
         configs = {client.cid: dict(ins.config) for client, ins in instructions}
-        self._requests = Requests(parameters, configs, client_manager)
+        self._requests = FitRequests(parameters, configs, client_manager)
         return instructions
 
     def aggregate_fit(
@@ -143,7 +143,7 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
 
 
 @dataclass
-class Evaluation:
+class LegacyLossRequest:
     """How to ask a client for a loss."""
 
     loss_key: str | None
@@ -166,7 +166,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Requests:
+class FitRequests:
     """A round's global model, and the fit config of each client."""
 
     model: Parameters
@@ -181,9 +181,9 @@ class LegacyRound:
         self,
         number: int,
         base: Strategy,
-        requests: Requests,
+        requests: FitRequests,
         outcome: tuple[Results, Failures],
-        evaluation: Evaluation,
+        evaluation: LegacyLossRequest,
         traits: Traits,
     ) -> None:
         self.number = number

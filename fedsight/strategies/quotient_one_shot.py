@@ -15,7 +15,7 @@ from fedsight import protocol
 from fedsight.config import DEFAULT_READOUT, Readout
 from fedsight.errors import InputError
 from fedsight.quotient.server import Findings, federate
-from fedsight.strategies._replies import by_site, metrics_of, number_in
+from fedsight.strategies.replies import by_site, metrics_of, number_in
 
 
 class QuotientOneShot(Strategy):

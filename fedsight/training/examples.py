@@ -1,7 +1,8 @@
 """Labelled inputs for a network: images when it is fine-tuned, features when it is a head."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,14 +13,38 @@ from PIL import Image
 from torch import Tensor
 
 from fedsight.config import Augmentation
-from fedsight.datasets.decoding import with_image
 from fedsight.datasets.image_set import ImageSet, Indices
+from fedsight.datasets.images.decoding import file_state, with_image
 from fedsight.models.device import send
 from fedsight.models.feature_cache import Features
 from fedsight.models.feeding import Reader, feed
 from fedsight.models.preprocessing import Preprocessing
 from fedsight.training.augmentation import augment_batch, random_crop, side_for_cropping
-from fedsight.training.decoded import DecodedImages
+
+
+class DecodedImages:
+    """Keeps the first images that fit, and takes no more.
+
+    Rounds go through all the images in turn, so a cache that dropped its oldest would always have
+    dropped the next one.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._room = max_bytes
+        self._kept: dict[Hashable, Image.Image] = {}
+        self._lock = threading.Lock()
+
+    def get(self, path: Path, form: Hashable, decode: Callable[[], Image.Image]) -> Image.Image:
+        """Return what `decode` makes of a file as it is now. `form` tells its ways apart."""
+        key = (path, file_state(path), form)
+        if (image := self._kept.get(key)) is None:
+            image = decode()
+            size = 4 * image.width * image.height
+            with self._lock:
+                if size <= self._room and key not in self._kept:
+                    self._kept[key], self._room = image, self._room - size
+        return image
+
 
 _decoded = DecodedImages(max_bytes=2**29)
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from fedsight.cli.benchmark import fedq as benchmark
-from fedsight.experiments.fedq.studies import STUDIES
+from fedsight.experiments.fedq.sweep import STUDIES
 from fedsight.experiments.statistics import holm, paired_p_value
 from tests.support.images import DINO, RESNET
 from tests.support.in_process import run_in_process

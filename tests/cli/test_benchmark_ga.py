@@ -7,7 +7,7 @@ import safetensors.numpy
 
 from fedsight.config import Settings
 from fedsight.experiments.ga import sweep as ga_sweep
-from fedsight.experiments.ga.presets import PRESETS
+from fedsight.experiments.ga.plan import PRESETS
 from fedsight.models import embedding, warm
 from tests.support.images import DINO, RESNET, write_sites
 from tests.support.in_process import run_in_process

@@ -14,8 +14,8 @@ import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 
-from fedsight.artifacts.export import framing_graph
 from fedsight.cli import main
+from fedsight.inference.export import framing_graph
 from fedsight.models.preprocessing import Preprocessing
 
 SIZES = [(32, 32), (97, 61), (45, 120), (20, 27)]

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import fedsight
-from fedsight.artifacts.predictor import classify
 from fedsight.artifacts.reading import read_evaluation
-from fedsight.artifacts.stored_model import load_stored_model
-from fedsight.models.hub import model_folder
+from fedsight.inference.predictor import classify
+from fedsight.inference.stored_model import load_stored_model
+from fedsight.models.loading import model_folder
 from tests.support.images import DINO, RESNET
 
 

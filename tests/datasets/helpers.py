@@ -1,6 +1,6 @@
 from fedsight.config import Settings
 from fedsight.datasets.federation import plan_federation
-from fedsight.datasets.reading import read_data
+from fedsight.datasets.sources.reading import read_data
 
 
 def read(data, **settings):

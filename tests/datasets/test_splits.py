@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsight.datasets.image_set import ImageSet
-from fedsight.datasets.splits import deal_by_dirichlet, split_off
+from fedsight.datasets.partition import deal_by_dirichlet, split_off
 
 class_sizes = st.lists(st.integers(0, 30), min_size=1, max_size=8)
 generators = st.integers(0, 10**6).map(np.random.default_rng)

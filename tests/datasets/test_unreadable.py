@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from fedsight.datasets import inspection
 from fedsight.datasets.checking import doubts, require_readable
+from fedsight.datasets.images import inspection
 from fedsight.errors import InputError
 from tests.datasets.helpers import plan, read
 from tests.support.images import touch_images

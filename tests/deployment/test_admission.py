@@ -7,8 +7,8 @@ from datetime import timedelta
 
 import pytest
 
-from fedsight.deployment import certificates, keys
-from fedsight.deployment.certificates import Identity
+from fedsight.deployment import credentials
+from fedsight.deployment.credentials import Identity
 from tests.deployment.consortium import (
     CONNECTED,
     assert_ends,
@@ -40,7 +40,7 @@ def test_sites_are_added_revoked_and_given_their_own_keys_without_a_restart(cons
 
     kit = consortium.kit("oslo")
     (kit / "site.key").unlink()
-    subprocess.run(keys.KEYGEN, shell=True, cwd=kit, check=True, capture_output=True)
+    subprocess.run(credentials.KEYGEN, shell=True, cwd=kit, check=True, capture_output=True)
     consortium.provision("--public-key", f"oslo={kit / 'site.key.pub'}")
     consortium.join("oslo").wait_for_text(CONNECTED)
     consortium.server.wait_for_text("4 of 4 sites are connected")
@@ -75,7 +75,7 @@ def test_a_wrong_clock_is_named(consortium):
 def test_a_certificate_that_has_expired_or_is_for_another_host_is_named(consortium):
     kit, lyon = consortium.server_kit, consortium.sites["lyon"]
     authority = Identity.read(kit / "ca.crt", kit / "ca.key")
-    expired = certificates.new_server(authority, SERVER_ADDRESS, life=timedelta(hours=-1))
+    expired = credentials.new_server(authority, SERVER_ADDRESS, life=timedelta(hours=-1))
     (kit / "server.pem").write_bytes(expired.pem())
     consortium.server.wait_for_text("certificate expired on")
     stop(consortium.sites["oslo"])
@@ -86,7 +86,7 @@ def test_a_certificate_that_has_expired_or_is_for_another_host_is_named(consorti
     consortium.provision("--renew")
     wait_for_count(lyon, CONNECTED, 2)
 
-    (kit / "server.pem").write_bytes(certificates.new_server(authority, "elsewhere.invalid").pem())
+    (kit / "server.pem").write_bytes(credentials.new_server(authority, "elsewhere.invalid").pem())
     lyon.wait_for_text("is for another host name")
     assert_ends(consortium.join("oslo"), 2, "is for another host name", "server.toml")
 

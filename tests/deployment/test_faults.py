@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from fedsight.artifacts.reading import read_result, read_rounds
-from fedsight.bases import BASES
+from fedsight.registry import BASES
 from tests.deployment.consortium import (
     CONNECTED,
     assert_ends,

@@ -11,7 +11,7 @@ from flwr.proto.message_pb2 import PushObjectRequest
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.superlink.routers.fleet.router import router
 
-from fedsight.deployment import certificates, keys
+from fedsight.deployment import credentials
 from fedsight.deployment.control import Control
 from fedsight.deployment.proxy import OPEN_ROUTES
 from tests.deployment.consortium import SITES, Consortium, assert_ends, stop
@@ -69,7 +69,9 @@ def test_the_proxy_knows_every_route_of_flowers_fleet_api():
 
 
 def test_a_site_can_neither_submit_a_run_nor_register_a_node(consortium, post):
-    request = RegisterNodeRequest(public_key=public_key_to_bytes(keys.new_key().public_key()))
+    request = RegisterNodeRequest(
+        public_key=public_key_to_bytes(credentials.new_key().public_key())
+    )
     assert post(request, *CLOSED) == {path: [403, "nginx"] for path in CLOSED}
     own_port = Control.read(consortium.server_kit).port
     assert post(request, CLOSED[0], port=own_port) == {CLOSED[0]: [None, "nobody"]}
@@ -89,11 +91,11 @@ def test_a_wrong_authority_and_an_unregistered_key_are_refused(consortium, tmp_p
         (kit / name).write_bytes(content)
         return consortium.start_site("lyon", kit)
 
-    key = keys.new_key()
-    distrustful = join_with("ca.crt", certificates.new_authority().certificate_pem())
-    stranger = join_with("site.key", keys.private_bytes(key))
+    key = credentials.new_key()
+    distrustful = join_with("ca.crt", credentials.new_authority().certificate_pem())
+    stranger = join_with("site.key", credentials.private_bytes(key))
     assert_ends(distrustful, 2, f"is not signed by {tmp_path / 'ca.crt/ca.crt'}", "operator")
-    fingerprint = keys.fingerprint(keys.public_line(key.public_key()))
+    fingerprint = credentials.fingerprint(credentials.public_line(key.public_key()))
     assert_ends(stranger, 2, "revoked, or never registered", fingerprint)
 
 

@@ -15,10 +15,10 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 from fedsight.cli import main
 from fedsight.config import key_of
-from fedsight.deployment import keys, proxy
+from fedsight.deployment import credentials, proxy
 from fedsight.deployment.kits import ServerAddress
 from fedsight.deployment.members import read_members
-from fedsight.deployment.names import host_name
+from fedsight.deployment.provisioning import host_name
 from fedsight.site_file import SiteFile, read_partner_file
 from tests.deployment.consortium import edit
 from tests.support.requirements import skip_unless
@@ -47,7 +47,7 @@ def contents(folder):
 
 
 def key_of_site(kit):
-    return keys.read_private_key(kit / "site.key").public_key()
+    return credentials.read_private_key(kit / "site.key").public_key()
 
 
 def shake_hands(kits, host):
@@ -128,7 +128,7 @@ def test_a_site_can_bring_its_own_key(fedsight, kits, tmp_path):
     skip_unless(shutil.which("ssh-keygen"), "needs ssh-keygen")
     for name in ("rome", "lyon"):
         (home := tmp_path / name).mkdir()
-        subprocess.run(keys.KEYGEN, shell=True, cwd=home, check=True, capture_output=True)
+        subprocess.run(credentials.KEYGEN, shell=True, cwd=home, check=True, capture_output=True)
         status, output = fedsight(f"provision kits --public-key {name}={name}/site.key.pub")
         theirs = subprocess.check_output(["ssh-keygen", "-lf", home / "site.key.pub"], text=True)
         assert (status, theirs.split()[1] in output) == (0, True)
@@ -139,14 +139,14 @@ def test_a_site_can_bring_its_own_key(fedsight, kits, tmp_path):
 
 def test_a_revoked_key_never_returns_but_its_site_can(fedsight, kits, tmp_path):
     kit = kits / "sites/lyon"
-    old = keys.public_line(key_of_site(kit))
+    old = credentials.public_line(key_of_site(kit))
     (tmp_path / "old.pub").write_text(old)
     (kit / "site.toml").write_text("edited")
     assert fedsight("provision kits --revoke lyon")[0] == 0
     assert "lyon" not in read_members(kits / "server")
     assert "was revoked" in fedsight("provision kits --public-key lyon=old.pub")[1]
     assert fedsight("provision kits --sites lyon")[0] == 0
-    assert keys.public_line(key_of_site(kit)) != old
+    assert credentials.public_line(key_of_site(kit)) != old
     assert read_members(kits / "server")["lyon"] == public_key_to_bytes(key_of_site(kit))
     assert (kit / "site.toml").read_text() == "edited"
 
@@ -157,7 +157,9 @@ def test_the_servers_kit_can_be_named_in_place_and_alone(fedsight, kits, tmp_pat
     assert (kits / "sites/मुंबई/site.key").exists()
 
     alone = shutil.copytree(kits / "server", tmp_path / "kit")
-    (tmp_path / "new.pub").write_text(keys.public_line((new := keys.new_key()).public_key()))
+    (tmp_path / "new.pub").write_text(
+        credentials.public_line((new := credentials.new_key()).public_key())
+    )
     status, output = fedsight("provision kit --revoke lyon --renew --public-key server=new.pub")
     assert (status, f"No server is running from {alone}" in output) == (0, True)
     assert read_members(alone).keys() == {"server", "Zürich", "मुंबई"}
@@ -174,7 +176,7 @@ def test_a_damaged_certificate_does_not_hide_a_revocation(fedsight, kits):
 
 
 def test_a_damaged_key_is_listed_and_can_be_replaced(fedsight, kits):
-    line = keys.public_line(key_of_site(kits / "sites/lyon"))
+    line = credentials.public_line(key_of_site(kits / "sites/lyon"))
     edit(kits / "server/federation.toml", line, "cut")
     assert "a damaged key" in fedsight("provision kits")[1]
     assert fedsight("provision kits --revoke lyon --sites lyon")[0] == 0
@@ -234,9 +236,9 @@ def test_a_command_cut_short_by_a_full_disk_can_be_repeated(fedsight, tmp_path, 
 )
 def test_bad_input_is_refused_and_changes_nothing(fedsight, kits, tmp_path, line, message):
     (kits / "sites/taken").mkdir()
-    (tmp_path / "lyon.pub").write_text(keys.public_line(key_of_site(kits / "sites/lyon")))
+    (tmp_path / "lyon.pub").write_text(credentials.public_line(key_of_site(kits / "sites/lyon")))
     other_kind = ed25519.Ed25519PrivateKey.generate().public_key()
-    (tmp_path / "ed.pub").write_text(keys.public_line(other_kind))
+    (tmp_path / "ed.pub").write_text(credentials.public_line(other_kind))
     before = contents(tmp_path)
     status, output = fedsight(line)
     assert status == 2

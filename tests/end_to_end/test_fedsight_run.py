@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 from fedsight.artifacts.checkpoint import read_checkpoint
 from fedsight.artifacts.reading import read_rounds
-from fedsight.bases import BASES
+from fedsight.registry import BASES
 from tests.support.images import DINO, RESNET
 from tests.support.in_process import run_in_process
 from tests.support.processes import fedsight_run, lose_power, result_in

@@ -10,7 +10,7 @@ import pytest
 from fedsight.errors import InputError
 from fedsight.launch.cluster import joining, survey_cluster
 from fedsight.launch.environment import guarded_environment
-from fedsight.launch.process_family import ProcessFamily
+from fedsight.launch.watchdog import ProcessFamily
 from fedsight.models.feature_cache import FeatureCache
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process

@@ -7,8 +7,8 @@ from numpy.testing import assert_array_equal
 from fedsight.models.embedding import embed
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_encoder
+from fedsight.quotient.readout import group_by_space
 from fedsight.quotient.summary import summarise
-from fedsight.quotient.transport import group_by_space
 from tests.support.images import DINO, RESNET
 
 

@@ -11,8 +11,7 @@ from PIL import Image
 
 from fedsight.errors import InputError
 from fedsight.models.feeding import as_pixels
-from fedsight.models.hub import model_folder
-from fedsight.models.loading import load_encoder
+from fedsight.models.loading import load_encoder, model_folder
 from tests.support.images import DINO, RESNET
 
 

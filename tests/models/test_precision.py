@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from fedsight.errors import InputError
-from fedsight.models.device import choose_device
-from fedsight.models.precision import AUTO_VARIABLE, arithmetic, unless_emulated
+from fedsight.models.device import AUTO_VARIABLE, arithmetic, choose_device, unless_emulated
 
 CPU, CUDA, MPS = map(torch.device, ("cpu", "cuda", "mps"))
 

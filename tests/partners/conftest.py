@@ -2,14 +2,14 @@ import shutil
 
 import pytest
 
-from fedsight.server_app.partners import line
+from fedsight.server_app import partner_transport
 from tests.support.images import write_sites
 from tests.support.partners import Partners
 
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(line, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(partner_transport, "_SECONDS_BETWEEN_LOOKS", 0)
 
 
 @pytest.fixture(scope="package")

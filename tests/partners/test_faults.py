@@ -12,10 +12,10 @@ from fedsight import protocol
 from fedsight.artifacts.reading import read_rounds
 from fedsight.client_app import supervised
 from fedsight.client_app.partner import answering
-from fedsight.client_app.partner.time_limit import TimeIsUp, time_limit
+from fedsight.client_app.partner.answering import TimeIsUp, time_limit
 from fedsight.errors import InputError, RunError
 from fedsight.protocol import ValidationReport
-from fedsight.server_app.partners import line
+from fedsight.server_app import partner_transport
 from fedsight.server_app.selection import Candidate, Validation, better
 
 
@@ -112,7 +112,7 @@ def test_a_late_site_and_one_out_of_memory_are_named(partners, ga, monkeypatch, 
 
     monkeypatch.setattr(supervised, "on_train", greedy)
     clock = SimpleNamespace(monotonic=itertools.count(step=100).__next__, sleep=time.sleep)
-    monkeypatch.setattr(line, "time", clock)
+    monkeypatch.setattr(partner_transport, "time", clock)
     partners.faults["pune", 2] = lambda _: None
     result = partners.submit(ga | {"quorum": 2, "round-timeout": 600})
     assert result.missed == {"lyon": ["round 1"], "pune": ["round 2"]}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fedsight.artifacts.summaries import read_private_summaries
-from fedsight.client_app.partner import received
+from fedsight.client_app.partner import storage
 from fedsight.client_app.partner.limits import choose_encoder, settings_within
 from fedsight.errors import InputError, RefusalError
 from fedsight.site_file import PartnerFile, read_partner_file
@@ -139,7 +139,7 @@ def test_no_file_name_leaves_a_site(partners, ga):
 
 def test_received_files_stay_in_their_folder(tmp_path):
     (home := tmp_path / "kit").mkdir()
-    folder = received.store_model(home, "../run", {"../../x": b"1", "/y": b"2"})
+    folder = storage.store_model(home, "../run", {"../../x": b"1", "/y": b"2"})
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert len(files) == 2
     assert all(path.is_relative_to(folder) for path in files)

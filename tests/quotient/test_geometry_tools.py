@@ -6,7 +6,7 @@ from scipy.stats import ortho_group
 
 from fedsight.errors import InputError
 from fedsight.fedq import cluster_classes, compare_encoders, nearest_classes, transfer_labels
-from fedsight.quotient.neighbours import neighbour_overlap
+from fedsight.quotient.analysis import neighbour_overlap
 
 
 def on_a_line(*positions):

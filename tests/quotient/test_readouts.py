@@ -7,12 +7,14 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from fedsight.errors import InputError
-from fedsight.quotient import transport
 from fedsight.quotient.anchors import CentredSpace
 from fedsight.quotient.moments import Moments
 from fedsight.quotient.readout import (
     QuotientClassifier,
+    discriminant_for,
     fit_readout,
+    fit_transport,
+    group_by_space,
     own_discriminant,
     own_prototypes,
 )
@@ -84,10 +86,10 @@ def test_a_site_that_arrives_later_with_a_new_encoder_beats_every_site_alone(rea
 def test_sites_of_one_encoder_get_the_discriminant_of_their_pooled_images():
     site = make_sites(0)[0]["site-0"]
     halves = [replace(site, train=site.train[i::2], labels=site.labels[i::2]) for i in (0, 1)]
-    model = transport.fit([half.summary(readout="transport") for half in halves])
+    model = fit_transport([half.summary(readout="transport") for half in halves])
     space = CentredSpace(site.anchors)
     pooled = Moments.of(space.place(site.train), site.labels, 12).discriminant()
-    assert_allclose(transport.discriminant_for(space.anchors, model), pooled, atol=1e-2)
+    assert_allclose(discriminant_for(space.anchors, model), pooled, atol=1e-2)
 
 
 def test_transport_adds_the_classes_that_only_other_encoders_hold():
@@ -116,13 +118,13 @@ def test_an_encoder_is_recognised_through_rounding_but_not_through_a_rotation():
     site, generator = make_sites(0)[0]["site-0"], np.random.default_rng(0)
     rounded = replace(site, anchors=site.anchors * generator.normal(1, 0.01, site.anchors.shape))
     summaries = [s.summary(readout="transport") for s in (site, site.rotated(generator), rounded)]
-    assert transport.group_by_space(summaries) == [[0, 2], [1]]
+    assert group_by_space(summaries) == [[0, 2], [1]]
 
 
 def test_images_that_the_anchors_do_not_cover_count_for_less_in_transport():
     summary = make_sites(0)[0]["site-0"].summary(readout="transport")
     counts = [
-        transport.fit([replace(summary, coverage=np.array(share))])["pooled_counts"].sum()
+        fit_transport([replace(summary, coverage=np.array(share))])["pooled_counts"].sum()
         for share in (1.0, 0.7, 0.1)
     ]
     assert counts[0] == summary.counts.sum() > counts[1] > counts[2] > 0

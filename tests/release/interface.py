@@ -9,8 +9,8 @@ MODULES = ("fedsight", "fedsight.strategies", "fedsight.ga", "fedsight.fedq")
 
 
 def describe():
-    from fedsight.bases import BASES
     from fedsight.config import Settings
+    from fedsight.config.training import BASES
     from fedsight.site_file import SiteFile
 
     return {

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from fedsight.artifacts.resume_key import WITHOUT_EFFECT
 from fedsight.artifacts.resuming import complete
-from fedsight.artifacts.terms import WITHOUT_EFFECT
 from fedsight.config import Settings
 from tests.release.interface import describe, parameters_of
 

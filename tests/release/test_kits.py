@@ -4,9 +4,9 @@ import tomllib
 
 import pytest
 
-from fedsight.deployment import certificates, keys
-from fedsight.deployment.entrance import Entrance
-from fedsight.deployment.kits import Federation
+from fedsight.deployment import credentials
+from fedsight.deployment.connection_check import ConnectionCheck
+from fedsight.deployment.kits import FederationFile
 from fedsight.deployment.members import read_members
 from fedsight.site_file import read_partner_file
 
@@ -16,12 +16,12 @@ def kits(stored):
     """The kits with a fresh authority, and a fresh key in lyon's."""
     root = stored / "kits"
     (root / "gitignore").rename(root / ".gitignore")
-    authority = certificates.new_authority()
+    authority = credentials.new_authority()
     for path in root.rglob("ca.crt"):
         path.write_bytes(authority.certificate_pem())
     (root / "server/ca.key").write_bytes(authority.key_pem())
-    (root / "server/server.pem").write_bytes(certificates.new_server(authority, "localhost").pem())
-    (root / "sites/lyon/site.key").write_bytes(keys.private_bytes(keys.new_key()))
+    (root / "server/server.pem").write_bytes(credentials.new_server(authority, "localhost").pem())
+    (root / "sites/lyon/site.key").write_bytes(credentials.private_bytes(credentials.new_key()))
     return root
 
 
@@ -29,7 +29,7 @@ def test_a_federation_keeps_its_members_when_it_is_changed(kits, command):
     before = tomllib.loads((kits / "server/federation.toml").read_text())
     assert list(read_members(kits / "server")) == ["lyon", "oslo"]
     command("provision", kits, "--sites", "rome", "--revoke", "oslo", "--renew")
-    after = Federation.read(kits / "server")
+    after = FederationFile.read(kits / "server")
     assert list(after.sites) == ["lyon", "rome"]
     assert after.sites["lyon"] == before["sites"]["lyon"]
     assert list(after.revoked_keys) == [*before["revoked-keys"], before["sites"]["oslo"]]
@@ -37,7 +37,7 @@ def test_a_federation_keeps_its_members_when_it_is_changed(kits, command):
 
 def test_a_sites_kit_opens(kits):
     kit = kits / "sites/lyon"
-    assert Entrance(kit).address == "localhost:8443"
+    assert ConnectionCheck(kit).address == "localhost:8443"
     assert read_partner_file(kit / "site.toml").name == "lyon"
 
 

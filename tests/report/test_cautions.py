@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from fedsight.artifacts.formats import RunResult, SiteResult
-from fedsight.artifacts.summary_table import summary_lines
 from fedsight.evaluation.figures import Forecast
 from fedsight.evaluation.pooling import SiteTest, pool_figures
 from fedsight.evaluation.tally import tally
 from fedsight.report.cautions import with_cautions
+from fedsight.report.opening import verdict
 from fedsight.report.page import render
 from fedsight.report.run import Run
-from fedsight.report.verdict import verdict
+from fedsight.report.terminal import summary_lines
 
 CLASSES = ["common", "other", "rare"]
 LABELS = np.repeat([0, 1, 2], [120, 79, 1])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from fedsight.artifacts.reading import read_result
-from fedsight.report import lines, wording
-from fedsight.report.matrices import geometry_map
+from fedsight.report import charts, wording
+from fedsight.report.charts import geometry_map
 from tests.report.runs import write_run
 
 CLASSES, SITES = ["cat", "dog", "owl"], ["lyon", "oslo"]
@@ -66,10 +66,10 @@ def test_a_share_is_never_rounded_to_all_or_none():
 
 
 def test_a_line_meets_the_ticks_of_its_values():
-    chart = lines.line_chart({"a": [-0.2, None, 0.1, 0.3]}, {}, kept_round=3)
+    chart = charts.line_chart({"a": [-0.2, None, 0.1, 0.3]}, {}, kept_round=3)
     x, y = ({label: place for place, label in ticks} for ticks in (chart.x_ticks, chart.y_ticks))
     assert chart.lines[0].points == [(x["1"], y["−0.2"]), (x["3"], y["0.1"]), (x["4"], y["0.3"])]
-    assert (chart.kept, y["0.3"]) == (x["3"], lines.TOP)
+    assert (chart.kept, y["0.3"]) == (x["3"], charts.TOP)
 
 
 def test_the_dendrogram_joins_the_most_alike_first():

@@ -12,7 +12,7 @@ from flwr.app import Context, RecordDict
 from fedsight.artifacts.reading import read_result
 from fedsight.artifacts.resuming import parse_resumed, submitted_to
 from fedsight.client_app import app as client_app
-from fedsight.deployment.kits import Federation
+from fedsight.deployment.kits import FederationFile
 from fedsight.deployment.members import read_members
 from fedsight.server_app.main import run_at_partners
 from tests.support.local_grid import identify_task
@@ -31,8 +31,8 @@ class Partners:
         self.names = sorted(path.name for path in data.iterdir())
         self.kit.mkdir(parents=True)
         keys = {name: _new_public_key() for name in self.names}
-        federation = Federation(host="localhost", port=1, sites=keys)
-        (self.kit / Federation.FILE_NAME).write_bytes(federation.to_bytes())
+        federation = FederationFile(host="localhost", port=1, sites=keys)
+        (self.kit / FederationFile.FILE_NAME).write_bytes(federation.to_bytes())
         for name in self.names:
             self.write_file(name)
         self._numbers = itertools.count(2)
@@ -51,9 +51,9 @@ class Partners:
         self.nodes[site] = next(self._numbers)
 
     def revoke(self, site):
-        federation = Federation.read(self.kit)
+        federation = FederationFile.read(self.kit)
         del federation.sites[site]
-        (self.kit / Federation.FILE_NAME).write_bytes(federation.to_bytes())
+        (self.kit / FederationFile.FILE_NAME).write_bytes(federation.to_bytes())
 
     def submit(self, config):
         settings = parse_resumed({"site-wait": 0} | config, submitted_to(self.kit, config))

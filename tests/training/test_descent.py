@@ -13,13 +13,12 @@ from torch.nn.functional import cross_entropy
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
-from fedsight.bases import BASES
 from fedsight.config import Augmentation
 from fedsight.datasets.image_set import ImageSet
-from fedsight.training import descent
+from fedsight.registry import BASES
+from fedsight.training import loop
 from fedsight.training.examples import Examples
-from fedsight.training.loop import train
-from fedsight.training.rules.plain import LocalRound
+from fedsight.training.loop import LocalRound, train
 from tests.training import tiny
 
 RULES = ["fedavg", "fedprox", "scaffold", "fedsam", "harmofl", "rsc", "amplitude-mix"]
@@ -72,7 +71,7 @@ def test_fp16_scales_the_loss_and_bf16_does_not():
         return seen[0]
 
     ratio = first_gradient("fp16") / first_gradient("bf16")
-    assert ratio == pytest.approx(descent.FIRST_SCALE, rel=0.05)
+    assert ratio == pytest.approx(loop.FIRST_SCALE, rel=0.05)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -91,7 +90,7 @@ def test_a_step_that_overflows_leaves_no_trace_and_is_not_counted(base, bad_pass
 
 
 def test_a_small_site_goes_on_until_a_step_fits_the_scale(monkeypatch):
-    monkeypatch.setattr(descent, "FIRST_SCALE", 2.0**30)
+    monkeypatch.setattr(loop, "FIRST_SCALE", 2.0**30)
     model, expected = prepared("fedavg", "fp16"), prepared("fedavg", "fp32")
     effort, exact = (run(m, "fedavg", local_epochs=1) for m in (model, expected))
     assert effort.steps == 1
@@ -119,7 +118,7 @@ def test_a_batch_that_overflows_going_forward_is_not_divergence():
 
 
 def test_steps_are_not_counted_once_the_scale_has_fallen_to_nothing(monkeypatch):
-    monkeypatch.setattr(descent, "FIRST_SCALE", 2.0**-148)
+    monkeypatch.setattr(loop, "FIRST_SCALE", 2.0**-148)
     model = prepared("fedavg", "fp16")
     overflow(model, lambda _: True)
     assert run(model, "fedavg", local_epochs=6).steps == 0
@@ -136,9 +135,7 @@ def test_no_rule_reads_a_value_between_the_files_and_the_gradients(base, images,
     """Tensors on the meta device have no values, so any reading of one raises."""
     model, recipe, meta = prepared(base, "fp32", "meta"), tiny.recipe(base), torch.device("meta")
     correction = {name: torch.zeros(p.shape) for name, p in model.named_parameters()}
-    local_round = LocalRound(
-        model, cross_entropy, recipe, correction, descent.Descent(model, recipe)
-    )
+    local_round = LocalRound(model, cross_entropy, recipe, correction, loop.Descent(model, recipe))
     with monkeypatch.context() as patch:  # A rule may look at the model once, as its round begins.
         patch.setattr(torch.Tensor, "__bool__", lambda _: base == "rsc")
         rule = pkgutil.resolve_name(BASES[base].rule)(local_round)

@@ -12,7 +12,7 @@ from fedsight.models.classifier import ScaledHead
 from fedsight.models.feeding import as_pixels
 from fedsight.models.preprocessing import Preprocessing
 from fedsight.training.examples import Examples
-from fedsight.training.loop import Effort, train
+from fedsight.training.loop import TrainingOutcome, train
 from fedsight.training.scoring import evaluate
 from tests.training import tiny
 
@@ -29,7 +29,7 @@ def test_one_step_by_hand():
     head = ScaledHead(2, 2)
     effort = train(only(head), examples([[3, 4]], [0]), TrainingSettings(learning_rate=0.1), seed=0)
     # The features become (4.8, 6.4), and the logits' gradient is (-0.5, 0.5).
-    assert effort == Effort(steps=1, loss=pytest.approx(np.log(2)))
+    assert effort == TrainingOutcome(steps=1, loss=pytest.approx(np.log(2)))
     assert_allclose(head.weight.detach(), [[0.24, 0.32], [-0.24, -0.32]], rtol=1e-6)
     assert_allclose(head.bias.detach(), [0.05, -0.05], rtol=1e-6)
 

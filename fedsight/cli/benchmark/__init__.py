@@ -9,7 +9,7 @@ from fedsight.cli.benchmark.lists import chosen_from
 from fedsight.cli.flags import add_setting_flags
 from fedsight.config import Settings
 from fedsight.errors import InputError
-from fedsight.experiments.ga.presets import PRESETS
+from fedsight.experiments.ga.plan import PRESETS
 
 _METHODS = {"ga": ga, "fedq": fedq}
 _SET_BY_THE_SWEEP = {

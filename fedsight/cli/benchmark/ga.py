@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedsight.bases import BASES
 from fedsight.cli.benchmark.lists import chosen_from
 from fedsight.config import Settings
 from fedsight.errors import InputError, listed
 from fedsight.experiments.ga import plan
-from fedsight.experiments.ga.presets import PRESETS
+from fedsight.experiments.ga.plan import PRESETS
+from fedsight.registry import BASES
 
 SEEDS = 3
 STUDIES = plan.STUDIES
@@ -66,7 +66,7 @@ def run(
 
 def _as_it_was_begun(folder: Path) -> dict[str, Any]:
     """Return the settings of a sweep of version 0.1, where its defaults differ from today's."""
-    from fedsight.artifacts.terms import ADDED_SETTINGS
+    from fedsight.artifacts.resume_key import ADDED_SETTINGS
     from fedsight.experiments.sweep_folder import stored_terms
 
     stored = stored_terms(folder)
@@ -106,7 +106,7 @@ def _suited_to_the_model(names: list[str], settings: Settings, may_drop: bool) -
 
 
 def _sites_to_hold_out(settings: Settings) -> list[str]:
-    from fedsight.datasets.reading import read_data
+    from fedsight.datasets.sources.reading import read_data
 
     if settings.holdout is not None:
         return [settings.holdout]

@@ -1,20 +1,28 @@
 """A deployed site's answer to a message, and what it may tell the server of a failure."""
 
+import faulthandler
 import logging
+import signal
+import sys
+import threading
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from typing import NoReturn
 
 from flwr.app import Context, Error, Message, MessageType, RecordDict
 
-from fedsight import briefing, protocol
-from fedsight.briefing import Summons
-from fedsight.client_app.partner import received, send_log
-from fedsight.client_app.partner.time_limit import TimeIsUp, time_limit
+from fedsight import protocol
+from fedsight.client_app.partner import sent, storage
 from fedsight.errors import InputError, OutOfMemoryError, RefusalError, first_line
 from fedsight.models.memory import minding_memory
+from fedsight.protocol import MessageHeader
 from fedsight.site_file import FILE_NAME, PartnerFile, read_partner_file
+
+_SECONDS_BEFORE_FORCE = 10
 
 # The key of the node config that holds the path of site.toml.
 SITE_FILE = "site-file"
@@ -22,6 +30,35 @@ SITE_FILE = "site-file"
 _ASK_THE_SITE = "Its administrator sees the cause, which may name a file and so stays there."
 
 logger = logging.getLogger(__name__)
+
+
+class TimeIsUp(BaseException):
+    """Not an `Exception`, so that no library takes it for a failure of its own."""
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raise `TimeIsUp` after so long. Where Python cannot, as in a hung driver, end the process."""
+    if seconds <= 0:
+        raise TimeIsUp
+    if threading.current_thread() is not threading.main_thread():  # No signal reaches this one.
+        yield
+        return
+
+    def give_up(*_: object) -> NoReturn:
+        raise TimeIsUp
+
+    before = signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    faulthandler.dump_traceback_later(
+        seconds + _SECONDS_BEFORE_FORCE, file=sys.__stderr__ or sys.stderr, exit=True
+    )
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
+        signal.signal(signal.SIGALRM, before)
 
 
 def answer(message: Message, context: Context) -> Message:
@@ -32,9 +69,9 @@ def answer(message: Message, context: Context) -> Message:
     except (Exception, TimeIsUp) as error:
         reply = Message(_fit_to_send(error), reply_to=message)
     try:
-        size = send_log.log_reply(path.parent, message, reply)
+        size = sent.log_reply(path.parent, message, reply)
     except OSError as error:
-        reason = f"it cannot write {send_log.FILE_NAME} ({error.strerror}), so it sends nothing."
+        reason = f"it cannot write {sent.FILE_NAME} ({error.strerror}), so it sends nothing."
         logger.error("This site failed: %s", reason)
         return Message(Error(protocol.SITE_FAILED, reason), reply_to=message)
     logger.info("Sent %s bytes in answer to %s.", f"{size:,}", message.metadata.message_type)
@@ -43,16 +80,16 @@ def answer(message: Message, context: Context) -> Message:
 
 def _handle(path: Path, message: Message, context: Context) -> RecordDict:
     kind, request = message.metadata.message_type, message.content
-    summons = _read_summons(request)
+    header = _read_header(request)
     file = read_partner_file(path)
-    if file.name != summons.name:
+    if file.name != header.name:
         raise RefusalError(
-            f'its key is that of "{summons.name}", but its {FILE_NAME} claims the name '
-            f'"{file.name}". Set name back to "{summons.name}", or use the kit of "{file.name}".'
+            f'its key is that of "{header.name}", but its {FILE_NAME} claims the name '
+            f'"{file.name}". Set name back to "{header.name}", or use the kit of "{file.name}".'
         )
-    seconds_left = message.metadata.created_at + summons.seconds - time.time()
+    seconds_left = message.metadata.created_at + header.seconds - time.time()
     with time_limit(seconds_left), minding_memory():
-        if kind == f"{MessageType.QUERY}.{briefing.DELIVER}":
+        if kind == f"{MessageType.QUERY}.{protocol.DELIVER}":
             content = _keep_model(file, path, request)
         else:
             from fedsight.client_app.partner.work import work  # Needs torch.
@@ -61,33 +98,33 @@ def _handle(path: Path, message: Message, context: Context) -> RecordDict:
     return protocol.signed(content, file.name)
 
 
-def _read_summons(request: RecordDict) -> Summons:
+def _read_header(request: RecordDict) -> MessageHeader:
     """Compare the versions first, since nothing else need mean the same in another."""
-    summons = request.config_records.get(briefing.SUMMONS)
-    if summons is None:
+    header = request.config_records.get(protocol.HEADER)
+    if header is None:
         raise RefusalError("it answers only a server that `fedsight serve` started.")
-    ours, theirs = version("fedsight"), str(summons["version"])
+    ours, theirs = version("fedsight"), str(header["version"])
     if ours != theirs:
         raise RefusalError(
             f"it has fedsight {ours}, and the server {theirs}. "
             "Install the server's version there, and start the site again."
         )
-    return Summons.unpack(summons)
+    return MessageHeader.unpack(header)
 
 
 def _keep_model(file: PartnerFile, path: Path, request: RecordDict) -> RecordDict:
     # Only this message needs these imports.
     from fedsight.artifacts.site_copy import with_encoder
-    from fedsight.client_app.partner.own_findings import with_own_findings
+    from fedsight.client_app.partner.storage import with_own_findings
     from fedsight.report.saving import write_report_or_warn
 
-    name = str(request.config_records[protocol.CONFIG][briefing.RUN_NAME])
-    files = briefing.unpack_files(request.array_records[briefing.FILES])
+    name = str(request.config_records[protocol.CONFIG][protocol.RUN_NAME])
+    files = protocol.unpack_files(request.array_records[protocol.FILES])
     # A run folder can name an encoder, but neither a factory nor changes to one.
     needs_file = file.factory or file.weights or file.image_size
     if file.encoder and not needs_file:
         files = with_encoder(files, file.encoder)
-    folder = received.store_model(path.parent, name, with_own_findings(path.parent, files))
+    folder = storage.store_model(path.parent, name, with_own_findings(path.parent, files))
     hint = f" (use it with --site-file {path})" if needs_file else ""
     logger.info("The finished model is in %s%s", folder, hint)
     write_report_or_warn(folder)

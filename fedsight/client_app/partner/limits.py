@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedsight.briefing import Brief
 from fedsight.config import Settings
 from fedsight.errors import InputError, RefusalError
+from fedsight.protocol import SiteAssignment
 from fedsight.quotient.contribution import Disclosure
 from fedsight.site_file import FILE_NAME, EncoderChoice, PartnerFile
 
@@ -53,13 +53,13 @@ def sends_sums(file: PartnerFile) -> bool:
     return "transport" in file.readouts
 
 
-def require_role(file: PartnerFile, brief: Brief) -> None:
+def require_role(file: PartnerFile, assignment: SiteAssignment) -> None:
     """Refuse a part in the run that the site's file rules out."""
-    if brief.trains and file.evaluation_only:
+    if assignment.trains and file.evaluation_only:
         raise RefusalError(
             f"its {FILE_NAME} now says evaluation-only. Undo that, or start a new run."
         )
-    if not brief.trains and file.epsilon is not None:
+    if not assignment.trains and file.epsilon is not None:
         raise RefusalError(
             f"its {FILE_NAME} sets epsilon, so it sends no scores. Hold out another site."
         )

@@ -9,19 +9,18 @@ from typing import Any
 
 from flwr.app import MessageType, RecordDict
 
-from fedsight import briefing, protocol
+from fedsight import protocol
 from fedsight.artifacts import own_heads
-from fedsight.briefing import Brief, Profile, Readiness
 from fedsight.client_app.handlers import handle, introduction_of
-from fedsight.client_app.partner import received
-from fedsight.client_app.partner.ledger import LedgerEntry
+from fedsight.client_app.partner import storage
 from fedsight.client_app.partner.limits import (
     choose_encoder,
     require_role,
     sends_sums,
     settings_within,
 )
-from fedsight.client_app.partner.own_findings import OwnFindings
+from fedsight.client_app.partner.sent import LedgerEntry
+from fedsight.client_app.partner.storage import OwnFindings
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import Catalogue
@@ -35,6 +34,7 @@ from fedsight.datasets.own_images import (
 )
 from fedsight.errors import RefusalError
 from fedsight.models.device import choose_device
+from fedsight.protocol import Profile, Readiness, SiteAssignment
 from fedsight.report.cautions import about_the_data
 from fedsight.site_file import FILE_NAME, PartnerFile
 
@@ -49,27 +49,32 @@ def work(
     if kind == MessageType.QUERY:
         return RecordDict({protocol.CONFIG: _profile(file, settings).pack()})
 
-    brief = Brief.unpack(request[briefing.BRIEF])
-    require_role(file, brief)
-    is_preparing = kind == f"{MessageType.QUERY}.{briefing.PREPARE}"
-    if is_preparing and brief.parcel_id:
-        files = briefing.unpack_files(request.array_records[briefing.FILES])
-        received.store_parcel(home, brief.parcel_id, files)
-    catalogue = read_own_images(file, brief.classes, settings)
+    assignment = SiteAssignment.unpack(request[protocol.ASSIGNMENT])
+    require_role(file, assignment)
+    is_preparing = kind == f"{MessageType.QUERY}.{protocol.PREPARE}"
+    if is_preparing and assignment.parcel_id:
+        files = protocol.unpack_files(request.array_records[protocol.FILES])
+        storage.store_parcel(home, assignment.parcel_id, files)
+    catalogue = read_own_images(file, assignment.classes, settings)
     data_id = catalogue.identify()
     # Other images would be split in another way, and mix validation images into training.
-    if brief.data_id not in (None, data_id):
+    if assignment.data_id not in (None, data_id):
         raise RefusalError(
             "it has other images, classes or splits than when the run began. "
             "Restore them there, or start a new run."
         )
-    site = _site(file, home, settings, brief, catalogue)
+    site = _site(file, home, settings, assignment, catalogue)
     if is_preparing or settings.freeze_encoder:
-        _require_the_runs_encoder(site, brief)
+        _require_the_runs_encoder(site, assignment)
 
     entry = None
-    if settings.epsilon is not None and brief.trains:
-        question = (data_id, brief.classes, brief.parcel_id, site.encoder(frozen=True).fingerprint)
+    if settings.epsilon is not None and assignment.trains:
+        question = (
+            data_id,
+            assignment.classes,
+            assignment.parcel_id,
+            site.encoder(frozen=True).fingerprint,
+        )
         entry = LedgerEntry.of(home, settings.epsilon, settings.delta, *question)
         entry.require_within(file.budget)
     if is_preparing:
@@ -107,17 +112,21 @@ def _profile(file: PartnerFile, settings: Settings) -> Profile:
 
 
 def _site(
-    file: PartnerFile, home: Path, settings: Settings, brief: Brief, catalogue: Catalogue
+    file: PartnerFile,
+    home: Path,
+    settings: Settings,
+    assignment: SiteAssignment,
+    catalogue: Catalogue,
 ) -> Site:
     # A private site sends no score, and one image more would change which others are set aside.
-    keeps_test = brief.keeps_test and settings.epsilon is None
-    share = split_own_images(catalogue, file.name, settings, brief.trains, keeps_test)
-    if brief.trains and not share.train:
+    keeps_test = assignment.keeps_test and settings.epsilon is None
+    share = split_own_images(catalogue, file.name, settings, assignment.trains, keeps_test)
+    if assignment.trains and not share.train:
         raise RefusalError(
             "it has no training images that it may use. Hold it out, or add images there."
         )
-    parcel = received.open_parcel(home, brief.parcel_id) if brief.parcel_id else ()
-    data = SiteData(**vars(share), encoder=choose_encoder(file, settings, brief.turn))
+    parcel = storage.open_parcel(home, assignment.parcel_id) if assignment.parcel_id else ()
+    data = SiteData(**vars(share), encoder=choose_encoder(file, settings, assignment.turn))
     if parcel and settings.method != "fedq":
         data = replace(data, encoder=data.encoder.model_copy(update={"weights": parcel[0]}))
         parcel = ()
@@ -125,8 +134,8 @@ def _site(
     return Site(settings, catalogue.classes, data, parcel, device, sends_sums(file))
 
 
-def _require_the_runs_encoder(site: Site, brief: Brief) -> None:
-    if brief.fingerprint not in (site.encoder(frozen=True).fingerprint, None):
+def _require_the_runs_encoder(site: Site, assignment: SiteAssignment) -> None:
+    if assignment.fingerprint not in (site.encoder(frozen=True).fingerprint, None):
         raise RefusalError(
             f'its encoder is not the server\'s "{site.settings.model}": the weights or the '
             f"preprocessing differ. Copy the server's there, and set encoder to that folder in "

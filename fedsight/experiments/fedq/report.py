@@ -1,17 +1,21 @@
 """A sweep's cells as Markdown tables, one CSV file and a plot."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from fedsight.csv_output import write_csv
-from fedsight.experiments.fedq.plot import plot_accuracy_against_bytes
-from fedsight.experiments.fedq.studies import STUDIES
-from fedsight.experiments.fedq.sweep import Cell
+from fedsight.experiments.fedq.sweep import STUDIES, StudyResult
 from fedsight.experiments.statistics import holm, paired_p_value
-from fedsight.experiments.tables import markdown, mean_and_sd, with_spread
+from fedsight.tables import markdown, mean_and_sd, with_spread
+
+_OURS = {"FedQ prototype": "#56B4E9", "FedQ moments": "#0072B2", "FedQ transport": "#1B2A6B"}
+_RIVAL_COLOURS = ("#E69F00", "#D55E00", "#009E73", "#CC79A7")
 
 # Row, then column, then seed.
 Table = dict[str, dict[str, dict[int, float]]]
@@ -20,7 +24,32 @@ _COMPARISON = "comparison"
 _TITLES = {"readouts": _COMPARISON, "baselines": _COMPARISON}
 
 
-def write_report(cells: Sequence[Cell], folder: Path) -> str:
+def plot_accuracy_against_bytes(
+    points_by_alpha: Mapping[float, Mapping[str, tuple[float, float]]], path: Path
+) -> None:
+    """Draw a panel for each α from (bytes, accuracy) by method; 0 bytes make a line."""
+    figure = Figure(figsize=(2 + 4.2 * len(points_by_alpha), 4), layout="constrained")
+    panels = figure.subplots(1, len(points_by_alpha), sharex=True, sharey=True, squeeze=False)[0]
+    for panel, (alpha, points) in zip(panels, points_by_alpha.items(), strict=True):
+        rivals, dashes = zip(cycle("so^vDP<X"), cycle(_RIVAL_COLOURS)), cycle((":", "-.", "--"))
+        for name, (size, accuracy) in points.items():
+            if size == 0:
+                panel.axhline(accuracy, color="grey", linestyle=next(dashes), label=name)
+            elif name in _OURS:
+                panel.plot(size, accuracy, "*", color=_OURS[name], markersize=15, label=name)
+            else:
+                marker, colour = next(rivals)
+                # Hollow, because methods that tie would hide each other.
+                panel.plot(size, accuracy, marker, color=colour, mfc="none", ms=9, label=name)
+        panel.set(title=f"α = {alpha}", xscale="log", xlabel="Upload from a site, over all rounds")
+        panel.xaxis.set_major_formatter(EngFormatter(unit="B"))
+        panel.grid(alpha=0.25)
+    panels[0].set_ylabel("Test accuracy")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def write_report(cells: Sequence[StudyResult], folder: Path) -> str:
     """Write report.md, results.csv and the plot, and return the Markdown."""
     tables = _gather(cells)
     with (folder / "results.csv").open("w", newline="", encoding="utf-8") as file:
@@ -55,7 +84,7 @@ def write_report(cells: Sequence[Cell], folder: Path) -> str:
     return report
 
 
-def _gather(cells: Sequence[Cell]) -> dict[tuple[str, float], Table]:
+def _gather(cells: Sequence[StudyResult]) -> dict[tuple[str, float], Table]:
     tables: dict[tuple[str, float], Table] = {}
     for cell in sorted(cells, key=lambda c: (list(STUDIES).index(c.study), -c.alpha, c.seed)):
         table = tables.setdefault((_TITLES.get(cell.study, cell.study), cell.alpha), {})

@@ -1,10 +1,49 @@
-"""Which runs a sweep is made of."""
+"""Which runs a sweep is made of, and what it keeps of each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from fedsight.config import Settings
+from pydantic import BaseModel, Field
+
+from fedsight.artifacts.formats import RoundRecord, Versioned
+from fedsight.config import RunConfig, Settings
+from fedsight.evaluation.figures import Forecast, Member
+
+_PROTOCOL: RunConfig = {
+    "rounds": 40,
+    "local-epochs": 5,
+    "batch-size": 16,
+    "learning-rate": 0.001,
+    "learning-rate-drop": 0.8,
+    "momentum": 0.9,
+    "weight-decay": 5e-4,
+    "step-size": 0.05,
+    "step-decay": True,
+    "step-damping": False,
+    "gap-images": "training",
+    "image-size": 224,
+    "whole-image": True,
+    "augment": "crop,flip,jitter,greyscale",
+    "head": "linear",
+    "head-rounds": 0,
+    "freeze-batchnorm": False,
+    "precision": "fp32",
+    "validation-fraction": 0.1,
+    "select-by": "accuracy",
+    "average-rounds": 1,
+}
+_MODELS = {
+    "pacs": "resnet18",
+    "office-home": "resnet18",
+    "terra-incognita": "resnet50",
+    "domainnet": "alexnet",
+}
+
+PRESETS = {
+    name: _PROTOCOL | {"model": f"torchvision/{model}.IMAGENET1K_V1"}
+    for name, model in _MODELS.items()
+}
 
 STUDIES = {
     "bases": "each base plain, with equal weights and with GA",
@@ -13,6 +52,36 @@ STUDIES = {
     "joining": "what a site gains by joining with five images of each class",
 }
 ABLATION_STEPS = (0.01, 0.05, 0.1, 0.2)
+
+
+class Surface(BaseModel):
+    """The held-out loss in a plane of weights, whose origin is the global model."""
+
+    x: list[float]
+    y: list[float]
+    loss: list[list[float | None]]
+    local_models: dict[str, tuple[float, float]]
+
+
+class Cell(Versioned):
+    """One run. If it diverged, it has no accuracy and no rounds."""
+
+    base: str
+    weighting: str
+    holdout: str
+    seed: int
+    accuracy: float | None = None
+    validation_accuracy: float | None = None
+    adapted_accuracy: float | None = None
+    forecast: Forecast | None = None
+    members: dict[str, Member] = Field(default_factory=dict)
+    rounds: list[RoundRecord] = Field(default_factory=list)
+    surface: Surface | None = None
+
+    @property
+    def last_gaps(self) -> list[float]:
+        """Each training site's gap in the last round."""
+        return list((self.rounds[-1].gaps or {}).values()) if self.rounds else []
 
 
 @dataclass(frozen=True)

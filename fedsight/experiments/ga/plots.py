@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedsight.experiments.ga.cell import Cell, Surface
-from fedsight.experiments.ga.plan import EQUAL, Key, Plan
+from fedsight.experiments.ga.plan import EQUAL, Cell, Key, Plan, Surface
 
 _MOST_FOLDS = 6
 _MOST_NAMED_SITES = 10

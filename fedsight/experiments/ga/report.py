@@ -1,26 +1,122 @@
 """A sweep of GA as Markdown and CSV."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedsight.csv_output import write_csv
-from fedsight.experiments.ga.cell import Cell
-from fedsight.experiments.ga.figures import Difference, Figures, Values
-from fedsight.experiments.ga.plan import EQUAL, PLAIN, Key, Plan, Weighting
+from fedsight.experiments.ga.plan import EQUAL, PLAIN, Cell, Key, Plan, Weighting
 from fedsight.experiments.ga.plots import plot_rounds, plot_surfaces
-from fedsight.experiments.tables import as_text, markdown, mean_and_sd, with_spread
+from fedsight.experiments.statistics import mean_interval
 from fedsight.report.wording import NOTHING
+from fedsight.tables import as_text, markdown, mean_and_sd, with_spread
+
+SeedsBySites = NDArray[np.float64]
 
 _DIVERGED = "diverged"
 _ACCURACY_DIGITS, _GAP_DIGITS = 3, 4
 
 
+@dataclass(frozen=True)
+class Difference:
+    """A mean difference between paired runs, with its 95% interval over seeds."""
+
+    mean: float
+    interval: tuple[float, float] | None
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the interval leaves out zero."""
+        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+
+
+@dataclass(frozen=True)
+class SweepFigures:
+    """Each method returns an array by seed and held-out site."""
+
+    plan: Plan
+    cells: Mapping[Key, Cell]
+
+    def accuracy(self, base: str, weighting: Weighting) -> SeedsBySites:
+        """Return the accuracy at the held-out site."""
+        return self._gather(base, weighting, lambda cell: cell.accuracy)
+
+    def gap_mean(self, base: str, weighting: Weighting) -> SeedsBySites:
+        """Return the mean over the training sites of their last gaps."""
+        return self._gather(base, weighting, lambda cell: float(np.mean(cell.last_gaps)))
+
+    def gap_spread(self, base: str, weighting: Weighting) -> SeedsBySites:
+        """Return the standard deviation over the training sites of their last gaps."""
+        return self._gather(base, weighting, lambda cell: float(np.std(cell.last_gaps)))
+
+    def at_a_new_site(self, base: str) -> dict[str, SeedsBySites]:
+        """Return GA's accuracy at the held-out site, and how well each figure foretold it."""
+
+        def gather(measure: Callable[[Cell], float | None]) -> SeedsBySites:
+            return self._gather(base, self.plan.ga, measure)
+
+        accuracy, validation = gather(lambda c: c.accuracy), gather(lambda c: c.validation_accuracy)
+        forecast = gather(lambda cell: cell.forecast.mean if cell.forecast else None)
+        return {
+            "accuracy": accuracy,
+            "adapted without labels": gather(lambda cell: cell.adapted_accuracy),
+            "validation": validation,
+            "forecast": forecast,
+            "forecast, adapted": gather(lambda c: c.forecast.adapted_mean if c.forecast else None),
+            "validation's error": np.abs(validation - accuracy),
+            "forecast's error": np.abs(forecast - accuracy),
+        }
+
+    def at_the_members(self, base: str, joins: bool = False) -> dict[str, SeedsBySites]:
+        """Return the mean over the training sites or, if it `joins`, the small site's figures."""
+
+        def gather(name: str) -> SeedsBySites:
+            def measure(cell: Cell) -> float | None:
+                sites = [m for site, m in cell.members.items() if not joins or site == cell.holdout]
+                return float(np.mean([getattr(site, name) for site in sites])) if sites else None
+
+            return self._gather(base, self.plan.ga, measure, joins)
+
+        alone, own = gather("alone_accuracy"), gather("own_accuracy")
+        shared = gather("shared_accuracy")
+        return {"alone": alone, "shared model": shared, "own model": own, "gain": own - alone}
+
+    def effect_of_ga(
+        self,
+        measure: Callable[[str, Weighting], SeedsBySites],
+        bases: Sequence[str],
+        against: Weighting,
+    ) -> Difference:
+        """Return GA's figure less another weighting's.
+
+        Folds of one seed share their splits, so a seed's mean counts as one observation.
+        """
+        paired = [measure(base, self.plan.ga) - measure(base, against) for base in bases]
+        by_seed = np.mean(paired, axis=(0, 2)).tolist()
+        return Difference(float(np.mean(by_seed)), mean_interval(by_seed))
+
+    def _gather(
+        self,
+        base: str,
+        weighting: Weighting,
+        measure: Callable[[Cell], float | None],
+        joins: bool = False,
+    ) -> SeedsBySites:
+        by_seed = [
+            [self.cells[Key(base, weighting, site, seed, joins)] for site in self.plan.holdouts]
+            for seed in range(self.plan.seeds)
+        ]
+        values = [[measure(cell) if cell.rounds else None for cell in row] for row in by_seed]
+        return np.array(values, dtype=np.float64)
+
+
 def write_report(plan: Plan, cells: Mapping[Key, Cell], folder: Path) -> str:
     """Write report.md, the CSV files and the pictures, and return the Markdown."""
-    figures = Figures(plan, cells)
+    figures = SweepFigures(plan, cells)
     for name, rows in (("results.csv", _summary_rows(figures)), ("runs.csv", _run_rows(cells))):
         with (folder / name).open("w", newline="", encoding="utf-8") as file:
             write_csv(file, rows)
@@ -55,7 +151,9 @@ def write_report(plan: Plan, cells: Mapping[Key, Cell], folder: Path) -> str:
     return report
 
 
-def _site_tables(figures: Figures) -> dict[str, tuple[str, dict[str, dict[str, Values]]]]:
+def _site_tables(
+    figures: SweepFigures,
+) -> dict[str, tuple[str, dict[str, dict[str, SeedsBySites]]]]:
     """Return the tables of GA's runs that tell of a new site and of the members, by title."""
     plan, tables = figures.plan, {}
     bases = plan.bases if "bases" in plan.studies else ()
@@ -76,7 +174,7 @@ def _site_tables(figures: Figures) -> dict[str, tuple[str, dict[str, dict[str, V
     return tables
 
 
-def _mean_over_sites(values: Values) -> str:
+def _mean_over_sites(values: SeedsBySites) -> str:
     """Return the mean with its spread over seeds, unless some run lacks the figure."""
     return NOTHING if np.isnan(values).any() else with_spread(values.mean(axis=1), _ACCURACY_DIGITS)
 
@@ -93,7 +191,7 @@ def _describe(plan: Plan) -> str:
     )
 
 
-def _verdict(figures: Figures) -> str:
+def _verdict(figures: SweepFigures) -> str:
     effect = figures.effect_of_ga(figures.accuracy, figures.plan.bases, against=EQUAL)
     if math.isnan(effect.mean):
         return "**Some runs diverged**, so there is no overall figure. Lower --learning-rate."
@@ -107,7 +205,7 @@ def _verdict(figures: Figures) -> str:
     return f"**{answer}.** Against equal weights, it changed the held-out accuracy by {shown}."
 
 
-def _effects(figures: Figures, bases: Sequence[str]) -> dict[str, Difference]:
+def _effects(figures: SweepFigures, bases: Sequence[str]) -> dict[str, Difference]:
     return {
         "accuracy, against plain": figures.effect_of_ga(figures.accuracy, bases, PLAIN),
         "accuracy, against equal": figures.effect_of_ga(figures.accuracy, bases, EQUAL),
@@ -120,7 +218,7 @@ def _groups_of_bases(plan: Plan) -> dict[str, Sequence[str]]:
     return {base: [base] for base in plan.bases} | together
 
 
-def _effect_table(figures: Figures) -> dict[str, dict[str, str]]:
+def _effect_table(figures: SweepFigures) -> dict[str, dict[str, str]]:
     return {
         name: {
             title: _show_difference(effect, _digits(title))
@@ -130,7 +228,7 @@ def _effect_table(figures: Figures) -> dict[str, dict[str, str]]:
     }
 
 
-def _measures(figures: Figures, base: str, weighting: Weighting) -> dict[str, Values]:
+def _measures(figures: SweepFigures, base: str, weighting: Weighting) -> dict[str, SeedsBySites]:
     """Return a row's figures by seed."""
     accuracy = figures.accuracy(base, weighting)
     return {
@@ -142,7 +240,7 @@ def _measures(figures: Figures, base: str, weighting: Weighting) -> dict[str, Va
     }
 
 
-def _row(figures: Figures, base: str, weighting: Weighting) -> dict[str, str]:
+def _row(figures: SweepFigures, base: str, weighting: Weighting) -> dict[str, str]:
     return {
         as_text(title): _DIVERGED if np.isnan(values).any() else with_spread(values, _digits(title))
         for title, values in _measures(figures, base, weighting).items()
@@ -161,7 +259,7 @@ def _show_difference(difference: Difference, digits: int) -> str:
     return f"{mean} ({ends[0]} to {ends[1]})" if ends else mean
 
 
-def _summary_rows(figures: Figures) -> Iterator[tuple[object, ...]]:
+def _summary_rows(figures: SweepFigures) -> Iterator[tuple[object, ...]]:
     plan = figures.plan
     yield "base", "weighting", "measure", "mean", "sd", "low", "high"
     for base in plan.bases:

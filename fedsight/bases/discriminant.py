@@ -1,0 +1,45 @@
+"""The head in closed form, from sums that each site sends once."""
+
+from collections.abc import Iterable, Sequence
+
+from flwr.app import ArrayRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+
+from fedsight import protocol
+from fedsight.bases.fedavg import Arrays, Averaging, SiteState, SiteUpdate
+from fedsight.discriminant import SiteSums, as_head, pool
+
+
+class Discriminant(Averaging):
+    """The linear discriminant of the sites' sums, in which site i has the weight pᵢ.
+
+    The server keeps the sums, so a later round only weighs them anew. A site's local model is the
+    head that it would fit alone, which gives GA its gap and plays no part in the global one.
+    """
+
+    @property
+    def sums(self) -> dict[str, SiteSums]:
+        """Those of every site that has sent them."""
+        return {name: SiteSums(**self.sites[name].arrays) for name in sorted(self.sites)}
+
+    def lacks_sums(self, grid: Grid) -> bool:
+        """Tell whether a site that is here has not sent its sums yet."""
+        return any(self.site_of_node[node] not in self.sites for node in grid.get_node_ids())
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Take the sums out of the replies that have some, and go on as any base does."""
+        replies = [reply for reply in replies if reply.has_content()]
+        for reply in replies:
+            if protocol.SUMS in reply.content:
+                sums = protocol.from_record(reply.content.array_records.pop(protocol.SUMS))
+                self.sites[protocol.site_name(reply)] = SiteState(0, sums)
+        return super().aggregate_train(server_round, replies)
+
+    def refine(self, server_round: int, updates: Sequence[SiteUpdate]) -> Arrays:
+        """Solve for the head. An absent site keeps its sums and its weight."""
+        for update in updates:
+            self.sites[update.site] = SiteState(update.weight, self.sites[update.site].arrays)
+        sums = self.sums
+        return as_head(pool(list(sums.values()), [self.sites[name].weight for name in sums]))

@@ -1,0 +1,53 @@
+"""Passing each message to the site's handler, and its answer or failure back."""
+
+import traceback
+
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedsight import progress, protocol
+from fedsight.client_app.partner import answering
+from fedsight.errors import FedsightError, InputError, first_line
+from fedsight.models.memory import minding_memory
+
+app = ClientApp()
+
+
+@app.query()
+@app.query(protocol.PREPARE)
+@app.query(protocol.DELIVER)
+@app.query(protocol.SUMS)
+@app.train()
+@app.evaluate()
+@app.evaluate(protocol.REVIEW)
+def answer(message: Message, context: Context) -> Message:
+    """Reply to any of the server's messages."""
+    progress.log_to_flower()
+    if answering.SITE_FILE in context.node_config:
+        return answering.answer(message, context)
+    try:
+        with minding_memory():
+            return Message(_simulate(message, context), reply_to=message)
+    except FedsightError as error:
+        code = protocol.BAD_INPUT if isinstance(error, InputError) else protocol.SITE_FAILED
+        return Message(Error(code, str(error)), reply_to=message)
+    except Exception as error:
+        traceback.print_exc()
+        reason = f"{type(error).__name__}: {first_line(error)}."
+        return Message(Error(protocol.SITE_FAILED, reason), reply_to=message)
+
+
+def _simulate(message: Message, context: Context) -> RecordDict:
+    # Flower also loads this app where no message is handled; only a site should wait for torch.
+    from fedsight.client_app.handlers import handle
+    from fedsight.client_app.site import simulated_site
+
+    if protocol.HEADER in message.content or "partition-id" not in context.node_config:
+        raise InputError(
+            "this node does not know which site it is. Start a partner site with `fedsight join`, "
+            "and a simulation on a connection such as local-sim."
+        )
+    site = simulated_site(context)
+    if site is None:
+        return RecordDict()
+    return handle(site, message.metadata.message_type, message.content)

@@ -1,0 +1,115 @@
+"""What a site keeps: the server's files, and its own head and warnings, which it never sends.
+
+The head and the warnings wait beside the site's file until its copy of the run arrives, which may
+be after a restart.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import ConfigDict
+
+from fedsight.artifacts import layout
+from fedsight.artifacts.formats import Caution, RunResult, Versioned
+from fedsight.datasets.images.decoding import identify_images
+from fedsight.errors import RefusalError
+from fedsight.outputs import write_whole
+
+PARCELS = "received"
+MODELS = "models"
+
+FOLDER = "own-heads"
+
+
+def store_parcel(home: Path, parcel_id: str, files: Mapping[str, bytes]) -> None:
+    """Keep a run's files under the hash that the server gives for them, in place of a bad copy."""
+    folder = home / PARCELS / _plain(parcel_id)
+    if _files_if_intact(folder, parcel_id) is None:
+        shutil.rmtree(folder, ignore_errors=True)
+        _write_whole(folder, files)
+
+
+def open_parcel(home: Path, parcel_id: str) -> tuple[Path, ...]:
+    """Return a run's files in their order, after checking them against their hash."""
+    if paths := _files_if_intact(home / PARCELS / _plain(parcel_id), parcel_id):
+        return paths
+    raise RefusalError(
+        f"the files that the server sent are missing or changed in {PARCELS}/. "
+        "--resume sends them again."
+    )
+
+
+def store_model(home: Path, run_name: str, files: Mapping[str, bytes]) -> Path:
+    """Keep a site's copy of a run. Its name depends on its content, so it replaces no other."""
+    digest = hashlib.sha256()
+    for name in sorted(files):
+        digest.update(files[name])
+    folder = home / MODELS / f"{_plain(run_name)}-{digest.hexdigest()[:8]}"
+    if not folder.exists():
+        _write_whole(folder, files)
+    return folder
+
+
+def _files_if_intact(folder: Path, parcel_id: str) -> tuple[Path, ...] | None:
+    paths = tuple(sorted(folder.glob("[0-9]*")))
+    return paths if identify_images(paths) == parcel_id else None
+
+
+def _write_whole(folder: Path, files: Mapping[str, bytes]) -> None:
+    folder.parent.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder.parent) as scratch:
+        draft = Path(scratch, "files")
+        for name, content in files.items():
+            path = draft.joinpath(*map(_plain, name.split("/")))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        draft.rename(folder)
+
+
+def _plain(name: str) -> str:
+    """Return a name that can only mean an entry of the folder that it is put in."""
+    return re.sub(r"^\.|[^\w.-]", "_", name)[:64] or "_"
+
+
+class OwnFindings(Versioned):
+    """`head` is the content of a file of own heads. A held-out site has none."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    head: bytes | None
+    cautions: list[Caution]
+
+    def store(self, home: Path, class_means: NDArray[Any]) -> None:
+        """Keep them for the run that has these class means."""
+        path = _path(home, class_means)
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        write_whole(path, self.model_dump_json().encode())
+
+
+def with_own_findings(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Return the files of the site's copy of a run, with all that the site kept for it."""
+    if layout.STATISTICS not in files:
+        return dict(files)
+    path = _path(home, safetensors.numpy.load(files[layout.STATISTICS])["means"])
+    if not path.exists():  # The site missed that part of the run.
+        return dict(files)
+    own = OwnFindings.model_validate_json(path.read_bytes())
+    result = RunResult.model_validate_json(files[layout.RESULT])
+    result.cautions = [*(result.cautions or ()), *own.cautions]
+    added = {layout.RESULT: f"{result.model_dump_json(indent=2)}\n".encode()}
+    return {**files, **added, **({layout.OWN_HEADS: own.head} if own.head else {})}
+
+
+def _path(home: Path, class_means: NDArray[Any]) -> Path:
+    return home / FOLDER / f"{hashlib.sha256(class_means.tobytes()).hexdigest()[:32]}.json"

@@ -1,0 +1,1 @@
+"""Finding image files, and decoding them as a person would see them."""

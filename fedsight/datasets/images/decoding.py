@@ -1,0 +1,139 @@
+"""Opening an image file as a person would see it."""
+
+import hashlib
+import io
+import logging
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from PIL import Image, UnidentifiedImageError
+
+from fedsight.datasets.images.dicom import begins_as_dicom, read_dicom
+from fedsight.datasets.images.pictures import as_seen, read_picture
+from fedsight.datasets.images.pixels import MAX_PIXELS, TOO_LARGE, PixelBudget
+from fedsight.errors import (
+    InputError,
+    MissingExtraError,
+    OutOfMemoryError,
+    first_line,
+    require_extra,
+)
+
+__all__ = [
+    "DECODING_VERSION",
+    "as_seen",
+    "content_digest",
+    "file_state",
+    "identify_images",
+    "open_image",
+    "unreadable",
+    "with_image",
+]
+
+T = TypeVar("T")
+
+# Raise this whenever a file would give other pixels, or be refused, so that caches forget it.
+DECODING_VERSION = 2
+
+_budget = PixelBudget(MAX_PIXELS)
+
+logger = logging.getLogger(__name__)
+
+
+def open_image(path: Path, wanted_side: int | None = None) -> Image.Image:
+    """Return the upright RGB image in a file.
+
+    If it is about to be scaled down to `wanted_side`, a large JPEG is decoded at a half, a quarter
+    or an eighth of its size, which is several times quicker.
+    """
+    return with_image(path, lambda image: image, wanted_side)
+
+
+def with_image(path: Path, use: Callable[[Image.Image], T], wanted_side: int | None = None) -> T:
+    """Return what `use` makes of `open_image`'s image, such as a hash or a smaller copy.
+
+    Threads take turns at large images until `use` returns, so it must not open another.
+    """
+    with ExitStack() as reservation:
+
+        def reserve(pixels: int) -> None:
+            reservation.close()  # A reader's second attempt must not wait for its first.
+            reservation.enter_context(_budget.reserved(pixels))
+
+        try:
+            with _explaining_failure(path), _open(path) as file:
+                if begins_as_dicom(file):
+                    require_extra("dicom", "pydicom", f"Reading {path}")
+                    image = read_dicom(file, reserve)
+                else:
+                    image = read_picture(file, reserve, wanted_side)
+            return use(image)
+        except MemoryError:
+            # A partner site sends the error to the server, so only its own log names the file.
+            logger.error("There is not enough memory to decode %s.", path)
+            raise OutOfMemoryError(
+                "Memory ran out while an image was decoded. Save the largest images with fewer "
+                "pixels, or give fedsight more memory."
+            ) from None
+
+
+def content_digest(path: Path) -> bytes:
+    """Return a hash of a file's bytes, which identifies an image wherever it is kept."""
+    with _explaining_failure(path):
+        _require_regular_file(path)
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+
+def file_state(path: Path) -> str | None:
+    """Return a text that changes whenever the file does, or None if there is no file."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def identify_images(paths: Iterable[Path]) -> str:
+    """Return a hash of files' contents in their order, which their names do not change."""
+    return hashlib.sha256(b"".join(map(content_digest, paths))).hexdigest()
+
+
+def unreadable(path: Path, error: Exception) -> InputError:
+    """Return the error for an image file that cannot be used."""
+    if isinstance(error, UnidentifiedImageError):
+        cause = "it is not an image in a format that fedsight reads"
+    elif isinstance(error, Image.DecompressionBombError):
+        cause = TOO_LARGE
+    else:
+        cause = getattr(error, "strerror", None) or first_line(error)
+    return InputError(f"Cannot read {path}: {cause}. Replace the file or remove it.")
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (MissingExtraError, MemoryError):
+        raise  # The file may be sound, so it must not be skipped as unreadable.
+    except Exception as error:  # A damaged file can make a decoder fail in any way.
+        raise unreadable(path, error) from None
+
+
+def _open(path: Path) -> BinaryIO:
+    # The shell's own pipes, as in `predict RUN /dev/stdin`, have a writer and so an end.
+    if (path == Path("/dev/stdin") or path.parent == Path("/dev/fd")) and path.is_fifo():
+        return io.BytesIO(path.read_bytes())
+    _require_regular_file(path)
+    return path.open("rb")
+
+
+def _require_regular_file(path: Path) -> None:
+    """Refuse what may block when it is opened, or never end when it is read."""
+    mode = path.stat().st_mode
+    if not stat.S_ISREG(mode):
+        kinds = {stat.S_IFIFO: "pipe", stat.S_IFDIR: "folder", stat.S_IFSOCK: "socket"}
+        raise ValueError(f"it is a {kinds.get(stat.S_IFMT(mode), 'device')}, not a file")

@@ -1,0 +1,345 @@
+"""Single-frame DICOM, shown as a viewer shows it. Sections cited are those of the standard's PS3.3.
+
+Only the pixels and their layout have to be sound. Any other attribute that is empty or malformed
+counts as absent.
+"""
+
+import io
+import math
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
+
+import numpy as np
+from PIL import Image
+
+from fedsight.datasets.images.pixels import (
+    MAX_PIXELS,
+    Pixels,
+    Reserve,
+    bits_in_use,
+    rendered,
+    require_within_limit,
+    stretched,
+    strips,
+)
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+Transform = Callable[[Pixels], Pixels]
+
+DICOM_SUFFIXES = (".dcm", ".dicom")
+
+_PREAMBLE_BYTES = 128
+_MARK = b"DICM"
+_HEADER_BYTES = 256
+# A data set begins with the group of the file's own attributes, or with the one that identifies it.
+_FIRST_GROUPS = (0x0002, 0x0008)
+_PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+# Each gives a pixel's height and then its width.
+_PIXEL_SHAPES = (
+    "PixelSpacing",
+    "ImagerPixelSpacing",
+    "NominalScannedPixelSpacing",
+    "PixelAspectRatio",
+)
+_LONGEST_PIXEL = 20
+
+
+def is_dicom(path: Path) -> bool:
+    """Tell whether a file begins as DICOM does, whatever its name."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return begins_as_dicom(file)
+    except OSError:
+        return False
+
+
+def begins_as_dicom(file: BinaryIO) -> bool:
+    """Look for DICOM's mark or, as older archives leave that out, for two attributes in order."""
+    header = file.read(_HEADER_BYTES)
+    file.seek(0)
+    if header.startswith(_MARK, _PREAMBLE_BYTES):
+        return True
+    header = header.removeprefix(_MARK)
+    for order in "<>":
+        with suppress(struct.error):
+            group, element, kind, length = struct.unpack_from(f"{order}HH2sH", header)
+            if not (kind.isalpha() and kind.isupper()):
+                (length,) = struct.unpack_from(f"{order}I", header, 4)
+            elif kind == b"OB":
+                length = 4 + struct.unpack_from(f"{order}I", header, 8)[0]
+            second = struct.unpack_from(f"{order}HH", header, 8 + length)
+            if group in _FIRST_GROUPS and second[0] in _FIRST_GROUPS and second > (group, element):
+                return True
+    return False
+
+
+def read_dicom(file: BinaryIO, reserve: Reserve) -> Image.Image:
+    """Return the one frame in a file, in 8-bit RGB with square pixels."""
+    from fedsight.datasets.images.dicom_codecs import stored_values
+
+    scan = _read_attributes(file)
+    if not any(keyword in scan for keyword in _PIXEL_DATA):
+        raise ValueError("it is a DICOM file without an image")
+    for keyword in ("Rows", "Columns", "BitsAllocated"):
+        if _number(scan, keyword, 0) < 1:
+            raise ValueError(f"its pixels cannot be laid out without a sound {keyword} attribute")
+    _require_one_frame(int(_number(scan, "NumberOfFrames", 1)))
+    require_within_limit(scan.Columns, scan.Rows)
+    size = _size_in_square_pixels(scan)
+    require_within_limit(*size)
+    reserve(max(math.prod(size), scan.Columns * scan.Rows))
+
+    _complete_layout(scan)
+    stored = stored_values(scan)
+    if stored.ndim > (3 if scan.SamplesPerPixel > 1 else 2):
+        _require_one_frame(len(stored))
+    if scan.SamplesPerPixel > 1:
+        bits = bits_in_use(stored) if scan.BitsStored == 16 else scan.BitsStored
+        image = stretched(stored, 0, 2**bits - 1)
+    elif scan.PhotometricInterpretation == "PALETTE COLOR":
+        image = _from_palette(stored, scan)
+    else:
+        image = _from_grey(stored, scan)
+    del scan, stored
+    return image.resize(size, Image.Resampling.BICUBIC).convert("RGB")
+
+
+def _read_attributes(file: BinaryIO) -> "Dataset":
+    """Read a file but for its pixels, which may be many."""
+    from pydicom import dcmread, uid
+
+    header = file.read(_HEADER_BYTES)
+    if header.startswith(_MARK) and not header.startswith(_MARK, _PREAMBLE_BYTES):
+        file = io.BytesIO(bytes(_PREAMBLE_BYTES) + header + file.read())
+    file.seek(0)
+    scan = dcmread(file, defer_size="1 MB", force=True)
+    if not _value(scan.file_meta, "TransferSyntaxUID"):
+        is_implicit, is_little_endian = scan.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian
+        scan.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else explicit
+    return scan
+
+
+def _require_one_frame(frames: int) -> None:
+    if frames > 1:
+        raise ValueError(f"it is a DICOM volume of {frames} frames, and only single ones are read")
+
+
+def _complete_layout(scan: "Dataset") -> None:
+    """Give the usual value to each attribute that the decoders need and that a file may lack."""
+    samples = _number(scan, "SamplesPerPixel", 1)
+    usual = {
+        "NumberOfFrames": 1,
+        "SamplesPerPixel": 1,
+        "PlanarConfiguration": 0,
+        "PixelRepresentation": 0,
+        "BitsStored": _value(scan, "BitsAllocated"),
+        "PhotometricInterpretation": "RGB" if samples > 1 else "MONOCHROME2",
+    }
+    for keyword, value in usual.items():
+        if keyword == "NumberOfFrames" or _value(scan, keyword) is None:
+            _remove(scan, keyword)
+            setattr(scan, keyword, value)
+    # One frame needs no table of where each begins.
+    _remove(scan, "ExtendedOffsetTable")
+
+
+def _remove(scan: "Dataset", keyword: str) -> None:
+    if keyword in scan:
+        del scan[keyword]
+
+
+def _value(holder: "Dataset", keyword: str) -> Any:
+    """Return an attribute's value, or None if it is absent, empty or malformed."""
+    with suppress(Exception):  # pydicom parses a value when it is first asked for.
+        if not holder[keyword].is_empty:
+            return holder[keyword].value
+    return None
+
+
+def _numbers(holder: "Dataset", keyword: str) -> list[float]:
+    with suppress(TypeError, ValueError):
+        numbers = np.array(_value(holder, keyword), float, ndmin=1)
+        if np.isfinite(numbers).all():
+            return list(numbers.tolist())
+    return []
+
+
+def _number(holder: "Dataset", keyword: str, default: float) -> float:
+    return next(iter(_numbers(holder, keyword)), default)
+
+
+def _items(holder: "Dataset", keyword: str) -> list["Dataset"]:
+    value = _value(holder, keyword)
+    return list(value) if value is not None and holder[keyword].VR == "SQ" else []
+
+
+def _holders(scan: "Dataset", functional_group: str) -> list["Dataset"]:
+    """Return where a frame's attributes may be, the most specific place first (C.7.6.16)."""
+    groups = (
+        *_items(scan, "PerFrameFunctionalGroupsSequence")[:1],
+        *_items(scan, "SharedFunctionalGroupsSequence"),
+    )
+    return [*(item for group in groups for item in _items(group, functional_group)), scan]
+
+
+def _size_in_square_pixels(scan: "Dataset") -> tuple[int, int]:
+    """Return the size with the coarser axis stretched, as far as the limit on pixels allows."""
+    holders = _holders(scan, "PixelMeasuresSequence")
+    shapes = (_numbers(holder, keyword) for holder in holders for keyword in _PIXEL_SHAPES)
+    ratios = (shape[0] / shape[1] for shape in shapes if len(shape) == 2 and min(shape) > 0)
+    tall = next((r for r in ratios if 1 / _LONGEST_PIXEL <= r <= _LONGEST_PIXEL), 1)
+    width, height = round(scan.Columns * max(1, 1 / tall)), round(scan.Rows * max(1, tall))
+    fit = min(1, math.sqrt(MAX_PIXELS / (width * height)))
+    return int(width * fit), int(height * fit)
+
+
+@dataclass(frozen=True)
+class _Table:
+    """A look-up table (C.11.1.1). pydicom's own wraps around if it has many 8-bit entries."""
+
+    first: int
+    entries: Pixels
+    bits: int
+
+    @classmethod
+    def read(cls, scan: "Dataset", holder: "Dataset", prefix: str = "LUT") -> Self | None:
+        """Return the table in a data set or an item, if it has a whole one."""
+        descriptor, data = _numbers(holder, f"{prefix}Descriptor"), _value(holder, f"{prefix}Data")
+        if len(descriptor) != 3 or data is None:
+            return None
+        length, first, bits = (int(number) % 2**16 for number in descriptor)
+        length = length or 2**16
+        if isinstance(data, bytes):
+            order = "<" if scan.file_meta.TransferSyntaxUID.is_little_endian else ">"
+            entries = np.frombuffer(data + bytes(len(data) % 2), f"{order}u2")
+        else:
+            entries = np.array(_numbers(holder, f"{prefix}Data")).astype(np.int64) % 2**16
+        if len(entries) == (length + 1) // 2:  # Two 8-bit entries to a word.
+            entries = entries.astype("<u2").view(np.uint8)
+        if len(entries) < length:
+            return None
+        # A file need not say that the first input has a sign. It has one if the inputs do.
+        holders = _holders(scan, "PixelValueTransformationSequence")
+        if scan.PixelRepresentation or any(_number(h, "RescaleIntercept", 0) < 0 for h in holders):
+            first = (first + 2**15) % 2**16 - 2**15
+        return cls(first, entries[:length], bits)
+
+    def __call__(self, values: Pixels) -> Pixels:
+        positions = np.rint(values.astype(np.float64) - self.first).clip(0, len(self.entries) - 1)
+        looked_up: Pixels = self.entries[positions.astype(np.intp)]
+        return looked_up
+
+    @property
+    def white(self) -> int:
+        """The highest level of the declared depth, or of the entries' own if they belie it."""
+        used = int(self.entries.max()).bit_length()
+        is_plausible = used <= self.bits <= min(used + 3, 16)
+        return (1 << (self.bits if is_plausible else max(used, 8))) - 1
+
+
+def _from_palette(stored: Pixels, scan: "Dataset") -> Image.Image:
+    from pydicom.pixels.processing import apply_color_lut
+
+    prefixes = (f"{colour}PaletteColorLookupTable" for colour in ("Red", "Green", "Blue"))
+    tables = [table for prefix in prefixes if (table := _Table.read(scan, scan, prefix))]
+    if len(tables) == 3:
+        white = max(table.white for table in tables)
+        return rendered(stored, lambda v: np.stack([table(v) for table in tables], -1) / white)
+    colours = apply_color_lut(stored, scan)[..., :3]  # It expands segmented tables.
+    return stretched(colours, 0, np.iinfo(colours.dtype).max)
+
+
+def _from_grey(stored: Pixels, scan: "Dataset") -> Image.Image:
+    """Apply the modality's transform, then the window, then the presentation's shape (C.11)."""
+    to_units, is_padding = _modality_transform(scan), _padding_test(scan, stored.dtype)
+    lowest, highest = math.inf, -math.inf
+    for strip in strips(stored):
+        if (values := to_units(strip[~is_padding(strip)])).size:
+            lowest, highest = min(lowest, float(values.min())), max(highest, float(values.max()))
+    if lowest > highest:
+        lowest = highest = 0
+    window = _voi_transform(scan, lowest, highest) or _ramp(lowest, highest)
+    # A MONOCHROME1 radiograph says INVERSE as well, and means one inversion (C.8.11.3).
+    is_inverse = (
+        scan.PhotometricInterpretation == "MONOCHROME1"
+        or _value(scan, "PresentationLUTShape") == "INVERSE"
+    )
+
+    def brightness(strip: Pixels) -> Pixels:
+        padding = is_padding(strip)
+        shown = window(to_units(np.where(padding, 0, strip)))
+        return np.where(padding, 0, 1 - shown if is_inverse else shown)
+
+    return rendered(stored, brightness)
+
+
+def _padding_test(scan: "Dataset", dtype: np.dtype[Any]) -> Transform:
+    """Return a test for the stored values that lie outside the image proper (C.7.5.1.1.2)."""
+    prefix = {"f4": "Float", "f8": "DoubleFloat"}.get(f"{dtype.kind}{dtype.itemsize}", "")
+    ends = np.array(_numbers(scan, f"{prefix}PixelPaddingValue")[:1])
+    if ends.size:
+        ends = np.append(ends, _numbers(scan, f"{prefix}PixelPaddingRangeLimit"))
+    if dtype.kind == "i":  # -2000 is often written as the unsigned 63536.
+        ends = (ends + 2**15) % 2**16 - 2**15
+    low, high = ends.min(initial=math.inf), ends.max(initial=-math.inf)
+    return lambda values: ~np.isfinite(values) | ((values >= low) & (values <= high))
+
+
+def _modality_transform(scan: "Dataset") -> Transform:
+    """Return the way from stored values to the modality's units, such as Hounsfield's (C.11.1)."""
+    slope, intercept = 1.0, 0.0
+    for holder in _holders(scan, "PixelValueTransformationSequence"):
+        for item in _items(holder, "ModalityLUTSequence"):
+            if table := _Table.read(scan, item):
+                return table
+        if _numbers(holder, "RescaleSlope") or _numbers(holder, "RescaleIntercept"):
+            slope = _number(holder, "RescaleSlope", 1) or 1
+            intercept = _number(holder, "RescaleIntercept", 0)
+            break
+    return lambda values: slope * values.astype(np.float64) + intercept
+
+
+def _voi_transform(scan: "Dataset", lowest: float, highest: float) -> Transform | None:
+    """Return the first table or window that does not show all these values alike (C.11.2)."""
+    for holder in _holders(scan, "FrameVOILUTSequence"):
+        tables = (_Table.read(scan, item) for item in _items(holder, "VOILUTSequence"))
+        centres, widths = _numbers(holder, "WindowCenter"), _numbers(holder, "WindowWidth")
+        function = str(_value(holder, "VOILUTFunction")).upper()
+        for transform in (
+            *(_as_brightness(table) for table in tables if table),
+            *(_window(c, w, function) for c, w in zip(centres, widths, strict=False) if w > 0),
+        ):
+            shown = transform(np.linspace(lowest, highest, 256)).clip(0, 1)
+            if lowest == highest or np.ptp(np.rint(255 * shown)):
+                return transform
+    return None
+
+
+def _as_brightness(table: _Table) -> Transform:
+    white = table.white
+    return lambda values: table(values) / white
+
+
+def _window(centre: float, width: float, function: str) -> Transform:
+    if function == "SIGMOID":
+        # 1 / (1 + exp(-4 (x - c) / w)), in a form that cannot overflow.
+        return lambda values: (1 + np.tanh(2 * (values - centre) / width)) / 2
+    # LINEAR counts whole numbers, so it is not defined for a width below 1.
+    if function == "LINEAR_EXACT" or width < 1:
+        return _ramp(centre - width / 2, centre + width / 2)
+    return _ramp(centre - width / 2, centre + width / 2 - 1)
+
+
+def _ramp(black: float, white: float) -> Transform:
+    if black == white:
+        return lambda values: (values > black).astype(np.float64)
+    return lambda values: (values - black) / (white - black)

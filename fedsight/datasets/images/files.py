@@ -1,0 +1,179 @@
+"""Listing image files, in an order that is the same on every machine."""
+
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedsight.datasets.images.dicom import DICOM_SUFFIXES, is_dicom
+from fedsight.errors import InputError, did_you_mean
+from fedsight.names import composed
+from fedsight.site_file import FILE_NAME as SITE_FILE_NAME
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff"),
+    *(".webp", ".avif", ".bmp", ".gif", ".pgm", ".ppm", ".jp2", *DICOM_SUFFIXES),
+)
+# Images that cannot be decoded. They are listed all the same, to be refused and not to vanish.
+_LISTED_SUFFIXES = {*IMAGE_SUFFIXES, ".heic", ".heif", ".jxl"}
+_CLUTTER = {
+    *("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"),
+    "DICOMDIR",
+}
+_MOST_LEVELS = 100
+_MOST_ROUTES = 1000
+
+
+@dataclass(eq=False)
+class Folder:
+    """A folder as it was listed, with all that is below it.
+
+    Attributes
+    ----------
+    passed_over
+        How many of its files are not images, by suffix.
+    repeats
+        Its links that were not followed, because their folders are read nearer to the top.
+    """
+
+    path: Path
+    images: list[Path] = field(default_factory=list)
+    subfolders: list["Folder"] = field(default_factory=list)
+    passed_over: Counter[str] = field(default_factory=Counter)
+    repeats: list[Path] = field(default_factory=list)
+
+    def walk(self) -> Iterator["Folder"]:
+        """Yield this folder and those below it, each before its own subfolders."""
+        yield self
+        for subfolder in self.subfolders:
+            yield from subfolder.walk()
+
+
+def name_of(path: Path) -> str:
+    """Return a file's name with its accents composed."""
+    return composed(path.name)
+
+
+def is_clutter(name: str) -> bool:
+    """Tell whether a file or folder is hidden, or a system's own."""
+    return name.startswith(".") or name in _CLUTTER
+
+
+def require_folder(folder: Path, flag: str) -> None:
+    """Refuse a path that is not a folder, naming the flag that gave it."""
+    if folder.is_dir():
+        return
+    if folder.exists():
+        raise InputError(f"{folder} is a file. Point {flag} at a folder of images.")
+    raise missing(folder, flag)
+
+
+def missing(path: Path, flag: str) -> InputError:
+    """Return the error for a path that does not exist, with the nearest one that does."""
+    siblings = _entries(path.parent) if path.parent.is_dir() else []
+    hint = did_you_mean(path.name, (composed(entry.name) for entry in siblings))
+    return InputError(f"{path} does not exist.{hint} Check the path after {flag}.")
+
+
+def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Return the images and the subfolders directly in a folder, without clutter and loops."""
+    images, subfolders, _ = _contents(folder)
+    return images, subfolders
+
+
+def list_tree(root: Path, on_error: Callable[[InputError], None] | None = None) -> Folder:
+    """List a folder and all below it. With `on_error`, go on past one that cannot be listed.
+
+    The levels are listed from the top down, and a link is not followed to a folder that an earlier
+    level had. Folders that link to each other are thus read once each.
+    """
+    tree = Folder(root)
+    waiting = deque([(tree, os.path.realpath(root), 0)])
+    first_level = {os.path.realpath(root): 0}
+    routes: Counter[str] = Counter()
+    while waiting:
+        folder, location, level = waiting.popleft()
+        try:
+            if level > _MOST_LEVELS:
+                raise InputError(
+                    f"{folder.path.parents[_MOST_LEVELS - 3]} holds folders that are nested beyond "
+                    f"the limit of {_MOST_LEVELS} levels. Move their images up, or move them away."
+                )
+            folder.images, subfolders, folder.passed_over = _contents(folder.path)
+        except InputError as error:
+            if on_error is None:
+                raise
+            on_error(error)
+            continue
+        for path in subfolders:
+            is_link = path.is_symlink()
+            target = os.path.realpath(path) if is_link else str(Path(location, path.name))
+            if first_level.setdefault(target, level + 1) <= level and is_link:
+                folder.repeats.append(path)
+                continue
+            routes[target] += 1
+            if routes[target] > _MOST_ROUTES:
+                raise InputError(
+                    f"Links lead to {target} by more than the limit of {_MOST_ROUTES:,} "
+                    f"routes, such as {path}. Remove some of the links."
+                )
+            folder.subfolders.append(Folder(path))
+            waiting.append((folder.subfolders[-1], target, level + 1))
+    return tree
+
+
+def images_under(
+    folder: Path, on_error: Callable[[InputError], None] | None = None
+) -> Iterator[Path]:
+    """Yield the images at any depth, following links but not their loops."""
+    for below in list_tree(folder, on_error).walk():
+        yield from below.images
+
+
+def dead_links(folder: Path) -> list[Path]:
+    """Return the links in a folder that lead nowhere and may have been folders, as on a drive."""
+    links = (folder / entry.name for entry in _entries(folder) if entry.is_symlink())
+    return list(filter(_is_dead_link, links))
+
+
+def _contents(folder: Path) -> tuple[list[Path], list[Path], Counter[str]]:
+    """Return a folder's images, its subfolders, and the suffixes of its other files."""
+    images, subfolders, suffixes = [], [], Counter[str]()
+    for entry in _entries(folder):
+        path = folder / entry.name
+        if entry.is_symlink() and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir may raise)
+            if not _leads_back(path):
+                subfolders.append(path)
+        elif entry.is_dir(follow_symlinks=False):
+            subfolders.append(path)
+        # Scanners name their files in any way, such as IM0001 or CT.1.2.3.MR.
+        elif (suffix := path.suffix.lower()) in _LISTED_SUFFIXES or is_dicom(path):
+            images.append(path)
+        # `dead_links` names the links that may have been folders.
+        elif entry.name != SITE_FILE_NAME and not _is_dead_link(path):
+            suffixes[suffix] += 1
+    return images, subfolders, suffixes
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            visible = [entry for entry in entries if not is_clutter(entry.name)]
+    except OSError as error:
+        raise InputError(
+            f"Cannot list {folder}: {error.strerror}. Make it readable, or move it away."
+        ) from None
+    return sorted(visible, key=lambda entry: (composed(entry.name), entry.name))
+
+
+def _leads_back(link: Path) -> bool:
+    """Tell whether a link points at a folder that holds it."""
+    target = link.resolve()
+    route = Path(os.path.normpath(link.absolute())).parents
+    return any(folder.resolve().is_relative_to(target) for folder in route)
+
+
+def _is_dead_link(path: Path) -> bool:
+    # Path's own methods raise where a link cannot be reached.
+    return not path.suffix and os.path.islink(path) and not os.path.exists(path)  # noqa: PTH110, PTH114

@@ -1,0 +1,112 @@
+"""Decoding every image once, and remembering those that were sound."""
+
+import hashlib
+import logging
+import os
+import sqlite3
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from PIL import Image
+
+from fedsight.datasets.images.decoding import DECODING_VERSION, with_image
+from fedsight.errors import InputError, MissingExtraError
+from fedsight.locations import cache_folder
+
+# The hash of an image's pixels, or why it has none.
+DigestOrProblem = bytes | str
+
+_FILE_NAME = f"images-v{DECODING_VERSION}.sqlite"
+_SCHEMA = "CREATE TABLE IF NOT EXISTS sound (file BLOB PRIMARY KEY, state, pixels) WITHOUT ROWID"
+_LOCK_WAIT_SECONDS = 60
+_BATCH = 1000
+_BATCHES_PER_LOG_LINE = 20
+_MOST_THREADS = 8
+
+logger = logging.getLogger(__name__)
+
+
+def inspect_images(paths: Sequence[Path]) -> Iterator[tuple[Path, DigestOrProblem]]:
+    """Yield a verdict on each file. A thread holds one image at a time.
+
+    A file that was sound is not decoded again until it changes, so a simulation's nodes do not
+    repeat the work. One that was not is always tried again.
+    """
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+        for number, start in enumerate(range(0, len(paths), _BATCH), start=1):
+            states = {path: _state(path) for path in paths[start : start + _BATCH]}
+            known = _recall(states)
+            new = [path for path in states if path not in known]
+            if new and number % _BATCHES_PER_LOG_LINE == 0:
+                logger.info("Checking image %s of %s.", f"{start:,}", f"{len(paths):,}")
+            # Pillow warns of the sizes that our own limit refuses.
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                found = dict(zip(new, threads.map(_judge, new), strict=True))
+            _remember(found, states)
+            yield from ((path, known.get(path) or found[path]) for path in states)
+
+
+def find_unreadable(paths: Sequence[Path]) -> dict[Path, str]:
+    """Return a message for each file that cannot be decoded."""
+    return {path: verdict for path, verdict in inspect_images(paths) if isinstance(verdict, str)}
+
+
+def _judge(path: Path) -> DigestOrProblem:
+    try:
+        return with_image(path, _pixel_digest)
+    except MissingExtraError:
+        raise  # Sound images must not be skipped for want of a library.
+    except InputError as error:
+        return str(error)
+
+
+def _pixel_digest(image: Image.Image) -> bytes:
+    digest = hashlib.sha256(str(image.size).encode())
+    digest.update(image.tobytes())
+    return digest.digest()
+
+
+def _state(path: Path) -> str | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _key(path: Path) -> bytes:
+    # File names may name patients, so the cache holds only their hashes.
+    return hashlib.sha256(str(path.absolute()).encode(errors="surrogatepass")).digest()
+
+
+def _recall(states: dict[Path, str | None]) -> dict[Path, bytes]:
+    known = {}
+    query = "SELECT pixels FROM sound WHERE file = ? AND state = ?"
+    # A cache that cannot be used costs time and nothing else.
+    with suppress(OSError, sqlite3.Error), _transaction() as database:
+        for path, state in states.items():
+            if row := database.execute(query, (_key(path), state)).fetchone():
+                known[path] = row[0]
+    return known
+
+
+def _remember(verdicts: dict[Path, DigestOrProblem], states: dict[Path, str | None]) -> None:
+    rows = [
+        (_key(path), states[path], verdict)
+        for path, verdict in verdicts.items()
+        if isinstance(verdict, bytes)
+    ]
+    with suppress(OSError, sqlite3.Error), _transaction() as database:
+        database.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?)", rows)
+
+
+@contextmanager
+def _transaction() -> Iterator[sqlite3.Connection]:
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    connection = sqlite3.connect(cache_folder() / _FILE_NAME, _LOCK_WAIT_SECONDS)
+    with closing(connection) as database, database:
+        database.execute(_SCHEMA)
+        yield database

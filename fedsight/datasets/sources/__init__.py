@@ -1,0 +1,1 @@
+"""The layouts that `--data` can have. `reading.py` chooses among them."""

@@ -1,0 +1,257 @@
+"""Which column of a table says what.
+
+A column gets a role from a setting that names it, or else from a title that is recognised. A title
+that merely suggests a role is never taken. It draws a warning, which names the setting.
+"""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from fedsight.config.common import NO_COLUMN, ManifestSettings
+from fedsight.errors import InputError, did_you_mean, listed
+from fedsight.names import identity, split_named, visible
+
+# A column may have its role's own name, and failing that one of these.
+OTHER_TITLES = {
+    "path": (
+        *("file", "filename", "filepath"),
+        *("image", "image_path", "image_file", "image_name", "image_id", "img_path"),
+    ),
+    "label": ("labels", "class", "class_name", "category", "diagnosis", "fine_label", "character"),
+    "site": ("site_id", "site_name", "domain", "hospital", "centre", "center", "writer_id"),
+    "split": ("subset",),
+    "group": ("group_id", "patient", "patient_id", "subject", "subject_id", "seq_id"),
+}
+# A manifest without a group column may have one of these. A patient holds lesions, and so on.
+LIKELY_GROUPS = (
+    *("patient_no", "patient_number", "patient_name", "subject_no", "participant_id"),
+    *("case_id", "lesion_id", "burst", "burst_id"),
+)
+ROLES = tuple(OTHER_TITLES)
+REQUIRED_ROLES = ("path", "label")
+
+# Patterns for a title's words, in lower case and with spaces between them.
+_SUGGESTIVE_WORDS = {
+    "path": r"file|\bpath\b|image|\bimg|photo|picture",
+    "label": r"label|class|categor|diagnos|\bdx\b|target|pathology|histology|finding|outcome|truth",
+    "site": (
+        r"\b(site|lab|clinic|hosp|inst|org)(s|id|name|code)?\b|hospital|institut|cent(re|er|ro)"
+        r"|facility|laboratory|organi[sz]ation|domain|klinik|hôpital"
+    ),
+    "split": (
+        r"split|subset|partition|\b(k?fold|(is)?(train(ing)?|test|val|valid(ation)?|hold ?out))\b"
+    ),
+    "group": (
+        r"pa[tczs]i?ent|subject|participant|person|individual|donor|medical record|accession"
+        r"|\b(mrn|pid|nhs|pat|pt|subj|case|study|exam|record|chart)(id|no|nr|uid)?\b|encounter"
+        r"|group|lesion|series|visit|slide|specimen|burst|video|studyinstance"
+        r"|(hospital|unit) (no|number)\b"
+    ),
+}
+# "Patient age" and "biopsy site" describe a patient or a lesion, and do not say which it is.
+_DESCRIPTIVE_WORDS = re.compile(
+    r"\b(age|sex|gender|date|time|weight|height|size|type|shape|position|description|notes?|result"
+    r"|count|blood|anatom\w*|body|biopsy|tumou?r|[xy])\b"
+)
+_CONSEQUENCES = {
+    "site": "its values are not taken for sites",
+    "split": "the images are split at random",
+    "group": "images that share a value in it may be split between training and test",
+}
+
+# Returns the cells of the column at a position.
+Values = Callable[[int], Sequence[str]]
+
+_CLOSE = 0.8
+_MOST_SPELLINGS = 100
+_MOST_TITLES_SHOWN = 60
+_LONGEST_TITLE_SHOWN = 60
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Each role's position, sentences that say so, and warnings about the other columns."""
+
+    positions: dict[str, int]
+    description: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Header:
+    """The titles of a table's columns, and the settings that choose among them."""
+
+    titles: Sequence[str]
+    source: Path
+    settings: ManifestSettings
+
+    def candidates(self, role: str) -> list[int]:
+        """Return the positions of the columns that have the best claim to a role."""
+        if (named := self._named(role)) is not None:
+            exact = [p for p, title in enumerate(self.titles) if title == visible(named)]
+            return [] if named == NO_COLUMN else exact or self._titled([named])
+        unclaimed = set(range(len(self.titles))).difference(
+            *(self.candidates(other) for other in ROLES if self._named(other))
+        )
+        for wanted in ([role], OTHER_TITLES[role]):
+            if found := [position for position in self._titled(wanted) if position in unclaimed]:
+                return found
+        return []
+
+    def suggestions(self, role: str) -> list[int]:
+        """Return the positions of the columns whose titles look like a role."""
+        return [position for position, title in enumerate(self.titles) if _suggests(title, role)]
+
+    def assign(self, roles: Sequence[str] = ROLES) -> dict[str, int]:
+        """Return the position of each role that has a column, or refuse the table."""
+        found = {role: self.candidates(role) for role in roles}
+        lacking = [
+            role
+            for role in roles
+            if not found[role]
+            and (role in REQUIRED_ROLES or self._named(role) not in (None, NO_COLUMN))
+        ]
+        if lacking:
+            raise self._refusal(" ".join(self._lack(role) for role in lacking))
+        for role, positions in found.items():
+            if len(positions) > 1:
+                raise self._refusal(self._tie(role, positions))
+        return {role: positions[0] for role, positions in found.items() if positions}
+
+    def choose(
+        self, values: Values, roles: Sequence[str] = ROLES, by_content: bool = True
+    ) -> Columns:
+        """Give the columns their roles, and look at those that are left.
+
+        With `by_content`, a split and a group that the titles alone do not show are taken too.
+        """
+        positions = self.assign(roles)
+        rest = [p for p in range(len(self.titles)) if p not in positions.values()]
+        splits = self._holding_splits(values, rest) if by_content else {}
+        if "split" not in positions and list(splits.values()) == [True]:
+            (positions["split"],) = splits
+        if by_content and "group" not in positions and not self._named("group"):
+            likely = (p for title in LIKELY_GROUPS for p in self._titled([title]) if p in rest)
+            # One or two values are a placeholder or a yes and no.
+            for position in islice((p for p in likely if len(self._distinct(values, p)) > 2), 1):
+                positions["group"] = position
+
+        ignored = [p for p in rest if p not in positions.values()]
+        notes = []
+        for role in roles:
+            taken = positions.get(role)
+            if rivals := [
+                p
+                for p in ignored
+                if (role == "split" and p in splits) or self._is_rival(role, p, taken, values)
+            ]:
+                notes.append(self._doubt(role, rivals, taken))
+        return Columns(positions, tuple(self._describe(positions, ignored)), tuple(notes))
+
+    def _holding_splits(self, values: Values, positions: list[int]) -> dict[int, bool]:
+        """Return the columns that name several splits, and whether each names nothing else."""
+        found = {}
+        for position in () if self._named("split") else positions:
+            spellings = islice(self._distinct(values, position), _MOST_SPELLINGS)
+            if len((splits := set(map(split_named, spellings))) - {None}) > 1:
+                found[position] = None not in splits
+        return found
+
+    def _is_rival(self, role: str, position: int, taken: int | None, values: Values) -> bool:
+        """Tell whether an ignored column may be the one that its owner meant for a role."""
+        title, named = self.titles[position], self._named(role)
+        is_recognised = _bare(title) in map(_bare, (role, *OTHER_TITLES[role]))
+        # Masks and thumbnails have columns of files too, and a wrong path does not go unnoticed.
+        is_alike = is_recognised or (role != "path" and _suggests(title, role))
+        if named == NO_COLUMN or not is_alike or len(self._distinct(values, position)) < 2:
+            return False
+        if role == "group" and taken is not None and (named or not is_recognised):
+            # Series within a patient do no harm, but a patient with several cases does.
+            return _spans(values(position), values(taken))
+        return not named
+
+    def _distinct(self, values: Values, position: int) -> set[str]:
+        return set(values(position)) - {"", self.titles[position]}
+
+    def _named(self, role: str) -> str | None:
+        return getattr(self.settings, f"{role}_column") or None
+
+    def _option(self, role: str) -> str:
+        return self.settings.option(f"{role}_column")
+
+    def _titled(self, titles: Iterable[str]) -> list[int]:
+        wanted = set(map(_bare, titles)) - {""}
+        return [p for p, title in enumerate(self.titles) if title and _bare(title) in wanted]
+
+    def _quoted(self, positions: Iterable[int]) -> list[str]:
+        return [_quote(self.titles[p]) if self.titles[p] else f"column {p + 1}" for p in positions]
+
+    def _list(self, positions: Iterable[int]) -> str:
+        return listed(self._quoted(p for p in positions if self.titles[p]), _MOST_TITLES_SHOWN)
+
+    def _describe(self, positions: dict[str, int], ignored: list[int]) -> Iterator[str]:
+        taken = zip(self._quoted(positions.values()), positions, strict=True)
+        yield f"Columns taken: {', '.join(f'{title} as the {role}' for title, role in taken)}."
+        yield f"Columns ignored: {self._list(ignored) or 'none'}."
+
+    def _doubt(self, role: str, ignored: list[int], taken: int | None) -> str:
+        others, option = " or ".join(self._quoted(ignored[:8])), self._option(role)
+        if taken is not None:
+            risk = f" It is ignored, so {_CONSEQUENCES[role]}." if role == "group" else ""
+            return (
+                f"{self._quoted([taken])[0]} is taken as the {role}, but the column {others} could "
+                f"be it too.{risk} Choose one with {option}."
+            )
+        return (
+            f"The column {others} looks like the {role} but is ignored, so {_CONSEQUENCES[role]}. "
+            f"Name it with {option}, or set that to {NO_COLUMN}."
+        )
+
+    def _lack(self, role: str) -> str:
+        if named := self._named(role):
+            hint = did_you_mean(named, self.titles)
+            return f'There is no column "{named}", which {self._option(role)} names.{hint}'
+        likely = " or ".join(self._quoted(self.suggestions(role)[:4]))
+        hint = f" It may be {likely}." if likely else ""
+        return f"No title is recognised as the {role}.{hint} Name it with {self._option(role)}."
+
+    def _tie(self, role: str, positions: list[int]) -> str:
+        titles = list(dict.fromkeys(self._quoted(positions)))
+        if len(titles) == 1:
+            return f"{len(positions)} columns are called {titles[0]}. Rename all but the {role}."
+        return (
+            f"Either {' or '.join(titles)} could be the {role}. "
+            f"Choose one with {self._option(role)}."
+        )
+
+    def _refusal(self, problem: str) -> InputError:
+        found = self._list(range(len(self.titles)))
+        return InputError(f"Cannot use {self.source}. {problem} The columns are {found}.")
+
+
+def _suggests(title: str, role: str) -> bool:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", title)
+    words = " ".join(re.findall(r"[^\W\d_]+", identity(spaced)))
+    if re.search(_SUGGESTIVE_WORDS[role], words):
+        return role in REQUIRED_ROLES or not _DESCRIPTIVE_WORDS.search(words)
+    return bool(difflib.get_close_matches(_bare(title), [role], cutoff=_CLOSE))
+
+
+def _spans(cells: Sequence[str], groups: Sequence[str]) -> bool:
+    """Tell whether rows that share a value are in different groups."""
+    first: dict[str, str] = {}
+    pairs = zip(cells, map(identity, groups), strict=True)
+    return any(first.setdefault(cell, group) != group for cell, group in pairs if cell)
+
+
+def _quote(title: str) -> str:
+    shown = "".join(char if char.isprintable() else " " for char in title[:_LONGEST_TITLE_SHOWN])
+    return f'"{shown}…"' if len(title) > _LONGEST_TITLE_SHOWN else f'"{shown}"'
+
+
+def _bare(title: str) -> str:
+    return re.sub(r"[\W_]", "", identity(title))

@@ -1,0 +1,197 @@
+"""Reading folders laid out as site/class/image or class/image, with or without a split level."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fedsight.datasets.catalogue import Catalogue, build_catalogue
+from fedsight.datasets.findings import IF_CLASSES_ARE_ON_TOP
+from fedsight.datasets.images.files import Folder, dead_links, list_tree, name_of, require_folder
+from fedsight.datasets.sources.listing import Entry, Listing
+from fedsight.errors import InputError, listed
+from fedsight.names import Split, identity, split_named, split_within, usual_spellings
+
+_LAYOUTS = (
+    "Lay the images out as <site>/<class>/<image> or as <class>/<image>, or point --data at a "
+    "manifest that labels them."
+)
+_NO_CLASS_NAMES = {"image", "images", "img", "imgs", "data"}
+_UNLIKELY_CLASS = re.compile(r"(image|img|mask|label)s?|(19|20)\d\d([-_.]\d\d){0,2}|batch.?\d+")
+_DEEPEST_NAME = 2  # A site and a class. Folders below those only hold more of the class.
+_MOST_SUFFIXES = 12
+
+
+def split_level(folders: list[Folder], may_be_classes: bool) -> dict[Folder, Split]:
+    """Return the split of each folder, or nothing if they are sites or classes."""
+    if not any(split_named(f.path.name) or split_within(f.path.name) for f in folders):
+        return {}
+    filled = [folder for folder in folders if any(below.images for below in folder.walk())]
+    splits = _named_as_splits(filled)
+    others = [folder for folder in filled if folder not in splits]
+    if len(splits) == 1:
+        ((folder, split),) = splits.items()
+        has_own_images = bool(folder.images)
+        if not others and not has_own_images:
+            return splits
+        # Beside other classes, or with images of its own, a "train" is a vehicle.
+        if split == "train" or (may_be_classes and has_own_images):
+            return {}
+        raise InputError(
+            f'{folder.path} is named as a split, but there is no "train" beside it, so it would be '
+            'trained on. Move the other images into "train" folders. If it is a class, use '
+            "--layout classes; if a site, rename it."
+        )
+    if splits and (others or len(set(splits.values())) < len(splits)):
+        stray = f'"{name_of(others[0].path)}" beside ' if others else ""
+        names = listed(name_of(folder.path) for folder in splits)
+        raise InputError(
+            f"{filled[0].path.parent} holds {stray}the split folders {names}. "
+            "Keep one folder for each split there, as in <site>/train and <site>/test, and "
+            "nothing else. If they are all classes, list the images in a manifest."
+        )
+    return splits
+
+
+def _named_as_splits(folders: list[Folder]) -> dict[Folder, Split]:
+    """Find "train" and "test", or folders such as seg_train and seg_test."""
+    exact = {folder: split for folder in folders if (split := split_named(folder.path.name))}
+    if len(exact) > 1:
+        return exact
+    by_rest: dict[str, dict[Folder, Split]] = {}
+    for folder in folders:
+        if found := split_within(folder.path.name):
+            by_rest.setdefault(found[1], {})[folder] = found[0]
+    return next((same for same in by_rest.values() if len(set(same.values())) > 1), exact)
+
+
+class _Placed(NamedTuple):
+    """A folder's own images, and the names on the way to it apart from the split's."""
+
+    path: Path
+    names: tuple[str, ...]
+    split: Split | None
+    images: list[Path]
+
+
+def read_folder(root: Path) -> Catalogue:
+    """List a folder of images without opening any."""
+    require_folder(root, "--data")
+    return build_catalogue(list_folders(root))
+
+
+def list_folders(root: Path, classes_on_top: bool = False) -> Listing:
+    """Label the images by their folders. The top ones may be known to be the classes."""
+    tree = list_tree(root)
+    folders = list(_walk(tree, classes_on_top))
+    filled = [folder for folder in folders if folder.images and folder.names]
+    loose = [path for folder in folders if not folder.names for path in folder.images]
+    if not filled:
+        lack = f"{root} holds no {'class folders' if loose else 'images'}."
+        raise InputError(" ".join([lack, *_notes_on_unread(tree), _LAYOUTS]))
+
+    notes = [f"Left out, in no class folder: {listed(map(str, loose), most=3)}."] if loose else []
+    if dead := [str(link) for f in folders if len(f.names) < 2 for link in dead_links(f.path)]:
+        notes.append(f"Left out, as links that lead nowhere: {listed(dead, most=3)}.")
+    notes += _notes_on_unread(tree)
+    if classes_on_top or not _has_sites(filled, root):
+        if not classes_on_top and (nested := _only_nested(filled)):
+            notes.append(f"Read as classes, with all the folders in them: {listed(nested)}.")
+        filled = _each_once(filled, depth=1)
+        entries = [Entry(path, f.names[0], "", f.split) for f in filled for path in f.images]
+        return Listing(root, entries, notes=tuple(notes))
+
+    filled = _each_once(filled, depth=2)
+    if all(_UNLIKELY_CLASS.fullmatch(identity(folder.names[1])) for folder in filled):
+        names = listed(sorted({folder.names[1] for folder in filled}), most=3)
+        notes.append(f"The classes are read as {names}. {IF_CLASSES_ARE_ON_TOP}")
+    if dubious := sorted({f.names[0] for f in filled if split_within(f.names[0]) and not f.split}):
+        notes.append(f"Read as sites, and trained on, though named like splits: {listed(dubious)}.")
+    site_of = usual_spellings(folder.names[0] for folder in folders if folder.names)
+    entries = [Entry(p, f.names[1], site_of[f.names[0]], f.split) for f in filled for p in f.images]
+    return Listing(root, entries, tuple(dict.fromkeys(site_of.values())), tuple(notes))
+
+
+def _notes_on_unread(tree: Folder) -> Iterator[str]:
+    """Count the files that are not images, and name the links that were not followed."""
+    suffixes: Counter[str] = Counter()
+    for folder in tree.walk():
+        suffixes.update(folder.passed_over)
+    if suffixes:
+        kinds = sorted(suffixes, key=lambda suffix: (-suffixes[suffix], suffix))
+        counts = [f"{suffixes[s]:,} {s or 'without a suffix'}" for s in kinds[:_MOST_SUFFIXES]]
+        if rest := sum(suffixes[suffix] for suffix in kinds[_MOST_SUFFIXES:]):
+            counts.append(f"{rest:,} with other suffixes")
+        yield f"Files passed over, as they are not named as images: {', '.join(counts)}."
+    if repeats := [str(link) for folder in tree.walk() for link in folder.repeats]:
+        yield f"Left out, as links to folders that are read already: {listed(repeats, most=3)}."
+
+
+def _each_once(folders: list[_Placed], depth: int) -> list[_Placed]:
+    """Leave out a folder that a link shows a second time within one class."""
+    unique: dict[object, _Placed] = {}
+    for folder in folders:
+        unique.setdefault((folder.names[:depth], folder.split, folder.path.resolve()), folder)
+    return list(unique.values())
+
+
+def _walk(
+    folder: Folder, classes_on_top: bool, names: tuple[str, ...] = (), split: Split | None = None
+) -> Iterator[_Placed]:
+    yield _Placed(folder.path, names, split, folder.images)
+    may_be_classes = classes_on_top and not names
+    if (
+        not split
+        and len(names) <= _DEEPEST_NAME
+        and (splits := split_level(folder.subfolders, may_be_classes))
+    ):
+        for subfolder, own_split in splits.items():
+            yield from _walk(subfolder, classes_on_top, names, own_split)
+        return
+    for subfolder in folder.subfolders:
+        if len(names) < _DEEPEST_NAME:
+            _require_utf8(subfolder.path)
+        yield from _walk(subfolder, classes_on_top, (*names, name_of(subfolder.path)), split)
+
+
+def _has_sites(folders: list[_Placed], root: Path) -> bool:
+    """Tell sites from classes that have folders in them, and refuse what could be either."""
+    shallow = [folder for folder in folders if len(folder.names) == 1]
+    deep = [folder for folder in folders if len(folder.names) > 1]
+    if not deep:
+        return False
+    if not shallow:
+        return not {identity(folder.names[1]) for folder in deep} <= _NO_CLASS_NAMES
+
+    with_images = {identity(folder.names[0]) for folder in shallow}
+    pairs = {(identity(folder.names[0]), identity(folder.names[1])) for folder in deep}
+    recurring = [name for name, count in Counter(sub for _, sub in pairs).items() if count > 1]
+    signs_of_sites = (
+        len(_only_nested(folders)) >= len(with_images),
+        any(sub in with_images and sub != top for top, sub in pairs),
+        len(recurring) > 1 and _count(deep) > _count(shallow),
+    )
+    if any(signs_of_sites):
+        raise InputError(
+            f"{root} mixes two layouts: it holds both {shallow[0].images[0].relative_to(root)} and "
+            f"{deep[0].images[0].relative_to(root)}, so its folders may be classes or sites. "
+            f"{_LAYOUTS} {IF_CLASSES_ARE_ON_TOP}"
+        )
+    return False
+
+
+def _only_nested(folders: list[_Placed]) -> list[str]:
+    """Return the top folders that have no image of their own."""
+    with_images = {identity(folder.names[0]) for folder in folders if len(folder.names) == 1}
+    return sorted({f.names[0] for f in folders if identity(f.names[0]) not in with_images})
+
+
+def _count(folders: list[_Placed]) -> int:
+    return sum(len(folder.images) for folder in folders)
+
+
+def _require_utf8(folder: Path) -> None:
+    if os.fsencode(folder.name).decode(errors="replace") != folder.name:
+        raise InputError(f"The name of the folder {str(folder)!a} is not UTF-8. Rename it.")

@@ -1,0 +1,285 @@
+"""Data sets that torchvision or Hugging Face loads, unpacked once into the cache as image files."""
+
+import csv
+import glob
+import hashlib
+import io
+import json
+import logging
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+from PIL import Image
+
+from fedsight.config.common import ManifestSettings
+from fedsight.datasets.images.files import missing
+from fedsight.datasets.sources.columns import ROLES, Columns, Header
+from fedsight.datasets.sources.listing import Listing
+from fedsight.datasets.sources.manifests import list_manifest
+from fedsight.errors import InputError, did_you_mean, first_line, listed, require_extra
+from fedsight.locations import cache_folder
+from fedsight.names import identity, split_named
+
+_FOLDER = "datasets-v1"
+_MANIFEST = "manifest.csv"
+_COLUMNS = "columns.json"
+_FILES_PER_FOLDER = 1000
+
+logger = logging.getLogger(__name__)
+
+_EMNIST_PARTS = ("balanced", "byclass", "bymerge", "digits", "letters", "mnist")
+_DATA_SETS: dict[str, tuple[str, dict[str, str]]] = {
+    "mnist": ("MNIST", {}),
+    "fashion-mnist": ("FashionMNIST", {}),
+    "cifar10": ("CIFAR10", {}),
+    "cifar100": ("CIFAR100", {}),
+    **{f"emnist/{part}": ("EMNIST", {"split": part}) for part in _EMNIST_PARTS},
+}
+_ROWS_AT_ONCE = 64
+
+
+class Sample(NamedTuple):
+    """An image file's content and suffix, and its row in the manifest."""
+
+    content: bytes
+    suffix: str
+    label: str
+    site: str = ""
+    split: str = ""
+    group: str = ""
+
+
+def list_unpacked(manifest: Path) -> Listing:
+    """List an unpacked source. The columns that it tells of are the source's own."""
+    listing, kept = list_manifest(manifest), manifest.with_name(_COLUMNS)
+    columns, notes = json.loads(kept.read_bytes()) if kept.exists() else ((), ())
+    return replace(listing, columns=tuple(columns), notes=(*notes, *listing.notes))
+
+
+def unpack_once(name: str, state: str, samples: Callable[[], Iterable[Sample | Columns]]) -> Path:
+    """Return the manifest of a source, which is unpacked anew whenever its `state` changes.
+
+    A source that is a table yields the `Columns` that it chose before its samples.
+    """
+    digest = hashlib.sha256(ascii((name, state)).encode()).hexdigest()[:12]
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", name)[-40:].strip("-")
+    folder = cache_folder() / _FOLDER / f"{readable}-{digest}"
+    if (folder / _MANIFEST).exists():
+        return folder / _MANIFEST
+    try:
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not (folder / _MANIFEST).exists():  # Whoever held the lock may have written it.
+                _write_whole(folder, samples())
+                logger.info("Unpacked %s into %s.", name, folder)
+    except OSError as error:
+        raise InputError(
+            f"Cannot unpack {name} into {folder.parent}: {error.strerror}. "
+            "Set FEDSIGHT_CACHE to a writable folder with room."
+        ) from None
+    return folder / _MANIFEST
+
+
+def distinct_names(classes: Sequence[str]) -> list[str]:
+    """Add its number to each class that would merge with another, as "A" would with "a"."""
+    counts = Counter(map(identity, classes))
+    return [
+        name if counts[identity(name)] == 1 else f"{name} ({number})"
+        for number, name in enumerate(classes)
+    ]
+
+
+def _write_whole(folder: Path, samples: Iterable[Sample | Columns]) -> None:
+    draft = folder.with_name(f".{folder.name}.draft")
+    for leftover in (draft, folder):
+        shutil.rmtree(leftover, ignore_errors=True)
+    draft.mkdir()
+    try:
+        with (draft / _MANIFEST).open("w", encoding="utf-8", newline="") as file:
+            rows = csv.writer(file)
+            rows.writerow(ROLES)
+            for number, (content, suffix, *cells) in enumerate(_keeping_columns(samples, draft)):
+                path = Path(f"{number // _FILES_PER_FOLDER:05}", f"{number:08}{suffix}")
+                (draft / path.parent).mkdir(exist_ok=True)
+                (draft / path).write_bytes(content)
+                rows.writerow([path.as_posix(), *cells])
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _keeping_columns(items: Iterable[Sample | Columns], folder: Path) -> Iterator[Sample]:
+    for item in items:
+        if isinstance(item, Columns):
+            (folder / _COLUMNS).write_text(json.dumps([item.description, item.notes]))
+        else:
+            yield item
+
+
+def unpack_torchvision(name: str) -> Path:
+    """Return the manifest of a data set. Only the first call loads torch."""
+    if name not in _DATA_SETS:
+        raise InputError(
+            f'There is no data set "torchvision:{name}".{did_you_mean(name, _DATA_SETS)} '
+            f"Choose one of: {', '.join(_DATA_SETS)}."
+        )
+    return unpack_once(f"torchvision:{name}", "", partial(_torchvision_samples, name))
+
+
+def _torchvision_samples(name: str) -> Iterator[Sample]:
+    for split in ("train", "test"):
+        data_set = _load_torchvision(name, train=split == "train")
+        classes = distinct_names(data_set.classes)
+        for image, label in data_set:
+            # EMNIST's files hold each image column by column, and torchvision leaves it so.
+            upright = image.transpose(Image.Transpose.TRANSPOSE) if "emnist" in name else image
+            file = io.BytesIO()
+            upright.save(file, "PNG")
+            yield Sample(file.getvalue(), ".png", classes[label], split=split)
+
+
+def _load_torchvision(name: str, train: bool) -> Any:
+    from torchvision import datasets
+
+    class_name, options = _DATA_SETS[name]
+    root = cache_folder() / "torchvision"
+    try:
+        return getattr(datasets, class_name)(root, train=train, download=True, **options)
+    except Exception as error:  # Downloads, archives and parsers each fail in their own way.
+        raise InputError(
+            f"Cannot load torchvision:{name}: {first_line(error).rstrip(':')}. Check the network, "
+            f"or put torchvision's own files for it in {root}."
+        ) from None
+
+
+def unpack_hugging_face(name: str, settings: ManifestSettings) -> Path:
+    """Return the manifest of owner/name[:subset] on the hub, or of a local file or folder."""
+    local, state = Path(name), ""
+    if local.is_absolute():
+        if not local.exists():
+            raise missing(local, "--data")
+        files = sorted(local.rglob("*.parquet")) if local.is_dir() else [local]
+        if not files:
+            raise InputError(f"{local} holds no Parquet file. For image folders, leave out hf:.")
+        state = str([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+    chosen = {role: getattr(settings, f"{role}_column") for role in ROLES}
+    if any(chosen.values()):
+        state += str(chosen)
+    return unpack_once(f"hf:{name}", state, partial(_hugging_face_samples, name, settings))
+
+
+def _hugging_face_samples(name: str, settings: ManifestSettings) -> Iterator[Sample | Columns]:
+    require_extra("hf", "flwr_datasets", f"Reading hf:{name}")
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
+        tables = _load_hugging_face(name, scratch)
+        # Other splits, such as "unlabeled" or "extra", count only where there is nothing else.
+        known = {split: table for split, table in tables.items() if split_named(split)} or tables
+        for split, table in known.items():
+            own_split = split if len(known) > 1 and split_named(split) else ""
+            yield from _table_samples(table, own_split, Path(f"hf:{name}"), settings)
+
+
+def _load_hugging_face(name: str, scratch: str) -> dict[str, Any]:
+    import datasets
+    from flwr_datasets import FederatedDataset
+
+    # It would report each use to Hugging Face, even that of a local file.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    where: dict[str, Any]
+    if not Path(name).is_absolute():
+        repository, _, subset = name.partition(":")
+        where = {"dataset": repository, "subset": subset or None}
+    elif Path(name).is_dir():
+        where = {"dataset": name}
+    else:
+        where = {"dataset": "parquet", "data_files": glob.escape(name)}
+
+    # The preprocessor is the one public way to see every split, and it sends no telemetry.
+    tables: dict[str, Any] = {}
+
+    def keep(loaded: Any) -> Any:
+        tables.update(loaded)
+        return loaded
+
+    federated = FederatedDataset(
+        **where, partitioners={}, preprocessor=keep, shuffle=False, cache_dir=scratch
+    )
+    try:
+        _ = federated.partitioners  # Loads the data set.
+    except Exception as error:  # The hub, the builders and Arrow each fail in their own way.
+        raise InputError(
+            f"Cannot load hf:{name}: {first_line(error.__cause__ or error)}. "
+            "Check the name or the file, and the network."
+        ) from None
+    return tables
+
+
+def _table_samples(
+    table: Any, split: str, source: Path, settings: ManifestSettings
+) -> Iterator[Sample | Columns]:
+    import datasets
+
+    pictures = [title for title in table.column_names if _holds_images(table.features[title])]
+    titles = [title for title in table.column_names if title not in pictures]
+    if settings.path_column:
+        pictures = [title for title in pictures if title == settings.path_column]
+    if len(pictures) != 1:
+        raise InputError(
+            f"{source} needs one column of images, and has: {listed(table.column_names)}. "
+            f"Name it with {settings.option('path_column')}."
+        )
+    chosen = Header(titles, source, settings).choose(
+        lambda position: list(map(str, table[titles[position]])),
+        roles=("label", "site", "split", "group"),
+        by_content=False,
+    )
+    yield chosen
+    columns = chosen.positions
+    if isinstance(table.features[pictures[0]], datasets.Image):
+        table = table.cast_column(pictures[0], datasets.Image(decode=False))
+    readers = {role: _reader(table.features[titles[column]]) for role, column in columns.items()}
+    for batch in table.iter(_ROWS_AT_ONCE):
+        for row, picture in enumerate(batch[pictures[0]]):
+            cells = {role: readers[role](batch[titles[i]][row]) for role, i in columns.items()}
+            if cells["label"]:  # Many data sets withhold their test labels.
+                content = _content(picture)
+                yield Sample(content, _suffix(content), **({"split": split} | cells))
+
+
+def _holds_images(feature: Any) -> bool:
+    import datasets
+
+    if isinstance(feature, dict):
+        return "bytes" in feature
+    return isinstance(feature, datasets.Image) or "binary" in getattr(feature, "dtype", "")
+
+
+def _reader(feature: Any) -> Callable[[Any], str]:
+    """Return the function that turns a column's values into text, or "" for a missing one."""
+    if names := distinct_names(getattr(feature, "names", ())):
+        return lambda value: "" if value is None or value < 0 else names[value]
+    return lambda value: "" if value is None else str(value)
+
+
+def _content(picture: dict[str, Any] | bytes | None) -> bytes:
+    """Return a file's bytes. A missing image becomes an empty file, which is named later."""
+    if not isinstance(picture, dict):
+        return picture or b""
+    if not picture["bytes"] and picture.get("path") and Path(picture["path"]).is_file():
+        return Path(picture["path"]).read_bytes()
+    return picture["bytes"] or b""
+
+
+def _suffix(content: bytes) -> str:
+    try:
+        return f".{Image.open(io.BytesIO(content)).format}".lower().replace("mpo", "jpeg")
+    except (OSError, Image.DecompressionBombError):
+        return ""

@@ -1,0 +1,282 @@
+"""Reading a table with a row for each image: path, label, and perhaps site, split and group."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from fedsight.config.common import ManifestSettings
+from fedsight.datasets.findings import spelling_notes
+from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter
+from fedsight.datasets.sources import spreadsheets
+from fedsight.datasets.sources.columns import REQUIRED_ROLES, ROLES, Columns, Header
+from fedsight.datasets.sources.listing import Entry, Listing
+from fedsight.datasets.sources.locating import in_folder_order, locate
+from fedsight.datasets.sources.spreadsheets import Row
+from fedsight.errors import InputError, listed
+from fedsight.names import identity, split_named, usual_spellings, visible
+from fedsight.text_files import read_text
+
+MANIFEST_SUFFIXES = spreadsheets.TEXT_SUFFIXES + spreadsheets.WORKBOOK_SUFFIXES
+NO_SETTINGS = ManifestSettings()
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+_WORDS_FOR_NOTHING = {"na", "n/a", "nan", "none", "null", "unknown", "-"}
+_FORMULA_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
+# Labels that hardly ever repeat are more likely ids, measurements or notes than classes.
+_SHARE_OF_NEW_LABELS = 0.9
+_NEW_LABELS_DOUBTED = 20
+_NEW_LABELS_REFUSED = 1000
+# A column such as is_test holds yes and no. Its title says which split the yes stands for.
+_YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
+_YES_OR_NO_TITLE = re.compile(r"(?:is|in)?[\W_]*(?:(train)|test|hold[\W_]?out).*")
+
+
+class _Table(NamedTuple):
+    """A header, the rows below it, a text file's separator, and warnings about its encoding."""
+
+    header: Header
+    rows: list[Row]
+    delimiter: str | None
+    notes: list[str]
+
+    def values(self, position: int) -> list[str]:
+        return [cells[position].strip() if position < len(cells) else "" for _, cells in self.rows]
+
+
+class _Record(NamedTuple):
+    row: int
+    path: str
+    label: str
+    site: str
+    split: str
+    group: str
+
+
+def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listing:
+    """List the images of a CSV, TSV or xlsx file."""
+    records, columns, notes = _read_records(path, settings)
+    try:
+        if not records:
+            raise InputError(f"{path} has a header but no rows. Add a row for each image.")
+        doubts = [*_label_notes(records, path, settings), *_value_notes(records)]
+        written = [record.path for record in records]
+        files = locate(written, path, settings.image_root, settings.option("image_root"))
+        entries = in_folder_order(_entries(records, files, path))
+    except InputError as error:
+        # The cause is often a column that was taken for the wrong thing, or a wrong encoding.
+        raise InputError("\n".join([str(error), *columns.description, *notes])) from None
+    sites = tuple({entry.site for entry in entries if entry.site})
+    return Listing(path, entries, sites, (*notes, *columns.notes, *doubts), columns.description)
+
+
+def is_manifest(path: Path) -> bool:
+    """Tell whether a file is a table with a manifest's header."""
+    with suppress(InputError):
+        return path.suffix.lower() in MANIFEST_SUFFIXES and bool(_find_header(path, NO_SETTINGS))
+    return False
+
+
+def _read_records(
+    path: Path, settings: ManifestSettings
+) -> tuple[list[_Record], Columns, list[str]]:
+    """Return the rows by role, the columns that they come from, and warnings about the encoding."""
+    table = _read_table(path, settings)
+    columns = table.header.choose(table.values)
+    if table.delimiter:
+        _require_whole_rows(table, table.delimiter, columns.positions)
+    return list(_records(table, columns.positions)), columns, table.notes
+
+
+def _read_table(path: Path, settings: ManifestSettings) -> _Table:
+    part, number, header = _find_header(path, settings)
+    header.assign()  # A wrong setting is refused before a large file is read.
+    option = settings.option("encoding")
+    if spreadsheets.is_workbook(path):
+        width = max(position for position, title in enumerate(header.titles, 1) if title)
+        header = Header(header.titles[:width], path, settings)
+        rows, delimiter = spreadsheets.workbook_rows(path, part, width), None
+        notes = [f"{option} has no effect on a workbook."] if settings.encoding else []
+    else:
+        text = read_text(path, settings.encoding, option=option)
+        rows, delimiter, notes = spreadsheets.text_rows(text, part), part, list(text.notes(option))
+    return _Table(header, [row for row in rows if row[0] > number], delimiter, notes)
+
+
+def _find_header(path: Path, settings: ManifestSettings) -> tuple[str, int, Header]:
+    """Return the sheet or the separator under which there is a header, its row, and the header."""
+    tried = [
+        (part, number, Header([visible(cell) for cell in cells], path, settings))
+        for part, rows in spreadsheets.preview(path, settings.encoding).items()
+        for number, cells in rows
+    ]
+    found: dict[str, tuple[str, int, Header]] = {}
+    for part, number, header in tried:
+        if part not in found and all(map(header.candidates, REQUIRED_ROLES)):
+            found[part] = part, number, header
+    if len(found) > 1 and spreadsheets.is_workbook(path):
+        raise InputError(
+            f"{path} lists images on several sheets: {listed(found)}. Put them on one, "
+            "with a site or split column if that is what the sheets stand for."
+        )
+    if found:
+        return next(iter(found.values()))
+    nearest = max((header for _, _, header in tried), key=_likeness, default=None)
+    if nearest and sum(map(bool, nearest.titles)) > 1:
+        nearest.assign()  # It says which column is lacking, and lists those that there are.
+    raise InputError(
+        f'{path} has no header with the columns "path" and "label". Add one. For the list files '
+        "of PACS or DomainNet, point --data at their folder."
+    )
+
+
+def _likeness(header: Header) -> tuple[int, int]:
+    """Rank a row as a header: by the titles that it has, and then by those that are recognised."""
+    words = sum(any(map(str.isalpha, title)) for title in header.titles)
+    recognised = sum(bool(header.candidates(role)) for role in ROLES)
+    return recognised if words > 1 else 0, words
+
+
+def _require_whole_rows(table: _Table, delimiter: str, positions: dict[str, int]) -> None:
+    """Refuse separators that have made too many cells, and quotation marks that made too few.
+
+    A mark that stands for inches or for "as above" pairs with the next such mark, and all that
+    lies between them becomes one cell.
+    """
+    width, path, label = len(table.header.titles), positions["path"], positions["label"]
+    labels = set(table.values(label)) - {""}
+
+    def is_row(line: str) -> bool:
+        cells = [cell.strip(' "') for cell in line.split(delimiter)]
+        return len(cells) > max(path, label) and (
+            cells[path].lower().endswith(IMAGE_SUFFIXES)
+            or (len(cells) >= width and cells[label] in labels)
+        )
+
+    for number, cells in table.rows:
+        where = f"{table.header.source}, row {number}"
+        lines = delimiter.join(cells).splitlines()
+        joins_rows = len(lines) > 1 and sum(map(is_row, lines)) > 1
+        joins_cells = len(cells) < width and any(
+            cell.startswith(delimiter) and cell.endswith(delimiter) for cell in cells
+        )
+        if joins_rows or joins_cells:
+            raise InputError(
+                f"{where}: a quotation mark pairs with a later one, which joins the "
+                f"{'rows' if joins_rows else 'cells'} between them into one cell. Remove the "
+                'marks, or write each as """" so that it stands for itself.'
+            )
+        if any(map(str.strip, cells[width:])):
+            raise InputError(
+                f"{where}: it has more cells than the header. "
+                "Put quotation marks around a value that holds the separator."
+            )
+
+
+def _records(table: _Table, positions: dict[str, int]) -> Iterator[_Record]:
+    titles = {role: table.header.titles[position] for role, position in positions.items()}
+    cells = {role: list(map(visible, table.values(p))) for role, p in positions.items()}
+    splits = _splits_of_yes_and_no(titles["split"], cells["split"]) if "split" in cells else {}
+    for index, (number, _) in enumerate(table.rows):
+        values = {role: column[index] for role, column in cells.items()}
+        if not any(values.values()) or values == titles:
+            continue
+        if not is_clutter(values["path"].replace("\\", "/").rpartition("/")[2]):
+            _require_values(values, titles, table.header.source, number)
+            if splits:
+                values["split"] = splits[values["split"]]
+            yield _Record(number, *(values.get(role, "") for role in ROLES))
+
+
+def _splits_of_yes_and_no(title: str, cells: list[str]) -> dict[str, str]:
+    """Return the split for each value of a column such as is_test, or nothing for another."""
+    answers = {cell: identity(cell) for cell in set(cells) - {title}}
+    match = _YES_OR_NO_TITLE.fullmatch(identity(title))
+    # "train/test" does not say which of the two a 1 stands for.
+    if not match or (match[1] and "test" in match[0]) or (not match[1] and "train" in match[0]):
+        return {}
+    if not set(answers.values()) <= _YES | _NO or not any(answers):
+        return {}
+    yes, no = ("train", "test") if match[1] else ("test", "train")
+    return {cell: yes if answer in _YES else no for cell, answer in answers.items()}
+
+
+def _require_values(values: dict[str, str], titles: dict[str, str], source: Path, row: int) -> None:
+    for role, value in values.items():
+        if _CONTROL_CHARACTER.search(value):
+            problem = f"the {role} {value[:80]!r} has a line break or a control character"
+            fix = "Remove it"
+        elif value in _FORMULA_ERRORS:
+            problem, fix = f"the {role} is the error {value}", "Correct its formula"
+        elif not value and role in REQUIRED_ROLES:
+            problem, fix = f"it has no {role}", "Fill it in, or delete the row"
+        else:
+            continue
+        raise InputError(f'{source}, row {row}: {problem} in the column "{titles[role]}". {fix}.')
+
+
+def _label_notes(records: list[_Record], source: Path, settings: ManifestSettings) -> Iterator[str]:
+    """Yield a warning if nearly every row has a label of its own, or refuse many such rows."""
+    labels = len({record.label for record in records})
+    if labels > max(_SHARE_OF_NEW_LABELS * len(records), _NEW_LABELS_DOUBTED):
+        finding = (
+            f'has {labels:,} labels in {len(records):,} rows, such as "{records[0].label[:80]}", '
+            f"so they are hardly classes. Name the column of classes with "
+            f"{settings.option('label_column')}."
+        )
+        if labels > _NEW_LABELS_REFUSED:
+            raise InputError(f"{source} {finding}")
+        yield f"{source.name} {finding}"
+
+
+def _value_notes(records: list[_Record]) -> Iterator[str]:
+    """Yield a warning for each sign that the sites or the groups are not those that were meant."""
+    yield from spelling_notes((record.site for record in records), "site")
+    yield from spelling_notes((record.group for record in records), "group")
+    groups = {identity(group) for group in {record.group for record in records}}
+    for word in sorted(_WORDS_FOR_NOTHING & groups):
+        yield (
+            f'All the rows whose group is "{word}" are one group. '
+            "For no group, leave the cell empty."
+        )
+    if len(groups) > 1 and 2 * (blank := sum(not r.group for r in records)) >= len(records):
+        yield (
+            f"{blank:,} of {len(records):,} rows have no group, so each is a group of its own. "
+            "If a group is named on its first row only, fill it down."
+        )
+
+
+def _entries(records: list[_Record], files: list[Path], source: Path) -> list[Entry]:
+    """Return an entry for each file. Rows may repeat one, but not disagree about it."""
+    site_names = usual_spellings(record.site for record in records)
+    has_sites, split_of = any(site_names), cache(split_named)
+    seen: dict[Path, tuple[int, Entry]] = {}
+    for record, file in zip(records, files, strict=True):
+        where = f"{source}, row {record.row}"
+        if has_sites and not record.site:
+            raise InputError(f"{where}: it has no site, though other rows do. Fill it in.")
+        if record.split and not split_of(record.split):
+            raise InputError(f'{where}: "{record.split}" is no split. Write train, val or test.')
+        entry = Entry(
+            file,
+            record.label,
+            site_names[record.site],
+            split_of(record.split),
+            identity(record.group),
+        )
+        row, first = seen.setdefault(file, (record.row, entry))
+        if first is not entry and (role := _difference(first, entry)):
+            raise InputError(
+                f'{where}: "{record.path}" is also in row {row}, with another {role}. '
+                "Keep one of the rows."
+            )
+    return [entry for _, entry in seen.values()]
+
+
+def _difference(first: Entry, second: Entry) -> str | None:
+    for role in ("label", "site", "split", "group"):
+        if identity(getattr(first, role) or "") != identity(getattr(second, role) or ""):
+            return role
+    return None

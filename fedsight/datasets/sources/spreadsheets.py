@@ -1,0 +1,186 @@
+"""Text files and workbooks as rows of text, with no value turned into a number or a blank.
+
+A file can hold a table in several ways: a workbook on any of its sheets, and a text file with any
+separator. `preview` shows the top of each, so that a header is found before the file is read whole.
+"""
+
+import csv
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from fedsight.errors import InputError, first_line
+from fedsight.text_files import MOST_BYTES, Text, read_text
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+DELIMITERS = ",;\t|"
+MOST_ROWS = 2_000_000
+MOST_CELLS = 30_000_000
+# A style or a stray mark can make every row of a workbook 16,384 cells wide.
+MOST_WORKBOOK_COLUMNS = 1000
+
+# A row's number, as an editor or a spreadsheet shows it, and its cells.
+Row = tuple[int, list[str]]
+# A sheet of openpyxl's, and the XML that it is read from.
+_Sheet = tuple[Any, zipfile.Path]
+
+_PREVIEW_ROWS = 50
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+# A last line, which an open quotation mark swallows along with the rows before it.
+_END = "\N{SYMBOL FOR END OF TEXT}"
+
+
+def is_workbook(path: Path) -> bool:
+    """Tell a workbook from a text file."""
+    return path.suffix.lower() in WORKBOOK_SUFFIXES
+
+
+def preview(path: Path, encoding: str | None) -> dict[str, list[Row]]:
+    """Return the first rows of each visible sheet by its name, or of a text by each separator."""
+    if is_workbook(path):
+        with _open_workbook(path) as sheets:
+            return {
+                name: list(_sheet_rows(sheet, MOST_WORKBOOK_COLUMNS, _PREVIEW_ROWS))
+                for name, sheet in sheets.items()
+            }
+    text = read_text(path, encoding, preview=True)
+    tops: dict[str, list[Row]] = {delimiter: [] for delimiter in DELIMITERS}
+    for delimiter, top in tops.items():
+        with suppress(InputError):  # Under a wrong separator, quotation marks need not pair.
+            top.extend(islice(delimited_rows(text, delimiter), _PREVIEW_ROWS))
+    return tops
+
+
+def text_rows(text: Text, delimiter: str) -> list[Row]:
+    """Return the rows of a text that are not empty."""
+    return _within_limits(delimited_rows(text, delimiter), text.path)
+
+
+def workbook_rows(path: Path, sheet: str, width: int) -> list[Row]:
+    """Return the rows of a sheet that are not empty in its first `width` columns."""
+    with _open_workbook(path) as sheets:
+        return _within_limits(_sheet_rows(sheets[sheet], width), path)
+
+
+def delimited_rows(text: Text, delimiter: str) -> Iterator[Row]:
+    """Yield the rows of a text."""
+    lines = chain((line[0] for line in _LINE.finditer(text.content)), [_END])
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    with suppress(csv.Error):
+        for cells in reader:
+            if cells == [_END]:
+                return
+            if cells and cells[-1].endswith(_END):
+                break
+            yield line, cells
+            line = reader.line_num + 1
+    raise InputError(
+        f"{text.path}, row {line}: a quotation mark is not closed. Close it, or remove it."
+    )
+
+
+def _within_limits(rows: Iterable[Row], path: Path) -> list[Row]:
+    kept, cells = [], 0
+    for row in rows:
+        if any(row[1]):
+            kept.append(row)
+            cells += len(row[1])
+        if len(kept) > MOST_ROWS or cells > MOST_CELLS:
+            raise InputError(
+                f"{path} is beyond the limit of {MOST_ROWS:,} rows and {MOST_CELLS:,} cells. "
+                "Save it without the rows or columns that are not needed."
+            )
+    return kept
+
+
+@contextmanager
+def _open_workbook(path: Path) -> Iterator[dict[str, _Sheet]]:
+    """Open the visible sheets, for reading row by row."""
+    # This is what `load_workbook` runs. Unlike it, it also tells where each sheet's XML is.
+    from openpyxl.reader.excel import ExcelReader
+
+    if not path.is_file():  # A pipe would block.
+        raise InputError(f"{path} is not an ordinary file. Name one that is.")
+    try:
+        reader: Any = ExcelReader(path, read_only=True, data_only=True, keep_links=False)
+        # The warnings are about styles and extensions.
+        with closing(reader.archive) as archive, warnings.catch_warnings(action="ignore"):
+            _require_small(archive, path)
+            reader.read()
+            parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
+            yield {
+                sheet.title: (sheet, zipfile.Path(archive, parts[sheet.title]))
+                for sheet in reader.wb.worksheets
+                if sheet.sheet_state == "visible"
+            }
+    except InputError:
+        raise
+    except Exception as error:  # A damaged archive can make the parser fail in any way.
+        raise InputError(
+            f"Cannot read {path} as a workbook: {first_line(error)}. Save it again as xlsx or CSV."
+        ) from None
+
+
+def _require_small(archive: zipfile.ZipFile, path: Path) -> None:
+    size = sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml"))
+    if size > MOST_BYTES:
+        raise InputError(
+            f"The sheets of {path} unpack to {size / 1e6:,.0f} MB, and the limit is "
+            f"{MOST_BYTES / 1e6:,.0f} MB. Save the sheet of images as CSV."
+        )
+
+
+def _sheet_rows(sheet: _Sheet, width: int, last_row: int | None = None) -> Iterator[Row]:
+    """Yield the rows that have a value. A cell merged over rows is in each of them."""
+    worksheet, xml = sheet
+    worksheet.reset_dimensions()  # Some programs state a wrong size.
+    bottoms = _merged_cells(xml)
+    carried: dict[int, tuple[int, str]] = {}
+    previous = None
+    for number, row in enumerate(worksheet.iter_rows(max_row=last_row, max_col=width), start=1):
+        if row is previous:  # One blank row stands for a whole gap, which may be a million rows.
+            continue
+        previous = row
+        if not any(cells := list(map(_shown, row))):
+            continue
+        carried = {column: held for column, held in carried.items() if held[0] >= number}
+        for column, (_, value) in carried.items():
+            cells[column] = value
+        for column, bottom in bottoms.get(number, {}).items():
+            if column < width:
+                carried[column] = bottom, cells[column]
+        yield number, cells
+
+
+def _merged_cells(xml: zipfile.Path) -> dict[int, dict[int, int]]:
+    """Return each merged cell's last row, by its first row and its column's position.
+
+    openpyxl gives these only when it holds every cell of the workbook in memory.
+    """
+    from openpyxl.utils import range_boundaries
+
+    bottoms: dict[int, dict[int, int]] = {}
+    for reference in _MERGED.findall(xml.read_bytes()):
+        column, top, _, bottom = (n or 1 for n in range_boundaries(reference.decode()))
+        bottoms.setdefault(top, {})[column - 1] = bottom
+    return bottoms
+
+
+def _shown(cell: Any) -> str:
+    """Return a cell as the spreadsheet shows it: the number 7 may be formatted as 007."""
+    if (value := cell.value) is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float) and value % 1 == 0:
+        width = len(cell.number_format) if re.fullmatch("0+", cell.number_format) else 1
+        return f"{int(value):0{width}}"
+    return str(value)

@@ -1,0 +1,234 @@
+"""FedQ's rivals, and the bounds that staying alone and pooling set."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import scipy.linalg
+from scipy.sparse.csgraph import minimum_spanning_tree
+from scipy.spatial.distance import pdist, squareform
+from scipy.special import softmax
+
+from fedsight.experiments.fedq.trial import (
+    EmbeddedFederation,
+    EmbeddedSite,
+    Fitted,
+    ScoreFunction,
+    message_bytes,
+)
+from fedsight.quotient.anchors import CentredSpace
+from fedsight.quotient.linalg import Integers, Matrix, cosines, pack_symmetric, unit_rows
+from fedsight.quotient.moments import Moments, class_sums
+from fedsight.quotient.readout import own_discriminant, prototype_scores
+from fedsight.quotient.summary import class_means
+from fedsight.seeds import derive_generator
+
+Substrate = Literal["raw", "centred", "whitened"]
+
+# Those of the paper. Whitening is FedQ's own idea, so a baseline that borrows it has its own row.
+SIMILARITIES: tuple[Substrate, ...] = ("raw", "centred")
+
+ROUNDS = 20
+BATCH_SIZE = 64
+
+# Given the global (C, m) head, returns the gradient of a penalty on a local one.
+Penalty = Callable[[Matrix], Callable[[Matrix], Matrix]]
+SHEAF_ROUNDS = 10
+
+ToShared = Callable[[Matrix], Matrix]
+
+
+def anchor_coordinates(anchors: Matrix, substrate: Substrate) -> Callable[[Matrix], Matrix]:
+    """Return the map from embeddings to their similarities with the anchors, at length 1."""
+    space = CentredSpace(anchors)
+
+    def similarities(embeddings: Matrix) -> Matrix:
+        if substrate == "raw":
+            return embeddings @ unit_rows(anchors).T
+        to_anchors = space.anchors.T if substrate == "centred" else space.profile_map
+        return space.place(embeddings) @ to_anchors
+
+    return lambda embeddings: unit_rows(similarities(embeddings)).astype(np.float32)
+
+
+def local_only(trial: EmbeddedFederation) -> Fitted:
+    """Each site uses its own class means."""
+    means = [class_means(site.train, site.labels, trial.num_classes) for site in trial.sites]
+    classifiers = [partial(prototype_scores, prototypes=own) for own in means]
+    return Fitted(classifiers, [cosines(own) for own in means], rounds=0)
+
+
+def local_discriminant(trial: EmbeddedFederation) -> Fitted:
+    """Each site fits the discriminant of `moments` and `transport` by itself."""
+    fitted = [
+        own_discriminant(s.train, s.labels, s.anchors, trial.num_classes) for s in trial.sites
+    ]
+    return Fitted(fitted, rounds=0)
+
+
+def same_encoder_only(trial: EmbeddedFederation) -> Fitted:
+    """Sites add up exact moments, but only with the sites that have their encoder."""
+    groups: dict[str, list[EmbeddedSite]] = {}
+    for site in trial.sites:
+        groups.setdefault(site.encoder, []).append(site)
+    images = {
+        encoder: (np.vstack([s.train for s in group]), np.concatenate([s.labels for s in group]))
+        for encoder, group in groups.items()
+    }
+    width = max(site.train.shape[1] for site in trial.sites)
+    sent = Moments.of(np.zeros((0, width)), np.zeros(0, np.int64), trial.num_classes)
+    size = message_bytes(
+        {"counts": sent.counts, "sums": sent.sums, "squares": pack_symmetric(sent.squares)}
+    )
+    return Fitted(_discriminants(trial, images), bytes_per_site=size)
+
+
+def pooled_ceiling(trial: EmbeddedFederation) -> Fitted:
+    """Each encoder sees every training image."""
+    return Fitted(_discriminants(trial, trial.pooled), rounds=0)
+
+
+def _discriminants(
+    trial: EmbeddedFederation, images: Mapping[str, tuple[Matrix, Integers]]
+) -> list[ScoreFunction]:
+    anchors = {site.encoder: site.anchors for site in trial.sites}
+    fitted = {e: own_discriminant(*images[e], anchors[e], trial.num_classes) for e in anchors}
+    return [fitted[site.encoder] for site in trial.sites]
+
+
+def proximal(global_head: Matrix) -> Callable[[Matrix], Matrix]:
+    """FedProx: ½‖W − global‖²."""
+    return lambda head: head - global_head
+
+
+def topological(global_head: Matrix) -> Callable[[Matrix], Matrix]:
+    """½ Σ (‖w_a − w_b‖ − its global value)², over the global classes' minimum spanning tree.
+
+    The lengths of those edges are the classes' persistence diagram in dimension 0.
+    """
+    tree = minimum_spanning_tree(squareform(pdist(global_head))).tocoo()
+    identity = np.eye(len(global_head), dtype=global_head.dtype)
+    incidence = identity[tree.row] - identity[tree.col]
+
+    def gradient(head: Matrix) -> Matrix:
+        edges = incidence @ head
+        pulls: Matrix = incidence.T @ (edges - tree.data[:, None] * unit_rows(edges))
+        return pulls
+
+    return gradient
+
+
+def federated_head(
+    trial: EmbeddedFederation,
+    substrate: Substrate,
+    learning_rate: float,
+    penalty: Penalty | None = None,
+    pull: float = 0,
+) -> Fitted:
+    """Average one local epoch a round. `pull` is the penalty's weight times the learning rate."""
+    maps = [anchor_coordinates(site.anchors, substrate) for site in trial.sites]
+    inputs = [to_anchors(site.train) for to_anchors, site in zip(maps, trial.sites, strict=True)]
+    sizes = [len(points) for points in inputs]
+    generator = derive_generator(trial.settings.seed, "linear head")
+
+    def local_epoch(head: Matrix, points: Matrix, labels: Integers) -> Matrix:
+        head = head.copy()
+        for batch in np.array_split(
+            generator.permutation(len(labels)), -(-len(labels) // BATCH_SIZE)
+        ):
+            errors = softmax(points[batch] @ head.T, axis=1)
+            errors[np.arange(len(batch)), labels[batch]] -= 1
+            if penalty_gradient:
+                head -= pull * penalty_gradient(head)
+            head -= learning_rate / len(batch) * errors.T @ points[batch]
+        return head
+
+    head = np.zeros((trial.num_classes, inputs[0].shape[1]), np.float32)
+    for _ in range(ROUNDS):
+        penalty_gradient = penalty(head) if penalty else None
+        trained = [local_epoch(head, x, s.labels) for x, s in zip(inputs, trial.sites, strict=True)]
+        head = np.average(trained, axis=0, weights=sizes).astype(np.float32)
+
+    def classify(to_anchors: Callable[[Matrix], Matrix], embeddings: Matrix) -> Matrix:
+        return to_anchors(embeddings) @ head.T
+
+    classifiers = [partial(classify, to_anchors) for to_anchors in maps]
+    return Fitted(classifiers, [cosines(head)], ROUNDS * message_bytes({"head": head}), ROUNDS)
+
+
+def fedproto(trial: EmbeddedFederation, substrate: Substrate) -> Fitted:
+    """Average the class means by count. With frozen encoders, a second round would add nothing."""
+    return _nearest_mean(trial, [anchor_coordinates(s.anchors, substrate) for s in trial.sites])
+
+
+def relational_fedtopo(trial: EmbeddedFederation, substrate: Substrate, blend: float) -> Fitted:
+    """Add to FedProto's score how well an image's scores match the class's row of relations."""
+    maps = [anchor_coordinates(site.anchors, substrate) for site in trial.sites]
+    sums = _class_sums(trial, maps)
+    counts = [np.bincount(site.labels, minlength=trial.num_classes) for site in trial.sites]
+    # A relation is as reliable as its rarer class is common.
+    reliability = np.array([np.minimum.outer(n, n) for n in counts])
+    prototypes = np.sum(sums, axis=0)
+    weighted = np.sum(reliability * np.array([cosines(own) for own in sums]), axis=0)
+    support = reliability.sum(axis=0)
+    relations = np.where(support > 0, weighted / support.clip(min=1), cosines(prototypes))
+
+    def pattern(rows: Matrix) -> Matrix:
+        return unit_rows(rows - rows.mean(axis=1, keepdims=True))
+
+    def classify(to_shared: ToShared, embeddings: Matrix) -> Matrix:
+        similarities = pattern(to_shared(embeddings) @ unit_rows(prototypes).T)
+        scores: Matrix = similarities + blend * similarities @ pattern(relations).T
+        return np.where(prototypes.any(axis=1), scores, -np.inf)
+
+    size = message_bytes({"means": prototypes, "counts": counts[0], "relations": relations})
+    return Fitted([partial(classify, to_shared) for to_shared in maps], [relations], size)
+
+
+def sheaf_frl(trial: EmbeddedFederation, dimension: int, centred: bool) -> Fitted:
+    """Rotate each site's view of the anchors onto the sites' mean view, ten times over."""
+    # Sites that share an encoder would find the same map, so each is fitted once.
+    anchors = {site.encoder: site.anchors for site in trial.sites}
+    place: dict[str, ToShared] = {
+        encoder: CentredSpace(own).place if centred else unit_rows
+        for encoder, own in anchors.items()
+    }
+    dimension = min(dimension, *(min(own.shape) for own in anchors.values()))
+    axes = {
+        encoder: scipy.linalg.svd(place[encoder](own), full_matrices=False)[2][:dimension].T
+        for encoder, own in anchors.items()
+    }
+    views = {encoder: place[encoder](own) @ axes[encoder] for encoder, own in anchors.items()}
+
+    mean_view = next(iter(views.values()))
+    for _ in range(SHEAF_ROUNDS):
+        rotations = {
+            encoder: scipy.linalg.orthogonal_procrustes(view, mean_view)[0]
+            for encoder, view in views.items()
+        }
+        mean_view = np.mean([views[s.encoder] @ rotations[s.encoder] for s in trial.sites], axis=0)
+
+    def to_shared(encoder: str, embeddings: Matrix) -> Matrix:
+        return unit_rows(place[encoder](embeddings) @ (axes[encoder] @ rotations[encoder]))
+
+    outcome = _nearest_mean(trial, [partial(to_shared, site.encoder) for site in trial.sites])
+    size = outcome.bytes_per_site + SHEAF_ROUNDS * message_bytes({"anchors": mean_view})
+    return Fitted(outcome.classifiers, outcome.geometries, size, SHEAF_ROUNDS)
+
+
+def _class_sums(trial: EmbeddedFederation, maps: Sequence[ToShared]) -> list[Matrix]:
+    return [
+        class_sums(to_shared(site.train), site.labels, trial.num_classes)
+        for to_shared, site in zip(maps, trial.sites, strict=True)
+    ]
+
+
+def _nearest_mean(trial: EmbeddedFederation, maps: Sequence[ToShared]) -> Fitted:
+    prototypes = np.sum(_class_sums(trial, maps), axis=0)
+
+    def classify(to_shared: ToShared, embeddings: Matrix) -> Matrix:
+        return prototype_scores(to_shared(embeddings), prototypes)
+
+    classifiers = [partial(classify, to_shared) for to_shared in maps]
+    return Fitted(classifiers, [cosines(prototypes)], message_bytes({"sums": prototypes}))

@@ -1,1 +1,0 @@
-"""What FedQ is compared with. docs/benchmark.md gives each one's formula and source."""

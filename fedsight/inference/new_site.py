@@ -1,0 +1,258 @@
+"""A finished model at a site that took no part: scored there, or adapted, with no server."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedsight import discriminant
+from fedsight.artifacts import layout, reading
+from fedsight.artifacts.formats import Adaptation, Caution, RunResult, SiteResult, TrainedCard
+from fedsight.artifacts.writing import RunWriter
+from fedsight.config import Settings
+from fedsight.datasets.image_set import ImageSet
+from fedsight.datasets.partition import deal_into_folds
+from fedsight.discriminant import FEWEST_TO_ADAPT, as_head, logits
+from fedsight.errors import InputError
+from fedsight.evaluation.calibration import fit_temperature, loss_curve
+from fedsight.evaluation.figures import Figures
+from fedsight.evaluation.pooling import SiteTest, pool_figures
+from fedsight.evaluation.tally import tally
+from fedsight.inference.stored_model import StoredModel
+from fedsight.models.embedding import batch_size_on, embed, padded
+from fedsight.models.feature_cache import FeatureCache, Features
+from fedsight.models.feeding import feed
+from fedsight.quotient.linalg import Integers, Matrix
+from fedsight.quotient.moments import Gaussians
+from fedsight.report.cautions import about_the_data, unfamiliar_images, with_cautions
+from fedsight.report.run import Run
+from fedsight.report.wording import counted, percent, quoted
+from fedsight.seeds import derive_generator, derive_seed
+
+_FOLDS, _FEWEST_GROUPS = 5, 4
+_ENOUGH_UNLABELLED = 100
+# Shares of the images in one class.
+_MOSTLY_ONE_CLASS, _NEARLY_ONE_CLASS = 0.75, 0.9
+# Some images of the right kind are always flagged.
+_MANY_UNFAMILIAR = 0.2
+
+
+@dataclass(frozen=True)
+class NewSite:
+    """A finished run with its model and its encoder's name, and what is known of the new data."""
+
+    run: Path
+    model: StoredModel
+    encoder: str
+    settings: Settings
+    warnings: Sequence[str]
+
+    def evaluate(self, sites: Mapping[str, ImageSet], writer: RunWriter) -> RunResult:
+        """Score the model on labelled images, and store the figures and the report."""
+        features = {name: self._features(images.paths) for name, images in sites.items()}
+        tests = {
+            name: _test(name, self._scores(features[name]), images, self.model.temperature)
+            for name, images in sites.items()
+        }
+        figures = pool_figures(tests)
+        per_site = {
+            name: SiteResult(
+                encoder=self.encoder,
+                largest_upload_bytes=0,
+                test_images=site.images,
+                accuracy=site.accuracy.value,
+            )
+            for name, site in figures.per_site.items()
+        }
+        result = self._result(
+            figures,
+            [*self._of_the_images(np.vstack(list(features.values())))],
+            made_by="evaluate",
+            calibrated=self.model.temperature is not None,
+            per_site=per_site,
+        )
+        writer.begin(self.settings)
+        writer.record_evaluation(figures)
+        writer.finish(result)
+        return result
+
+    def adapt_to_labels(self, images: ImageSet, writer: RunWriter) -> RunResult:
+        """Store the model with a head for these images. Each is scored by one that never saw it."""
+        card, federation = self._adaptable()
+        cautions = list(_of_the_labels(images, card.classes))
+        features, labels = self._features(images.paths), images.labels
+        points = card.classifier.head_input(features)
+
+        after = np.empty((len(images), len(card.classes)))
+        folds = deal_into_folds(images, _FOLDS, derive_generator(0, "folds"))
+        for fold in np.unique(folds):
+            rest = folds != fold
+            head = as_head(discriminant.fit_to_labels(federation, points[rest], labels[rest]))
+            after[~rest] = logits(head, points[~rest])
+        temperature = fit_temperature([loss_curve(after, labels)])
+        figures = pool_figures({"": _test("", after, images, temperature, self._scores(features))})
+
+        # The pairing that compares a site with itself alone compares before and after here.
+        paired = figures.overall
+        figures.overall = figures.per_site[""] = paired.model_copy(
+            update={"alone": None, "gain": None}
+        )
+        result = self._result(
+            figures,
+            [*cautions, *self._of_the_images(features)],
+            made_by="adapt",
+            calibrated=temperature is not None,
+            adaptation=Adaptation(
+                images=len(images), labelled=True, before=paired.alone, gain=paired.gain
+            ),
+        )
+        self._store(discriminant.fit_to_labels(federation, points, labels), temperature, writer)
+        writer.record_evaluation(figures)
+        writer.finish(result)
+        return result
+
+    def adapt_without_labels(self, paths: Sequence[Path], writer: RunWriter) -> RunResult:
+        """Store the model with its head moved by the site's offset."""
+        card, federation = self._adaptable()
+        if len(paths) < FEWEST_TO_ADAPT:
+            raise InputError(
+                f"Adapting without labels needs at least {FEWEST_TO_ADAPT} images, and "
+                f"{self.settings.data} has {len(paths)}. Add more, or sort a few into folders that "
+                "are named as the classes."
+            )
+        features = self._features(paths)
+        points = card.classifier.head_input(features)
+        adapted = discriminant.fit_without_labels(federation, points)
+        before = self._scores(features).argmax(axis=1)
+        after = logits(as_head(adapted), points).argmax(axis=1)
+        result = self._result(
+            None,
+            [*_of_the_answers(before, after, card.classes), *self._of_the_images(features)],
+            made_by="adapt",
+            calibrated=card.adapted_temperature is not None,
+            adaptation=Adaptation(images=len(paths), labelled=False),
+        )
+        self._store(adapted, card.adapted_temperature, writer)
+        writer.finish(result)
+        return result
+
+    def _adaptable(self) -> tuple[TrainedCard, Gaussians]:
+        card, statistics = self.model.card, self.model.statistics
+        if not (isinstance(card, TrainedCard) and statistics):
+            raise reading.damaged(self.run / layout.STATISTICS)
+        return card, statistics
+
+    def _store(self, classes: Gaussians, temperature: float | None, writer: RunWriter) -> None:
+        card, tensors = reading.read_model(self.run)
+        writer.begin(self.settings)
+        changes = {"temperature": temperature, "own_temperature": None}
+        writer.record_model(card.model_copy(update=changes), tensors | as_head(classes))
+        writer.record_statistics(discriminant.to_arrays(classes))
+        if (self.run / layout.ENCODER).exists():
+            writer.record_encoder(reading.read_tensors(self.run / layout.ENCODER))
+
+    def _result(self, figures: Figures | None, cautions: list[Caution], **own: Any) -> RunResult:
+        inherited = {"method", "classes", "sites", "validation_accuracy", "forecast"}
+        values = reading.read_result(self.run).model_dump(include=inherited)
+        values |= {"accuracy": None, "bytes_per_site": 0, "per_site": {}}
+        if figures:
+            accuracy, by_class = figures.overall.accuracy, figures.by_class
+            values |= {
+                "accuracy": accuracy.value,
+                "accuracy_interval": (accuracy.low, accuracy.high),
+                "balanced_accuracy": by_class and by_class.balanced_accuracy.value,
+            }
+        run = Run(RunResult(**values | own), self.settings.resolved(), figures)
+        return with_cautions(run, [*cautions, *about_the_data(self.warnings, self.settings)])
+
+    def _of_the_images(self, features: Features) -> Iterator[Caution]:
+        flags = self.model.unfamiliar(features)
+        if flags.mean() > _MANY_UNFAMILIAR:
+            yield unfamiliar_images(int(flags.sum()), len(flags))
+
+    @torch.inference_mode()
+    def _features(self, paths: Sequence[Path]) -> Features:
+        """Return what the model's head takes. Only a frozen encoder's can be cached."""
+        model, encoder = self.model, self.model.encoder
+        if model.body is encoder:
+            return embed(encoder, paths, FeatureCache.default())
+        readers = [partial(encoder.preprocessing.read, path) for path in paths]
+        size = batch_size_on(encoder.device)
+        batches = feed((readers[i : i + size] for i in range(0, len(paths), size)), encoder.device)
+        parts = [model.features(padded(255 * pixels))[: len(pixels)].cpu() for pixels in batches]
+        return torch.cat(parts).numpy()
+
+    @torch.inference_mode()
+    def _scores(self, features: Features) -> Matrix:
+        inputs = torch.from_numpy(features).to(self.model.encoder.device)
+        scores: Matrix = self.model.head(inputs).cpu().numpy()
+        return scores
+
+
+def _test(
+    name: str,
+    scores: Matrix,
+    images: ImageSet,
+    temperature: float | None,
+    before: Matrix | None = None,
+) -> SiteTest:
+    counts = tally(scores, images.labels, images.groups, derive_seed(0, name), scores_alone=before)
+    return SiteTest(counts, temperature=temperature or 1.0)
+
+
+def _of_the_labels(images: ImageSet, classes: Sequence[str]) -> Iterator[Caution]:
+    """Refuse labels that cannot be adapted to, and warn of those that hardly can."""
+    name, share = _commonest(images.labels, classes)
+    if share == 1:
+        raise InputError(
+            f'All the labelled images are of the class "{name}", so the site\'s look cannot be '
+            "told from that class's. Add a few images of each other class."
+        )
+    if (groups := len(np.unique(images.groups))) < _FEWEST_GROUPS:
+        raise InputError(
+            f"Adapting needs at least {_FEWEST_GROUPS} labelled images, or groups of them, and "
+            f"there are {groups}. Five of each class are a good start."
+        )
+    if share >= _NEARLY_ONE_CLASS:
+        yield Caution(
+            kind="one-class",
+            text=f"{percent(share)} of the images are of one class, {quoted(name)}, so the "
+            "accuracy says little of the others, which adapting may have harmed.",
+        )
+
+
+def _of_the_answers(before: Integers, after: Integers, classes: Sequence[str]) -> Iterator[Caution]:
+    """Judge unlabelled images by the model's answers, which is all that there is to go by."""
+    name, share = _commonest(after, classes)
+    if share >= _NEARLY_ONE_CLASS:
+        raise InputError(
+            f'{percent(share)} of the images seem to be of one class, "{name}", so the site\'s '
+            "look cannot be told from that class's. Give a mix of classes, or label a few."
+        )
+    name, share = max(_commonest(before, classes), (name, share), key=lambda found: found[1])
+    if share >= _MOSTLY_ONE_CLASS:
+        yield Caution(
+            kind="one-class",
+            text=f"The model took {percent(share)} of the images for one class, {quoted(name)}. "
+            "If they really are, adapting has harmed it.",
+        )
+    if len(after) < _ENOUGH_UNLABELLED:
+        yield Caution(
+            kind="few-images",
+            text=f"With only {counted(len(after), 'image')}, adapting is unreliable. "
+            f"{_ENOUGH_UNLABELLED} or more are better.",
+        )
+    yield Caution(
+        kind="untested",
+        text="Adapting without labels assumes a mix of classes. If nearly all the images are of "
+        "one class it does harm, and that cannot always be seen. Check it on labelled images.",
+    )
+
+
+def _commonest(labels: Integers, classes: Sequence[str]) -> tuple[str, float]:
+    counts = np.bincount(labels)
+    return classes[int(counts.argmax())], counts.max() / len(labels)

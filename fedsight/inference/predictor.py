@@ -1,0 +1,168 @@
+"""A run folder as an object that classifies images."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, TypeVar, get_args
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fedsight.config import Device, absolute_if_folder
+from fedsight.datasets.images.decoding import as_seen
+from fedsight.errors import InputError
+from fedsight.inference.stored_model import StoredModel, load_stored_model
+from fedsight.locations import absolute
+from fedsight.models.embedding import batch_size_on, padded
+from fedsight.quotient.linalg import Matrix, Vector
+from fedsight.report.cautions import unfamiliar_images
+from fedsight.site_file import EncoderChoice, read_site_file
+
+PathName = str | os.PathLike[str]
+Source = PathName | Image.Image
+S = TypeVar("S", bound=Source)
+
+CANNOT_FLAG = (
+    "This run cannot tell unfamiliar images, since it has no statistics of its training images. "
+    "A new run of ga or plain stores them."
+)
+
+logger = logging.getLogger(__name__)
+
+
+class Answer(NamedTuple):
+    """An image's confidences, and whether it lies far from the training images."""
+
+    confidences: Vector
+    is_unfamiliar: bool
+
+
+class Classifier:
+    """The model of a run. Get one from `fedsight.load`.
+
+    Attributes
+    ----------
+    classes
+        The names of the classes, in the order of the columns of `confidences`.
+    calibrated
+        Whether a confidence can be read as the chance of being right.
+    """
+
+    def __init__(self, model: StoredModel) -> None:
+        self.classes = list(model.classes)
+        self.calibrated = model.temperature is not None
+        self._model = model
+
+    def predict(self, images: Source | Iterable[Source]) -> list[str]:
+        """Return the class of each file or Pillow image."""
+        return [self.classes[row.argmax()] for row in self._rows(images)]
+
+    def confidences(self, images: Source | Iterable[Source]) -> Matrix:
+        """Return (n, C) confidences for files or Pillow images. Each row sums to 1."""
+        return np.array(list(self._rows(images))).reshape(-1, len(self.classes))
+
+    def unfamiliar(self, images: Source | Iterable[Source]) -> list[bool]:
+        """Tell for each file or Pillow image whether it lies far from the training images.
+
+        This finds the wrong kind of image, such as a blank page. It does not find wrong answers.
+        """
+        if not self._model.flags_unfamiliar:
+            raise InputError(CANNOT_FLAG)
+        return [answer.is_unfamiliar for answer in self._answers(images)]
+
+    def _rows(self, images: Source | Iterable[Source]) -> Iterator[Vector]:
+        flags = []
+        for answer in self._answers(images):
+            flags.append(answer.is_unfamiliar)
+            yield answer.confidences
+        if any(flags):
+            warn_of_unfamiliar(sum(flags), len(flags), "The method unfamiliar() tells which.")
+
+    def _answers(self, images: Source | Iterable[Source]) -> Iterator[Answer]:
+        sources = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
+        for _, outcome in classify(self._model, sources):
+            if isinstance(outcome, InputError):
+                raise outcome
+            yield outcome
+
+
+def load(
+    folder: PathName,
+    *,
+    encoder: PathName | None = None,
+    site_file: PathName | None = None,
+    device: Device = "auto",
+    site: str | None = None,
+) -> Classifier:
+    """Open the model of a finished run. What cannot be used raises a `ValueError` that says why.
+
+    Parameters
+    ----------
+    folder
+        The run folder.
+    encoder, site_file
+        For a `fedq` run, any encoder, by name or by a site.toml. For the others, where theirs is
+        now. By default it is the run's own.
+    device
+        "auto", "cpu", "cuda" or "mps".
+    site
+        The name of a site that took part, to get its own model in place of the shared one.
+    """
+    if encoder and site_file:
+        raise InputError("Both encoder and site_file name an encoder. Give only one.")
+    if device not in get_args(Device):
+        raise InputError(f"device cannot be {device!r}: choose among {get_args(Device)}.")
+    choice = read_site_file(absolute(Path(site_file))) if site_file else None
+    if encoder:
+        name = encoder if isinstance(encoder, str) else str(absolute(Path(encoder)))
+        choice = EncoderChoice(encoder=absolute_if_folder(name))
+    return Classifier(load_stored_model(absolute(Path(folder)), choice, device, site))
+
+
+def warn_of_unfamiliar(flagged: int, images: int, which: str) -> None:
+    """Log that some images lie far from the training images, and how to find out which."""
+    logger.warning("Warning: %s %s", unfamiliar_images(flagged, images).text, which)
+
+
+def classify(model: StoredModel, images: Iterable[S]) -> Iterator[tuple[S, Answer | InputError]]:
+    """Yield each image with its answer, or with why it cannot be read, a batch at a time."""
+    remaining, size = iter(images), batch_size_on(model.encoder.device)
+    while True:
+        batch = [(image, _frame(model, image)) for image in islice(remaining, size)]
+        if not batch:
+            return
+        frames = [frame for _, frame in batch if not isinstance(frame, InputError)]
+        rows = iter(_answer(model, frames) if frames else ())
+        for image, frame in batch:
+            yield image, frame if isinstance(frame, InputError) else next(rows)
+
+
+def _frame(model: StoredModel, source: Source) -> Image.Image | InputError:
+    if not isinstance(source, str | os.PathLike | Image.Image):
+        raise TypeError(
+            f"An image must be a path or a Pillow image, not {type(source).__name__}. "
+            "For an array, use PIL.Image.fromarray."
+        )
+    preprocessing = model.encoder.preprocessing
+    try:
+        if isinstance(source, Image.Image):
+            return preprocessing.frame(as_seen(source))
+        return preprocessing.read(Path(source))
+    except InputError as error:
+        return error
+
+
+@torch.inference_mode()
+def _answer(model: StoredModel, frames: list[Image.Image]) -> list[Answer]:
+    stacked = torch.from_numpy(np.stack([np.asarray(frame) for frame in frames]))
+    pixels = padded(stacked.to(model.encoder.device).permute(0, 3, 1, 2).float())
+    features = model.features(pixels)
+    # In float32 the unlikely classes would all be 0, and lose their order.
+    confidences = model.logits(features)[: len(frames)].cpu().double().softmax(1).numpy()
+    if model.encoder.arithmetic == torch.float16 and not np.isfinite(confidences).all():
+        raise InputError("In fp16 the model overflows on these images. Use the CPU as the device.")
+    flags = model.unfamiliar(features[: len(frames)].cpu().numpy())
+    return list(map(Answer, confidences, flags.tolist()))

@@ -1,0 +1,165 @@
+"""Long-running programs that end, with all that they started, when their owner does.
+
+    python -m fedsight.launch.watchdog SCRATCH_FOLDER COMMAND...
+
+The owner starts the watchdog in a new session, with a pipe as its standard input. The watchdog runs
+the command until that ends or the pipe closes, which the system does even when the owner is killed.
+Then it ends all that the command started, and deletes the scratch folder.
+"""
+
+import logging
+import os
+import re
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Self
+
+import psutil
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+class ProcessFamily:
+    """A session leader and its descendants, orphans included.
+
+    Flower's workers open sessions of their own, and Ray's outlive their parents. So the family is
+    every process in a session where a descendant has been seen.
+    """
+
+    def __init__(self, leader_pid: int) -> None:
+        if os.getsid(leader_pid) != leader_pid:
+            raise ValueError(f"Process {leader_pid} shares its session with strangers.")
+        self._leader = psutil.Process(leader_pid)
+        self._sessions = {leader_pid}
+
+    def members(self) -> list[psutil.Process]:
+        """Return the living members other than this process, and note their sessions."""
+        descendants = set()
+        with suppress(psutil.NoSuchProcess):
+            descendants = set(self._leader.children(recursive=True))
+
+        session_of = {}
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                session = os.getsid(process.pid)
+                belongs = session in self._sessions or process in descendants
+                if belongs and process.status() != psutil.STATUS_ZOMBIE:
+                    session_of[process] = session
+        # A session that has emptied is forgotten, because the system may reuse its id.
+        self._sessions = set(session_of.values())
+        return [process for process in session_of if process.pid != os.getpid()]
+
+    def kill(self) -> None:
+        """End the members, and return once they are gone."""
+        while members := self.members():
+            for process in members:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            time.sleep(0.05)
+
+
+def watch(scratch: str, command: list[str]) -> None:
+    """Run the command for as long as the owner is there."""
+    family = ProcessFamily(os.getpid())
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        while child.poll() is None:
+            family.members()
+            if select.select([sys.stdin], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
+                break
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        family.kill()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+class SupervisedProcess:
+    """A program under a keeper, for a `with` block. All that it prints goes to `log`.
+
+    The keeper holds the open file `lock` until it has ended the program and deleted `scratch`.
+    If `needs` names a child of the program, the program counts as ended once that child has.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        scratch: Path,
+        environment: Mapping[str, str],
+        lock: int,
+        log: logging.Handler,
+        needs: str = "",
+    ) -> None:
+        self._needs = needs
+        self._needed: psutil.Process | None = None
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-m", "fedsight.launch.watchdog", scratch, *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=scratch,
+            env=environment,
+            pass_fds=[lock],
+            start_new_session=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        self._family = ProcessFamily(self._keeper.pid)
+        self._lines: SimpleQueue[str] = SimpleQueue()
+        self._reader = threading.Thread(target=self._read, args=[log], daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._keeper.terminate()
+        self._keeper.wait()
+        self._family.kill()  # In case it was the keeper that somebody killed.
+        self._reader.join()
+        self._keeper.__exit__(None, None, None)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the program has yet to end."""
+        return self._keeper.poll() is None and not self._has_lost_needed_child()
+
+    def new_lines(self, seconds: float = 0) -> list[str]:
+        """Return what was printed since the last call, waiting this long if that is nothing."""
+        lines = []
+        with suppress(Empty):
+            lines.append(self._lines.get(timeout=seconds))
+            while True:
+                lines.append(self._lines.get_nowait())
+        return lines
+
+    def _has_lost_needed_child(self) -> bool:
+        if self._needs and self._needed is None:
+            for process in self._family.members():
+                with suppress(psutil.Error):
+                    if any(Path(word).name == self._needs for word in process.cmdline()[:2]):
+                        self._needed = process
+        try:
+            return self._needed is not None and self._needed.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    def _read(self, log: logging.Handler) -> None:
+        for line in self._keeper.stdout or ():
+            if text := _COLOUR.sub("", line).rstrip():
+                log.handle(logging.makeLogRecord({"msg": text}))
+                self._lines.put(text)
+
+
+if __name__ == "__main__":
+    watch(sys.argv[1], sys.argv[2:])

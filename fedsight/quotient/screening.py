@@ -1,0 +1,143 @@
+"""Refusing the summaries that are malformed, and finding a site that disagrees with all others.
+
+An outlier's classes differ from each other in ways that no other site's do. That is what a random
+encoder, or shuffled labels, look like.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fedsight.config import Readout
+from fedsight.quotient.consensus import estimate_reliabilities, observe
+from fedsight.quotient.contribution import Contribution
+from fedsight.quotient.geometry import pool_profiles
+from fedsight.quotient.linalg import Integers, Matrix, Vector
+from fedsight.quotient.privacy import NOISED_SUMS
+from fedsight.quotient.summary import Arrays, Summary, present
+
+OTHER_CLASSES = "it was made with another class list; give every site the same, in the same order"
+OTHER_ANCHORS = "it was made with other anchors; give every site the same, in the same order"
+
+_SLACK = 1e-3
+
+# The axes of each array. M and D stand for a packed square of side m or d.
+_GEOMETRY = {"counts": "C", "eigenvalues": "r", "eigenvectors": "Cr"}
+_PROTOTYPE = _GEOMETRY | {"profiles": "Cm", "coverage": ""}
+_MOMENTS = _PROTOTYPE | {"anchor_sums": "Cm", "anchor_squares": "M"}
+_TRANSPORT = _MOMENTS | {"own_sums": "Cd", "own_squares": "D", "own_anchors": "md"}
+_AXES = {"none": _GEOMETRY, "prototype": _PROTOTYPE, "moments": _MOMENTS, "transport": _TRANSPORT}
+_NOISED = {NOISED_SUMS: "Cm"}
+
+SHARE_OF_MEDIAN = 0.4
+_FEWEST_SITES = 3
+# With less evidence than this, an honest site can score low by chance.
+_FEWEST_IMAGES_BESIDE_LARGEST_CLASS = 5
+_FEWEST_CLASSES_TO_CORRELATE = 20
+
+
+def find_faults(contributions: Mapping[str, Contribution], readout: Readout) -> dict[str, str]:
+    """Return why each unusable contribution is refused.
+
+    The class list and the anchors that count are those of the largest group of sites that agree.
+    """
+    faults = {
+        site: fault
+        for site, contribution in contributions.items()
+        if (fault := _malformed(contribution.arrays, readout))
+    }
+    terms = {site: _terms(sent) for site, sent in contributions.items() if site not in faults}
+    groups = Counter(terms.values()).most_common(2)
+    is_tied = len(groups) == 2 and groups[0][1] == groups[1][1]
+    for site, own in terms.items():
+        agreed = groups[1][0] if is_tied and own == groups[0][0] else groups[0][0]
+        if own != agreed:
+            faults[site] = OTHER_CLASSES if own[0] != agreed[0] else OTHER_ANCHORS
+    return dict(sorted(faults.items()))
+
+
+def _terms(contribution: Contribution) -> tuple[tuple[str, int], tuple[str, int]]:
+    sizes = _sizes(contribution.arrays)
+    return (contribution.classes_id, sizes["C"]), (contribution.anchors_id, sizes.get("m", 0))
+
+
+def _sizes(arrays: Arrays) -> dict[str, int]:
+    """Return the length of each axis as the arrays first give it."""
+    sizes: dict[str, int] = {}
+    for name, axes in (_TRANSPORT | _NOISED).items():
+        if name in arrays:
+            sizes = dict(zip(axes, arrays[name].shape, strict=False)) | sizes
+    return sizes | {a.upper(): sizes[a] * (sizes[a] + 1) // 2 for a in "md" if a in sizes}
+
+
+def _malformed(arrays: Arrays, readout: Readout) -> str | None:
+    for name, array in arrays.items():
+        if array.dtype.kind not in ("iu" if name == "counts" else "f"):
+            return f'its "{name}" has the wrong type, {array.dtype}; make it again'
+        if not np.isfinite(array).all():
+            return f'its "{name}" holds NaN or infinity; check the encoder'
+    is_noised = readout == "prototype" and NOISED_SUMS in arrays
+    expected = _NOISED if is_noised else _AXES[readout]
+    if arrays.keys() != expected.keys():
+        return f'it does not hold the arrays of the read-out "{readout}"; make it for that one'
+    sizes = _sizes(arrays)
+    for name, axes in expected.items():
+        if arrays[name].shape != tuple(sizes.get(axis) for axis in axes):
+            return f'its "{name}" has the wrong shape, {arrays[name].shape}; make it again'
+    if is_noised:
+        return None
+    if arrays["counts"].min(initial=0) < 0 or not arrays["counts"].any():
+        return "it counts no images; check its data and the classes that it withholds"
+    return None if _is_possible(Summary(**arrays)) else "no images could give it; make it again"
+
+
+def _is_possible(summary: Summary) -> bool:
+    """Tell whether points of length at most 1 could have these means and second moments."""
+    if summary.profiles is not None and np.linalg.norm(summary.profiles, axis=1).max() > 1 + _SLACK:
+        return False
+    moments = [summary.anchor_moments()] if summary.anchor_sums is not None else []
+    moments += [summary.own_moments()] if summary.own_sums is not None else []
+    for each in moments:
+        between_classes = np.sum(each.sums**2 / each.counts.clip(min=1)[:, None])
+        if between_classes > np.trace(each.squares) * (1 + _SLACK):
+            return False
+    return True
+
+
+def agreements(summaries: Sequence[Summary]) -> Vector:
+    """Return each site's agreement with the others, or NaN where they have too little in common."""
+    sums, counts = pool_profiles(summaries)
+    return np.array(
+        [_agreement(own, sums - own.profile_sums(), counts - own.counts) for own in summaries]
+    )
+
+
+def _agreement(own: Summary, other_sums: Matrix, other_counts: Integers) -> float:
+    """Return the slope of the site's class profiles on the others', each less their mean.
+
+    Taking the means out forgives a site whose images all look different. A slope, unlike a
+    correlation, forgives one that has few images.
+    """
+    shared = (own.counts > 0) & (other_counts > 0)
+    weights = 1 / (1 / own.counts[shared] + 1 / other_counts[shared])
+    if weights.sum() - weights.max(initial=0) < _FEWEST_IMAGES_BESIDE_LARGEST_CLASS:
+        return np.nan
+    ours, theirs = present(own.profiles)[shared], other_sums[shared] / other_counts[shared, None]
+    theirs -= np.average(theirs, axis=0, weights=weights)
+    variation = weights @ np.vecdot(theirs, theirs)
+    return float(weights @ np.vecdot(ours, theirs) / variation) if variation > 0 else np.nan
+
+
+def measurable_reliabilities(summaries: Sequence[Summary]) -> Vector:
+    """Return what stands in for the agreements without anchors, or NaN for too few classes."""
+    enough = [len(summary.held) >= _FEWEST_CLASSES_TO_CORRELATE for summary in summaries]
+    return np.where(enough, estimate_reliabilities([observe(s) for s in summaries]), np.nan)
+
+
+def far_below_the_rest(scores: Vector) -> Integers:
+    """Return the positions of the scores that are a small share of the median."""
+    measured = scores[np.isfinite(scores)]
+    if len(measured) < _FEWEST_SITES or np.median(measured) <= 0:
+        return np.empty(0, dtype=np.int64)
+    return np.flatnonzero(scores < SHARE_OF_MEDIAN * np.median(measured))

@@ -1,0 +1,301 @@
+"""The page's charts: where their marks go, and the inline SVG in which names stay text."""
+
+import base64
+import io
+import math
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image
+from scipy.cluster import hierarchy
+
+from fedsight.evaluation.figures import ByClass
+from fedsight.quotient.linalg import Matrix, off_diagonal
+
+COLOURS = 8
+WIDTH, HEIGHT = 460, 220
+LEFT, RIGHT, TOP, BOTTOM = 52, 448, 10, 184
+
+# By name, a value for each round from 1, or None where a site was left out.
+Series = Mapping[str, Sequence[float | None]]
+
+# With more classes the cells are one picture, which keeps the page small, and have no numbers.
+MOST_NUMBERED = 20
+# With more classes the names do not fit the page, and a view without them comes first.
+MOST_NAMED = 60
+_LONGEST_NAME = 28
+_PAIRS = 10
+_INK = (47, 111, 208)
+
+Pair = tuple[str, str, float]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A named series. `colour` counts from 1, and 0 is grey."""
+
+    name: str
+    colour: int
+    points: list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class LineChart:
+    """Lines, the ticks as (position, label), and the position of the round that was kept."""
+
+    lines: list[Curve]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    kept: float
+
+
+def colours_by_last_value(series: Series) -> dict[str, int]:
+    """Give a colour to every series or, if there are too many, to the highest and the lowest."""
+    names = list(series)
+    if len(names) > COLOURS:
+        names.sort(key=lambda name: -(series[name][-1] or 0))
+        del names[COLOURS // 2 : -COLOURS // 2]
+    return {name: number for number, name in enumerate(names, start=1)}
+
+
+def line_chart(series: Series, colours: Mapping[str, int], kept_round: int) -> LineChart:
+    """Lay out some series."""
+    values = np.array(list(series.values()), dtype=np.float64)
+    last = values.shape[1]
+    levels = _ticks(np.nanmin(values), np.nanmax(values))
+
+    def x(number: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * ((number - 1) / (last - 1) if last > 1 else 0.5), 1)
+
+    def y(value: float) -> float:
+        return round(float(np.interp(value, (levels[0], levels[-1]), (BOTTOM, TOP))), 1)
+
+    points = {
+        name: [(x(number), y(value)) for number, value in enumerate(own, 1) if value is not None]
+        for name, own in series.items()
+    }
+    lines = [Curve(name, colours.get(name, 0), own) for name, own in points.items() if own]
+    rounds = sorted({1, *(int(n) for n in _ticks(1, last) if n.is_integer() and 1 <= n <= last)})
+    return LineChart(
+        sorted(lines, key=lambda line: line.colour),  # Grey goes underneath.
+        [(x(number), str(number)) for number in rounds],
+        [(y(level), f"{level:zg}".replace("-", "−")) for level in levels],
+        x(kept_round),
+    )
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Return a few round numbers that enclose a range."""
+    if math.isclose(low, high, rel_tol=1e-4, abs_tol=1e-9):
+        low = high - (abs(high) / 10 or 0.1)
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = next(k * power for k in (1, 2, 5, 10) if (high - low) / (k * power) <= 5.001)
+    first, last = math.floor(round(low / step, 6)), math.ceil(round(high / step, 6))
+    return [round(step * number, 12) for number in range(first, last + 1)]
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """Classes by classes.
+
+    Attributes
+    ----------
+    values, shades : (C, C)
+        The figure in each cell, and its strength of colour from 0 to 1.
+    pairs
+        The strongest cells off the diagonal.
+    branches
+        Each join of a dendrogram as (row, depth) of its two parts and its own depth, from 0 to 1.
+    """
+
+    names: list[str]
+    values: Matrix
+    shades: Matrix
+    pairs: list[Pair]
+    branches: list[tuple[float, ...]] = field(default_factory=list)
+
+    @property
+    def labels(self) -> list[str]:
+        """The names, with the middle of a long one cut out."""
+        half = _LONGEST_NAME // 2
+        return [n if len(n) <= _LONGEST_NAME else f"{n[:half]}…{n[1 - half :]}" for n in self.names]
+
+    @property
+    def label_width(self) -> float:
+        """The width of the longest label, in narrow letters."""
+        return max(
+            sum(1 + (unicodedata.east_asian_width(c) == "W") + c.isupper() / 3 for c in label)
+            for label in self.labels
+        )
+
+    @property
+    def picture(self) -> str:
+        """The shades as a PNG in a data URL. They are opacities, to suit any background."""
+        image = Image.new("RGB", self.shades.shape, _INK)
+        image.putalpha(Image.fromarray((255 * self.shades).round().astype(np.uint8)))
+        file = io.BytesIO()
+        image.save(file, "PNG")
+        return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def confusion_map(classes: Sequence[str], figures: ByClass) -> HeatMap:
+    """Shade each cell by its share of the true class."""
+    counts = np.zeros((len(classes), len(classes)))
+    for true, predicted, images in figures.confusion:
+        counts[true, predicted] = images
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+    mistakes = sorted((c for c in figures.confusion if c[0] != c[1]), key=lambda cell: -cell[2])
+    pairs = [(classes[true], classes[taken], images) for true, taken, images in mistakes[:_PAIRS]]
+    # The root lets a rare mistake show beside a strong diagonal.
+    return HeatMap(list(classes), counts, np.sqrt(shares), pairs)
+
+
+def geometry_map(classes: Sequence[str], geometry: Matrix) -> HeatMap:
+    """Order the classes by average linkage, as `fedsight geometry --clusters` groups them."""
+    similarities = off_diagonal(geometry).astype(np.float64)
+    tree = hierarchy.linkage(similarities.max() - similarities, method="average")
+    order = hierarchy.leaves_list(tree)
+
+    nodes = [(float(row), 0.0) for row in order.argsort()]
+    branches: list[tuple[float, ...]] = []
+    for first, second, distance, _ in tree:
+        upper, lower = nodes[int(first)], nodes[int(second)]
+        depth = 0.05 + 0.95 * distance / (tree[-1, 2] or 1)
+        branches.append((*upper, *lower, depth))
+        nodes.append(((upper[0] + lower[0]) / 2, depth))
+
+    rows, columns = np.triu_indices(len(classes), k=1)
+    nearest = np.argsort(-similarities, kind="stable")[:_PAIRS]
+    pairs = [(classes[rows[i]], classes[columns[i]], similarities[i]) for i in nearest]
+    values = geometry[np.ix_(order, order)]
+    shades = ((values - similarities.min()) / (np.ptp(similarities) or 1)).clip(0, 1)
+    return HeatMap([classes[index] for index in order], values, shades, pairs, branches)
+
+
+DRAWINGS = """
+{% macro scrolls(rows) %}
+{{ 'The table scrolls through all %d.' % rows if rows > 22 }}
+{% endmacro %}
+
+{% macro range_cell(estimate, other=none) %}
+<td class="range"><svg aria-hidden="true">
+  <line class="rule" x2="100%" y1="8" y2="8"/>
+  {% for own, colour in [(other, 2), (estimate, 1)] if own %}
+  {% set y = 8 if not other else 4 if colour == 1 else 12 %}
+  <g class="c{{ colour }}">
+    <line class="stroke" x1="{{ own.low|along }}" x2="{{ own.high|along }}"
+          y1="{{ y }}" y2="{{ y }}"/>
+    <circle cx="{{ own.value|along }}" cy="{{ y }}" r="3.5"/>
+  </g>
+  {% endfor %}
+</svg></td>
+{% endmacro %}
+
+{% macro line_chart(title, chart) %}
+<div>
+<h3>{{ title }}</h3>
+<svg viewBox="0 0 {{ sizes.WIDTH }} {{ sizes.HEIGHT }}" role="img" aria-label="{{ title }}">
+  <g class="axis" text-anchor="middle">
+    {% for y, label in chart.y_ticks %}
+    <line class="rule" x1="{{ sizes.LEFT }}" x2="{{ sizes.RIGHT }}" y1="{{ y }}" y2="{{ y }}"/>
+    <text x="{{ sizes.LEFT - 8 }}" y="{{ y + 4 }}" text-anchor="end">{{ label }}</text>
+    {% endfor %}
+    {% for x, label in chart.x_ticks %}
+    <text x="{{ x }}" y="{{ sizes.BOTTOM + 17 }}">{{ label }}</text>
+    {% endfor %}
+    <text x="{{ (sizes.LEFT + sizes.RIGHT) / 2 }}" y="{{ sizes.HEIGHT - 3 }}">round</text>
+    <path class="stroke thin" stroke-dasharray="3 3"
+          d="M{{ chart.kept }} {{ sizes.TOP }}V{{ sizes.BOTTOM }}"/>
+  </g>
+  {% for line in chart.lines %}
+  <g class="c{{ line.colour }}"><title>{{ line.name }}</title>
+    <polyline class="stroke{{ '' if line.colour else ' thin' }}"
+              points="{{ line.points|map('join', ',')|join(' ') }}"/>
+    <circle cx="{{ line.points[-1][0] }}" cy="{{ line.points[-1][1] }}" r="2.5"/>
+  </g>
+  {% endfor %}
+</svg>
+</div>
+{% endmacro %}
+
+{% macro axes(map, step, side) %}
+{% set letter = [12, step - 1]|min %}
+{% set margin = (12 + 0.62 * letter * map.label_width)|round %}
+{% set upright = margin > step %}
+{% set top = margin if upright else 20 %}
+<span class="corner"></span>
+<svg class="columns" width="{{ side }}" height="{{ top }}" style="font-size: {{ letter }}px">
+  {% for label in map.labels %}
+  <text transform="translate({{ (loop.index0 + 0.5) * step }} {{ top - 8 }})
+    {{- ' rotate(-90)' if upright }}" text-anchor="{{ 'start' if upright else 'middle' }}">
+    {{- label }}</text>
+  {% endfor %}
+</svg>
+<svg class="rows" width="{{ margin }}" height="{{ side + 2 }}" style="font-size: {{ letter }}px">
+  {% for label in map.labels %}
+  <g><title>{{ map.names[loop.index0] }}</title>
+    <text x="{{ margin - 6 }}" y="{{ (loop.index0 + 0.5) * step }}" text-anchor="end">
+    {{- label }}</text>
+  </g>
+  {% endfor %}
+</svg>
+{% endmacro %}
+
+{% macro matrix(title, map, step, write, named=true) %}
+{% set side = step * map.names|length %}
+{% set tree = 110 if map.branches else 0 %}
+<div class="scroll"><div class="matrix">
+{{ axes(map, step, side) if named }}
+<svg width="{{ side + tree + 6 }}" height="{{ side + 2 }}" role="img" aria-label="{{ title }}">
+  {% if map.names|length > sizes.MOST_NUMBERED %}
+  <image width="{{ side }}" height="{{ side }}" href="{{ map.picture }}"/>
+  {% else %}
+  {% for row in range(map.names|length) %}
+  {% for column in range(map.names|length) if map.values[row, column] %}
+  {% set shade = map.shades[row, column] %}
+  <g transform="translate({{ column * step }} {{ row * step }})">
+    <title>{{ map.names[row] }}, {{ map.names[column] }}</title>
+    <rect class="cell" width="{{ step }}" height="{{ step }}" opacity="{{ '%.2f' % shade }}"/>
+    <text x="{{ step / 2 }}" y="{{ step / 2 + 4 }}" text-anchor="middle" font-size="11"
+          class="{{ 'strong' if shade > 0.8 }}">{{ write(map.values[row, column]) }}</text>
+  </g>
+  {% endfor %}
+  {% endfor %}
+  {% endif %}
+  <rect class="rule" fill="none" width="{{ side }}" height="{{ side }}"/>
+  <g class="axis dendrogram" transform="translate({{ side + 3 }} {{ step / 2 }})">
+    {% for row, depth, other_row, other_depth, join in map.branches %}
+    <path class="stroke thin" d="{{ 'M%.1f %.1fH%.1fV%.1fH%.1f' % (
+      depth * tree, row * step, join * tree, other_row * step, other_depth * tree) }}"/>
+    {% endfor %}
+  </g>
+</svg>
+</div></div>
+{% endmacro %}
+
+{% macro heat_map(title, map, write, headings) %}
+{% set classes = map.names|length %}
+{% set named = classes <= sizes.MOST_NAMED %}
+{% set step = 36 if classes <= sizes.MOST_NUMBERED else 12 if named else 500 / classes %}
+<div class="beside">
+  <div class="map">{{ matrix(title, map, step, write, named) }}</div>
+  {% if map.pairs %}
+  <div class="scroll"><table>
+    <thead><tr>
+      <th class="name">{{ headings[0] }}<th class="name">{{ headings[1] }}<th>{{ headings[2] }}
+    </thead>
+    {% for first, second, value in map.pairs %}
+    <tr><td class="name">{{ first }}<td class="name">{{ second }}<td>{{ write(value) }}
+    {% endfor %}
+  </table></div>
+  {% endif %}
+</div>
+{% if not named %}
+<details><summary>Larger, with all {{ classes }} names</summary>
+{{ matrix(title, map, 12, write) }}
+</details>
+{% endif %}
+{% endmacro %}
+"""

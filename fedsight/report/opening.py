@@ -1,0 +1,242 @@
+"""The report's opening: how good the model is, whether to use it, and what to do next."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import mean
+
+from fedsight.evaluation.figures import Accuracy, Figures, Forecast
+from fedsight.report import cautions
+from fedsight.report.run import Run
+from fedsight.report.wording import count, counted, interval, percent, points, quoted
+
+# A sentence, and the command that does what it says.
+Step = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Opening:
+    """One sentence; whether to use the model, by place; what to do; and the finer findings."""
+
+    headline: str
+    answers: dict[str, str]
+    steps: list[Step]
+    findings: list[str]
+
+
+def verdict(run: Run) -> Opening:
+    """Say what the run shows, and no more."""
+    if run.settings.get("readout") == "none":
+        sites = counted(len(run.result.sites), "site")
+        findings = [f"It measured how alike the classes are, from the summaries of {sites}."]
+        return Opening("This run made no classifier, so it has no accuracy.", {}, [], findings)
+    kinds = {caution.kind for caution in cautions.cautions_of(run)}
+    if run.result.made_by:
+        answers, steps = {"Here:": _here(run, kinds)}, list(_steps_here(run, kinds))
+    else:
+        answers = {"At a new site:": _at_a_new_site(run, kinds)}
+        if run.members:
+            place = "Here:" if run.result.copy_for else "At a site that took part:"
+            answers = {place: _at_a_member(run), **answers}
+        steps = list(_steps_after_a_run(run))
+    return Opening(_headline(run), answers, steps, list(_findings(run)))
+
+
+def _headline(run: Run) -> str:
+    result = run.result
+    if result.copy_for:
+        site = result.per_site[result.copy_for]
+        where = f"At {quoted(result.copy_for)}, the"
+        if site.own_accuracy is not None and site.kept_back_images:
+            images = counted(site.kept_back_images, "image")
+            return f"{where} site's own model is right on {percent(site.own_accuracy)} of {images}."
+        if site.accuracy is not None and site.test_images:
+            images = counted(site.test_images, "image")
+            return f"{where} model is right on {percent(site.accuracy)} of {images}."
+        return f"{where} model has not been tested."
+    if run.figures is None:
+        if result.adaptation:
+            images = counted(result.adaptation.images, "image")
+            return f"The model is adapted to {images} without labels, so its accuracy is unknown."
+        return "No site has tested this model, so its accuracy is unknown."
+    overall, model, where = run.figures.overall, "The model", "set aside for testing"
+    if result.holdout:
+        where = f"at {quoted(result.holdout)}, a site that took no part"
+    elif result.adaptation:
+        model, where = "The adapted model", "that it was not fitted to"
+    elif result.made_by:
+        where = "that it was given"
+    images = counted(overall.images, "image")
+    return f"{model} is right on {percent(overall.accuracy.value)} of {images} {where}."
+
+
+def _at_a_member(run: Run) -> str:
+    own = [site.own_accuracy or 0 for site in run.members.values()]
+    gains = [site.gain for site in run.members.values() if site.gain]
+    helped, hurt = sum(g.low > 0 for g in gains), sum(g.high < 0 for g in gains)
+    if len(own) == 1:
+        effect = "This test cannot tell that from staying alone"
+        if helped or hurt:
+            effect = "Joining helped" if helped else "The site was better off alone"
+        return (
+            f"Yes, if being right on about {percent(own[0])} is enough for your purpose. "
+            f"{effect}: the gain is {points(gains[0].value)} points."
+        )
+    effect = "No site is shown to do better or worse than alone"
+    if helped or hurt:
+        effect = f"Of {len(own)} sites, joining clearly helped {helped} and clearly hurt {hurt}"
+    return (
+        f"Yes, with that site's own model, if being right on about {percent(mean(own))} "
+        f"({percent(min(own))} to {percent(max(own))} by site) is enough for your purpose. "
+        f"{effect}."
+    )
+
+
+def _at_a_new_site(run: Run, kinds: set[str]) -> str:
+    result, evidence = run.result, []
+    if result.holdout and result.accuracy is not None:
+        evidence.append(f"It was right on {percent(result.accuracy)} at {quoted(result.holdout)}.")
+    if result.forecast and not result.forecast.dealt:
+        evidence.append(_forecast(result.forecast))
+    if cautions.WORSE_THAN_GUESSING in kinds:
+        answer = "No. It did worse than guessing."
+    elif kinds & {cautions.FAR_BELOW_VALIDATION, cautions.LOW_FORECAST}:
+        answer = "Not as it is. It loses much of its accuracy away from the sites that trained it."
+    elif evidence:
+        answer = "Perhaps, once you have checked it there."
+    else:
+        answer = "This run does not show that, so check it there first."
+    return " ".join([answer, *evidence])
+
+
+def _forecast(forecast: Forecast) -> str:
+    return (
+        f"A rough forecast for another site is {percent(forecast.low)} to {percent(forecast.high)}."
+    )
+
+
+def _here(run: Run, kinds: set[str]) -> str:
+    if run.figures is None:
+        return "Not yet. Nothing has tested the adapted model, and adapting can do harm."
+    accuracy, (_, guess) = run.figures.overall.accuracy, cautions.guessing(run, run.figures)
+    if cautions.WORSE_THAN_GUESSING in kinds:
+        return "No. On these images it does worse than guessing."
+    if accuracy.low <= guess:
+        return "Not yet. These images do not show that it beats guessing."
+    if cautions.FAR_BELOW_VALIDATION in kinds:
+        return (
+            f"Only if being right on {interval(accuracy)} is enough for your purpose. That is far "
+            "below how it does at the sites that trained it."
+        )
+    return f"Yes, if being right on {interval(accuracy)} is enough for your purpose."
+
+
+def _steps_after_a_run(run: Run) -> Iterator[Step]:
+    if run.members:
+        site = shlex.quote(run.result.copy_for) if run.result.copy_for else "NAME"
+        where = "Here" if run.result.copy_for else "At a site that took part"
+        yield f"{where}, use the site's own model.", f"fedsight predict RUN IMAGES --site={site}"
+    yield (
+        "At a new site, label a hundred images or so, and score the model on them.",
+        "fedsight evaluate RUN IMAGES",
+    )
+    if run.result.forecast:
+        yield (
+            "If it falls short, adapt it to that site. A few labels of each class help most.",
+            "fedsight adapt RUN IMAGES --out ADAPTED",
+        )
+
+
+def _steps_here(run: Run, kinds: set[str]) -> Iterator[Step]:
+    result = run.result
+    if run.figures is None:
+        yield "Label some other images, and score it on them.", "fedsight evaluate RUN IMAGES"
+        yield "Score the original run on the same images, and keep the better of the two.", ""
+        return
+    if cautions.UNFAMILIAR_IMAGES in kinds:
+        command = "fedsight predict RUN IMAGES --flag-unfamiliar"
+        yield "Check that the unfamiliar images are of the right kind.", command
+    if cautions.ADAPTATION_HURT in kinds:
+        yield "Keep to the original run, or label more images and adapt it again.", ""
+    elif result.adaptation:
+        yield "If it falls short, label more images and adapt the original run again.", ""
+    elif result.forecast:
+        command = "fedsight adapt RUN IMAGES --out ADAPTED"
+        yield "If it falls short, adapt it with these labels.", command
+    yield "If its accuracy for each class will do, classify.", "fedsight predict RUN IMAGES"
+
+
+def _findings(run: Run) -> Iterator[str]:
+    result, figures = run.result, run.figures
+    if figures:
+        overall = figures.overall
+        yield from _commonest_mistake(run, figures)
+        likely = interval(overall.accuracy)
+        yield f"Its true accuracy on such images is likely {likely} (95% interval)."
+        yield from _against_alone(overall)
+        yield _against_guessing(run, figures)
+        yield from _range_by_site(figures)
+    if result.adaptation and result.adaptation.gain:
+        gain = result.adaptation.gain
+        yield (
+            f"Adapting changed its accuracy by {points(gain.value)} points ({points(gain.low)} to "
+            f"{points(gain.high)}). Each image was scored by a model that was fitted without it."
+        )
+    if result.adapted_accuracy is not None and result.holdout:
+        yield (
+            f"Adapted with the unlabelled images of {quoted(result.holdout)}, it is right on "
+            f"{percent(result.adapted_accuracy)} of them."
+        )
+    if result.validation_accuracy is not None and not result.adaptation:
+        yield (
+            f"At the {len(result.sites)} sites that trained it, the shared model is right on "
+            f"{percent(result.validation_accuracy)} of the validation images."
+            + (
+                " This figure is optimistic, because the same images picked the best round."
+                if (result.averaged_rounds or 1) == 1 and len(run.rounds) > 1
+                else ""
+            )
+        )
+    if figures is None and result.method == "fedq" and not result.copy_for:
+        sites = counted(len(result.sites), "site")
+        yield f"It was built from the summaries of {sites}. A fresh run with them would test it."
+
+
+def _commonest_mistake(run: Run, figures: Figures) -> Iterator[str]:
+    if not figures.by_class:
+        return
+    if mistakes := [cell for cell in figures.by_class.confusion if cell[0] != cell[1]]:
+        true, answer, images = max(mistakes, key=lambda cell: cell[2])
+        names, total = run.result.classes, figures.by_class.classes[true].images
+        yield (
+            f"Its commonest mistake is to take {quoted(names[true])} for {quoted(names[answer])}. "
+            f"It does so for {count(images)} of that class's {counted(total, 'image')}."
+        )
+
+
+def _against_alone(overall: Accuracy) -> Iterator[str]:
+    if overall.alone and (gain := overall.gain):
+        judgement = "This test cannot tell together from alone"
+        if gain.low > 0 or gain.high < 0:
+            judgement = f"The sites do {'better' if gain.low > 0 else 'worse'} together"
+        yield (
+            f"{judgement}: with only its own class means, a site is right on "
+            f"{percent(overall.alone.value)}. Joining changes that by {points(gain.value)} points "
+            f"({points(gain.low)} to {points(gain.high)})."
+        )
+
+
+def _against_guessing(run: Run, figures: Figures) -> str:
+    guess, share = cautions.guessing(run, figures)
+    doubt = "" if figures.overall.accuracy.low > share else " The model is not shown to beat that."
+    return f"{guess[0].upper()}{guess[1:]} would be right on {percent(share)}.{doubt}"
+
+
+def _range_by_site(figures: Figures) -> Iterator[str]:
+    by_site = {name: site.accuracy.value for name, site in figures.per_site.items()}
+    worst, best = min(by_site, key=by_site.__getitem__), max(by_site, key=by_site.__getitem__)
+    if by_site[worst] < by_site[best]:
+        yield (
+            f"By site it ranges from {percent(by_site[worst])} at {quoted(worst)} to "
+            f"{percent(by_site[best])} at {quoted(best)}."
+        )

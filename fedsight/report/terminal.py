@@ -1,0 +1,115 @@
+"""The short table that ends a run."""
+
+from collections.abc import Callable
+
+from fedsight.artifacts.formats import RunResult
+from fedsight.evaluation.figures import Estimate
+from fedsight.report.cautions import cautions_of
+from fedsight.report.run import Run
+from fedsight.report.wording import kept_model
+
+SiteColumns = dict[str, Callable[[str], str | int | float | None]]
+
+_MOST_ROWS = 12
+
+
+def summary_lines(result: RunResult) -> list[str]:
+    """Return a row for each site, the outcome in words, and the cautions."""
+    sites = result.per_site
+    weights, gaps = result.weights or {}, result.gaps or {}
+    columns: SiteColumns = {
+        "site": str,
+        "encoder": lambda name: sites[name].encoder if result.method == "fedq" else None,
+        "train": lambda name: sites[name].train_images or None,
+        "test": lambda name: sites[name].test_images or None,
+        "last weight": lambda name: weights.get(name, [None])[-1],
+        "last gap": lambda name: gaps.get(name, [None])[-1],
+        "reliability": lambda name: sites[name].reliability,
+        "coverage": lambda name: sites[name].coverage,
+        "alone": lambda name: sites[name].local_only_accuracy,
+        "accuracy": lambda name: sites[name].accuracy,
+        "forecast": (result.forecast.by_site if result.forecast else {}).get,
+    }
+    if result.made_by:
+        del columns["forecast"]
+    lines = _table(list(sites), columns) if len(sites) > 1 or not result.made_by else []
+    if gains := {name: site.gain for name, site in sites.items() if site.gain}:
+        lines.append("Did joining help? Accuracy on the images that each site kept back:")
+        lines += _table(
+            list(gains),
+            {
+                "site": str,
+                "images": lambda name: sites[name].kept_back_images,
+                "alone": lambda name: sites[name].alone_accuracy,
+                "shared model": lambda name: sites[name].shared_accuracy,
+                "own model": lambda name: sites[name].own_accuracy,
+                "gain over alone (95% interval)": lambda name: _difference(gains[name]),
+            },
+        )
+    cautions = cautions_of(Run(result, {}))
+    return [*lines, *_outcome(result), *(f"Caution: {caution.text}" for caution in cautions)]
+
+
+def _table(names: list[str], columns: SiteColumns) -> list[str]:
+    """Return the columns that have any value, and then an empty line."""
+    shown = names[:_MOST_ROWS]
+    cells = {title: [value_of(name) for name in shown] for title, value_of in columns.items()}
+    aligned = [_align(title, values) for title, values in cells.items() if set(values) != {None}]
+    lines = ["  ".join(row).rstrip() for row in zip(*aligned, strict=True)]
+    if len(names) > len(shown):
+        lines.append(f"... and {len(names) - len(shown)} more in result.json")
+    return [*lines, ""]
+
+
+def _difference(gain: Estimate) -> str:
+    return f"{gain.value:+z.3f} ({gain.low:+.3f} to {gain.high:+.3f})"
+
+
+def _align(title: str, values: list[str | int | float | None]) -> list[str]:
+    texts = [
+        "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+        for value in [title, *values]
+    ]
+    width = max(map(len, texts))
+    pad = str.ljust if isinstance(values[0], str) else str.rjust
+    return [pad(text, width) for text in texts]
+
+
+def _outcome(result: RunResult) -> list[str]:
+    lines = []
+    if result.accuracy is not None and result.accuracy_interval:
+        where = f'the held-out site "{result.holdout}"' if result.holdout else "the test split"
+        if result.made_by:
+            where = (
+                "images that the adaptation did not fit" if result.adaptation else "these images"
+            )
+        low, high = result.accuracy_interval
+        lines.append(
+            f"Accuracy on {where}: {result.accuracy:.3f} (95% interval {low:.3f} to {high:.3f})"
+        )
+    if result.balanced_accuracy is not None:
+        lines.append(f"Balanced accuracy: {result.balanced_accuracy:.3f}")
+    if (adaptation := result.adaptation) and adaptation.before and adaptation.gain:
+        lines.append(f"Before adapting, on the same images: {adaptation.before.value:.3f}")
+        lines.append(f"Gain from adapting (95% interval): {_difference(adaptation.gain)}")
+    elif adaptation:
+        lines.append(f"Adapted to {adaptation.images:,} images without labels, and not tested.")
+    if result.adapted_accuracy is not None:
+        lines.append(
+            f"Accuracy there once adapted, with that site's unlabelled images: "
+            f"{result.adapted_accuracy:.3f}"
+        )
+    if result.local_only_accuracy is not None:
+        lines.append(f"Each site alone, on the same images: {result.local_only_accuracy:.3f}")
+    if result.kept_round is not None:
+        lines.append(f"Kept {kept_model(result)}")
+    if result.made_by:
+        return lines
+    if forecast := result.forecast:
+        source = ", from a frozen head that stands in" if forecast.stand_in else ""
+        site = "another site dealt from the same images" if forecast.dealt else "a new site"
+        lines.append(
+            f"Rough forecast for {site}{source}: {forecast.mean:.3f} "
+            f"({forecast.low:.3f} to {forecast.high:.3f} with each site left out in turn)"
+        )
+    return [*lines, f"Largest upload from a site: {result.bytes_per_site / 1000:,.1f} KB"]

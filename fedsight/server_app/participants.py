@@ -1,0 +1,38 @@
+"""What the server knows of the sites before round 1, wherever they are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from fedsight.server_app.site_grid import SiteGrid
+
+# What a checkpoint keeps of each partner site, as plain values by name.
+SiteRegistrations = Mapping[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Participants:
+    """The sites that take part, and the facts about their data that a result states."""
+
+    site_grid: SiteGrid
+    classes: tuple[str, ...]
+    anchors: tuple[Path, ...]
+    holdout: str | None
+    skipped_images: int
+    test_copies: int
+    empty_sites: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    enlistments: SiteRegistrations = field(default_factory=dict)
+    dealt: bool = False
+
+
+class SiteSource(Protocol):
+    """Where a run takes place: in a simulation, or at partner sites."""
+
+    @property
+    def data_id(self) -> str:
+        """What the server can tell of the data, which a resumed run must find again."""
+
+    def gather(self, earlier: SiteRegistrations) -> Participants:
+        """Find and check the sites. A resumed run has those that it had `earlier`."""

@@ -1,0 +1,106 @@
+"""The line to partner sites, each of which is known by its key."""
+
+import logging
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+from flwr.app import Error, Message, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from fedsight import protocol
+from fedsight.deployment.members import read_members
+from fedsight.errors import InputError, listed
+from fedsight.protocol import MessageHeader, SiteAssignment
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+# Flower drops a reply with its message, and one site's broken upload holds up the collecting of
+# all replies for three minutes. So messages outlive the time limit.
+_SECONDS_TO_SPARE = 600
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class PartnerTransport:
+    """A `Transport` that adds to each message whom it is meant for, and that site's brief."""
+
+    grid: Grid
+    server_kit: Path
+    briefs: dict[str, SiteAssignment] = field(default_factory=dict)
+    _keys: dict[str, bytes] = field(default_factory=dict)
+
+    def members(self) -> list[str]:
+        """Return the sites whose keys the server accepts."""
+        return list(self._current_keys())
+
+    def connected(self) -> dict[str, int]:
+        """Return the node of each site. Flower has checked that the node holds the key."""
+        node_with = {node.public_key: node.node_id for node in self.grid.get_nodes()}
+        keys = self._current_keys()
+        return {name: node_with[key] for name, key in keys.items() if key in node_with}
+
+    def _current_keys(self) -> dict[str, bytes]:
+        try:
+            self._keys = read_members(self.server_kit)
+        except InputError:
+            if not self._keys:  # Otherwise `serve` tells of it, and keeps these keys too.
+                raise
+        return self._keys
+
+    def wait_for(self, sites: Collection[str], seconds: float) -> dict[str, int]:
+        """Return the nodes of these sites, once all are connected or the time is up."""
+        deadline, awaited = time.monotonic() + seconds, None
+        while True:
+            nodes = self.connected()
+            missing = [name for name in sites if name not in nodes]
+            if not missing or time.monotonic() >= deadline:
+                return {name: nodes[name] for name in sites if name in nodes}
+            if awaited is None:
+                awaited = listed(missing)
+                logger.info("Waiting up to %d seconds for: %s.", seconds, awaited)
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def exchange(self, messages: Mapping[str, Message], timeout: float) -> dict[str, Message]:
+        """Send each site its message, and return the replies that come in time.
+
+        Flower's `send_and_receive` sleeps for 3 s between looks, and the error that it returns for
+        a lost node does not come from that node.
+        """
+        deadline = time.monotonic() + timeout
+        outgoing = {site: self._briefed(site, m, timeout) for site, m in messages.items()}
+        sessions = self._sessions()
+        ids = self.grid.push_messages(list(outgoing.values()))
+        pending = {id_: site for site, id_ in zip(outgoing, ids, strict=True) if id_}
+        replies, is_last_look = {}, False
+        while pending and not is_last_look:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            is_last_look = time.monotonic() >= deadline
+            # A node that has restarted has lost its message, and Flower may not have noticed.
+            restarted = {node for node, _ in self._sessions() - sessions}
+            for reply in self.grid.pull_messages(list(pending)):
+                if site := pending.pop(reply.metadata.reply_to_message_id, None):
+                    replies[site] = reply
+            pending = {
+                id_: site
+                for id_, site in pending.items()
+                if outgoing[site].metadata.dst_node_id not in restarted
+            }
+        # Flower also takes no message for a node that has just gone.
+        lost = [site for site in outgoing if site not in replies and site not in pending.values()]
+        gone = Error(ErrorCode.NODE_UNAVAILABLE)
+        return replies | {site: Message(gone, reply_to=outgoing[site]) for site in lost}
+
+    def _sessions(self) -> set[tuple[int, str]]:
+        return {(node.node_id, node.last_activated_at) for node in self.grid.get_nodes()}
+
+    def _briefed(self, site: str, message: Message, timeout: float) -> Message:
+        header = MessageHeader(name=site, version=version("fedsight"), seconds=timeout)
+        content = RecordDict({**message.content, protocol.HEADER: header.pack()})
+        if site in self.briefs:
+            content[protocol.ASSIGNMENT] = self.briefs[site].pack()
+        node, kind = message.metadata.dst_node_id, message.metadata.message_type
+        return Message(content, node, kind, ttl=timeout + _SECONDS_TO_SPARE)

@@ -1,0 +1,78 @@
+"""How the server reaches sites by name, and what it makes of a reply that did not come."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from flwr.app import Error, Message
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from fedsight import protocol
+from fedsight.errors import FedsightError, InputError, RunError
+
+_OUT_OF_REACH = (
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+    ErrorCode.NODE_UNAVAILABLE,
+)
+
+
+class Transport(Protocol):
+    """The sites' nodes, and the carrying of messages to them."""
+
+    @property
+    def grid(self) -> Grid:
+        """Flower's own grid."""
+
+    def connected(self) -> dict[str, int]:
+        """Return the node of each site that can be reached now."""
+
+    def exchange(self, messages: Mapping[str, Message], timeout: float) -> dict[str, Message]:
+        """Send each site its message, and return the replies that come in time."""
+
+
+@dataclass(frozen=True)
+class SimulatedTransport:
+    """A simulation's line, whose nodes neither come nor go."""
+
+    grid: Grid
+    nodes: Mapping[str, int]
+
+    def connected(self) -> dict[str, int]:
+        """Return every site's node."""
+        return dict(self.nodes)
+
+    def exchange(self, messages: Mapping[str, Message], timeout: float) -> dict[str, Message]:
+        """Send each site its message, and return the replies that come in time."""
+        replies = self.grid.send_and_receive(list(messages.values()), timeout=timeout)
+        from_node = {reply.metadata.src_node_id: reply for reply in replies}
+        return {
+            site: from_node[self.nodes[site]] for site in messages if self.nodes[site] in from_node
+        }
+
+
+def fault_in(reply: Message | None, who: str, timeout: float) -> FedsightError | None:
+    """Return what went wrong if a reply is missing or an error, in words about `who`."""
+    if reply is None:
+        return RunError(f"{who} did not answer within {timeout:g} seconds (--round-timeout).")
+    return _explain(reply.error, who) if reply.has_error() else None
+
+
+def _explain(error: Error, who: str) -> FedsightError:
+    reason = error.reason or ""
+    if error.code == protocol.BAD_INPUT:
+        return InputError(f"{who}: {reason}")
+    if error.code == protocol.SITE_FAILED:
+        return RunError(f"{who} failed: {reason}")
+    if error.code in _OUT_OF_REACH:
+        return RunError(f"{who} lost its connection, or has stopped.")
+    # Flower's own reasons are whole tracebacks, which its log has too.
+    has_died = "ActorDiedError" in reason or "OutOfMemoryError" in reason
+    if has_died or error.code == ErrorCode.CLIENT_APP_CRASHED:
+        return RunError(
+            f"{who} lost its process, as happens when memory runs out. "
+            "Try a smaller --batch-size or --image-size."
+        )
+    last_line = reason.strip().rpartition("\n")[2]
+    return RunError(f"{who} could not run the app: {last_line.rstrip('.')}.")

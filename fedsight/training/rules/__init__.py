@@ -1,1 +1,0 @@
-"""What a site does under each base: its objective and its augmentation, one to a file."""

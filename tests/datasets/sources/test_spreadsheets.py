@@ -1,0 +1,310 @@
+"""Manifests as hospitals keep them: their own titles, spellings, encodings and sizes."""
+
+import re
+from pathlib import Path
+
+import pytest
+from openpyxl import Workbook
+from openpyxl.styles import Font
+
+from fedsight import text_files
+from fedsight.config.settings import parse_submitted
+from fedsight.datasets import catalogue
+from fedsight.datasets.own_images import describe_own_images, list_own_images
+from fedsight.datasets.sources import spreadsheets
+from fedsight.datasets.sources.columns import LIKELY_GROUPS, OTHER_TITLES
+from fedsight.errors import InputError
+from fedsight.site_file import read_partner_file
+from tests.datasets.helpers import read
+from tests.support.images import touch_images
+
+ROWS = range(24)
+FILES = [f"{row}.png" for row in ROWS]
+LABELS = [("benign", "malignant")[row // 4 % 2] for row in ROWS]
+SITES = [("lyon", "oslo")[row // 12] for row in ROWS]
+PATIENTS = [str(row // 4) for row in ROWS]
+HALVES = [str(row % 2) for row in ROWS]
+BASIC = {"path": FILES, "label": LABELS}
+CLINICAL = {
+    "CaseID": PATIENTS,
+    "Image_filename": FILES,
+    "Mask_filename": [f"mask-{name}" for name in FILES],
+    "Diagnosis": [("cyst", "fibroadenoma", "carcinoma")[row % 3] for row in ROWS],
+    "Classification": LABELS,
+}
+
+
+@pytest.fixture
+def sheet(tmp_path):
+    """Write columns as a CSV with no quoting, beside their images."""
+    root = touch_images(tmp_path / "a/b/c/scans", *FILES)
+
+    def write(columns, encoding="utf-8", folder=root):
+        lines = map(",".join, [columns, *zip(*columns.values(), strict=True)])
+        (folder / "sheet.csv").write_bytes("\n".join(lines).encode(encoding))
+        return folder / "sheet.csv"
+
+    write.root = root
+    return write
+
+
+def count_groups(found):
+    return len(set(found.images.groups))
+
+
+def test_a_refusal_lists_the_columns_and_suggests_one(sheet):
+    with pytest.raises(InputError) as refusal:
+        read(sheet(CLINICAL))
+    assert 'It may be "Image_filename" or "Mask_filename". Name it with --path' in str(
+        refusal.value
+    )
+    assert all(f'"{title}"' in str(refusal.value) for title in CLINICAL)
+
+
+@pytest.mark.parametrize("before", ["", "D:\\old\\scans\\", "/mnt/old/", "scans/"])
+def test_flags_choose_the_columns_and_the_folder(sheet, tmp_path, before):
+    path = sheet(CLINICAL | {"Image_filename": [before + name for name in FILES]}, folder=tmp_path)
+    flags = {"path_column": "image filename", "label_column": "Classification"}
+    with pytest.raises(InputError, match="Set --image-root"):
+        read(path, **flags)
+    found = read(path, image_root=sheet.root, **flags)
+    assert set(found.images.paths) == {sheet.root / name for name in FILES}
+    assert (found.classes, count_groups(found), found.notes) == (("benign", "malignant"), 6, ())
+    assert found.columns == (
+        'Columns taken: "Image_filename" as the path, "Classification" as the label, '
+        '"CaseID" as the group.',
+        'Columns ignored: "Mask_filename", "Diagnosis".',
+    )
+
+
+@pytest.mark.parametrize(
+    ("role", "columns"),
+    [
+        ("label", {"Diagnosis": HALVES, "Classification": LABELS}),
+        ("site", {"site": HALVES, "hospital": SITES}),
+        ("group", {"group": HALVES, "patient_id": PATIENTS}),
+    ],
+)
+def test_two_columns_that_could_serve_are_both_named(sheet, role, columns):
+    path = sheet(({"path": FILES} if role == "label" else BASIC) | columns)
+    taken, other = columns
+    (note,) = read(path).notes
+    assert re.match(f'"{taken}" is taken as the {role}, .*"{other}".*--{role}-column', note)
+    assert f'"{other}" as the {role}' in read(path, **{f"{role}_column": other}).columns[0]
+
+
+@pytest.mark.parametrize(
+    ("role", "titles"),
+    [
+        ("group", ["MRN", "Study UID", "Pat. ID", "Medical Record No", "AccessionNumber"]),
+        ("site", ["Hospital Name", "InstitutionName", "clinic_id", "Lab"]),
+        ("split", ["is_test", "isTrain", "Fold", "partition"]),
+    ],
+)
+def test_an_ignored_column_that_looks_like_a_role_draws_a_warning(sheet, role, titles):
+    for title in titles:
+        path = sheet(BASIC | {title: HALVES})
+        notes = read(path).notes
+        assert any(f'"{title}" looks like the {role} but is ignored' in note for note in notes)
+        silenced = read(path, **{f"{role}_column": "none"}).notes
+        assert not any(f"--{role}-column" in note for note in silenced)
+
+
+def test_columns_that_only_describe_draw_none(sheet):
+    titles = ["Patient Age", "PatientSex", "anatom_site", "Study Date", "Folder", "Latest"]
+    assert read(sheet(BASIC | dict.fromkeys(titles, HALVES))).notes == ()
+
+
+def test_a_second_group_is_doubted_only_if_it_would_be_split(sheet):
+    path = sheet(BASIC | {"MRN": PATIENTS, "Series": [str(row // 2) for row in ROWS]})
+    assert read(path, group_column="MRN").notes == ()
+    (note,) = read(path, group_column="Series").notes
+    assert '"MRN"' in note
+
+
+def test_a_column_can_be_turned_off_or_given_another_role(sheet):
+    path = sheet(BASIC | {"site": HALVES})
+    assert read(path, site_column="none").sites == {}
+    by_site = read(path, label_column="site")
+    assert (by_site.classes, by_site.sites) == (("0", "1"), {})
+
+
+@pytest.mark.parametrize(("title", "yes"), [("is_test", "test"), ("isTrain", "train")])
+def test_a_column_of_yes_and_no_can_be_the_split(sheet, title, yes):
+    splits = read(sheet(BASIC | {title: HALVES}), split_column=title).splits
+    assert {path.name for path, split in splits.items() if split == yes} == set(FILES[1::2])
+    assert set(splits.values()) == {"train", "test"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"site_column": "Hopsital"}, 'no column "Hopsital", which --site-column .* "Hospital"'),
+        ({"label_column": "Result"}, 'no column "Result".* The columns are "path", "label"'),
+        ({"split_column": "train/test"}, '"0" is no split'),
+        ({"image_root": "nowhere"}, "nowhere is not a folder. Set --image-root"),
+        ({"encoding": "klingon"}, "--encoding cannot be klingon"),
+        ({"encoding": "utf-32"}, "has no header"),
+    ],
+)
+def test_a_wrong_flag_is_refused(sheet, flags, message):
+    with pytest.raises(InputError, match=message):
+        read(sheet(BASIC | {"Hospital": SITES, "train/test": HALVES}), **flags)
+
+
+def test_the_flags_are_refused_where_they_would_do_nothing(shapes):
+    with pytest.raises(InputError, match="--label-column is for a CSV"):
+        read(shapes, label_column="Diagnosis")
+    with pytest.raises(InputError, match="--image-root is for simulations"):
+        parse_submitted({"image-root": "scans"}, shapes)
+
+
+def test_a_site_file_has_the_same_keys(sheet, tmp_path):
+    sheet(CLINICAL, folder=tmp_path)
+    path = tmp_path / "site.toml"
+    path.write_text(text := 'name = "lyon"\ndata = "sheet.csv"\nimage-root = "a/b/c/scans"\n')
+    with pytest.raises(InputError, match=r"path-column in site\.toml"):
+        list_own_images(read_partner_file(path))
+    path.write_text(f'{text}path-column = "Image_filename"\nlabel-column = "Classification"\n')
+    described = describe_own_images(read_partner_file(path))
+    assert "benign (12), malignant (12)" in described
+    assert '"Classification" as the label' in described
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('data =\xa0"scans"', "no-break space"),
+        ("data = “scans”", "left double quotation mark"),
+        ('data = "D:\\scans"', "with / between"),
+    ],
+)
+def test_what_a_site_file_picks_up_in_pasting_is_named(tmp_path, line, message):
+    (tmp_path / "site.toml").write_bytes(f'name = "lyon"\r{line}\r'.encode())
+    with pytest.raises(InputError, match=message):
+        read_partner_file(tmp_path / "site.toml")
+
+
+def test_every_recognised_title_is_in_the_manual():
+    manual = (Path(__file__).parents[3] / "docs/data.md").read_text()
+    for title in (*LIKELY_GROUPS, *(t for titles in OTHER_TITLES.values() for t in titles)):
+        assert f"`{title}`" in manual
+
+
+@pytest.mark.parametrize("role", ["label", "site", "group"])
+@pytest.mark.parametrize(
+    ("usual", "other", "are_one"),
+    [
+        ("7", "7.0", True),
+        ("St Mary", "St\xa0Mary", True),
+        ("St Mary", "st  mary", True),
+        ("7", "007", False),
+        ("Besançon", "Besancon", False),
+        ("P-17", "P17", False),
+    ],
+)
+def test_two_spellings_never_split_a_value_in_silence(sheet, role, usual, other, are_one):
+    values = [(usual, usual, other, "x")[row % 4] for row in ROWS]
+    path = sheet(BASIC | {role: values})
+    found = read(path)
+    count = {"label": len(found.classes), "site": len(found.sites), "group": count_groups(found)}
+    assert count[role] == (2 if are_one else 3)
+    if are_one or role != "label":  # Classes that look alike are among the `doubts`.
+        (note,) = found.notes
+        assert f'"{usual}"' in note
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        (BASIC | {"note": ['"' * (4 <= row < 10) for row in ROWS]}, "row 6: .* joins the rows"),
+        ({"note": ['"big' * (row in (2, 9)) for row in ROWS]} | BASIC, "row 4: .* joins the rows"),
+        (
+            {"path": [name[:-4] for name in FILES], "label": LABELS, "note": ['"'] * 24},
+            "row 2: .* joins the rows",
+        ),
+        (
+            {"path": FILES, "a": ['"'] * 24, "b": ['"'] * 24, "label": LABELS, "age": HALVES},
+            "row 2: .* joins the cells",
+        ),
+    ],
+)
+def test_stray_quotation_marks_lose_nothing_in_silence(sheet, columns, message):
+    with pytest.raises(InputError, match=message):
+        read(sheet(columns))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        ("cp1250", ("złośliwy", "łagodny")),
+        ("cp1251", ("меланома", "невус")),
+        ("cp1252", ("bénin", "Nævus")),
+        ("gbk", ("良性", "恶性")),
+    ],
+)
+def test_a_code_page_is_named_until_it_is_given(sheet, encoding, classes):
+    path = sheet(BASIC | {"label": [classes[row % 2] for row in ROWS]}, encoding)
+    assert re.match(f"sheet.csv is not Unicode.* --encoding.*{encoding}", read(path).notes[0])
+    given = read(path, encoding=encoding)
+    assert (set(given.classes), given.notes) == (set(classes), ())
+
+
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        ("cp1252", ("bénin", "Nævus")),
+        ("cp1252", ("carcinome à cellules", "œdème")),
+        ("cp1252", ("cáncer", "niño")),
+        ("gbk", ("黑色素瘤", "角化病")),
+    ],
+)
+def test_western_and_east_asian_text_need_no_flag(sheet, encoding, classes):
+    found = read(sheet(BASIC | {"label": [classes[row % 2] for row in ROWS]}, encoding))
+    assert set(found.classes) == set(classes)
+
+
+def test_labels_that_never_repeat_are_doubted_and_many_are_refused(sheet):
+    (note,) = read(sheet(BASIC | {"label": FILES})).notes
+    assert note.startswith("sheet.csv has 24 labels in 24 rows")
+    many = [f"case {row}" for row in range(1001)]
+    with pytest.raises(InputError, match=r"sheet\.csv has 1,001 labels .* --label-column"):
+        read(sheet({"path": many, "label": many}))
+
+
+@pytest.mark.parametrize(
+    ("module", "limit"),
+    [
+        (spreadsheets, "MOST_ROWS"),
+        (spreadsheets, "MOST_CELLS"),
+        (text_files, "MOST_BYTES"),
+        (catalogue, "MOST_CLASSES"),
+    ],
+)
+def test_a_file_beyond_a_limit_is_named(sheet, monkeypatch, module, limit):
+    monkeypatch.setattr(module, limit, 1)
+    with pytest.raises(InputError, match=r"sheet\.csv .*limit"):
+        read(sheet(BASIC))
+
+
+def test_a_huge_file_is_judged_by_its_start(sheet):
+    path = sheet({"time": HALVES * 9, "pulse": HALVES * 9})
+    with path.open("ab") as file:
+        file.write(b"\n1,1" * 300_000)
+        file.truncate(10**10)  # A hole, which takes no room on the disk.
+    with pytest.raises(InputError, match='The columns are "time", "pulse"'):
+        read(path)
+
+
+def test_a_workbook_is_read_only_as_wide_as_its_header(sheet, monkeypatch):
+    workbook, path = Workbook(), sheet.root / "sheet.xlsx"
+    for number, row in enumerate([BASIC, *zip(FILES, LABELS, strict=True)], start=1):
+        workbook.active.append(list(row))
+        workbook.active[f"XFD{number}"].font = Font(bold=True)
+    workbook.active["XFD1"] = "stray"
+    workbook.save(path)
+    monkeypatch.setattr(spreadsheets, "MOST_CELLS", 50)
+    assert len(read(path).images) == 24
+    monkeypatch.setattr(spreadsheets, "MOST_BYTES", 1000)
+    with pytest.raises(InputError, match=r"sheet\.xlsx unpack to"):
+        read(path)
