@@ -19,7 +19,7 @@ ArrayShapes = dict[str, tuple[int, ...] | None]
 
 NUMPY = "numpy.ndarray"
 
-AnyReply = TypeVar("Reply")
+AnyReply = TypeVar("AnyReply")
 
 
 @dataclass(frozen=True)
