@@ -156,7 +156,7 @@ class Introduction(Record):
     precision: str
     encoder: str
     trains: bool
-    sends_sums: bool = True
+    sends_sums: bool = False
     train_images: int | None = None
     validation_images: int | None = None
     test_images: int | None = None

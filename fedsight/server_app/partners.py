@@ -123,7 +123,7 @@ class Partners:
         parcel = anchors or tuple(filter(None, [self._settings.weights]))
         enlisted = {name: SiteRegistration.model_validate(kept) for name, kept in earlier.items()}
         if enlisted:
-            self._check_again(enlisted, parcel)
+            enlisted |= self._check_again(enlisted, parcel)
         else:
             enlisted = self._enlist(parcel)
         self.line.briefs = {name: site.assignment for name, site in enlisted.items()}
@@ -158,14 +158,20 @@ class Partners:
 
     def _check_again(
         self, enlisted: Mapping[str, SiteRegistration], parcel: Collection[Path]
-    ) -> None:
+    ) -> dict[str, SiteRegistration]:
+        """Return the sites that answer as they are now, since their limits may have changed."""
         briefs = {name: site.assignment for name, site in enlisted.items()}
-        for name, now in self._prepare(briefs, parcel).items():
+        ready = self._prepare(briefs, parcel)
+        for name, now in ready.items():
             if now.counts != enlisted[name].readiness.counts:
                 raise InputError(
                     f'Site "{name}" uses other images than when the run began, as its limits have '
                     "changed. Restore its site.toml, or start a new run."
                 )
+        return {
+            name: SiteRegistration(assignment=briefs[name], readiness=now)
+            for name, now in ready.items()
+        }
 
     def _require_held_out(self, held_out: Collection[str], among: Collection[str]) -> None:
         if held_out and not any(name in among for name in held_out):
