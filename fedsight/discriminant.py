@@ -19,7 +19,8 @@ import scipy.spatial
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from fedsight.quotient.linalg import Integers, Matrix, Vector, pack_symmetric, unpack_symmetric
+from fedsight.arrays import Arrays, Integers, Matrix, Vector
+from fedsight.quotient.linalg import pack_symmetric, unpack_symmetric
 from fedsight.quotient.moments import Gaussians, Moments
 
 # What is known beforehand counts as this many images: of a site's offset, that it is zero; and at
@@ -34,8 +35,6 @@ _VIEW_WEIGHT = 0.5
 FEWEST_TO_ADAPT = 30
 # The score of a class that nobody had. It is finite, so that losses stay finite.
 _NEVER = -100.0
-
-Head = dict[str, Matrix]
 
 
 @dataclass(frozen=True)
@@ -153,7 +152,7 @@ def distances(classes: Gaussians, points: Matrix) -> Vector:
     return nearest
 
 
-def as_head(classes: Gaussians) -> Head:
+def as_head(classes: Gaussians) -> Arrays:
     """Return the classes' linear discriminant as the tensors of a network's last layer."""
     # Scores count only against each other, and float32 holds them best around zero.
     rows = np.zeros((len(classes.held), classes.means.shape[1] + 1), np.float32)

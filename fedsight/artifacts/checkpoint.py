@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
-from numpy.typing import NDArray
 from pydantic import ConfigDict
 
+from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import RoundRecord, TrainedRound, Versioned
 from fedsight.artifacts.resume_key import ResumeKey
 from fedsight.errors import InputError
-
-Arrays = dict[str, NDArray[Any]]
 
 # Version 1 has no checksum.
 _FORMAT_VERSION = 2

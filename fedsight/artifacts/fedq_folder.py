@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
 from fedsight.artifacts.claiming import claim
 from fedsight.artifacts.formats import QuotientCard, RunResult, SiteResult
@@ -20,7 +21,6 @@ from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.quotient.server import Findings, federate
-from fedsight.quotient.summary import Arrays
 from fedsight.report.cautions import about_the_data, with_cautions
 from fedsight.report.run import Run
 from fedsight.site_file import OWN_MODEL

@@ -2,27 +2,24 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.numpy
-from numpy.typing import NDArray
 
+from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import FORMAT_VERSION
 from fedsight.artifacts.reading import read_tensors
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.names import composed
 
-Head = dict[str, NDArray[Any]]
 
-
-def to_bytes(heads: Mapping[str, Head]) -> bytes:
+def to_bytes(heads: Mapping[str, Arrays]) -> bytes:
     """Return the file's content, in which a tensor is named SITE/TENSOR."""
     tensors = {f"{site}/{name}": head[name] for site, head in heads.items() for name in head}
     return safetensors.numpy.save(tensors, {"format_version": str(FORMAT_VERSION)})
 
 
-def read_own_head(folder: Path, site: str) -> Head:
+def read_own_head(folder: Path, site: str) -> Arrays:
     """Return the head of a site that took part in a run."""
     if not (folder / layout.OWN_HEADS).exists():
         raise InputError(
@@ -30,7 +27,7 @@ def read_own_head(folder: Path, site: str) -> Head:
             f"{layout.PRIVATE}/, and a partner site has its own in its copy of the run. "
             "Leave the site out to use the shared model."
         )
-    heads: dict[str, Head] = {}
+    heads: dict[str, Arrays] = {}
     for key, tensor in sorted(read_tensors(folder / layout.OWN_HEADS).items()):
         owner, _, name = key.rpartition("/")
         heads.setdefault(owner, {})[name] = tensor

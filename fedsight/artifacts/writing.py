@@ -10,6 +10,7 @@ from typing import Any
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from fedsight.arrays import Arrays
 from fedsight.artifacts import layout, own_heads
 from fedsight.artifacts.checkpoint import Checkpoint, has_checkpoint, read_checkpoint
 from fedsight.artifacts.formats import (
@@ -136,7 +137,7 @@ class RunWriter:
         """Store the class means and the covariance of the head's inputs."""
         self._write_tensors(layout.STATISTICS, tensors)
 
-    def record_own_heads(self, heads: Mapping[str, own_heads.Head]) -> None:
+    def record_own_heads(self, heads: Mapping[str, Arrays]) -> None:
         """Keep the members' own heads, where only this user can read them."""
         with self._writing():
             (self._draft / layout.PRIVATE).mkdir(mode=0o700)

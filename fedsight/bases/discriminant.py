@@ -6,7 +6,8 @@ from flwr.app import ArrayRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from fedsight import protocol
-from fedsight.bases.fedavg import Arrays, Averaging, SiteState, SiteUpdate
+from fedsight.arrays import Arrays
+from fedsight.bases.fedavg import Averaging, SiteState, SiteUpdate
 from fedsight.discriminant import SiteSums, as_head, pool
 
 

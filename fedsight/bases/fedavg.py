@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsight import protocol
+from fedsight.arrays import Arrays
 from fedsight.config import TrainingSettings
 from fedsight.training.loop import LocalRound
-
-Arrays = dict[str, NDArray[Any]]
 
 
 class LocalRule:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedsight import protocol
-from fedsight.bases.fedavg import Arrays, Averaging, SiteUpdate
+from fedsight.arrays import Arrays
+from fedsight.bases.fedavg import Averaging, SiteUpdate
 
 
 class FedCsa(Averaging):

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedsight.bases.fedavg import Arrays, Averaging, SiteUpdate, weighted_mean
+from fedsight.arrays import Arrays
+from fedsight.bases.fedavg import Averaging, SiteUpdate, weighted_mean
 
 
 class FedNova(Averaging):

@@ -8,7 +8,8 @@ from flwr.serverapp import Grid
 from torch import Tensor
 
 from fedsight import protocol
-from fedsight.bases.fedavg import Arrays, Averaging, LocalRule, SiteState, SiteUpdate, weighted_mean
+from fedsight.arrays import Arrays
+from fedsight.bases.fedavg import Averaging, LocalRule, SiteState, SiteUpdate, weighted_mean
 from fedsight.training.loop import LocalRound
 
 

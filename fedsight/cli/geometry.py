@@ -10,7 +10,7 @@ from fedsight.csv_output import write_csv
 from fedsight.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
-    from fedsight.quotient.linalg import Matrix
+    from fedsight.arrays import Matrix
 
 Rows = Iterator[tuple[object, ...]]
 

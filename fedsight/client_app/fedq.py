@@ -4,6 +4,7 @@ import numpy as np
 from flwr.app import RecordDict
 
 from fedsight import protocol
+from fedsight.arrays import Arrays, Matrix
 from fedsight.client_app.scoring import tally_test
 from fedsight.client_app.site import Site
 from fedsight.datasets.images.decoding import identify_images
@@ -11,9 +12,7 @@ from fedsight.evaluation.calibration import loss_curve
 from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.quotient import leave_out
 from fedsight.quotient.contribution import Disclosure, contribute
-from fedsight.quotient.linalg import Matrix
 from fedsight.quotient.readout import LinearReadout, Scorer, own_prototypes
-from fedsight.quotient.summary import Arrays
 
 
 def on_train(site: Site, request: RecordDict) -> RecordDict:

@@ -6,14 +6,14 @@ import numpy as np
 from flwr.app import ArrayRecord, RecordDict
 
 from fedsight import discriminant, protocol
+from fedsight.arrays import Arrays, Matrix
 from fedsight.client_app.scoring import seed_of
 from fedsight.client_app.site import Site
 from fedsight.datasets.image_set import ImageSet
-from fedsight.discriminant import FEWEST_TO_ADAPT, Head, as_head, distances, logits
+from fedsight.discriminant import FEWEST_TO_ADAPT, as_head, distances, logits
 from fedsight.evaluation.calibration import loss_curve
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.review import SiteReview, sum_distances
-from fedsight.quotient.linalg import Matrix
 from fedsight.quotient.moments import Gaussians
 
 
@@ -32,7 +32,9 @@ def on_review(site: Site, request: RecordDict) -> RecordDict:
     return reply
 
 
-def _as_a_member(site: Site, model: ArrayRecord, federation: Gaussians) -> tuple[SiteReview, Head]:
+def _as_a_member(
+    site: Site, model: ArrayRecord, federation: Gaussians
+) -> tuple[SiteReview, Arrays]:
     """Fit the site's own head, and score it against the shared one and the site's head alone."""
     train, validation, test = site.data.train, site.data.validation, site.data.test
     points = site.points(train, "training images", model)

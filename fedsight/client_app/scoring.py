@@ -3,6 +3,7 @@
 from flwr.app import RecordDict
 
 from fedsight import protocol
+from fedsight.arrays import Matrix
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
 from fedsight.datasets.image_set import ImageSet
@@ -11,7 +12,6 @@ from fedsight.evaluation.calibration import loss_curve
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.evaluation.tally import Tally, tally
-from fedsight.quotient.linalg import Matrix
 from fedsight.seeds import derive_seed
 from fedsight.training.scoring import Answers, evaluate
 

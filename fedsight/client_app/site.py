@@ -12,6 +12,7 @@ from flwr.app import ArrayRecord, Context
 from torch import nn
 
 from fedsight import protocol
+from fedsight.arrays import Matrix
 from fedsight.config import Augmentation, Settings
 from fedsight.datasets.federation import SiteData, plan_federation
 from fedsight.datasets.image_set import ImageSet
@@ -23,7 +24,6 @@ from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.models.spec import ClassifierSpec
 from fedsight.models.warm import warm_encoder
-from fedsight.quotient.linalg import Matrix
 from fedsight.training.examples import Examples
 from fedsight.training.scoring import features_of
 

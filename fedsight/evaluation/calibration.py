@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import numpy as np
 from scipy.special import log_softmax, softmax
 
+from fedsight.arrays import Integers, Matrix
 from fedsight.evaluation.figures import ConfidenceBand
-from fedsight.quotient.linalg import Integers, Matrix
 
 TEMPERATURES = 2.0 ** (np.arange(-28, 41) / 4)
 BANDS = 10

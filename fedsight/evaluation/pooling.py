@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from fedsight.arrays import Integers, Vector
 from fedsight.evaluation.calibration import at_temperature, confidence_bands
 from fedsight.evaluation.figures import Accuracy, ByClass, ClassFigures, Figures
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.tally import BINS, Tally, auroc
-from fedsight.quotient.linalg import Integers, Vector
 
 T = TypeVar("T")
 

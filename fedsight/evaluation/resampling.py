@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
+from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.evaluation.figures import Estimate
-from fedsight.quotient.linalg import Integers, Matrix, Vector
 
 REPLICATES = 400
 _QUANTILE = 0.975

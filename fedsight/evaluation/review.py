@@ -11,12 +11,11 @@ from typing import Self
 import numpy as np
 from scipy.special import ndtri
 
+from fedsight.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.evaluation.calibration import fit_temperature
 from fedsight.evaluation.figures import Estimate, Forecast, Member
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.site_scores import flatten, nest, with_counts
-from fedsight.quotient.linalg import Integers, Matrix, Vector
-from fedsight.quotient.summary import Arrays
 
 _USUAL_SHARE = 0.95
 # A new site's images often lie beyond the usual distance, but well short of a blank page.

@@ -8,13 +8,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsight.arrays import Arrays, Matrix
 from fedsight.evaluation.calibration import fit_temperature
 from fedsight.evaluation.figures import Figures
 from fedsight.evaluation.pooling import SiteTest, accuracy_of, pool_figures
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.tally import Tally
-from fedsight.quotient.linalg import Matrix
-from fedsight.quotient.summary import Arrays
 
 
 def record_name(model: str = "model") -> str:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.special import log_softmax, logsumexp
 
+from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.evaluation.calibration import confidence_table
 from fedsight.evaluation.resampling import Counts
-from fedsight.quotient.linalg import Integers, Matrix, Vector
 
 BINS = 512
 # Bins widen by 5% each, so that they serve a timid model and a very sure one alike.

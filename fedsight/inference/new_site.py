@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fedsight import discriminant
+from fedsight.arrays import Integers, Matrix
 from fedsight.artifacts import layout, reading
 from fedsight.artifacts.formats import Adaptation, Caution, RunResult, SiteResult, TrainedCard
 from fedsight.artifacts.writing import RunWriter
@@ -26,7 +27,6 @@ from fedsight.inference.stored_model import StoredModel
 from fedsight.models.embedding import batch_size_on, embed, padded
 from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.models.feeding import feed
-from fedsight.quotient.linalg import Integers, Matrix
 from fedsight.quotient.moments import Gaussians
 from fedsight.report.cautions import about_the_data, unfamiliar_images, with_cautions
 from fedsight.report.run import Run

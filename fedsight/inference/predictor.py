@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fedsight.arrays import Matrix, Vector
 from fedsight.config import Device, absolute_if_folder
 from fedsight.datasets.images.decoding import as_seen
 from fedsight.errors import InputError
 from fedsight.inference.stored_model import StoredModel, load_stored_model
 from fedsight.locations import absolute
 from fedsight.models.embedding import batch_size_on, padded
-from fedsight.quotient.linalg import Matrix, Vector
 from fedsight.report.cautions import unfamiliar_images
 from fedsight.site_file import EncoderChoice, read_site_file
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import ModelCard, QuotientCard, TrainedCard
 from fedsight.artifacts.own_heads import read_own_head
@@ -16,7 +17,7 @@ from fedsight.artifacts.reading import anchor_files, damaged, read_model, read_t
 from fedsight.config import Device
 from fedsight.discriminant import distances, from_arrays
 from fedsight.errors import InputError
-from fedsight.models.classifier import Weights, set_weights, trainable_part
+from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.device import choose_device, unless_emulated
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
@@ -154,7 +155,7 @@ def own_encoder(folder: Path, card: ModelCard) -> EncoderChoice:
 
 
 def _quotient_model(
-    folder: Path, card: QuotientCard, tensors: Weights, encoder: Encoder
+    folder: Path, card: QuotientCard, tensors: Arrays, encoder: Encoder
 ) -> StoredModel:
     anchors = embed(encoder, anchor_files(folder, card), FeatureCache.default(), "anchors")
     readout = LinearReadout.of(tensors, anchors)
@@ -165,7 +166,7 @@ def _quotient_model(
 
 
 def _trained_model(
-    folder: Path, card: TrainedCard, tensors: Weights, encoder: Encoder
+    folder: Path, card: TrainedCard, tensors: Arrays, encoder: Encoder
 ) -> StoredModel:
     trained = trainable_part(encoder, len(card.classes), card.classifier)
     try:

@@ -8,11 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fedsight.arrays import Arrays
 from fedsight.models.encoder import Encoder
 from fedsight.models.fourier import Harmoniser
 from fedsight.models.spec import FEATURE_LENGTH, ClassifierSpec
-
-Weights = dict[str, NDArray[Any]]
 
 
 class ScaledHead(nn.Linear):
@@ -43,7 +42,7 @@ def trainable_part(encoder: Encoder, num_classes: int, spec: ClassifierSpec) -> 
     return nn.Sequential(layers).to(encoder.device)
 
 
-def get_weights(network: nn.Module) -> Weights:
+def get_weights(network: nn.Module) -> Arrays:
     """Return a copy of every parameter and buffer."""
     return {name: tensor.cpu().numpy().copy() for name, tensor in network.state_dict().items()}
 

@@ -5,8 +5,9 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from fedsight.arrays import Matrix
 from fedsight.config import HeadKind, TrainingSettings
-from fedsight.quotient.linalg import Matrix, unit_rows
+from fedsight.quotient.linalg import unit_rows
 from fedsight.registry import BASES
 
 # Features of one length let one learning rate serve every encoder.

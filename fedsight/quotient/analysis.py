@@ -9,9 +9,10 @@ import scipy.linalg
 import scipy.stats
 from scipy.cluster import hierarchy
 
+from fedsight.arrays import Integers, Matrix
 from fedsight.errors import InputError
 from fedsight.quotient.consensus import FEWEST_CLASSES
-from fedsight.quotient.linalg import Integers, Matrix, off_diagonal, unit_rows
+from fedsight.quotient.linalg import off_diagonal, unit_rows
 
 
 def nearest_classes(geometry: Matrix, count: int = 5) -> Integers:

@@ -4,7 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
-from fedsight.quotient.linalg import Matrix, unit_rows, whitening
+from fedsight.arrays import Matrix
+from fedsight.quotient.linalg import unit_rows, whitening
 
 PROFILE_RIDGE = 0.01
 TRANSPORT_RIDGE = 0.1

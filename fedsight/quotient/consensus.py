@@ -10,7 +10,8 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from fedsight.quotient.linalg import NEGLIGIBLE_SPREAD, Integers, Matrix, Vector
+from fedsight.arrays import Integers, Matrix, Vector
+from fedsight.quotient.linalg import NEGLIGIBLE_SPREAD
 from fedsight.quotient.low_rank import PairValues
 from fedsight.quotient.summary import Summary
 

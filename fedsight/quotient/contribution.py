@@ -8,11 +8,11 @@ from typing import Self
 
 import numpy as np
 
+from fedsight.arrays import Arrays, Integers, Matrix
 from fedsight.config import DEFAULT_DELTA, QuotientSettings, Readout
 from fedsight.errors import InputError
-from fedsight.quotient.linalg import Integers, Matrix
 from fedsight.quotient.privacy import NOISED_SUMS, add_noise, gaussian_sigma, unit_profile_sums
-from fedsight.quotient.summary import Arrays, present, summarise
+from fedsight.quotient.summary import present, summarise
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.optimize
 from scipy.special import expit
 
-from fedsight.quotient.linalg import Integers, Matrix, Vector
+from fedsight.arrays import Integers, Matrix, Vector
 
 # Where every pair has the same support, only a + b·S/K is determined. A faint ridge picks one.
 _RIDGE = 1e-6

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.quotient.consensus import Observation, estimate_reliabilities, observe, tiles
 from fedsight.quotient.gate import Gate, GateEvidence, fit_gate
-from fedsight.quotient.linalg import Integers, Matrix, Vector, nearest_psd, unit_rows
+from fedsight.quotient.linalg import nearest_psd, unit_rows
 from fedsight.quotient.low_rank import PairValues
 from fedsight.quotient.summary import Summary
 

@@ -12,12 +12,13 @@ from operator import add
 import numpy as np
 import scipy.linalg
 
+from fedsight.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.config import Readout
 from fedsight.quotient.anchors import CentredSpace, profile_map
-from fedsight.quotient.linalg import Integers, Matrix, Vector, unit_rows
+from fedsight.quotient.linalg import unit_rows
 from fedsight.quotient.moments import SHRINKAGE, Moments
 from fedsight.quotient.readout import TEMPERATURE, LinearReadout, moments_by_space, space_of
-from fedsight.quotient.summary import Arrays, Summary
+from fedsight.quotient.summary import Summary
 
 RECORD = "leave-out"
 _MOST_LEVERAGE = 0.999

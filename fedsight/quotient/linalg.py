@@ -2,11 +2,8 @@
 
 import numpy as np
 import scipy.linalg
-from numpy.typing import NDArray
 
-Vector = NDArray[np.floating]
-Matrix = NDArray[np.floating]
-Integers = NDArray[np.integer]
+from fedsight.arrays import Matrix, Vector
 
 # Cosines cross the wire as float32, so a smaller spread than this is rounding.
 NEGLIGIBLE_SPREAD = 1e-6

@@ -5,7 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from fedsight.quotient.linalg import NEGLIGIBLE_SPREAD, Integers, Matrix, Vector
+from fedsight.arrays import Integers, Matrix, Vector
+from fedsight.quotient.linalg import NEGLIGIBLE_SPREAD
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
 
-from fedsight.quotient.linalg import Integers, Matrix, Vector
+from fedsight.arrays import Integers, Matrix, Vector
 
 SHRINKAGE = 0.5
 # Keeps the covariance invertible when no class has two different images.

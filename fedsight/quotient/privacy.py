@@ -4,8 +4,9 @@ import numpy as np
 import scipy.optimize
 from scipy.special import log_ndtr, ndtr
 
+from fedsight.arrays import Integers, Matrix
 from fedsight.quotient.anchors import profile_map
-from fedsight.quotient.linalg import Integers, Matrix, unit_rows
+from fedsight.quotient.linalg import unit_rows
 from fedsight.quotient.moments import class_sums
 
 NOISED_SUMS = "noised_sums"

@@ -10,20 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
+from fedsight.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.config import Readout
 from fedsight.errors import InputError
 from fedsight.quotient.anchors import CentredSpace, profile_map
 from fedsight.quotient.geometry import pool_profiles
-from fedsight.quotient.linalg import (
-    Integers,
-    Matrix,
-    Vector,
-    pack_symmetric,
-    unit_rows,
-    unpack_symmetric,
-)
+from fedsight.quotient.linalg import pack_symmetric, unit_rows, unpack_symmetric
 from fedsight.quotient.moments import Moments, scores
-from fedsight.quotient.summary import Arrays, Summary, class_means, present
+from fedsight.quotient.summary import Summary, class_means, present
 
 # An encoder is known by where it puts the first anchors. Unlike a hash of its weights, that
 # covers the preprocessing too, works for any model, and survives a change of device or precision.

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from fedsight.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.config import Readout
 from fedsight.quotient.consensus import estimate_reliabilities, observe
 from fedsight.quotient.contribution import Contribution
 from fedsight.quotient.geometry import pool_profiles
-from fedsight.quotient.linalg import Integers, Matrix, Vector
 from fedsight.quotient.privacy import NOISED_SUMS
-from fedsight.quotient.summary import Arrays, Summary, present
+from fedsight.quotient.summary import Summary, present
 
 OTHER_CLASSES = "it was made with another class list; give every site the same, in the same order"
 OTHER_ANCHORS = "it was made with other anchors; give every site the same, in the same order"

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fedsight.arrays import Arrays, Vector
 from fedsight.config import Readout
 from fedsight.errors import RunError, listed
 from fedsight.quotient.anchors import POOR_COVERAGE
 from fedsight.quotient.contribution import Contribution
 from fedsight.quotient.gate import Gate
 from fedsight.quotient.geometry import fuse
-from fedsight.quotient.linalg import Vector, cosines
+from fedsight.quotient.linalg import cosines
 from fedsight.quotient.privacy import NOISED_SUMS, noise_weight
 from fedsight.quotient.readout import fit_readout
 from fedsight.quotient.screening import (
@@ -20,7 +21,7 @@ from fedsight.quotient.screening import (
     find_faults,
     measurable_reliabilities,
 )
-from fedsight.quotient.summary import Arrays, Summary
+from fedsight.quotient.summary import Summary
 
 GEOMETRY = "geometry"
 

@@ -1,26 +1,16 @@
 """The one message that a site sends."""
 
 from dataclasses import dataclass, fields
-from typing import Any
 
 import numpy as np
 import scipy.linalg
-from numpy.typing import NDArray
 
+from fedsight.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.config import Readout
 from fedsight.quotient.anchors import CentredSpace, coverage, profile_map
-from fedsight.quotient.linalg import (
-    Integers,
-    Matrix,
-    Vector,
-    pack_symmetric,
-    unit_rows,
-    unpack_symmetric,
-)
+from fedsight.quotient.linalg import pack_symmetric, unit_rows, unpack_symmetric
 from fedsight.quotient.low_rank import PairValues
 from fedsight.quotient.moments import Moments, class_sums
-
-Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)

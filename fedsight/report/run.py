@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from fedsight.arrays import Matrix
 from fedsight.artifacts import reading
 from fedsight.artifacts.formats import RoundRecord, RunResult, SiteResult
 from fedsight.evaluation.figures import ClassFigures, Figures
-from fedsight.quotient.linalg import Matrix
 from fedsight.report.wording import quoted
 
 

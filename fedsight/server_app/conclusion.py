@@ -7,16 +7,16 @@ from functools import partial
 from flwr.app import ArrayRecord, MessageType, RecordDict
 
 from fedsight import protocol
+from fedsight.arrays import Arrays
 from fedsight.artifacts.formats import RunResult, TrainedCard
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
-from fedsight.discriminant import Head, SiteSums, pool, to_arrays
+from fedsight.discriminant import SiteSums, pool, to_arrays
 from fedsight.errors import DivergenceError, RunError, UntestedError
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.models.spec import ClassifierSpec
 from fedsight.protocol import CandidateReport, ScoreRequest
-from fedsight.quotient.summary import Arrays
 from fedsight.server_app.history import History
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.reply_validation import ReplyValidator
@@ -38,7 +38,7 @@ class Reviewed:
 
     figures: Review
     statistics: Arrays
-    own_heads: dict[str, Head]
+    own_heads: dict[str, Arrays]
 
 
 def gather_sums(

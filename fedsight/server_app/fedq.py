@@ -7,6 +7,7 @@ from dataclasses import replace
 from flwr.app import ArrayRecord, ConfigRecord, MessageType, RecordDict
 
 from fedsight import protocol
+from fedsight.arrays import Arrays
 from fedsight.artifacts.checkpoint import has_checkpoint
 from fedsight.artifacts.fedq_folder import run_figures, site_figures, store_model
 from fedsight.artifacts.formats import RunResult
@@ -18,7 +19,7 @@ from fedsight.evaluation.figures import Figures
 from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.quotient import leave_out
 from fedsight.quotient.server import Findings
-from fedsight.quotient.summary import Arrays, Summary
+from fedsight.quotient.summary import Summary
 from fedsight.server_app.participants import SiteSource
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Vector = NDArray[np.float64]
+from fedsight.arrays import Vector
+
 Bounds = tuple[float, float]
 
 UNBOUNDED = (0.0, 1.0)

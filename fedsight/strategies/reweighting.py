@@ -21,9 +21,10 @@ from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp.strategy import Strategy
 from numpy.typing import NDArray
 
+from fedsight.arrays import Vector
 from fedsight.errors import InputError, first_line
 from fedsight.protocol import from_record, to_record
-from fedsight.strategies.ga_rule import Vector, weighted_median, weighted_trimmed_mean
+from fedsight.strategies.ga_rule import weighted_median, weighted_trimmed_mean
 from fedsight.strategies.replies import (
     Aggregate,
     Metrics,

@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.spatial.distance import pdist, squareform
 from scipy.special import softmax
 
+from fedsight.arrays import Integers, Matrix
 from fedsight.experiments.fedq.trial import (
     EmbeddedFederation,
     EmbeddedSite,
@@ -18,7 +19,7 @@ from fedsight.experiments.fedq.trial import (
     message_bytes,
 )
 from fedsight.quotient.anchors import CentredSpace
-from fedsight.quotient.linalg import Integers, Matrix, cosines, pack_symmetric, unit_rows
+from fedsight.quotient.linalg import cosines, pack_symmetric, unit_rows
 from fedsight.quotient.moments import Moments, class_sums
 from fedsight.quotient.readout import own_discriminant, prototype_scores
 from fedsight.quotient.summary import class_means

@@ -8,6 +8,7 @@ from typing import Any
 
 import scipy.fft
 
+from fedsight.arrays import Matrix
 from fedsight.artifacts.claiming import refuse_folder_among_images
 from fedsight.artifacts.data_watch import DataWatch
 from fedsight.artifacts.formats import Versioned
@@ -39,7 +40,6 @@ from fedsight.experiments.fedq.trial import (
 )
 from fedsight.experiments.sweep_folder import load, open_sweep, store
 from fedsight.quotient.geometry import fuse
-from fedsight.quotient.linalg import Matrix
 from fedsight.quotient.summary import Summary, present
 from fedsight.seeds import derive_generator
 

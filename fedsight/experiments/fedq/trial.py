@@ -12,6 +12,7 @@ import timm
 import torch
 
 from fedsight import protocol
+from fedsight.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.config import Readout, Settings
 from fedsight.datasets.federation import plan_federation
 from fedsight.datasets.image_set import ImageSet
@@ -24,10 +25,10 @@ from fedsight.models.loading import load_encoder
 from fedsight.models.preprocessing import Preprocessing
 from fedsight.quotient.analysis import neighbour_overlap
 from fedsight.quotient.contribution import Contribution, Disclosure, contribute
-from fedsight.quotient.linalg import Integers, Matrix, Vector, cosines, off_diagonal, standardise
+from fedsight.quotient.linalg import cosines, off_diagonal, standardise
 from fedsight.quotient.readout import QuotientClassifier
 from fedsight.quotient.server import GEOMETRY, Findings, federate
-from fedsight.quotient.summary import Arrays, class_means
+from fedsight.quotient.summary import class_means
 from fedsight.seeds import derive_generator
 
 UNTRAINED = "an untrained ResNet-18"

@@ -1,0 +1,13 @@
+"""Type aliases for NumPy arrays."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Vector = NDArray[np.floating]
+Matrix = NDArray[np.floating]
+Integers = NDArray[np.integer]
+
+# Arrays by name, such as a model's weights, a classifier's head or the content of a message.
+Arrays = dict[str, NDArray[Any]]
