@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-from flwr.app import Error, Message, RecordDict
-from flwr.common.constant import ErrorCode
+from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsight import protocol
 from fedsight.deployment.members import read_members
 from fedsight.errors import InputError, listed
+from fedsight.flower_internals.apps import unreachable_error
 from fedsight.protocol import MessageHeader, SiteAssignment
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -91,8 +91,8 @@ class PartnerTransport:
             }
         # Flower also takes no message for a node that has just gone.
         lost = [site for site in outgoing if site not in replies and site not in pending.values()]
-        gone = Error(ErrorCode.NODE_UNAVAILABLE)
-        return replies | {site: Message(gone, reply_to=outgoing[site]) for site in lost}
+        error = unreachable_error()
+        return replies | {site: Message(error, reply_to=outgoing[site]) for site in lost}
 
     def _sessions(self) -> set[tuple[int, str]]:
         return {(node.node_id, node.last_activated_at) for node in self.grid.get_nodes()}

@@ -15,7 +15,7 @@ from fedsight.protocol import Introduction
 from fedsight.server_app.transport import Transport, fault_in
 
 if TYPE_CHECKING:
-    from flwr.supercore.run import Run
+    from fedsight.flower_internals.apps import Run
 
 # Looks at a site's reply, and raises if it makes no sense.
 ReplyCheck = Callable[[Introduction, RecordDict], object]

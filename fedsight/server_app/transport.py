@@ -5,17 +5,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from flwr.app import Error, Message
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedsight import protocol
 from fedsight.errors import FedsightError, InputError, RunError
-
-_OUT_OF_REACH = (
-    ErrorCode.MESSAGE_UNAVAILABLE,
-    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
-    ErrorCode.NODE_UNAVAILABLE,
-)
+from fedsight.flower_internals.apps import has_crashed, is_unreachable
 
 
 class Transport(Protocol):
@@ -65,14 +59,13 @@ def _explain(error: Error, who: str) -> FedsightError:
         return InputError(f"{who}: {reason}")
     if error.code == protocol.SITE_FAILED:
         return RunError(f"{who} failed: {reason}")
-    if error.code in _OUT_OF_REACH:
+    if is_unreachable(error):
         return RunError(f"{who} lost its connection, or has stopped.")
-    # Flower's own reasons are whole tracebacks, which its log has too.
-    has_died = "ActorDiedError" in reason or "OutOfMemoryError" in reason
-    if has_died or error.code == ErrorCode.CLIENT_APP_CRASHED:
+    if has_crashed(error):
         return RunError(
             f"{who} lost its process, as happens when memory runs out. "
             "Try a smaller --batch-size or --image-size."
         )
+    # Flower's own reasons are whole tracebacks, which its log has too.
     last_line = reason.strip().rpartition("\n")[2]
     return RunError(f"{who} could not run the app: {last_line.rstrip('.')}.")

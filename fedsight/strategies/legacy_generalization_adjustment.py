@@ -18,12 +18,11 @@ from flwr.common import (
     log,
 )
 from flwr.server import ClientManager
-from flwr.server.client_proxy import ClientProxy
-from flwr.server.server import evaluate_clients
 from flwr.server.strategy import Strategy
 
 from fedsight import protocol
 from fedsight.errors import InputError
+from fedsight.flower_internals.apps import ClientProxy, evaluate_at_clients
 from fedsight.strategies.ga_round import Adjuster
 from fedsight.strategies.replies import (
     NUMPY,
@@ -219,9 +218,7 @@ class LegacyRound:
             client = self.clients[site]
             config = self._requests.configs[client.cid] | self._evaluation.config_for(client.cid)
             instructions.append((client, EvaluateIns(self.encode(model), config)))
-        results, failures = evaluate_clients(
-            instructions, max_workers=None, timeout=self._evaluation.timeout, group_id=self.number
-        )
+        results, failures = evaluate_at_clients(instructions, self._evaluation.timeout, self.number)
         for failure in failures:
             reason = failure if isinstance(failure, BaseException) else failure[1].status.message
             log(WARNING, "A site failed to evaluate: %s", reason)

@@ -9,11 +9,11 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
-from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from fedsight import protocol
 from fedsight.config import DEFAULT_READOUT, Readout
 from fedsight.errors import InputError
+from fedsight.flower_internals.apps import average_metrics
 from fedsight.quotient.server import Findings, federate
 from fedsight.strategies.replies import by_site, metrics_of, number_in
 
@@ -137,4 +137,4 @@ class QuotientOneShot(Strategy):
         self.site_metrics = {site: metrics_of(reply) for site, reply in scored.items()}
         if not scored:
             return None
-        return aggregate_metricrecords([r.content for r in scored.values()], protocol.NUM_EXAMPLES)
+        return average_metrics([r.content for r in scored.values()], protocol.NUM_EXAMPLES)

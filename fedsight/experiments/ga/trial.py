@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import numpy as np
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
-from flwr.supercore.task_identity import TaskIdentity
 
 from fedsight import protocol
 from fedsight.client_app.handlers import handle
@@ -17,6 +16,7 @@ from fedsight.config import Settings
 from fedsight.datasets.federation import Federation
 from fedsight.datasets.image_set import ImageSet
 from fedsight.evaluation.review import Review
+from fedsight.flower_internals.apps import act_as_node
 from fedsight.models.device import choose_device
 from fedsight.names import composed
 from fedsight.protocol import CONFIG, TrainRequest
@@ -66,8 +66,7 @@ class InProcessGrid(Grid):
     """Hands each message to the ClientApp's handlers. A site's error is simply raised."""
 
     def __init__(self, sites: Sequence[Site], early_replies: EarlyReplies | None = None) -> None:
-        # Flower builds no message outside a task.
-        TaskIdentity.run_id = TaskIdentity.task_id = TaskIdentity.node_id = _SERVER_NODE
+        act_as_node(_SERVER_NODE)
         self.last_replies: list[Message] = []
         self._early_replies = early_replies or EarlyReplies()
         self._sites = dict(enumerate(sites, start=_SERVER_NODE + 1))
