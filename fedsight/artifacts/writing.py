@@ -27,7 +27,7 @@ from fedsight.artifacts.summaries import SUFFIX, SiteSummary
 from fedsight.config import Settings
 from fedsight.errors import RunError, require_extra
 from fedsight.evaluation.figures import Figures
-from fedsight.outputs import write_whole
+from fedsight.outputs import remove_drafts, write_whole
 from fedsight.report.saving import write_report_or_warn
 
 _EVENTS = "events.out.tfevents.fedsight"
@@ -80,6 +80,8 @@ class RunWriter:
                 _remove(self._draft / layout.CHECKPOINT)
             for name in {*layout.RUN_FILES, layout.FLOWER_LOG} - {layout.SETTINGS}:
                 _remove(self._draft / name)
+            for name in (*layout.RUN_FILES, layout.CHECKPOINT):
+                remove_drafts(self._draft / name)
         resolved = settings.model_copy(update={"out": self.folder}).resolved()
         self._stored = StoredSettings(settings=resolved, data_id=data_id)
         self._write_json(layout.SETTINGS, self._stored)

@@ -26,7 +26,7 @@ def execute(run: Path, out: Path | None, site: str | None, choice: EncoderChoice
     from fedsight.artifacts import layout
     from fedsight.artifacts.reading import read_result
     from fedsight.errors import require_extra
-    from fedsight.outputs import choose_output, replacing
+    from fedsight.outputs import choose_output, explaining_write_errors, replacing
 
     for module in ("onnx", "onnxscript"):
         require_extra("onnx", module, "fedsight export")
@@ -40,6 +40,6 @@ def execute(run: Path, out: Path | None, site: str | None, choice: EncoderChoice
 
     model = load_stored_model(run, choice, "cpu", site)
     warn_if_uncalibrated(model.temperature)
-    with replacing(target) as draft:
+    with explaining_write_errors(target), replacing(target) as draft:
         size = draft.write_bytes(to_onnx(model))
     print(f"Wrote {target} ({size / 1e6:,.1f} MB).")

@@ -1,8 +1,6 @@
 """What the server's kit and a site's kit hold. docs/deployment.md describes them for users."""
 
 import os
-import shutil
-import tempfile
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedsight.config import key_of
 from fedsight.errors import InputError, first_line
+from fedsight.outputs import write_whole, write_whole_folder
 
 # In the folder that `fedsight provision` writes.
 SERVER, SITES, GIT_IGNORE = "server", "sites", ".gitignore"
@@ -124,24 +123,10 @@ def read_file(path: Path) -> bytes:
 
 def write_file(path: Path, content: bytes) -> None:
     """Put a file in place whole or not at all, where only this user can read it."""
-    descriptor, partial = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        Path(partial).replace(path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    write_whole(path, content, private=True)
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
     """Put a new folder in place whole or not at all, where only this user can read it."""
     folder.parent.mkdir(mode=0o700, exist_ok=True)
-    partial = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-    try:
-        for name, content in files.items():
-            write_file(partial / name, content)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    write_whole_folder(folder, files, private=True)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from fedsight.artifacts.formats import FORMAT_VERSION, Versioned
 from fedsight.artifacts.resume_key import ResumeKey
 from fedsight.errors import InputError
+from fedsight.outputs import write_whole
 
 Document = TypeVar("Document", bound=Versioned)
 
@@ -53,11 +54,9 @@ def _holds_a_sweep(folder: Path) -> bool:
 
 def store(path: Path, document: Versioned) -> None:
     """Write a document whole or not at all."""
-    draft = path.with_name(f".{path.name}.draft")
     with _writing_to(path.parent):
         path.parent.mkdir(exist_ok=True)
-        draft.write_text(document.model_dump_json(), encoding="utf-8")
-        draft.replace(path)
+        write_whole(path, document.model_dump_json().encode())
 
 
 def load(path: Path, kind: type[Document]) -> Document:

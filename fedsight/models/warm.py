@@ -6,7 +6,6 @@ Their keys come from the model, though, so a note on disk keeps what loading it 
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -24,6 +23,7 @@ from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import NOTES_FOLDER, library_versions
 from fedsight.models.own_model import load_choice
 from fedsight.models.preprocessing import Preprocessing
+from fedsight.outputs import replacing
 from fedsight.site_file import EncoderChoice
 
 _FACTS = ("preprocessing", "width", "fingerprint", "config_id")
@@ -114,9 +114,9 @@ def _write(path: Path, note: _Note) -> None:
     # A note that cannot be kept costs time and nothing else.
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-            draft.write(note.model_dump_json())
-        Path(draft.name).replace(path)
+        with replacing(path) as draft:
+            draft.touch(mode=0o600)
+            draft.write_text(note.model_dump_json(), encoding="utf-8")
 
 
 def warm_encoder(

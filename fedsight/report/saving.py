@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedsight.artifacts import layout
 from fedsight.errors import first_line
-from fedsight.outputs import replacing
+from fedsight.outputs import explaining_write_errors, replacing
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ def write_report(folder: Path, target: Path) -> None:
     from fedsight.report.run import Run
 
     page = render(Run.read(folder))
-    with replacing(target) as draft:
+    with explaining_write_errors(target), replacing(target) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")
 
 

@@ -5,10 +5,8 @@ be after a restart.
 """
 
 import hashlib
-import os
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +19,7 @@ from fedsight.artifacts import layout
 from fedsight.artifacts.formats import Caution, RunResult, Versioned
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.errors import RefusalError
-from fedsight.outputs import write_whole
+from fedsight.outputs import write_whole, write_whole_folder
 
 PARCELS = "received"
 MODELS = "models"
@@ -65,16 +63,8 @@ def _files_if_intact(folder: Path, parcel_id: str) -> tuple[Path, ...] | None:
 
 def _write_whole(folder: Path, files: Mapping[str, bytes]) -> None:
     folder.parent.mkdir(mode=0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder.parent) as scratch:
-        draft = Path(scratch, "files")
-        for name, content in files.items():
-            path = draft.joinpath(*map(_plain, name.split("/")))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        draft.rename(folder)
+    plain = {"/".join(map(_plain, name.split("/"))): content for name, content in files.items()}
+    write_whole_folder(folder, plain)
 
 
 def _plain(name: str) -> str:

@@ -4,7 +4,6 @@ The digits are Alpaydin and Kaynak's "Optical Recognition of Handwritten Digits"
 The sites differ only by the styles below, so results on them say nothing about real sites.
 """
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
 from fedsight.errors import InputError
+from fedsight.outputs import replacing
 
 _SIDE = 32
 _DARKEST_VALUE = 16
@@ -37,10 +37,8 @@ def write_digit_sites(folder: Path) -> None:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         # The folder appears whole or not at all, also when two demos start at once.
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
-            draft = Path(scratch, folder.name)
+        with replacing(folder) as draft:
             _draw_sites(draft)
-            draft.rename(folder)
     except OSError as error:
         if not folder.exists():
             raise InputError(

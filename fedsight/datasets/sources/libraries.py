@@ -27,6 +27,7 @@ from fedsight.datasets.sources.manifests import list_manifest
 from fedsight.errors import InputError, did_you_mean, first_line, listed, require_extra
 from fedsight.locations import cache_folder
 from fedsight.names import identity, split_named
+from fedsight.outputs import remove_drafts, replacing
 
 _FOLDER = "datasets-v1"
 _MANIFEST = "manifest.csv"
@@ -98,11 +99,10 @@ def distinct_names(classes: Sequence[str]) -> list[str]:
 
 
 def _write_whole(folder: Path, samples: Iterable[Sample | Columns]) -> None:
-    draft = folder.with_name(f".{folder.name}.draft")
-    for leftover in (draft, folder):
-        shutil.rmtree(leftover, ignore_errors=True)
-    draft.mkdir()
-    try:
+    remove_drafts(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    with replacing(folder) as draft:
+        draft.mkdir()
         with (draft / _MANIFEST).open("w", encoding="utf-8", newline="") as file:
             rows = csv.writer(file)
             rows.writerow(ROLES)
@@ -111,9 +111,6 @@ def _write_whole(folder: Path, samples: Iterable[Sample | Columns]) -> None:
                 (draft / path.parent).mkdir(exist_ok=True)
                 (draft / path).write_bytes(content)
                 rows.writerow([path.as_posix(), *cells])
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _keeping_columns(items: Iterable[Sample | Columns], folder: Path) -> Iterator[Sample]:
