@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedsight.config import Readout, Settings
+from fedsight.config import Settings
 from fedsight.evaluation.calibration import (
     at_temperature,
     confidence_table,
@@ -17,6 +17,7 @@ from fedsight.evaluation.calibration import (
 )
 from fedsight.experiments.fedq.trial import CLASSIFYING_READOUTS, EmbeddedFederation, Embedder
 from fedsight.quotient import leave_out
+from fedsight.quotient.options import Readout
 from fedsight.quotient.readout import LinearReadout, fit_readout
 from fedsight.quotient.summary import summarise
 
@@ -27,11 +28,11 @@ def errors(trial: EmbeddedFederation, readout: Readout) -> Iterator[float]:
     summaries = [
         summarise(s.train, s.labels, s.anchors, trial.num_classes, 1, readout) for s in sites
     ]
-    model, terms = fit_readout(summaries, readout), leave_out.terms(summaries, readout)
+    model, statistics = fit_readout(summaries, readout), leave_out.statistics(summaries, readout)
     score = LinearReadout.of(model, first.anchors)
     seen = (loss_curve(score(s.train), s.labels) for s in sites)
     left_out = (
-        loss_curve(*leave_out.left_out_scores(s.train, s.labels, model, terms, s.anchors))
+        loss_curve(*leave_out.left_out_scores(s.train, s.labels, model, statistics, s.anchors))
         for s in sites
     )
     table = confidence_table(score(first.test), first.test_labels)

@@ -15,9 +15,9 @@ from collections.abc import Callable
 import numpy as np
 import scipy.linalg
 
-from fedsight.config import DEFAULT_READOUT
-from fedsight.quotient.contribution import Contribution, Disclosure, contribute
+from fedsight.quotient.options import DEFAULT_READOUT, Disclosure
 from fedsight.quotient.server import federate
+from fedsight.quotient.summary import Contribution, contribute
 
 CASES = ("1000x10", "1000x30", "1000x100", "5000x10")
 WIDTH, ANCHORS, RANK = 384, 256, 32

@@ -7,15 +7,15 @@ from flwr.app import Message
 from numpy.typing import ArrayLike
 
 from fedsight import protocol
-from fedsight.config import DEFAULT_DELTA
 from fedsight.quotient.analysis import (
     cluster_classes,
     compare_encoders,
     nearest_classes,
     transfer_labels,
 )
-from fedsight.quotient.contribution import Disclosure, contribute
+from fedsight.quotient.options import DEFAULT_DELTA, Disclosure
 from fedsight.quotient.readout import QuotientClassifier
+from fedsight.quotient.summary import contribute
 
 __all__ = [
     "QuotientClassifier",

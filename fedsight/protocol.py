@@ -16,8 +16,9 @@ from flwr.app import (
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from fedsight.config import Readout, key_of
-from fedsight.quotient.contribution import Contribution
+from fedsight.config import key_of
+from fedsight.quotient.options import Readout
+from fedsight.quotient.summary import Contribution
 
 # Names of the records in a message. The first three are those of Flower's own strategies.
 ARRAYS = "arrays"

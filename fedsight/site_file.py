@@ -20,11 +20,12 @@ from pydantic import (
     model_validator,
 )
 
-from fedsight.config import DEFAULT_DELTA, Device, Method, Readout, TrainingSettings, key_of
+from fedsight.config import Device, Method, TrainingSettings, key_of
 from fedsight.config.common import ManifestSettings
 from fedsight.errors import InputError, did_you_mean
 from fedsight.locations import absolute
 from fedsight.names import composed
+from fedsight.quotient.options import DEFAULT_DELTA, Readout
 from fedsight.text_files import read_text
 
 FILE_NAME = "site.toml"

@@ -8,7 +8,8 @@ import pytest
     ("statement", "unwanted"),
     [
         ("import fedsight.strategies, fedsight.fedq, fedsight.ga", {"torch", "ray"}),
-        ("import fedsight.quotient.server", {"torch", "flwr"}),
+        ("import fedsight.quotient.server", {"torch", "flwr", "fedsight.config"}),
+        ("import fedsight.config", {"scipy"}),
         ("import fedsight.datasets.federation", {"torch", "flwr"}),
         ("import fedsight.training.loop, fedsight.inference.predictor", {"flwr"}),
         ("import fedsight.cli.entry as e; e.build_parser().format_help()", {"torch", "flwr"}),

@@ -105,7 +105,7 @@ def update(
         per_site=per_site,
         **run_figures(findings),
     )
-    of_the_data = about_the_data(findings.doubts(card.classes), settings)
+    of_the_data = about_the_data(findings.data_warnings(card.classes), settings)
     result = with_cautions(Run(result, settings.resolved()), of_the_data)
     with claim(out, overwrite) as writer:
         writer.begin(settings.model_copy(update={"resume": False}))

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PositiveFloat
 
-from fedsight.config import Precision, Readout
+from fedsight.config import Precision
 from fedsight.evaluation.figures import Estimate, Figures, Forecast, Member
 from fedsight.models.spec import ClassifierSpec
+from fedsight.quotient.options import Readout
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,7 @@ import safetensors.numpy
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import FORMAT_VERSION
 from fedsight.errors import InputError
-from fedsight.quotient.contribution import Contribution
+from fedsight.quotient.summary import Contribution
 
 SUFFIX = ".safetensors"
 

@@ -44,7 +44,6 @@ def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **fl
     from fedsight.demo import prepare_demo
     from fedsight.launch.flower_version import require_current_flower
     from fedsight.launch.simulation import simulate
-    from fedsight.quotient.contribution import Disclosure
     from fedsight.report.terminal import summary_lines
 
     require_current_flower("fedsight run")
@@ -55,7 +54,7 @@ def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **fl
         raise InputError(f"--{empty[0]} is empty. Give it a value, or leave it out.")
     settings = parse_resumed(flags, prepare_demo if demo else Settings.parse)
     require_tensorboard(settings)
-    Disclosure.of(settings).check(settings.readout)
+    settings.disclosure.check(settings.readout)
     federation = plan_federation(settings)
     settings.check_weight_limits(len(federation.training_sites))
     folder = choose_run_folder(settings)

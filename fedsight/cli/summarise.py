@@ -44,7 +44,7 @@ def execute(
     from fedsight.artifacts.summaries import SiteSummary
     from fedsight.datasets.images.decoding import identify_images
     from fedsight.datasets.sources.reading import read_site
-    from fedsight.quotient.contribution import Disclosure, contribute
+    from fedsight.quotient.summary import contribute
 
     name = name or (data.stem if data.is_file() else data.resolve().name)
     if not name.isprintable():
@@ -53,7 +53,7 @@ def execute(
     # The run's columns were those of its own manifest.
     unset = dict.fromkeys(map(key_of, ManifestSettings.model_fields), "")
     settings = Settings.parse(read_settings(run).resolved() | unset | flags)
-    disclosure = Disclosure.of(settings)
+    disclosure = settings.disclosure
     disclosure.check(card.readout)
     catalogue = read_site(data, card.classes, skip_unreadable, settings)
     for line in (*catalogue.columns, *catalogue.notes):

@@ -11,8 +11,8 @@ from fedsight.datasets.images.decoding import identify_images
 from fedsight.evaluation.calibration import loss_curve
 from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.quotient import leave_out
-from fedsight.quotient.contribution import Disclosure, contribute
 from fedsight.quotient.readout import LinearReadout, Scorer, own_prototypes
+from fedsight.quotient.summary import contribute
 
 
 def on_train(site: Site, request: RecordDict) -> RecordDict:
@@ -26,7 +26,7 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
         anchors_id=identify_images(site.anchors),
         rank=asked.rank,
         readout=asked.readout,
-        disclosure=Disclosure.of(site.settings),
+        disclosure=site.settings.disclosure,
     )
     return protocol.pack_contribution(contribution)
 
@@ -45,24 +45,24 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
         embeddings = site.embed(data.test.paths, "test images")
         alone = _classifier_alone(site)(embeddings) if data.train else None
         test = tally_test(site, classify(embeddings), alone)
-    terms = protocol.from_record(request.array_records[leave_out.RECORD])
+    statistics = protocol.from_record(request.array_records[leave_out.RECORD])
     curve = None
-    if terms and data.validation:
+    if statistics and data.validation:
         held_back = site.embed(data.validation.paths, "validation images")
         curve = loss_curve(classify(held_back), data.validation.labels)
     # Leaving out one image of a group leaves its near copies in, and the model far too sure.
-    elif terms and data.train and len(np.unique(data.train.groups)) == len(data.train):
-        curve = _left_out_loss_curve(site, model, terms, anchors)
+    elif statistics and data.train and len(np.unique(data.train.groups)) == len(data.train):
+        curve = _left_out_loss_curve(site, model, statistics, anchors)
     scores = SiteScores(test, curve, classifier=site.encoder(frozen=True).fingerprint)
     return RecordDict({record_name(): protocol.to_record(scores.arrays())})
 
 
-def _left_out_loss_curve(site: Site, model: Arrays, terms: Arrays, anchors: Matrix) -> Matrix:
+def _left_out_loss_curve(site: Site, model: Arrays, statistics: Arrays, anchors: Matrix) -> Matrix:
     """Score the images of the site's summary, each as if the model had been built without it."""
     train = site.data.train
     shared = np.bincount(train.labels)[train.labels] >= site.settings.min_class_images
     embeddings, labels = site.embed(train.paths, "training images")[shared], train.labels[shared]
-    return loss_curve(*leave_out.left_out_scores(embeddings, labels, model, terms, anchors))
+    return loss_curve(*leave_out.left_out_scores(embeddings, labels, model, statistics, anchors))
 
 
 def _classifier_alone(site: Site) -> Scorer:

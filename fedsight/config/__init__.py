@@ -13,13 +13,11 @@ from fedsight.config.common import (
     SiteSettings,
 )
 from fedsight.config.fields import absolute_if_folder, key_of
-from fedsight.config.quotient import DEFAULT_DELTA, DEFAULT_READOUT, QuotientSettings, Readout
+from fedsight.config.quotient import QuotientSettings
 from fedsight.config.settings import GROUPS, RunConfig, Settings
 from fedsight.config.training import Augmentation, HeadKind, TrainingSettings
 
 __all__ = [
-    "DEFAULT_DELTA",
-    "DEFAULT_READOUT",
     "DEFAULT_SITES",
     "GROUPS",
     "Augmentation",
@@ -29,7 +27,6 @@ __all__ = [
     "Method",
     "Precision",
     "QuotientSettings",
-    "Readout",
     "RunConfig",
     "Settings",
     "SiteSettings",

@@ -1,15 +1,17 @@
 """The settings of `fedq`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, ModelName
-
-Readout = Literal["none", "prototype", "moments", "transport"]
-
-DEFAULT_READOUT: Readout = "moments"
-DEFAULT_DELTA = 1e-5
+from fedsight.quotient.options import (
+    DEFAULT_DELTA,
+    DEFAULT_RANK,
+    DEFAULT_READOUT,
+    Disclosure,
+    Readout,
+)
 
 
 class QuotientSettings(Group):
@@ -21,7 +23,7 @@ class QuotientSettings(Group):
     """Frozen encoders, separated by commas, which the sites take in turn."""
     readout: Readout = DEFAULT_READOUT
     """How an image is classified. Each of none, prototype, moments and transport sends more."""
-    rank: int = Field(32, ge=1)
+    rank: int = Field(DEFAULT_RANK, ge=1)
     """Eigenpairs of its class Gram matrix that a site sends."""
     anchors: AbsolutePath | None = None
     """A folder of unlabelled images that all sites share. Unset: set aside from the data."""
@@ -33,6 +35,11 @@ class QuotientSettings(Group):
     """Sites send only noised class sums, with this differential privacy. Needs prototype."""
     delta: float = Field(DEFAULT_DELTA, gt=0, lt=1)
     """The δ that goes with epsilon."""
+
+    @property
+    def disclosure(self) -> Disclosure:
+        """The limits on what a site sends."""
+        return Disclosure(self.epsilon, self.delta, self.min_class_images)
 
     @model_validator(mode="after")
     def _refuse_settings_without_effect(self) -> Self:

@@ -1,4 +1,4 @@
-"""What the geometry alone is good for, and whether two encoders agree on it."""
+"""Using a geometry of the classes without a classifier, and comparing two encoders' geometries."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -11,8 +11,9 @@ from scipy.cluster import hierarchy
 
 from fedsight.arrays import Integers, Matrix
 from fedsight.errors import InputError
-from fedsight.quotient.consensus import FEWEST_CLASSES
+from fedsight.quotient.geometry import FEWEST_CLASSES
 from fedsight.quotient.linalg import off_diagonal, unit_rows
+from fedsight.quotient.options import DEFAULT_RANK
 
 
 def nearest_classes(geometry: Matrix, count: int = 5) -> Integers:
@@ -99,7 +100,7 @@ class EncoderComparison:
     energy_at_rank: float
 
 
-def compare_encoders(first: Matrix, second: Matrix, rank: int = 32) -> EncoderComparison:
+def compare_encoders(first: Matrix, second: Matrix, rank: int = DEFAULT_RANK) -> EncoderComparison:
     """Compare two encoders by their (C, d₁) and (C, d₂) means of the same classes."""
     if len(first) != len(second) or len(first) < FEWEST_CLASSES:
         raise InputError(

@@ -3,9 +3,10 @@
 from functools import cached_property
 
 import numpy as np
+import scipy.linalg
 
 from fedsight.arrays import Matrix
-from fedsight.quotient.linalg import unit_rows, whitening
+from fedsight.quotient.linalg import unit_rows
 
 PROFILE_RIDGE = 0.01
 TRANSPORT_RIDGE = 0.1
@@ -16,6 +17,15 @@ def profile_map(anchor_embeddings: Matrix) -> Matrix:
     """Return the (d, m) matrix that takes a unit embedding f to φ = (EEᵀ + λI)^(-1/2) E f."""
     anchors = unit_rows(anchor_embeddings)
     return anchors.T @ whitening(anchors @ anchors.T, PROFILE_RIDGE)
+
+
+def whitening(kernel: Matrix, ridge: float) -> Matrix:
+    """Return (K + ridge · mean eigenvalue · I)^(-1/2) for an (m, m) anchor kernel K."""
+    values, vectors = scipy.linalg.eigh(kernel)
+    values = values.clip(min=0)
+    # The symmetric root keeps axis j tied to anchor j, so profiles compare across encoders.
+    root: Matrix = (vectors / np.sqrt(values + ridge * values.mean())) @ vectors.T
+    return root
 
 
 class CentredSpace:

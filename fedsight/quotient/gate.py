@@ -1,5 +1,6 @@
-"""The learned gate, which decides for each pair how far to trust the direct geometry."""
+"""Step 4 of `server.fuse`: the learned gate, which weighs the consensus against the anchors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 
@@ -8,6 +9,8 @@ import scipy.optimize
 from scipy.special import expit
 
 from fedsight.arrays import Integers, Matrix, Vector
+from fedsight.quotient.geometry import AnchorGeometry, SiteGram, pool_profiles, tiles
+from fedsight.quotient.summary import Summary
 
 # Where every pair has the same support, only a + b·S/K is determined. A faint ridge picks one.
 _RIDGE = 1e-6
@@ -15,23 +18,27 @@ _RIDGE = 1e-6
 
 @dataclass(frozen=True)
 class Gate:
-    """α = σ(bias + slope · S/K) for a pair that S of K sites hold, and 0 where none does."""
+    """α = σ(bias + slope · S/K) for a pair of classes that S of K sites hold; 0 if none does."""
 
     bias: float = 0.0
     slope: float = 0.0
 
-    def trust(self, support: Integers, num_sites: int) -> Vector:
+    def alpha(self, support: Integers, num_sites: int) -> Vector:
         """Return α for each pair.
 
-        >>> Gate(bias=-1, slope=2).trust(np.array([0, 5]), num_sites=10).tolist()
+        >>> Gate(bias=-1, slope=2).alpha(np.array([0, 5]), num_sites=10).tolist()
         [0.0, 0.5]
         """
         return np.where(support > 0, expit(self.bias + self.slope * support / num_sites), 0)
 
-    def blend(self, direct: Vector, anchor: Vector, support: Integers, num_sites: int) -> Vector:
+    def blend(self, direct: Matrix, anchor: Matrix, support: Integers, num_sites: int) -> Matrix:
         """Return α·D + (1 − α)·A."""
-        alpha = self.trust(support, num_sites)
-        return alpha * direct + (1 - alpha) * anchor
+        blended = np.empty(direct.shape)
+        # Row by row, because temporaries of the whole matrix would double the memory.
+        for row in range(len(blended)):
+            alpha = self.alpha(support[row], num_sites)
+            blended[row] = alpha * direct[row] + (1 - alpha) * anchor[row]
+        return blended
 
 
 class GateEvidence:
@@ -66,10 +73,30 @@ def fit_gate(evidence: GateEvidence) -> Gate:
 
     def error(parameters: Vector) -> float:
         bias, slope, scale = parameters
-        alpha = Gate(bias, slope).trust(supports, num_sites=len(moments) - 1)
+        alpha = Gate(bias, slope).alpha(supports, num_sites=len(moments) - 1)
         mix = np.stack([alpha, (1 - alpha) * scale, -np.ones_like(alpha)], axis=1)
         unexplained = np.einsum("si,sij,sj", mix, moments, mix) / total_square
         return float(unexplained + _RIDGE * (bias**2 + slope**2))
 
     best = scipy.optimize.minimize(error, [0, 0, 1], jac="3-point", options={"gtol": 1e-10})
     return Gate(bias=float(best.x[0]), slope=float(best.x[1]))
+
+
+def leave_each_site_out(
+    summaries: Sequence[Summary], sites: Sequence[SiteGram], reliabilities: Vector
+) -> GateEvidence:
+    """Compare each site's entries with the D, A and S that the other sites give without it."""
+    sums, counts = pool_profiles(summaries)
+    without_each = [AnchorGeometry(sums, counts, left_out=summary) for summary in summaries]
+    evidence = GateEvidence(len(sites))
+    for tile in tiles(sites, reliabilities):
+        anchor = np.array(
+            [others.block(tile.rows, tile.columns).ravel() for others in without_each]
+        )
+        evidence.add(
+            direct=tile.consensus_of_others(),
+            anchor=anchor * tile.observed,
+            target=tile.values * tile.observed,
+            support=(tile.support - 1).clip(min=0),
+        )
+    return evidence

@@ -2,21 +2,19 @@
 
 A summary is made of all of a site's training images, and the model is far too sure of those. But
 each read-out is a function of sums, so an image can be taken out again. For that the server sends
-a few terms with the model, and not the pooled sums, from which a site could learn the others'.
+a few statistics with the model, and not the pooled sums, which would reveal the other sites'.
 """
 
 from collections.abc import Sequence
-from functools import reduce
-from operator import add
 
 import numpy as np
 import scipy.linalg
 
 from fedsight.arrays import Arrays, Integers, Matrix, Vector
-from fedsight.config import Readout
 from fedsight.quotient.anchors import CentredSpace, profile_map
 from fedsight.quotient.linalg import unit_rows
 from fedsight.quotient.moments import SHRINKAGE, Moments
+from fedsight.quotient.options import Readout
 from fedsight.quotient.readout import TEMPERATURE, LinearReadout, moments_by_space, space_of
 from fedsight.quotient.summary import Summary
 
@@ -24,7 +22,7 @@ RECORD = "leave-out"
 _MOST_LEVERAGE = 0.999
 
 
-def terms(summaries: Sequence[Summary], readout: Readout) -> Arrays:
+def statistics(summaries: Sequence[Summary], readout: Readout) -> Arrays:
     """Return what `left_out_scores` needs beside the model that these summaries made."""
     match readout:
         case "none":
@@ -32,14 +30,20 @@ def terms(summaries: Sequence[Summary], readout: Readout) -> Arrays:
         case "prototype":
             return {"counts_0": np.sum([summary.counts for summary in summaries], axis=0)}
         case "moments":
-            return _terms_of(reduce(add, (summary.anchor_moments() for summary in summaries)), 0)
+            return _statistics_of(Moments.total(s.anchor_moments() for s in summaries), 0)
         case "transport":
-            spaces = enumerate(moments_by_space(summaries))
-            return {k: v for index, (_, own) in spaces for k, v in _terms_of(own, index).items()}
+            arrays: Arrays = {}
+            for index, (_, moments) in enumerate(moments_by_space(summaries)):
+                arrays |= _statistics_of(moments, index)
+            return arrays
 
 
 def left_out_scores(
-    embeddings: Matrix, labels: Integers, model: Arrays, terms: Arrays, anchor_embeddings: Matrix
+    embeddings: Matrix,
+    labels: Integers,
+    model: Arrays,
+    statistics: Arrays,
+    anchor_embeddings: Matrix,
 ) -> tuple[Matrix, Integers]:
     """Return the (n, C) scores and the labels of the images whose class would remain."""
     index: int | None = 0
@@ -47,7 +51,7 @@ def left_out_scores(
         index = space_of(CentredSpace(anchor_embeddings).anchors, model)
     readout = LinearReadout.of(model, anchor_embeddings)
     # An encoder that the model does not know had no images in it.
-    counts = terms.get(f"counts_{index}", np.zeros(len(readout.biases)))
+    counts = statistics.get(f"counts_{index}", np.zeros(len(readout.biases)))
     usable = counts[labels] >= 2
     embeddings, labels = embeddings[usable], labels[usable]
     scores = readout(embeddings)
@@ -58,12 +62,12 @@ def left_out_scores(
         cosines = np.vecdot(unit_rows(profiles), unit_rows(others))
         scores[np.arange(len(labels)), labels] = cosines / TEMPERATURE
     elif usable.any():
-        separations, spread = terms[f"separations_{index}"], float(terms[f"spread_{index}"])
-        scores = _downdate(scores, labels, counts, separations, spread)
+        separations, spread = statistics[f"separations_{index}"], statistics[f"spread_{index}"]
+        scores = _downdate(scores, labels, counts, separations, float(spread))
     return scores, labels
 
 
-def _terms_of(moments: Moments, index: int) -> Arrays:
+def _statistics_of(moments: Moments, index: int) -> Arrays:
     """Return the class counts, and two kinds of squared Mahalanobis distance.
 
     `separations` are between class means, and `spread` is a typical image's from its class mean.

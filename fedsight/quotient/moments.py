@@ -1,7 +1,9 @@
 """Class sums and second moments, which add up over sites, and the classifier that they give."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import add
 from typing import Self
 
 import numpy as np
@@ -44,14 +46,6 @@ class Gaussians:
         return root
 
 
-def shrunk(covariance: Matrix, shrinkage: float = SHRINKAGE) -> Matrix:
-    """Return a covariance moved towards the multiple of the identity that has the same trace."""
-    mean_variance = max(np.trace(covariance) / len(covariance), _LEAST_VARIANCE)
-    covariance = covariance * (1 - shrinkage)
-    covariance[np.diag_indices_from(covariance)] += shrinkage * mean_variance
-    return covariance
-
-
 @dataclass(frozen=True)
 class Moments:
     """Of labelled points x: (C,) counts, (C, d) class sums, and the (d, d) sum of x xᵀ."""
@@ -65,6 +59,11 @@ class Moments:
         """Sum (n, d) points."""
         counts = np.bincount(labels, minlength=num_classes).astype(np.float64)
         return cls(counts, class_sums(points, labels, num_classes), points.T @ points)
+
+    @staticmethod
+    def total(parts: Iterable["Moments"]) -> "Moments":
+        """Add up the moments of several sets of points."""
+        return reduce(add, parts)
 
     def __add__(self, other: "Moments") -> Self:
         return type(self)(
@@ -99,6 +98,14 @@ class Moments:
     def discriminant(self) -> Matrix:
         """Return the linear discriminant of the classes that have points."""
         return self.gaussians().discriminant()
+
+
+def shrunk(covariance: Matrix, shrinkage: float = SHRINKAGE) -> Matrix:
+    """Return a covariance moved towards the multiple of the identity that has the same trace."""
+    mean_variance = max(np.trace(covariance) / len(covariance), _LEAST_VARIANCE)
+    covariance = covariance * (1 - shrinkage)
+    covariance[np.diag_indices_from(covariance)] += shrinkage * mean_variance
+    return covariance
 
 
 def class_sums(points: Matrix, labels: Integers, num_classes: int) -> Matrix:

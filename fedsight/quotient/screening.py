@@ -1,4 +1,4 @@
-"""Refusing the summaries that are malformed, and finding a site that disagrees with all others.
+"""Which summaries the server leaves out: the unusable ones, and the outliers.
 
 An outlier's classes differ from each other in ways that no other site's do. That is what a random
 encoder, or shuffled labels, look like.
@@ -10,15 +10,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedsight.arrays import Arrays, Integers, Matrix, Vector
-from fedsight.config import Readout
-from fedsight.quotient.consensus import estimate_reliabilities, observe
-from fedsight.quotient.contribution import Contribution
-from fedsight.quotient.geometry import pool_profiles
+from fedsight.quotient.geometry import estimate_reliabilities, pool_profiles, standardise_gram
+from fedsight.quotient.options import Readout
 from fedsight.quotient.privacy import NOISED_SUMS
-from fedsight.quotient.summary import Summary, present
+from fedsight.quotient.summary import Contribution, Summary, present
 
-OTHER_CLASSES = "it was made with another class list; give every site the same, in the same order"
-OTHER_ANCHORS = "it was made with other anchors; give every site the same, in the same order"
+_OTHER_CLASSES = "it was made with another class list; give every site the same, in the same order"
+_OTHER_ANCHORS = "it was made with other anchors; give every site the same, in the same order"
 
 _SLACK = 1e-3
 
@@ -30,14 +28,14 @@ _TRANSPORT = _MOMENTS | {"own_sums": "Cd", "own_squares": "D", "own_anchors": "m
 _AXES = {"none": _GEOMETRY, "prototype": _PROTOTYPE, "moments": _MOMENTS, "transport": _TRANSPORT}
 _NOISED = {NOISED_SUMS: "Cm"}
 
-SHARE_OF_MEDIAN = 0.4
+_SHARE_OF_MEDIAN = 0.4
 _FEWEST_SITES = 3
 # With less evidence than this, an honest site can score low by chance.
 _FEWEST_IMAGES_BESIDE_LARGEST_CLASS = 5
 _FEWEST_CLASSES_TO_CORRELATE = 20
 
 
-def find_faults(contributions: Mapping[str, Contribution], readout: Readout) -> dict[str, str]:
+def find_unusable(contributions: Mapping[str, Contribution], readout: Readout) -> dict[str, str]:
     """Return why each unusable contribution is refused.
 
     The class list and the anchors that count are those of the largest group of sites that agree.
@@ -47,17 +45,21 @@ def find_faults(contributions: Mapping[str, Contribution], readout: Readout) -> 
         for site, contribution in contributions.items()
         if (fault := _malformed(contribution.arrays, readout))
     }
-    terms = {site: _terms(sent) for site, sent in contributions.items() if site not in faults}
-    groups = Counter(terms.values()).most_common(2)
+    made_with = {
+        site: _fingerprints(sent) for site, sent in contributions.items() if site not in faults
+    }
+    groups = Counter(made_with.values()).most_common(2)
     is_tied = len(groups) == 2 and groups[0][1] == groups[1][1]
-    for site, own in terms.items():
+    for site, own in made_with.items():
+        # In a tie, each group is compared with the other, so that both are refused.
         agreed = groups[1][0] if is_tied and own == groups[0][0] else groups[0][0]
         if own != agreed:
-            faults[site] = OTHER_CLASSES if own[0] != agreed[0] else OTHER_ANCHORS
+            faults[site] = _OTHER_CLASSES if own[0] != agreed[0] else _OTHER_ANCHORS
     return dict(sorted(faults.items()))
 
 
-def _terms(contribution: Contribution) -> tuple[tuple[str, int], tuple[str, int]]:
+def _fingerprints(contribution: Contribution) -> tuple[tuple[str, int], tuple[str, int]]:
+    """Identify the class list and the anchors, each by its hash and its length."""
     sizes = _sizes(contribution.arrays)
     return (contribution.classes_id, sizes["C"]), (contribution.anchors_id, sizes.get("m", 0))
 
@@ -105,7 +107,20 @@ def _is_possible(summary: Summary) -> bool:
     return True
 
 
-def agreements(summaries: Sequence[Summary]) -> Vector:
+def find_outliers(summaries: Mapping[str, Summary], readout: Readout) -> list[str]:
+    """Return the sites whose agreement with the others is a small share of the median."""
+    if not summaries:
+        return []
+    measure = _reliabilities if readout == "none" else _agreements
+    scores = measure(list(summaries.values()))
+    measured = scores[np.isfinite(scores)]
+    if len(measured) < _FEWEST_SITES or np.median(measured) <= 0:
+        return []
+    least = _SHARE_OF_MEDIAN * np.median(measured)
+    return [site for site, score in zip(summaries, scores, strict=True) if score < least]
+
+
+def _agreements(summaries: Sequence[Summary]) -> Vector:
     """Return each site's agreement with the others, or NaN where they have too little in common."""
     sums, counts = pool_profiles(summaries)
     return np.array(
@@ -129,15 +144,9 @@ def _agreement(own: Summary, other_sums: Matrix, other_counts: Integers) -> floa
     return float(weights @ np.vecdot(ours, theirs) / variation) if variation > 0 else np.nan
 
 
-def measurable_reliabilities(summaries: Sequence[Summary]) -> Vector:
+def _reliabilities(summaries: Sequence[Summary]) -> Vector:
     """Return what stands in for the agreements without anchors, or NaN for too few classes."""
     enough = [len(summary.held) >= _FEWEST_CLASSES_TO_CORRELATE for summary in summaries]
-    return np.where(enough, estimate_reliabilities([observe(s) for s in summaries]), np.nan)
-
-
-def far_below_the_rest(scores: Vector) -> Integers:
-    """Return the positions of the scores that are a small share of the median."""
-    measured = scores[np.isfinite(scores)]
-    if len(measured) < _FEWEST_SITES or np.median(measured) <= 0:
-        return np.empty(0, dtype=np.int64)
-    return np.flatnonzero(scores < SHARE_OF_MEDIAN * np.median(measured))
+    return np.where(
+        enough, estimate_reliabilities([standardise_gram(s) for s in summaries]), np.nan
+    )

@@ -1,29 +1,78 @@
-"""The server's whole step: from what the sites sent to the model."""
+"""FedQ at the server: from the sites' summaries to a geometry of the classes and a classifier.
+
+`fuse` is the paper's five steps. `federate` is the whole job around it: it screens the summaries,
+fuses them, and fits the read-out.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedsight.arrays import Arrays, Vector
-from fedsight.config import Readout
+from fedsight.arrays import Arrays, Matrix, Vector
 from fedsight.errors import RunError, listed
 from fedsight.quotient.anchors import POOR_COVERAGE
-from fedsight.quotient.contribution import Contribution
-from fedsight.quotient.gate import Gate
-from fedsight.quotient.geometry import fuse
+from fedsight.quotient.gate import Gate, fit_gate, leave_each_site_out
+from fedsight.quotient.geometry import (
+    form_anchor_geometry,
+    form_consensus,
+    mean_scale,
+    project,
+    standardise_gram,
+)
 from fedsight.quotient.linalg import cosines
+from fedsight.quotient.options import Readout
 from fedsight.quotient.privacy import NOISED_SUMS, noise_weight
 from fedsight.quotient.readout import fit_readout
-from fedsight.quotient.screening import (
-    agreements,
-    far_below_the_rest,
-    find_faults,
-    measurable_reliabilities,
-)
-from fedsight.quotient.summary import Summary
+from fedsight.quotient.screening import find_outliers, find_unusable
+from fedsight.quotient.summary import Contribution, Summary
 
 GEOMETRY = "geometry"
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """The geometry of the classes, and what it was made from.
+
+    Attributes
+    ----------
+    geometry : (C, C)
+        The similarity of the classes, positive semidefinite.
+    direct : (C, C)
+        The consensus D of the sites' Gram matrices.
+    reliabilities : (K,)
+        Each site's correlation with the others, or NaN where it cannot be measured.
+    anchor, gate
+        The (C, C) anchor geometry A, and what blends it with D. None without anchors.
+    """
+
+    geometry: Matrix
+    direct: Matrix
+    reliabilities: Vector
+    anchor: Matrix | None = None
+    gate: Gate | None = None
+
+
+def fuse(summaries: Sequence[Summary]) -> Fusion:
+    """Return one geometry of the classes. The order of the summaries matters only to rounding."""
+    # 1. Standardise each site's Gram matrix, since encoders agree on order more than on scale.
+    grams = [standardise_gram(summary) for summary in summaries]
+
+    # 2. Form the consensus D: each pair's weighted mean over the S sites that hold both classes.
+    direct, support, reliabilities = form_consensus(grams)
+    if summaries[0].profiles is None:  # Without anchors, go straight to step 5.
+        return Fusion(project(direct.astype(np.float64), mean_scale(grams)), direct, reliabilities)
+
+    # 3. Form the anchor geometry A: the standardised cosines of the classes' mean profiles.
+    anchor, anchor_scale = form_anchor_geometry(summaries)
+
+    # 4. Gate the two: α·D + (1 − α)·A, where α = σ(a + b·S/K).
+    gate = fit_gate(leave_each_site_out(summaries, grams, reliabilities))
+    blend = gate.blend(direct, anchor, support, num_sites=len(summaries))
+
+    # 5. Restore the scale, and project onto the positive semidefinite matrices.
+    geometry = project(blend, mean_scale(grams, default=anchor_scale))
+    return Fusion(geometry, direct, reliabilities, anchor, gate)
 
 
 @dataclass(frozen=True)
@@ -58,102 +107,88 @@ class Findings:
 
     def warnings(self, classes: Sequence[str] = ()) -> list[str]:
         """Return what the user should hear about, a sentence or two each."""
-        lines = [
+        warnings = [
             f'The summary of "{site}" is refused: {why}.' for site, why in self.refused.items()
         ]
-        lines += [
+        warnings += [
             f'"{site}" is left out: its classes agree with no other site\'s. '
             "Check its labels and its encoder."
             for site in self.outliers
         ]
-        return lines + self.doubts(classes)
+        return warnings + self.data_warnings(classes)
 
-    def doubts(self, classes: Sequence[str] = ()) -> list[str]:
+    def data_warnings(self, classes: Sequence[str] = ()) -> list[str]:
         """Return the warnings that are about the data, and not about a site that is left out."""
-        lines = []
+        warnings = []
         if poor := {site: share for site, share in self.coverage.items() if share < POOR_COVERAGE}:
-            lines.append(
+            warnings.append(
                 f"The anchors are unlike the images of {listed(poor)} (coverage down to "
                 f"{min(poor.values()):.2f}), so little crosses between encoders. "
                 "Choose anchors that resemble them."
             )
         if self.unheld_classes:
             names = (classes[i] if classes else f"number {i}" for i in self.unheld_classes)
-            lines.append(
+            warnings.append(
                 f"No site in the model holds these classes: {listed(names)}. They are never "
                 "predicted, and their place in the geometry means nothing."
             )
-        return lines
+        return warnings
 
 
 def federate(
     contributions: Mapping[str, Contribution], readout: Readout
 ) -> tuple[Arrays, Findings]:
     """Return the model's arrays, and the findings. The order of the sites changes no bit."""
-    findings = Findings(refused=find_faults(contributions, readout))
-    usable = {
-        site: sent for site, sent in sorted(contributions.items()) if site not in findings.refused
-    }
+    refused = find_unusable(contributions, readout)
+    usable = {site: sent for site, sent in sorted(contributions.items()) if site not in refused}
     if not usable:
-        raise RunError(" ".join(["No site sent a usable summary.", *findings.warnings()[:2]]))
-    summaries = {
-        site: Summary(**sent.arrays) for site, sent in usable.items() if not sent.is_noised
-    }
-    coverage = {
-        site: float(summary.coverage)
-        for site, summary in summaries.items()
-        if summary.coverage is not None
-    }
-    outliers = _find_outliers(summaries, readout)
-    kept = {site: summary for site, summary in summaries.items() if site not in outliers}
-    findings = replace(findings, outliers=outliers, coverage=coverage)
+        reasons = Findings(refused).warnings()[:2]
+        raise RunError(" ".join(["No site sent a usable summary.", *reasons]))
 
-    if noised := {site: sent for site, sent in usable.items() if sent.is_noised}:
+    noised = {site: sent for site, sent in usable.items() if sent.is_noised}
+    exact = {site: Summary(**sent.arrays) for site, sent in usable.items() if site not in noised}
+    findings = Findings(
+        refused=refused,
+        outliers=find_outliers(exact, readout),
+        coverage={site: float(s.coverage) for site, s in exact.items() if s.coverage is not None},
+        noise_scale={site: sent.noise_scale for site, sent in noised.items()},
+    )
+    kept = {site: summary for site, summary in exact.items() if site not in findings.outliers}
+
+    if noised:
         model = _model_with_noise(noised.values(), kept.values())
-        findings = replace(findings, noise_scale={s: c.noise_scale for s, c in noised.items()})
     else:
         model, findings = _exact_model(kept, readout, findings)
     return {name: array.astype(np.float32, order="C") for name, array in model.items()}, findings
 
 
 def _exact_model(
-    summaries: Mapping[str, Summary], readout: Readout, findings: Findings
+    by_site: Mapping[str, Summary], readout: Readout, findings: Findings
 ) -> tuple[Arrays, Findings]:
-    in_order = list(summaries.values())
-    fusion = fuse(in_order)
+    """Return the geometry and the read-out, and the findings with what `fuse` adds to them."""
+    summaries = list(by_site.values())
+    fusion = fuse(summaries)
     if readout == "none" and not fusion.direct.any():
         raise RunError(
             "No site holds three classes that differ, so without anchors there is no geometry to "
             "find. Use another read-out."
         )
-    return {GEOMETRY: fusion.geometry} | fit_readout(in_order, readout), replace(
+    model = {GEOMETRY: fusion.geometry} | fit_readout(summaries, readout)
+    reliabilities = zip(by_site, fusion.reliabilities, strict=True)
+    return model, replace(
         findings,
-        reliability=_measured(summaries, fusion.reliabilities),
-        unheld_classes=np.flatnonzero(sum(site.counts for site in in_order) == 0).tolist(),
+        reliability={site: float(value) for site, value in reliabilities if np.isfinite(value)},
+        unheld_classes=np.flatnonzero(sum(site.counts for site in summaries) == 0).tolist(),
         gate=fusion.gate,
     )
 
 
-def _model_with_noise(noised: Iterable[Contribution], plain: Collection[Summary]) -> Arrays:
+def _model_with_noise(noised: Iterable[Contribution], exact: Collection[Summary]) -> Arrays:
     """Add up the class sums. Without counts there is no consensus, so they give the geometry."""
-    images_per_class = float(np.mean([summary.counts.mean() for summary in plain] or 1))
-    parts = [summary.profile_sums() for summary in plain]
+    images_per_class = float(np.mean([summary.counts.mean() for summary in exact] or 1))
+    parts = [summary.profile_sums() for summary in exact]
     for sent in noised:
         sums = sent.arrays[NOISED_SUMS]
         parts.append(sums * noise_weight(sent.noise_scale, sums.shape[1], images_per_class))
     pooled = np.array(parts, dtype=np.float64).sum(axis=0)
     return {GEOMETRY: cosines(pooled), "profiles": pooled}
-
-
-def _find_outliers(summaries: Mapping[str, Summary], readout: Readout) -> list[str]:
-    if not summaries:
-        return []
-    if readout == "none":
-        scores = measurable_reliabilities(list(summaries.values()))
-    else:
-        scores = agreements(list(summaries.values()))
-    return [list(summaries)[position] for position in far_below_the_rest(scores)]
-
-
-def _measured(sites: Iterable[str], values: Vector) -> dict[str, float]:
-    return {site: float(x) for site, x in zip(sites, values, strict=True) if np.isfinite(x)}

@@ -1,16 +1,24 @@
-"""The one message that a site sends."""
+"""FedQ at a site: the one message that it sends.
 
+`summarise` is the mathematics. `contribute` checks the inputs, applies the site's limits, and adds
+fingerprints of the class list and the anchors.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
 import scipy.linalg
 
 from fedsight.arrays import Arrays, Integers, Matrix, Vector
-from fedsight.config import Readout
+from fedsight.errors import InputError
 from fedsight.quotient.anchors import CentredSpace, coverage, profile_map
-from fedsight.quotient.linalg import pack_symmetric, unit_rows, unpack_symmetric
-from fedsight.quotient.low_rank import PairValues
+from fedsight.quotient.linalg import PairValues, pack_symmetric, unit_rows, unpack_symmetric
 from fedsight.quotient.moments import Moments, class_sums
+from fedsight.quotient.options import Disclosure, Readout
+from fedsight.quotient.privacy import NOISED_SUMS, add_noise, gaussian_sigma, unit_profile_sums
 
 
 @dataclass(frozen=True)
@@ -76,20 +84,6 @@ class Summary:
         return Moments(self.counts.astype(np.float64), sums.astype(np.float64), unpacked)
 
 
-def present(array: Matrix | None) -> Matrix:
-    """Return an array that the read-out in use calls for."""
-    if array is None:
-        raise ValueError("The summary was made for another read-out.")
-    return array
-
-
-def class_means(embeddings: Matrix, labels: Integers, num_classes: int) -> Matrix:
-    """Return the (C, d) means of the unit embeddings, with zeros for an absent class."""
-    counts = np.bincount(labels, minlength=num_classes)
-    sums = class_sums(unit_rows(embeddings), labels, num_classes)
-    return sums / np.maximum(counts, 1.0)[:, None]
-
-
 def summarise(
     embeddings: Matrix,
     labels: Integers,
@@ -124,3 +118,93 @@ def summarise(
 
     compact = {name: array.astype(np.float32, order="C") for name, array in arrays.items()}
     return Summary(counts.astype(np.int32), **compact)
+
+
+def class_means(embeddings: Matrix, labels: Integers, num_classes: int) -> Matrix:
+    """Return the (C, d) means of the unit embeddings, with zeros for an absent class."""
+    counts = np.bincount(labels, minlength=num_classes)
+    sums = class_sums(unit_rows(embeddings), labels, num_classes)
+    return sums / np.maximum(counts, 1.0)[:, None]
+
+
+def present(array: Matrix | None) -> Matrix:
+    """Return an array that the read-out in use calls for."""
+    if array is None:
+        raise ValueError("The summary was made for another read-out.")
+    return array
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """The arrays of a `Summary` or, under differential privacy, only the noised class sums.
+
+    `noise_scale` is the noise's σ, which follows from ε and δ and says nothing of the images.
+    """
+
+    classes_id: str
+    anchors_id: str
+    arrays: Arrays
+    noise_scale: float = 0.0
+
+    @property
+    def is_noised(self) -> bool:
+        """Whether the site sent noised sums."""
+        return NOISED_SUMS in self.arrays
+
+
+def contribute(
+    embeddings: Matrix,
+    labels: Integers,
+    anchor_embeddings: Matrix | None,
+    *,
+    classes: Sequence[str],
+    anchors_id: str,
+    rank: int,
+    readout: Readout,
+    disclosure: Disclosure,
+) -> Contribution:
+    """Return all that a site sends, within its limits."""
+    disclosure.check(readout)
+    _check_inputs(embeddings, labels, None if readout == "none" else anchor_embeddings, classes)
+    if readout != "none" and anchor_embeddings is None:
+        raise InputError(f'The read-out "{readout}" needs the embeddings of the anchors.')
+
+    ids = fingerprint(classes), fingerprint([] if readout == "none" else [anchors_id])
+    used = [embeddings] if readout == "none" else [embeddings, present(anchor_embeddings)]
+    if not all(np.isfinite(array).all() for array in used):
+        if disclosure.epsilon is not None:
+            raise InputError("The embeddings hold NaN or infinity. Check the encoder.")
+        # Unlike an exception, this lets the server refuse the site by name and go on.
+        return Contribution(*ids, {"embeddings": np.array(np.nan, np.float32)})
+
+    if disclosure.epsilon is not None:
+        sums = unit_profile_sums(embeddings, labels, present(anchor_embeddings), len(classes))
+        sigma = gaussian_sigma(disclosure.epsilon, disclosure.delta)
+        return Contribution(*ids, {NOISED_SUMS: add_noise(sums, sigma)}, sigma)
+    shared = np.bincount(labels)[labels] >= disclosure.min_class_images
+    summary = summarise(
+        embeddings[shared], labels[shared], anchor_embeddings, len(classes), rank, readout
+    )
+    return Contribution(*ids, summary.arrays())
+
+
+def fingerprint(items: Iterable[str]) -> str:
+    """Return a short hash of a list, which its order changes."""
+    return hashlib.sha256(json.dumps(list(items)).encode()).hexdigest()[:16]
+
+
+def _check_inputs(
+    embeddings: Matrix, labels: Integers, anchors: Matrix | None, classes: Sequence[str]
+) -> None:
+    if embeddings.ndim != 2 or labels.shape != (len(embeddings),):
+        raise InputError(
+            f"The embeddings have shape {embeddings.shape} and the labels {labels.shape}. "
+            "They must be (n, d) and (n,)."
+        )
+    if labels.dtype.kind not in "iu" or not np.isin(labels, np.arange(len(classes))).all():
+        raise InputError(f"Labels must be integers from 0 to {len(classes) - 1}.")
+    if anchors is not None and (anchors.shape[1:] != embeddings.shape[1:] or len(anchors) < 2):
+        raise InputError(
+            f"The anchors' embeddings have shape {anchors.shape}. They must be "
+            f"(m, {embeddings.shape[1]}) with m at least 2, from the encoder of the images."
+        )

@@ -93,7 +93,7 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
     if assessment.figures:
         writer.record_evaluation(assessment.figures)
     return build_result(
-        replace(participants, warnings=(*participants.warnings, *findings.doubts(classes))),
+        replace(participants, warnings=(*participants.warnings, *findings.data_warnings(classes))),
         settings,
         before_scoring,
         assessment,
@@ -112,7 +112,7 @@ def _leave_out_terms(
     unused = {*findings.refused, *findings.outliers}
     # In the order of their names, as the model numbers its encoders.
     used = sorted((s for s in summaries if s.site not in unused), key=lambda s: s.site)
-    return leave_out.terms([Summary(**s.contribution.arrays) for s in used], settings.readout)
+    return leave_out.statistics([Summary(**s.contribution.arrays) for s in used], settings.readout)
 
 
 def _better_alone(figures: Figures | None) -> list[str]:

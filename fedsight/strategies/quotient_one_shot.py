@@ -11,9 +11,9 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedsight import protocol
-from fedsight.config import DEFAULT_READOUT, Readout
 from fedsight.errors import InputError
 from fedsight.flower_internals.apps import average_metrics
+from fedsight.quotient.options import DEFAULT_RANK, DEFAULT_READOUT, Readout
 from fedsight.quotient.server import Findings, federate
 from fedsight.strategies.replies import by_site, metrics_of, number_in
 
@@ -49,7 +49,11 @@ class QuotientOneShot(Strategy):
     """
 
     def __init__(
-        self, *, readout: Readout = DEFAULT_READOUT, rank: int = 32, min_available_nodes: int = 2
+        self,
+        *,
+        readout: Readout = DEFAULT_READOUT,
+        rank: int = DEFAULT_RANK,
+        min_available_nodes: int = 2,
     ) -> None:
         if readout not in get_args(Readout):
             raise InputError(f'readout cannot be "{readout}": choose among {get_args(Readout)}.')

@@ -32,9 +32,11 @@ def wide_sites(width=60, classes=5, per_class=6, anchors=40):
 
 def left_out(sites, name, readout):
     model, _ = federate_sites(sites, readout)
-    terms = leave_out.terms([site.summary(readout=readout) for site in sites.values()], readout)
+    statistics = leave_out.statistics(
+        [site.summary(readout=readout) for site in sites.values()], readout
+    )
     site = sites[name]
-    return leave_out.left_out_scores(site.train, site.labels, model, terms, site.anchors)
+    return leave_out.left_out_scores(site.train, site.labels, model, statistics, site.anchors)
 
 
 def rebuilt(sites, name, readout):
@@ -83,7 +85,7 @@ def test_left_out_scores_calibrate_where_the_training_scores_mislead(readout):
     assert error(loss_curve(*left_out(sites, name, readout)) for name in sites) < 0.1
 
 
-def test_each_encoder_of_transport_gets_its_own_terms():
+def test_each_encoder_of_transport_gets_its_own_statistics():
     sites, _ = make_sites(0, num_sites=3, num_classes=4, classes_held=4)
     for name in sites:
         estimated, _ = left_out(sites, name, "transport")

@@ -60,7 +60,7 @@ def test_honest_sites_with_few_classes_are_not_taken_for_outliers(readout, held)
         assert federate_sites(sites, readout)[1].outliers == []
 
 
-def test_ten_noisy_classes_are_too_few_to_judge_a_site_without_anchors():
+def test_ten_noisy_classes_are_too_few_to_find_an_outlier_without_anchors():
     for seed in range(15):
         sites, _ = make_sites(seed, num_classes=10, classes_held=9, noise=2.5)
         assert federate_sites(sites, "none")[1].outliers == []

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fedsight.quotient.anchors import CentredSpace, coverage, profile_map
-from fedsight.quotient.linalg import unit_rows, whitening
+from fedsight.quotient.anchors import CentredSpace, coverage, profile_map, whitening
+from fedsight.quotient.linalg import unit_rows
 from fedsight.quotient.readout import own_prototypes, prototype_scores
 from fedsight.quotient.summary import summarise
 from tests.support.embeddings import dense, make_sites

@@ -7,7 +7,6 @@ from typing import Any
 from fedsight.config import Settings
 from fedsight.errors import InputError, RefusalError
 from fedsight.protocol import SiteAssignment
-from fedsight.quotient.contribution import Disclosure
 from fedsight.site_file import FILE_NAME, EncoderChoice, PartnerFile
 
 
@@ -42,7 +41,7 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
     if not _trains(file, asked):  # It sends no summary.
         return settings
     try:
-        Disclosure.of(settings).check(settings.readout)
+        settings.disclosure.check(settings.readout)
     except InputError as error:
         raise RefusalError(f"the run does not fit the limits in its {FILE_NAME}: {error}") from None
     return settings

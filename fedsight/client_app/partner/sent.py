@@ -15,7 +15,7 @@ from fedsight import protocol
 from fedsight.artifacts.summaries import SUFFIX, SiteSummary, read_summary
 from fedsight.errors import RefusalError
 from fedsight.outputs import write_whole
-from fedsight.quotient.contribution import Contribution
+from fedsight.quotient.summary import Contribution
 
 FOLDER = "private-summaries"
 _ROUNDING = 1e-9

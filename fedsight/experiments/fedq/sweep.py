@@ -39,7 +39,7 @@ from fedsight.experiments.fedq.trial import (
     fedq,
 )
 from fedsight.experiments.sweep_folder import load, open_sweep, store
-from fedsight.quotient.geometry import fuse
+from fedsight.quotient.server import fuse
 from fedsight.quotient.summary import Summary, present
 from fedsight.seeds import derive_generator
 

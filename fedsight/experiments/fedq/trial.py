@@ -13,7 +13,7 @@ import torch
 
 from fedsight import protocol
 from fedsight.arrays import Arrays, Integers, Matrix, Vector
-from fedsight.config import Readout, Settings
+from fedsight.config import Settings
 from fedsight.datasets.federation import plan_federation
 from fedsight.datasets.image_set import ImageSet
 from fedsight.datasets.partition import sample_groups
@@ -24,11 +24,11 @@ from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_encoder
 from fedsight.models.preprocessing import Preprocessing
 from fedsight.quotient.analysis import neighbour_overlap
-from fedsight.quotient.contribution import Contribution, Disclosure, contribute
 from fedsight.quotient.linalg import cosines, off_diagonal, standardise
+from fedsight.quotient.options import Disclosure, Readout
 from fedsight.quotient.readout import QuotientClassifier
 from fedsight.quotient.server import GEOMETRY, Findings, federate
-from fedsight.quotient.summary import class_means
+from fedsight.quotient.summary import Contribution, class_means, contribute
 from fedsight.seeds import derive_generator
 
 UNTRAINED = "an untrained ResNet-18"
