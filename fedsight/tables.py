@@ -1,14 +1,40 @@
-"""Tables for the terminal and for Markdown."""
+"""Tables as lines of plain text, for the terminal, a log or a Markdown file."""
 
+import io
 import re
+import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 _PAGE_WIDTH = 100
-_MOST_CELLS = 500_000
+_COLUMN_GAP = 2
+_MOST_CELLS = 50_000  # About five seconds of formatting.
 _TOTAL = "(all)"
+
+
+def format_table(
+    rows: Sequence[Sequence[str]], right: Container[int] = (), borders: box.Box | None = None
+) -> list[str]:
+    """Return the rows with their cells aligned: to the left, but for the columns in `right`.
+
+    Cells hold users' names, so nothing in them is read as markup, wrapped or cut short.
+    """
+    table = Table(box=borders, show_header=False, pad_edge=borders is not None)
+    for index in range(max(map(len, rows), default=0)):
+        table.add_column(justify="right" if index in right else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(re.sub(r"[\t\n]", " ", cell)) for cell in row))
+    text = io.StringIO()
+    Console(file=text, width=sys.maxsize, force_terminal=False, force_jupyter=False).print(table)
+    # Markdown's upper and lower borders are blank lines.
+    return [line.rstrip() for line in text.getvalue().split("\n") if line.strip()]
 
 
 def count_table(
@@ -18,31 +44,35 @@ def count_table(
     totals: Counter[str] = Counter()
     for (_, kind), count in counts.items():
         totals[kind] += count
-    if len(sites) * len(kinds) > _MOST_CELLS:
+    if len(sites) > 1 and len(sites) * len(kinds) > _MOST_CELLS:
         yield from ("", f"With {len(sites):,} sites, only the totals are shown.")
         sites = []
     named = [(site, [counts[site, kind] for kind in kinds]) for site in sites]
     named.append((_TOTAL, [totals[kind] for kind in kinds]))
-    rows = [["", *kinds, _TOTAL]]
-    rows += [[name, *(f"{count:,}" for count in (*own, sum(own)))] for name, own in named]
+    rows = [("", *kinds, _TOTAL)]
+    rows += [(name, *(f"{count:,}" for count in (*own, sum(own)))) for name, own in named]
 
-    columns = [list(column) for column in zip(*rows, strict=True)]
-    too_wide = sum(max(map(len, column)) + 2 for column in columns) > _PAGE_WIDTH
-    yield from _pages(rows if too_wide and len(kinds) > len(sites) else columns)
+    columns = list(zip(*rows, strict=True))
+    too_wide = sum(map(_width, columns)) > _PAGE_WIDTH
+    for page in _pages(rows if too_wide and len(kinds) > len(sites) else columns):
+        yield ""
+        yield from format_table(list(zip(*page, strict=True)), right=range(1, len(page)))
 
 
-def _pages(columns: list[list[str]]) -> Iterator[str]:
-    """Align columns, and begin again with the first whenever the page is full."""
-    width = max(map(len, columns[0]))
-    titles = [cell.ljust(width) for cell in columns[0]]
-    lines = titles
-    for column in columns[1:]:
-        width = max(map(len, column)) + 2
-        if len(lines[0]) + width > _PAGE_WIDTH and lines is not titles:
-            yield from ("", *lines)
-            lines = titles
-        lines = [line + cell.rjust(width) for line, cell in zip(lines, column, strict=True)]
-    yield from ("", *lines)
+def _pages(columns: Sequence[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
+    """Split columns into groups that fit the page. The first column begins every group."""
+    titles, *others = columns
+    page = [titles]
+    for column in others:
+        if len(page) > 1 and sum(map(_width, [*page, column])) - _COLUMN_GAP > _PAGE_WIDTH:
+            yield page
+            page = [titles]
+        page.append(column)
+    yield page
+
+
+def _width(column: Sequence[str]) -> int:
+    return max(map(cell_len, column)) + _COLUMN_GAP
 
 
 def mean_and_sd(values: Iterable[float]) -> tuple[float, float | None]:
@@ -62,10 +92,9 @@ def as_text(name: str) -> str:
     return re.sub(r"[\\`*\[\]<>|$]", r"\\\g<0>", " ".join(name.split()))
 
 
-def markdown(rows: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
-    """Yield the lines of a table of cells by row and column."""
+def markdown(rows: Mapping[str, Mapping[str, str]]) -> list[str]:
+    """Return the lines of a Markdown table of cells by row and column."""
     columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
-    yield f"| | {' | '.join(columns)} |"
-    yield "|---|" + "---:|" * len(columns)
-    for name, cells in rows.items():
-        yield f"| {name} | {' | '.join(cells.get(column, '') for column in columns)} |"
+    header, alignment = ["", *columns], ["---", *["---:"] * len(columns)]
+    body = [[name, *(cells.get(column, "") for column in columns)] for name, cells in rows.items()]
+    return format_table([header, alignment, *body], range(1, len(header)), box.MARKDOWN)

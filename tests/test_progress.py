@@ -2,6 +2,8 @@
 
 import io
 import logging
+import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,7 @@ def read_back(capsys):
         "Bad input: a site's name",
         "Run folder: a class's name",
         "[fedsight:failed] quoted",
+        "[fedsight:1/2] quoted",
         "two\r[fedsight:finished] lines",
     ],
 )
@@ -46,3 +49,59 @@ def test_a_failure_keeps_its_kind_and_all_its_lines(capsys, kind):
 def test_a_stream_without_an_outcome_is_a_failure(capsys):
     print("[fedsight] Run folder: out")
     assert "Flower stopped" in str(read_back(capsys)[1])
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+class Pipe(io.StringIO):
+    def seekable(self):
+        return False
+
+
+@pytest.fixture
+def stream(capsys, monkeypatch):
+    """Flower's stream of a run that had two rounds."""
+    monkeypatch.setenv("TERM", "xterm")
+    progress.log_to_flower()
+    progress.report_progress("Rounds at [b]:cat:", 0, 2)
+    logging.getLogger("fedsight").info("Round 1 at [b]:cat:")
+    progress.report_progress("Rounds at [b]:cat:", 2, 2)
+    progress.report_success(Path("out"))
+    return capsys.readouterr().out.splitlines(keepends=True)
+
+
+def follow_with(stream, stdout, stderr):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "stdout", stdout)
+        patch.setattr(sys, "stderr", stderr)
+        with progress.logging_to_terminal():
+            assert follow(stream, progress.show, []) is None
+    return stdout.getvalue(), stderr.getvalue()
+
+
+def test_a_terminal_shows_a_bar_below_the_lines(stream):
+    terminal = Terminal()
+    shown = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", follow_with(stream, terminal, terminal)[0])
+    assert re.search(r"Round 1 at \[b]:cat:\nRounds at \[b]:cat: .* 0/2 -:--:-- left", shown)
+    assert shown.endswith("Run folder: out\n")
+
+
+@pytest.mark.parametrize(
+    ("stdout", "stderr", "has_bar"),
+    [(io.StringIO, io.StringIO, False), (Pipe, Terminal, False), (io.StringIO, Terminal, True)],
+)
+def test_a_pipe_or_a_file_gets_plain_lines(stream, stdout, stderr, has_bar):
+    output, errors = follow_with(stream, stdout(), stderr())
+    assert (output, bool(errors)) == ("Round 1 at [b]:cat:\nRun folder: out\n", has_bar)
+
+
+def test_a_quick_task_adds_at_most_two_lines_to_the_log(capsys):
+    progress.log_to_flower()
+    progress.report_progress("Cached", 9, 9)
+    for done in range(100):
+        progress.report_progress("Encoding", done + 1, 100)
+    steps = [progress.read_line(line).step for line in capsys.readouterr().out.splitlines()]
+    assert steps == [("Encoding", 1, 100), ("Encoding", 100, 100)]

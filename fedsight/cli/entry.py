@@ -1,7 +1,6 @@
 """Parsing the command line, and turning what happens into an exit status."""
 
 import argparse
-import logging
 import os
 import signal
 import sys
@@ -31,6 +30,7 @@ from fedsight.cli import (
 from fedsight.errors import FedsightError, InputError
 from fedsight.launch.environment import TUNING
 from fedsight.models.memory import minding_memory
+from fedsight.progress import logging_to_terminal
 
 _COMMANDS = (
     *(check, run, report, predict, evaluate, adapt, export),
@@ -70,10 +70,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     for name, value in TUNING.items():
         os.environ.setdefault(name, value)
-    _log_to_stderr()
     try:
-        arguments = vars(build_parser().parse_args(argv))
-        with minding_memory():
+        with logging_to_terminal(), minding_memory():
+            arguments = vars(build_parser().parse_args(argv))
             arguments.pop("execute")(**arguments)
     except FedsightError as error:
         print(f"fedsight: {error}", file=sys.stderr)
@@ -86,10 +85,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _EXIT_ON_SIGNAL + signal.SIGPIPE
     return 0
-
-
-def _log_to_stderr() -> None:
-    logger = logging.getLogger("fedsight")
-    logger.handlers = [logging.StreamHandler(sys.stderr)]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False

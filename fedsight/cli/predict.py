@@ -5,7 +5,6 @@ import io
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
 from pathlib import Path
 
 from fedsight.cli.encoder_flags import (
@@ -17,6 +16,7 @@ from fedsight.cli.encoder_flags import (
 from fedsight.config import Device
 from fedsight.csv_output import write_csv
 from fedsight.errors import InputError, listed
+from fedsight.progress import report_progress
 from fedsight.site_file import EncoderChoice
 
 _MEND = "Name image files, or folders that hold some."
@@ -68,8 +68,8 @@ def execute(
         failures += 1
         logger.error("%s", error)
 
-    paths = chain.from_iterable(_images_at(given, complain) for given in inputs)
-    if not (first := list(islice(paths, 1))):
+    paths = [path for given in inputs for path in _images_at(given, complain)]
+    if not paths:
         raise InputError("There is nothing to classify.")
 
     from fedsight.inference.predictor import CANNOT_FLAG, classify, warn_of_unfamiliar
@@ -85,7 +85,9 @@ def execute(
         nonlocal answered
         width = 4 if flag_unfamiliar else 3
         yield ("path", "label", "confidence", "unfamiliar")[:width]
-        for path, outcome in classify(model, chain(first, paths)):
+        for done, (path, outcome) in enumerate(classify(model, paths), start=1):
+            if not sys.stdout.isatty():  # Rows on the screen show the progress themselves.
+                report_progress("Classifying images", done, len(paths))
             if isinstance(outcome, InputError):
                 complain(outcome)
                 continue
@@ -108,7 +110,7 @@ def execute(
 
 
 def _images_at(path: Path, complain: Callable[[InputError], None]) -> Iterator[Path]:
-    """Yield the images that an argument names, listing a folder only when its turn comes."""
+    """Yield the images that an argument names."""
     from fedsight.datasets.images.files import images_under
 
     try:

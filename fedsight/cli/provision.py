@@ -103,6 +103,7 @@ def _listing(
 ) -> Iterator[str]:
     from fedsight.deployment import kits
     from fedsight.deployment.credentials import fingerprint, read_certificate
+    from fedsight.tables import format_table
 
     old = before.sites if before else {}
     try:
@@ -110,7 +111,7 @@ def _listing(
         yield f"Server: {after.address}, with a certificate until {expiry:%Y-%m-%d}."
     except InputError as error:  # The changes are made, so this is no refusal.
         yield f"Server: {after.address}. {error}"
-    width = max(map(len, [*old, *after.sites]), default=0)
+    rows = []
     for name, key in (old | after.sites).items():
         kit = folders.sites / name if folders.sites else None
         if name not in after.sites:
@@ -124,7 +125,8 @@ def _listing(
             news = f"new key: send it {kit / kits.SITE_KEY}"
         else:
             news = "new key"
-        yield f"  {name:{width}}  {fingerprint(key)}  {news}".rstrip()
+        rows.append((name, fingerprint(key), news))
+    yield from (f"  {line}" for line in format_table(rows))
 
 
 def _next_steps(

@@ -1,13 +1,13 @@
 """Simulate a federation on this machine or a Ray cluster, and write a run folder."""
 
 import argparse
-from functools import partial
 from typing import Any
 
 from fedsight.cli.flags import add_setting_flags
 from fedsight.config import Settings
 from fedsight.errors import InputError
 from fedsight.launch.resources import Allocation, Machine, share_cluster, share_out, usable_cores
+from fedsight.progress import show
 from fedsight.site_file import EncoderChoice
 
 
@@ -71,7 +71,7 @@ def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **fl
         settings.to_run_config() | {"out": str(folder)},
         num_nodes=len(federation.sites),
         share=share,
-        show=partial(print, flush=True),
+        show=show,
         failure_log=folder / layout.DRAFT / layout.FLOWER_LOG,
         ray_address=ray_address,
     )

@@ -1,13 +1,13 @@
 """Run on a real federation's sites, from its server's machine, and write a run folder."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedsight.cli.flags import add_setting_flags
 from fedsight.config.settings import SIMULATION_ONLY
 from fedsight.locations import absolute
+from fedsight.progress import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,4 +34,4 @@ def execute(kit: Path, **flags: Any) -> None:
     FederationFile.read(kit)
     settings = parse_resumed(flags, submitted_to(kit, flags))
     run_config = {key: value for key, value in settings.to_run_config().items() if key != "data"}
-    submit(kit, run_config, choose_run_folder(settings), show=partial(print, flush=True))
+    submit(kit, run_config, choose_run_folder(settings), show=show)

@@ -27,6 +27,7 @@ from fedsight.inference.stored_model import StoredModel
 from fedsight.models.embedding import batch_size_on, embed, padded
 from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.models.feeding import feed
+from fedsight.progress import report_progress
 from fedsight.quotient.moments import Gaussians
 from fedsight.report.cautions import about_the_data, unfamiliar_images, with_cautions
 from fedsight.report.run import Run
@@ -183,7 +184,10 @@ class NewSite:
         readers = [partial(encoder.preprocessing.read, path) for path in paths]
         size = batch_size_on(encoder.device)
         batches = feed((readers[i : i + size] for i in range(0, len(paths), size)), encoder.device)
-        parts = [model.features(padded(255 * pixels))[: len(pixels)].cpu() for pixels in batches]
+        parts = []
+        for pixels in batches:
+            parts.append(model.features(padded(255 * pixels))[: len(pixels)].cpu())
+            report_progress("Encoding images", len(parts) * size, len(paths))
         return torch.cat(parts).numpy()
 
     @torch.inference_mode()

@@ -42,6 +42,9 @@ def follow(
         if entry := progress.read_line(line):
             if entry.error:
                 return entry.error
+            if entry.step:
+                progress.report_progress(*entry.step)
+                continue
             show(entry.text)
             if entry.outcome is progress.Outcome.FINISHED:
                 return None

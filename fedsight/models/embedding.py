@@ -20,6 +20,7 @@ from fedsight.errors import InputError
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features, library_versions
 from fedsight.models.feeding import feed
+from fedsight.progress import report_progress
 
 # Takes the square that a model sees, and a seed that follows from the image's content.
 View = Callable[[Image.Image, int], Image.Image]
@@ -108,8 +109,9 @@ def embed(
             batches: list[torch.Tensor] = []
             for batch in _encode(encoder, list(missing.values()), view):
                 batches.append(batch)
+                done = start + len(known) + sum(map(len, batches))
+                report_progress(f"Encoding {description}", done, len(paths))
                 if time.monotonic() - last_report > _SECONDS_BETWEEN_REPORTS:
-                    done = start + len(known) + sum(map(len, batches))
                     logger.info("Encoded %d of %d %s", done, len(paths), description)
                     last_report = time.monotonic()
             encoded = dict(zip(missing, torch.cat(batches).cpu().numpy(), strict=True))
@@ -119,6 +121,7 @@ def embed(
             cache.put({key: encoded[key] for key in steady})
             known |= encoded
         features[start : start + len(keys)] = [known[key] for key in keys]
+    report_progress(f"Encoding {description}", len(paths), len(paths))
     return features
 
 

@@ -7,6 +7,7 @@ from fedsight.evaluation.figures import Estimate
 from fedsight.report.cautions import cautions_of
 from fedsight.report.run import Run
 from fedsight.report.wording import kept_model
+from fedsight.tables import format_table
 
 SiteColumns = dict[str, Callable[[str], str | int | float | None]]
 
@@ -53,9 +54,11 @@ def summary_lines(result: RunResult) -> list[str]:
 def _table(names: list[str], columns: SiteColumns) -> list[str]:
     """Return the columns that have any value, and then an empty line."""
     shown = names[:_MOST_ROWS]
-    cells = {title: [value_of(name) for name in shown] for title, value_of in columns.items()}
-    aligned = [_align(title, values) for title, values in cells.items() if set(values) != {None}]
-    lines = ["  ".join(row).rstrip() for row in zip(*aligned, strict=True)]
+    values = {title: [value_of(name) for name in shown] for title, value_of in columns.items()}
+    values = {title: column for title, column in values.items() if set(column) != {None}}
+    numbers = [i for i, column in enumerate(values.values()) if not isinstance(column[0], str)]
+    rows = [list(map(_cell, row)) for row in zip(*values.values(), strict=True)]
+    lines = format_table([list(values), *rows], right=numbers)
     if len(names) > len(shown):
         lines.append(f"... and {len(names) - len(shown)} more in result.json")
     return [*lines, ""]
@@ -65,14 +68,8 @@ def _difference(gain: Estimate) -> str:
     return f"{gain.value:+z.3f} ({gain.low:+.3f} to {gain.high:+.3f})"
 
 
-def _align(title: str, values: list[str | int | float | None]) -> list[str]:
-    texts = [
-        "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
-        for value in [title, *values]
-    ]
-    width = max(map(len, texts))
-    pad = str.ljust if isinstance(values[0], str) else str.rjust
-    return [pad(text, width) for text in texts]
+def _cell(value: str | int | float | None) -> str:
+    return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
 def _outcome(result: RunResult) -> list[str]:

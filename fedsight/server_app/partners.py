@@ -24,6 +24,7 @@ from fedsight.server_app.participants import Participants, SiteRegistrations
 from fedsight.server_app.partner_transport import PartnerTransport
 from fedsight.server_app.site_grid import SiteGrid
 from fedsight.server_app.transport import fault_in
+from fedsight.tables import format_table
 
 # A short --round-timeout must leave time to start PyTorch, and then to download a model and open
 # every image, which no round does.
@@ -92,8 +93,7 @@ def describe_sites(profiles: Mapping[str, Profile], trainers: Container[str]) ->
         )
         for name, site in profiles.items()
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(format_table(rows))
 
 
 class SiteRegistration(BaseModel):

@@ -22,6 +22,7 @@ from fedsight.models.encoder import Encoder
 from fedsight.models.own_model import load_choice
 from fedsight.models.spec import ClassifierSpec
 from fedsight.models.warm import warm_encoder
+from fedsight.progress import report_progress
 from fedsight.protocol import TrainRequest, ValidationReport
 from fedsight.report.wording import choosing_score
 from fedsight.seeds import derive_seed
@@ -114,10 +115,12 @@ def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWrite
             logger.info("First the head is fitted alone, on the frozen encoder.")
         done, model = 0, starting_model(site_grid, settings, network)
 
+    report_progress("Rounds", done, settings.rounds)
     for finished, incoming in rounds.run(model, after=done):
         history.add(finished, incoming)
         writer.record_checkpoint(capture_checkpoint(terms, participants, rounds, history))
         _announce(history, settings.rounds)
+        report_progress("Rounds", finished.number, settings.rounds)
     if settings.weights:
         start = load_choice(EncoderChoice.of(settings), settings.image_size, settings.precision)
         writer.record_encoder(get_weights(start.network))

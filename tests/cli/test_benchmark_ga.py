@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 
 import pytest
@@ -36,6 +37,10 @@ def cells_in(folder):
     return {(c["base"], c["weighting"], c["holdout"], c["seed"]): c for c in cells}
 
 
+def unpadded(path):
+    return re.sub(" +", " ", path.read_text())
+
+
 def test_a_sweep_gives_what_single_runs_give_and_encodes_each_image_once(
     sweep, tmp_path, monkeypatch
 ):
@@ -64,7 +69,7 @@ def test_a_sweep_gives_what_single_runs_give_and_encodes_each_image_once(
             assert ours["validation_loss"] == theirs["validation_loss"]
             assert ours["gaps"] == theirs.get("gaps", ours["gaps"])
 
-    assert "| at \\$1 \\| a | at =b |" in (tmp_path / "sweep/report.md").read_text()
+    assert "| at \\$1 \\| a | at =b |" in unpadded(tmp_path / "sweep/report.md")
     for picture in ("weights-and-gaps.png", "loss-surface.png"):
         assert (tmp_path / "sweep" / picture).read_bytes().startswith(b"\x89PNG")
 
@@ -179,7 +184,7 @@ def test_a_failure_in_training_is_a_message(sweep, monkeypatch):
 def test_a_run_that_diverges_is_reported_and_the_sweep_goes_on(sweep, tmp_path):
     options = ["--freeze-encoder", "--seeds", 1, "--holdout", "oslo", "--learning-rate", 1e30]
     assert sweep(*options)[0] == 0
-    assert "| fedavg, plain | diverged |" in (tmp_path / "sweep/report.md").read_text()
+    assert "| fedavg, plain | diverged |" in unpadded(tmp_path / "sweep/report.md")
     assert [row["accuracy"] for row in rows_of(tmp_path / "sweep/runs.csv")] == [""] * 3
 
 

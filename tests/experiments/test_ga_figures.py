@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -28,7 +30,7 @@ def report_on(ga_accuracy, folder):
             accuracy=table[name][key.seed]["ab".index(key.holdout)],
             rounds=[RoundRecord(round=1, weights={"x": 0.5, "y": 0.5}, gaps=gaps, **figures)],
         )
-    return write_report(plan, cells, folder)
+    return re.sub(" +", " ", write_report(plan, cells, folder))  # Without the padding of cells.
 
 
 def test_the_table_by_hand(tmp_path):

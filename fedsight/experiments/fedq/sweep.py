@@ -39,6 +39,7 @@ from fedsight.experiments.fedq.trial import (
     fedq,
 )
 from fedsight.experiments.sweep_folder import load, open_sweep, store
+from fedsight.progress import report_progress
 from fedsight.quotient.server import fuse
 from fedsight.quotient.summary import Summary, present
 from fedsight.seeds import derive_generator
@@ -208,10 +209,12 @@ def run_sweep(
     found = {ENCODERS: [*map(embed.fingerprint, trials[0].encoders)]}
     terms = ResumeKey.of(trials[0], found, varying={"alpha", "seed"})
     with open_sweep(folder, terms) as cells:
-        for settings in trials:
+        for done, settings in enumerate(trials):
+            report_progress("Trials", done, len(trials))
             _run_missing_cells(
                 settings, studies, embed, cells, lambda: watch.check(terms.found[DATA])
             )
+        report_progress("Trials", len(trials), len(trials))
         return [load(path, StudyResult) for path in cells.glob("*.json")]
 
 

@@ -20,6 +20,7 @@ from fedsight.errors import DivergenceError, FedsightError, InputError, RunError
 from fedsight.experiments.ga.plan import STUDIES, Cell, Key, Plan, Surface
 from fedsight.experiments.ga.trial import EarlyReplies, Trial, run_trial, with_small_member
 from fedsight.experiments.sweep_folder import load, open_sweep, store
+from fedsight.progress import report_progress
 from fedsight.seeds import derive_generator, derive_seed
 from fedsight.server_app.supervised import beyond_the_settings
 from fedsight.training.scoring import evaluate
@@ -110,6 +111,7 @@ def run_sweep(plan: Plan, folder: Path) -> tuple[Plan, dict[Key, Cell]]:
             logger.info("%d of %d runs are in %s already.", len(cells), len(paths), folder)
 
         missing = [key for key in paths if key not in cells]
+        report_progress("Runs", len(cells), len(paths))
         for _, fold in groupby(missing, lambda key: (key.base, key.holdout, key.seed, key.joins)):
             keys, early_replies = list(fold), EarlyReplies()
             federation = plan_federation(plan.settings_of(keys[0]))
@@ -120,6 +122,7 @@ def run_sweep(plan: Plan, folder: Path) -> tuple[Plan, dict[Key, Cell]]:
                 watch.check(terms.found[DATA])
                 store(paths[key], cells[key])
                 logger.info("%d/%d  %s", len(cells), len(paths), _describe(key, cells[key]))
+                report_progress("Runs", len(cells), len(paths))
     return plan, {key: cells[key] for key in paths}
 
 
