@@ -26,6 +26,6 @@ def execute(kit: Path) -> None:
     from fedsight.site_file import FILE_NAME, read_partner_file
 
     kit = absolute(kit).resolve()
-    entrance = ConnectionCheck(kit)
+    connection = ConnectionCheck(kit)
     say(describe_own_images(read_partner_file(kit / FILE_NAME)))
-    join(kit, entrance)
+    join(kit, connection)

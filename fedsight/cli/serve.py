@@ -27,7 +27,7 @@ def execute(kit: Path, listen: str | None) -> None:
 
     require_deployable_flower("fedsight serve")
 
-    from fedsight.deployment.proxy import Listening
+    from fedsight.deployment.proxy import ListenAddress
     from fedsight.deployment.server import serve
 
-    serve(absolute(kit).resolve(), None if listen is None else Listening.parse(listen))
+    serve(absolute(kit).resolve(), None if listen is None else ListenAddress.parse(listen))

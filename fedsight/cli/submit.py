@@ -27,8 +27,8 @@ def execute(kit: Path, **flags: Any) -> None:
 
     from fedsight.artifacts.claiming import choose_run_folder
     from fedsight.artifacts.resuming import parse_resumed, submitted_to
+    from fedsight.deployment.control import submit
     from fedsight.deployment.kits import FederationFile
-    from fedsight.deployment.submission import submit
 
     kit = absolute(kit).resolve()
     FederationFile.read(kit)

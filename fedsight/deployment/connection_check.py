@@ -1,6 +1,6 @@
 """Asking the server whether it would admit a site, and saying why not.
 
-A SuperNode that is refused ends with much the same words whatever the cause, so this asks first.
+A SuperNode that is refused ends with much the same message whatever the cause, so this asks first.
 """
 
 import ssl
@@ -12,11 +12,6 @@ from enum import Enum, auto
 from pathlib import Path
 
 import httpx
-from flwr.proto.fleet_pb2 import ActivateNodeRequest, DeactivateNodeRequest
-from flwr.supercore.error import ApiErrorCode, FlowerError
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedsight.deployment import kits
 from fedsight.deployment.credentials import (
@@ -27,14 +22,14 @@ from fedsight.deployment.credentials import (
 )
 from fedsight.deployment.kits import ServerAddress
 from fedsight.errors import InputError, first_line
+from fedsight.flower_internals import supernode
 
 # OpenSSL's reasons for not trusting a certificate.
 _NOT_YET_VALID, _EXPIRED, _OTHER_HOST, _OTHER_IP_ADDRESS = 9, 10, 62, 64
-_SECONDS_TO_ANSWER = 10
 
 
 class Cause(Enum):
-    """Why a site is not in."""
+    """Why a site cannot connect."""
 
     UNREACHABLE = auto()
     UNTRUSTED = auto()
@@ -44,7 +39,7 @@ class Cause(Enum):
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class ConnectionProblem:
     """A cause, and what the site's administrator can do about it."""
 
     cause: Cause
@@ -52,7 +47,7 @@ class Obstacle:
 
 
 class ConnectionCheck:
-    """The server, as the holder of a site's kit meets it."""
+    """Checks the connection to the server, with the address and the keys in a site's kit."""
 
     def __init__(self, kit: Path) -> None:
         self._kit = kit
@@ -66,51 +61,37 @@ class ConnectionCheck:
             )
         self._key = read_private_key(kit / kits.SITE_KEY)
 
-    def knock(self) -> Obstacle | None:
+    def find_problem(self) -> ConnectionProblem | None:
         """Return what would keep a SuperNode out, other than a second one with its key."""
-        # The SuperLink checks the clock, then the key, and only then the heartbeat's interval. One
-        # of 0 is refused at that last step, so the node is never taken to be online.
-        public_key = public_key_to_bytes(self._key.public_key())
         try:
-            with self._connect() as client:
-                client.ActivateNode(ActivateNodeRequest(public_key=public_key))
+            is_accepted = supernode.is_key_accepted(self.address, self._authority, self._key)
         except httpx.HTTPStatusError as error:
-            return self._explain_answer(error.response)
+            return self._explain_status(error.response)
         except httpx.HTTPError as error:
-            if distrust := _find_distrust(error):
-                return self._explain_distrust(distrust)
+            if tls_error := _find_tls_error(error):
+                return self._explain_tls_error(tls_error)
             return self._unreachable(first_line(error))
-        return None
+        return None if is_accepted else self._unknown_key()
 
-    def sign_off(self, node_id: int) -> None:
-        """Say that a SuperNode has ended, which frees its key a minute sooner than silence."""
-        with suppress(httpx.HTTPError), self._connect() as client:
-            client.DeactivateNode(DeactivateNodeRequest(node_id=node_id))
+    def deactivate(self, node_id: int) -> None:
+        """Say that a SuperNode has ended. Otherwise its key stays in use for a minute."""
+        with suppress(httpx.HTTPError):
+            supernode.deactivate(self.address, self._authority, self._key, node_id)
 
-    def _connect(self) -> FleetHttpClient:
-        return FleetHttpClient(
-            f"https://{self.address}",
-            interceptors=[NodeAuthHttpInterceptor(self._key, self._key.public_key())],
-            verify=ssl.create_default_context(cadata=self._authority),
-            timeout=_SECONDS_TO_ANSWER,
+    def _unknown_key(self) -> ConnectionProblem:
+        return ConnectionProblem(
+            Cause.UNKNOWN_KEY,
+            f"The server at {self.address} does not accept this site's key: it was revoked, or "
+            f"never registered. Its fingerprint is "
+            f"{fingerprint(public_line(self._key.public_key()))}. Ask the server's "
+            "operator to compare that with `fedsight provision`'s list, or for a new key.",
         )
 
-    def _explain_answer(self, response: httpx.Response) -> Obstacle | None:
-        error = FlowerError.from_json(response.text)
-        if error and error.code == ApiErrorCode.FLEET_INVALID_HEARTBEAT_INTERVAL:
-            return None
-        if error and error.code == ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
-            return Obstacle(
-                Cause.UNKNOWN_KEY,
-                f"The server at {self.address} does not accept this site's key: it was revoked, or "
-                f"never registered. Its fingerprint is "
-                f"{fingerprint(public_line(self._key.public_key()))}. Ask the server's "
-                "operator to compare that with `fedsight provision`'s list, or for a new key.",
-            )
+    def _explain_status(self, response: httpx.Response) -> ConnectionProblem:
         if response.status_code == httpx.codes.UNAUTHORIZED and "date" in response.headers:
             theirs = parsedate_to_datetime(response.headers["date"])
             ahead = (datetime.now(UTC) - theirs).total_seconds()
-            return Obstacle(
+            return ConnectionProblem(
                 Cause.CLOCK,
                 f"This machine's clock is {abs(ahead):.0f} seconds "
                 f"{'ahead of' if ahead > 0 else 'behind'} the server's, so the server refuses its "
@@ -118,7 +99,7 @@ class ConnectionCheck:
             )
         return self._unreachable(f"HTTP status {response.status_code}")
 
-    def _explain_distrust(self, error: ssl.SSLCertVerificationError) -> Obstacle:
+    def _explain_tls_error(self, error: ssl.SSLCertVerificationError) -> ConnectionProblem:
         subject = f"The certificate of the server at {self.address}"
         clock = f"This machine's clock says {datetime.now(UTC):%Y-%m-%d %H:%M} UTC."
         if error.verify_code == _EXPIRED:
@@ -139,17 +120,17 @@ class ConnectionCheck:
                 "or another federation's, ask the server's operator for yours. If your network "
                 "inspects TLS, have it make an exception for this address."
             )
-        return Obstacle(Cause.UNTRUSTED, message)
+        return ConnectionProblem(Cause.UNTRUSTED, message)
 
-    def _unreachable(self, reason: str) -> Obstacle:
-        return Obstacle(
+    def _unreachable(self, reason: str) -> ConnectionProblem:
+        return ConnectionProblem(
             Cause.UNREACHABLE,
             f"Cannot reach the server at {self.address} ({reason}). Trying until it answers. If "
             "it is running, check that your firewall lets this machine connect to that port.",
         )
 
 
-def _find_distrust(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
+def _find_tls_error(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
     while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
         error = error.__cause__ or error.__context__
     return error

@@ -78,15 +78,15 @@ def read_public_key(path: Path) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    mend = f"Ask the site to run `{KEYGEN}` and send {SITE_KEY}.pub."
+    hint = f"Ask the site to run `{KEYGEN}` and send {SITE_KEY}.pub."
     if b"PRIVATE KEY" in content:
-        raise InputError(f"{path} is a private key, which should not leave its site. {mend}")
+        raise InputError(f"{path} is a private key, which should not leave its site. {hint}")
     try:
         key = serialization.load_ssh_public_key(content.decode("utf-8-sig").strip().encode())
     except (ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, ec.EllipticCurvePublicKey):
-        raise InputError(f"{path} is not an ECDSA public key, the only kind Flower takes. {mend}")
+        raise InputError(f"{path} is not an ECDSA public key, the only kind Flower takes. {hint}")
     return public_line(key)
 
 
@@ -152,7 +152,7 @@ def new_authority() -> Identity:
     key = ec.generate_private_key(ec.SECP384R1())
     name = _name(f"fedsight authority {token_hex(4)}")
     certificate = (
-        _draft(name, key, datetime.now(UTC) + AUTHORITY_LIFE, is_authority=True)
+        _certificate_builder(name, key, datetime.now(UTC) + AUTHORITY_LIFE, is_authority=True)
         .issuer_name(name)
         .sign(key, hashes.SHA384())
     )
@@ -165,7 +165,7 @@ def new_server(authority: Identity, *hosts: str, life: timedelta = SERVER_LIFE) 
     expiry = min(datetime.now(UTC) + life, authority.certificate.not_valid_after_utc)
     signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key())
     certificate = (
-        _draft(_name("fedsight server"), key, expiry, is_authority=False)
+        _certificate_builder(_name("fedsight server"), key, expiry, is_authority=False)
         .issuer_name(authority.certificate.subject)
         .add_extension(signer, critical=False)
         .add_extension(x509.SubjectAlternativeName(map(_general_name, hosts)), critical=False)
@@ -175,7 +175,7 @@ def new_server(authority: Identity, *hosts: str, life: timedelta = SERVER_LIFE) 
     return Identity(certificate, key)
 
 
-def _draft(
+def _certificate_builder(
     subject: x509.Name, key: ec.EllipticCurvePrivateKey, expiry: datetime, is_authority: bool
 ) -> x509.CertificateBuilder:
     usage = x509.KeyUsage(

@@ -1,4 +1,7 @@
-"""What the server's kit and a site's kit hold. docs/deployment.md describes them for users."""
+"""The files of a kit: the folder from which the server, or one site, runs.
+
+docs/deployment.md describes them for users.
+"""
 
 import os
 import tomllib
@@ -8,6 +11,8 @@ from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 import tomli_w
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedsight.config import key_of
@@ -26,6 +31,11 @@ PROVISION_LOCK = ".provision.lock"
 CA_KEY, SERVER_IDENTITY = "ca.key", "server.pem"
 # In a site's kit: its key, and an empty file that is there once the server has admitted it.
 SITE_KEY, HAS_JOINED = "site.key", ".joined"
+# An empty file that is there for as long as a site is in contact with the server.
+CONNECTED = f"{FLOWER_SCRATCH}/connected"
+
+# `fedsight serve` sets this to its kit's absolute path, so the ServerApp knows that it is deployed.
+SERVER_KIT_VARIABLE = "FEDSIGHT_SERVER_KIT"
 
 
 class KitFile(BaseModel):
@@ -81,7 +91,7 @@ class ServerAddress(KitFile):
 
 
 class FederationFile(ServerAddress):
-    """The server's addresses, each site's public key in OpenSSH's form, and the keys given up."""
+    """The server's addresses, each site's public key in OpenSSH's form, and the revoked keys."""
 
     FILE_NAME = "federation.toml"
     KIT = "the folder `server` that `fedsight provision` wrote"
@@ -90,6 +100,22 @@ class FederationFile(ServerAddress):
     earlier_hosts: tuple[str, ...] = ()
     revoked_keys: tuple[str, ...] = ()
     sites: dict[str, str] = {}
+
+
+def read_members(server_kit: Path) -> dict[str, bytes]:
+    """Return each current site's name, with its public key as Flower's `NodeInfo` has it."""
+    members = {}
+    for name, key in sorted(FederationFile.read(server_kit).sites.items()):
+        try:
+            members[name] = serialization.load_ssh_public_key(key.encode()).public_bytes(
+                serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+            )
+        except (ValueError, UnsupportedAlgorithm):
+            raise InputError(
+                f"The key of {name} in {server_kit / FederationFile.FILE_NAME} is damaged. "
+                "Undo the edit, or revoke the site and add it again."
+            ) from None
+    return members
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ def provision(
                 write_file(folders.server / FederationFile.FILE_NAME, after.to_bytes())
     except OSError as error:
         raise InputError(
-            f"Cannot write to {folders.root}: {error.strerror}. Mend that, and repeat the command."
+            f"Cannot write to {folders.root}: {error.strerror}. Fix that, and repeat the command."
         ) from None
     return before, after
 
@@ -127,15 +127,15 @@ def _plan(
     sites = {name: key for name, key in old.sites.items() if name not in changes.revoke}
     sites |= changes.public_keys
     require_distinct([*sites, *changes.sites])
-    given_up = [key for name, key in old.sites.items() if sites.get(name) != key]
-    revoked = (*old.revoked_keys, *given_up)
+    newly_revoked = [key for name, key in old.sites.items() if sites.get(name) != key]
+    revoked = (*old.revoked_keys, *newly_revoked)
 
     new_keys = {}
     for name in (*changes.sites, *changes.public_keys):
         has_kit_and_key = name in old.sites and name in sites
         if has_kit_and_key and (sites[name] == old.sites[name] or folders.sites is None):
             continue
-        kit = _place_of_kit(folders, name)
+        kit = _site_kit_folder(folders, name)
         if name not in sites:
             # A key that is in the kit already is from a command that was cut short.
             if (found := _key_in(kit)) and found not in revoked:
@@ -144,7 +144,7 @@ def _plan(
                 key = credentials.new_key()
                 sites[name] = credentials.public_line(key.public_key())
                 new_keys[name] = credentials.private_bytes(key)
-    _require_own_keys(sites, revoked)
+    _require_unique_keys(sites, revoked)
 
     host, port = changes.host or old.host, changes.port or old.port
     earlier = tuple(name for name in dict.fromkeys((*old.earlier_hosts, old.host)) if name != host)
@@ -171,7 +171,7 @@ def _read_existing(folders: KitFolders) -> FederationFile | None:
     return None
 
 
-def _place_of_kit(folders: KitFolders, name: str) -> Path:
+def _site_kit_folder(folders: KitFolders, name: str) -> Path:
     if folders.sites is None:
         raise InputError(
             f"{folders.server} is the server's kit alone, and {name} needs a kit of its own. Run "
@@ -188,7 +188,7 @@ def _is_own_kit(kit: Path, server_kit: Path) -> bool:
     return theirs.is_file() and theirs.read_bytes() == kits.read_file(ours)
 
 
-def _require_own_keys(sites: Mapping[str, str], revoked: Sequence[str]) -> None:
+def _require_unique_keys(sites: Mapping[str, str], revoked: Sequence[str]) -> None:
     owners: dict[str, str] = {}
     for name, key in sites.items():
         if key in revoked:

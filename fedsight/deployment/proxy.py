@@ -16,8 +16,9 @@ from string import Template
 from typing import Self
 
 from fedsight.deployment import kits
-from fedsight.deployment.service import LOOPBACK, Service
+from fedsight.deployment.service import Service
 from fedsight.errors import InputError
+from fedsight.launch.environment import LOOPBACK
 from fedsight.launch.watchdog import SupervisedProcess
 
 # All of Flower's Fleet API but register-node and unregister-node.
@@ -79,7 +80,7 @@ http {
 
 
 @dataclass(frozen=True)
-class Listening:
+class ListenAddress:
     """Where the proxy listens: a port, on one IP address or on all."""
 
     port: int
@@ -91,8 +92,8 @@ class Listening:
         address, colon, port = text.rpartition(":")
         with suppress(ValueError):
             if 0 < int(port) < 2**16:
-                known = str(ipaddress.ip_address(address.strip("[]"))) if colon else None
-                return cls(int(port), known)
+                host = str(ipaddress.ip_address(address.strip("[]"))) if colon else None
+                return cls(int(port), host)
         raise InputError(f'--listen cannot be "{text}". Write it as 8443 or as 10.0.0.5:8443.')
 
     def free_addresses(self) -> list[str]:

@@ -1,6 +1,5 @@
 """The server: a SuperLink on loopback that knows the sites' keys, behind the proxy."""
 
-import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -8,106 +7,50 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import httpx
-from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest, UnregisterNodeRequest
-from flwr.supercore.constant import NodeStatus
-from flwr.supercore.control.control_http_client import ControlHttpClient
 
 from fedsight.deployment import credentials, kits, proxy
-from fedsight.deployment.control import Control
+from fedsight.deployment.control import ControlFile
 from fedsight.deployment.credentials import Identity
-from fedsight.deployment.kits import FederationFile
-from fedsight.deployment.members import SERVER_KIT_VARIABLE, read_members
-from fedsight.deployment.service import LOOPBACK, SUPEREXEC, Service, free_port, running_from, say
+from fedsight.deployment.kits import SERVER_KIT_VARIABLE, FederationFile, read_members
+from fedsight.deployment.service import SUPEREXEC, Service, running_from, say
 from fedsight.errors import InputError, RunError
+from fedsight.flower_internals.superlink import ControlClient, is_routine
+from fedsight.launch.environment import LOOPBACK, free_port
 from fedsight.launch.watchdog import SupervisedProcess
 
 _SECONDS_TO_START = 120
-_SECONDS_BETWEEN_LOOKS = 1
-_NOTICE_OF_EXPIRY = timedelta(days=30)
-# Requests that went well, and our own questions, would be all but the whole of the log.
-_ROUTINE = re.compile(r'\[uvicorn\.access\].*" 200$|ControlServicer\.ListNodes$')
+_POLL_SECONDS = 1
+_EXPIRY_WARNING_PERIOD = timedelta(days=30)
 
 
-class Registry:
-    """The keys that a running SuperLink admits."""
-
-    def __init__(self, kit: Path, client: ControlHttpClient) -> None:
-        self._kit, self._client = kit, client
-        self._members = read_members(kit)
-        self._online: set[str] = set()
-        self._complaints: set[str] = set()
-
-    def update(self) -> bool:
-        """Take up the changes to the kit and report on the sites, if the SuperLink answers."""
-        try:
-            self._update()
-        except httpx.HTTPError:
-            return False
-        return True
-
-    def _update(self) -> None:
-        before, complaints = self._members, set()
-        try:
-            self._members = read_members(self._kit)
-        except InputError as error:
-            complaints.add(f"{error} Until then the sites stay as they were.")
-        for name in sorted(before.keys() | self._members.keys()):
-            if name not in self._members:
-                say(f"{name} is revoked.")
-            elif before.get(name) != self._members[name]:
-                say(f"{name} may join with its new key.")
-
-        listed = self._client.ListNodes(ListNodesRequest()).nodes_info
-        nodes = {node.public_key: node for node in listed}
-        name_of = {key: name for name, key in self._members.items()}
-        for key, node in nodes.items():
-            if key not in name_of and node.status != NodeStatus.UNREGISTERED:
-                self._client.UnregisterNode(UnregisterNodeRequest(node_id=node.node_id))
-        online = set()
-        for key, name in name_of.items():
-            if key not in nodes:
-                self._client.RegisterNode(RegisterNodeRequest(public_key=key))
-            elif nodes[key].status == NodeStatus.ONLINE:
-                online.add(name)
-            elif nodes[key].status == NodeStatus.UNREGISTERED:
-                complaints.add(f"{name} has a key that was revoked. Give it a new one.")
-
-        for name in sorted(online ^ self._online):
-            change = "has joined" if name in online else "has gone"
-            say(f"{name} {change}: {len(online)} of {len(self._members)} sites are connected.")
-        for complaint in sorted(complaints - self._complaints):
-            say(complaint)
-        self._online, self._complaints = online, complaints
-
-
-def serve(kit: Path, listening: proxy.Listening | None) -> None:
+def serve(kit: Path, listen: proxy.ListenAddress | None) -> None:
     """Serve until stopped. The port opens last, so a site never finds its key missing."""
     federation = FederationFile.read(kit)
     members = read_members(kit)
     certificate = _Certificate(kit)
     proxy.find_nginx()
     with running_from(kit, "serve") as service, ExitStack() as stack:
-        service.log.addFilter(lambda record: not _ROUTINE.search(record.getMessage()))
-        addresses = (listening or proxy.Listening(federation.port)).free_addresses()
+        service.log.addFilter(lambda record: not is_routine(record.getMessage()))
+        addresses = (listen or proxy.ListenAddress(federation.port)).free_addresses()
         superlink, control = _start_superlink(service)
         programs = {"Flower's SuperLink": stack.enter_context(superlink)}
-        registry = Registry(kit, stack.enter_context(control.connect()))
+        registry = _KeyRegistry(kit, stack.enter_context(control.connect()))
         _wait_until(registry.update, programs, kit)
 
         nginx = proxy.start_proxy(service, addresses, control.port, control.authority)
         programs["nginx"] = stack.enter_context(nginx)
         _wait_until(lambda: proxy.proxy_pid(kit) is not None, programs, kit)
-        kits.write_file(kit / Control.FILE_NAME, control.to_bytes())
+        kits.write_file(kit / ControlFile.FILE_NAME, control.to_bytes())
         say(f"Serving {federation.address} for {', '.join(members) or 'no site yet'}.")
 
         while True:
-            certificate.watch()
+            certificate.check()
             registry.update()
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-            _look_at(programs, kit)
+            time.sleep(_POLL_SECONDS)
+            _require_running(programs, kit)
 
 
-def _start_superlink(service: Service) -> tuple[SupervisedProcess, Control]:
+def _start_superlink(service: Service) -> tuple[SupervisedProcess, ControlFile]:
     """Start it with an authority of its own, by which the proxy and `submit` recognise it."""
     scratch = service.new_scratch(kits.FLOWER_SCRATCH)
     authority = credentials.new_authority()
@@ -117,7 +60,7 @@ def _start_superlink(service: Service) -> tuple[SupervisedProcess, Control]:
     kits.write_file(authority_file, authority.certificate_pem())
     kits.write_file(identity_file, identity.pem())
 
-    control = Control(port=free_port(), authority=authority.certificate_pem().decode())
+    control = ControlFile(port=free_port(), authority=authority.certificate_pem().decode())
     command: list[str | Path] = [
         *("flower-superlink", "--host", LOOPBACK, "--port", str(control.port)),
         *("--ssl-certfile", identity_file, "--ssl-keyfile", identity_file),
@@ -132,13 +75,13 @@ def _wait_until(
 ) -> None:
     deadline = time.monotonic() + _SECONDS_TO_START
     while not is_ready():
-        _look_at(programs, kit)
+        _require_running(programs, kit)
         if time.monotonic() > deadline:
             raise RunError(f"{list(programs)[-1]} did not start. See {kit / kits.LOG}.")
         time.sleep(0.1)
 
 
-def _look_at(programs: dict[str, SupervisedProcess], kit: Path) -> None:
+def _require_running(programs: dict[str, SupervisedProcess], kit: Path) -> None:
     for name, program in programs.items():
         program.new_lines()  # The log has them.
         if not program.is_running:
@@ -147,29 +90,82 @@ def _look_at(programs: dict[str, SupervisedProcess], kit: Path) -> None:
             )
 
 
+class _KeyRegistry:
+    """Keeps the keys that a running SuperLink accepts the same as those in the kit."""
+
+    def __init__(self, kit: Path, client: ControlClient) -> None:
+        self._kit, self._client = kit, client
+        self._members = read_members(kit)
+        self._online: set[str] = set()
+        self._problems: set[str] = set()
+
+    def update(self) -> bool:
+        """Apply the kit's changes and report on the sites. Tell whether the SuperLink answered."""
+        try:
+            self._update()
+        except httpx.HTTPError:
+            return False
+        return True
+
+    def _update(self) -> None:
+        before, problems = self._members, set()
+        try:
+            self._members = read_members(self._kit)
+        except InputError as error:
+            problems.add(f"{error} Until then the sites stay as they were.")
+        for name in sorted(before.keys() | self._members.keys()):
+            if name not in self._members:
+                say(f"{name} is revoked.")
+            elif before.get(name) != self._members[name]:
+                say(f"{name} may join with its new key.")
+
+        nodes = self._client.nodes()
+        name_of = {key: name for name, key in self._members.items()}
+        for key, node in nodes.items():
+            if key not in name_of and not node.is_unregistered:
+                self._client.unregister(node.node_id)
+        online = set()
+        for key, name in name_of.items():
+            if key not in nodes:
+                self._client.register(key)
+            elif nodes[key].is_online:
+                online.add(name)
+            elif nodes[key].is_unregistered:
+                problems.add(f"{name} has a key that was revoked. Give it a new one.")
+
+        for name in sorted(online ^ self._online):
+            change = "has joined" if name in online else "has gone"
+            say(f"{name} {change}: {len(online)} of {len(self._members)} sites are connected.")
+        for problem in sorted(problems - self._problems):
+            say(problem)
+        self._online, self._problems = online, problems
+
+
 class _Certificate:
     """The server's certificate, which may be renewed, or expire, while the server runs."""
 
     def __init__(self, kit: Path) -> None:
         self._kit, self._file = kit, kit / kits.SERVER_IDENTITY
         self._current = Identity.read(self._file, self._file).certificate
-        self._next_notice = datetime.now(UTC)
+        self._next_warning = datetime.now(UTC)
         if self._current.not_valid_after_utc < datetime.now(UTC):
-            raise InputError(self._notice())
+            raise InputError(self._expiry_warning())
 
-    def watch(self) -> None:
-        """Hand a new certificate to the proxy, and speak up each day once the end is near."""
+    def check(self) -> None:
+        """Have the proxy load a renewed certificate, and warn daily when expiry is near."""
         with suppress(InputError):  # The proxy keeps the one that it has.
             if (latest := Identity.read(self._file, self._file).certificate) != self._current:
                 self._current = latest
                 proxy.reload_proxy(self._kit)
                 say(f"The new certificate is valid until {latest.not_valid_after_utc:%Y-%m-%d}.")
         now = datetime.now(UTC)
-        if now >= max(self._next_notice, self._current.not_valid_after_utc - _NOTICE_OF_EXPIRY):
-            say(self._notice())
-            self._next_notice = now + timedelta(days=1)
+        if now >= max(
+            self._next_warning, self._current.not_valid_after_utc - _EXPIRY_WARNING_PERIOD
+        ):
+            say(self._expiry_warning())
+            self._next_warning = now + timedelta(days=1)
 
-    def _notice(self) -> str:
+    def _expiry_warning(self) -> str:
         expiry = self._current.not_valid_after_utc
         verb = "expired" if expiry < datetime.now(UTC) else "expires"
         return (

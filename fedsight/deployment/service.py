@@ -2,10 +2,8 @@
 
 import fcntl
 import logging
-import os
 import shutil
 import signal
-import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -15,51 +13,48 @@ from pathlib import Path
 
 from fedsight.deployment import kits
 from fedsight.errors import InputError, RunError
-from fedsight.launch.environment import guarded_environment
+from fedsight.launch.environment import scratch_environment
 from fedsight.launch.watchdog import SupervisedProcess
 
-LOOPBACK = "127.0.0.1"
 # The child that starts the apps. A SuperLink or a SuperNode outlives it, and then does nothing.
 SUPEREXEC = "flower-superexec"
 
 _LOG_BYTES = 20_000_000
-# The keepers of a command that was killed hold its lock until they have cleaned up.
+# The watchdogs of a command that was killed hold its lock until they have cleaned up.
 _SECONDS_FOR_LOCK = 3
 
 
 @dataclass(frozen=True)
 class Service:
-    """A kit that this command alone runs from. Get one from `running_from`."""
+    """A kit that this command has locked, and its log. Get one from `running_from`."""
 
     kit: Path
     lock: int
     log: logging.Handler
 
     def new_scratch(self, name: str) -> Path:
-        """Make an empty folder in the kit, for a keeper to delete."""
+        """Make an empty folder in the kit, for a watchdog to delete."""
         scratch = self.kit / name
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(mode=0o700)
         return scratch
 
     def start(
-        self, command: Sequence[str | Path], scratch: Path, needs: str = "", **variables: str
+        self,
+        command: Sequence[str | Path],
+        scratch: Path,
+        essential_child: str = "",
+        **variables: str,
     ) -> SupervisedProcess:
         """Start a program that sends no telemetry, installs nothing and ends with this command."""
-        environment = guarded_environment(scratch / "home", os.environ) | {
-            "FLWR_HOME": str(scratch / "flwr"),
-            "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",
-            # The lines that tell of a node's state are logged at this level.
-            "FLWR_LOG_LEVEL": "INFO",
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONIOENCODING": "utf-8",
-        }
+        # The lines that report a node's state are logged at this level.
+        environment = scratch_environment(scratch) | {"FLWR_LOG_LEVEL": "INFO"}
         return SupervisedProcess(
-            command, scratch, environment | variables, self.lock, self.log, needs
+            command, scratch, environment | variables, self.lock, self.log, essential_child
         )
 
 
-class _Log(RotatingFileHandler):
+class _LogHandler(RotatingFileHandler):
     def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
         """Lose a line on a full disk, rather than print a traceback for each."""
 
@@ -70,13 +65,13 @@ class _Terminated(BaseException):
 
 @contextmanager
 def running_from(kit: Path, command: str) -> Iterator[Service]:
-    """Reserve a kit and open its log. Within the block, SIGTERM and SIGHUP are a clean stop."""
+    """Lock a kit and open its log. Within the block, SIGTERM and SIGHUP are a clean stop."""
     with ExitStack() as stack:
         with suppress(OSError):  # E-mail and zip files do not keep a kit private.
             kit.chmod(0o700)
         try:
             lock = stack.enter_context((kit / kits.LOCK).open("ab")).fileno()
-            log = _Log(kit / kits.LOG, maxBytes=_LOG_BYTES, backupCount=2, encoding="utf-8")
+            log = _LogHandler(kit / kits.LOG, maxBytes=_LOG_BYTES, backupCount=2, encoding="utf-8")
         except OSError as error:
             raise InputError(
                 f"Cannot write to {kit}: {error.strerror}. Run this as the user who owns the kit."
@@ -92,7 +87,7 @@ def running_from(kit: Path, command: str) -> Iterator[Service]:
         # After a power cut, what is left there would tell the health check that all is well.
         shutil.rmtree(kit / kits.FLOWER_SCRATCH, ignore_errors=True)
         try:
-            with raising_when_ended(_Terminated):
+            with raise_on_termination(_Terminated):
                 yield Service(kit, lock, log)
         except _Terminated:
             with suppress(OSError):  # The terminal may be gone.
@@ -101,12 +96,12 @@ def running_from(kit: Path, command: str) -> Iterator[Service]:
             raise
         except OSError as error:
             raise RunError(
-                f"Cannot go on in {kit}: {error.strerror}. Mend that, and start again."
+                f"Cannot continue in {kit}: {error.strerror}. Fix that, and start again."
             ) from None
 
 
 @contextmanager
-def raising_when_ended(stop: type[BaseException]) -> Iterator[None]:
+def raise_on_termination(stop: type[BaseException]) -> Iterator[None]:
     """Raise `stop` at the first SIGTERM or SIGHUP. One that is ignored, as by nohup, stays so."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
 
@@ -133,19 +128,12 @@ def is_in_use(kit: Path) -> bool:
 
 
 def say(text: str) -> None:
-    """Print a line of a command that runs for days."""
+    """Print a line with the time, since these commands run for days."""
     print(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}", flush=True)
 
 
-def free_port() -> int:
-    """Return a loopback port that nothing uses."""
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
-
-
 def _try_to_lock(descriptor: int) -> bool:
-    # Not filelock: it unlocks on the way out, and this must last as long as a keeper has the file.
+    # Not filelock: it unlocks on the way out, and this must last while a watchdog has the file.
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -30,7 +30,7 @@ Anyone who can log in to this machine can submit a run, and so run code at every
 
 ## Later
 
-A running server takes up each of these within seconds.
+A running server applies each of these within seconds.
 
 | To | Run |
 |---|---|
@@ -151,7 +151,7 @@ data = "images"
 # fedq sends one summary of each class.
 # methods = ["ga", "plain", "fedq"]
 
-# The kinds of summary that this site sends. Unset: any. Without "transport" it also keeps back the
+# The kinds of summary that this site sends. Unset: any. Without "transport" it also withholds the
 # sums of its features, which the default recipe of ga and plain needs.
 # readouts = ["prototype", "moments"]
 

@@ -1,5 +1,6 @@
 """Every use of Flower beyond its public API. Look here first when Flower is upgraded.
 
-`apps` serves the strategies and the ServerApp, and imports on Flower 1.26.1 too. `deployment`
-talks to a SuperLink and a SuperNode, and needs Flower 1.42: check the version before importing it.
+`apps` serves the strategies and the ServerApp, and imports on Flower 1.26.1 too. `superlink` and
+`supernode` serve deployment and need Flower 1.42, so a command checks the version before it
+imports them.
 """

@@ -1,4 +1,4 @@
-"""The app that is sent to Flower, and the reading of what its run streams back."""
+"""Writing the app that is sent to Flower, and following the log of its run."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -35,7 +35,7 @@ def follow(
 ) -> FedsightError | None:
     """Read Flower's stream into `log` until the ServerApp has finished, and return its failure.
 
-    The stream ends in the same way whatever became of the run, so the ServerApp's word decides.
+    The stream ends in the same way whether or not the run failed, so the ServerApp logs which.
     """
     for line in stream:
         log.append(line)

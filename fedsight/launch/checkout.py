@@ -33,29 +33,29 @@ def shell_exports(checkout: Path) -> str:
     # A copy, not a link: Flower writes to this file, and flwr.toml is tracked.
     (home / "config.toml").write_text(_connections(checkout), encoding="utf-8")
 
-    # `flwr run` starts by name the program that starts Ray, so a stand-in on the PATH can guard it.
+    # `flwr run` starts by name the program that starts Ray, so a wrapper on the PATH can guard it.
     program = "superlink" if has_local_superlink() else "simulation"
-    stand_in = home / "bin" / f"flower-{program}"
+    wrapper = home / "bin" / f"flower-{program}"
     start = shlex.join([sys.executable, "-m", __spec__.name, str(checkout), program])
-    stand_in.write_text(f'#!/bin/sh\nexec {start} "$@"\n')
-    stand_in.chmod(0o755)
+    wrapper.write_text(f'#!/bin/sh\nexec {start} "$@"\n')
+    wrapper.chmod(0o755)
 
     port = _FIRST_PORT + zlib.crc32(os.fsencode(checkout)) % _PORTS
     variables = {name: value for name, value in GUARDS.items() if name.startswith("FLWR_")} | {
         "FLWR_HOME": str(home),
         "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
-        "PATH": os.pathsep.join((str(stand_in.parent), os.environ["PATH"])),
+        "PATH": os.pathsep.join((str(wrapper.parent), os.environ["PATH"])),
     }
     return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
 
 
-def become(program: str, checkout: Path, arguments: list[str]) -> None:
+def exec_flower(program: str, checkout: Path, arguments: list[str]) -> None:
     """Replace this process with Flower's real program, guarded and working in the checkout."""
     environment = guarded_environment(_flower_home(checkout) / "home", os.environ)
     if program == "superlink":
         _pid_file(checkout).write_text(f"{os.getpid()} {psutil.Process().create_time()}")
     os.chdir(checkout)
-    # By its full path, because the stand-in is on the PATH under the same name.
+    # By its full path, because the wrapper is on the PATH under the same name.
     real = str(Path(sysconfig.get_path("scripts"), f"flower-{program}"))
     os.execve(real, [real, *arguments], environment)
 
@@ -100,6 +100,6 @@ def _pid_file(checkout: Path) -> Path:
 if __name__ == "__main__":
     folder, action = Path(sys.argv[1]).resolve(), sys.argv[2]
     if action in ("superlink", "simulation"):
-        become(action, folder, sys.argv[3:])
+        exec_flower(action, folder, sys.argv[3:])
     else:
         print({"env": shell_exports, "stop": stop_superlink}[action](folder))

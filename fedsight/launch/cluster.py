@@ -22,13 +22,13 @@ from fedsight.launch.resources import Machine
 
 _SECONDS_TO_CONNECT = 5
 _SECONDS_TO_ANSWER = 60
-_SECONDS_TO_FALL_IDLE = 10
-_MARK = "report: "
-# A run's own Ray is kept to loopback and to a scratch folder. A cluster's is the user's affair.
+_SECONDS_TO_BECOME_IDLE = 10
+_REPORT_PREFIX = "report: "
+# A run's own Ray is kept to loopback and to a scratch folder. The user configures a cluster.
 _LOOPBACK_GUARD, _SCRATCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_TMPDIR"
 
 
-def joining(address: str, environment: dict[str, str]) -> dict[str, str]:
+def cluster_environment(address: str, environment: dict[str, str]) -> dict[str, str]:
     """Change a guarded environment so that Ray joins the cluster whose head is at `address`."""
     on_loopback = address.rpartition(":")[0] in ("127.0.0.1", "localhost", "[::1]")
     lifted = (_SCRATCH,) if on_loopback else (_SCRATCH, _LOOPBACK_GUARD)
@@ -40,23 +40,23 @@ def joining(address: str, environment: dict[str, str]) -> dict[str, str]:
 
 
 def survey_cluster(address: str, use_gpus: bool) -> list[Machine]:
-    """Return the nodes that can play sites. Ray is asked in a process that can be given up on."""
+    """Return the nodes that can run sites. Ray is asked in a subprocess, since it may hang."""
     _require_listening(address)
     with tempfile.TemporaryDirectory(prefix="fedsight-") as home:
         try:
-            asked = subprocess.run(
+            process = subprocess.run(
                 [sys.executable, "-m", __name__],
-                env=joining(address, guarded_environment(Path(home), os.environ)),
+                env=cluster_environment(address, guarded_environment(Path(home), os.environ)),
                 capture_output=True,
                 errors="replace",
                 timeout=_SECONDS_TO_ANSWER,
             )
         except subprocess.TimeoutExpired:
             raise _unusable(address, "it does not answer as Ray's head would") from None
-    answers = [line for line in asked.stdout.splitlines() if line.startswith(_MARK)]
+    answers = [line for line in process.stdout.splitlines() if line.startswith(_REPORT_PREFIX)]
     if not answers:
-        raise _unusable(address, asked.stderr.strip().rpartition("\n")[2].rstrip("."))
-    report = json.loads(answers[0].removeprefix(_MARK))
+        raise _unusable(address, process.stderr.strip().rpartition("\n")[2].rstrip("."))
+    report = json.loads(answers[0].removeprefix(_REPORT_PREFIX))
     if report["busy"]:
         raise InputError(
             f"Another job is using the Ray cluster at {address}. Flower takes all of a cluster, "
@@ -102,11 +102,11 @@ def _report() -> dict[str, object]:
         return any(free.get(kind, 0) < total.get(kind, 0) for kind in ("CPU", "GPU"))
 
     # The workers of a run that has just ended take a moment to go.
-    deadline = time.monotonic() + _SECONDS_TO_FALL_IDLE
+    deadline = time.monotonic() + _SECONDS_TO_BECOME_IDLE
     while (busy := is_busy()) and time.monotonic() < deadline:
         time.sleep(0.2)
     return {"busy": busy, "nodes": [node["Resources"] for node in ray.nodes() if node["Alive"]]}
 
 
 if __name__ == "__main__":
-    print(_MARK + json.dumps(_report()))
+    print(_REPORT_PREFIX + json.dumps(_report()))

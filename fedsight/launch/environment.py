@@ -2,11 +2,14 @@
 
 import os
 import site
+import socket
 import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
 from fedsight.locations import USER_HOME_VARIABLE, absolute, cache_folder
+
+LOOPBACK = "127.0.0.1"
 
 GUARDS = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -24,8 +27,8 @@ GUARDS = {
     # Ray would merge the progress lines of different sites.
     "RAY_DEDUP_LOGS": "0",
 }
-# Unless the user says otherwise. PyTorch frees each step's large tensors to the system, and with
-# huge pages Linux takes a tenth of a CPU's time less to hand them back.
+# Defaults, which the user's environment overrides. PyTorch frees each step's large tensors to the
+# system, and with huge pages, getting them back takes a tenth of a CPU's time less.
 TUNING = {"THP_MEM_ALLOC_ENABLE": "1"}
 
 
@@ -56,7 +59,7 @@ def guarded_environment(private_home: Path, inherited: Mapping[str, str]) -> dic
         pinned["PYTHONPATH"] = os.pathsep.join(str(absolute(Path(f))) for f in folders)
 
     no_proxy = inherited.get("no_proxy") or inherited.get("NO_PROXY")
-    direct = ",".join(filter(None, ("127.0.0.1", "localhost", no_proxy)))
+    direct = ",".join(filter(None, (LOOPBACK, "localhost", no_proxy)))
     return {
         **TUNING,
         **inherited,
@@ -68,3 +71,20 @@ def guarded_environment(private_home: Path, inherited: Mapping[str, str]) -> dic
         # Flower starts its own commands by name, and the virtual environment may not be active.
         "PATH": os.pathsep.join((sysconfig.get_path("scripts"), inherited.get("PATH", os.defpath))),
     }
+
+
+def scratch_environment(scratch: Path) -> dict[str, str]:
+    """Return a guarded environment with both homes in `scratch`, and unbuffered output."""
+    return guarded_environment(scratch / "home", os.environ) | {
+        "FLWR_HOME": str(scratch / "flwr"),
+        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": "utf-8",
+    }
+
+
+def free_port() -> int:
+    """Return a loopback port that nothing uses."""
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])

@@ -31,7 +31,7 @@ class Allocation:
 
 def share_out(machine: Machine, num_sites: int, at_once: int | None = None) -> Allocation:
     """Give a working site a GPU, or else at least two cores, unless `at_once` says how many."""
-    at_once = min(num_sites, at_once or _usual_count(machine))
+    at_once = min(num_sites, at_once or _default_sites_at_once(machine))
     part = _PARTS_OF_A_GPU // math.ceil(at_once / machine.gpus) if machine.gpus else 0
     return Allocation(max(machine.cores // at_once, 1), part / _PARTS_OF_A_GPU, at_once)
 
@@ -46,7 +46,7 @@ def share_cluster(
     """
     nodes = [node for node in nodes if node.gpus] or nodes
     smallest = Machine(min(node.cores for node in nodes), min(node.gpus for node in nodes))
-    wanted = min(num_sites, at_once or sum(map(_usual_count, nodes)))
+    wanted = min(num_sites, at_once or sum(map(_default_sites_at_once, nodes)))
     least = share_out(smallest, wanted, math.ceil(wanted / len(nodes)))
 
     def workers(cores: int) -> int:
@@ -60,7 +60,7 @@ def share_cluster(
     return Allocation(cores, least.gpus, workers(cores))
 
 
-def _usual_count(machine: Machine) -> int:
+def _default_sites_at_once(machine: Machine) -> int:
     return min(machine.gpus or machine.cores // 2, machine.cores) or 1
 
 

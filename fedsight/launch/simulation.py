@@ -1,9 +1,7 @@
 """Running the app in Flower's simulation, through the same commands that a user would type."""
 
-import os
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -17,90 +15,17 @@ import tomli_w
 from fedsight.config import RunConfig
 from fedsight.errors import FedsightError, RunError
 from fedsight.launch.app_bundle import follow, with_log, write_app
-from fedsight.launch.cluster import joining
-from fedsight.launch.environment import guarded_environment
+from fedsight.launch.cluster import cluster_environment
+from fedsight.launch.environment import LOOPBACK, free_port, scratch_environment
 from fedsight.launch.flower_version import require_current_flower
 from fedsight.launch.resources import Allocation
+from fedsight.launch.watchdog import under_watchdog
 
 CONNECTION = "simulation"
 
-_LOOPBACK = "127.0.0.1"
 _SECONDS_TO_START = 120
 # Ray adds about 70 characters to reach its sockets, whose paths may have 103.
 _LONGEST_SCRATCH_PARENT = 14
-
-
-@dataclass(frozen=True)
-class SuperLink:
-    """A running SuperLink, which `flwr` reaches as `CONNECTION` in this environment."""
-
-    scratch: Path
-    environment: dict[str, str]
-
-
-@contextmanager
-def private_superlink(ray_address: str | None = None) -> Iterator[SuperLink]:
-    """Start a SuperLink with a port, a Flower home and, unless given one, a Ray of its own."""
-    require_current_flower("This command")
-    scratch, port = _make_scratch_folder(), _free_port()
-    environment = _prepare(scratch, port)
-    if ray_address:
-        environment = joining(ray_address, environment)
-    command = f"flower-superlink --insecure --simulation --host {_LOOPBACK} --port {port}"
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        keeper = subprocess.Popen(
-            [sys.executable, "-m", "fedsight.launch.watchdog", scratch, *command.split()],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            cwd=scratch,
-            env=environment,
-            start_new_session=True,
-        )
-        try:
-            _wait_until_listening(keeper, port, output)
-            yield SuperLink(scratch, environment)
-        finally:
-            keeper.communicate()  # Closes the pipe, at which the keeper cleans up, and waits.
-
-
-def _make_scratch_folder() -> Path:
-    is_short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT
-    return Path(tempfile.mkdtemp(prefix="fedsight-", dir=None if is_short else "/tmp"))
-
-
-def _prepare(scratch: Path, port: int) -> dict[str, str]:
-    flower_home = scratch / "flwr"
-    flower_home.mkdir()
-    connections = {CONNECTION: {"address": f"{_LOOPBACK}:{port}", "insecure": True}}
-    (flower_home / "config.toml").write_text(tomli_w.dumps({"superlink": connections}))
-    return guarded_environment(scratch / "home", os.environ) | {
-        "FLWR_HOME": str(flower_home),
-        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.2",
-        "RAY_TMPDIR": str(scratch),
-        # `fedsight run` has fetched the models already, so no site needs the network.
-        "HF_HUB_OFFLINE": "1",
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONIOENCODING": "utf-8",
-    }
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((_LOOPBACK, 0))
-        return int(probe.getsockname()[1])
-
-
-def _wait_until_listening(keeper: subprocess.Popen[bytes], port: int, output: IO[str]) -> None:
-    deadline = time.monotonic() + _SECONDS_TO_START
-    while keeper.poll() is None and time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex((_LOOPBACK, port)) == 0:
-                return
-        time.sleep(0.05)
-    output.seek(0)
-    last_words = output.read().strip().rpartition("\n")[2]
-    raise RunError(f"Flower's SuperLink did not start ({last_words}). Reinstall flwr[simulation].")
 
 
 def simulate(
@@ -121,13 +46,13 @@ def simulate(
             *("--federation-config", federation_config(num_nodes, share, not ray_address)),
         ]
         log: list[str] = []
-        failure = _follow(command, superlink.environment, show, log)
+        failure = _follow_command(command, superlink.environment, show, log)
     if failure:
         raise with_log(failure, log, failure_log)
 
 
 def federation_config(num_nodes: int, share: Allocation, starts_ray: bool = True) -> str:
-    """Return Flower's words for a share. It starts as many workers as Ray has room for."""
+    """Return the value of --federation-config. Flower starts as many workers as Ray can fit."""
     room = f" init-args-num-cpus={share.at_once * share.cores}" if starts_ray else ""
     return (
         f"num-supernodes={num_nodes} client-resources-num-cpus={share.cores} "
@@ -135,7 +60,7 @@ def federation_config(num_nodes: int, share: Allocation, starts_ray: bool = True
     )
 
 
-def _follow(
+def _follow_command(
     command: list[str], environment: dict[str, str], show: Callable[[str], None], log: list[str]
 ) -> FedsightError | None:
     """Run `flwr run --stream`, whose status says nothing, and return the run's failure."""
@@ -152,3 +77,67 @@ def _follow(
             return follow(stream.stdout or (), show, log)
         finally:
             stream.kill()
+
+
+@dataclass(frozen=True)
+class SuperLink:
+    """A running SuperLink, which `flwr` reaches as `CONNECTION` in this environment."""
+
+    scratch: Path
+    environment: dict[str, str]
+
+
+@contextmanager
+def private_superlink(ray_address: str | None = None) -> Iterator[SuperLink]:
+    """Start a SuperLink with a port, a Flower home and, unless given one, a Ray of its own."""
+    require_current_flower("This command")
+    scratch, port = _make_scratch_folder(), free_port()
+    environment = _prepare_environment(scratch, port)
+    if ray_address:
+        environment = cluster_environment(ray_address, environment)
+    command = f"flower-superlink --insecure --simulation --host {LOOPBACK} --port {port}"
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        watchdog = subprocess.Popen(
+            under_watchdog(command.split(), scratch),
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            cwd=scratch,
+            env=environment,
+            start_new_session=True,
+        )
+        try:
+            _wait_until_listening(watchdog, port, output)
+            yield SuperLink(scratch, environment)
+        finally:
+            watchdog.communicate()  # Closing the pipe makes it clean up and end.
+
+
+def _make_scratch_folder() -> Path:
+    is_short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH_PARENT
+    return Path(tempfile.mkdtemp(prefix="fedsight-", dir=None if is_short else "/tmp"))
+
+
+def _prepare_environment(scratch: Path, port: int) -> dict[str, str]:
+    environment = scratch_environment(scratch)
+    flower_home = Path(environment["FLWR_HOME"])
+    flower_home.mkdir()
+    connections = {CONNECTION: {"address": f"{LOOPBACK}:{port}", "insecure": True}}
+    (flower_home / "config.toml").write_text(tomli_w.dumps({"superlink": connections}))
+    return environment | {
+        "RAY_TMPDIR": str(scratch),
+        # `fedsight run` has fetched the models already, so no site needs the network.
+        "HF_HUB_OFFLINE": "1",
+    }
+
+
+def _wait_until_listening(watchdog: subprocess.Popen[bytes], port: int, output: IO[str]) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_START
+    while watchdog.poll() is None and time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex((LOOPBACK, port)) == 0:
+                return
+        time.sleep(0.05)
+    output.seek(0)
+    last_line = output.read().strip().rpartition("\n")[2]
+    raise RunError(f"Flower's SuperLink did not start ({last_line}). Reinstall flwr[simulation].")

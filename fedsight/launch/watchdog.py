@@ -25,8 +25,85 @@ from typing import Self
 
 import psutil
 
-_SECONDS_BETWEEN_LOOKS = 0.5
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_POLL_SECONDS = 0.5
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
+
+
+class SupervisedProcess:
+    """A program under a watchdog, for a `with` block. All that it prints goes to `log`.
+
+    The watchdog holds the open file `lock` until it has ended the program and deleted `scratch`.
+    If `essential_child` names a child of the program, the program has ended once that child has.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        scratch: Path,
+        environment: Mapping[str, str],
+        lock: int,
+        log: logging.Handler,
+        essential_child: str = "",
+    ) -> None:
+        self._child_name = essential_child
+        self._child: psutil.Process | None = None
+        self._watchdog = subprocess.Popen(
+            under_watchdog(command, scratch),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=scratch,
+            env=environment,
+            pass_fds=[lock],
+            start_new_session=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        self._family = ProcessFamily(self._watchdog.pid)
+        self._lines: SimpleQueue[str] = SimpleQueue()
+        self._reader = threading.Thread(target=self._read, args=[log], daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._watchdog.terminate()
+        self._watchdog.wait()
+        self._family.kill()  # In case it was the watchdog that somebody killed.
+        self._reader.join()
+        self._watchdog.__exit__(None, None, None)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the program has yet to end."""
+        return self._watchdog.poll() is None and not self._has_lost_essential_child()
+
+    def new_lines(self, seconds: float = 0) -> list[str]:
+        """Return what was printed since the last call, waiting this long if that is nothing."""
+        lines = []
+        with suppress(Empty):
+            lines.append(self._lines.get(timeout=seconds))
+            while True:
+                lines.append(self._lines.get_nowait())
+        return lines
+
+    def _has_lost_essential_child(self) -> bool:
+        if self._child_name and self._child is None:
+            for process in self._family.members():
+                with suppress(psutil.Error):
+                    if any(Path(word).name == self._child_name for word in process.cmdline()[:2]):
+                        self._child = process
+        try:
+            return self._child is not None and self._child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    def _read(self, log: logging.Handler) -> None:
+        for line in self._watchdog.stdout or ():
+            if text := _COLOUR_CODE.sub("", line).rstrip():
+                log.handle(logging.makeLogRecord({"msg": text}))
+                self._lines.put(text)
 
 
 class ProcessFamily:
@@ -38,7 +115,7 @@ class ProcessFamily:
 
     def __init__(self, leader_pid: int) -> None:
         if os.getsid(leader_pid) != leader_pid:
-            raise ValueError(f"Process {leader_pid} shares its session with strangers.")
+            raise ValueError(f"Process {leader_pid} shares its session with other processes.")
         self._leader = psutil.Process(leader_pid)
         self._sessions = {leader_pid}
 
@@ -68,6 +145,11 @@ class ProcessFamily:
             time.sleep(0.05)
 
 
+def under_watchdog(command: Sequence[str | Path], scratch: Path) -> list[str | Path]:
+    """Return the command line of a watchdog that runs `command`."""
+    return [sys.executable, "-m", __name__, scratch, *command]
+
+
 def watch(scratch: str, command: list[str]) -> None:
     """Run the command for as long as the owner is there."""
     family = ProcessFamily(os.getpid())
@@ -76,89 +158,12 @@ def watch(scratch: str, command: list[str]) -> None:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         while child.poll() is None:
             family.members()
-            if select.select([sys.stdin], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
+            if select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
                 break
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         family.kill()
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-class SupervisedProcess:
-    """A program under a keeper, for a `with` block. All that it prints goes to `log`.
-
-    The keeper holds the open file `lock` until it has ended the program and deleted `scratch`.
-    If `needs` names a child of the program, the program counts as ended once that child has.
-    """
-
-    def __init__(
-        self,
-        command: Sequence[str | Path],
-        scratch: Path,
-        environment: Mapping[str, str],
-        lock: int,
-        log: logging.Handler,
-        needs: str = "",
-    ) -> None:
-        self._needs = needs
-        self._needed: psutil.Process | None = None
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-m", "fedsight.launch.watchdog", scratch, *command],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            cwd=scratch,
-            env=environment,
-            pass_fds=[lock],
-            start_new_session=True,
-            encoding="utf-8",
-            errors="replace",
-        )
-        self._family = ProcessFamily(self._keeper.pid)
-        self._lines: SimpleQueue[str] = SimpleQueue()
-        self._reader = threading.Thread(target=self._read, args=[log], daemon=True)
-        self._reader.start()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._keeper.terminate()
-        self._keeper.wait()
-        self._family.kill()  # In case it was the keeper that somebody killed.
-        self._reader.join()
-        self._keeper.__exit__(None, None, None)
-
-    @property
-    def is_running(self) -> bool:
-        """Whether the program has yet to end."""
-        return self._keeper.poll() is None and not self._has_lost_needed_child()
-
-    def new_lines(self, seconds: float = 0) -> list[str]:
-        """Return what was printed since the last call, waiting this long if that is nothing."""
-        lines = []
-        with suppress(Empty):
-            lines.append(self._lines.get(timeout=seconds))
-            while True:
-                lines.append(self._lines.get_nowait())
-        return lines
-
-    def _has_lost_needed_child(self) -> bool:
-        if self._needs and self._needed is None:
-            for process in self._family.members():
-                with suppress(psutil.Error):
-                    if any(Path(word).name == self._needs for word in process.cmdline()[:2]):
-                        self._needed = process
-        try:
-            return self._needed is not None and self._needed.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    def _read(self, log: logging.Handler) -> None:
-        for line in self._keeper.stdout or ():
-            if text := _COLOUR.sub("", line).rstrip():
-                log.handle(logging.makeLogRecord({"msg": text}))
-                self._lines.put(text)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from fedsight.artifacts.resuming import parse_run_config, submitted_to
 from fedsight.artifacts.writing import require_tensorboard
 from fedsight.config import Settings
 from fedsight.demo import asks_for_demo, prepare_demo
-from fedsight.deployment.members import SERVER_KIT_VARIABLE
+from fedsight.deployment.kits import SERVER_KIT_VARIABLE
 from fedsight.errors import FedsightError, RunError, first_line
 from fedsight.report.terminal import summary_lines
 from fedsight.server_app.fedq import run_fedq

@@ -11,7 +11,7 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsight import protocol
-from fedsight.deployment.members import read_members
+from fedsight.deployment.kits import read_members
 from fedsight.errors import InputError, listed
 from fedsight.flower_internals.apps import unreachable_error
 from fedsight.protocol import MessageHeader, SiteAssignment

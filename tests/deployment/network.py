@@ -49,11 +49,11 @@ class Network(ExitStack):
             self.server.ip(f"address add {SERVER_ADDRESS} peer {address} dev {name}")
             machine.ip(f"address add {address} peer {SERVER_ADDRESS} dev uplink")
             machine.ip("link set uplink up")
-            self.mend(name)
+            self.reconnect(name)
         return self._sites[name]
 
     def cut(self, name):
         self.server.ip(f"link set dev {name} down")
 
-    def mend(self, name):
+    def reconnect(self, name):
         self.server.ip(f"link set dev {name} up")

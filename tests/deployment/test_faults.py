@@ -69,7 +69,7 @@ def test_a_site_returns_by_itself_after_a_power_cut_and_after_a_partition(consor
 
     wait_while_running(run, next_round.exists)
     wait_for_count(consortium.sites["pune"], "The connection has ended", 1)  # Flower gave up.
-    consortium.network.mend("pune")
+    consortium.network.reconnect("pune")
     oslo.wait_for_text("has a node with this site's key already")
     wait_for_count(consortium.server, "oslo has joined", 2)
     wait_for_count(consortium.server, "pune has joined", 2)
@@ -87,7 +87,7 @@ def test_a_run_that_falls_below_its_quorum_or_is_stopped_resumes_as_if_unbroken(
     at_work, oslo = consortium.plan("oslo", 2, "hang"), consortium.sites["oslo"]
     run = consortium.submit(ga)
     wait_while_running(run, at_work.exists)
-    oslo.find("deployment.supernode").kill()
+    oslo.find("flower_internals.supernode").kill()
     assert_ends(run, 1, "only 2 of 3 training sites", '"oslo" lost its connection', "--resume")
     assert not (ga["out"] / "result.json").exists()
 

@@ -12,7 +12,7 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.superlink.routers.fleet.router import router
 
 from fedsight.deployment import credentials
-from fedsight.deployment.control import Control
+from fedsight.deployment.control import ControlFile
 from fedsight.deployment.proxy import OPEN_ROUTES
 from tests.deployment.consortium import SITES, Consortium, assert_ends, stop
 from tests.deployment.network import SERVER_ADDRESS
@@ -73,7 +73,7 @@ def test_a_site_can_neither_submit_a_run_nor_register_a_node(consortium, post):
         public_key=public_key_to_bytes(credentials.new_key().public_key())
     )
     assert post(request, *CLOSED) == {path: [403, "nginx"] for path in CLOSED}
-    own_port = Control.read(consortium.server_kit).port
+    own_port = ControlFile.read(consortium.server_kit).port
     assert post(request, CLOSED[0], port=own_port) == {CLOSED[0]: [None, "nobody"]}
 
 

@@ -16,8 +16,7 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from fedsight.cli import main
 from fedsight.config import key_of
 from fedsight.deployment import credentials, proxy
-from fedsight.deployment.kits import ServerAddress
-from fedsight.deployment.members import read_members
+from fedsight.deployment.kits import ServerAddress, read_members
 from fedsight.deployment.provisioning import host_name
 from fedsight.site_file import SiteFile, read_partner_file
 from tests.deployment.consortium import edit
@@ -51,7 +50,7 @@ def key_of_site(kit):
 
 
 def shake_hands(kits, host):
-    """Have OpenSSL judge the server's certificate by a site's authority, without a socket."""
+    """Have OpenSSL check the server's certificate by a site's authority, without a socket."""
     server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     server.load_cert_chain(kits / "server/server.pem")
     client = ssl.create_default_context(cafile=kits / "sites/lyon/ca.crt")

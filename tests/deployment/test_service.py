@@ -1,12 +1,12 @@
-"""What `serve` and `join` do on taking up a kit, and when they are told to end."""
+"""What `serve` and `join` do when they lock a kit, and when they are told to end."""
 
 import signal
 
 import pytest
 
 from fedsight.deployment.health import is_healthy
+from fedsight.deployment.kits import CONNECTED
 from fedsight.deployment.service import running_from
-from fedsight.deployment.site import CONNECTED
 from fedsight.launch import flower_version
 
 

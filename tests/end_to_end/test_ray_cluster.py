@@ -8,7 +8,7 @@ import tempfile
 import pytest
 
 from fedsight.errors import InputError
-from fedsight.launch.cluster import joining, survey_cluster
+from fedsight.launch.cluster import cluster_environment, survey_cluster
 from fedsight.launch.environment import guarded_environment
 from fedsight.launch.watchdog import ProcessFamily
 from fedsight.models.feature_cache import FeatureCache
@@ -79,7 +79,7 @@ def test_sites_run_on_both_nodes_and_leave_the_cluster_running(cluster, caches, 
 
 def test_a_cluster_that_is_in_use_is_refused(cluster, tmp_path):
     address = re.search(r"Listening at (\S+)", cluster.output)[1]
-    environment = joining(address, guarded_environment(tmp_path / "home", os.environ))
+    environment = cluster_environment(address, guarded_environment(tmp_path / "home", os.environ))
     with Watched(sys.executable, "-c", ANOTHER_JOB, env=environment) as job:
         job.wait_for_text("It holds a core.")
         with pytest.raises(InputError, match="Another job is using the Ray cluster"):

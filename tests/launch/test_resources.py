@@ -9,7 +9,7 @@ from hypothesis.strategies import integers
 from fedsight.cli import main
 from fedsight.errors import InputError
 from fedsight.launch import resources
-from fedsight.launch.cluster import joining, survey_cluster
+from fedsight.launch.cluster import cluster_environment, survey_cluster
 from fedsight.launch.environment import GUARDS
 from fedsight.launch.resources import Allocation, Machine, share_cluster, share_out
 from fedsight.launch.simulation import federation_config
@@ -60,7 +60,7 @@ def test_a_containers_quota_limits_the_cores(quota, cores, tmp_path, monkeypatch
 def test_ray_is_let_off_loopback_only_for_a_cluster_elsewhere(address, guarded, monkeypatch):
     guard = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
     monkeypatch.delenv(guard, raising=False)
-    environment = joining(address, GUARDS)
+    environment = cluster_environment(address, GUARDS)
     assert (guard in environment, environment["RAY_ADDRESS"]) == (guarded, address)
 
 

@@ -6,8 +6,7 @@ import pytest
 
 from fedsight.deployment import credentials
 from fedsight.deployment.connection_check import ConnectionCheck
-from fedsight.deployment.kits import FederationFile
-from fedsight.deployment.members import read_members
+from fedsight.deployment.kits import FederationFile, read_members
 from fedsight.site_file import read_partner_file
 
 

@@ -2,24 +2,18 @@
 
 import copy
 import random
-from contextlib import suppress
 
 from flwr.app import Context, RecordDict
 from flwr.serverapp import Grid
 
-
-def identify_task():
-    with suppress(ImportError):  # Flower 1.26.1 needs none.
-        from flwr.supercore.task_identity import TaskIdentity
-
-        TaskIdentity.run_id = TaskIdentity.task_id = TaskIdentity.node_id = 1
+from fedsight.flower_internals.apps import act_as_node
 
 
 class LocalGrid(Grid):
     """Node ids and the order of replies are drawn from `shuffle`, as they differ between runs."""
 
     def __init__(self, client_app, num_nodes, run_config=None, shuffle=0):
-        identify_task()
+        act_as_node(1)
         self.random = random.Random(shuffle)
         self.client_app = client_app
         self.exchanges = []

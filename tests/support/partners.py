@@ -5,32 +5,30 @@ import itertools
 from types import SimpleNamespace
 
 import tomli_w
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Context, RecordDict
 
 from fedsight.artifacts.reading import read_result
 from fedsight.artifacts.resuming import parse_resumed, submitted_to
 from fedsight.client_app import app as client_app
-from fedsight.deployment.kits import FederationFile
-from fedsight.deployment.members import read_members
+from fedsight.deployment.credentials import new_key, public_line
+from fedsight.deployment.kits import FederationFile, read_members
+from fedsight.flower_internals.apps import act_as_node
 from fedsight.server_app.main import run_at_partners
-from tests.support.local_grid import identify_task
 
 
 class Partners:
     """Stands in for the SuperLink.
 
     `faults` maps a site and the number of one of its train messages, or a message type, to a
-    function of the sound reply. What that returns is sent, and None never arrives.
+    function of the real reply. What that returns is sent, and None never arrives.
     """
 
     def __init__(self, folder, data):
-        identify_task()
+        act_as_node(1)
         self.folder, self.kit, self.data = folder, folder / "server", data
         self.names = sorted(path.name for path in data.iterdir())
         self.kit.mkdir(parents=True)
-        keys = {name: _new_public_key() for name in self.names}
+        keys = {name: public_line(new_key().public_key()) for name in self.names}
         federation = FederationFile(host="localhost", port=1, sites=keys)
         (self.kit / FederationFile.FILE_NAME).write_bytes(federation.to_bytes())
         for name in self.names:
@@ -87,10 +85,3 @@ class Partners:
 
     def pull_messages(self, ids):
         return [self.replies[id_] for id_ in ids if self.replies[id_]]
-
-
-def _new_public_key():
-    key = ec.generate_private_key(ec.SECP384R1()).public_key()
-    return key.public_bytes(
-        serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
-    ).decode()
