@@ -15,7 +15,8 @@ from fedsight.evaluation.calibration import (
     fit_temperature,
     loss_curve,
 )
-from fedsight.experiments.fedq.trial import CLASSIFYING_READOUTS, EmbeddedFederation, Embedder
+from fedsight.experiments.fedq.methods import CLASSIFYING_READOUTS
+from fedsight.experiments.fedq.trial import EmbeddedFederation, Embedder
 from fedsight.quotient import leave_out
 from fedsight.quotient.options import Readout
 from fedsight.quotient.readout import LinearReadout, fit_readout

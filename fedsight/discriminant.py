@@ -34,7 +34,7 @@ _VIEW_WEIGHT = 0.5
 # Fewer images without labels tell more about their classes than about their site.
 FEWEST_TO_ADAPT = 30
 # The score of a class that nobody had. It is finite, so that losses stay finite.
-_NEVER = -100.0
+_UNKNOWN_CLASS_SCORE = -100.0
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,9 @@ def pool(sites: Sequence[SiteSums], weights: Sequence[float]) -> Gaussians:
     mass = shares[:, None] * counts / counts.sum(axis=1, keepdims=True)  # Of each site and class.
     means, offsets = _means_and_offsets(site_means, counts, mass)
 
-    # A new site has an offset too. It is unknown, so it counts as noise, with all else that parts
-    # a site's class mean from the federation's. The sites' own spread understates that: by
-    # (K + 1)/(K − 1) for K sites of equal weight, as in any prediction interval.
+    # A new site has an offset too. It is unknown, so it counts as noise, with all else that
+    # separates a site's class mean from the federation's. The sites' own spread understates that:
+    # by (K + 1)/(K − 1) for K sites of equal weight, as in any prediction interval.
     centre = shares @ offsets
     apart = (np.sqrt(mass)[..., None] * (site_means - means - centre))[mass > 0]
     concentration = min(shares @ shares, 0.5)  # 1/K, and never fewer than two sites.
@@ -157,7 +157,7 @@ def as_head(classes: Gaussians) -> Arrays:
     # Scores count only against each other, and float32 holds them best around zero.
     rows = np.zeros((len(classes.held), classes.means.shape[1] + 1), np.float32)
     known = classes.discriminant().T[classes.held]
-    rows[classes.held], rows[~classes.held, -1] = known - known.mean(axis=0), _NEVER
+    rows[classes.held], rows[~classes.held, -1] = known - known.mean(axis=0), _UNKNOWN_CLASS_SCORE
     return {"head.weight": rows[:, :-1].copy(), "head.bias": rows[:, -1].copy()}
 
 
@@ -167,7 +167,7 @@ def logits(head: Mapping[str, Matrix], points: Matrix) -> Matrix:
     return scores
 
 
-def to_arrays(classes: Gaussians) -> dict[str, NDArray[Any]]:
+def to_arrays(classes: Gaussians) -> Arrays:
     """Return the classes in the form that is sent and stored."""
     return {
         "means": classes.means.astype(np.float32),

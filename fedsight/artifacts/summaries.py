@@ -16,7 +16,7 @@ SUFFIX = ".safetensors"
 
 @dataclass(frozen=True)
 class SiteSummary:
-    """What a site sent, and who it is."""
+    """What a site sent, with the names of the site and its encoder."""
 
     site: str
     encoder: str

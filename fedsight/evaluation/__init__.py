@@ -1,1 +1,5 @@
-"""From a site's scores to counts, and from all sites' counts to figures. No torch, no Flower."""
+"""Testing a model without moving an image or a prediction. This needs neither torch nor Flower.
+
+A site reduces its logits to counts and sums, and the server pools those into figures with
+intervals. `site_scores` and `review` are the two messages that do so, and `figures` is the result.
+"""

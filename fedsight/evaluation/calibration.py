@@ -39,10 +39,10 @@ def fit_temperature(curves: Iterable[Matrix]) -> float | None:
     images, loss, loss_if_wrong = sum(curves, np.zeros((len(TEMPERATURES), 3))).T
     if not images.any():
         return None
-    # After n images without a mistake, Laplace's rule expects one in n + 2. Without this doubt,
+    # After n images without a mistake, Laplace's rule expects one in n + 2. Without smoothing,
     # such a validation would send the temperature to 0 and every confidence to 1.
-    doubt = 1 / (images + 2)
-    return float(TEMPERATURES[np.argmin((1 - doubt) * loss + doubt * loss_if_wrong)])
+    smoothing = 1 / (images + 2)
+    return float(TEMPERATURES[np.argmin((1 - smoothing) * loss + smoothing * loss_if_wrong)])
 
 
 def confidence_table(scores: Matrix, labels: Integers) -> Matrix:

@@ -1,4 +1,4 @@
-"""The figures of a test, as evaluation.json holds them."""
+"""The figures that evaluation.json and result.json hold. The field names are stored keys."""
 
 from pydantic import BaseModel
 
@@ -56,7 +56,7 @@ class Forecast(BaseModel):
 
     `adapted_mean` is after adapting to the site without its labels. `stand_in` tells that the run
     trained by SGD, and that these are the figures of a closed-form head on its frozen encoder.
-    `dealt` tells that the sites came from one pool of images, and so say nothing of a real one.
+    `dealt` tells that the sites are random parts of one data set, which say nothing of a real site.
     """
 
     low: float

@@ -89,7 +89,7 @@ class Counts:
         values, deviations = zip(
             *(_ratio(self.right[:, part], self.images[:, part]) for part in parts), strict=True
         )
-        # A mean of shares is as precise as one share of this many, so the rarest part rules.
+        # A mean of shares is as precise as one share of this many, so the rarest part dominates.
         images, groups = (
             len(parts) ** 2 / np.sum(1 / sizes[parts]) for sizes in (self.images[0], self.groups)
         )

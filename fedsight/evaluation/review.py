@@ -19,7 +19,7 @@ from fedsight.evaluation.site_scores import flatten, nest, with_counts
 
 _USUAL_SHARE = 0.95
 # A new site's images often lie beyond the usual distance, but well short of a blank page.
-_WAY_TO_BLANK = 0.25
+_SHARE_OF_WAY_TO_BLANK = 0.25
 _LEAST_DISTANCE = 1e-6
 
 
@@ -100,7 +100,7 @@ def familiar_distance(sums: Iterable[Vector]) -> float | None:
         return None
     mean, square, blank = np.divide(totals, images)
     usual = np.exp(mean + ndtri(_USUAL_SHARE) * np.sqrt(max(square - mean**2, 0)))
-    return float(usual + _WAY_TO_BLANK * max(blank - usual, 0))
+    return float(usual + _SHARE_OF_WAY_TO_BLANK * max(blank - usual, 0))
 
 
 def _forecast(sites: Mapping[str, SiteReview], stand_in: bool) -> Forecast | None:

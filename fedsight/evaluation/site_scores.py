@@ -1,4 +1,4 @@
-"""All that a site says of a finished model, and what the server makes of it."""
+"""The message with a site's scores for a model, and the calibration and figures from all sites'."""
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from fedsight.arrays import Arrays, Matrix
 from fedsight.evaluation.calibration import fit_temperature
 from fedsight.evaluation.figures import Figures
-from fedsight.evaluation.pooling import SiteTest, accuracy_of, pool_figures
 from fedsight.evaluation.resampling import Counts
-from fedsight.evaluation.tally import Tally
+from fedsight.evaluation.tally import SiteTest, Tally, accuracy_of, pool_figures
 
 
 def record_name(model: str = "model") -> str:
@@ -56,11 +55,11 @@ class Assessment:
     temperatures: dict[str, float]
 
 
-def assess(scores: Mapping[str, SiteScores], distrusted: Container[str] = ()) -> Assessment:
-    """Calibrate each classifier without the distrusted sites, and then pool the tests."""
+def assess(scores: Mapping[str, SiteScores], outliers: Container[str] = ()) -> Assessment:
+    """Calibrate each classifier without the outlier sites, and then pool the tests."""
     curves: dict[str, list[Matrix]] = {}
     for name, site in scores.items():
-        if site.loss_curve is not None and name not in distrusted:
+        if site.loss_curve is not None and name not in outliers:
             curves.setdefault(site.classifier, []).append(site.loss_curve)
     temperatures = {key: found for key, own in curves.items() if (found := fit_temperature(own))}
     tests = {
@@ -71,6 +70,9 @@ def assess(scores: Mapping[str, SiteScores], distrusted: Container[str] = ()) ->
     validation = {name: accuracy_of(s.validation) for name, s in scores.items() if s.validation}
     figures = pool_figures(tests).model_copy(update={"validation": validation}) if tests else None
     return Assessment(figures, temperatures)
+
+
+# The arrays of a message. `review` uses these too.
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, NDArray[Any]]]:

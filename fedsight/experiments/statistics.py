@@ -22,7 +22,7 @@ def holm(p_values: Mapping[str, float]) -> dict[str, float]:
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """Return the 95% t-interval of the mean, or None if the values show no spread to judge by."""
+    """Return the 95% t-interval of the mean, or None if the values do not vary."""
     if np.ptp(values) < 1e-12:
         return None
     margin = scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)

@@ -1,4 +1,7 @@
-"""The folder in which a sweep keeps each finished cell, so that it can be continued."""
+"""The folder in which a sweep keeps its results, so that it can be continued.
+
+A cell is one finished piece of a sweep, such as one study on one seed. Each has its own file.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,8 +22,8 @@ _SWEEP, _CELLS = "sweep.json", "cells"
 
 
 @contextmanager
-def open_sweep(folder: Path, terms: ResumeKey) -> Iterator[Path]:
-    """Begin a sweep, or continue one that has the same terms, and yield its cells' folder."""
+def open_sweep(folder: Path, key: ResumeKey) -> Iterator[Path]:
+    """Begin a sweep, or continue one that has the same key, and yield its cells' folder."""
     lock = FileLock(folder / ".lock", blocking=False)
     with _writing_to(folder):
         if not _holds_a_sweep(folder) and any(folder.glob("[!.]*")):
@@ -28,28 +31,21 @@ def open_sweep(folder: Path, terms: ResumeKey) -> Iterator[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     try:
-        # Terms bind only once there is a cell, so a call that failed can be corrected.
-        if not any(folder.glob(f"{_CELLS}/*.json")):
-            store(folder / _SWEEP, terms)
-        elif difference := load(folder / _SWEEP, ResumeKey).difference_from(terms):
+        # The key is fixed only once there is a cell, so that a failed call can be corrected.
+        if not _has_cells(folder):
+            store(folder / _SWEEP, key)
+        elif difference := load(folder / _SWEEP, ResumeKey).difference_from(key):
             raise InputError(f"{folder} holds a sweep {difference}. Choose another --out.")
         yield folder / _CELLS
     finally:
         lock.release()
 
 
-def stored_terms(folder: Path) -> dict[str, Any]:
-    """Return the settings to which a sweep's cells bind it, if the folder has any."""
-    if not (_holds_a_sweep(folder) and any(folder.glob(f"{_CELLS}/*.json"))):
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """Return the settings with which a sweep's cells were made, if the folder has any."""
+    if not (_holds_a_sweep(folder) and _has_cells(folder)):
         return {}
     return load(folder / _SWEEP, ResumeKey).terms
-
-
-def _holds_a_sweep(folder: Path) -> bool:
-    """Tell a sweep, even a damaged one, from a folder with someone else's sweep.json."""
-    with suppress(OSError, ValidationError):
-        return bool(ResumeKey.model_validate_json((folder / _SWEEP).read_bytes()))
-    return (folder / _SWEEP).exists() and any(folder.glob(f"{_CELLS}/*.json"))
 
 
 def store(path: Path, document: Versioned) -> None:
@@ -68,6 +64,17 @@ def load(path: Path, kind: type[Document]) -> Document:
     if document.format_version > FORMAT_VERSION:
         raise InputError(f"{path} has a newer format than this fedsight reads. Upgrade fedsight.")
     return document
+
+
+def _holds_a_sweep(folder: Path) -> bool:
+    """Tell a sweep, even a damaged one, from a folder with someone else's sweep.json."""
+    with suppress(OSError, ValidationError):
+        return bool(ResumeKey.model_validate_json((folder / _SWEEP).read_bytes()))
+    return (folder / _SWEEP).exists() and _has_cells(folder)
+
+
+def _has_cells(folder: Path) -> bool:
+    return any(folder.glob(f"{_CELLS}/*.json"))
 
 
 @contextmanager

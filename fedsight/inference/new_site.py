@@ -21,8 +21,7 @@ from fedsight.discriminant import FEWEST_TO_ADAPT, as_head, logits
 from fedsight.errors import InputError
 from fedsight.evaluation.calibration import fit_temperature, loss_curve
 from fedsight.evaluation.figures import Figures
-from fedsight.evaluation.pooling import SiteTest, pool_figures
-from fedsight.evaluation.tally import tally
+from fedsight.evaluation.tally import SiteTest, pool_figures, tally
 from fedsight.inference.stored_model import StoredModel
 from fedsight.models.embedding import batch_size_on, embed, padded
 from fedsight.models.feature_cache import FeatureCache, Features

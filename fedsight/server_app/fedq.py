@@ -79,7 +79,7 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
         for name, reply in replies.items()
         if (record := reply.content.array_records.get(record_name()))
     }
-    assessment = assess(scores, distrusted=findings.outliers)
+    assessment = assess(scores, outliers=findings.outliers)
     has_test = any(
         site.test_images for name, site in site_grid.sites.items() if name not in unasked
     )

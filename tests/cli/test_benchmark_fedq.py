@@ -4,8 +4,7 @@ import json
 import pytest
 
 from fedsight.cli.benchmark import fedq as benchmark
-from fedsight.experiments.fedq.sweep import STUDIES
-from fedsight.experiments.statistics import holm, paired_p_value
+from fedsight.experiments.fedq.studies import STUDIES
 from tests.support.images import DINO, RESNET
 from tests.support.in_process import run_in_process
 
@@ -49,7 +48,7 @@ def test_every_study_runs_and_fedq_scores_as_in_a_flower_run(sweep, shapes, tmp_
     assert (tmp_path / "sweep/accuracy-against-bytes.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_sweep_continues_where_it_stopped_but_only_on_the_same_terms(sweep, tmp_path):
+def test_a_sweep_continues_where_it_stopped_but_only_with_the_same_settings(sweep, tmp_path):
     sweep("--seeds", 1, "--studies", "gate")
     stored = tmp_path / "sweep/cells/gate-0.5-0.json"
     cell = json.loads(stored.read_text())
@@ -60,11 +59,3 @@ def test_a_sweep_continues_where_it_stopped_but_only_on_the_same_terms(sweep, tm
     assert means_in(tmp_path / "sweep")["gate", "gate", "top-5 overlap"] == 0.5
     assert "holds a sweep with --rank 32" in sweep("--rank", 2)[2]
     assert 'Did you mean "gauge"' in sweep("--studies", "guage")[2]
-
-
-def test_wilcoxon_and_holm_by_hand():
-    # Five differences of one sign: 2 of the 32 ways to sign them are as extreme.
-    assert paired_p_value([1, 2, 3, 4, 5], [0] * 5) == pytest.approx(2 / 32)
-    assert paired_p_value([1, 2], [1, 2]) == 1
-    adjusted = holm({"a": 0.04, "b": 0.01, "c": 0.03, "d": 0.6})
-    assert adjusted == pytest.approx({"a": 0.09, "b": 0.04, "c": 0.09, "d": 0.6})

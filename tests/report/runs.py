@@ -5,8 +5,7 @@ import numpy as np
 from fedsight.artifacts.claiming import claim
 from fedsight.artifacts.formats import QuotientCard, RoundRecord, RunResult, SiteResult
 from fedsight.config import Settings
-from fedsight.evaluation.pooling import SiteTest, pool_figures
-from fedsight.evaluation.tally import tally
+from fedsight.evaluation.tally import SiteTest, pool_figures, tally
 from fedsight.quotient.linalg import cosines
 from tests.support.images import RESNET
 

@@ -5,8 +5,7 @@ import pytest
 
 from fedsight.artifacts.formats import RunResult, SiteResult
 from fedsight.evaluation.figures import Forecast
-from fedsight.evaluation.pooling import SiteTest, pool_figures
-from fedsight.evaluation.tally import tally
+from fedsight.evaluation.tally import SiteTest, pool_figures, tally
 from fedsight.report.cautions import with_cautions
 from fedsight.report.opening import verdict
 from fedsight.report.page import render

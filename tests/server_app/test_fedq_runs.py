@@ -46,9 +46,9 @@ def test_test_images_play_no_part_in_calibration(config, shapes, tmp_path):
     data, out = shutil.copytree(shapes, tmp_path / "data"), tmp_path / "mislabelled"
     for old, new in (("disc", "spare"), ("ring", "disc"), ("spare", "ring")):
         (data / "pune" / old).rename(data / "pune" / new)
-    sound, _ = run_in_process(config | {"holdout": "pune"})
+    correct, _ = run_in_process(config | {"holdout": "pune"})
     mislabelled, _ = run_in_process(config | {"holdout": "pune", "data": data, "out": out})
-    assert mislabelled.accuracy < 0.5 < sound.accuracy
+    assert mislabelled.accuracy < 0.5 < correct.accuracy
     temperatures = read_quotient_card(out).temperatures
     assert temperatures == read_quotient_card(config["out"]).temperatures != {}
 

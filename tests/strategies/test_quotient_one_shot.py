@@ -17,8 +17,10 @@ def run(sites, shuffle=0, readout="moments", by_site=None, **options):
         if site is None:
             return Message(Error(0, "broken"), reply_to=message)
         if message.metadata.message_type == "train":
-            terms = {"classes": list("abcdefghijkl"), "site": name} | (by_site or {}).get(name, {})
-            return summary_reply(message, site.train, site.labels, site.anchors, **terms)
+            arguments = {"classes": list("abcdefghijkl"), "site": name} | (by_site or {}).get(
+                name, {}
+            )
+            return summary_reply(message, site.train, site.labels, site.anchors, **arguments)
         accuracy = site.accuracy(from_record(message.content["arrays"]))
         content = {
             "metrics": MetricRecord({"num-examples": 120, "accuracy": accuracy}),
@@ -54,9 +56,12 @@ def test_a_failed_site_is_left_out_but_all_failing_is_an_error():
         run(dict.fromkeys(sites))
 
 
-def test_sites_on_other_terms_are_refused_and_do_not_score_the_model():
-    terms = {"site-1": {"classes": list("bacdefghijkl")}, "site-4": {"anchors_id": "last year's"}}
-    result, strategy, _ = run(make_sites(0)[0], by_site=terms)
+def test_sites_with_other_classes_or_anchors_are_refused_and_do_not_score_the_model():
+    arguments = {
+        "site-1": {"classes": list("bacdefghijkl")},
+        "site-4": {"anchors_id": "last year's"},
+    }
+    result, strategy, _ = run(make_sites(0)[0], by_site=arguments)
     assert list(strategy.findings.refused) == ["site-1", "site-4"]
     assert list(strategy.site_metrics) == ["site-0", "site-2", "site-3", "site-5"]
     assert result.train_metrics_clientapp[1]["sites-used"] == 4

@@ -67,9 +67,9 @@ def run(
 def _as_it_was_begun(folder: Path) -> dict[str, Any]:
     """Return the settings of a sweep of version 0.1, where its defaults differ from today's."""
     from fedsight.artifacts.resume_key import ADDED_SETTINGS
-    from fedsight.experiments.sweep_folder import stored_terms
+    from fedsight.experiments.sweep_folder import stored_settings
 
-    stored = stored_terms(folder)
+    stored = stored_settings(folder)
     if not stored or "step-damping" in stored or "rounds" not in stored:
         return {}
     changed_defaults = {

@@ -10,43 +10,23 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from fedsight.csv_output import write_csv
-from fedsight.experiments.fedq.sweep import STUDIES, StudyResult
+from fedsight.experiments.fedq.studies import STUDIES
+from fedsight.experiments.fedq.sweep import StudyResult
 from fedsight.experiments.statistics import holm, paired_p_value
 from fedsight.tables import markdown, mean_and_sd, with_spread
 
-_OURS = {"FedQ prototype": "#56B4E9", "FedQ moments": "#0072B2", "FedQ transport": "#1B2A6B"}
-_RIVAL_COLOURS = ("#E69F00", "#D55E00", "#009E73", "#CC79A7")
+_FEDQ_COLOURS = {
+    "FedQ prototype": "#56B4E9",
+    "FedQ moments": "#0072B2",
+    "FedQ transport": "#1B2A6B",
+}
+_BASELINE_COLOURS = ("#E69F00", "#D55E00", "#009E73", "#CC79A7")
 
 # Row, then column, then seed.
 Table = dict[str, dict[str, dict[int, float]]]
 
 _COMPARISON = "comparison"
 _TITLES = {"readouts": _COMPARISON, "baselines": _COMPARISON}
-
-
-def plot_accuracy_against_bytes(
-    points_by_alpha: Mapping[float, Mapping[str, tuple[float, float]]], path: Path
-) -> None:
-    """Draw a panel for each α from (bytes, accuracy) by method; 0 bytes make a line."""
-    figure = Figure(figsize=(2 + 4.2 * len(points_by_alpha), 4), layout="constrained")
-    panels = figure.subplots(1, len(points_by_alpha), sharex=True, sharey=True, squeeze=False)[0]
-    for panel, (alpha, points) in zip(panels, points_by_alpha.items(), strict=True):
-        rivals, dashes = zip(cycle("so^vDP<X"), cycle(_RIVAL_COLOURS)), cycle((":", "-.", "--"))
-        for name, (size, accuracy) in points.items():
-            if size == 0:
-                panel.axhline(accuracy, color="grey", linestyle=next(dashes), label=name)
-            elif name in _OURS:
-                panel.plot(size, accuracy, "*", color=_OURS[name], markersize=15, label=name)
-            else:
-                marker, colour = next(rivals)
-                # Hollow, because methods that tie would hide each other.
-                panel.plot(size, accuracy, marker, color=colour, mfc="none", ms=9, label=name)
-        panel.set(title=f"α = {alpha}", xscale="log", xlabel="Upload from a site, over all rounds")
-        panel.xaxis.set_major_formatter(EngFormatter(unit="B"))
-        panel.grid(alpha=0.25)
-    panels[0].set_ylabel("Test accuracy")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.savefig(path, dpi=130)
 
 
 def write_report(cells: Sequence[StudyResult], folder: Path) -> str:
@@ -77,7 +57,7 @@ def write_report(cells: Sequence[StudyResult], folder: Path) -> str:
     if points := {
         alpha: _points(t) for (title, alpha), t in tables.items() if title == _COMPARISON
     }:
-        plot_accuracy_against_bytes(points, folder / "accuracy-against-bytes.png")
+        _plot_accuracy_against_bytes(points, folder / "accuracy-against-bytes.png")
         lines += ["", "![Accuracy against bytes](accuracy-against-bytes.png)"]
     report = "\n".join(lines) + "\n"
     (folder / "report.md").write_text(report, encoding="utf-8")
@@ -102,18 +82,18 @@ def _format(column: str, by_seed: dict[int, float]) -> str:
 
 def _paired_tests(table: Table) -> dict[str, dict[str, str]]:
     accuracy = {row: columns["accuracy"] for row, columns in table.items() if "accuracy" in columns}
-    ours = [row for row in accuracy if row.startswith("FedQ")]
-    rivals = [row for row in accuracy if row not in ours]
+    readouts = [row for row in accuracy if row.startswith("FedQ")]
+    baselines = [row for row in accuracy if row not in readouts]
     tests: dict[str, dict[str, str]] = {}
-    for readout in ours:
+    for readout in readouts:
         differences, p_values = {}, {}
-        for rival in rivals:
-            seeds = sorted(accuracy[readout].keys() & accuracy[rival].keys())
-            first, second = ([accuracy[row][seed] for seed in seeds] for row in (readout, rival))
-            differences[rival] = np.mean(first) - np.mean(second)
-            p_values[rival] = paired_p_value(first, second)
-        for rival, p in holm(p_values).items():
-            tests.setdefault(rival, {})[readout] = f"{differences[rival]:+.3f} (p = {p:.3f})"
+        for baseline in baselines:
+            seeds = sorted(accuracy[readout].keys() & accuracy[baseline].keys())
+            first, second = ([accuracy[row][seed] for seed in seeds] for row in (readout, baseline))
+            differences[baseline] = np.mean(first) - np.mean(second)
+            p_values[baseline] = paired_p_value(first, second)
+        for baseline, p in holm(p_values).items():
+            tests.setdefault(baseline, {})[readout] = f"{differences[baseline]:+.3f} (p = {p:.3f})"
     return tests
 
 
@@ -123,3 +103,33 @@ def _points(table: Table) -> dict[str, tuple[float, float]]:
         for row, columns in table.items()
         if "accuracy" in columns
     }
+
+
+def _plot_accuracy_against_bytes(
+    points_by_alpha: Mapping[float, Mapping[str, tuple[float, float]]], path: Path
+) -> None:
+    """Draw a panel for each α from (bytes, accuracy) by method; 0 bytes make a line."""
+    figure = Figure(figsize=(2 + 4.2 * len(points_by_alpha), 4), layout="constrained")
+    panels = figure.subplots(1, len(points_by_alpha), sharex=True, sharey=True, squeeze=False)[0]
+    for panel, (alpha, points) in zip(panels, points_by_alpha.items(), strict=True):
+        baselines, dashes = (
+            zip(cycle("so^vDP<X"), cycle(_BASELINE_COLOURS)),
+            cycle((":", "-.", "--")),
+        )
+        for name, (size, accuracy) in points.items():
+            if size == 0:
+                panel.axhline(accuracy, color="grey", linestyle=next(dashes), label=name)
+            elif name in _FEDQ_COLOURS:
+                panel.plot(
+                    size, accuracy, "*", color=_FEDQ_COLOURS[name], markersize=15, label=name
+                )
+            else:
+                marker, colour = next(baselines)
+                # Hollow, because methods that tie would hide each other.
+                panel.plot(size, accuracy, marker, color=colour, mfc="none", ms=9, label=name)
+        panel.set(title=f"α = {alpha}", xscale="log", xlabel="Upload from a site, over all rounds")
+        panel.xaxis.set_major_formatter(EngFormatter(unit="B"))
+        panel.grid(alpha=0.25)
+    panels[0].set_ylabel("Test accuracy")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=130)

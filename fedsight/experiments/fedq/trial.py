@@ -1,4 +1,4 @@
-"""One simulated federation as embeddings, and the fitting and scoring of FedQ on it."""
+"""A trial: one simulated federation as embeddings, and how a method is tuned and scored on it."""
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -11,8 +11,7 @@ import numpy as np
 import timm
 import torch
 
-from fedsight import protocol
-from fedsight.arrays import Arrays, Integers, Matrix, Vector
+from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.config import Settings
 from fedsight.datasets.federation import plan_federation
 from fedsight.datasets.image_set import ImageSet
@@ -25,55 +24,18 @@ from fedsight.models.loading import load_encoder
 from fedsight.models.preprocessing import Preprocessing
 from fedsight.quotient.analysis import neighbour_overlap
 from fedsight.quotient.linalg import cosines, off_diagonal, standardise
-from fedsight.quotient.options import Disclosure, Readout
-from fedsight.quotient.readout import QuotientClassifier
-from fedsight.quotient.server import GEOMETRY, Findings, federate
-from fedsight.quotient.summary import Contribution, class_means, contribute
+from fedsight.quotient.readout import Scorer
+from fedsight.quotient.summary import class_means
 from fedsight.seeds import derive_generator
 
-UNTRAINED = "an untrained ResNet-18"
-
 Embed = Callable[[str, Sequence[Path]], Matrix]
-ScoreFunction = Callable[[Matrix], Matrix]
+# Figures by column name.
 Measures = dict[str, float]
 
+UNTRAINED = "an untrained ResNet-18"
 _VALIDATION_FRACTION = 0.2
 
 logger = logging.getLogger(__name__)
-CLASSIFYING_READOUTS: tuple[Readout, ...] = ("prototype", "moments", "transport")
-
-
-class Embedder:
-    """Maps an encoder's name and image files to their embeddings."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._encoders: dict[str, Encoder] = {}
-        self._known: dict[str, dict[Path, Vector]] = {}
-
-    def __call__(self, name: str, paths: Sequence[Path]) -> Matrix:
-        """Return (n, d) embeddings."""
-        encoder, known = self._encoder(name), self._known.setdefault(name, {})
-        missing = [path for path in paths if path not in known]
-        features = embed(encoder, missing, FeatureCache.default(), f"images with {name}")
-        known.update(zip(missing, features, strict=True))
-        return np.array([known[path] for path in paths]).reshape(-1, encoder.width)
-
-    def fingerprint(self, name: str) -> str:
-        """Return a hash of an encoder's weights and preprocessing."""
-        return self._encoder(name).fingerprint
-
-    def _encoder(self, name: str) -> Encoder:
-        if name not in self._encoders:
-            self._encoders[name] = self._load(name).place_on(choose_device(self._settings.device))
-        return self._encoders[name]
-
-    def _load(self, name: str) -> Encoder:
-        if name != UNTRAINED:
-            return load_encoder(name, self._settings.image_size, self._settings.precision)
-        torch.manual_seed(0)
-        network = timm.create_model("resnet18", num_classes=0, zero_init_last=False)
-        return Encoder(network, Preprocessing(64, 64, True, "bilinear", (0.5,) * 3, (0.5,) * 3))
 
 
 @dataclass(frozen=True)
@@ -93,7 +55,7 @@ class EmbeddedSite:
 class Fitted:
     """What a method made: a classifier for each site, and perhaps a geometry of the classes."""
 
-    classifiers: Sequence[ScoreFunction]
+    classifiers: Sequence[Scorer]
     geometries: Sequence[Matrix] = ()
     bytes_per_site: int = 0
     rounds: int = 1
@@ -164,11 +126,11 @@ class EmbeddedFederation:
         oracle[np.triu_indices(self.num_classes, k=1)] = entries
         return oracle + oracle.T
 
-    def accuracy(self, outcome: Fitted, without: str | None = None) -> float:
+    def accuracy(self, fitted: Fitted, without: str | None = None) -> float:
         """Return the share of right answers over all the sites' test images, or all but one's."""
         right = [
             classify(site.test).argmax(axis=1) == site.test_labels
-            for site, classify in zip(self.sites, outcome.classifiers, strict=True)
+            for site, classify in zip(self.sites, fitted.classifiers, strict=True)
             if site.name != without
         ]
         return float(np.concatenate(right).mean())
@@ -177,15 +139,15 @@ class EmbeddedFederation:
         """Return the mean top-5 overlap with the oracle."""
         return float(np.mean([neighbour_overlap(each, self.oracle) for each in geometries]))
 
-    def figures(self, outcome: Fitted) -> Measures:
-        """Return all that can be measured of an outcome."""
-        figures = {"accuracy": self.accuracy(outcome)} if outcome.classifiers else {}
-        if outcome.geometries:
-            figures["top-5 overlap"] = self.overlap(outcome.geometries)
-        return figures | {"bytes": outcome.bytes_per_site, "rounds": outcome.rounds}
+    def figures(self, fitted: Fitted) -> Measures:
+        """Return all that can be measured of a fitted method."""
+        figures = {"accuracy": self.accuracy(fitted)} if fitted.classifiers else {}
+        if fitted.geometries:
+            figures["top-5 overlap"] = self.overlap(fitted.geometries)
+        return figures | {"bytes": fitted.bytes_per_site, "rounds": fitted.rounds}
 
     def tune(self, method: Callable[..., Fitted], grid: Iterable[dict[str, Any]]) -> dict[str, Any]:
-        """Return the method's best options, judged on the sites' validation images."""
+        """Return the method's best options, by accuracy on the sites' validation images."""
         validation = self.on_validation
         best = max(grid, key=lambda options: validation.accuracy(method(validation, **options)))
         chosen = (f"{name} {getattr(value, '__name__', value)}" for name, value in best.items())
@@ -193,46 +155,34 @@ class EmbeddedFederation:
         return best
 
 
-def message_bytes(arrays: Arrays) -> int:
-    """Return the size of a Flower message with these arrays as float32."""
-    record = protocol.to_record({name: a.astype(np.float32) for name, a in arrays.items()})
-    return record.count_bytes()
+class Embedder:
+    """Maps an encoder's name and image files to their embeddings."""
 
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._encoders: dict[str, Encoder] = {}
+        self._known: dict[str, dict[Path, Vector]] = {}
 
-def contributions(
-    trial: EmbeddedFederation,
-    readout: Readout,
-    rank: int | None = None,
-    epsilon: float | None = None,
-) -> dict[str, Contribution]:
-    """Return what each site sends."""
-    return {
-        site.name: contribute(
-            site.train,
-            site.labels,
-            site.anchors,
-            classes=[str(label) for label in range(trial.num_classes)],
-            anchors_id="",
-            rank=rank or trial.settings.rank,
-            readout=readout,
-            disclosure=Disclosure(epsilon),
-        )
-        for site in trial.sites
-    }
+    def __call__(self, name: str, paths: Sequence[Path]) -> Matrix:
+        """Return (n, d) embeddings."""
+        encoder, known = self._encoder(name), self._known.setdefault(name, {})
+        missing = [path for path in paths if path not in known]
+        features = embed(encoder, missing, FeatureCache.default(), f"images with {name}")
+        known.update(zip(missing, features, strict=True))
+        return np.array([known[path] for path in paths]).reshape(-1, encoder.width)
 
+    def fingerprint(self, name: str) -> str:
+        """Return a hash of an encoder's weights and preprocessing."""
+        return self._encoder(name).fingerprint
 
-def fedq(
-    trial: EmbeddedFederation,
-    readout: Readout,
-    rank: int | None = None,
-    epsilon: float | None = None,
-) -> tuple[Fitted, Findings]:
-    """Run both sides of FedQ."""
-    sent = contributions(trial, readout, rank, epsilon)
-    model, findings = federate(sent, readout)
-    classifiers = [QuotientClassifier(model, s.anchors) for s in trial.sites if readout != "none"]
-    return Fitted(classifiers, [model[GEOMETRY]], _largest(sent.values())), findings
+    def _encoder(self, name: str) -> Encoder:
+        if name not in self._encoders:
+            self._encoders[name] = self._load(name).place_on(choose_device(self._settings.device))
+        return self._encoders[name]
 
-
-def _largest(sent: Iterable[Contribution]) -> int:
-    return max(protocol.count_bytes(protocol.pack_contribution(each)) for each in sent)
+    def _load(self, name: str) -> Encoder:
+        if name != UNTRAINED:
+            return load_encoder(name, self._settings.image_size, self._settings.precision)
+        torch.manual_seed(0)
+        network = timm.create_model("resnet18", num_classes=0, zero_init_last=False)
+        return Encoder(network, Preprocessing(64, 64, True, "bilinear", (0.5,) * 3, (0.5,) * 3))

@@ -7,9 +7,8 @@ from scipy.special import log_softmax
 from scipy.stats import binomtest
 from sklearn import metrics
 
-from fedsight.evaluation.pooling import SiteTest, pool_figures
 from fedsight.evaluation.site_scores import SiteScores
-from fedsight.evaluation.tally import tally
+from fedsight.evaluation.tally import SiteTest, pool_figures, tally
 
 
 def sent(scores, labels, groups=None, seed=0, classifier="", **options):

@@ -1,4 +1,4 @@
-"""FedQ's rivals, and the bounds that staying alone and pooling set."""
+"""The methods that the studies compare. Each takes a trial, and returns what it fitted."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,47 +10,71 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.spatial.distance import pdist, squareform
 from scipy.special import softmax
 
-from fedsight.arrays import Integers, Matrix
-from fedsight.experiments.fedq.trial import (
-    EmbeddedFederation,
-    EmbeddedSite,
-    Fitted,
-    ScoreFunction,
-    message_bytes,
-)
+from fedsight import protocol
+from fedsight.arrays import Arrays, Integers, Matrix
+from fedsight.experiments.fedq.trial import EmbeddedFederation, EmbeddedSite, Fitted
 from fedsight.quotient.anchors import CentredSpace
 from fedsight.quotient.linalg import cosines, pack_symmetric, unit_rows
 from fedsight.quotient.moments import Moments, class_sums
-from fedsight.quotient.readout import own_discriminant, prototype_scores
-from fedsight.quotient.summary import class_means
+from fedsight.quotient.options import Disclosure, Readout
+from fedsight.quotient.readout import QuotientClassifier, Scorer, own_discriminant, prototype_scores
+from fedsight.quotient.server import GEOMETRY, Findings, federate
+from fedsight.quotient.summary import Contribution, class_means, contribute
 from fedsight.seeds import derive_generator
 
+# How a baseline turns an embedding into similarities with the anchors.
 Substrate = Literal["raw", "centred", "whitened"]
-
-# Those of the paper. Whitening is FedQ's own idea, so a baseline that borrows it has its own row.
-SIMILARITIES: tuple[Substrate, ...] = ("raw", "centred")
-
-ROUNDS = 20
-BATCH_SIZE = 64
-
+# Maps a site's embeddings to coordinates that all the sites share.
+ToShared = Callable[[Matrix], Matrix]
 # Given the global (C, m) head, returns the gradient of a penalty on a local one.
 Penalty = Callable[[Matrix], Callable[[Matrix], Matrix]]
+
+CLASSIFYING_READOUTS: tuple[Readout, ...] = ("prototype", "moments", "transport")
+# Whitening is FedQ's own idea, so a baseline that borrows it has a row of its own.
+PAPER_SUBSTRATES: tuple[Substrate, ...] = ("raw", "centred")
+
+ROUNDS = 20
 SHEAF_ROUNDS = 10
+BATCH_SIZE = 64
 
-ToShared = Callable[[Matrix], Matrix]
+
+def fedq(
+    trial: EmbeddedFederation,
+    readout: Readout,
+    rank: int | None = None,
+    epsilon: float | None = None,
+) -> tuple[Fitted, Findings]:
+    """Run both sides of FedQ."""
+    sent = contributions(trial, readout, rank, epsilon)
+    model, findings = federate(sent, readout)
+    classifiers = [QuotientClassifier(model, s.anchors) for s in trial.sites if readout != "none"]
+    size = max(protocol.count_bytes(protocol.pack_contribution(each)) for each in sent.values())
+    return Fitted(classifiers, [model[GEOMETRY]], size), findings
 
 
-def anchor_coordinates(anchors: Matrix, substrate: Substrate) -> Callable[[Matrix], Matrix]:
-    """Return the map from embeddings to their similarities with the anchors, at length 1."""
-    space = CentredSpace(anchors)
+def contributions(
+    trial: EmbeddedFederation,
+    readout: Readout,
+    rank: int | None = None,
+    epsilon: float | None = None,
+) -> dict[str, Contribution]:
+    """Return what each site sends."""
+    return {
+        site.name: contribute(
+            site.train,
+            site.labels,
+            site.anchors,
+            classes=[str(label) for label in range(trial.num_classes)],
+            anchors_id="",
+            rank=rank or trial.settings.rank,
+            readout=readout,
+            disclosure=Disclosure(epsilon),
+        )
+        for site in trial.sites
+    }
 
-    def similarities(embeddings: Matrix) -> Matrix:
-        if substrate == "raw":
-            return embeddings @ unit_rows(anchors).T
-        to_anchors = space.anchors.T if substrate == "centred" else space.profile_map
-        return space.place(embeddings) @ to_anchors
 
-    return lambda embeddings: unit_rows(similarities(embeddings)).astype(np.float32)
+# The bounds: staying alone, and pooling the images.
 
 
 def local_only(trial: EmbeddedFederation) -> Fitted:
@@ -79,7 +103,7 @@ def same_encoder_only(trial: EmbeddedFederation) -> Fitted:
     }
     width = max(site.train.shape[1] for site in trial.sites)
     sent = Moments.of(np.zeros((0, width)), np.zeros(0, np.int64), trial.num_classes)
-    size = message_bytes(
+    size = _message_bytes(
         {"counts": sent.counts, "sums": sent.sums, "squares": pack_symmetric(sent.squares)}
     )
     return Fitted(_discriminants(trial, images), bytes_per_site=size)
@@ -92,10 +116,51 @@ def pooled_ceiling(trial: EmbeddedFederation) -> Fitted:
 
 def _discriminants(
     trial: EmbeddedFederation, images: Mapping[str, tuple[Matrix, Integers]]
-) -> list[ScoreFunction]:
+) -> list[Scorer]:
     anchors = {site.encoder: site.anchors for site in trial.sites}
     fitted = {e: own_discriminant(*images[e], anchors[e], trial.num_classes) for e in anchors}
     return [fitted[site.encoder] for site in trial.sites]
+
+
+# The paper's baselines.
+
+
+def federated_head(
+    trial: EmbeddedFederation,
+    substrate: Substrate,
+    learning_rate: float,
+    penalty: Penalty | None = None,
+    pull: float = 0,
+) -> Fitted:
+    """Average one local epoch a round. `pull` is the penalty's weight times the learning rate."""
+    maps = [_anchor_coordinates(site.anchors, substrate) for site in trial.sites]
+    inputs = [to_anchors(site.train) for to_anchors, site in zip(maps, trial.sites, strict=True)]
+    sizes = [len(points) for points in inputs]
+    generator = derive_generator(trial.settings.seed, "linear head")
+
+    def local_epoch(head: Matrix, points: Matrix, labels: Integers) -> Matrix:
+        head = head.copy()
+        for batch in np.array_split(
+            generator.permutation(len(labels)), -(-len(labels) // BATCH_SIZE)
+        ):
+            errors = softmax(points[batch] @ head.T, axis=1)
+            errors[np.arange(len(batch)), labels[batch]] -= 1
+            if penalty_gradient:
+                head -= pull * penalty_gradient(head)
+            head -= learning_rate / len(batch) * errors.T @ points[batch]
+        return head
+
+    head = np.zeros((trial.num_classes, inputs[0].shape[1]), np.float32)
+    for _ in range(ROUNDS):
+        penalty_gradient = penalty(head) if penalty else None
+        trained = [local_epoch(head, x, s.labels) for x, s in zip(inputs, trial.sites, strict=True)]
+        head = np.average(trained, axis=0, weights=sizes).astype(np.float32)
+
+    def classify(to_anchors: ToShared, embeddings: Matrix) -> Matrix:
+        return to_anchors(embeddings) @ head.T
+
+    classifiers = [partial(classify, to_anchors) for to_anchors in maps]
+    return Fitted(classifiers, [cosines(head)], ROUNDS * _message_bytes({"head": head}), ROUNDS)
 
 
 def proximal(global_head: Matrix) -> Callable[[Matrix], Matrix]:
@@ -120,52 +185,14 @@ def topological(global_head: Matrix) -> Callable[[Matrix], Matrix]:
     return gradient
 
 
-def federated_head(
-    trial: EmbeddedFederation,
-    substrate: Substrate,
-    learning_rate: float,
-    penalty: Penalty | None = None,
-    pull: float = 0,
-) -> Fitted:
-    """Average one local epoch a round. `pull` is the penalty's weight times the learning rate."""
-    maps = [anchor_coordinates(site.anchors, substrate) for site in trial.sites]
-    inputs = [to_anchors(site.train) for to_anchors, site in zip(maps, trial.sites, strict=True)]
-    sizes = [len(points) for points in inputs]
-    generator = derive_generator(trial.settings.seed, "linear head")
-
-    def local_epoch(head: Matrix, points: Matrix, labels: Integers) -> Matrix:
-        head = head.copy()
-        for batch in np.array_split(
-            generator.permutation(len(labels)), -(-len(labels) // BATCH_SIZE)
-        ):
-            errors = softmax(points[batch] @ head.T, axis=1)
-            errors[np.arange(len(batch)), labels[batch]] -= 1
-            if penalty_gradient:
-                head -= pull * penalty_gradient(head)
-            head -= learning_rate / len(batch) * errors.T @ points[batch]
-        return head
-
-    head = np.zeros((trial.num_classes, inputs[0].shape[1]), np.float32)
-    for _ in range(ROUNDS):
-        penalty_gradient = penalty(head) if penalty else None
-        trained = [local_epoch(head, x, s.labels) for x, s in zip(inputs, trial.sites, strict=True)]
-        head = np.average(trained, axis=0, weights=sizes).astype(np.float32)
-
-    def classify(to_anchors: Callable[[Matrix], Matrix], embeddings: Matrix) -> Matrix:
-        return to_anchors(embeddings) @ head.T
-
-    classifiers = [partial(classify, to_anchors) for to_anchors in maps]
-    return Fitted(classifiers, [cosines(head)], ROUNDS * message_bytes({"head": head}), ROUNDS)
-
-
 def fedproto(trial: EmbeddedFederation, substrate: Substrate) -> Fitted:
     """Average the class means by count. With frozen encoders, a second round would add nothing."""
-    return _nearest_mean(trial, [anchor_coordinates(s.anchors, substrate) for s in trial.sites])
+    return _nearest_mean(trial, [_anchor_coordinates(s.anchors, substrate) for s in trial.sites])
 
 
 def relational_fedtopo(trial: EmbeddedFederation, substrate: Substrate, blend: float) -> Fitted:
     """Add to FedProto's score how well an image's scores match the class's row of relations."""
-    maps = [anchor_coordinates(site.anchors, substrate) for site in trial.sites]
+    maps = [_anchor_coordinates(site.anchors, substrate) for site in trial.sites]
     sums = _class_sums(trial, maps)
     counts = [np.bincount(site.labels, minlength=trial.num_classes) for site in trial.sites]
     # A relation is as reliable as its rarer class is common.
@@ -183,7 +210,7 @@ def relational_fedtopo(trial: EmbeddedFederation, substrate: Substrate, blend: f
         scores: Matrix = similarities + blend * similarities @ pattern(relations).T
         return np.where(prototypes.any(axis=1), scores, -np.inf)
 
-    size = message_bytes({"means": prototypes, "counts": counts[0], "relations": relations})
+    size = _message_bytes({"means": prototypes, "counts": counts[0], "relations": relations})
     return Fitted([partial(classify, to_shared) for to_shared in maps], [relations], size)
 
 
@@ -213,9 +240,22 @@ def sheaf_frl(trial: EmbeddedFederation, dimension: int, centred: bool) -> Fitte
     def to_shared(encoder: str, embeddings: Matrix) -> Matrix:
         return unit_rows(place[encoder](embeddings) @ (axes[encoder] @ rotations[encoder]))
 
-    outcome = _nearest_mean(trial, [partial(to_shared, site.encoder) for site in trial.sites])
-    size = outcome.bytes_per_site + SHEAF_ROUNDS * message_bytes({"anchors": mean_view})
-    return Fitted(outcome.classifiers, outcome.geometries, size, SHEAF_ROUNDS)
+    fitted = _nearest_mean(trial, [partial(to_shared, site.encoder) for site in trial.sites])
+    size = fitted.bytes_per_site + SHEAF_ROUNDS * _message_bytes({"anchors": mean_view})
+    return Fitted(fitted.classifiers, fitted.geometries, size, SHEAF_ROUNDS)
+
+
+def _anchor_coordinates(anchors: Matrix, substrate: Substrate) -> ToShared:
+    """Return the map from embeddings to their similarities with the anchors, at length 1."""
+    space = CentredSpace(anchors)
+
+    def similarities(embeddings: Matrix) -> Matrix:
+        if substrate == "raw":
+            return embeddings @ unit_rows(anchors).T
+        to_anchors = space.anchors.T if substrate == "centred" else space.profile_map
+        return space.place(embeddings) @ to_anchors
+
+    return lambda embeddings: unit_rows(similarities(embeddings)).astype(np.float32)
 
 
 def _class_sums(trial: EmbeddedFederation, maps: Sequence[ToShared]) -> list[Matrix]:
@@ -232,4 +272,10 @@ def _nearest_mean(trial: EmbeddedFederation, maps: Sequence[ToShared]) -> Fitted
         return prototype_scores(to_shared(embeddings), prototypes)
 
     classifiers = [partial(classify, to_shared) for to_shared in maps]
-    return Fitted(classifiers, [cosines(prototypes)], message_bytes({"sums": prototypes}))
+    return Fitted(classifiers, [cosines(prototypes)], _message_bytes({"sums": prototypes}))
+
+
+def _message_bytes(arrays: Arrays) -> int:
+    """Return the size of a Flower message with these arrays as float32."""
+    record = protocol.to_record({name: a.astype(np.float32) for name, a in arrays.items()})
+    return record.count_bytes()
