@@ -1,4 +1,4 @@
-"""When two spellings are one name."""
+"""Comparing the names of classes, sites, groups and splits, which people spell in many ways."""
 
 import re
 import unicodedata

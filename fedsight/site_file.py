@@ -183,7 +183,7 @@ def _syntax_hint(error: tomllib.TOMLDecodeError, content: str) -> str:
 
 
 def _explain(error: ValidationError) -> str:
-    # A misspelt key is also a missing one, and the spelling is what to mend.
+    # A misspelt key is also a missing one, and the spelling is what to correct.
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     if not problem["loc"]:
         return f"{problem['ctx']['error']}."
@@ -195,9 +195,9 @@ def _explain(error: ValidationError) -> str:
         return f'{key} is not set. Add a line such as {key} = "…".'
     if problem["type"] == "tuple_type":
         return f'{key} must be a list. Write it as {key} = ["…", "…"].'
-    mends = {
+    hints = {
         "factory": 'write it as "package.module:function"',
         "format-version": f"this fedsight reads version {FORMAT_VERSION}",
     }
-    reason = mends.get(key, problem["msg"].replace("Input should", "it must"))
+    reason = hints.get(key, problem["msg"].replace("Input should", "it must"))
     return f"{key} cannot be {problem['input']!r}: {reason.removeprefix('Value error, ')}."

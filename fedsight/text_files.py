@@ -1,4 +1,4 @@
-"""Turning a file into text."""
+"""Reading a text file whose encoding may not be known."""
 
 import re
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ class Text(NamedTuple):
         return self.detected is None or self.detected.startswith(("ascii", "utf"))
 
     def notes(self, option: str) -> Iterator[str]:
-        """Yield a warning if a code page was guessed, with a word by which to judge the guess."""
+        """Yield a warning if a code page was guessed, with a word that shows how good it is."""
         if not self.is_unicode and (word := _NON_ASCII_WORD.search(self.content)):
             yield (
                 f"{self.path.name} is not Unicode, and is read in the encoding {self.detected}, "

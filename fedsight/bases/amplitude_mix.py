@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsight.bases.fedavg import LocalRule
-from fedsight.models.device import send
+from fedsight.models.device import to_device
 from fedsight.models.encoder import Encoder
 from fedsight.models.fourier import amplitude_of, with_amplitude
 
@@ -19,7 +19,7 @@ class AmplitudeMix(LocalRule):
     def prepare(self, inputs: Tensor) -> Tensor:
         """Mix each chosen image's amplitude with its neighbour's, in a share λ ~ U(0, 1)."""
         preprocessing = cast(Encoder, self.network.get_submodule("encoder")).preprocessing
-        chance, share = send(torch.rand(2, len(inputs), 1, 1, 1), inputs.device)
+        chance, share = to_device(torch.rand(2, len(inputs), 1, 1, 1), inputs.device)
         pixels = preprocessing.to_pixels(inputs)
         own = amplitude_of(pixels)
         # A batch is shuffled, so its neighbour is a random other image.

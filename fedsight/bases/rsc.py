@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fedsight.bases.fedavg import LocalRule
-from fedsight.models.encoder import Encoder
-from fedsight.models.feature_map import FeatureMapView
+from fedsight.models.encoder import Encoder, FeatureMapView
 from fedsight.training.loop import LocalRound
 
 

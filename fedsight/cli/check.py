@@ -18,9 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(**flags: str) -> None:
     """Print the survey, and then fail if a run would stop at an unreadable file."""
     from fedsight.datasets.catalogue import build_catalogue
-    from fedsight.datasets.checking import inspect_entries
+    from fedsight.datasets.checking import Survey, inspect_entries
     from fedsight.datasets.sources.reading import list_data
-    from fedsight.datasets.survey import Survey
 
     settings = Settings.parse(flags)
     listing = list_data(settings.data, settings.layout, settings)

@@ -29,7 +29,7 @@ from fedsight.cli import (
 )
 from fedsight.errors import FedsightError, InputError
 from fedsight.launch.environment import TUNING
-from fedsight.models.memory import minding_memory
+from fedsight.models.memory import memory_guard
 from fedsight.progress import logging_to_terminal
 
 _COMMANDS = (
@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, value in TUNING.items():
         os.environ.setdefault(name, value)
     try:
-        with logging_to_terminal(), minding_memory():
+        with logging_to_terminal(), memory_guard():
             arguments = vars(build_parser().parse_args(argv))
             arguments.pop("execute")(**arguments)
     except FedsightError as error:

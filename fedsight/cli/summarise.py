@@ -67,7 +67,7 @@ def execute(
     from fedsight.models.device import choose_device, unless_emulated
     from fedsight.models.embedding import embed
     from fedsight.models.feature_cache import FeatureCache
-    from fedsight.models.own_model import load_choice
+    from fedsight.models.loading import load_choice
 
     encoder = load_choice(choice, card.image_size, card.precision).place_on(choose_device(device))
     encoder.precision = unless_emulated(card.precision, encoder.device)

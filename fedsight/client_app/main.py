@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from fedsight import progress, protocol
 from fedsight.client_app.partner import answering
 from fedsight.errors import FedsightError, InputError, first_line
-from fedsight.models.memory import minding_memory
+from fedsight.models.memory import memory_guard
 
 app = ClientApp()
 
@@ -26,7 +26,7 @@ def answer(message: Message, context: Context) -> Message:
     if answering.SITE_FILE in context.node_config:
         return answering.answer(message, context)
     try:
-        with minding_memory():
+        with memory_guard():
             return Message(_simulate(message, context), reply_to=message)
     except FedsightError as error:
         code = protocol.BAD_INPUT if isinstance(error, InputError) else protocol.SITE_FAILED

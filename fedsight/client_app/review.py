@@ -9,7 +9,7 @@ from fedsight import discriminant, protocol
 from fedsight.arrays import Arrays, Matrix
 from fedsight.client_app.scoring import seed_of
 from fedsight.client_app.site import Site
-from fedsight.datasets.image_set import ImageSet
+from fedsight.datasets.catalogue import ImageSet
 from fedsight.discriminant import FEWEST_TO_ADAPT, as_head, distances, logits
 from fedsight.evaluation.calibration import loss_curve
 from fedsight.evaluation.resampling import Counts

@@ -6,7 +6,7 @@ from fedsight import protocol
 from fedsight.arrays import Matrix
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
-from fedsight.datasets.image_set import ImageSet
+from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.evaluation.calibration import loss_curve
 from fedsight.evaluation.resampling import Counts

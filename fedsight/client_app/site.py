@@ -14,8 +14,8 @@ from torch import nn
 from fedsight import protocol
 from fedsight.arrays import Matrix
 from fedsight.config import Augmentation, Settings
+from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import SiteData, plan_federation
-from fedsight.datasets.image_set import ImageSet
 from fedsight.demo import asks_for_demo, demo_settings
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.device import choose_device

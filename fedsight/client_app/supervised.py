@@ -10,7 +10,7 @@ from torch import nn
 from fedsight import protocol
 from fedsight.client_app.scoring import validation_report
 from fedsight.client_app.site import Site
-from fedsight.datasets.image_set import ImageSet
+from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import content_digest
 from fedsight.discriminant import SiteSums, as_head, pool
 from fedsight.errors import RefusalError

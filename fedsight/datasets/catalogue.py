@@ -1,23 +1,101 @@
-"""A listing checked and numbered: one class list, the sites, and the groups."""
+"""Labelled images, from what a data source lists to what a run uses.
+
+A source returns a `Listing`: an `Entry` for each file, with the names that the data gives it.
+`build_catalogue` checks the listing and numbers its classes and groups. The result is a
+`Catalogue`, whose images are `ImageSet`s.
+"""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress, groupby
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from fedsight.datasets.findings import merged_spellings
-from fedsight.datasets.image_set import ImageSet
 from fedsight.datasets.images.decoding import identify_images
-from fedsight.datasets.sources.listing import Entry, Listing
+from fedsight.datasets.spellings import merged_spellings
 from fedsight.errors import InputError, did_you_mean
 from fedsight.names import Split, identity, usual_spellings
 
+Indices = NDArray[np.int64]
 MOST_CLASSES = 25_000
+
+
+class Entry(NamedTuple):
+    """One image. "" or None stands for what the data does not say."""
+
+    path: Path
+    label: str
+    site: str = ""
+    split: Split | None = None
+    group: str = ""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The entries of a source, each file once, in an order that is the same on every machine.
+
+    `sites` adds those that may have no image. `notes` are warnings about how the source was read,
+    and `columns` are sentences that say which of a table's columns were taken for what.
+    """
+
+    source: Path
+    entries: list[Entry]
+    sites: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+
+
+def _no_indices() -> Indices:
+    return np.empty(0, dtype=np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """Image files, and for each its position in the federation's class list and its group.
+
+    Images with equal `groups` belong together, as one patient's do. Without `groups`, each file
+    is a group of its own.
+    """
+
+    paths: tuple[Path, ...] = ()
+    labels: Indices = field(default_factory=_no_indices)
+    groups: Indices = field(default_factory=_no_indices)
+
+    def __post_init__(self) -> None:
+        if self.paths and not len(self.groups):
+            object.__setattr__(self, "groups", np.fromiter(map(_own_group, self.paths), np.int64))
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @classmethod
+    def join(cls, parts: Iterable["ImageSet"]) -> Self:
+        """Return the images of all the parts, in order."""
+        parts = [cls(), *parts]
+        return cls(
+            tuple(path for part in parts for path in part.paths),
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.groups for part in parts]),
+        )
+
+    def take(self, indices: Indices) -> Self:
+        """Return the images at these positions."""
+        paths = tuple(self.paths[index] for index in indices)
+        return type(self)(paths, self.labels[indices], self.groups[indices])
+
+    def where(self, wanted: ArrayLike) -> Self:
+        """Return the images that a boolean mask selects."""
+        return self.take(np.flatnonzero(wanted))
+
+    def without(self, paths: Collection[Path]) -> Self:
+        """Return all the images but these files."""
+        unwanted = set(paths)
+        return self.where([path not in unwanted for path in self.paths]) if unwanted else self
 
 
 @dataclass(frozen=True)
@@ -58,7 +136,7 @@ class Catalogue:
         )
 
     def identify(self) -> str:
-        """Return a hash of the images and of all that the data says of them."""
+        """Return a hash of the images, with their labels, groups, splits and sites."""
         described = (
             identify_images(self.images.paths),
             self.images.labels.tolist(),
@@ -105,6 +183,11 @@ def build_catalogue(
     return Catalogue(
         classes, images, dict(sorted(sites.items())), splits, tuple(skipped), notes, listing.columns
     )
+
+
+def _own_group(path: Path) -> int:
+    """Return a number that stays the file's own in whatever set it is joined to."""
+    return int.from_bytes(hashlib.blake2b(os.fsencode(path), digest_size=8).digest(), signed=True)
 
 
 def _own_classes(spellings: dict[str, str], source: Path) -> tuple[str, ...]:

@@ -1,32 +1,46 @@
-"""Who holds which images in a simulated federation.
+"""Which site holds which images in a simulated federation, and which images are FedQ's anchors.
 
-The plan is a pure function of the data and the settings, so the server and every site work it
-out alone and agree.
+The plan is a pure function of the data and the settings, so the server and every site compute it
+separately and agree.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from fedsight.config import Settings
-from fedsight.datasets.anchors import choose_anchors
-from fedsight.datasets.catalogue import Catalogue
-from fedsight.datasets.image_set import ImageSet
-from fedsight.datasets.images.files import list_folder
-from fedsight.datasets.partition import Share, cut, deal, set_test_aside, withhold_small_classes
+from fedsight.config import DEFAULT_SITES, Settings
+from fedsight.datasets.catalogue import Catalogue, ImageSet
+from fedsight.datasets.images.decoding import content_digest
+from fedsight.datasets.images.files import images_under, list_folder, require_folder
+from fedsight.datasets.images.inspection import find_unreadable
+from fedsight.datasets.partition import (
+    SiteSplits,
+    dirichlet_partition,
+    draw_split,
+    given_splits,
+    held_out_images,
+    split_sites,
+    withhold_small_classes,
+)
 from fedsight.datasets.sources.reading import read_data
-from fedsight.errors import InputError, listed
-from fedsight.names import identity
+from fedsight.errors import InputError, did_you_mean, listed
+from fedsight.names import composed, identity
+from fedsight.seeds import derive_generator
 from fedsight.site_file import FILE_NAME, EncoderChoice, read_site_file
 
 TEST_SPLIT = "test split"
 
+_MOST_SITES_NAMED = 30
+_FEWEST_ANCHORS = 2
+_LARGEST_ANCHOR_FRACTION = 0.25
+
 
 @dataclass(frozen=True)
-class SiteData(Share):
+class SiteData(SiteSplits):
     """One site's images and its encoder. A site without training images only scores the model."""
 
     encoder: EncoderChoice = field(kw_only=True)
@@ -38,7 +52,7 @@ class Federation:
 
     `skipped` holds the files that `--skip-unreadable` passed over, and `notes` the warnings about
     how the data was read. `columns` says which of a manifest's columns were taken for what.
-    `dealt` tells that the sites are artificial, and come from one pool of images.
+    `partitioned` says that the sites are artificial, and come from one pool of images.
     """
 
     classes: tuple[str, ...]
@@ -48,7 +62,7 @@ class Federation:
     skipped: tuple[Path, ...] = ()
     notes: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
-    dealt: bool = False
+    partitioned: bool = False
 
     @property
     def training_sites(self) -> list[str]:
@@ -56,51 +70,134 @@ class Federation:
         return [site.name for site in self.sites if site.train]
 
 
+class AnchorFiles(NamedTuple):
+    """Unlabelled images that every site has, and the unreadable files that were passed over."""
+
+    paths: tuple[Path, ...] = ()
+    skipped: tuple[Path, ...] = ()
+
+
 def plan_federation(settings: Settings) -> Federation:
     """Divide the data into sites, splits and anchors."""
     catalogue = read_data(settings)
-    dealt = settings.sites is not None or not catalogue.sites
-    if not dealt and "alpha" in settings.model_fields_set:
+    partitioned = settings.sites is not None or not catalogue.sites
+    if not partitioned and "alpha" in settings.model_fields_set:
         raise InputError(
             f"--alpha has no effect, because {settings.data} has sites of its own. "
-            "Add --sites to pool their images and deal them anew, or leave --alpha out."
+            "Add --sites to pool their images and partition them again, or leave --alpha out."
         )
 
     catalogue = _without_secret_classes(catalogue, settings)
-    shares, common_test = set_test_aside(catalogue, settings, dealt)
-    anchors, skipped_anchors = choose_anchors(shares, common_test, settings)
-    shares = [replace(share, train=share.train.without(anchors)) for share in shares]
-    if dealt:
-        shares = deal(shares, catalogue, settings)
-
-    training = [share for share in shares if share.train]
-    scoring = [Share(share.name, test=share.test) for share in shares if not share.train]
-    scoring.append(Share(settings.holdout or TEST_SPLIT, test=common_test))
+    divide = _artificial_sites if partitioned else _natural_sites
+    sites, common_test, anchors = divide(catalogue, settings)
+    training = [site for site in sites if _has_training_images(site, catalogue)]
+    others = [site for site in sites if not _has_training_images(site, catalogue)]
     if len(training) < 2:
         names = f" ({training[0].name})" if training else ""
         raise InputError(
             f"A federation needs two sites with training images, and {settings.data} gives "
-            f"{len(training)}{names}. Add images or sites, or deal the images with --sites and "
-            "--alpha. If the sites are one folder further down, point --data there."
+            f"{len(training)}{names}. Add images or sites, or partition the images with --sites "
+            "and --alpha. If the sites are one folder further down, point --data there."
         )
+
+    scoring = [SiteSplits(site.name, test=site.test) for site in others]
+    scoring.append(SiteSplits(settings.holdout or TEST_SPLIT, test=common_test))
     if settings.method == "fedq":
-        training = [_as_disclosed(share, catalogue, settings) for share in training]
-        sites = _sites_for_fedq(training, scoring, settings, dealt)
+        disclosed = [_as_disclosed(site, catalogue, settings) for site in training]
+        nodes = _nodes_for_fedq(disclosed, scoring, settings, partitioned)
     else:
-        sites = _sites_for_training(training, scoring, catalogue, settings)
-    if not any(site.test for site in sites):
+        nodes = _nodes_for_training(training, scoring, settings)
+    if not any(node.test for node in nodes):
         raise _too_few_images("test", settings.data)
 
     return Federation(
         catalogue.classes,
-        tuple(sites),
-        empty_sites=tuple(share.name for share in shares if not share.train and not share.test),
-        anchors=anchors,
-        skipped=tuple(dict.fromkeys(catalogue.skipped + skipped_anchors)),
-        notes=(*catalogue.notes, *_notes_on_splits(catalogue, shares, settings)),
+        tuple(nodes),
+        empty_sites=tuple(site.name for site in others if not site.test),
+        anchors=anchors.paths,
+        skipped=tuple(dict.fromkeys(catalogue.skipped + anchors.skipped)),
+        notes=(*catalogue.notes, *_notes_on_splits(training, others, catalogue, settings)),
         columns=catalogue.columns,
-        dealt=dealt,
+        partitioned=partitioned,
     )
+
+
+def _natural_sites(
+    catalogue: Catalogue, settings: Settings
+) -> tuple[list[SiteSplits], ImageSet, AnchorFiles]:
+    """Return the data's own sites, the test images that belong to none, and the anchors."""
+    images_by_site, test = _hold_out(catalogue, settings)
+    sites = split_sites(images_by_site, catalogue, settings, keeps_test=settings.holdout is None)
+    all_tests = ImageSet.join([test, *(site.test for site in sites)])
+    sites, anchors = _set_anchors_aside(sites, all_tests, settings)
+    return sites, test, anchors
+
+
+def _artificial_sites(
+    catalogue: Catalogue, settings: Settings
+) -> tuple[list[SiteSplits], ImageSet, AnchorFiles]:
+    """Set the test images and the anchors aside, and partition the rest among new sites."""
+    if settings.holdout is None:
+        everything = given_splits("pool", catalogue.images, catalogue)
+        sources = draw_split([everything], "test", catalogue, settings)
+        test = sources[0].test
+    else:
+        others, test = _hold_out(catalogue, settings)
+        sources = [given_splits(name, images, catalogue) for name, images in others.items()]
+    sources, anchors = _set_anchors_aside(sources, test, settings)
+
+    count = settings.sites or DEFAULT_SITES
+    names = [f"site-{number:0{len(str(count))}}" for number in range(1, count + 1)]
+    if settings.holdout in names:
+        raise InputError(
+            f'--sites would make a second site called "{settings.holdout}". '
+            "Rename the held-out site."
+        )
+    pool = ImageSet.join(part for site in sources for part in (site.train, site.validation))
+    generator = derive_generator(settings.seed, "deal")  # Another label would give other sites.
+    parts = dirichlet_partition(pool, count, settings.alpha, generator)
+    sites = split_sites(dict(zip(names, parts, strict=True)), catalogue, settings, keeps_test=False)
+    return sites, test, anchors
+
+
+def _hold_out(catalogue: Catalogue, settings: Settings) -> tuple[dict[str, ImageSet], ImageSet]:
+    """Return the images of the sites that take part, and the test images of `--holdout`."""
+    if settings.holdout is None:
+        return catalogue.sites, ImageSet()
+    name = composed(settings.holdout)
+    if not catalogue.sites:
+        raise InputError(
+            f'There is no site "{name}" to hold out: {settings.data} has classes but no sites. '
+            "Leave --holdout out, or add site folders or a site column."
+        )
+    if name not in catalogue.sites:
+        raise InputError(
+            f'There is no site "{name}" to hold out.{did_you_mean(name, catalogue.sites)} '
+            f"Set --holdout to one of: {listed(catalogue.sites, _MOST_SITES_NAMED)}."
+        )
+    if not catalogue.sites[name]:
+        raise InputError(f'The held-out site "{name}" has no images. Hold out another site.')
+
+    test = held_out_images(catalogue, catalogue.sites[name])
+    others = {other: images for other, images in catalogue.sites.items() if other != name}
+    splits = (given_splits(other, images, catalogue) for other, images in others.items())
+    _require_apart(test, ImageSet.join(part for s in splits for part in (s.train, s.validation)))
+    return others, test
+
+
+def _require_apart(test: ImageSet, others: ImageSet) -> None:
+    _, in_test, in_others = np.intersect1d(test.groups, others.groups, return_indices=True)
+    if len(in_test):
+        raise InputError(
+            f"A group spans the held-out site and another, which inflates the score: it has both "
+            f"{test.paths[in_test[0]]} and {others.paths[in_others[0]]}. If each site numbers its "
+            "own groups, put the site's name before the number. Otherwise keep the group at one."
+        )
+
+
+def _has_training_images(site: SiteSplits, catalogue: Catalogue) -> bool:
+    """Count those too that were drawn for validation."""
+    return bool(site.train or catalogue.part(site.validation, "train"))
 
 
 def _without_secret_classes(catalogue: Catalogue, settings: Settings) -> Catalogue:
@@ -127,75 +224,129 @@ def _without_secret_classes(catalogue: Catalogue, settings: Settings) -> Catalog
     return replace(catalogue.with_classes(named), notes=(*catalogue.notes, note))
 
 
-def _as_disclosed(share: Share, catalogue: Catalogue, settings: Settings) -> Share:
-    disclosed = withhold_small_classes(share, catalogue, settings.min_class_images)
-    # A site with nothing left still takes part: its summary is empty, and is refused by name.
-    return disclosed if disclosed.train else share
-
-
-def _sites_for_training(
-    training: list[Share], scoring: list[Share], catalogue: Catalogue, settings: Settings
+def _nodes_for_training(
+    training: list[SiteSplits], scoring: list[SiteSplits], settings: Settings
 ) -> list[SiteData]:
-    training = cut(training, "validation", settings.validation_fraction, catalogue, settings.seed)
-    if not any(share.validation for share in training):
+    """Give every site that trains or scores the run's one model."""
+    if not any(site.validation for site in training):
         raise _too_few_images("validation", settings.data)
     model = EncoderChoice.of(settings)
     return [
-        SiteData(share.name, share.train, share.validation, share.test, encoder=model)
-        for share in (*training, *scoring)
-        if share.train or share.test
+        SiteData(site.name, site.train, site.validation, site.test, encoder=model)
+        for site in (*training, *scoring)
+        if site.train or site.test
     ]
 
 
-def _sites_for_fedq(
-    training: list[Share], scoring: list[Share], settings: Settings, dealt: bool
+def _nodes_for_fedq(
+    training: list[SiteSplits], scoring: list[SiteSplits], settings: Settings, partitioned: bool
 ) -> list[SiteData]:
     """Have the test scored under every encoder, since each has a classifier of its own."""
-    encoders = _encoders(training, settings, dealt)
-    sites = [
-        SiteData(share.name, share.train, share.validation, share.test, encoder=encoder)
-        for share, encoder in zip(training, encoders, strict=True)
+    encoders = _encoders(training, settings, partitioned)
+    nodes = [
+        SiteData(site.name, site.train, site.validation, site.test, encoder=encoder)
+        for site, encoder in zip(training, encoders, strict=True)
     ]
     if settings.epsilon is not None:
         # A private site may send no score, so nodes outside the federation hold the test images.
-        test = ImageSet.join(share.test for share in (*training, *scoring))
-        sites = [replace(site, test=ImageSet()) for site in sites]
-        scoring = [Share(settings.holdout or TEST_SPLIT, test=test)]
-    elif not any(site.test for site in sites):
-        test = ImageSet.join(share.test for share in scoring)
-        return [replace(site, test=test) for site in sites]
-    return sites + [
-        SiteData(f"{share.name} ({number})", test=share.test, encoder=encoder)
-        for share in scoring
+        test = ImageSet.join(site.test for site in (*training, *scoring))
+        nodes = [replace(node, test=ImageSet()) for node in nodes]
+        scoring = [SiteSplits(settings.holdout or TEST_SPLIT, test=test)]
+    elif not any(node.test for node in nodes):
+        test = ImageSet.join(site.test for site in scoring)
+        return [replace(node, test=test) for node in nodes]
+    return nodes + [
+        SiteData(f"{site.name} ({number})", test=site.test, encoder=encoder)
+        for site in scoring
         for number, encoder in enumerate(dict.fromkeys(encoders), start=1)
-        if share.test
+        if site.test
     ]
 
 
-def _encoders(shares: list[Share], settings: Settings, dealt: bool) -> list[EncoderChoice]:
-    """Deal out the run's encoders in turn, except to a site whose own file names one."""
-    folders = list_folder(settings.data)[1] if not dealt and settings.data.is_dir() else []
+def _as_disclosed(site: SiteSplits, catalogue: Catalogue, settings: Settings) -> SiteSplits:
+    disclosed = withhold_small_classes(site, catalogue, settings.min_class_images)
+    # A site with nothing left still takes part: its summary is empty, and is refused by name.
+    return disclosed if disclosed.train else site
+
+
+def _encoders(
+    sites: list[SiteSplits], settings: Settings, partitioned: bool
+) -> list[EncoderChoice]:
+    """Assign the run's encoders in turn, except to a site whose own file names one."""
+    folders = list_folder(settings.data)[1] if not partitioned and settings.data.is_dir() else []
     files = {identity(f.name): f / FILE_NAME for f in folders if (f / FILE_NAME).exists()}
     return [
         read_site_file(own, refuse_limits=True)
-        if (own := files.get(identity(share.name)))
+        if (own := files.get(identity(site.name)))
         else EncoderChoice(encoder=name)
-        for share, name in zip(shares, cycle(settings.encoders))
+        for site, name in zip(sites, cycle(settings.encoders))
     ]
 
 
+def _set_anchors_aside(
+    sites: list[SiteSplits], test: ImageSet, settings: Settings
+) -> tuple[list[SiteSplits], AnchorFiles]:
+    """Choose the anchors if the method has any, and take them out of the training images."""
+    if settings.method != "fedq" or settings.readout == "none":
+        return sites, AnchorFiles()
+    if settings.anchors:
+        anchors = anchors_in_folder(settings.anchors, test, settings)
+    else:
+        anchors = _anchors_in_data(ImageSet.join(site.train for site in sites), test, settings)
+    return [replace(site, train=site.train.without(anchors.paths)) for site in sites], anchors
+
+
+def anchors_in_folder(folder: Path, test: ImageSet, settings: Settings) -> AnchorFiles:
+    """Draw the anchors from a folder, leaving out copies of the test images."""
+    require_folder(folder, "--anchors")
+    files = list(images_under(folder))
+    skipped = find_unreadable(files) if settings.skip_unreadable else {}
+    files = [path for path in files if path not in skipped]
+    anchors = _draw_anchors(files, settings.anchor_count, test, settings.seed)
+    if len(anchors) < _FEWEST_ANCHORS:
+        raise InputError(
+            f"{folder} holds fewer than {_FEWEST_ANCHORS} images that are not test "
+            "images. Point --anchors at unlabelled images like the sites' own, or leave it out."
+        )
+    return AnchorFiles(anchors, tuple(skipped))
+
+
+def _anchors_in_data(candidates: ImageSet, test: ImageSet, settings: Settings) -> AnchorFiles:
+    """Draw the anchors from the training images, leaving three quarters to the sites."""
+    count = min(settings.anchor_count, int(_LARGEST_ANCHOR_FRACTION * len(candidates)))
+    anchors = _draw_anchors(candidates.paths, count, test, settings.seed)
+    if len(anchors) < _FEWEST_ANCHORS:
+        raise InputError(
+            f"{len(candidates)} training images leave too few that differ from the test images "
+            "to set anchors aside. Add images, or name a folder with --anchors."
+        )
+    return AnchorFiles(anchors)
+
+
+def _draw_anchors(
+    candidates: Sequence[Path], count: int, test: ImageSet, seed: int
+) -> tuple[Path, ...]:
+    # Contents are compared, so that a renamed copy of a test image is caught too.
+    test_contents = {content_digest(path) for path in test.paths}
+    order = derive_generator(seed, "anchors").permutation(len(candidates))
+    shuffled = (candidates[index] for index in order)
+    allowed = (path for path in shuffled if content_digest(path) not in test_contents)
+    return tuple(islice(allowed, count))
+
+
 def _notes_on_splits(
-    catalogue: Catalogue, shares: list[Share], settings: Settings
+    training: list[SiteSplits], others: list[SiteSplits], catalogue: Catalogue, settings: Settings
 ) -> Iterator[str]:
-    brought = set(catalogue.splits.values())
-    if brought and "test" not in brought and settings.holdout is None:
+    given = set(catalogue.splits.values())
+    if given and "test" not in given and settings.holdout is None:
         yield "The data brings no test split, so one is taken from its training images."
-    if unused := [share.name for share in shares if share.validation and not share.train]:
+    if unused := [site.name for site in others if site.validation]:
         yield f"Not used: the validation images of {listed(unused)}, where nothing is trained."
     if len(catalogue.splits) == len(catalogue.images):
-        for split in sorted(brought):
-            is_everywhere = split == "test" or all(s.validation for s in shares if s.train)
-            if is_everywhere and f"{split}_fraction" in settings.model_fields_set:
+        for split in sorted(given):
+            if f"{split}_fraction" in settings.model_fields_set and (
+                split == "test" or all(catalogue.part(s.validation, split) for s in training)
+            ):
                 yield f"--{split}-fraction gives way to the data's own {split} split."
 
 

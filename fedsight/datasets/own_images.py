@@ -1,18 +1,16 @@
-"""The images of one deployed site, split as a simulation would split them."""
+"""A partner site's own images: listing them, labelling them, and splitting them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fedsight.config import Settings
-from fedsight.datasets.catalogue import Catalogue
+from fedsight.datasets.catalogue import Catalogue, Listing
 from fedsight.datasets.partition import (
-    Share,
-    as_brought,
-    cut,
+    SiteSplits,
     held_out_images,
+    split_sites,
     withhold_small_classes,
 )
-from fedsight.datasets.sources.listing import Listing
 from fedsight.datasets.sources.reading import label_site, list_site
 from fedsight.errors import InputError, listed
 from fedsight.names import identity, usual_spellings
@@ -29,28 +27,11 @@ def list_own_images(file: PartnerFile) -> Listing:
     return list_site(file.data, file)
 
 
-def class_sizes(listing: Listing) -> dict[str, int]:
-    """Return the number of images of each class, in the order of a class list."""
-    spellings = usual_spellings(entry.label for entry in listing.entries)
-    sizes = dict.fromkeys(sorted(spellings.values(), key=identity), 0)
-    for entry in listing.entries:
-        sizes[spellings[entry.label]] += 1
-    return sizes
-
-
-def classes_to_name(listing: Listing, settings: Settings) -> list[str]:
-    """Return the classes whose presence the site may reveal."""
-    if settings.epsilon is not None:
-        return []
-    sizes = class_sizes(listing)
-    return [name for name, size in sizes.items() if size >= settings.min_class_images]
-
-
 def read_own_images(file: PartnerFile, classes: Sequence[str], settings: Settings) -> Catalogue:
     """Label the images. An unlisted class that is secret is left out, since an error would tell."""
     listing = list_own_images(file)
     kept = set(map(identity, [*classes, *classes_to_name(listing, settings)]))
-    if secret := [name for name in class_sizes(listing) if identity(name) not in kept]:
+    if secret := [name for name in _class_sizes(listing) if identity(name) not in kept]:
         listing = replace(
             listing,
             entries=[entry for entry in listing.entries if identity(entry.label) in kept],
@@ -59,27 +40,37 @@ def read_own_images(file: PartnerFile, classes: Sequence[str], settings: Setting
     return label_site(listing, classes, settings.skip_unreadable)
 
 
+def split_own_images(
+    catalogue: Catalogue, name: str, settings: Settings, trains: bool, keeps_test: bool
+) -> SiteSplits:
+    """Split a site's images as a simulation does. Without `keeps_test`, other sites test."""
+    if not trains:
+        return SiteSplits(name, test=held_out_images(catalogue, catalogue.images))
+    (site,) = split_sites({name: catalogue.images}, catalogue, settings, keeps_test)
+    return withhold_small_classes(site, catalogue, settings.min_class_images)
+
+
+def classes_to_name(listing: Listing, settings: Settings) -> list[str]:
+    """Return the classes whose presence the site may reveal."""
+    if settings.epsilon is not None:
+        return []
+    sizes = _class_sizes(listing)
+    return [name for name, size in sizes.items() if size >= settings.min_class_images]
+
+
 def describe_own_images(file: PartnerFile) -> str:
     """Return some lines for the site's administrator, on what a run would read."""
     listing = list_own_images(file)
-    sizes = class_sizes(listing)
+    sizes = _class_sizes(listing)
     classes = listed(f"{name} ({size})" for name, size in sizes.items())
     counts = f"{sum(sizes.values())} images in {file.data}: {classes}."
     return "\n".join([counts, *listing.columns, *(f"Warning: {note}" for note in listing.notes)])
 
 
-def split_own_images(
-    catalogue: Catalogue, name: str, settings: Settings, trains: bool, keeps_test: bool
-) -> Share:
-    """Divide a site's images. Without `keeps_test`, the test is at other sites."""
-    if not trains:
-        return Share(name, test=held_out_images(catalogue, catalogue.images))
-    share = as_brought(catalogue, name, catalogue.images)
-    if keeps_test:
-        (share,) = cut([share], "test", settings.test_fraction, catalogue, settings.seed)
-    else:
-        share = Share(name, share.train, share.validation)
-    if settings.method != "fedq":
-        fraction = settings.validation_fraction
-        (share,) = cut([share], "validation", fraction, catalogue, settings.seed)
-    return withhold_small_classes(share, catalogue, settings.min_class_images)
+def _class_sizes(listing: Listing) -> dict[str, int]:
+    """Return the number of images of each class, in the order of a class list."""
+    spellings = usual_spellings(entry.label for entry in listing.entries)
+    sizes = dict.fromkeys(sorted(spellings.values(), key=identity), 0)
+    for entry in listing.entries:
+        sizes[spellings[entry.label]] += 1
+    return sizes

@@ -12,7 +12,7 @@ import torch
 from fedsight.artifacts.formats import FORMAT_VERSION
 from fedsight.errors import InputError, first_line
 from fedsight.inference.stored_model import StoredModel
-from fedsight.models.preprocessing import Preprocessing
+from fedsight.models.encoder import Preprocessing
 
 OPSET = 20
 _FILTERS = {"bilinear": "linear", "bicubic": "cubic"}

@@ -15,17 +15,17 @@ from fedsight.artifacts import layout, reading
 from fedsight.artifacts.formats import Adaptation, Caution, RunResult, SiteResult, TrainedCard
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
-from fedsight.datasets.image_set import ImageSet
-from fedsight.datasets.partition import deal_into_folds
+from fedsight.datasets.catalogue import ImageSet
+from fedsight.datasets.partition import assign_folds
 from fedsight.discriminant import FEWEST_TO_ADAPT, as_head, logits
 from fedsight.errors import InputError
 from fedsight.evaluation.calibration import fit_temperature, loss_curve
 from fedsight.evaluation.figures import Figures
 from fedsight.evaluation.tally import SiteTest, pool_figures, tally
 from fedsight.inference.stored_model import StoredModel
+from fedsight.models.device import feed
 from fedsight.models.embedding import batch_size_on, embed, padded
 from fedsight.models.feature_cache import FeatureCache, Features
-from fedsight.models.feeding import feed
 from fedsight.progress import report_progress
 from fedsight.quotient.moments import Gaussians
 from fedsight.report.cautions import about_the_data, unfamiliar_images, with_cautions
@@ -88,7 +88,7 @@ class NewSite:
         points = card.classifier.head_input(features)
 
         after = np.empty((len(images), len(card.classes)))
-        folds = deal_into_folds(images, _FOLDS, derive_generator(0, "folds"))
+        folds = assign_folds(images, _FOLDS, derive_generator(0, "folds"))
         for fold in np.unique(folds):
             rest = folds != fold
             head = as_head(discriminant.fit_to_labels(federation, points[rest], labels[rest]))

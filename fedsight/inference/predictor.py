@@ -13,7 +13,7 @@ from PIL import Image
 
 from fedsight.arrays import Matrix, Vector
 from fedsight.config import Device, absolute_if_folder
-from fedsight.datasets.images.decoding import as_seen
+from fedsight.datasets.images.pictures import as_seen
 from fedsight.errors import InputError
 from fedsight.inference.stored_model import StoredModel, load_stored_model
 from fedsight.locations import absolute

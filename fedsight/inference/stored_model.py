@@ -22,7 +22,7 @@ from fedsight.models.device import choose_device, unless_emulated
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
-from fedsight.models.own_model import load_choice
+from fedsight.models.loading import load_choice
 from fedsight.quotient.moments import Gaussians
 from fedsight.quotient.readout import LinearReadout
 from fedsight.site_file import EncoderChoice

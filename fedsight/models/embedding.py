@@ -17,9 +17,9 @@ from PIL import Image, ImageFilter
 
 from fedsight.datasets.images.decoding import content_digest, file_state
 from fedsight.errors import InputError
+from fedsight.models.device import feed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features, library_versions
-from fedsight.models.feeding import feed
 from fedsight.progress import report_progress
 
 # Takes the square that a model sees, and a seed that follows from the image's content.
@@ -41,18 +41,18 @@ def altered_view(frame: Image.Image, seed: int) -> Image.Image:
 
     How its features move shows which of their directions tell of the camera, not of the class.
     """
-    chance, side = np.random.default_rng(seed), frame.width
-    crop = side * chance.uniform(_NARROWEST_CROP, 1)
-    left, top = chance.uniform(0, side - crop, 2)
+    generator, side = np.random.default_rng(seed), frame.width
+    crop = side * generator.uniform(_NARROWEST_CROP, 1)
+    left, top = generator.uniform(0, side - crop, 2)
     view = frame.resize(frame.size, Image.Resampling.BICUBIC, (left, top, left + crop, top + crop))
 
     # Stains add up in optical density, which is minus the logarithm of the light that passes.
     density = -np.log((np.asarray(view) + 1.0) / 256)
-    mix = np.eye(3) + chance.uniform(-_STAIN_MIX, _STAIN_MIX, (3, 3))
-    gain = np.exp(chance.uniform(-_STAIN_GAIN, _STAIN_GAIN))
-    density = gain * density @ mix + chance.uniform(-_STAIN_SHIFT, _STAIN_SHIFT, 3)
+    mix = np.eye(3) + generator.uniform(-_STAIN_MIX, _STAIN_MIX, (3, 3))
+    gain = np.exp(generator.uniform(-_STAIN_GAIN, _STAIN_GAIN))
+    density = gain * density @ mix + generator.uniform(-_STAIN_SHIFT, _STAIN_SHIFT, 3)
     view = Image.fromarray((256 * np.exp(-density) - 1).clip(0, 255).round().astype(np.uint8))
-    return view.filter(ImageFilter.GaussianBlur(side * chance.uniform(0, _WIDEST_BLUR)))
+    return view.filter(ImageFilter.GaussianBlur(side * generator.uniform(0, _WIDEST_BLUR)))
 
 
 def blank_view(frame: Image.Image, seed: int) -> Image.Image:
@@ -97,12 +97,12 @@ def embed(
     With a `view`, they are the features of that view of each image.
     """
     features = np.empty((len(paths), encoder.width), np.float32)
-    maker = _identify(encoder) + (view.__name__.encode() if view else b"")
+    encoder_id = _identify(encoder) + (view.__name__.encode() if view else b"")
     last_report = time.monotonic()
     for start in range(0, len(paths), _IMAGES_PER_TRANSACTION):
         some = paths[start : start + _IMAGES_PER_TRANSACTION]
         states = {path: file_state(path) for path in some}
-        keys = [hashlib.sha256(maker + content_digest(path)).digest() for path in some]
+        keys = [hashlib.sha256(encoder_id + content_digest(path)).digest() for path in some]
         known = cache.get(keys)
         missing = {key: path for key, path in zip(keys, some, strict=True) if key not in known}
         if missing:
@@ -117,8 +117,8 @@ def embed(
             encoded = dict(zip(missing, torch.cat(batches).cpu().numpy(), strict=True))
             _refuse_overflow(encoder, encoded, missing)
             # A file that was replaced after it was hashed has another image's features.
-            steady = [key for key, path in missing.items() if file_state(path) == states[path]]
-            cache.put({key: encoded[key] for key in steady})
+            unchanged = [key for key, path in missing.items() if file_state(path) == states[path]]
+            cache.put({key: encoded[key] for key in unchanged})
             known |= encoded
         features[start : start + len(keys)] = [known[key] for key in keys]
     report_progress(f"Encoding {description}", len(paths), len(paths))

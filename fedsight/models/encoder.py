@@ -1,18 +1,96 @@
-"""A pretrained network, seen as a map from images to feature vectors."""
+"""A pretrained network, seen as a map from images to feature vectors.
+
+An `Encoder` holds the network and the `Preprocessing` that it was trained with. A
+`FeatureMapView` cuts a convolutional one in two, at its last pooling.
+"""
 
 import hashlib
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 from typing import Self
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from fedsight.config import Precision
-from fedsight.models.device import arithmetic
-from fedsight.models.preprocessing import Preprocessing
+from fedsight.datasets.images.decoding import with_image
+from fedsight.errors import InputError
+from fedsight.models.device import arithmetic, to_device
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize, crop the centre, and normalise.
+
+    Attributes
+    ----------
+    size
+        Side of the square that the model sees.
+    resize
+        What the image's shorter side is scaled to before the crop.
+    squash
+        Scale the longer side to `resize` too, giving up the aspect ratio.
+    interpolation
+        The name of one of Pillow's resampling filters, in lower case.
+    mean, std
+        For each channel, of pixel values between 0 and 1.
+    """
+
+    size: int
+    resize: int
+    squash: bool
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def at_size(self, size: int | None) -> Self:
+        """Return the preprocessing that shows the same view in another number of pixels."""
+        if size is None:
+            return self
+        return replace(self, size=size, resize=round(self.resize * size / self.size))
+
+    def of_whole_image(self) -> Self:
+        """Return the preprocessing that cuts nothing off."""
+        return replace(self, resize=self.size, squash=True)
+
+    def read(self, path: Path) -> Image.Image:
+        """Return the square that the model sees of an image file."""
+        return with_image(path, self.frame, self.resize)
+
+    def frame(self, image: Image.Image) -> Image.Image:
+        """Return the square that the model sees of an image.
+
+        These are torchvision's Resize and CenterCrop, which take two seconds to import.
+        """
+        width, height = (
+            self.resize if self.squash else self.resize * side // min(image.size)
+            for side in image.size
+        )
+        scaled = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        left, top = (_margin(side - self.size) for side in scaled.size)
+        return scaled.crop((left, top, left + self.size, top + self.size))
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """Map (n, 3, h, w) values between 0 and 1 to the model's input."""
+        return (pixels - _by_channel(self.mean, pixels)) / _by_channel(self.std, pixels)
+
+    def to_pixels(self, inputs: Tensor) -> Tensor:
+        """Undo `normalise`."""
+        return inputs * _by_channel(self.std, inputs) + _by_channel(self.mean, inputs)
+
+
+def _margin(spare: int) -> int:
+    """Return where a centred crop begins. Below 0 it adds a black border."""
+    return round(spare / 2) if spare >= 0 else -(-spare // 2)
+
+
+def _by_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
+    return to_device(torch.tensor(values, dtype=like.dtype), like.device).view(-1, 1, 1)
 
 
 class Encoder(nn.Module):
@@ -46,29 +124,29 @@ class Encoder(nn.Module):
         self.code_id = ""
         # Not in the fingerprint, which must survive a library's rewriting of the model's files.
         self.config_id = ""
-        self._bears_channels_last = True
-        self.width = width or self._try_out()
+        self._supports_channels_last = True
+        self.width = width or self._measure_width()
 
-    def _try_out(self) -> int:
-        """Return the width, and find out whether the network bears the quicker memory layout."""
+    def _measure_width(self) -> int:
+        """Return the width, and find out whether the network supports the quicker memory layout."""
         try:
-            self._lay_out(torch.channels_last)
+            self._set_layout(torch.channels_last)
             _, width = self.probe().shape
         except RuntimeError:  # As from a `view` of a feature map.
-            self._bears_channels_last = False
-        self._lay_out(torch.contiguous_format)
-        if not self._bears_channels_last:
+            self._supports_channels_last = False
+        self._set_layout(torch.contiguous_format)
+        if not self._supports_channels_last:
             _, width = self.probe().shape
         return width
 
-    def _lay_out(self, layout: torch.memory_format) -> None:
+    def _set_layout(self, layout: torch.memory_format) -> None:
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=layout)
 
     def layout_on(self, device: torch.device) -> torch.memory_format:
         """Return the quickest safe layout. MPS has had faults in channels-last backward passes."""
-        is_safe = self._bears_channels_last and device.type != "mps"
+        is_safe = self._supports_channels_last and device.type != "mps"
         return torch.channels_last if is_safe else torch.contiguous_format
 
     def probe_image(self) -> Tensor:
@@ -99,7 +177,7 @@ class Encoder(nn.Module):
 
     def place_on(self, device: torch.device) -> Self:
         """Move the weights, into the layout in which convolutions are quickest."""
-        self._lay_out(self.layout_on(device))
+        self._set_layout(self.layout_on(device))
         return self.to(device)
 
     @property
@@ -124,3 +202,53 @@ class Encoder(nn.Module):
 
 def _hash_tensor(tensor: Tensor) -> bytes:
     return hashlib.sha256(tensor.cpu().contiguous().numpy().tobytes()).digest()
+
+
+class FeatureMapView:
+    """`features(maps(images))` equals `encoder(images)`, which is checked."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._pools = [m for m in encoder.modules() if isinstance(m, nn.AdaptiveAvgPool2d)]
+        # AlexNet and VGG go on with dense layers.
+        self._rest: nn.Module = getattr(encoder.network, "classifier", nn.Identity())
+        if not self._pools or not self._halves_make_the_whole():
+            raise InputError(
+                "--base rsc needs a convolutional model whose last feature map is averaged into "
+                "its features, such as a ResNet. Choose such a --model, or another base."
+            )
+
+    def maps(self, images: Tensor) -> Tensor:
+        """Return the (n, c, h, w) input of the last pooling."""
+        seen: list[Tensor] = []
+        with self._pools[-1].register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+            self._encoder(images)
+        return seen[-1].float()
+
+    def features(self, maps: Tensor, steady: bool = False) -> Tensor:
+        """Return the (n, width) features of feature maps; if `steady`, without dropout."""
+        with _in_eval_mode(self._rest) if steady else nullcontext():
+            features: Tensor = self._rest(self._pools[-1](maps).flatten(1))
+        return features
+
+    @torch.no_grad()
+    def _halves_make_the_whole(self) -> bool:
+        image = self._encoder.probe_image()
+        try:
+            with _in_eval_mode(self._encoder):
+                whole, joined = self._encoder(image), self.features(self.maps(image))
+        except (IndexError, RuntimeError):
+            return False
+        # Loose enough for bf16.
+        return whole.shape == joined.shape and bool((whole - joined).norm() <= 0.05 * whole.norm())
+
+
+@contextmanager
+def _in_eval_mode(module: nn.Module) -> Iterator[None]:
+    modes = {layer: layer.training for layer in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training

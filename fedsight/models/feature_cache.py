@@ -29,8 +29,8 @@ Features = NDArray[np.float32]
 
 GIGABYTE = 10**9
 LIMIT_VARIABLE = "FEDSIGHT_CACHE_GB"
-# Beside the features: what is known of each encoder without loading it.
-NOTES_FOLDER = "encoder-notes-v1"
+# Beside the features: what is known of each encoder without loading it (see warm.py).
+METADATA_FOLDER = "encoder-notes-v1"
 
 _USUAL_GIGABYTES = 4
 _FILE_NAME = "features-v1.sqlite"
@@ -38,7 +38,7 @@ _FILE_NAME = "features-v1.sqlite"
 _CHECKED = b"crc32:"
 _CHECKSUM_BYTES = 4
 _LOCK_WAIT_SECONDS = 60
-_MEND = "Run `fedsight cache --clear`, or set FEDSIGHT_CACHE to a writable folder."
+_HINT = "Run `fedsight cache --clear`, or set FEDSIGHT_CACHE to a writable folder."
 # The usual 4 KB page would hold one vector of 512 numbers, and be half empty.
 _PAGES = "PRAGMA page_size = 32768"
 _SCHEMA = "CREATE TABLE IF NOT EXISTS features (key BLOB UNIQUE NOT NULL, vector BLOB NOT NULL)"
@@ -111,7 +111,7 @@ class FeatureCache:
 
     def clear(self) -> None:
         """Delete every vector. The file stays unless it is damaged, as others may have it open."""
-        shutil.rmtree(self.path.parent / NOTES_FOLDER, ignore_errors=True)
+        shutil.rmtree(self.path.parent / METADATA_FOLDER, ignore_errors=True)
         with self._explaining_failure():
             if not self.path.exists():
                 return
@@ -141,7 +141,7 @@ class FeatureCache:
             yield
         except (OSError, sqlite3.Error) as error:
             raise InputError(
-                f"Cannot use the feature cache {self.path} ({error}). {_MEND}"
+                f"Cannot use the feature cache {self.path} ({error}). {_HINT}"
             ) from None
 
     @contextmanager
@@ -154,7 +154,7 @@ class FeatureCache:
                     "Cannot use the feature cache %s (%s), so images are encoded every time. %s",
                     self.path,
                     error,
-                    _MEND,
+                    _HINT,
                 )
             self._broken = True
 

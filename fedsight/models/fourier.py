@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fedsight.models.preprocessing import Preprocessing
+from fedsight.models.encoder import Preprocessing
 
 # Rounding to 8 bits alone gives a frequency about this amplitude for each pixel of the side.
 _FAINTEST = 1e-3

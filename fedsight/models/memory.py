@@ -26,7 +26,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def minding_memory() -> Iterator[None]:
+def memory_guard() -> Iterator[None]:
     """Say what to lower if memory runs out, and afterwards hand a GPU's spare memory back."""
     try:
         yield

@@ -1,7 +1,7 @@
 """Encoders that are loaded only once an image needs them, and then stay loaded.
 
 A deployed site starts a process for each message, and after the first its features are cached.
-Their keys come from the model, though, so a note on disk keeps what loading it would tell.
+Their keys depend on the model, though, so the model's metadata is cached on disk too.
 """
 
 import hashlib
@@ -19,18 +19,17 @@ from fedsight.config import Precision, Settings
 from fedsight.errors import InputError, RunError
 from fedsight.locations import cache_folder
 from fedsight.models import loading
-from fedsight.models.encoder import Encoder
-from fedsight.models.feature_cache import NOTES_FOLDER, library_versions
-from fedsight.models.own_model import load_choice
-from fedsight.models.preprocessing import Preprocessing
+from fedsight.models.encoder import Encoder, Preprocessing
+from fedsight.models.feature_cache import METADATA_FOLDER, library_versions
+from fedsight.models.loading import load_choice
 from fedsight.outputs import replacing
 from fedsight.site_file import EncoderChoice
 
-_FACTS = ("preprocessing", "width", "fingerprint", "config_id")
+_FIELDS = ("preprocessing", "width", "fingerprint", "config_id")
 
 
-class _Note(BaseModel):
-    """What an encoder is. It holds while the files at `source` have the hash `files`."""
+class _Metadata(BaseModel):
+    """An encoder apart from its weights. Valid while the files at `source` hash to `files`."""
 
     source: str
     files: str
@@ -51,72 +50,6 @@ class _Placeholder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         features: Tensor = self._load(images.device)(images)
         return features
-
-
-def load_deferred(
-    choice: EncoderChoice, image_size: int | None, precision: Precision, whole_image: bool
-) -> Encoder:
-    """Return what `load_choice` would, for encoding only: its weights may not be there to read."""
-
-    def load() -> Encoder:
-        return load_choice(choice, image_size, precision, whole_image)
-
-    name = choice.encoder or ""
-    only_weights = choice.weights and loading.is_built_in(name)
-    # A factory's code and torchvision's downloads are in no files that we know of.
-    if not name or (name.startswith("torchvision/") and not only_weights):
-        return load()
-
-    asked = f"{choice!r} {image_size} {whole_image} {library_versions()}"
-    path = cache_folder() / NOTES_FOLDER / f"{hashlib.sha256(asked.encode()).hexdigest()}.json"
-    with suppress(OSError, ValidationError, InputError):
-        note = _Note.model_validate_json(path.read_bytes())
-        if note.files == _hash_files(note.source, choice):
-            return _from_note(note, load, precision)
-
-    source, files = "", None
-    with suppress(OSError):  # Such as a missing file, which loading will explain.
-        source = "" if only_weights else loading.source_of(name)
-        files = _hash_files(source, choice)
-    encoder = load()
-    if files and files == _hash_files(source, choice):
-        facts = {fact: getattr(encoder, fact) for fact in _FACTS}
-        _write(path, _Note(source=source, files=files, **facts))
-    return encoder
-
-
-def _from_note(note: _Note, load: Callable[[], Encoder], precision: Precision) -> Encoder:
-    def load_as_noted(device: torch.device) -> Encoder:
-        # Tensors that are made in inference mode cannot be changed outside it.
-        with torch.inference_mode(False):
-            real = load()
-            if any(getattr(real, fact) != getattr(note, fact) for fact in _FACTS):
-                raise RunError("The model's files changed during the run. Run it again.")
-            return real.requires_grad_(False).place_on(device)
-
-    encoder = Encoder(_Placeholder(load_as_noted), note.preprocessing, width=note.width)
-    encoder.fingerprint, encoder.config_id = note.fingerprint, note.config_id
-    encoder.precision = precision
-    return encoder
-
-
-def _hash_files(source: str, choice: EncoderChoice) -> str:
-    """Hash all that a model is read from."""
-    own = sorted(filter(Path.is_file, loading.folder_of(source).iterdir())) if source else []
-    digest = hashlib.sha256()
-    for path in filter(None, (*own, choice.weights)):
-        with path.open("rb") as file:
-            digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
-
-
-def _write(path: Path, note: _Note) -> None:
-    # A note that cannot be kept costs time and nothing else.
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
-            draft.touch(mode=0o600)
-            draft.write_text(note.model_dump_json(), encoding="utf-8")
 
 
 def warm_encoder(
@@ -142,3 +75,71 @@ def _load(
     load = load_deferred if only_encodes else load_choice
     encoder = load(choice, image_size, precision, whole_image)
     return encoder.requires_grad_(not frozen).place_on(device)
+
+
+def load_deferred(
+    choice: EncoderChoice, image_size: int | None, precision: Precision, whole_image: bool
+) -> Encoder:
+    """Return what `load_choice` would, for encoding only: its weights may not be there to read."""
+
+    def load() -> Encoder:
+        return load_choice(choice, image_size, precision, whole_image)
+
+    name = choice.encoder or ""
+    only_weights = choice.weights and loading.is_built_in(name)
+    # A factory's code and torchvision's downloads are in no files that we know of.
+    if not name or (name.startswith("torchvision/") and not only_weights):
+        return load()
+
+    asked = f"{choice!r} {image_size} {whole_image} {library_versions()}"
+    path = cache_folder() / METADATA_FOLDER / f"{hashlib.sha256(asked.encode()).hexdigest()}.json"
+    with suppress(OSError, ValidationError, InputError):
+        metadata = _Metadata.model_validate_json(path.read_bytes())
+        if metadata.files == _hash_files(metadata.source, choice):
+            return _from_metadata(metadata, load, precision)
+
+    source, files = "", None
+    with suppress(OSError):  # Such as a missing file, which loading will explain.
+        source = "" if only_weights else loading.source_of(name)
+        files = _hash_files(source, choice)
+    encoder = load()
+    if files and files == _hash_files(source, choice):
+        fields = {field: getattr(encoder, field) for field in _FIELDS}
+        _write(path, _Metadata(source=source, files=files, **fields))
+    return encoder
+
+
+def _from_metadata(
+    metadata: _Metadata, load: Callable[[], Encoder], precision: Precision
+) -> Encoder:
+    def load_and_verify(device: torch.device) -> Encoder:
+        # Tensors that are made in inference mode cannot be changed outside it.
+        with torch.inference_mode(False):
+            real = load()
+            if any(getattr(real, field) != getattr(metadata, field) for field in _FIELDS):
+                raise RunError("The model's files changed during the run. Run it again.")
+            return real.requires_grad_(False).place_on(device)
+
+    encoder = Encoder(_Placeholder(load_and_verify), metadata.preprocessing, width=metadata.width)
+    encoder.fingerprint, encoder.config_id = metadata.fingerprint, metadata.config_id
+    encoder.precision = precision
+    return encoder
+
+
+def _hash_files(source: str, choice: EncoderChoice) -> str:
+    """Hash all that a model is read from."""
+    own = sorted(filter(Path.is_file, loading.folder_of(source).iterdir())) if source else []
+    digest = hashlib.sha256()
+    for path in filter(None, (*own, choice.weights)):
+        with path.open("rb") as file:
+            digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _write(path: Path, metadata: _Metadata) -> None:
+    # Metadata that cannot be stored costs time and nothing else.
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            draft.touch(mode=0o600)
+            draft.write_text(metadata.model_dump_json(), encoding="utf-8")

@@ -13,8 +13,8 @@ from fedsight import protocol
 from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.site_copy import site_copy
 from fedsight.config import Settings
-from fedsight.datasets.anchors import anchors_in_folder
-from fedsight.datasets.image_set import ImageSet
+from fedsight.datasets.catalogue import ImageSet
+from fedsight.datasets.federation import anchors_in_folder
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.errors import FedsightError, InputError, RunError, did_you_mean, listed

@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 from fedsight import protocol
 from fedsight.artifacts.resume_key import identify_data
 from fedsight.config import Settings, SiteSettings
-from fedsight.datasets.checking import count_test_copies, doubts, require_readable
+from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
 from fedsight.datasets.federation import Federation, plan_federation
 from fedsight.errors import InputError, listed
 from fedsight.protocol import Introduction
@@ -60,8 +60,8 @@ class Simulation:
             count_test_copies(federation),
             federation.empty_sites,
             # A result counts these two in keys of its own.
-            warnings=tuple(doubts(replace(federation, skipped=(), empty_sites=()))),
-            dealt=federation.dealt,
+            warnings=tuple(data_warnings(replace(federation, skipped=(), empty_sites=()))),
+            dealt=federation.partitioned,
         )
 
 
@@ -116,7 +116,7 @@ def _describe(federation: Federation, settings: Settings) -> None:
         logger.info("%s", line)
     for kind, names in (("sites", federation.training_sites), ("classes", federation.classes)):
         logger.info("%d %s: %s", len(names), kind, listed(names))
-    for doubt in doubts(federation):
+    for doubt in data_warnings(federation):
         logger.warning("Warning: %s", doubt)
     if federation.anchors:
         source = f"from {settings.anchors}" if settings.anchors else "set aside from the data"

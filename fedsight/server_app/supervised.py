@@ -19,7 +19,7 @@ from fedsight.discriminant import SiteSums
 from fedsight.errors import InputError
 from fedsight.models.classifier import get_weights, trainable_part
 from fedsight.models.encoder import Encoder
-from fedsight.models.own_model import load_choice
+from fedsight.models.loading import load_choice
 from fedsight.models.spec import ClassifierSpec
 from fedsight.models.warm import warm_encoder
 from fedsight.progress import report_progress

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
 from fedsight.config import Augmentation
-from fedsight.models.device import send
+from fedsight.models.device import to_device
 
 _SMALLEST_CROP_AREA = 0.7
 _WIDEST_CROP = 4 / 3
@@ -62,7 +62,7 @@ def augment_batch(pixels: Tensor, names: Collection[Augmentation]) -> Tensor:
     """Change (n, 3, h, w) values between 0 and 1, each image by its own draws."""
 
     def draw() -> Tensor:
-        return send(torch.rand(len(pixels), 1, 1, 1), pixels.device)
+        return to_device(torch.rand(len(pixels), 1, 1, 1), pixels.device)
 
     # Only the chosen changes draw, so a seed's pixels do not depend on which others exist.
     if "flip" in names:
@@ -93,7 +93,7 @@ def warp(pixels: Tensor, angles: Tensor, zooms: Tensor) -> Tensor:
     """
     cos, sin, zero = angles.cos() / zooms, angles.sin() / zooms, torch.zeros_like(zooms)
     to_source = torch.stack([cos, -sin, zero, sin, cos, zero], dim=1).view(-1, 2, 3)
-    grid = affine_grid(send(to_source, pixels.device), list(pixels.shape), align_corners=False)
+    grid = affine_grid(to_device(to_source, pixels.device), list(pixels.shape), align_corners=False)
     warped = grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
     return warped.clamp(0, 1).contiguous(memory_format=torch.channels_last)
 
@@ -111,8 +111,8 @@ def draw_stain(count: int) -> tuple[Tensor, Tensor]:
 def restain(pixels: Tensor, matrices: Tensor, shifts: Tensor) -> Tensor:
     """Map each pixel's optical density d = -log(pixel), in which stains add up, to M d + s."""
     density = -pixels.permute(0, 2, 3, 1).clamp(min=_DARKEST).log()
-    mixed = torch.einsum("nij,nhwj->nhwi", send(matrices, pixels.device), density)
-    shifted = mixed + send(shifts, pixels.device)[:, None, None]
+    mixed = torch.einsum("nij,nhwj->nhwi", to_device(matrices, pixels.device), density)
+    shifted = mixed + to_device(shifts, pixels.device)[:, None, None]
     return (-shifted).exp().clamp(max=1).contiguous().permute(0, 3, 1, 2)
 
 

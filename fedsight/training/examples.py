@@ -13,12 +13,11 @@ from PIL import Image
 from torch import Tensor
 
 from fedsight.config import Augmentation
-from fedsight.datasets.image_set import ImageSet, Indices
+from fedsight.datasets.catalogue import ImageSet, Indices
 from fedsight.datasets.images.decoding import file_state, with_image
-from fedsight.models.device import send
+from fedsight.models.device import Reader, feed, to_device
+from fedsight.models.encoder import Preprocessing
 from fedsight.models.feature_cache import Features
-from fedsight.models.feeding import Reader, feed
-from fedsight.models.preprocessing import Preprocessing
 from fedsight.training.augmentation import augment_batch, random_crop, side_for_cropping
 
 
@@ -81,7 +80,7 @@ class Examples:
         rows = torch.from_numpy(features)
         return cls(
             torch.from_numpy(labels),
-            lambda batches, device: (send(rows[batch], device) for batch in batches),
+            lambda batches, device: (to_device(rows[batch], device) for batch in batches),
         )
 
     def batches(
@@ -96,7 +95,7 @@ class Examples:
         order = torch.randperm(len(self)) if shuffle else torch.arange(len(self))
         batches = order.tensor_split(-(-len(self) // size))
         for inputs, positions in zip(self.load(batches, device), batches, strict=True):
-            yield inputs, send(self.labels[positions], device)
+            yield inputs, to_device(self.labels[positions], device)
 
 
 def _frame(path: Path, preprocessing: Preprocessing, crop_seed: int | None) -> Image.Image:

@@ -10,8 +10,7 @@ from fedsight.bases.amplitude_mix import AmplitudeMix
 from fedsight.bases.harmofl import Harmonising
 from fedsight.bases.rsc import SelfChallenging, most_relied_on
 from fedsight.errors import InputError
-from fedsight.models.encoder import Encoder
-from fedsight.models.feature_map import FeatureMapView
+from fedsight.models.encoder import Encoder, FeatureMapView
 from fedsight.models.loading import load_encoder
 from fedsight.training.loop import Descent, LocalRound, train
 from tests.support.images import DINO, RESNET

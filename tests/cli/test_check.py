@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from fedsight.cli import main
-from fedsight.datasets.findings import look_alikes
+from fedsight.datasets.spellings import look_alikes
 from tests.support.images import touch_images, write_classes
 
 CLEAN = """\

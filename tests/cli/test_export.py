@@ -16,7 +16,7 @@ from PIL import Image
 
 from fedsight.cli import main
 from fedsight.inference.export import framing_graph
-from fedsight.models.preprocessing import Preprocessing
+from fedsight.models.encoder import Preprocessing
 
 SIZES = [(32, 32), (97, 61), (45, 120), (20, 27)]
 

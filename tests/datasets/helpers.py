@@ -1,5 +1,6 @@
 from fedsight.config import Settings
 from fedsight.datasets.federation import plan_federation
+from fedsight.datasets.images.decoding import with_image
 from fedsight.datasets.sources.reading import read_data
 
 
@@ -26,3 +27,7 @@ def rows(catalogue):
         for site, images in (catalogue.sites or {None: catalogue.images}).items()
         for path, label in zip(images.paths, images.labels, strict=True)
     ]
+
+
+def open_image(path, wanted_side=None):
+    return with_image(path, lambda image: image, wanted_side)

@@ -85,7 +85,7 @@ def test_a_site_with_only_test_images_scores_the_model(tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_no_group_spans_two_splits_or_two_dealt_sites(tmp_path, layout):
+def test_no_group_spans_two_splits_or_two_artificial_sites(tmp_path, layout):
     manifest = write_patients(tmp_path, lambda site, visit: f"{site}{visit}")
     for seed in range(3):
         federation = plan(manifest, seed=seed, **layout)

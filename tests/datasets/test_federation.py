@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from fedsight.config import Settings
-from fedsight.datasets.checking import doubts
+from fedsight.datasets.checking import data_warnings
 from fedsight.datasets.own_images import read_own_images, split_own_images
 from fedsight.errors import InputError
 from fedsight.site_file import PartnerFile
@@ -61,9 +61,9 @@ def test_the_plan_of_a_seed_never_changes(tmp_path):
 
     assert stems(paths(plan(root), "test")) == "ax2 ay3 bx1 by4"
     assert stems(paths(plan(root), "validation")) == "ay0 bx0"
-    dealt = plan(root, method="fedq", sites=2)
-    assert stems(dealt.anchors) == "bx0 by4 bx4 by1"
-    assert stems(dealt.sites[0].train.paths) == "ax0 ax1 ax3 ax4 ay0 bx1"
+    partitioned = plan(root, method="fedq", sites=2)
+    assert stems(partitioned.anchors) == "bx0 by4 bx4 by1"
+    assert stems(partitioned.sites[0].train.paths) == "ax0 ax1 ax3 ax4 ay0 bx1"
 
 
 def test_an_empty_site_folder_is_left_out_by_name(shapes, tmp_path):
@@ -76,7 +76,7 @@ def test_an_empty_site_folder_is_left_out_by_name(shapes, tmp_path):
         plan(root, holdout="accra")
 
 
-def test_a_site_that_the_deal_leaves_empty_is_left_out(shapes):
+def test_a_site_that_the_partition_leaves_empty_is_left_out(shapes):
     federation = plan(shapes, sites=12, alpha=0.02)
     assert federation.empty_sites
     assert len(federation.empty_sites) + len(federation.training_sites) == 12
@@ -118,9 +118,9 @@ def test_a_federation_that_cannot_be_made_is_refused(tmp_path, settings, message
 
 def test_a_misspelt_class_at_the_held_out_site_draws_a_warning(shapes, tmp_path):
     root = shutil.copytree(shapes, tmp_path / "data")
-    assert list(doubts(plan(root, holdout="oslo"))) == []
+    assert list(data_warnings(plan(root, holdout="oslo"))) == []
     (root / "oslo/ring").rename(root / "oslo/rings")
-    alike, warning = doubts(plan(root, holdout="oslo"))
+    alike, warning = data_warnings(plan(root, holdout="oslo"))
     assert '"ring" and "rings"' in alike
     assert '"rings" has test images but no training image' in warning
     assert 'Did you mean "ring"' in warning
@@ -130,7 +130,7 @@ def test_patient_folders_under_classes_draw_a_warning(tmp_path):
     touch_images(
         tmp_path, *(f"{c}/{c}-patient/{n}.png" for c in ("ill", "well") for n in range(20))
     )
-    assert "No two sites share a class" in "".join(doubts(plan(tmp_path)))
+    assert "No two sites share a class" in "".join(data_warnings(plan(tmp_path)))
 
 
 def test_a_run_warns_of_all_that_check_does_without_full_paths(shapes, tmp_path):
@@ -139,7 +139,9 @@ def test_a_run_warns_of_all_that_check_does_without_full_paths(shapes, tmp_path)
     shutil.copy(root / "lyon/ring/000.png", root / "oslo/ring/copy.png")
     shutil.copy(root / "oslo/disc/001.png", root / "oslo/disc/copy.png")
     touch_images(root, "lyon/disc/broken.png")
-    merged, skipped, parted, others = doubts(plan(root, holdout="oslo", skip_unreadable=True))
+    merged, skipped, parted, others = data_warnings(
+        plan(root, holdout="oslo", skip_unreadable=True)
+    )
     assert '"Disc " as "disc"' in merged
     assert skipped == "Skipped as unreadable: lyon/disc/broken.png."
     assert "different sites and splits" in parted
@@ -147,10 +149,10 @@ def test_a_run_warns_of_all_that_check_does_without_full_paths(shapes, tmp_path)
     assert ": oslo/disc/001.png equals oslo/disc/copy.png." in others
 
 
-def test_a_site_alone_doubts_nothing_that_other_sites_may_explain(shapes):
+def test_a_site_alone_warns_of_nothing_that_other_sites_may_explain(shapes):
     federation = plan(shapes, holdout="oslo")
     for site in federation.sites:
-        assert list(doubts(replace(federation, sites=(site,)))) == []
+        assert list(data_warnings(replace(federation, sites=(site,)))) == []
 
 
 def test_small_classes_are_withheld_as_at_a_partner_site(tmp_path):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsight.datasets.image_set import ImageSet
-from fedsight.datasets.partition import deal_by_dirichlet, split_off
+from fedsight.datasets.catalogue import ImageSet
+from fedsight.datasets.partition import dirichlet_partition, split_off
 
 class_sizes = st.lists(st.integers(0, 30), min_size=1, max_size=8)
 generators = st.integers(0, 10**6).map(np.random.default_rng)
@@ -34,9 +34,9 @@ def test_a_split_takes_each_class_in_proportion(sizes, fraction, generator):
 
 
 @given(class_sizes, st.integers(2, 12), st.sampled_from([1e-4, 0.1, 1, 1e4]), generators)
-def test_a_deal_gives_each_image_to_one_site(sizes, num_sites, alpha, generator):
+def test_a_partition_gives_each_image_to_one_site(sizes, num_sites, alpha, generator):
     images = image_set(sizes)
-    shares = deal_by_dirichlet(images, num_sites, alpha, generator)
+    shares = dirichlet_partition(images, num_sites, alpha, generator)
     assert len(shares) == num_sites
     assert_partition(shares, images)
 
@@ -45,7 +45,7 @@ def test_a_file_without_a_group_keeps_its_own_wherever_it_goes():
     first, second = image_set([2]), image_set([0, 3])
     joined = ImageSet.join([first, second])
     assert len(set(joined.groups)) == 5
-    assert joined.drop(np.arange(2)).groups.tolist() == second.groups.tolist()
+    assert joined.take(np.arange(2, 5)).groups.tolist() == second.groups.tolist()
 
 
 def test_a_rare_class_reaches_the_sample_though_its_groups_are_mostly_another():
@@ -58,6 +58,6 @@ def test_a_rare_class_reaches_the_sample_though_its_groups_are_mostly_another():
 
 @pytest.mark.parametrize("alpha", [0.1, 0.5, 10])
 def test_shares_have_the_variance_of_a_dirichlet(alpha):
-    shares = deal_by_dirichlet(image_set([100] * 300), 4, alpha, np.random.default_rng(0))
+    shares = dirichlet_partition(image_set([100] * 300), 4, alpha, np.random.default_rng(0))
     proportions = np.array([np.bincount(share.labels, minlength=300) for share in shares]) / 100
     assert proportions.var() == pytest.approx(0.25 * 0.75 / (4 * alpha + 1), rel=0.15)

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from fedsight.datasets.checking import doubts, require_readable
+from fedsight.datasets.checking import data_warnings, require_readable
 from fedsight.datasets.images import inspection
 from fedsight.errors import InputError
 from tests.datasets.helpers import plan, read
@@ -41,7 +41,7 @@ def test_skipping_gives_the_plan_of_data_without_those_files(shapes, damaged, se
     federation = plan(damaged, skip_unreadable=True, **settings)
     assert outline(federation, damaged) == outline(plan(shapes, **settings), shapes)
     assert federation.skipped == tuple(damaged / name for name in BROKEN)
-    assert "Skipped as unreadable" in "".join(doubts(federation))
+    assert "Skipped as unreadable" in "".join(data_warnings(federation))
 
 
 def test_broken_anchors_are_skipped_too(shapes, damaged):
@@ -56,7 +56,7 @@ def test_a_file_that_a_manifest_lists_in_vain_is_unreadable(damaged):
     assert read(manifest, skip_unreadable=True).skipped == (damaged / "gone.png",)
 
 
-def test_a_sound_image_is_decoded_again_only_if_it_changes(damaged, decoded):
+def test_a_readable_image_is_decoded_again_only_if_it_changes(damaged, decoded):
     read(damaged, skip_unreadable=True)
     assert len(decoded) == 135 + len(BROKEN)
     decoded.clear()

@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from fedsight.errors import InputError
-from fedsight.models.feeding import as_pixels
+from fedsight.models.device import as_pixels
 from fedsight.models.loading import load_encoder, model_folder
 from tests.support.images import DINO, RESNET
 
@@ -99,7 +99,7 @@ def test_a_timm_transformer_is_rebuilt_for_another_size(tmp_path):
         ("/no/such/folder", "not a folder with a config.json"),
     ],
 )
-def test_an_unknown_model_is_refused_with_the_mend(name, message):
+def test_an_unknown_model_is_refused_with_a_hint(name, message):
     with pytest.raises(InputError, match=message):
         load_encoder(name)
 

@@ -77,7 +77,7 @@ def test_the_command_shows_and_clears_the_features_and_nothing_else(cache, capsy
     assert download.exists()
 
 
-def test_clearing_mends_a_damaged_cache(cache, capsys):
+def test_clearing_repairs_a_damaged_cache(cache, capsys):
     cache.path.write_text("not a database" * 100)
     assert main(["cache"]) == 2
     assert "fedsight cache --clear" in capsys.readouterr().err

@@ -10,11 +10,10 @@ from PIL import ExifTags, Image
 from sklearn.datasets import load_sample_image
 from torchvision.transforms import InterpolationMode, functional
 
-from fedsight.datasets.images.decoding import open_image
-from fedsight.models.encoder import Encoder
-from fedsight.models.feeding import feed, read_in_threads
-from fedsight.models.preprocessing import Preprocessing
+from fedsight.models.device import feed, read_in_threads
+from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.training.examples import DecodedImages
+from tests.datasets.helpers import open_image
 
 sides = strategies.integers(5, 60)
 

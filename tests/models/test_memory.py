@@ -6,14 +6,14 @@ import torch
 
 from fedsight.cli import cache, main
 from fedsight.errors import InputError, RunError
-from fedsight.models.memory import is_out_of_memory, minding_memory
+from fedsight.models.memory import is_out_of_memory, memory_guard
 
 MORE_THAN_ANY_MACHINE = 2**58
 
 
 @pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytearray])
 def test_a_failed_allocation_names_the_settings_to_lower(allocate):
-    with pytest.raises(RunError, match="lower --batch-size"), minding_memory():
+    with pytest.raises(RunError, match="lower --batch-size"), memory_guard():
         allocate(MORE_THAN_ANY_MACHINE)
 
 
@@ -33,12 +33,12 @@ def test_each_device_has_its_own_words(error):
 
 
 def test_other_errors_pass_unchanged():
-    with pytest.raises(RuntimeError, match="size of tensor"), minding_memory():
+    with pytest.raises(RuntimeError, match="size of tensor"), memory_guard():
         torch.ones(2) + torch.ones(3)
 
 
 def test_a_sites_own_report_keeps_its_words():
-    with pytest.raises(RunError, match="lyon"), minding_memory():
+    with pytest.raises(RunError, match="lyon"), memory_guard():
         raise RunError('Site "lyon" failed: out of memory.')
 
 
@@ -50,5 +50,5 @@ def test_no_command_ends_in_a_traceback_for_want_of_memory(monkeypatch, capsys):
 
 def test_no_setting_of_a_model_is_blamed_before_one_is_loaded(monkeypatch):
     monkeypatch.delitem(sys.modules, "torch")
-    with pytest.raises(RunError, match="before any model was loaded"), minding_memory():
+    with pytest.raises(RunError, match="before any model was loaded"), memory_guard():
         bytearray(MORE_THAN_ANY_MACHINE)

@@ -5,8 +5,7 @@ import safetensors.torch
 import torch
 
 from fedsight.errors import InputError
-from fedsight.models.loading import load_encoder
-from fedsight.models.own_model import load_choice
+from fedsight.models.loading import load_choice, load_encoder
 from fedsight.site_file import OWN_MODEL, read_site_file
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
@@ -60,7 +59,7 @@ def test_local_weights_replace_the_pretrained_ones(tmp_path, name, prefix, save)
         (f'{FACTORY}weights = "other.pt"', "do not fit the model"),
     ],
 )
-def test_a_wrong_site_file_is_refused_with_the_mend(tmp_path, text, message):
+def test_a_wrong_site_file_is_refused_with_a_hint(tmp_path, text, message):
     torch.save(pixels(), tmp_path / "whole-model.pt")
     torch.save(torch.nn.Sequential(torch.nn.BatchNorm2d(4)).state_dict(), tmp_path / "other.pt")
     with pytest.raises(InputError, match=message):

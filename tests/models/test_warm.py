@@ -1,4 +1,4 @@
-"""A frozen encoder is loaded only to encode, and what is noted of it is never stale."""
+"""A frozen encoder is loaded only to encode, and its cached metadata is never stale."""
 
 import json
 import shutil
@@ -15,16 +15,15 @@ from numpy.testing import assert_array_equal
 from fedsight.errors import RunError
 from fedsight.models import embedding, loading, warm
 from fedsight.models.embedding import embed
-from fedsight.models.feature_cache import NOTES_FOLDER, FeatureCache
-from fedsight.models.loading import load_encoder
-from fedsight.models.own_model import load_choice
+from fedsight.models.feature_cache import METADATA_FOLDER, FeatureCache
+from fedsight.models.loading import load_choice, load_encoder
 from fedsight.site_file import EncoderChoice
 from tests.support.images import RESNET
 
 NEW_PROCESS = """
 import sys
 from pathlib import Path
-from fedsight.models.deferred import load_deferred
+from fedsight.models.warm import load_deferred
 from fedsight.models.embedding import embed
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.site_file import EncoderChoice
@@ -101,7 +100,7 @@ def test_a_changed_model_gives_its_own_features(folder, paths, change):
     assert not np.allclose(features(encoder_of(folder, 64), paths), before)
 
 
-def test_other_settings_or_libraries_do_not_share_a_note(folder, loads, monkeypatch):
+def test_other_settings_or_libraries_do_not_share_metadata(folder, loads, monkeypatch):
     encoder_of(folder), encoder_of(folder, size=48), encoder_of(folder, whole_image=True)
     monkeypatch.setattr(warm, "library_versions", lambda: "timm==99")
     encoder_of(folder)
@@ -128,9 +127,9 @@ def test_a_model_that_changes_before_it_is_loaded_is_refused(folder, paths):
     assert FeatureCache.default().usage()[0] == 0
 
 
-def test_a_damaged_note_is_written_anew(folder, loads, tmp_path):
+def test_damaged_metadata_is_written_again(folder, loads, tmp_path):
     encoder_of(folder)
-    (note,) = (tmp_path / "cache" / NOTES_FOLDER).iterdir()
+    (note,) = (tmp_path / "cache" / METADATA_FOLDER).iterdir()
     note.write_text("{")
     encoder_of(folder), encoder_of(folder)
     assert len(loads) == 2

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 from torchvision import transforms
 from torchvision.transforms import functional
 
-from fedsight.datasets.image_set import ImageSet
-from fedsight.models.preprocessing import Preprocessing
+from fedsight.datasets.catalogue import ImageSet
+from fedsight.models.encoder import Preprocessing
 from fedsight.training.augmentation import (
     COLOUR_CHANGES,
     augment_batch,

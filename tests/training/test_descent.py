@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from fedsight.config import Augmentation
-from fedsight.datasets.image_set import ImageSet
+from fedsight.datasets.catalogue import ImageSet
 from fedsight.registry import BASES
 from fedsight.training import loop
 from fedsight.training.examples import Examples

@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from fedsight.config import TrainingSettings
-from fedsight.datasets.image_set import ImageSet
+from fedsight.datasets.catalogue import ImageSet
 from fedsight.models.classifier import ScaledHead
-from fedsight.models.feeding import as_pixels
-from fedsight.models.preprocessing import Preprocessing
+from fedsight.models.device import as_pixels
+from fedsight.models.encoder import Preprocessing
 from fedsight.training.examples import Examples
 from fedsight.training.loop import TrainingOutcome, train
 from fedsight.training.scoring import evaluate

@@ -8,8 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from fedsight.config import TrainingSettings
 from fedsight.models.classifier import trainable_part
-from fedsight.models.encoder import Encoder
-from fedsight.models.preprocessing import Preprocessing
+from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.spec import ClassifierSpec
 from fedsight.training.examples import Examples
 

@@ -28,7 +28,7 @@ def run(
     **flags: Any,
 ) -> str:
     """Return the report on the runs that were asked for."""
-    from fedsight.datasets.checking import doubts, require_readable
+    from fedsight.datasets.checking import data_warnings, require_readable
     from fedsight.datasets.federation import plan_federation
     from fedsight.launch.flower_version import require_current_flower
 
@@ -54,7 +54,7 @@ def run(
         logger.info("%s", line)
     require_readable(federation)
     in_vain = set.intersection(*(set(each.without_effect()) for each in by_base))
-    for warning in (*sorted(in_vain), *doubts(federation)):
+    for warning in (*sorted(in_vain), *data_warnings(federation)):
         logger.warning("Warning: %s", warning)
 
     from fedsight.experiments.ga.report import write_report
@@ -87,7 +87,7 @@ def _for_the_bases(values: dict[str, Any], bases: list[str]) -> Settings:
 
 def _suited_to_the_model(names: list[str], settings: Settings, may_drop: bool) -> list[str]:
     """Find out now, and not hours into the sweep, that a base needs another kind of model."""
-    from fedsight.models.feature_map import FeatureMapView
+    from fedsight.models.encoder import FeatureMapView
     from fedsight.server_app.supervised import pretrained_encoder
 
     demanding = [name for name in names if BASES[name].needs_feature_map]

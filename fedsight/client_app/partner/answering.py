@@ -18,7 +18,7 @@ from flwr.app import Context, Error, Message, MessageType, RecordDict
 from fedsight import protocol
 from fedsight.client_app.partner import sent, storage
 from fedsight.errors import InputError, OutOfMemoryError, RefusalError, first_line
-from fedsight.models.memory import minding_memory
+from fedsight.models.memory import memory_guard
 from fedsight.protocol import MessageHeader
 from fedsight.site_file import FILE_NAME, PartnerFile, read_partner_file
 
@@ -88,7 +88,7 @@ def _handle(path: Path, message: Message, context: Context) -> RecordDict:
             f'"{file.name}". Set name back to "{header.name}", or use the kit of "{file.name}".'
         )
     seconds_left = message.metadata.created_at + header.seconds - time.time()
-    with time_limit(seconds_left), minding_memory():
+    with time_limit(seconds_left), memory_guard():
         if kind == f"{MessageType.QUERY}.{protocol.DELIVER}":
             content = _keep_model(file, path, request)
         else:

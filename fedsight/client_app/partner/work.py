@@ -24,7 +24,7 @@ from fedsight.client_app.partner.storage import OwnFindings
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import Catalogue
-from fedsight.datasets.checking import count_test_copies, doubts, require_readable
+from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
 from fedsight.datasets.federation import Federation, SiteData
 from fedsight.datasets.own_images import (
     classes_to_name,
@@ -96,7 +96,7 @@ def _keep_own_findings(
     head = reply.array_records.pop(protocol.OWN_HEAD) if protocol.OWN_HEAD in reply else None
     findings = OwnFindings(
         head=own_heads.to_bytes({site.data.name: protocol.from_record(head)}) if head else None,
-        cautions=about_the_data(doubts(_alone(site, catalogue)), site.settings),
+        cautions=about_the_data(data_warnings(_alone(site, catalogue)), site.settings),
     )
     findings.store(home, request.array_records[protocol.STATISTICS]["means"].numpy())
 
@@ -154,7 +154,7 @@ def _get_ready(site: Site, catalogue: Catalogue, data_id: str, is_private: bool)
     alone = _alone(site, catalogue)
     for line in catalogue.columns:
         logger.info("%s", line)
-    for doubt in doubts(alone):
+    for doubt in data_warnings(alone):
         logger.warning("Warning: %s", doubt)
     require_readable(alone)
     introduction = introduction_of(site).model_dump()

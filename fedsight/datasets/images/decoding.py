@@ -12,7 +12,7 @@ from typing import BinaryIO, TypeVar
 from PIL import Image, UnidentifiedImageError
 
 from fedsight.datasets.images.dicom import begins_as_dicom, read_dicom
-from fedsight.datasets.images.pictures import as_seen, read_picture
+from fedsight.datasets.images.pictures import read_picture
 from fedsight.datasets.images.pixels import MAX_PIXELS, TOO_LARGE, PixelBudget
 from fedsight.errors import (
     InputError,
@@ -21,17 +21,6 @@ from fedsight.errors import (
     first_line,
     require_extra,
 )
-
-__all__ = [
-    "DECODING_VERSION",
-    "as_seen",
-    "content_digest",
-    "file_state",
-    "identify_images",
-    "open_image",
-    "unreadable",
-    "with_image",
-]
 
 T = TypeVar("T")
 
@@ -43,17 +32,11 @@ _budget = PixelBudget(MAX_PIXELS)
 logger = logging.getLogger(__name__)
 
 
-def open_image(path: Path, wanted_side: int | None = None) -> Image.Image:
-    """Return the upright RGB image in a file.
+def with_image(path: Path, use: Callable[[Image.Image], T], wanted_side: int | None = None) -> T:
+    """Decode a file as an upright RGB image, and return `use(image)`: a hash or a copy, say.
 
     If it is about to be scaled down to `wanted_side`, a large JPEG is decoded at a half, a quarter
     or an eighth of its size, which is several times quicker.
-    """
-    return with_image(path, lambda image: image, wanted_side)
-
-
-def with_image(path: Path, use: Callable[[Image.Image], T], wanted_side: int | None = None) -> T:
-    """Return what `use` makes of `open_image`'s image, such as a hash or a smaller copy.
 
     Threads take turns at large images until `use` returns, so it must not open another.
     """
@@ -102,7 +85,7 @@ def identify_images(paths: Iterable[Path]) -> str:
     return hashlib.sha256(b"".join(map(content_digest, paths))).hexdigest()
 
 
-def unreadable(path: Path, error: Exception) -> InputError:
+def _unreadable(path: Path, error: Exception) -> InputError:
     """Return the error for an image file that cannot be used."""
     if isinstance(error, UnidentifiedImageError):
         cause = "it is not an image in a format that fedsight reads"
@@ -118,9 +101,9 @@ def _explaining_failure(path: Path) -> Iterator[None]:
     try:
         yield
     except (MissingExtraError, MemoryError):
-        raise  # The file may be sound, so it must not be skipped as unreadable.
+        raise  # The file may be intact, so it must not be skipped as unreadable.
     except Exception as error:  # A damaged file can make a decoder fail in any way.
-        raise unreadable(path, error) from None
+        raise _unreadable(path, error) from None
 
 
 def _open(path: Path) -> BinaryIO:

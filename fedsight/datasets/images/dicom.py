@@ -1,6 +1,6 @@
 """Single-frame DICOM, shown as a viewer shows it. Sections cited are those of the standard's PS3.3.
 
-Only the pixels and their layout have to be sound. Any other attribute that is empty or malformed
+Only the pixels and their layout have to be valid. Any other attribute that is empty or malformed
 counts as absent.
 """
 
@@ -90,7 +90,7 @@ def read_dicom(file: BinaryIO, reserve: Reserve) -> Image.Image:
         raise ValueError("it is a DICOM file without an image")
     for keyword in ("Rows", "Columns", "BitsAllocated"):
         if _number(scan, keyword, 0) < 1:
-            raise ValueError(f"its pixels cannot be laid out without a sound {keyword} attribute")
+            raise ValueError(f"its pixels cannot be laid out without a valid {keyword} attribute")
     _require_one_frame(int(_number(scan, "NumberOfFrames", 1)))
     require_within_limit(scan.Columns, scan.Rows)
     size = _size_in_square_pixels(scan)
@@ -203,7 +203,7 @@ def _size_in_square_pixels(scan: "Dataset") -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class _Table:
+class _LookUpTable:
     """A look-up table (C.11.1.1). pydicom's own wraps around if it has many 8-bit entries."""
 
     first: int
@@ -250,7 +250,7 @@ def _from_palette(stored: Pixels, scan: "Dataset") -> Image.Image:
     from pydicom.pixels.processing import apply_color_lut
 
     prefixes = (f"{colour}PaletteColorLookupTable" for colour in ("Red", "Green", "Blue"))
-    tables = [table for prefix in prefixes if (table := _Table.read(scan, scan, prefix))]
+    tables = [table for prefix in prefixes if (table := _LookUpTable.read(scan, scan, prefix))]
     if len(tables) == 3:
         white = max(table.white for table in tables)
         return rendered(stored, lambda v: np.stack([table(v) for table in tables], -1) / white)
@@ -299,7 +299,7 @@ def _modality_transform(scan: "Dataset") -> Transform:
     slope, intercept = 1.0, 0.0
     for holder in _holders(scan, "PixelValueTransformationSequence"):
         for item in _items(holder, "ModalityLUTSequence"):
-            if table := _Table.read(scan, item):
+            if table := _LookUpTable.read(scan, item):
                 return table
         if _numbers(holder, "RescaleSlope") or _numbers(holder, "RescaleIntercept"):
             slope = _number(holder, "RescaleSlope", 1) or 1
@@ -311,7 +311,7 @@ def _modality_transform(scan: "Dataset") -> Transform:
 def _voi_transform(scan: "Dataset", lowest: float, highest: float) -> Transform | None:
     """Return the first table or window that does not show all these values alike (C.11.2)."""
     for holder in _holders(scan, "FrameVOILUTSequence"):
-        tables = (_Table.read(scan, item) for item in _items(holder, "VOILUTSequence"))
+        tables = (_LookUpTable.read(scan, item) for item in _items(holder, "VOILUTSequence"))
         centres, widths = _numbers(holder, "WindowCenter"), _numbers(holder, "WindowWidth")
         function = str(_value(holder, "VOILUTFunction")).upper()
         for transform in (
@@ -324,7 +324,7 @@ def _voi_transform(scan: "Dataset", lowest: float, highest: float) -> Transform 
     return None
 
 
-def _as_brightness(table: _Table) -> Transform:
+def _as_brightness(table: _LookUpTable) -> Transform:
     white = table.white
     return lambda values: table(values) / white
 

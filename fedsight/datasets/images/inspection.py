@@ -1,4 +1,4 @@
-"""Decoding every image once, and remembering those that were sound."""
+"""Decoding every image once, and remembering those that could be read."""
 
 import hashlib
 import logging
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from fedsight.datasets.images.decoding import DECODING_VERSION, with_image
+from fedsight.datasets.images.decoding import DECODING_VERSION, file_state, with_image
 from fedsight.errors import InputError, MissingExtraError
 from fedsight.locations import cache_folder
 
@@ -30,35 +30,35 @@ logger = logging.getLogger(__name__)
 
 
 def inspect_images(paths: Sequence[Path]) -> Iterator[tuple[Path, DigestOrProblem]]:
-    """Yield a verdict on each file. A thread holds one image at a time.
+    """Yield each file's pixel hash, or why it has none. A thread holds one image at a time.
 
-    A file that was sound is not decoded again until it changes, so a simulation's nodes do not
-    repeat the work. One that was not is always tried again.
+    A file that could be read is not decoded again until it changes, so a simulation's nodes do not
+    repeat the work. One that could not is always tried again.
     """
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
         for number, start in enumerate(range(0, len(paths), _BATCH), start=1):
-            states = {path: _state(path) for path in paths[start : start + _BATCH]}
+            states = {path: file_state(path) for path in paths[start : start + _BATCH]}
             known = _recall(states)
             new = [path for path in states if path not in known]
             if new and number % _BATCHES_PER_LOG_LINE == 0:
                 logger.info("Checking image %s of %s.", f"{start:,}", f"{len(paths):,}")
             # Pillow warns of the sizes that our own limit refuses.
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                found = dict(zip(new, threads.map(_judge, new), strict=True))
+                found = dict(zip(new, threads.map(_inspect, new), strict=True))
             _remember(found, states)
             yield from ((path, known.get(path) or found[path]) for path in states)
 
 
 def find_unreadable(paths: Sequence[Path]) -> dict[Path, str]:
     """Return a message for each file that cannot be decoded."""
-    return {path: verdict for path, verdict in inspect_images(paths) if isinstance(verdict, str)}
+    return {path: result for path, result in inspect_images(paths) if isinstance(result, str)}
 
 
-def _judge(path: Path) -> DigestOrProblem:
+def _inspect(path: Path) -> DigestOrProblem:
     try:
         return with_image(path, _pixel_digest)
     except MissingExtraError:
-        raise  # Sound images must not be skipped for want of a library.
+        raise  # Intact images must not be skipped for want of a library.
     except InputError as error:
         return str(error)
 
@@ -67,14 +67,6 @@ def _pixel_digest(image: Image.Image) -> bytes:
     digest = hashlib.sha256(str(image.size).encode())
     digest.update(image.tobytes())
     return digest.digest()
-
-
-def _state(path: Path) -> str | None:
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _key(path: Path) -> bytes:
@@ -93,11 +85,11 @@ def _recall(states: dict[Path, str | None]) -> dict[Path, bytes]:
     return known
 
 
-def _remember(verdicts: dict[Path, DigestOrProblem], states: dict[Path, str | None]) -> None:
+def _remember(results: dict[Path, DigestOrProblem], states: dict[Path, str | None]) -> None:
     rows = [
-        (_key(path), states[path], verdict)
-        for path, verdict in verdicts.items()
-        if isinstance(verdict, bytes)
+        (_key(path), states[path], result)
+        for path, result in results.items()
+        if isinstance(result, bytes)
     ]
     with suppress(OSError, sqlite3.Error), _transaction() as database:
         database.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?)", rows)

@@ -1,1 +1,1 @@
-"""The layouts that `--data` can have. `reading.py` chooses among them."""
+"""The kinds of data that `--data` can name. `reading.py` lists them, and says how to add one."""

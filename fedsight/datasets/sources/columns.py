@@ -82,7 +82,7 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     """The titles of a table's columns, and the settings that choose among them."""
 
     titles: Sequence[str]
@@ -149,7 +149,7 @@ class Header:
                 for p in ignored
                 if (role == "split" and p in splits) or self._is_rival(role, p, taken, values)
             ]:
-                notes.append(self._doubt(role, rivals, taken))
+                notes.append(self._warning(role, rivals, taken))
         return Columns(positions, tuple(self._describe(positions, ignored)), tuple(notes))
 
     def _holding_splits(self, values: Values, positions: list[int]) -> dict[int, bool]:
@@ -198,7 +198,7 @@ class Header:
         yield f"Columns taken: {', '.join(f'{title} as the {role}' for title, role in taken)}."
         yield f"Columns ignored: {self._list(ignored) or 'none'}."
 
-    def _doubt(self, role: str, ignored: list[int], taken: int | None) -> str:
+    def _warning(self, role: str, ignored: list[int], taken: int | None) -> str:
         others, option = " or ".join(self._quoted(ignored[:8])), self._option(role)
         if taken is not None:
             risk = f" It is ignored, so {_CONSEQUENCES[role]}." if role == "group" else ""

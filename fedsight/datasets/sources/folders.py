@@ -4,15 +4,26 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fedsight.datasets.catalogue import Catalogue, build_catalogue
-from fedsight.datasets.findings import IF_CLASSES_ARE_ON_TOP
-from fedsight.datasets.images.files import Folder, dead_links, list_tree, name_of, require_folder
-from fedsight.datasets.sources.listing import Entry, Listing
+from fedsight.config.common import ManifestSettings
+from fedsight.datasets.catalogue import Entry, Listing
+from fedsight.datasets.images.files import (
+    Folder,
+    dead_links,
+    is_clutter,
+    list_folder,
+    list_tree,
+    name_of,
+)
+from fedsight.datasets.sources.manifests import is_manifest
 from fedsight.errors import InputError, listed
 from fedsight.names import Split, identity, split_named, split_within, usual_spellings
+
+_IF_CLASSES_ARE_ON_TOP = "If the top folders are the classes, and not sites, use --layout classes."
+NO_SHARED_CLASS = f"No two sites share a class. {_IF_CLASSES_ARE_ON_TOP}"
 
 _LAYOUTS = (
     "Lay the images out as <site>/<class>/<image> or as <class>/<image>, or point --data at a "
@@ -20,11 +31,97 @@ _LAYOUTS = (
 )
 _NO_CLASS_NAMES = {"image", "images", "img", "imgs", "data"}
 _UNLIKELY_CLASS = re.compile(r"(image|img|mask|label)s?|(19|20)\d\d([-_.]\d\d){0,2}|batch.?\d+")
+# What the archives of PACS, Office-Home, TerraIncognita and Tiny-ImageNet unpack into.
+_WRAPPERS = {"kfold", "OfficeHomeDataset_10072016", "terra_incognita", "tiny-imagenet-200"}
 _DEEPEST_NAME = 2  # A site and a class. Folders below those only hold more of the class.
 _MOST_SUFFIXES = 12
 
 
-def split_level(folders: list[Folder], may_be_classes: bool) -> dict[Folder, Split]:
+class _PlacedFolder(NamedTuple):
+    """A folder's own images, and the names on the way to it apart from the split's."""
+
+    path: Path
+    names: tuple[str, ...]
+    split: Split | None
+    images: list[Path]
+
+
+def list_any_folder(data: Path, settings: ManifestSettings) -> Listing | None:
+    """List a folder by its layout. Point out a manifest in it, which may know of patients."""
+    if not data.is_dir():
+        return None
+    listing = list_folders(unwrapped(data))
+    files = (path for path in sorted(listing.source.iterdir()) if not is_clutter(path.name))
+    notes = (
+        f"The folders give the labels. To use {path.name} instead, point --data at that file."
+        for path in files
+        if path.suffix.lower() != ".txt" and is_manifest(path)
+    )
+    return replace(listing, notes=(*listing.notes, *notes))
+
+
+def list_folders(root: Path, classes_on_top: bool = False) -> Listing:
+    """Label the images by their folders. The top ones may be known to be the classes."""
+    tree = list_tree(root)
+    folders = list(_walk(tree, classes_on_top))
+    filled = [folder for folder in folders if folder.images and folder.names]
+    loose = [path for folder in folders if not folder.names for path in folder.images]
+    if not filled:
+        lack = f"{root} holds no {'class folders' if loose else 'images'}."
+        raise InputError(" ".join([lack, *_notes_on_unread(tree), _LAYOUTS]))
+
+    notes = [f"Left out, in no class folder: {listed(map(str, loose), most=3)}."] if loose else []
+    if dead := [str(link) for f in folders if len(f.names) < 2 for link in dead_links(f.path)]:
+        notes.append(f"Left out, as links that lead nowhere: {listed(dead, most=3)}.")
+    notes += _notes_on_unread(tree)
+    if classes_on_top or not _has_sites(filled, root):
+        if not classes_on_top and (nested := _only_nested(filled)):
+            notes.append(f"Read as classes, with all the folders in them: {listed(nested)}.")
+        filled = _each_once(filled, depth=1)
+        entries = [Entry(path, f.names[0], "", f.split) for f in filled for path in f.images]
+        return Listing(root, entries, notes=tuple(notes))
+
+    filled = _each_once(filled, depth=2)
+    if all(_UNLIKELY_CLASS.fullmatch(identity(folder.names[1])) for folder in filled):
+        names = listed(sorted({folder.names[1] for folder in filled}), most=3)
+        notes.append(f"The classes are read as {names}. {_IF_CLASSES_ARE_ON_TOP}")
+    if like_splits := sorted(
+        {f.names[0] for f in filled if split_within(f.names[0]) and not f.split}
+    ):
+        notes.append(
+            f"Read as sites, and trained on, though named like splits: {listed(like_splits)}."
+        )
+    site_of = usual_spellings(folder.names[0] for folder in folders if folder.names)
+    entries = [Entry(p, f.names[1], site_of[f.names[0]], f.split) for f in filled for p in f.images]
+    return Listing(root, entries, tuple(dict.fromkeys(site_of.values())), tuple(notes))
+
+
+def unwrapped(root: Path) -> Path:
+    """Return the folder that a known archive made, if that is all there is, or else the root."""
+    subfolders = list_folder(root)[1] if root.is_dir() else []
+    return subfolders[0] if len(subfolders) == 1 and subfolders[0].name in _WRAPPERS else root
+
+
+def _walk(
+    folder: Folder, classes_on_top: bool, names: tuple[str, ...] = (), split: Split | None = None
+) -> Iterator[_PlacedFolder]:
+    yield _PlacedFolder(folder.path, names, split, folder.images)
+    may_be_classes = classes_on_top and not names
+    if (
+        not split
+        and len(names) <= _DEEPEST_NAME
+        and (splits := _split_level(folder.subfolders, may_be_classes))
+    ):
+        for subfolder, own_split in splits.items():
+            yield from _walk(subfolder, classes_on_top, names, own_split)
+        return
+    for subfolder in folder.subfolders:
+        if len(names) < _DEEPEST_NAME:
+            _require_utf8(subfolder.path)
+        yield from _walk(subfolder, classes_on_top, (*names, name_of(subfolder.path)), split)
+
+
+def _split_level(folders: list[Folder], may_be_classes: bool) -> dict[Folder, Split]:
     """Return the split of each folder, or nothing if they are sites or classes."""
     if not any(split_named(f.path.name) or split_within(f.path.name) for f in folders):
         return {}
@@ -67,96 +164,7 @@ def _named_as_splits(folders: list[Folder]) -> dict[Folder, Split]:
     return next((same for same in by_rest.values() if len(set(same.values())) > 1), exact)
 
 
-class _Placed(NamedTuple):
-    """A folder's own images, and the names on the way to it apart from the split's."""
-
-    path: Path
-    names: tuple[str, ...]
-    split: Split | None
-    images: list[Path]
-
-
-def read_folder(root: Path) -> Catalogue:
-    """List a folder of images without opening any."""
-    require_folder(root, "--data")
-    return build_catalogue(list_folders(root))
-
-
-def list_folders(root: Path, classes_on_top: bool = False) -> Listing:
-    """Label the images by their folders. The top ones may be known to be the classes."""
-    tree = list_tree(root)
-    folders = list(_walk(tree, classes_on_top))
-    filled = [folder for folder in folders if folder.images and folder.names]
-    loose = [path for folder in folders if not folder.names for path in folder.images]
-    if not filled:
-        lack = f"{root} holds no {'class folders' if loose else 'images'}."
-        raise InputError(" ".join([lack, *_notes_on_unread(tree), _LAYOUTS]))
-
-    notes = [f"Left out, in no class folder: {listed(map(str, loose), most=3)}."] if loose else []
-    if dead := [str(link) for f in folders if len(f.names) < 2 for link in dead_links(f.path)]:
-        notes.append(f"Left out, as links that lead nowhere: {listed(dead, most=3)}.")
-    notes += _notes_on_unread(tree)
-    if classes_on_top or not _has_sites(filled, root):
-        if not classes_on_top and (nested := _only_nested(filled)):
-            notes.append(f"Read as classes, with all the folders in them: {listed(nested)}.")
-        filled = _each_once(filled, depth=1)
-        entries = [Entry(path, f.names[0], "", f.split) for f in filled for path in f.images]
-        return Listing(root, entries, notes=tuple(notes))
-
-    filled = _each_once(filled, depth=2)
-    if all(_UNLIKELY_CLASS.fullmatch(identity(folder.names[1])) for folder in filled):
-        names = listed(sorted({folder.names[1] for folder in filled}), most=3)
-        notes.append(f"The classes are read as {names}. {IF_CLASSES_ARE_ON_TOP}")
-    if dubious := sorted({f.names[0] for f in filled if split_within(f.names[0]) and not f.split}):
-        notes.append(f"Read as sites, and trained on, though named like splits: {listed(dubious)}.")
-    site_of = usual_spellings(folder.names[0] for folder in folders if folder.names)
-    entries = [Entry(p, f.names[1], site_of[f.names[0]], f.split) for f in filled for p in f.images]
-    return Listing(root, entries, tuple(dict.fromkeys(site_of.values())), tuple(notes))
-
-
-def _notes_on_unread(tree: Folder) -> Iterator[str]:
-    """Count the files that are not images, and name the links that were not followed."""
-    suffixes: Counter[str] = Counter()
-    for folder in tree.walk():
-        suffixes.update(folder.passed_over)
-    if suffixes:
-        kinds = sorted(suffixes, key=lambda suffix: (-suffixes[suffix], suffix))
-        counts = [f"{suffixes[s]:,} {s or 'without a suffix'}" for s in kinds[:_MOST_SUFFIXES]]
-        if rest := sum(suffixes[suffix] for suffix in kinds[_MOST_SUFFIXES:]):
-            counts.append(f"{rest:,} with other suffixes")
-        yield f"Files passed over, as they are not named as images: {', '.join(counts)}."
-    if repeats := [str(link) for folder in tree.walk() for link in folder.repeats]:
-        yield f"Left out, as links to folders that are read already: {listed(repeats, most=3)}."
-
-
-def _each_once(folders: list[_Placed], depth: int) -> list[_Placed]:
-    """Leave out a folder that a link shows a second time within one class."""
-    unique: dict[object, _Placed] = {}
-    for folder in folders:
-        unique.setdefault((folder.names[:depth], folder.split, folder.path.resolve()), folder)
-    return list(unique.values())
-
-
-def _walk(
-    folder: Folder, classes_on_top: bool, names: tuple[str, ...] = (), split: Split | None = None
-) -> Iterator[_Placed]:
-    yield _Placed(folder.path, names, split, folder.images)
-    may_be_classes = classes_on_top and not names
-    if (
-        not split
-        and len(names) <= _DEEPEST_NAME
-        and (splits := split_level(folder.subfolders, may_be_classes))
-    ):
-        for subfolder, own_split in splits.items():
-            yield from _walk(subfolder, classes_on_top, names, own_split)
-        return
-    for subfolder in folder.subfolders:
-        if len(names) < _DEEPEST_NAME:
-            _require_utf8(subfolder.path)
-        yield from _walk(subfolder, classes_on_top, (*names, name_of(subfolder.path)), split)
-
-
-def _has_sites(folders: list[_Placed], root: Path) -> bool:
+def _has_sites(folders: list[_PlacedFolder], root: Path) -> bool:
     """Tell sites from classes that have folders in them, and refuse what could be either."""
     shallow = [folder for folder in folders if len(folder.names) == 1]
     deep = [folder for folder in folders if len(folder.names) > 1]
@@ -177,18 +185,41 @@ def _has_sites(folders: list[_Placed], root: Path) -> bool:
         raise InputError(
             f"{root} mixes two layouts: it holds both {shallow[0].images[0].relative_to(root)} and "
             f"{deep[0].images[0].relative_to(root)}, so its folders may be classes or sites. "
-            f"{_LAYOUTS} {IF_CLASSES_ARE_ON_TOP}"
+            f"{_LAYOUTS} {_IF_CLASSES_ARE_ON_TOP}"
         )
     return False
 
 
-def _only_nested(folders: list[_Placed]) -> list[str]:
+def _notes_on_unread(tree: Folder) -> Iterator[str]:
+    """Count the files that are not images, and name the links that were not followed."""
+    suffixes: Counter[str] = Counter()
+    for folder in tree.walk():
+        suffixes.update(folder.passed_over)
+    if suffixes:
+        kinds = sorted(suffixes, key=lambda suffix: (-suffixes[suffix], suffix))
+        counts = [f"{suffixes[s]:,} {s or 'without a suffix'}" for s in kinds[:_MOST_SUFFIXES]]
+        if rest := sum(suffixes[suffix] for suffix in kinds[_MOST_SUFFIXES:]):
+            counts.append(f"{rest:,} with other suffixes")
+        yield f"Files passed over, as they are not named as images: {', '.join(counts)}."
+    if repeats := [str(link) for folder in tree.walk() for link in folder.repeats]:
+        yield f"Left out, as links to folders that are read already: {listed(repeats, most=3)}."
+
+
+def _each_once(folders: list[_PlacedFolder], depth: int) -> list[_PlacedFolder]:
+    """Leave out a folder that a link shows a second time within one class."""
+    unique: dict[object, _PlacedFolder] = {}
+    for folder in folders:
+        unique.setdefault((folder.names[:depth], folder.split, folder.path.resolve()), folder)
+    return list(unique.values())
+
+
+def _only_nested(folders: list[_PlacedFolder]) -> list[str]:
     """Return the top folders that have no image of their own."""
     with_images = {identity(folder.names[0]) for folder in folders if len(folder.names) == 1}
     return sorted({f.names[0] for f in folders if identity(f.names[0]) not in with_images})
 
 
-def _count(folders: list[_Placed]) -> int:
+def _count(folders: list[_PlacedFolder]) -> int:
     return sum(len(folder.images) for folder in folders)
 
 

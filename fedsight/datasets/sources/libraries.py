@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 from PIL import Image
 
-from fedsight.config.common import ManifestSettings
+from fedsight.config.common import ManifestSettings, named_source
+from fedsight.datasets.catalogue import Listing
 from fedsight.datasets.images.files import missing
-from fedsight.datasets.sources.columns import ROLES, Columns, Header
-from fedsight.datasets.sources.listing import Listing
-from fedsight.datasets.sources.manifests import list_manifest
+from fedsight.datasets.sources.columns import ROLES, Columns, TableHeader
+from fedsight.datasets.sources.manifests import list_manifest, refuse_settings
 from fedsight.errors import InputError, did_you_mean, first_line, listed, require_extra
 from fedsight.locations import cache_folder
 from fedsight.names import identity, split_named
@@ -33,9 +33,6 @@ _FOLDER = "datasets-v1"
 _MANIFEST = "manifest.csv"
 _COLUMNS = "columns.json"
 _FILES_PER_FOLDER = 1000
-
-logger = logging.getLogger(__name__)
-
 _EMNIST_PARTS = ("balanced", "byclass", "bymerge", "digits", "letters", "mnist")
 _DATA_SETS: dict[str, tuple[str, dict[str, str]]] = {
     "mnist": ("MNIST", {}),
@@ -45,6 +42,8 @@ _DATA_SETS: dict[str, tuple[str, dict[str, str]]] = {
     **{f"emnist/{part}": ("EMNIST", {"split": part}) for part in _EMNIST_PARTS},
 }
 _ROWS_AT_ONCE = 64
+
+logger = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
@@ -58,11 +57,32 @@ class Sample(NamedTuple):
     group: str = ""
 
 
-def list_unpacked(manifest: Path) -> Listing:
-    """List an unpacked source. The columns that it tells of are the source's own."""
-    listing, kept = list_manifest(manifest), manifest.with_name(_COLUMNS)
-    columns, notes = json.loads(kept.read_bytes()) if kept.exists() else ((), ())
-    return replace(listing, columns=tuple(columns), notes=(*notes, *listing.notes))
+def list_torchvision(data: Path, settings: ManifestSettings) -> Listing | None:
+    """List torchvision:NAME. Only the first call loads torch."""
+    library, name = named_source(data) or ("", "")
+    if library != "torchvision":
+        return None
+    refuse_settings(settings, data, ManifestSettings.model_fields)
+    if name not in _DATA_SETS:
+        raise InputError(
+            f'There is no data set "torchvision:{name}".{did_you_mean(name, _DATA_SETS)} '
+            f"Choose one of: {', '.join(_DATA_SETS)}."
+        )
+    samples = partial(_torchvision_samples, name)
+    return _list_unpacked(unpack_once(f"torchvision:{name}", "", samples))
+
+
+def list_hugging_face(data: Path, settings: ManifestSettings) -> Listing | None:
+    """List a Parquet file, or hf: with owner/name[:subset] on the hub or a local path."""
+    if data.suffix.lower() == ".parquet" and not named_source(data) and not data.is_dir():
+        library, name = "hf", str(data.absolute())
+    else:
+        library, name = named_source(data) or ("", "")
+    if library != "hf":
+        return None
+    refuse_settings(settings, data, ["image_root", "encoding"])
+    samples = partial(_hugging_face_samples, name, settings)
+    return _list_unpacked(unpack_once(f"hf:{name}", _state_of(name, settings), samples))
 
 
 def unpack_once(name: str, state: str, samples: Callable[[], Iterable[Sample | Columns]]) -> Path:
@@ -89,13 +109,11 @@ def unpack_once(name: str, state: str, samples: Callable[[], Iterable[Sample | C
     return folder / _MANIFEST
 
 
-def distinct_names(classes: Sequence[str]) -> list[str]:
-    """Add its number to each class that would merge with another, as "A" would with "a"."""
-    counts = Counter(map(identity, classes))
-    return [
-        name if counts[identity(name)] == 1 else f"{name} ({number})"
-        for number, name in enumerate(classes)
-    ]
+def _list_unpacked(manifest: Path) -> Listing:
+    """List an unpacked source. It reports the source's columns, not those of our manifest."""
+    listing, kept = list_manifest(manifest), manifest.with_name(_COLUMNS)
+    columns, notes = json.loads(kept.read_bytes()) if kept.exists() else ((), ())
+    return replace(listing, columns=tuple(columns), notes=(*notes, *listing.notes))
 
 
 def _write_whole(folder: Path, samples: Iterable[Sample | Columns]) -> None:
@@ -121,20 +139,19 @@ def _keeping_columns(items: Iterable[Sample | Columns], folder: Path) -> Iterato
             yield item
 
 
-def unpack_torchvision(name: str) -> Path:
-    """Return the manifest of a data set. Only the first call loads torch."""
-    if name not in _DATA_SETS:
-        raise InputError(
-            f'There is no data set "torchvision:{name}".{did_you_mean(name, _DATA_SETS)} '
-            f"Choose one of: {', '.join(_DATA_SETS)}."
-        )
-    return unpack_once(f"torchvision:{name}", "", partial(_torchvision_samples, name))
+def _distinct_names(classes: Sequence[str]) -> list[str]:
+    """Add its number to each class that would merge with another, as "A" would with "a"."""
+    counts = Counter(map(identity, classes))
+    return [
+        name if counts[identity(name)] == 1 else f"{name} ({number})"
+        for number, name in enumerate(classes)
+    ]
 
 
 def _torchvision_samples(name: str) -> Iterator[Sample]:
     for split in ("train", "test"):
         data_set = _load_torchvision(name, train=split == "train")
-        classes = distinct_names(data_set.classes)
+        classes = _distinct_names(data_set.classes)
         for image, label in data_set:
             # EMNIST's files hold each image column by column, and torchvision leaves it so.
             upright = image.transpose(Image.Transpose.TRANSPOSE) if "emnist" in name else image
@@ -157,8 +174,8 @@ def _load_torchvision(name: str, train: bool) -> Any:
         ) from None
 
 
-def unpack_hugging_face(name: str, settings: ManifestSettings) -> Path:
-    """Return the manifest of owner/name[:subset] on the hub, or of a local file or folder."""
+def _state_of(name: str, settings: ManifestSettings) -> str:
+    """Return a text that changes with the local files and with the choice of columns."""
     local, state = Path(name), ""
     if local.is_absolute():
         if not local.exists():
@@ -170,7 +187,7 @@ def unpack_hugging_face(name: str, settings: ManifestSettings) -> Path:
     chosen = {role: getattr(settings, f"{role}_column") for role in ROLES}
     if any(chosen.values()):
         state += str(chosen)
-    return unpack_once(f"hf:{name}", state, partial(_hugging_face_samples, name, settings))
+    return state
 
 
 def _hugging_face_samples(name: str, settings: ManifestSettings) -> Iterator[Sample | Columns]:
@@ -233,7 +250,7 @@ def _table_samples(
             f"{source} needs one column of images, and has: {listed(table.column_names)}. "
             f"Name it with {settings.option('path_column')}."
         )
-    chosen = Header(titles, source, settings).choose(
+    chosen = TableHeader(titles, source, settings).choose(
         lambda position: list(map(str, table[titles[position]])),
         roles=("label", "site", "split", "group"),
         by_content=False,
@@ -261,7 +278,7 @@ def _holds_images(feature: Any) -> bool:
 
 def _reader(feature: Any) -> Callable[[Any], str]:
     """Return the function that turns a column's values into text, or "" for a missing one."""
-    if names := distinct_names(getattr(feature, "names", ())):
+    if names := _distinct_names(getattr(feature, "names", ())):
         return lambda value: "" if value is None or value < 0 else names[value]
     return lambda value: "" if value is None else str(value)
 

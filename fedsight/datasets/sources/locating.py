@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+from fedsight.datasets.catalogue import Entry
 from fedsight.datasets.images.files import list_folder
-from fedsight.datasets.sources.listing import Entry
 from fedsight.errors import InputError
 from fedsight.names import composed, identity
 

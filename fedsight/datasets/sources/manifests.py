@@ -1,20 +1,20 @@
 """Reading a table with a row for each image: path, label, and perhaps site, split and group."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from fedsight.config.common import ManifestSettings
-from fedsight.datasets.findings import spelling_notes
+from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter
 from fedsight.datasets.sources import spreadsheets
-from fedsight.datasets.sources.columns import REQUIRED_ROLES, ROLES, Columns, Header
-from fedsight.datasets.sources.listing import Entry, Listing
+from fedsight.datasets.sources.columns import REQUIRED_ROLES, ROLES, Columns, TableHeader
 from fedsight.datasets.sources.locating import in_folder_order, locate
 from fedsight.datasets.sources.spreadsheets import Row
+from fedsight.datasets.spellings import spelling_notes
 from fedsight.errors import InputError, listed
 from fedsight.names import identity, split_named, usual_spellings, visible
 from fedsight.text_files import read_text
@@ -26,18 +26,18 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 _WORDS_FOR_NOTHING = {"na", "n/a", "nan", "none", "null", "unknown", "-"}
 _FORMULA_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
 # Labels that hardly ever repeat are more likely ids, measurements or notes than classes.
-_SHARE_OF_NEW_LABELS = 0.9
-_NEW_LABELS_DOUBTED = 20
+_FRACTION_OF_NEW_LABELS = 0.9
+_NEW_LABELS_WARNED = 20
 _NEW_LABELS_REFUSED = 1000
 # A column such as is_test holds yes and no. Its title says which split the yes stands for.
 _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
 _YES_OR_NO_TITLE = re.compile(r"(?:is|in)?[\W_]*(?:(train)|test|hold[\W_]?out).*")
 
 
-class _Table(NamedTuple):
+class _Manifest(NamedTuple):
     """A header, the rows below it, a text file's separator, and warnings about its encoding."""
 
-    header: Header
+    header: TableHeader
     rows: list[Row]
     delimiter: str | None
     notes: list[str]
@@ -55,13 +55,18 @@ class _Record(NamedTuple):
     group: str
 
 
+def list_any_table(data: Path, settings: ManifestSettings) -> Listing | None:
+    """List a manifest, if this file is named as one."""
+    return list_manifest(data, settings) if data.suffix.lower() in MANIFEST_SUFFIXES else None
+
+
 def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listing:
     """List the images of a CSV, TSV or xlsx file."""
     records, columns, notes = _read_records(path, settings)
     try:
         if not records:
             raise InputError(f"{path} has a header but no rows. Add a row for each image.")
-        doubts = [*_label_notes(records, path, settings), *_value_notes(records)]
+        warnings = [*_label_notes(records, path, settings), *_value_notes(records)]
         written = [record.path for record in records]
         files = locate(written, path, settings.image_root, settings.option("image_root"))
         entries = in_folder_order(_entries(records, files, path))
@@ -69,7 +74,7 @@ def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listi
         # The cause is often a column that was taken for the wrong thing, or a wrong encoding.
         raise InputError("\n".join([str(error), *columns.description, *notes])) from None
     sites = tuple({entry.site for entry in entries if entry.site})
-    return Listing(path, entries, sites, (*notes, *columns.notes, *doubts), columns.description)
+    return Listing(path, entries, sites, (*notes, *columns.notes, *warnings), columns.description)
 
 
 def is_manifest(path: Path) -> bool:
@@ -77,6 +82,16 @@ def is_manifest(path: Path) -> bool:
     with suppress(InputError):
         return path.suffix.lower() in MANIFEST_SUFFIXES and bool(_find_header(path, NO_SETTINGS))
     return False
+
+
+def refuse_settings(settings: ManifestSettings, data: Path, names: Iterable[str]) -> None:
+    """Refuse those of these manifest settings that are set, for data that would ignore them."""
+    for name in names:
+        if getattr(settings, name):
+            raise InputError(
+                f"{settings.option(name)} is for a CSV, TSV or xlsx manifest, and {data} is none. "
+                "Give the manifest as the data, or leave the setting out."
+            )
 
 
 def _read_records(
@@ -90,29 +105,29 @@ def _read_records(
     return list(_records(table, columns.positions)), columns, table.notes
 
 
-def _read_table(path: Path, settings: ManifestSettings) -> _Table:
+def _read_table(path: Path, settings: ManifestSettings) -> _Manifest:
     part, number, header = _find_header(path, settings)
     header.assign()  # A wrong setting is refused before a large file is read.
     option = settings.option("encoding")
     if spreadsheets.is_workbook(path):
         width = max(position for position, title in enumerate(header.titles, 1) if title)
-        header = Header(header.titles[:width], path, settings)
+        header = TableHeader(header.titles[:width], path, settings)
         rows, delimiter = spreadsheets.workbook_rows(path, part, width), None
         notes = [f"{option} has no effect on a workbook."] if settings.encoding else []
     else:
         text = read_text(path, settings.encoding, option=option)
         rows, delimiter, notes = spreadsheets.text_rows(text, part), part, list(text.notes(option))
-    return _Table(header, [row for row in rows if row[0] > number], delimiter, notes)
+    return _Manifest(header, [row for row in rows if row[0] > number], delimiter, notes)
 
 
-def _find_header(path: Path, settings: ManifestSettings) -> tuple[str, int, Header]:
+def _find_header(path: Path, settings: ManifestSettings) -> tuple[str, int, TableHeader]:
     """Return the sheet or the separator under which there is a header, its row, and the header."""
     tried = [
-        (part, number, Header([visible(cell) for cell in cells], path, settings))
+        (part, number, TableHeader([visible(cell) for cell in cells], path, settings))
         for part, rows in spreadsheets.preview(path, settings.encoding).items()
         for number, cells in rows
     ]
-    found: dict[str, tuple[str, int, Header]] = {}
+    found: dict[str, tuple[str, int, TableHeader]] = {}
     for part, number, header in tried:
         if part not in found and all(map(header.candidates, REQUIRED_ROLES)):
             found[part] = part, number, header
@@ -132,14 +147,14 @@ def _find_header(path: Path, settings: ManifestSettings) -> tuple[str, int, Head
     )
 
 
-def _likeness(header: Header) -> tuple[int, int]:
+def _likeness(header: TableHeader) -> tuple[int, int]:
     """Rank a row as a header: by the titles that it has, and then by those that are recognised."""
     words = sum(any(map(str.isalpha, title)) for title in header.titles)
     recognised = sum(bool(header.candidates(role)) for role in ROLES)
     return recognised if words > 1 else 0, words
 
 
-def _require_whole_rows(table: _Table, delimiter: str, positions: dict[str, int]) -> None:
+def _require_whole_rows(table: _Manifest, delimiter: str, positions: dict[str, int]) -> None:
     """Refuse separators that have made too many cells, and quotation marks that made too few.
 
     A mark that stands for inches or for "as above" pairs with the next such mark, and all that
@@ -175,7 +190,7 @@ def _require_whole_rows(table: _Table, delimiter: str, positions: dict[str, int]
             )
 
 
-def _records(table: _Table, positions: dict[str, int]) -> Iterator[_Record]:
+def _records(table: _Manifest, positions: dict[str, int]) -> Iterator[_Record]:
     titles = {role: table.header.titles[position] for role, position in positions.items()}
     cells = {role: list(map(visible, table.values(p))) for role, p in positions.items()}
     splits = _splits_of_yes_and_no(titles["split"], cells["split"]) if "split" in cells else {}
@@ -220,7 +235,7 @@ def _require_values(values: dict[str, str], titles: dict[str, str], source: Path
 def _label_notes(records: list[_Record], source: Path, settings: ManifestSettings) -> Iterator[str]:
     """Yield a warning if nearly every row has a label of its own, or refuse many such rows."""
     labels = len({record.label for record in records})
-    if labels > max(_SHARE_OF_NEW_LABELS * len(records), _NEW_LABELS_DOUBTED):
+    if labels > max(_FRACTION_OF_NEW_LABELS * len(records), _NEW_LABELS_WARNED):
         finding = (
             f'has {labels:,} labels in {len(records):,} rows, such as "{records[0].label[:80]}", '
             f"so they are hardly classes. Name the column of classes with "

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedsight.config.common import ManifestSettings
+from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.files import (
     IMAGE_SUFFIXES,
     images_under,
@@ -18,7 +20,7 @@ from fedsight.datasets.images.files import (
     list_folder,
     name_of,
 )
-from fedsight.datasets.sources.listing import Entry, Listing
+from fedsight.datasets.sources.folders import unwrapped
 from fedsight.datasets.sources.locating import in_folder_order, locate
 from fedsight.datasets.sources.spreadsheets import delimited_rows
 from fedsight.errors import InputError, first_line, listed
@@ -29,9 +31,6 @@ _FILE_NAME = re.compile(r"(?P<site>.+?)_(?P<split>[a-z]+)(_kfold)?\.txt", re.IGN
 _LINE = re.compile(r"\s*(?P<path>\S.*?)\s+(?P<number>\d+)\s*")
 _IMAGE_LINE = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\s+\d+\s*$", re.I | re.M)
 
-# What the archives of PACS, Office-Home, TerraIncognita and Tiny-ImageNet unpack into.
-_WRAPPERS = {"kfold", "OfficeHomeDataset_10072016", "terra_incognita", "tiny-imagenet-200"}
-
 _TERRA_IMAGES = "eccv_18_all_images_sm"
 _TERRA_ANNOTATIONS = ("eccv_18_annotation_files/[!.]*.json", "caltech_images_*.json")
 _TERRA_LOCATIONS = {"38", "43", "46", "100"}
@@ -41,8 +40,11 @@ _TERRA_CLASSES = {
 }
 
 
-def list_from_lists(root: Path, encoding: str | None = None) -> Listing | None:
+def list_from_lists(root: Path, settings: ManifestSettings) -> Listing | None:
     """List the images that the list files in a folder or one below it name, if there are any."""
+    if not root.is_dir():
+        return None
+    encoding = settings.encoding
     subfolders = list_folder(root)[1]
     lists = _lists_in([root], encoding) or _lists_in(subfolders, encoding)
     # One list alone is more likely somebody's note than the definition of the data.
@@ -108,7 +110,7 @@ def _read_list(text: Text, root: Path) -> list[Path]:
         if expected != (number, folder):
             raise InputError(
                 f'{source}, line {line}: the label {number} and the folder "{file.parent.name}" '
-                "are paired otherwise on an earlier line. Mend the label, or use a manifest."
+                "are paired differently on an earlier line. Correct the label, or use a manifest."
             )
     return files
 
@@ -120,18 +122,13 @@ def _lines(source: Text) -> Iterator[tuple[int, str, int]]:
         elif text.strip():
             raise InputError(
                 f'{source.path}, line {line}: "{text.strip()}" is not a path and a number. '
-                "Mend the line, or delete it."
+                "Correct the line, or delete it."
             )
 
 
-def unwrapped(root: Path) -> Path:
-    """Return the folder that a known archive made, if that is all there is, or else the root."""
-    subfolders = list_folder(root)[1]
-    return subfolders[0] if len(subfolders) == 1 and subfolders[0].name in _WRAPPERS else root
-
-
-def list_tiny_imagenet(root: Path) -> Listing | None:
+def list_tiny_imagenet(data: Path, settings: ManifestSettings) -> Listing | None:
     """List Tiny-ImageNet, if this is it. Its test images have no labels, so `val` is the test."""
+    root = unwrapped(data)
     annotations = root / "val" / "val_annotations.txt"
     if not annotations.is_file() or not (root / "train").is_dir():
         return None
@@ -149,8 +146,9 @@ def list_tiny_imagenet(root: Path) -> Listing | None:
     return Listing(root, entries)
 
 
-def list_terra_incognita(root: Path) -> Listing | None:
+def list_terra_incognita(data: Path, settings: ManifestSettings) -> Listing | None:
     """List DomainBed's part of Caltech Camera Traps, if this is it. A burst is a group."""
+    root = unwrapped(data)
     if not (root / _TERRA_IMAGES).is_dir():
         return None
     files = {path.name: path for path in images_under(root / _TERRA_IMAGES)}

@@ -1,36 +1,59 @@
-"""The one way in for every kind of `--data`."""
+"""Reading `--data`, by the first data source that recognises it.
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+A source is a function `(data: Path, settings: ManifestSettings) -> Listing | None`, which returns
+None for data that is not of its kind. To add one, write it in a new file in this package, and name
+it at the top of `SOURCES`. `list_tiny_imagenet` in published.py is a short example.
+"""
+
+import pkgutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedsight.config import Settings
 from fedsight.config.common import Layout, ManifestSettings, named_source
-from fedsight.datasets.catalogue import Catalogue, build_catalogue
-from fedsight.datasets.images.files import is_clutter, missing
+from fedsight.datasets.catalogue import Catalogue, Listing, build_catalogue
+from fedsight.datasets.images.files import missing
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.sources.folders import list_folders
-from fedsight.datasets.sources.libraries import (
-    list_unpacked,
-    unpack_hugging_face,
-    unpack_torchvision,
-)
-from fedsight.datasets.sources.listing import Listing
-from fedsight.datasets.sources.manifests import (
-    MANIFEST_SUFFIXES,
-    NO_SETTINGS,
-    is_manifest,
-    list_manifest,
-)
-from fedsight.datasets.sources.published import (
-    list_from_lists,
-    list_terra_incognita,
-    list_tiny_imagenet,
-    unwrapped,
-)
+from fedsight.datasets.sources.manifests import NO_SETTINGS, refuse_settings
 from fedsight.errors import InputError
 
+# As file:function, in the order in which they are tried. The last two take any folder and any
+# table, so a more specific source goes above them.
+SOURCES = [
+    "libraries:list_torchvision",
+    "libraries:list_hugging_face",
+    "published:list_from_lists",
+    "published:list_tiny_imagenet",
+    "published:list_terra_incognita",
+    "folders:list_any_folder",
+    "manifests:list_any_table",
+]
+
 _COLUMN_SETTINGS = [name for name in ManifestSettings.model_fields if name.endswith("_column")]
+
+
+def list_data(
+    data: Path, layout: Layout = "auto", settings: ManifestSettings = NO_SETTINGS
+) -> Listing:
+    """List the images of a folder, a file or a named data set, without opening any."""
+    if not named_source(data) and not data.exists():
+        raise missing(data, "--data")
+    if data.is_dir():
+        refuse_settings(settings, data, [*_COLUMN_SETTINGS, "image_root"])
+    if layout == "classes":
+        if not data.is_dir():
+            raise InputError(f"--layout is for folders, and {data} is none. Leave it out.")
+        return list_folders(data, classes_on_top=True)
+
+    for source in SOURCES:
+        listing: Listing | None = pkgutil.resolve_name(f"{__package__}.{source}")(data, settings)
+        if listing is not None:
+            return listing
+    raise InputError(
+        f"{data} is a file, but not a manifest. Point --data at a folder of images, or at a "
+        "table saved as CSV, TSV, xlsx or Parquet."
+    )
 
 
 def read_data(settings: Settings) -> Catalogue:
@@ -49,76 +72,14 @@ def read_site(
     return label_site(list_site(data, settings), classes, skip_unreadable)
 
 
-def label_site(listing: Listing, classes: Sequence[str], skip_unreadable: bool) -> Catalogue:
-    """Label one site's images by a federation's class list."""
-    return build_catalogue(listing, _skipped(listing, skip_unreadable), classes)
-
-
 def list_site(data: Path, settings: ManifestSettings = NO_SETTINGS) -> Listing:
-    """Choose the reader for one site's images."""
+    """List one site's images. In a folder, the top folders are the classes."""
     return list_data(data, "classes" if data.is_dir() else "auto", settings)
 
 
-def list_data(
-    data: Path, layout: Layout = "auto", settings: ManifestSettings = NO_SETTINGS
-) -> Listing:
-    """Choose the reader for a folder, a file or a named data set."""
-    if data.is_dir():
-        _refuse_settings(settings, data, [*_COLUMN_SETTINGS, "image_root"])
-    if layout == "classes" and data.is_dir():
-        return list_folders(data, classes_on_top=True)
-    if layout == "classes" and (data.exists() or named_source(data)):
-        raise InputError(f"--layout is for folders, and {data} is none. Leave it out.")
-    if source := named_source(data):
-        library, name = source
-        if library == "hf":
-            return _list_packed_table(name, data, settings)
-        _refuse_settings(settings, data, ManifestSettings.model_fields)
-        return list_unpacked(unpack_torchvision(name))
-    if data.is_dir():
-        root = unwrapped(data)
-        return (
-            list_from_lists(data, settings.encoding)
-            or list_tiny_imagenet(root)
-            or list_terra_incognita(root)
-            or _noting_manifests(list_folders(root))
-        )
-    if not data.exists():
-        raise missing(data, "--data")
-    if data.suffix.lower() == ".parquet":
-        return _list_packed_table(str(data.absolute()), data, settings)
-    if data.suffix.lower() in MANIFEST_SUFFIXES:
-        return list_manifest(data, settings)
-    raise InputError(
-        f"{data} is a file, but not a manifest. Point --data at a folder of images, or at a "
-        "table saved as CSV, TSV, xlsx or Parquet."
-    )
-
-
-def _list_packed_table(name: str, data: Path, settings: ManifestSettings) -> Listing:
-    _refuse_settings(settings, data, ["image_root", "encoding"])
-    return list_unpacked(unpack_hugging_face(name, settings))
-
-
-def _refuse_settings(settings: ManifestSettings, data: Path, names: Iterable[str]) -> None:
-    """Refuse a setting that would be passed over, leaving other labels than the user meant."""
-    for name in names:
-        if getattr(settings, name):
-            raise InputError(
-                f"{settings.option(name)} is for a CSV, TSV or xlsx manifest, and {data} is none. "
-                "Give the manifest as the data, or leave the setting out."
-            )
-
-
-def _noting_manifests(listing: Listing) -> Listing:
-    """Point out a table beside the folders, which may know of splits and patients."""
-    files = (path for path in sorted(listing.source.iterdir()) if not is_clutter(path.name))
-    notes = (
-        f"The folders give the labels. To use {path.name} instead, point --data at that file."
-        for path in files
-        if path.suffix.lower() != ".txt" and is_manifest(path)
-    )
-    return replace(listing, notes=(*listing.notes, *notes))
+def label_site(listing: Listing, classes: Sequence[str], skip_unreadable: bool) -> Catalogue:
+    """Label one site's images by a federation's class list."""
+    return build_catalogue(listing, _skipped(listing, skip_unreadable), classes)
 
 
 def _skipped(listing: Listing, skip_unreadable: bool) -> dict[Path, str]:

@@ -5,6 +5,7 @@ separator. `preview` shows the top of each, so that a header is found before the
 """
 
 import csv
+import posixpath
 import re
 import warnings
 import zipfile
@@ -13,6 +14,7 @@ from contextlib import closing, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 from fedsight.errors import InputError, first_line
 from fedsight.text_files import MOST_BYTES, Text, read_text
@@ -33,6 +35,7 @@ _Sheet = tuple[Any, zipfile.Path]
 _PREVIEW_ROWS = 50
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+_LINK_ID = "{http://schemas.openxmlformats.org/officeDocument/2006/relationships}id"
 # A last line, which an open quotation mark swallows along with the rows before it.
 _END = "\N{SYMBOL FOR END OF TEXT}"
 
@@ -104,29 +107,52 @@ def _within_limits(rows: Iterable[Row], path: Path) -> list[Row]:
 @contextmanager
 def _open_workbook(path: Path) -> Iterator[dict[str, _Sheet]]:
     """Open the visible sheets, for reading row by row."""
-    # This is what `load_workbook` runs. Unlike it, it also tells where each sheet's XML is.
-    from openpyxl.reader.excel import ExcelReader
+    from openpyxl import load_workbook
 
     if not path.is_file():  # A pipe would block.
         raise InputError(f"{path} is not an ordinary file. Name one that is.")
     try:
-        reader: Any = ExcelReader(path, read_only=True, data_only=True, keep_links=False)
         # The warnings are about styles and extensions.
-        with closing(reader.archive) as archive, warnings.catch_warnings(action="ignore"):
+        with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):
             _require_small(archive, path)
-            reader.read()
-            parts = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
-            yield {
-                sheet.title: (sheet, zipfile.Path(archive, parts[sheet.title]))
-                for sheet in reader.wb.worksheets
-                if sheet.sheet_state == "visible"
-            }
+            workbook = load_workbook(path, read_only=True, data_only=True, keep_links=False)
+            with closing(workbook):
+                files = _sheet_files(archive)
+                yield {
+                    sheet.title: (sheet, zipfile.Path(archive, files[sheet.title]))
+                    for sheet in workbook.worksheets
+                    if sheet.sheet_state == "visible"
+                }
     except InputError:
         raise
     except Exception as error:  # A damaged archive can make the parser fail in any way.
         raise InputError(
             f"Cannot read {path} as a workbook: {first_line(error)}. Save it again as xlsx or CSV."
         ) from None
+
+
+def _sheet_files(archive: zipfile.ZipFile) -> dict[str, str]:
+    """Return the name of each sheet's XML in the archive, by the sheet's title."""
+    (workbook,) = _linked_files(archive, "", "officeDocument").values()
+    files = _linked_files(archive, workbook, "sheet")
+    return {
+        sheet.attrib["name"]: files[link]
+        for sheet in ElementTree.fromstring(archive.read(workbook)).iterfind("{*}sheets/{*}sheet")
+        if (link := sheet.get(_LINK_ID, "")) in files
+    }
+
+
+def _linked_files(archive: zipfile.ZipFile, source: str, kind: str) -> dict[str, str]:
+    """Return the files of one kind that a file in the archive links to, by the links' ids."""
+    folder, name = posixpath.split(source)
+    links = ElementTree.fromstring(archive.read(posixpath.join(folder, "_rels", f"{name}.rels")))
+    return {
+        link.attrib["Id"]: posixpath.normpath(posixpath.join("/", folder, link.attrib["Target"]))[
+            1:
+        ]
+        for link in links
+        if link.get("Type", "").lower().endswith(kind.lower())
+    }
 
 
 def _require_small(archive: zipfile.ZipFile, path: Path) -> None:

@@ -13,15 +13,14 @@ import torch
 
 from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.config import Settings
+from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import plan_federation
-from fedsight.datasets.image_set import ImageSet
 from fedsight.datasets.partition import sample_groups
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
-from fedsight.models.encoder import Encoder
+from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_encoder
-from fedsight.models.preprocessing import Preprocessing
 from fedsight.quotient.analysis import neighbour_overlap
 from fedsight.quotient.linalg import cosines, off_diagonal, standardise
 from fedsight.quotient.readout import Scorer

@@ -13,8 +13,8 @@ from fedsight import protocol
 from fedsight.client_app.handlers import handle
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
+from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import Federation
-from fedsight.datasets.image_set import ImageSet
 from fedsight.evaluation.review import Review
 from fedsight.flower_internals.apps import act_as_node
 from fedsight.models.device import choose_device

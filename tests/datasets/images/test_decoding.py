@@ -11,11 +11,12 @@ import pytest
 from PIL import Image, ImageOps
 
 from fedsight.datasets.images import decoding
-from fedsight.datasets.images.decoding import as_seen, content_digest, open_image, with_image
+from fedsight.datasets.images.decoding import content_digest, with_image
+from fedsight.datasets.images.pictures import as_seen
 from fedsight.datasets.images.pixels import PixelBudget
 from fedsight.errors import InputError, OutOfMemoryError
 from fedsight.models.feature_cache import library_versions
-from tests.datasets.helpers import read
+from tests.datasets.helpers import open_image, read
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 

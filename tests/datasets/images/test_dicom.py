@@ -7,10 +7,9 @@ import pytest
 from pydicom import Dataset, dcmread, uid
 from pydicom.pixels import apply_color_lut, apply_windowing
 
-from fedsight.datasets.images.decoding import open_image
 from fedsight.datasets.images.files import images_under
 from fedsight.errors import InputError
-from tests.datasets.helpers import read
+from tests.datasets.helpers import open_image, read
 
 
 def write_dicom(path, pixels, photometric="MONOCHROME2", dtype=np.int16, **tags):
@@ -147,7 +146,7 @@ GREY_CASES = {
 
 
 @pytest.mark.parametrize(("stored", "tags", "shown"), GREY_CASES.values(), ids=GREY_CASES)
-def test_each_attribute_is_honoured_or_if_unsound_ignored(tmp_path, stored, tags, shown):
+def test_each_attribute_is_honoured_or_ignored_if_invalid(tmp_path, stored, tags, shown):
     assert grey_row(write_dicom(tmp_path / "scan.dcm", [stored], **tags)) == shown
 
 
@@ -253,12 +252,12 @@ def test_12_bit_jpeg_looks_like_its_jpeg_2000_twin():
 
 
 def test_a_file_that_crashes_the_decoder_is_only_unreadable(tmp_path):
-    scan = dcmread(sound := bundled("MR_small_jpeg_ls_lossless.dcm"))
+    scan = dcmread(intact := bundled("MR_small_jpeg_ls_lossless.dcm"))
     scan.Rows *= 2
     scan.save_as(tmp_path / "tall.dcm")
     with pytest.raises(InputError, match=r'tall\.dcm: its "JPEG-LS Lossless .* are damaged'):
         open_image(tmp_path / "tall.dcm")
-    assert open_image(sound).size == (64, 64)
+    assert open_image(intact).size == (64, 64)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

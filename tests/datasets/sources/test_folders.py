@@ -5,7 +5,6 @@ from itertools import permutations, product
 import pytest
 
 from fedsight.datasets.images.files import images_under
-from fedsight.datasets.sources.folders import read_folder
 from fedsight.errors import InputError
 from tests.datasets.helpers import read, rows
 from tests.support.images import touch_images
@@ -17,13 +16,13 @@ def labelled(catalogue, images):
 
 def test_a_site_that_lacks_a_class_keeps_the_right_labels(tmp_path):
     touch_images(tmp_path, "a/cat/1.png", "a/dog/2.png", "b/dog/3.png", "b/emu/4.png")
-    catalogue = read_folder(tmp_path)
+    catalogue = read(tmp_path)
     assert catalogue.classes == ("cat", "dog", "emu")
     assert catalogue.sites["b"].labels.tolist() == [1, 2]
 
 
 def test_class_folders_alone_have_no_sites(tmp_path):
-    catalogue = read_folder(touch_images(tmp_path, "dog/1.png", "cat/2.png"))
+    catalogue = read(touch_images(tmp_path, "dog/1.png", "cat/2.png"))
     assert catalogue.sites == {}
     assert labelled(catalogue, catalogue.images) == {"1.png": "dog", "2.png": "cat"}
 
@@ -33,7 +32,7 @@ def test_clutter_is_passed_over(tmp_path):
     touch_images(tmp_path, "a/cat/1.JPG", "a/dog/2024/2.png", "cover.png", *clutter)
     (tmp_path / "a/unused").mkdir()
     (tmp_path / "a/dog/2024/loop").symlink_to(tmp_path / "a/dog")
-    catalogue = read_folder(tmp_path)
+    catalogue = read(tmp_path)
     assert list(catalogue.sites) == ["a"]
     assert catalogue.classes == ("cat", "dog")
     assert [path.name for path in catalogue.images.paths] == ["1.JPG", "2.png"]
@@ -54,14 +53,14 @@ def test_links_are_followed_unless_they_lead_back(tmp_path):
 
 def test_folders_under_a_class_hold_more_of_it(tmp_path):
     files = ["cat/1.png", "cat/new/2.png", "dog/3.png", "dog/new/a, b/4.png", "emu/2024/5.png"]
-    catalogue = read_folder(touch_images(tmp_path, *files))
+    catalogue = read(touch_images(tmp_path, *files))
     assert (catalogue.classes, catalogue.sites) == (("cat", "dog", "emu"), {})
     assert catalogue.images.labels.tolist() == [0, 0, 1, 1, 2]
     assert catalogue.notes == ("Read as classes, with all the folders in them: emu.",)
 
 
 def test_a_folder_called_images_is_no_class(tmp_path):
-    catalogue = read_folder(touch_images(tmp_path, "cat/images/1.png", "dog/Images/2.png"))
+    catalogue = read(touch_images(tmp_path, "cat/images/1.png", "dog/Images/2.png"))
     assert (catalogue.classes, catalogue.sites) == (("cat", "dog"), {})
 
 
@@ -82,23 +81,23 @@ def test_the_split_may_be_any_level(tmp_path, layout):
         name = f"{site}-{label}-{folder}.png"
         touch_images(tmp_path / layout.format(site=site, label=label, split=folder), name)
         expected.add((name, label, site if "site" in layout else None, splits[folder]))
-    assert set(rows(read_folder(tmp_path))) == expected
+    assert set(rows(read(tmp_path))) == expected
 
 
 def test_a_train_among_classes_is_a_vehicle(tmp_path):
-    catalogue = read_folder(touch_images(tmp_path, "a/bus/1.png", "a/train/2.png", "b/train/3.png"))
+    catalogue = read(touch_images(tmp_path, "a/bus/1.png", "a/train/2.png", "b/train/3.png"))
     assert (catalogue.classes, catalogue.splits) == (("bus", "train"), {})
 
 
 def test_unlabelled_test_images_are_left_out_by_name(tmp_path):
-    catalogue = read_folder(touch_images(tmp_path, "train/a/1.png", "train/b/2.png", "test/3.png"))
+    catalogue = read(touch_images(tmp_path, "train/a/1.png", "train/b/2.png", "test/3.png"))
     assert len(catalogue.images) == 2
     assert catalogue.notes == (f"Left out, in no class folder: {tmp_path}/test/3.png.",)
 
 
 def test_spellings_of_one_class_are_one_class(tmp_path):
     spellings = ["a/Nævus e\u0301/1.png", "b/nævus é /2.png", "c/nævus é/3.png"]
-    catalogue = read_folder(touch_images(tmp_path, *spellings, "a/other/4.png"))
+    catalogue = read(touch_images(tmp_path, *spellings, "a/other/4.png"))
     assert catalogue.classes == ("nævus é", "other")
     assert catalogue.images.labels.tolist() == [0, 1, 0, 0]
 
@@ -118,14 +117,14 @@ def test_spellings_of_one_class_are_one_class(tmp_path):
 )
 def test_a_folder_that_could_be_misread_is_refused(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
-        read_folder(touch_images(tmp_path, *files))
+        read(touch_images(tmp_path, *files))
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS allows no such name")
 def test_a_name_that_is_not_utf8_is_refused(tmp_path):
     (touch_images(tmp_path, "cat/1.png") / os.fsdecode(b"caf\xe9")).mkdir()
     with pytest.raises(InputError, match="is not UTF-8"):
-        read_folder(tmp_path)
+        read(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +165,7 @@ def test_a_link_within_a_class_adds_no_copies_and_a_dead_one_is_named(tmp_path):
     assert catalogue.notes == (f"Left out, as links that lead nowhere: {tmp_path / 'emu'}.",)
 
 
-def test_folders_under_every_class_are_doubted_and_a_setting_settles_it(tmp_path):
+def test_folders_under_every_class_draw_a_warning_and_a_setting_settles_it(tmp_path):
     touch_images(tmp_path, *(f"{c}/{y}/{c}{y}.png" for c in ("cat", "dog") for y in (2023, 2024)))
     assert "use --layout classes" in read(tmp_path).notes[0]
     settled = read(tmp_path, layout="classes")

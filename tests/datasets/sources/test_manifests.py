@@ -199,7 +199,7 @@ def test_a_header_merged_over_two_rows_is_no_image(manifest):
     assert rows(read(path)) == EXPECTED
 
 
-def test_a_cell_merged_over_rows_holds_for_each_and_one_left_empty_is_doubted(manifest):
+def test_a_cell_merged_over_rows_holds_for_each_and_one_left_empty_draws_a_warning(manifest):
     path, workbook = manifest("", "labels.xlsx"), Workbook()
     for row in TABLE:
         workbook.active.append(row)

@@ -12,10 +12,9 @@ import pytest
 from PIL import Image
 
 from fedsight.config import Settings
-from fedsight.datasets.images.decoding import open_image
 from fedsight.datasets.sources.libraries import Sample, unpack_once
 from fedsight.errors import InputError
-from tests.datasets.helpers import plan, read, rows, sizes
+from tests.datasets.helpers import open_image, plan, read, rows, sizes
 
 
 @pytest.fixture(autouse=True)

@@ -115,7 +115,7 @@ def test_columns_that_only_describe_draw_none(sheet):
     assert read(sheet(BASIC | dict.fromkeys(titles, HALVES))).notes == ()
 
 
-def test_a_second_group_is_doubted_only_if_it_would_be_split(sheet):
+def test_a_second_group_draws_a_warning_only_if_it_would_be_split(sheet):
     path = sheet(BASIC | {"MRN": PATIENTS, "Series": [str(row // 2) for row in ROWS]})
     assert read(path, group_column="MRN").notes == ()
     (note,) = read(path, group_column="Series").notes
@@ -209,7 +209,7 @@ def test_two_spellings_never_split_a_value_in_silence(sheet, role, usual, other,
     found = read(path)
     count = {"label": len(found.classes), "site": len(found.sites), "group": count_groups(found)}
     assert count[role] == (2 if are_one else 3)
-    if are_one or role != "label":  # Classes that look alike are among the `doubts`.
+    if are_one or role != "label":  # Classes that look alike are among the `data_warnings`.
         (note,) = found.notes
         assert f'"{usual}"' in note
 
@@ -264,7 +264,7 @@ def test_western_and_east_asian_text_need_no_flag(sheet, encoding, classes):
     assert set(found.classes) == set(classes)
 
 
-def test_labels_that_never_repeat_are_doubted_and_many_are_refused(sheet):
+def test_labels_that_never_repeat_draw_a_warning_and_many_are_refused(sheet):
     (note,) = read(sheet(BASIC | {"label": FILES})).notes
     assert note.startswith("sheet.csv has 24 labels in 24 rows")
     many = [f"case {row}" for row in range(1001)]
@@ -287,7 +287,7 @@ def test_a_file_beyond_a_limit_is_named(sheet, monkeypatch, module, limit):
         read(sheet(BASIC))
 
 
-def test_a_huge_file_is_judged_by_its_start(sheet):
+def test_a_huge_file_is_refused_by_its_start(sheet):
     path = sheet({"time": HALVES * 9, "pulse": HALVES * 9})
     with path.open("ab") as file:
         file.write(b"\n1,1" * 300_000)

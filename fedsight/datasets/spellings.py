@@ -1,4 +1,4 @@
-"""What makes data mislead: names that are nearly the same, and images that are the same."""
+"""Warnings about names of classes, sites and groups that are nearly the same."""
 
 import re
 import unicodedata
@@ -8,12 +8,8 @@ from itertools import chain, islice
 import numpy as np
 from rapidfuzz import fuzz, process
 
-from fedsight.datasets.sources.listing import Entry
 from fedsight.errors import listed
 from fedsight.names import composed, identity, usual_spellings
-
-IF_CLASSES_ARE_ON_TOP = "If the top folders are the classes, and not sites, use --layout classes."
-NO_SHARED_CLASS = f"No two sites share a class. {IF_CLASSES_ARE_ON_TOP}"
 
 # In percent. "benign" and "bengin" reach it. "horse" and "house" do not.
 _ALIKE = 82
@@ -88,13 +84,6 @@ def kept_apart(pairs: Iterable[tuple[str, str]], kind: str) -> Iterator[str]:
             f"{'; '.join(chain(shown[:_MOST_NAMED], more))}. "
             f"If a pair is one {kind}, spell it in one way."
         )
-
-
-def spanned_by(copies: Iterable[Entry]) -> list[str]:
-    """Return which of "sites", "splits" and "classes" differ among the copies of one image."""
-    places = [(copy.site, copy.split, identity(copy.label)) for copy in copies]
-    kinds = zip(("sites", "splits", "classes"), zip(*places, strict=True), strict=True)
-    return [kind for kind, values in kinds if len(set(values)) > 1]
 
 
 def _are_opposites(first: str, second: str) -> bool:
