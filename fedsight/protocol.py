@@ -1,4 +1,21 @@
-"""The records that cross the wire between the server and the sites."""
+"""The messages and records that cross the wire between the server and the sites.
+
+A run at partner sites exchanges these in order. A simulation sends no `PREPARE_RUN` or
+`DELIVER_MODEL`, and its sites answer the first query with an `Introduction`.
+
+=============  ===============================  =========================================
+Message        The server sends                 The site replies with
+=============  ===============================  =========================================
+query          nothing                          `Profile`
+PREPARE_RUN    `SiteAssignment` and files       `Readiness`
+train          `TrainRequest` and the model     `TrainReport` and its model or sums
+               or FedQ's `SummaryRequest`       or its summary
+ASK_SUMS       the model                        the sums of its features
+evaluate       the models that may be kept      its scores for each
+ASK_REVIEW     the model and pooled statistics  its figures for the report
+DELIVER_MODEL  the site's copy of the run       nothing
+=============  ===============================  =========================================
+"""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -14,7 +31,7 @@ from flwr.app import (
     RecordDict,
 )
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from fedsight.config import key_of
 from fedsight.quotient.options import Readout
@@ -25,17 +42,16 @@ ARRAYS = "arrays"
 CONFIG = "config"
 METRICS = "metrics"
 SITE = "site"
-TERMS = "terms"
+SUMMARY_INFO = "terms"
 CORRECTION = "correction"
 SUMS = "sums"
 STATISTICS = "statistics"
 FORECAST = "forecast"
 REVIEW = "review"
 OWN_HEAD = "own-head"
-
-# Messages that follow the rounds. Their actions are named like the records that answer them.
-ASK_SUMS = f"{MessageType.QUERY}.{SUMS}"
-ASK_REVIEW = f"{MessageType.EVALUATE}.{REVIEW}"
+HEADER = "summons"
+ASSIGNMENT = "brief"
+FILES = "files"
 
 # Keys inside them.
 SITE_NAME = "name"
@@ -46,22 +62,18 @@ CLASS_COUNTS = "class-counts"
 LOSS_BEFORE = "loss-before"
 LOSS_AFTER = "loss-after"
 GAP_ERROR = "gap-error"
+RUN_NAME = "run-name"
+
+# Message types beyond Flower's plain query, train and evaluate. Each is CATEGORY.ACTION.
+PREPARE, DELIVER = "prepare", "deliver"
+PREPARE_RUN = f"{MessageType.QUERY}.{PREPARE}"
+ASK_SUMS = f"{MessageType.QUERY}.{SUMS}"
+ASK_REVIEW = f"{MessageType.EVALUATE}.{REVIEW}"
+DELIVER_MODEL = f"{MessageType.QUERY}.{DELIVER}"
 
 # Codes of error replies, clear of Flower's own. An error's reason is fit to show to the user.
 BAD_INPUT = 1002
 SITE_FAILED = 1001
-
-# Actions of query messages, after the roll call: to get ready for the run, and to keep its model.
-PREPARE = "prepare"
-DELIVER = "deliver"
-
-# Names of records.
-HEADER = "summons"
-ASSIGNMENT = "brief"
-FILES = "files"
-
-# The key of a delivered run's name.
-RUN_NAME = "run-name"
 
 
 def site_name(reply: Message) -> str:
@@ -112,21 +124,31 @@ def restore_dtypes(aggregated: ArrayRecord, original: ArrayRecord) -> ArrayRecor
     return restored
 
 
+def pack_files(files: Mapping[str, bytes]) -> ArrayRecord:
+    """Return a record of files by their relative paths."""
+    return to_record({name: np.frombuffer(data, np.uint8) for name, data in files.items()})
+
+
+def unpack_files(record: ArrayRecord) -> dict[str, bytes]:
+    """Undo `pack_files`."""
+    return {name: array.tobytes() for name, array in from_record(record).items()}
+
+
 def pack_contribution(contribution: Contribution) -> RecordDict:
     """Return the records of a FedQ summary."""
-    terms = ConfigRecord({"classes": contribution.classes_id, "anchors": contribution.anchors_id})
+    info = ConfigRecord({"classes": contribution.classes_id, "anchors": contribution.anchors_id})
     if contribution.is_noised:
-        terms["noise-scale"] = contribution.noise_scale
-    return RecordDict({ARRAYS: to_record(contribution.arrays), TERMS: terms})
+        info["noise-scale"] = contribution.noise_scale
+    return RecordDict({ARRAYS: to_record(contribution.arrays), SUMMARY_INFO: info})
 
 
 def unpack_contribution(content: RecordDict) -> Contribution:
     """Read a FedQ summary. What is missing comes back empty, for the server's check to refuse."""
-    terms = content.config_records.get(TERMS, ConfigRecord())
-    noise_scale = terms.get("noise-scale")
+    info = content.config_records.get(SUMMARY_INFO, ConfigRecord())
+    noise_scale = info.get("noise-scale")
     return Contribution(
-        classes_id=str(terms.get("classes", "")),
-        anchors_id=str(terms.get("anchors", "")),
+        classes_id=str(info.get("classes", "")),
+        anchors_id=str(info.get("anchors", "")),
         arrays=from_record(content.array_records.get(ARRAYS, ArrayRecord())),
         noise_scale=noise_scale if isinstance(noise_scale, float) else 0.0,
     )
@@ -149,7 +171,7 @@ class Record(BaseModel):
 
 
 class Introduction(Record):
-    """A site's answer to the roll call. Under differential privacy it gives no counts."""
+    """What a site says of itself before round 1. Under differential privacy it gives no counts."""
 
     record_type = ConfigRecord
 
@@ -221,7 +243,7 @@ class ScoreRequest(Record):
 
 
 class MessageHeader(Record):
-    """Goes with every message: whom the server takes the node for, and how long it will wait."""
+    """Goes with every message to a partner: its name, the server's version and the time limit."""
 
     record_type = ConfigRecord
 
@@ -231,7 +253,7 @@ class MessageHeader(Record):
 
 
 class Profile(Record):
-    """A site's answer to the roll call. Under differential privacy it names no classes."""
+    """A partner's answer to the first query. Under differential privacy it names no classes."""
 
     record_type = ConfigRecord
 
@@ -248,12 +270,12 @@ class SiteAssignment(Record):
     ----------
     keeps_test
         No site is held out, so this one sets a test split aside.
-    turn
+    encoder_index
         Which of the run's encoders the site takes, unless it has its own.
-    parcel_id
+    files_id
         The hash of the files that the server sends: FedQ's anchors, or a model's weights.
     fingerprint
-        That of the encoder which all sites must have, if they must.
+        The fingerprint of the encoder, if all sites must have the same one.
     data_id
         The hash of the site's images when the run began.
     """
@@ -263,14 +285,14 @@ class SiteAssignment(Record):
     classes: list[str]
     trains: bool
     keeps_test: bool
-    turn: int
-    parcel_id: str | None = None
+    encoder_index: int = Field(alias="turn")
+    files_id: str | None = Field(None, alias="parcel-id")
     fingerprint: str | None = None
     data_id: str | None = None
 
 
 class Readiness(Introduction):
-    """A site's word that it has read its images, checked the parcel and loaded its encoder."""
+    """A partner's confirmation that it has read its images and loaded its encoder."""
 
     data_id: str | None = None
     skipped_images: int = 0
@@ -280,13 +302,3 @@ class Readiness(Introduction):
     def counts(self) -> tuple[int | None, ...]:
         """The sizes of the splits."""
         return self.train_images, self.validation_images, self.test_images
-
-
-def pack_files(files: Mapping[str, bytes]) -> ArrayRecord:
-    """Return a record of files by their relative paths."""
-    return to_record({name: np.frombuffer(data, np.uint8) for name, data in files.items()})
-
-
-def unpack_files(record: ArrayRecord) -> dict[str, bytes]:
-    """Undo `pack_files`."""
-    return {name: array.tobytes() for name, array in from_record(record).items()}

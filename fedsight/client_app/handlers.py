@@ -1,4 +1,4 @@
-"""Which handler answers which message, and the roll call's."""
+"""Which handler answers which message, at a simulated site and at a partner alike."""
 
 import pkgutil
 

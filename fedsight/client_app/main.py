@@ -23,7 +23,7 @@ app = ClientApp()
 def answer(message: Message, context: Context) -> Message:
     """Reply to any of the server's messages."""
     progress.log_to_flower()
-    if answering.SITE_FILE in context.node_config:
+    if answering.SITE_FILE_KEY in context.node_config:
         return answering.answer(message, context)
     try:
         with memory_guard():

@@ -23,7 +23,7 @@ from fedsight.errors import FedsightError, RunError, first_line
 from fedsight.report.terminal import summary_lines
 from fedsight.server_app.fedq import run_fedq
 from fedsight.server_app.participants import SiteSource
-from fedsight.server_app.partners import Partners, deliver
+from fedsight.server_app.partners import Partners
 from fedsight.server_app.simulated import Simulation
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def run_at_partners(grid: Grid, settings: Settings) -> None:
     """Run at the sites of a server kit, write the run folder, and give each site the model."""
     folder, partners = choose_run_folder(settings), Partners(grid, settings)
     result = _run_unless_finished(partners, settings, folder)
-    deliver(partners.line, folder, result, settings)
+    partners.deliver(folder, result)
     _announce(result, folder)
 
 

@@ -1,4 +1,4 @@
-"""The line to partner sites, each of which is known by its key."""
+"""Exchanging messages with partner sites, which are known by their keys and may come and go."""
 
 import logging
 import time
@@ -16,7 +16,7 @@ from fedsight.errors import InputError, listed
 from fedsight.flower_internals.apps import unreachable_error
 from fedsight.protocol import MessageHeader, SiteAssignment
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 # Flower drops a reply with its message, and one site's broken upload holds up the collecting of
 # all replies for three minutes. So messages outlive the time limit.
 _SECONDS_TO_SPARE = 600
@@ -26,11 +26,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class PartnerTransport:
-    """A `Transport` that adds to each message whom it is meant for, and that site's brief."""
+    """A `Transport` that adds a header and the site's assignment to each message."""
 
     grid: Grid
     server_kit: Path
-    briefs: dict[str, SiteAssignment] = field(default_factory=dict)
+    assignments: dict[str, SiteAssignment] = field(default_factory=dict)
     _keys: dict[str, bytes] = field(default_factory=dict)
 
     def members(self) -> list[str]:
@@ -47,38 +47,38 @@ class PartnerTransport:
         try:
             self._keys = read_members(self.server_kit)
         except InputError:
-            if not self._keys:  # Otherwise `serve` tells of it, and keeps these keys too.
+            if not self._keys:  # Otherwise `serve` reports it, and keeps these keys too.
                 raise
         return self._keys
 
     def wait_for(self, sites: Collection[str], seconds: float) -> dict[str, int]:
         """Return the nodes of these sites, once all are connected or the time is up."""
-        deadline, awaited = time.monotonic() + seconds, None
+        deadline, has_logged = time.monotonic() + seconds, False
         while True:
             nodes = self.connected()
             missing = [name for name in sites if name not in nodes]
             if not missing or time.monotonic() >= deadline:
                 return {name: nodes[name] for name in sites if name in nodes}
-            if awaited is None:
-                awaited = listed(missing)
-                logger.info("Waiting up to %d seconds for: %s.", seconds, awaited)
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            if not has_logged:
+                logger.info("Waiting up to %d seconds for: %s.", seconds, listed(missing))
+                has_logged = True
+            time.sleep(_POLL_SECONDS)
 
     def exchange(self, messages: Mapping[str, Message], timeout: float) -> dict[str, Message]:
         """Send each site its message, and return the replies that come in time.
 
-        Flower's `send_and_receive` sleeps for 3 s between looks, and the error that it returns for
+        Flower's `send_and_receive` sleeps for 3 s between polls, and the error that it returns for
         a lost node does not come from that node.
         """
         deadline = time.monotonic() + timeout
-        outgoing = {site: self._briefed(site, m, timeout) for site, m in messages.items()}
+        outgoing = {site: self._with_header(site, m, timeout) for site, m in messages.items()}
         sessions = self._sessions()
         ids = self.grid.push_messages(list(outgoing.values()))
         pending = {id_: site for site, id_ in zip(outgoing, ids, strict=True) if id_}
-        replies, is_last_look = {}, False
-        while pending and not is_last_look:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-            is_last_look = time.monotonic() >= deadline
+        replies, is_last_poll = {}, False
+        while pending and not is_last_poll:
+            time.sleep(_POLL_SECONDS)
+            is_last_poll = time.monotonic() >= deadline
             # A node that has restarted has lost its message, and Flower may not have noticed.
             restarted = {node for node, _ in self._sessions() - sessions}
             for reply in self.grid.pull_messages(list(pending)):
@@ -97,10 +97,10 @@ class PartnerTransport:
     def _sessions(self) -> set[tuple[int, str]]:
         return {(node.node_id, node.last_activated_at) for node in self.grid.get_nodes()}
 
-    def _briefed(self, site: str, message: Message, timeout: float) -> Message:
+    def _with_header(self, site: str, message: Message, timeout: float) -> Message:
         header = MessageHeader(name=site, version=version("fedsight"), seconds=timeout)
         content = RecordDict({**message.content, protocol.HEADER: header.pack()})
-        if site in self.briefs:
-            content[protocol.ASSIGNMENT] = self.briefs[site].pack()
+        if site in self.assignments:
+            content[protocol.ASSIGNMENT] = self.assignments[site].pack()
         node, kind = message.metadata.dst_node_id, message.metadata.message_type
         return Message(content, node, kind, ttl=timeout + _SECONDS_TO_SPARE)

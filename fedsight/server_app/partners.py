@@ -2,17 +2,17 @@
 
 import logging
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
-from pydantic import BaseModel, ConfigDict, Field
 
 from fedsight import protocol
 from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.site_copy import site_copy
-from fedsight.config import Settings
+from fedsight.config import Settings, key_of
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import anchors_in_folder
 from fedsight.datasets.images.decoding import identify_images
@@ -33,6 +33,265 @@ _LEAST_SECONDS: dict[type[Record], int] = {Profile: 120, Readiness: 1800}
 _Answer = TypeVar("_Answer", bound=Record)
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SiteRegistration:
+    """A site's assignment and its answer, which a checkpoint keeps for a resumed run."""
+
+    assignment: SiteAssignment
+    readiness: Readiness
+
+    def to_checkpoint(self) -> dict[str, Any]:
+        """Return plain values. Their keys are the wire names, with underscores for dashes."""
+        assignment = self.assignment.model_dump(by_alias=True)
+        return {
+            protocol.ASSIGNMENT: {key.replace("-", "_"): v for key, v in assignment.items()},
+            "readiness": self.readiness.model_dump(),
+        }
+
+    @classmethod
+    def from_checkpoint(cls, stored: Mapping[str, Any]) -> Self:
+        """Undo `to_checkpoint`."""
+        assignment = {key_of(name): v for name, v in stored[protocol.ASSIGNMENT].items()}
+        return cls(SiteAssignment.unpack(assignment), Readiness.unpack(stored["readiness"]))
+
+
+class Partners:
+    """The `SiteSource` of a run at the sites of a server kit, which `settings.data` names."""
+
+    # Each site compares its own images with the hash in its assignment.
+    data_id = "at the partner sites"
+
+    def __init__(self, grid: Grid, settings: Settings) -> None:
+        self._transport = PartnerTransport(grid, settings.data)
+        self._settings = settings
+        self._holdout = settings.holdout and composed(settings.holdout)
+        self._absent: list[str] = []
+
+    def gather(self, earlier: SiteRegistrations) -> Participants:
+        """Check the sites. A resumed run keeps a place for those that are away."""
+        anchors = self._anchors()
+        files = anchors or tuple(filter(None, [self._settings.weights]))
+        registered = {name: SiteRegistration.from_checkpoint(s) for name, s in earlier.items()}
+        if registered:
+            registered |= self._check_again(registered, files)
+        else:
+            registered = self._register(files)
+        self._transport.assignments = {name: site.assignment for name, site in registered.items()}
+
+        sites = {name: site.readiness for name, site in registered.items()}
+        self._require_enough(sites)
+        site_grid = SiteGrid(self._transport, sites, self._settings, strict=True)
+        site_grid.missed = {name: ["the whole run"] for name in self._absent if name not in sites}
+        logger.info("%d training images.", sum(site.train_images or 0 for site in sites.values()))
+        return Participants(
+            site_grid,
+            tuple(next(iter(registered.values())).assignment.classes),
+            anchors,
+            holdout=" and ".join(name for name, site in sites.items() if not site.trains) or None,
+            skipped_images=sum(site.skipped_images for site in sites.values()),
+            test_copies=sum(site.test_copies for site in sites.values()),
+            enlistments={name: site.to_checkpoint() for name, site in registered.items()},
+        )
+
+    def deliver(self, folder: Path, result: RunResult) -> None:
+        """Send the model to the sites that took part. One that is away does not fail the run."""
+        members, timeout = self._transport.members(), self._settings.round_timeout
+        sites = [name for name in result.per_site if name in members]
+        # The run has only just seen who is away, unless it had finished before.
+        seconds = 0 if self._transport.assignments else self._settings.site_wait
+        nodes = self._transport.wait_for(sites, seconds)
+        messages = {
+            name: Message(_copy_for(name, folder, result), node, protocol.DELIVER_MODEL)
+            for name, node in nodes.items()
+        }
+        replies, delivered = self._transport.exchange(messages, timeout), []
+        for name in sites:
+            who = f'Site "{name}"'
+            away = None if name in nodes else RunError(f"{who} is not connected.")
+            if fault := away or fault_in(replies.get(name), who, timeout):
+                hint = "It lacks the model until this command is run again with --resume."
+                logger.warning("Warning: %s %s", fault, hint)
+            else:
+                delivered.append(name)
+        if delivered:
+            logger.info("These sites have the model: %s.", listed(delivered))
+
+    def _register(self, files: Collection[Path]) -> dict[str, SiteRegistration]:
+        """Ask each site what it has, assign its part, and have it prepare with these files."""
+        profiles = self._ask_for_profiles()
+        self._require_held_out([self._holdout] if self._holdout else [], among=profiles)
+        assignments = self._assign(profiles, files)
+        ready = self._prepare(assignments, files)
+        self._require_held_out(
+            [name for name in assignments if not assignments[name].trains], among=ready
+        )
+        return {
+            name: SiteRegistration(
+                assignment=assignments[name].model_copy(update={"data_id": site.data_id}),
+                readiness=site,
+            )
+            for name, site in ready.items()
+        }
+
+    def _check_again(
+        self, registered: Mapping[str, SiteRegistration], files: Collection[Path]
+    ) -> dict[str, SiteRegistration]:
+        """Return the sites that answer as they are now, since their limits may have changed."""
+        assignments = {name: site.assignment for name, site in registered.items()}
+        ready = self._prepare(assignments, files)
+        for name, now in ready.items():
+            if now.counts != registered[name].readiness.counts:
+                raise InputError(
+                    f'Site "{name}" uses other images than when the run began, as its limits have '
+                    "changed. Restore its site.toml, or start a new run."
+                )
+        return {
+            name: SiteRegistration(assignment=assignments[name], readiness=now)
+            for name, now in ready.items()
+        }
+
+    def _require_held_out(self, held_out: Collection[str], among: Collection[str]) -> None:
+        if held_out and not any(name in among for name in held_out):
+            raise RunError(
+                f"The run cannot begin without its held-out site, {listed(held_out)}. "
+                "Bring it back, or hold out another."
+            )
+
+    def _anchors(self) -> tuple[Path, ...]:
+        if self._settings.anchors is None:
+            return ()
+        anchors, _ = anchors_in_folder(self._settings.anchors, ImageSet(), self._settings)
+        for reason in find_unreadable(anchors).values():
+            raise InputError(f"{reason} --skip-unreadable leaves such files out.")
+        return anchors
+
+    def _ask_for_profiles(self) -> dict[str, Profile]:
+        members = self._transport.members()
+        if self._holdout and self._holdout not in members:
+            raise InputError(
+                f'There is no site "{self._holdout}" to hold out.'
+                f"{did_you_mean(self._holdout, members)} The sites are {listed(members)}."
+            )
+        nodes = self._wait_for(members)
+        profiles, faults = self._ask(nodes, RecordDict(), MessageType.QUERY, Profile)
+        logger.info("%s", describe_sites(profiles, self._trainers(profiles)))
+        self._tolerate(faults)
+        return profiles
+
+    def _trainers(self, profiles: Mapping[str, Profile]) -> list[str]:
+        return [s for s, own in profiles.items() if not own.evaluation_only and s != self._holdout]
+
+    def _assign(
+        self, profiles: Mapping[str, Profile], files: Collection[Path]
+    ) -> dict[str, SiteAssignment]:
+        trainers = self._trainers(profiles)
+        _require_two_trainers(trainers)
+        held = {name: own.classes for name, own in profiles.items() if own.classes is not None}
+        common = {
+            "classes": agree_on_classes(self._settings.classes, held, trainers),
+            "keeps_test": len(trainers) == len(profiles),
+            "files_id": identify_images(files) if files else None,
+            "fingerprint": self._fingerprint(),
+        }
+        # In a simulation's order, so that the sites take the same encoders.
+        indices = {name: index for index, name in enumerate(trainers)}
+        return {
+            name: SiteAssignment.model_validate(
+                common | {"trains": name in indices, "encoder_index": indices.get(name, 0)}
+            )
+            for name in dict.fromkeys([*trainers, *profiles])
+        }
+
+    def _fingerprint(self) -> str | None:
+        if self._settings.method == "fedq":
+            return None
+        from fedsight.server_app.supervised import pretrained_encoder  # Needs torch.
+
+        return pretrained_encoder(self._settings).fingerprint
+
+    def _prepare(
+        self, assignments: dict[str, SiteAssignment], files: Collection[Path]
+    ) -> dict[str, Readiness]:
+        nodes, self._transport.assignments = self._wait_for(assignments), assignments
+        logger.info("Each site checks its images and loads its encoder.")
+        named = {f"{n:06}{path.suffix.lower()}": path.read_bytes() for n, path in enumerate(files)}
+        content = RecordDict({protocol.FILES: protocol.pack_files(named)})
+        ready, faults = self._ask(nodes, content, protocol.PREPARE_RUN, Readiness)
+        self._tolerate(faults)
+        return ready
+
+    def _wait_for(self, sites: Collection[str]) -> dict[str, int]:
+        members = self._transport.members()
+        nodes = self._transport.wait_for(
+            [s for s in sites if s in members], self._settings.site_wait
+        )
+        away = "is not connected. Its administrator starts it with `fedsight join`"
+        self._tolerate(
+            {
+                name: RunError(f'Site "{name}" {away if name in members else "has been revoked"}.')
+                for name in sites
+                if name not in nodes
+            }
+        )
+        return nodes
+
+    def _ask(
+        self, nodes: Mapping[str, int], content: RecordDict, kind: str, answer: type[_Answer]
+    ) -> tuple[dict[str, _Answer], dict[str, FedsightError]]:
+        timeout = max(self._settings.round_timeout, _LEAST_SECONDS[answer])
+        messages = {name: Message(content, node, kind) for name, node in nodes.items()}
+        replies = self._transport.exchange(messages, timeout)
+        answers, faults = {}, {}
+        for name in nodes:
+            if fault := fault_in(replies.get(name), f'Site "{name}"', timeout):
+                faults[name] = fault
+                continue
+            try:
+                answers[name] = answer.unpack(replies[name].content[protocol.CONFIG])
+            except (KeyError, ValueError):
+                faults[name] = RunError(f'Site "{name}" sent a reply that makes no sense.')
+        return answers, faults
+
+    def _tolerate(self, faults: Mapping[str, FedsightError]) -> None:
+        """Stop on any mismatch. Only a quorum lets the run do without a site that is away."""
+        together = " ".join(map(str, faults.values()))
+        if any(isinstance(fault, InputError) for fault in faults.values()):
+            raise InputError(together)
+        if faults and self._settings.quorum is None:
+            raise RunError(f"{together} With --quorum, a run can do without a site.")
+        for name, fault in faults.items():
+            logger.warning("Warning: %s", fault)
+            self._absent.append(name)
+
+    def _require_enough(self, sites: Mapping[str, Readiness]) -> None:
+        trainers = [name for name, site in sites.items() if site.trains]
+        _require_two_trainers(trainers)
+        if self._settings.method == "fedq":
+            if not any(site.test_images for site in sites.values()):
+                logger.warning("Warning: no site sends scores, so the run will have no accuracy.")
+            return
+        for split in ("validation", "test"):
+            if not any(getattr(site, f"{split}_images") for site in sites.values()):
+                raise InputError(
+                    f"The sites have too few images or groups for a {split} split. "
+                    f"Add some, or raise --{split}-fraction."
+                )
+
+
+def _copy_for(site: str, folder: Path, result: RunResult) -> RecordDict:
+    files = protocol.pack_files(site_copy(folder, result, site))
+    config = ConfigRecord({protocol.RUN_NAME: folder.name})
+    return RecordDict({protocol.FILES: files, protocol.CONFIG: config})
+
+
+def _require_two_trainers(trainers: Collection[str]) -> None:
+    if len(trainers) < 2:
+        raise RunError(
+            f"A federation needs two sites that train, and has {listed(trainers) or 'none'}. "
+            "Start more sites, or hold fewer out."
+        )
 
 
 def agree_on_classes(
@@ -82,7 +341,7 @@ def _unlisted(classes: Sequence[str], held: Mapping[str, Sequence[str]]) -> Iter
 
 
 def describe_sites(profiles: Mapping[str, Profile], trainers: Container[str]) -> str:
-    """Return a table of the sites that answered the roll call."""
+    """Return a table of the sites that answered the first query."""
     rows = [("site", "role", "device", "fedsight", "classes")] + [
         (
             name,
@@ -94,247 +353,3 @@ def describe_sites(profiles: Mapping[str, Profile], trainers: Container[str]) ->
         for name, site in profiles.items()
     ]
     return "\n".join(format_table(rows))
-
-
-class SiteRegistration(BaseModel):
-    """What a site was told, and what it answered."""
-
-    model_config = ConfigDict(populate_by_name=True)
-
-    assignment: SiteAssignment = Field(alias="brief")  # Its key in checkpoints.
-    readiness: Readiness
-
-
-class Partners:
-    """The `SiteSource` of a run at the sites of a server kit, which `settings.data` names."""
-
-    # Each site compares its own images with the hash in its brief.
-    data_id = "at the partner sites"
-
-    def __init__(self, grid: Grid, settings: Settings) -> None:
-        self.line = PartnerTransport(grid, settings.data)
-        self._settings = settings
-        self._holdout = settings.holdout and composed(settings.holdout)
-        self._absent: list[str] = []
-
-    def gather(self, earlier: SiteRegistrations) -> Participants:
-        """Check the sites. A resumed run keeps a place for those that are away."""
-        anchors = self._anchors()
-        parcel = anchors or tuple(filter(None, [self._settings.weights]))
-        enlisted = {name: SiteRegistration.model_validate(kept) for name, kept in earlier.items()}
-        if enlisted:
-            enlisted |= self._check_again(enlisted, parcel)
-        else:
-            enlisted = self._enlist(parcel)
-        self.line.briefs = {name: site.assignment for name, site in enlisted.items()}
-
-        sites = {name: site.readiness for name, site in enlisted.items()}
-        self._require_enough(sites)
-        site_grid = SiteGrid(self.line, sites, self._settings, strict=True)
-        site_grid.missed = {name: ["the whole run"] for name in self._absent if name not in sites}
-        logger.info("%d training images.", sum(site.train_images or 0 for site in sites.values()))
-        return Participants(
-            site_grid,
-            tuple(next(iter(enlisted.values())).assignment.classes),
-            anchors,
-            holdout=" and ".join(name for name, site in sites.items() if not site.trains) or None,
-            skipped_images=sum(site.skipped_images for site in sites.values()),
-            test_copies=sum(site.test_copies for site in sites.values()),
-            enlistments={name: site.model_dump(by_alias=True) for name, site in enlisted.items()},
-        )
-
-    def _enlist(self, parcel: Collection[Path]) -> dict[str, SiteRegistration]:
-        profiles = self._call_roll()
-        self._require_held_out([self._holdout] if self._holdout else [], among=profiles)
-        briefs = self._brief(profiles, parcel)
-        ready = self._prepare(briefs, parcel)
-        self._require_held_out([name for name in briefs if not briefs[name].trains], among=ready)
-        return {
-            name: SiteRegistration(
-                assignment=briefs[name].model_copy(update={"data_id": site.data_id}), readiness=site
-            )
-            for name, site in ready.items()
-        }
-
-    def _check_again(
-        self, enlisted: Mapping[str, SiteRegistration], parcel: Collection[Path]
-    ) -> dict[str, SiteRegistration]:
-        """Return the sites that answer as they are now, since their limits may have changed."""
-        briefs = {name: site.assignment for name, site in enlisted.items()}
-        ready = self._prepare(briefs, parcel)
-        for name, now in ready.items():
-            if now.counts != enlisted[name].readiness.counts:
-                raise InputError(
-                    f'Site "{name}" uses other images than when the run began, as its limits have '
-                    "changed. Restore its site.toml, or start a new run."
-                )
-        return {
-            name: SiteRegistration(assignment=briefs[name], readiness=now)
-            for name, now in ready.items()
-        }
-
-    def _require_held_out(self, held_out: Collection[str], among: Collection[str]) -> None:
-        if held_out and not any(name in among for name in held_out):
-            raise RunError(
-                f"The run cannot begin without its held-out site, {listed(held_out)}. "
-                "Bring it back, or hold out another."
-            )
-
-    def _anchors(self) -> tuple[Path, ...]:
-        if self._settings.anchors is None:
-            return ()
-        anchors, _ = anchors_in_folder(self._settings.anchors, ImageSet(), self._settings)
-        for reason in find_unreadable(anchors).values():
-            raise InputError(f"{reason} --skip-unreadable leaves such files out.")
-        return anchors
-
-    def _call_roll(self) -> dict[str, Profile]:
-        members = self.line.members()
-        if self._holdout and self._holdout not in members:
-            raise InputError(
-                f'There is no site "{self._holdout}" to hold out.'
-                f"{did_you_mean(self._holdout, members)} The sites are {listed(members)}."
-            )
-        nodes = self._wait_for(members)
-        profiles, faults = self._ask(nodes, RecordDict(), MessageType.QUERY, Profile)
-        logger.info("%s", describe_sites(profiles, self._trainers(profiles)))
-        self._tolerate(faults)
-        return profiles
-
-    def _trainers(self, profiles: Mapping[str, Profile]) -> list[str]:
-        return [s for s, own in profiles.items() if not own.evaluation_only and s != self._holdout]
-
-    def _brief(
-        self, profiles: Mapping[str, Profile], parcel: Collection[Path]
-    ) -> dict[str, SiteAssignment]:
-        trainers = self._trainers(profiles)
-        _require_two(trainers)
-        held = {name: own.classes for name, own in profiles.items() if own.classes is not None}
-        common = {
-            "classes": agree_on_classes(self._settings.classes, held, trainers),
-            "keeps_test": len(trainers) == len(profiles),
-            "parcel_id": identify_images(parcel) if parcel else None,
-            "fingerprint": self._fingerprint(),
-        }
-        # In a simulation's order, so that the sites take the same encoders.
-        turns = {name: turn for turn, name in enumerate(trainers)}
-        return {
-            name: SiteAssignment.model_validate(
-                common | {"trains": name in turns, "turn": turns.get(name, 0)}
-            )
-            for name in dict.fromkeys([*trainers, *profiles])
-        }
-
-    def _fingerprint(self) -> str | None:
-        if self._settings.method == "fedq":
-            return None
-        from fedsight.server_app.supervised import pretrained_encoder  # Needs torch.
-
-        return pretrained_encoder(self._settings).fingerprint
-
-    def _prepare(
-        self, briefs: dict[str, SiteAssignment], parcel: Collection[Path]
-    ) -> dict[str, Readiness]:
-        nodes, self.line.briefs = self._wait_for(briefs), briefs
-        logger.info("Each site checks its images and loads its encoder.")
-        files = {f"{n:06}{path.suffix.lower()}": path.read_bytes() for n, path in enumerate(parcel)}
-        content = RecordDict({protocol.FILES: protocol.pack_files(files)})
-        kind = f"{MessageType.QUERY}.{protocol.PREPARE}"
-        ready, faults = self._ask(nodes, content, kind, Readiness)
-        self._tolerate(faults)
-        return ready
-
-    def _wait_for(self, sites: Collection[str]) -> dict[str, int]:
-        members = self.line.members()
-        nodes = self.line.wait_for([s for s in sites if s in members], self._settings.site_wait)
-        away = "is not connected. Its administrator starts it with `fedsight join`"
-        self._tolerate(
-            {
-                name: RunError(f'Site "{name}" {away if name in members else "has been revoked"}.')
-                for name in sites
-                if name not in nodes
-            }
-        )
-        return nodes
-
-    def _ask(
-        self, nodes: Mapping[str, int], content: RecordDict, kind: str, answer: type[_Answer]
-    ) -> tuple[dict[str, _Answer], dict[str, FedsightError]]:
-        timeout = max(self._settings.round_timeout, _LEAST_SECONDS[answer])
-        messages = {name: Message(content, node, kind) for name, node in nodes.items()}
-        replies = self.line.exchange(messages, timeout)
-        answers, faults = {}, {}
-        for name in nodes:
-            if fault := fault_in(replies.get(name), f'Site "{name}"', timeout):
-                faults[name] = fault
-                continue
-            try:
-                answers[name] = answer.unpack(replies[name].content[protocol.CONFIG])
-            except (KeyError, ValueError):
-                faults[name] = RunError(f'Site "{name}" sent a reply that makes no sense.')
-        return answers, faults
-
-    def _tolerate(self, faults: Mapping[str, FedsightError]) -> None:
-        """Stop on any mismatch. Only a quorum lets the run do without a site that is away."""
-        together = " ".join(map(str, faults.values()))
-        if any(isinstance(fault, InputError) for fault in faults.values()):
-            raise InputError(together)
-        if faults and self._settings.quorum is None:
-            raise RunError(f"{together} With --quorum, a run can do without a site.")
-        for name, fault in faults.items():
-            logger.warning("Warning: %s", fault)
-            self._absent.append(name)
-
-    def _require_enough(self, sites: Mapping[str, Readiness]) -> None:
-        trainers = [name for name, site in sites.items() if site.trains]
-        _require_two(trainers)
-        if self._settings.method == "fedq":
-            if not any(site.test_images for site in sites.values()):
-                logger.warning("Warning: no site sends scores, so the run will have no accuracy.")
-            return
-        for split in ("validation", "test"):
-            if not any(getattr(site, f"{split}_images") for site in sites.values()):
-                raise InputError(
-                    f"The sites have too few images or groups for a {split} split. "
-                    f"Add some, or raise --{split}-fraction."
-                )
-
-
-def _require_two(trainers: Collection[str]) -> None:
-    if len(trainers) < 2:
-        raise RunError(
-            f"A federation needs two sites that train, and has {listed(trainers) or 'none'}. "
-            "Start more sites, or hold fewer out."
-        )
-
-
-def deliver(line: PartnerTransport, folder: Path, result: RunResult, settings: Settings) -> None:
-    """Send the model to the sites that took part. One that is away costs the run nothing."""
-    members = line.members()
-    sites = [name for name in result.per_site if name in members]
-    # The run has only just seen who is away, unless it had finished before.
-    nodes = line.wait_for(sites, 0 if line.briefs else settings.site_wait)
-    messages = {
-        name: Message(
-            RecordDict(
-                {
-                    protocol.FILES: protocol.pack_files(site_copy(folder, result, name)),
-                    protocol.CONFIG: ConfigRecord({protocol.RUN_NAME: folder.name}),
-                }
-            ),
-            node,
-            f"{MessageType.QUERY}.{protocol.DELIVER}",
-        )
-        for name, node in nodes.items()
-    }
-    replies, served = line.exchange(messages, settings.round_timeout), []
-    for name in sites:
-        who = f'Site "{name}"'
-        away = None if name in nodes else RunError(f"{who} is not connected.")
-        if fault := away or fault_in(replies.get(name), who, settings.round_timeout):
-            mend = "It lacks the model until this command is run again with --resume."
-            logger.warning("Warning: %s %s", fault, mend)
-        else:
-            served.append(name)
-    if served:
-        logger.info("These sites have the model: %s.", listed(served))

@@ -9,7 +9,7 @@ from tests.support.partners import Partners
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(partner_transport, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(partner_transport, "_POLL_SECONDS", 0)
 
 
 @pytest.fixture(scope="package")

@@ -12,7 +12,7 @@ from fedsight import protocol
 from fedsight.artifacts.reading import read_rounds
 from fedsight.client_app import supervised
 from fedsight.client_app.partner import answering
-from fedsight.client_app.partner.answering import TimeIsUp, time_limit
+from fedsight.client_app.partner.answering import TimeLimitExceeded, time_limit
 from fedsight.errors import InputError, RunError
 from fedsight.protocol import ValidationReport
 from fedsight.server_app import partner_transport
@@ -211,7 +211,7 @@ def test_a_round_does_not_win_because_a_hard_site_missed_it():
 
 
 def test_a_site_gives_up_at_the_time_limit():
-    with pytest.raises(TimeIsUp), time_limit(0.05):
+    with pytest.raises(TimeLimitExceeded), time_limit(0.05):
         time.sleep(60)
 
 

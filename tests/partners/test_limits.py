@@ -24,7 +24,7 @@ def test_a_run_cannot_name_a_folder_or_a_device():
     assert settings_within(site(), {"weights": "/other"}).weights is None
     for run in ({"model": "/other"}, {"model": "../other"}, {"method": "fedq", "encoders": "~/x"}):
         with pytest.raises(RefusalError, match="opens only those that it names itself"):
-            choose_encoder(site(), settings_within(site(), run), turn=0)
+            choose_encoder(site(), settings_within(site(), run), index=0)
 
 
 def test_sites_take_the_runs_encoders_in_turn_unless_they_have_their_own():
@@ -106,7 +106,7 @@ def test_a_site_that_only_scores_does_not_block_a_private_run():
     assert settings.min_class_images == 5
 
 
-def test_the_budget_is_spent_once_for_each_question_and_then_refused(partners, fedq, tmp_path):
+def test_the_budget_is_spent_once_for_each_summary_and_then_refused(partners, fedq, tmp_path):
     def run(name, **changes):
         out = tmp_path / name
         partners.submit(fedq | {"readout": "prototype", "out": out} | changes)
@@ -160,7 +160,7 @@ def test_received_files_stay_in_their_folder(tmp_path):
         ('data = "x"\nformat-version = 2', "reads version 1"),
     ],
 )
-def test_a_wrong_site_file_names_the_mend(tmp_path, text, message):
+def test_a_wrong_site_file_names_the_fix(tmp_path, text, message):
     (tmp_path / "site.toml").write_text(f'name = "lyon"\n{text}')
     with pytest.raises(InputError, match=message):
         read_partner_file(tmp_path / "site.toml")

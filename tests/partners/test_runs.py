@@ -12,6 +12,7 @@ from fedsight.client_app.partner import answering
 from fedsight.errors import InputError, RunError
 from fedsight.models.loading import load_encoder
 from fedsight.report.run import Run
+from fedsight.server_app.partners import SiteRegistration
 from tests.support.in_process import run_in_process
 
 
@@ -185,3 +186,13 @@ def test_anchors_that_change_at_a_site_are_refused_and_then_sent_again(partners,
 def test_wrong_settings_are_refused(partners, fedq, changes, message):
     with pytest.raises(InputError, match=message):
         partners.submit(fedq | changes)
+
+
+def test_a_checkpoint_keeps_a_sites_assignment_under_the_released_keys():
+    assignment = {"classes": ["a", "b"], "trains": True, "keeps_test": False, "turn": 2}
+    assignment |= {"parcel_id": "files", "fingerprint": None, "data_id": "images"}
+    readiness = {"device": "cpu", "precision": "fp32", "encoder": "a/a", "trains": True}
+    site = SiteRegistration.from_checkpoint({"brief": assignment, "readiness": readiness})
+    assert (site.assignment.encoder_index, site.assignment.files_id) == (2, "files")
+    assert site.to_checkpoint()["brief"] == assignment
+    assert {"turn", "parcel-id"} <= site.assignment.pack().keys()

@@ -1,1 +1,6 @@
-"""A deployed site: its own file, its limits, and what it keeps beside that file."""
+"""A partner site, which keeps its own images and sets its own limits in site.toml.
+
+`answering` receives each message and logs each reply. `work` checks the request against `limits`
+and passes it to the handlers that a simulated site uses. `storage` holds what the site keeps.
+Throughout, `home` is the folder that holds site.toml.
+"""

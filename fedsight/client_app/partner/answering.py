@@ -1,7 +1,12 @@
-"""A deployed site's answer to a message, and what it may tell the server of a failure."""
+"""Answering a message at a partner site: within the time limit, and with every reply logged.
+
+The cause of a failure may name an image, so the server gets only what is safe to tell.
+"""
 
 import faulthandler
+import json
 import logging
+import os
 import signal
 import sys
 import threading
@@ -9,69 +14,42 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from flwr.app import Context, Error, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 
 from fedsight import protocol
-from fedsight.client_app.partner import sent, storage
+from fedsight.client_app.partner import storage
 from fedsight.errors import InputError, OutOfMemoryError, RefusalError, first_line
 from fedsight.models.memory import memory_guard
 from fedsight.protocol import MessageHeader
 from fedsight.site_file import FILE_NAME, PartnerFile, read_partner_file
 
-_SECONDS_BEFORE_FORCE = 10
-
 # The key of the node config that holds the path of site.toml.
-SITE_FILE = "site-file"
+SITE_FILE_KEY = "site-file"
+SENT_LOG = "sent.jsonl"
 
+_SENT_LOG_VERSION = 1
+_SECONDS_BEFORE_EXIT = 10
 _ASK_THE_SITE = "Its administrator sees the cause, which may name a file and so stays there."
 
 logger = logging.getLogger(__name__)
 
 
-class TimeIsUp(BaseException):
-    """Not an `Exception`, so that no library takes it for a failure of its own."""
-
-
-@contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
-    """Raise `TimeIsUp` after so long. Where Python cannot, as in a hung driver, end the process."""
-    if seconds <= 0:
-        raise TimeIsUp
-    if threading.current_thread() is not threading.main_thread():  # No signal reaches this one.
-        yield
-        return
-
-    def give_up(*_: object) -> NoReturn:
-        raise TimeIsUp
-
-    before = signal.signal(signal.SIGALRM, give_up)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    faulthandler.dump_traceback_later(
-        seconds + _SECONDS_BEFORE_FORCE, file=sys.__stderr__ or sys.stderr, exit=True
-    )
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        faulthandler.cancel_dump_traceback_later()
-        signal.signal(signal.SIGALRM, before)
-
-
 def answer(message: Message, context: Context) -> Message:
     """Return the reply, once the site's log has it."""
-    path = Path(str(context.node_config[SITE_FILE]))
+    path = Path(str(context.node_config[SITE_FILE_KEY]))
     try:
         reply = Message(_handle(path, message, context), reply_to=message)
-    except (Exception, TimeIsUp) as error:
-        reply = Message(_fit_to_send(error), reply_to=message)
+    except (Exception, TimeLimitExceeded) as error:
+        reply = Message(_error_for_server(error), reply_to=message)
     try:
-        size = sent.log_reply(path.parent, message, reply)
+        size = _log_reply(path.parent, message, reply)
     except OSError as error:
-        reason = f"it cannot write {sent.FILE_NAME} ({error.strerror}), so it sends nothing."
+        reason = f"it cannot write {SENT_LOG} ({error.strerror}), so it sends nothing."
         logger.error("This site failed: %s", reason)
         return Message(Error(protocol.SITE_FAILED, reason), reply_to=message)
     logger.info("Sent %s bytes in answer to %s.", f"{size:,}", message.metadata.message_type)
@@ -89,8 +67,8 @@ def _handle(path: Path, message: Message, context: Context) -> RecordDict:
         )
     seconds_left = message.metadata.created_at + header.seconds - time.time()
     with time_limit(seconds_left), memory_guard():
-        if kind == f"{MessageType.QUERY}.{protocol.DELIVER}":
-            content = _keep_model(file, path, request)
+        if kind == protocol.DELIVER_MODEL:
+            content = _store_model(file, path, request)
         else:
             from fedsight.client_app.partner.work import work  # Needs torch.
 
@@ -112,10 +90,9 @@ def _read_header(request: RecordDict) -> MessageHeader:
     return MessageHeader.unpack(header)
 
 
-def _keep_model(file: PartnerFile, path: Path, request: RecordDict) -> RecordDict:
+def _store_model(file: PartnerFile, path: Path, request: RecordDict) -> RecordDict:
     # Only this message needs these imports.
     from fedsight.artifacts.site_copy import with_encoder
-    from fedsight.client_app.partner.storage import with_own_findings
     from fedsight.report.saving import write_report_or_warn
 
     name = str(request.config_records[protocol.CONFIG][protocol.RUN_NAME])
@@ -124,14 +101,14 @@ def _keep_model(file: PartnerFile, path: Path, request: RecordDict) -> RecordDic
     needs_file = file.factory or file.weights or file.image_size
     if file.encoder and not needs_file:
         files = with_encoder(files, file.encoder)
-    folder = storage.store_model(path.parent, name, with_own_findings(path.parent, files))
+    folder = storage.store_model(path.parent, name, storage.with_own_findings(path.parent, files))
     hint = f" (use it with --site-file {path})" if needs_file else ""
     logger.info("The finished model is in %s%s", folder, hint)
     write_report_or_warn(folder)
     return RecordDict()
 
 
-def _fit_to_send(error: BaseException) -> Error:
+def _error_for_server(error: BaseException) -> Error:
     """Show the site the whole cause, and the server only what cannot name an image."""
     if isinstance(error, RefusalError):
         logger.error("This site refused the run, because %s", error)
@@ -140,7 +117,7 @@ def _fit_to_send(error: BaseException) -> Error:
         logger.error("%s", error)
         cause = f"it cannot use its {FILE_NAME}, its images or its encoder."
         return Error(protocol.BAD_INPUT, f"{cause} {_ASK_THE_SITE}")
-    if isinstance(error, TimeIsUp):
+    if isinstance(error, TimeLimitExceeded):
         reason = "it ran past the time limit (--round-timeout), and gave up."
     elif isinstance(error, OutOfMemoryError):
         reason = str(error)
@@ -150,3 +127,70 @@ def _fit_to_send(error: BaseException) -> Error:
         reason = f"it met an unexpected {type(error).__name__}. {_ASK_THE_SITE}"
     logger.error("This site failed: %s", reason)
     return Error(protocol.SITE_FAILED, reason)
+
+
+def _log_reply(home: Path, request: Message, reply: Message) -> int:
+    """Log a reply before it is sent, and return its size in bytes."""
+    entry: dict[str, object] = {
+        "format_version": _SENT_LOG_VERSION,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "run": str(request.metadata.run_id),  # As a number, it is too long for many JSON readers.
+        "kind": request.metadata.message_type,
+    }
+    if reply.has_error():
+        size = len((reply.error.reason or "").encode())
+        entry |= {"bytes": size, "error": reply.error.reason}
+    else:
+        size = protocol.count_bytes(reply.content)
+        entry |= {"bytes": size, "records": {k: _describe(r) for k, r in reply.content.items()}}
+    with open(home / SENT_LOG, "a+b", opener=_open_privately) as log:
+        # A full disk may have cut the last line short.
+        log.seek(max(log.tell() - 1, 0))
+        start = b"" if log.read(1) in (b"", b"\n") else b"\n"
+        log.write(start + json.dumps(entry, ensure_ascii=False).encode() + b"\n")
+    return size
+
+
+def _describe(record: ArrayRecord | MetricRecord | ConfigRecord) -> dict[str, object]:
+    """Give each array's shape and size, and every other value as it is."""
+    if isinstance(record, ArrayRecord):
+        return {
+            name: {"shape": list(array.shape), "dtype": array.dtype, "bytes": len(array.data)}
+            for name, array in record.items()
+        }
+    # JSON has no NaN, which a diverged loss is.
+    described: dict[str, object] = json.loads(json.dumps(dict(record)), parse_constant=str)
+    return described
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+class TimeLimitExceeded(BaseException):
+    """Not an `Exception`, so that no library takes it for a failure of its own."""
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Raise `TimeLimitExceeded` when due. Where Python cannot, as in a hung driver, exit."""
+    if seconds <= 0:
+        raise TimeLimitExceeded
+    if threading.current_thread() is not threading.main_thread():  # No signal reaches this one.
+        yield
+        return
+
+    def give_up(*_: object) -> NoReturn:
+        raise TimeLimitExceeded
+
+    before = signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    faulthandler.dump_traceback_later(
+        seconds + _SECONDS_BEFORE_EXIT, file=sys.__stderr__ or sys.stderr, exit=True
+    )
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
+        signal.signal(signal.SIGALRM, before)

@@ -1,13 +1,22 @@
-"""The run's settings as a site's own file allows them. A run can tighten a limit, and no more."""
+"""Enforcing the limits in a site's own file. A run can tighten a limit, but never loosen it."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from fedsight.artifacts.summaries import SUFFIX, SiteSummary, read_summary
 from fedsight.config import Settings
 from fedsight.errors import InputError, RefusalError
+from fedsight.outputs import write_whole
 from fedsight.protocol import SiteAssignment
+from fedsight.quotient.summary import Contribution
 from fedsight.site_file import FILE_NAME, EncoderChoice, PartnerFile
+
+PRIVATE_SUMMARIES = "private-summaries"
+
+_ROUNDING = 1e-9
 
 
 def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Settings:
@@ -64,12 +73,12 @@ def require_role(file: PartnerFile, assignment: SiteAssignment) -> None:
         )
 
 
-def choose_encoder(file: PartnerFile, settings: Settings, turn: int) -> EncoderChoice:
+def choose_encoder(file: PartnerFile, settings: Settings, index: int) -> EncoderChoice:
     """Return the site's own encoder or else the run's, unless that would open a folder here."""
     if file.choice:
         return file.choice
     names = settings.encoders if settings.method == "fedq" else (settings.model,)
-    name = names[turn % len(names)]
+    name = names[index % len(names)]
     if Path(name).is_absolute():
         raise RefusalError(
             f"the run's model is the folder {name}, and a site opens only those that it names "
@@ -88,3 +97,42 @@ def _require_listed(flag: str, value: str, key: str, allowed: tuple[str, ...]) -
             f"its {FILE_NAME} does not allow {flag}, only: {', '.join(allowed) or 'nothing'}. "
             f"Change the run, or ask the site to add it to {key}."
         )
+
+
+@dataclass(frozen=True)
+class PrivateSummary:
+    """The site's copy of a differentially private summary, which may not exist yet.
+
+    Its file is named EPSILON_HASH, so the names in the folder add up to the budget spent.
+    """
+
+    path: Path
+    epsilon: float
+
+    @classmethod
+    def of(cls, home: Path, epsilon: float, *inputs: object) -> Self:
+        """Locate the summary of these inputs, which are all that decides it but the noise."""
+        digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+        return cls(home / PRIVATE_SUMMARIES / f"{epsilon!r}_{digest}{SUFFIX}", epsilon)
+
+    def require_within_budget(self, budget: float) -> None:
+        """Refuse a new summary that would overspend. One that was sent before costs nothing."""
+        earlier = self.path.parent.glob(f"[0-9]*_*{SUFFIX}")
+        spent = sum(float(path.name.partition("_")[0]) for path in earlier)
+        if not self.path.exists() and spent + self.epsilon > budget + _ROUNDING:
+            hint = (
+                f"Set --epsilon to {budget - spent:g} or less, or ask"
+                if spent < budget - _ROUNDING
+                else "Ask"
+            )
+            raise RefusalError(
+                f"it has spent ε = {spent:g} of its budget of {budget:g}, and this run needs "
+                f"{self.epsilon:g}. {hint} the site to raise its epsilon-budget."
+            )
+
+    def load_or_create(self, summarise: Callable[[], Contribution]) -> Contribution:
+        """Return the summary that was sent before, since new noise on the same sums would leak."""
+        if not self.path.exists():
+            self.path.parent.mkdir(mode=0o700, exist_ok=True)
+            write_whole(self.path, SiteSummary("", "", summarise()).to_bytes())
+        return read_summary(self.path).contribution

@@ -21,26 +21,25 @@ from fedsight.datasets.images.decoding import identify_images
 from fedsight.errors import RefusalError
 from fedsight.outputs import write_whole, write_whole_folder
 
-PARCELS = "received"
+RECEIVED = "received"
 MODELS = "models"
+OWN_HEADS = "own-heads"
 
-FOLDER = "own-heads"
 
-
-def store_parcel(home: Path, parcel_id: str, files: Mapping[str, bytes]) -> None:
+def store_received(home: Path, files_id: str, files: Mapping[str, bytes]) -> None:
     """Keep a run's files under the hash that the server gives for them, in place of a bad copy."""
-    folder = home / PARCELS / _plain(parcel_id)
-    if _files_if_intact(folder, parcel_id) is None:
+    folder = home / RECEIVED / _safe_name(files_id)
+    if _files_if_intact(folder, files_id) is None:
         shutil.rmtree(folder, ignore_errors=True)
-        _write_whole(folder, files)
+        _write_folder(folder, files)
 
 
-def open_parcel(home: Path, parcel_id: str) -> tuple[Path, ...]:
+def received_files(home: Path, files_id: str) -> tuple[Path, ...]:
     """Return a run's files in their order, after checking them against their hash."""
-    if paths := _files_if_intact(home / PARCELS / _plain(parcel_id), parcel_id):
+    if paths := _files_if_intact(home / RECEIVED / _safe_name(files_id), files_id):
         return paths
     raise RefusalError(
-        f"the files that the server sent are missing or changed in {PARCELS}/. "
+        f"the files that the server sent are missing or changed in {RECEIVED}/. "
         "--resume sends them again."
     )
 
@@ -50,30 +49,33 @@ def store_model(home: Path, run_name: str, files: Mapping[str, bytes]) -> Path:
     digest = hashlib.sha256()
     for name in sorted(files):
         digest.update(files[name])
-    folder = home / MODELS / f"{_plain(run_name)}-{digest.hexdigest()[:8]}"
+    folder = home / MODELS / f"{_safe_name(run_name)}-{digest.hexdigest()[:8]}"
     if not folder.exists():
-        _write_whole(folder, files)
+        _write_folder(folder, files)
     return folder
 
 
-def _files_if_intact(folder: Path, parcel_id: str) -> tuple[Path, ...] | None:
+def _files_if_intact(folder: Path, files_id: str) -> tuple[Path, ...] | None:
     paths = tuple(sorted(folder.glob("[0-9]*")))
-    return paths if identify_images(paths) == parcel_id else None
+    return paths if identify_images(paths) == files_id else None
 
 
-def _write_whole(folder: Path, files: Mapping[str, bytes]) -> None:
+def _write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
     folder.parent.mkdir(mode=0o700, exist_ok=True)
-    plain = {"/".join(map(_plain, name.split("/"))): content for name, content in files.items()}
-    write_whole_folder(folder, plain)
+    safe = {"/".join(map(_safe_name, name.split("/"))): content for name, content in files.items()}
+    write_whole_folder(folder, safe)
 
 
-def _plain(name: str) -> str:
+def _safe_name(name: str) -> str:
     """Return a name that can only mean an entry of the folder that it is put in."""
     return re.sub(r"^\.|[^\w.-]", "_", name)[:64] or "_"
 
 
 class OwnFindings(Versioned):
-    """`head` is the content of a file of own heads. A held-out site has none."""
+    """A site's own head, as the content of its file, and its warnings about its own images.
+
+    A held-out site has no head.
+    """
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -82,7 +84,7 @@ class OwnFindings(Versioned):
 
     def store(self, home: Path, class_means: NDArray[Any]) -> None:
         """Keep them for the run that has these class means."""
-        path = _path(home, class_means)
+        path = _findings_path(home, class_means)
         path.parent.mkdir(mode=0o700, exist_ok=True)
         write_whole(path, self.model_dump_json().encode())
 
@@ -91,7 +93,7 @@ def with_own_findings(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes
     """Return the files of the site's copy of a run, with all that the site kept for it."""
     if layout.STATISTICS not in files:
         return dict(files)
-    path = _path(home, safetensors.numpy.load(files[layout.STATISTICS])["means"])
+    path = _findings_path(home, safetensors.numpy.load(files[layout.STATISTICS])["means"])
     if not path.exists():  # The site missed that part of the run.
         return dict(files)
     own = OwnFindings.model_validate_json(path.read_bytes())
@@ -101,5 +103,5 @@ def with_own_findings(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes
     return {**files, **added, **({layout.OWN_HEADS: own.head} if own.head else {})}
 
 
-def _path(home: Path, class_means: NDArray[Any]) -> Path:
-    return home / FOLDER / f"{hashlib.sha256(class_means.tobytes()).hexdigest()[:32]}.json"
+def _findings_path(home: Path, class_means: NDArray[Any]) -> Path:
+    return home / OWN_HEADS / f"{hashlib.sha256(class_means.tobytes()).hexdigest()[:32]}.json"

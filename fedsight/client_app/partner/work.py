@@ -1,4 +1,4 @@
-"""A deployed site's part in a run: the roll call, getting ready, and then a simulated site's."""
+"""A partner site's part in a run: describing itself, preparing, and then training and scoring."""
 
 import logging
 from collections.abc import Mapping
@@ -14,12 +14,12 @@ from fedsight.artifacts import own_heads
 from fedsight.client_app.handlers import handle, introduction_of
 from fedsight.client_app.partner import storage
 from fedsight.client_app.partner.limits import (
+    PrivateSummary,
     choose_encoder,
     require_role,
     sends_sums,
     settings_within,
 )
-from fedsight.client_app.partner.sent import LedgerEntry
 from fedsight.client_app.partner.storage import OwnFindings
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
@@ -44,17 +44,17 @@ logger = logging.getLogger(__name__)
 def work(
     file: PartnerFile, home: Path, kind: str, request: RecordDict, run_config: Mapping[str, Any]
 ) -> RecordDict:
-    """Return the records of the reply. `home` is the folder of the site's file."""
+    """Return the records of the reply."""
     settings = settings_within(file, run_config)
     if kind == MessageType.QUERY:
         return RecordDict({protocol.CONFIG: _profile(file, settings).pack()})
 
     assignment = SiteAssignment.unpack(request[protocol.ASSIGNMENT])
     require_role(file, assignment)
-    is_preparing = kind == f"{MessageType.QUERY}.{protocol.PREPARE}"
-    if is_preparing and assignment.parcel_id:
+    is_preparing = kind == protocol.PREPARE_RUN
+    if is_preparing and assignment.files_id:
         files = protocol.unpack_files(request.array_records[protocol.FILES])
-        storage.store_parcel(home, assignment.parcel_id, files)
+        storage.store_received(home, assignment.files_id, files)
     catalogue = read_own_images(file, assignment.classes, settings)
     data_id = catalogue.identify()
     # Other images would be split in another way, and mix validation images into training.
@@ -63,25 +63,23 @@ def work(
             "it has other images, classes or splits than when the run began. "
             "Restore them there, or start a new run."
         )
-    site = _site(file, home, settings, assignment, catalogue)
+    site = _build_site(file, home, settings, assignment, catalogue)
     if is_preparing or settings.freeze_encoder:
         _require_the_runs_encoder(site, assignment)
 
-    entry = None
+    private = None
     if settings.epsilon is not None and assignment.trains:
-        question = (
-            data_id,
-            assignment.classes,
-            assignment.parcel_id,
-            site.encoder(frozen=True).fingerprint,
-        )
-        entry = LedgerEntry.of(home, settings.epsilon, settings.delta, *question)
-        entry.require_within(file.budget)
+        encoder_id = site.encoder(frozen=True).fingerprint
+        inputs = (settings.delta, data_id, assignment.classes, assignment.files_id, encoder_id)
+        private = PrivateSummary.of(home, settings.epsilon, *inputs)
+        private.require_within_budget(file.budget)
     if is_preparing:
-        readiness = _get_ready(site, catalogue, data_id, is_private=entry is not None)
+        readiness = _prepare(site, catalogue, data_id, is_private=private is not None)
         return RecordDict({protocol.CONFIG: readiness.pack()})
-    if entry and kind == MessageType.TRAIN:
-        summary = entry.once(lambda: protocol.unpack_contribution(handle(site, kind, request)))
+    if private and kind == MessageType.TRAIN:
+        summary = private.load_or_create(
+            lambda: protocol.unpack_contribution(handle(site, kind, request))
+        )
         return protocol.pack_contribution(summary)
     reply = handle(site, kind, request)
     if kind == protocol.ASK_REVIEW:
@@ -96,7 +94,7 @@ def _keep_own_findings(
     head = reply.array_records.pop(protocol.OWN_HEAD) if protocol.OWN_HEAD in reply else None
     findings = OwnFindings(
         head=own_heads.to_bytes({site.data.name: protocol.from_record(head)}) if head else None,
-        cautions=about_the_data(data_warnings(_alone(site, catalogue)), site.settings),
+        cautions=about_the_data(data_warnings(_as_federation(site, catalogue)), site.settings),
     )
     findings.store(home, request.array_records[protocol.STATISTICS]["means"].numpy())
 
@@ -111,7 +109,7 @@ def _profile(file: PartnerFile, settings: Settings) -> Profile:
     )
 
 
-def _site(
+def _build_site(
     file: PartnerFile,
     home: Path,
     settings: Settings,
@@ -125,13 +123,13 @@ def _site(
         raise RefusalError(
             "it has no training images that it may use. Hold it out, or add images there."
         )
-    parcel = storage.open_parcel(home, assignment.parcel_id) if assignment.parcel_id else ()
-    data = SiteData(**vars(share), encoder=choose_encoder(file, settings, assignment.turn))
-    if parcel and settings.method != "fedq":
-        data = replace(data, encoder=data.encoder.model_copy(update={"weights": parcel[0]}))
-        parcel = ()
+    received = storage.received_files(home, assignment.files_id) if assignment.files_id else ()
+    data = SiteData(**vars(share), encoder=choose_encoder(file, settings, assignment.encoder_index))
+    if received and settings.method != "fedq":
+        data = replace(data, encoder=data.encoder.model_copy(update={"weights": received[0]}))
+        received = ()
     device = choose_device(settings.device)
-    return Site(settings, catalogue.classes, data, parcel, device, sends_sums(file))
+    return Site(settings, catalogue.classes, data, received, device, sends_sums(file))
 
 
 def _require_the_runs_encoder(site: Site, assignment: SiteAssignment) -> None:
@@ -143,20 +141,20 @@ def _require_the_runs_encoder(site: Site, assignment: SiteAssignment) -> None:
         )
 
 
-def _alone(site: Site, catalogue: Catalogue) -> Federation:
+def _as_federation(site: Site, catalogue: Catalogue) -> Federation:
     return Federation(
         site.classes, (site.data,), (), site.anchors, catalogue.skipped, catalogue.notes
     )
 
 
-def _get_ready(site: Site, catalogue: Catalogue, data_id: str, is_private: bool) -> Readiness:
+def _prepare(site: Site, catalogue: Catalogue, data_id: str, is_private: bool) -> Readiness:
     """Open every image now, so that none fails after the last round."""
-    alone = _alone(site, catalogue)
+    federation = _as_federation(site, catalogue)
     for line in catalogue.columns:
         logger.info("%s", line)
-    for doubt in data_warnings(alone):
-        logger.warning("Warning: %s", doubt)
-    require_readable(alone)
+    for warning in data_warnings(federation):
+        logger.warning("Warning: %s", warning)
+    require_readable(federation)
     introduction = introduction_of(site).model_dump()
     if is_private:
         return Readiness(**introduction)
@@ -164,5 +162,5 @@ def _get_ready(site: Site, catalogue: Catalogue, data_id: str, is_private: bool)
         **introduction,
         data_id=data_id,
         skipped_images=len(catalogue.skipped),
-        test_copies=count_test_copies(alone),
+        test_copies=count_test_copies(federation),
     )
