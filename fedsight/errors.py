@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 
 class FedsightError(Exception):
-    """A failure whose message names the cause and the mend."""
+    """A failure whose message names the cause and how to fix it."""
 
     exit_status = 1
 
@@ -15,6 +15,10 @@ class InputError(FedsightError, ValueError):
     """A setting, a file or a name that the user gave is wrong."""
 
     exit_status = 2
+
+
+class MissingExtraError(InputError):
+    """The data may be valid, but the library that reads it is not installed."""
 
 
 class RefusalError(InputError):
@@ -67,10 +71,6 @@ def first_line(error: BaseException) -> str:
     """Return the gist of another library's exception, to quote in a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__
-
-
-class MissingExtraError(InputError):
-    """The data may be sound, but the library that reads it is not installed."""
 
 
 def require_extra(extra: str, module: str, purpose: str) -> None:

@@ -1,1 +1,1 @@
-"""The run folder: its files, their formats, and the classifier that it holds. No Flower."""
+"""The run folder: the formats of its files, and how it is written, read and resumed."""

@@ -23,7 +23,11 @@ _FORMAT_VERSION = 2
 
 
 class Progress(Versioned):
-    """The checkpoint's figures. `latest` is the round whose model is not yet validated."""
+    """The checkpoint's figures. The fields' names are stored keys.
+
+    `enlistments` has the partner sites' registrations. `latest` is the round whose model is not yet
+    validated.
+    """
 
     model_config = ConfigDict(ser_json_inf_nan="constants")  # A site's loss may be NaN.
 

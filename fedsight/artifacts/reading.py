@@ -9,6 +9,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
+from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import (
     FORMAT_VERSION,
@@ -19,7 +20,8 @@ from fedsight.artifacts.formats import (
     RunResult,
     StoredSettings,
 )
-from fedsight.errors import InputError
+from fedsight.errors import InputError, did_you_mean, listed
+from fedsight.names import composed
 
 
 def read_result(folder: Path) -> RunResult:
@@ -34,6 +36,26 @@ def read_model(folder: Path) -> tuple[ModelCard, dict[str, NDArray[Any]]]:
         raise InputError(f"{folder} holds scores, and no model. Name the run that was evaluated.")
     card: ModelCard = _read_json(folder, layout.MODEL_CARD, TypeAdapter(ModelCard))
     return card, read_tensors(folder / layout.MODEL)
+
+
+def read_own_head(folder: Path, site: str) -> Arrays:
+    """Return the head of a site that took part in a run."""
+    if not (folder / layout.OWN_HEADS).exists():
+        raise InputError(
+            f"{folder} holds no site's own head. A simulation of ga or plain keeps them in "
+            f"{layout.PRIVATE}/, and a partner site has its own in its copy of the run. "
+            "Leave the site out to use the shared model."
+        )
+    heads: dict[str, Arrays] = {}
+    for key, tensor in sorted(read_tensors(folder / layout.OWN_HEADS).items()):
+        owner, _, name = key.rpartition("/")
+        heads.setdefault(owner, {})[name] = tensor
+    if composed(site) not in heads:
+        raise InputError(
+            f'{folder} has no head for the site "{site}", only for {listed(heads)}.'
+            f"{did_you_mean(site, heads)} A site that took no part gets one from `fedsight adapt`."
+        )
+    return heads[composed(site)]
 
 
 def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
@@ -63,6 +85,15 @@ def read_settings_file(folder: Path) -> StoredSettings:
     """Return settings.json."""
     stored: StoredSettings = _read_json(folder, layout.SETTINGS, TypeAdapter(StoredSettings))
     return stored
+
+
+def stored_settings_in(folder: Path) -> StoredSettings | None:
+    """Return a folder's settings.json, if a run wrote it."""
+    try:
+        stored = StoredSettings.model_validate_json((folder / layout.SETTINGS).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return stored if "format_version" in stored.model_fields_set else None
 
 
 def read_evaluation(folder: Path, result: RunResult) -> Evaluation:

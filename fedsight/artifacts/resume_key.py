@@ -1,13 +1,21 @@
-"""What stored work depends on, so that it is continued only with the same settings and data."""
+"""What stored work depends on, so that it is continued only with the same settings and data.
+
+`ResumeKey` is compared when work is continued, and `DataWatch` guards the data while it goes on.
+"""
 
 from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import field_validator
 
 from fedsight.artifacts.formats import Versioned
 from fedsight.config import Settings
+from fedsight.datasets.federation import plan_federation
+from fedsight.datasets.images.decoding import file_state, identify_images
 from fedsight.datasets.sources.reading import read_data
+from fedsight.errors import InputError, listed
 
 # Each setting that a stored run may lack, by its run-config key, with the value that gives what
 # such a run did. Write the value as settings.json would hold it.
@@ -23,7 +31,7 @@ WITHOUT_EFFECT = {
     *("quorum", "round-timeout", "site-wait"),
 }
 
-# The keys of `Terms.found`, which are stored, and the words for a change in each, which are not.
+# The stored keys of `ResumeKey.found`, and the words for a change in each.
 DATA, MODEL, ENCODERS, LEARNING_RATE = "data", "model", "encoders", "learning-rate"
 CHANGES = {
     DATA: "other images, classes or splits",
@@ -41,7 +49,11 @@ _MISSING = object()
 
 
 class ResumeKey(Versioned):
-    """The settings by their keys, and in `found` what they only name or leave unset."""
+    """All that must be the same for work to be continued. The fields' names are stored keys.
+
+    `terms` has the settings by run-config key. `found` has what the settings only name or leave
+    unset, such as hashes of the data and of the pretrained weights.
+    """
 
     terms: dict[str, Any]
     found: dict[str, Any]
@@ -55,7 +67,7 @@ class ResumeKey(Versioned):
     def of(
         cls, settings: Settings, found: Mapping[str, object], varying: Container[str] = ()
     ) -> Self:
-        """Return the terms of work in which only some settings vary."""
+        """Return the key of work in which only the settings in `varying` may differ."""
         return cls(
             terms={
                 key: value
@@ -66,12 +78,51 @@ class ResumeKey(Versioned):
         )
 
     def difference_from(self, now: Self) -> str | None:
-        """Return how these terms differ, in words that can follow "a run"."""
+        """Return how this stored key differs, in words that can follow "a run"."""
         if difference := first_difference(self.terms, now.terms):
             return difference
         for key in _differing_keys(self.found, now.found):
             return f"with {CHANGES.get(key, f'another {key}')}"
         return None
+
+
+class DataWatch:
+    """The data as a run found it. The files are read again only when their sizes or times change.
+
+    Make one before the data is hashed, so that no change falls between the two.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._anchors = plan_federation(settings).anchors if settings.anchors else ()
+        self.files = (*read_data(settings).images.paths, *self._anchors)
+        self._states = {path: file_state(path) for path in (*self.files, *self._listings())}
+        self._anchors_id = identify_images(self._anchors)
+
+    def check(self, data_id: str) -> None:
+        """Refuse to go on unless the data still has the hash that the run will store."""
+        states = {path: file_state(path) for path in self._states}
+        changed = [path for path, state in states.items() if state != self._states[path]]
+        if changed and not self._is_the_same(data_id):
+            named = [path for path in changed if not path.is_dir()] or changed
+            raise InputError(
+                f"The data changed during the run: {listed(map(str, named), most=3)}. Put it back "
+                "as it was and go on from the same --out, or start a new run."
+            )
+        self._states = states
+
+    def _is_the_same(self, data_id: str) -> bool:
+        with suppress(InputError):  # Such as a file that is gone.
+            found = identify_data(self._settings), identify_images(self._anchors)
+            return found == (data_id, self._anchors_id)
+        return False
+
+    def _listings(self) -> set[Path]:
+        """Return what says which images there are: a manifest, folders, or lists beside them."""
+        root = self._settings.data
+        folders = {path.parent for path in self.files}
+        above = {parent for folder in folders for parent in (folder, *folder.parents)}
+        return {root, *root.glob("*"), *(path for path in above if path.is_relative_to(root))}
 
 
 def with_added_settings(stored: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A resumed run keeps the settings that it was stored with, whatever the defaults are now."""
+"""Resuming a run. It keeps the settings that it was stored with, whatever the defaults are now."""
 
 import json
 import os
@@ -11,9 +11,21 @@ from pydantic import BaseModel, ValidationError
 
 from fedsight.artifacts import layout
 from fedsight.artifacts.checkpoint import has_checkpoint
-from fedsight.artifacts.ownership import stored_settings_in
-from fedsight.artifacts.reading import read_stored_settings
-from fedsight.artifacts.resume_key import WITHOUT_EFFECT, with_added_settings
+from fedsight.artifacts.formats import RunResult
+from fedsight.artifacts.reading import (
+    read_result,
+    read_settings_file,
+    read_stored_settings,
+    stored_settings_in,
+)
+from fedsight.artifacts.resume_key import (
+    CHANGES,
+    DATA,
+    WITHOUT_EFFECT,
+    first_difference,
+    identify_data,
+    with_added_settings,
+)
 from fedsight.config import Settings
 from fedsight.config.fields import AbsolutePath, key_of
 from fedsight.config.settings import SIMULATION_ONLY, parse_submitted
@@ -70,6 +82,32 @@ def parse_run_config(config: Mapping[str, Any], parse: Parser = Settings.parse) 
     return settings
 
 
+def finished_already(folder: Path, settings: Settings, data_id: str = "") -> RunResult | None:
+    """Return the result of the run that `--resume` names, if nothing is left to do."""
+    if not settings.resume or settings.overwrite or has_checkpoint(folder):
+        return None
+    if not os.path.exists(folder / layout.RESULT):  # noqa: PTH110 (never raises)
+        return None
+    stored = read_settings_file(folder)
+    is_same_data = stored.data_id == (data_id or identify_data(settings))
+    other_data = None if is_same_data else f"with {CHANGES[DATA]}"
+    if difference := first_difference(stored.settings, settings.resolved()) or other_data:
+        raise InputError(
+            f"{folder} holds a finished run {difference}. Choose another --out, or replace it "
+            "with --overwrite."
+        )
+    return read_result(folder)
+
+
+def unchanged_since_stored(settings: Settings) -> set[str]:
+    """Return the keys of the settings that a resumed run has as it was stored with them.
+
+    The user may never have given these: they may be the defaults of an earlier release.
+    """
+    now = settings.resolved()
+    return {key for key, value in (_stored_for(now) or {}).items() if now.get(key) == value}
+
+
 def submitted_to(server_kit: Path, given: Mapping[str, Any]) -> Parser:
     """Return the parser of a run at partner sites, which inherits no setting of a simulation."""
     unwanted = {key for key in map(key_of, SIMULATION_ONLY) if given.get(key, "") == ""}
@@ -93,7 +131,7 @@ def _stored_for(given: Mapping[str, Any]) -> dict[str, Any] | None:
     """Return the settings of the run that these flags resume, if there is one."""
     try:
         request = _Request.model_validate(given)
-    except ValidationError:  # Parsing the settings names the fault.
+    except ValidationError:  # Parsing the settings will report the error.
         return None
     for place in _places(request) if request.resume else ():
         if (stored := stored_settings_in(place)) and "method" in stored.settings:

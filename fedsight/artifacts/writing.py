@@ -1,17 +1,24 @@
-"""Writing the files of a run."""
+"""Writing a run folder: reserving it, filling a draft, and moving the draft into place.
+
+A run keeps its files in a draft folder until `RunWriter.finish`, so a run that fails leaves an
+earlier one whole, and can be resumed from its checkpoint.
+"""
 
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 import safetensors.numpy
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from fedsight.arrays import Arrays
-from fedsight.artifacts import layout, own_heads
+from fedsight.artifacts import layout
 from fedsight.artifacts.checkpoint import Checkpoint, has_checkpoint, read_checkpoint
 from fedsight.artifacts.formats import (
     FORMAT_VERSION,
@@ -22,41 +29,71 @@ from fedsight.artifacts.formats import (
     StoredSettings,
     Versioned,
 )
-from fedsight.artifacts.ownership import files_of_run, refuse_foreign_files
+from fedsight.artifacts.ownership import (
+    files_of_run,
+    refuse_folder_among_images,
+    refuse_foreign_files,
+    refuse_inputs_in,
+    refuse_occupied,
+)
 from fedsight.artifacts.summaries import SUFFIX, SiteSummary
 from fedsight.config import Settings
-from fedsight.errors import RunError, require_extra
+from fedsight.errors import InputError, RunError, require_extra
 from fedsight.evaluation.figures import Figures
+from fedsight.locations import RUNS
 from fedsight.outputs import remove_drafts, write_whole
-from fedsight.report.saving import write_report_or_warn
 
 _EVENTS = "events.out.tfevents.fedsight"
 
 
-def require_tensorboard(settings: Settings) -> None:
-    """Refuse --tensorboard if its package is missing."""
-    if settings.tensorboard:
-        require_extra("tensorboard", "tensorboard", "--tensorboard")
+def choose_run_folder(settings: Settings) -> Path:
+    """Return the folder that the settings name, or a new name under runs/."""
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{settings.method}-{token_hex(2)}"
+    folder = settings.out or (RUNS / name).absolute()
+    refuse_folder_among_images(folder, settings)
+    models = (settings.model, *settings.encoders)
+    inputs = [value for name, value in settings if isinstance(value, Path) and name != "out"]
+    inputs += [file for name in models if Path(name).is_absolute() for file in Path(name).glob("*")]
+    refuse_inputs_in(folder, inputs)
+    return folder
 
 
-def log_round(folder: Path, record: RoundRecord) -> None:
-    """Append a round. No file or thread stays open, so a run can end at any moment."""
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.summary.writer.record_writer import RecordWriter
+@contextmanager
+def claim(
+    folder: Path,
+    overwrite: bool,
+    resume: bool = False,
+    check_data: Callable[[], None] | None = None,
+) -> Iterator["RunWriter"]:
+    """Reserve a run folder, refusing one that is in use or that holds anything worth keeping."""
+    draft = folder / layout.DRAFT
+    lock_file = draft / ".lock"
+    lock = FileLock(lock_file, blocking=False)
+    try:
+        refuse_occupied(folder, overwrite, resume)
+        made = [draft] if folder.exists() else [draft, folder]
+        draft.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is writing to {folder}. Choose another --out.") from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot make the run folder {folder}: {error.strerror}. Choose another --out."
+        ) from None
 
-    scalars = {
-        "loss/train": record.train_loss,
-        "loss/validation": record.validation_loss,
-        "accuracy/validation": record.validation_accuracy,
-        "accuracy/validation-balanced": record.validation_balanced_accuracy,
-        **{f"weight/{site}": weight for site, weight in record.weights.items()},
-        **{f"gap/{site}": gap for site, gap in (record.gaps or {}).items()},
-    }
-    values = [{"tag": tag, "simple_value": x} for tag, x in scalars.items() if x is not None]
-    event = Event(wall_time=time.time(), step=record.round, summary={"value": values})
-    folder.mkdir(exist_ok=True)
-    with (folder / _EVENTS).open("ab") as file:
-        RecordWriter(file).write(event.SerializeToString())
+    try:
+        # A run may have ended between the look and the lock.
+        refuse_occupied(folder, overwrite, resume)
+        # A run's folders may be shared with the user, file by file.
+        places = (folder / name for name in layout.RUN_FILES)
+        refuse_foreign_files(folder, filter(Path.is_file, places))
+        yield RunWriter(folder, check_data)
+    finally:
+        lock_file.unlink(missing_ok=True)
+        lock.release()
+        for path in made:
+            with suppress(OSError):  # One that is not empty stays.
+                path.rmdir()
 
 
 class RunWriter:
@@ -102,7 +139,7 @@ class RunWriter:
         with self._writing(), (self._draft / layout.ROUNDS).open("a", encoding="utf-8") as file:
             file.write(record.model_dump_json(exclude_none=True) + "\n")
             if self._tensorboard:
-                log_round(self._draft / layout.TENSORBOARD, record)
+                _log_to_tensorboard(self._draft / layout.TENSORBOARD, record)
 
     def record_evaluation(self, figures: Figures) -> None:
         """Store the test's figures."""
@@ -144,10 +181,13 @@ class RunWriter:
         with self._writing():
             (self._draft / layout.PRIVATE).mkdir(mode=0o700)
             (self._draft / layout.OWN_HEADS).touch(mode=0o600)
-            (self._draft / layout.OWN_HEADS).write_bytes(own_heads.to_bytes(heads))
+            (self._draft / layout.OWN_HEADS).write_bytes(own_heads_to_bytes(heads))
 
-    def finish(self, result: RunResult) -> None:
-        """Store the result, put this run's files in the place of any earlier run's, and report."""
+    def finish(self, result: RunResult, write_report: Callable[[Path], None]) -> None:
+        """Store the result, and put this run's files in the place of any earlier run's.
+
+        `write_report` is given the finished folder while the run can still be resumed.
+        """
         self._check_data()
         self._write_json(layout.RESULT, result)
         names = self._drafted_files()
@@ -161,7 +201,7 @@ class RunWriter:
                 source.rename(target)
             for name in layout.RUN_FILES:  # Only empty folders are left.
                 _remove(self._draft / name)
-        write_report_or_warn(self.folder)
+        write_report(self.folder)
         with self._writing():  # Last, so that a run which is killed before this can be resumed.
             _remove(self._draft / layout.CHECKPOINT)
 
@@ -185,9 +225,8 @@ class RunWriter:
             write_whole(self._draft / name, text.encode())
 
     def _write_tensors(self, name: str, tensors: Mapping[str, NDArray[Any]]) -> None:
-        content = safetensors.numpy.save(dict(tensors), {"format_version": str(FORMAT_VERSION)})
         with self._writing():
-            (self._draft / name).write_bytes(content)
+            (self._draft / name).write_bytes(_to_bytes(tensors))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -201,9 +240,46 @@ class RunWriter:
             ) from None
 
 
+def require_tensorboard(settings: Settings) -> None:
+    """Refuse --tensorboard if its package is missing."""
+    if settings.tensorboard:
+        require_extra("tensorboard", "tensorboard", "--tensorboard")
+
+
+def own_heads_to_bytes(heads: Mapping[str, Arrays]) -> bytes:
+    """Return the file of the sites' own heads, in which a tensor is named SITE/TENSOR."""
+    return _to_bytes(
+        {f"{site}/{name}": head[name] for site, head in heads.items() for name in head}
+    )
+
+
+def _log_to_tensorboard(folder: Path, record: RoundRecord) -> None:
+    """Append a round. No file or thread stays open, so a run can end at any moment."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    scalars = {
+        "loss/train": record.train_loss,
+        "loss/validation": record.validation_loss,
+        "accuracy/validation": record.validation_accuracy,
+        "accuracy/validation-balanced": record.validation_balanced_accuracy,
+        **{f"weight/{site}": weight for site, weight in record.weights.items()},
+        **{f"gap/{site}": gap for site, gap in (record.gaps or {}).items()},
+    }
+    values = [{"tag": tag, "simple_value": x} for tag, x in scalars.items() if x is not None]
+    event = Event(wall_time=time.time(), step=record.round, summary={"value": values})
+    folder.mkdir(exist_ok=True)
+    with (folder / _EVENTS).open("ab") as file:
+        RecordWriter(file).write(event.SerializeToString())
+
+
 def _remove(path: Path) -> None:
     """Delete a file or a folder of the draft, if it is there."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _to_bytes(tensors: Mapping[str, NDArray[Any]]) -> bytes:
+    return safetensors.numpy.save(dict(tensors), {"format_version": str(FORMAT_VERSION)})

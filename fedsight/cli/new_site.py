@@ -85,8 +85,8 @@ class Job:
     ) -> Iterator[tuple["NewSite", "RunWriter"]]:
         """Reserve the new folder and open every image, and only then load the model."""
         from fedsight.artifacts import layout
-        from fedsight.artifacts.claiming import choose_run_folder, claim
         from fedsight.artifacts.ownership import refuse_inputs_in
+        from fedsight.artifacts.writing import choose_run_folder, claim
         from fedsight.datasets.checking import require_readable_files
 
         folder = choose_run_folder(self.settings)

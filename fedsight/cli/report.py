@@ -14,7 +14,7 @@ def execute(run: Path, out: Path | None) -> None:
     """Write the page, and say where it is."""
     from fedsight.artifacts import layout
     from fedsight.outputs import choose_output
-    from fedsight.report.saving import write_report
+    from fedsight.report.page import write_report
 
     target = choose_output(out, run / layout.REPORT)
     write_report(run, target)

@@ -36,9 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **flags: Any) -> None:
     """Refuse what can be refused before Flower starts, the quickest checks first; then run."""
     from fedsight.artifacts import layout
-    from fedsight.artifacts.claiming import choose_run_folder, claim, finished_already
-    from fedsight.artifacts.resuming import parse_resumed
-    from fedsight.artifacts.writing import require_tensorboard
+    from fedsight.artifacts.resuming import finished_already, parse_resumed
+    from fedsight.artifacts.writing import choose_run_folder, claim, require_tensorboard
     from fedsight.datasets.checking import require_readable
     from fedsight.datasets.federation import plan_federation
     from fedsight.demo import prepare_demo

@@ -25,8 +25,8 @@ def execute(kit: Path, **flags: Any) -> None:
 
     require_deployable_flower("fedsight submit")
 
-    from fedsight.artifacts.claiming import choose_run_folder
     from fedsight.artifacts.resuming import parse_resumed, submitted_to
+    from fedsight.artifacts.writing import choose_run_folder
     from fedsight.deployment.control import submit
     from fedsight.deployment.kits import FederationFile
 

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(run: Path, add: list[Path], remove: list[str], out: Path, overwrite: bool) -> None:
     """Rebuild the model from the stored summaries, and show the new federation."""
-    from fedsight.artifacts.fedq_folder import update
+    from fedsight.inference.fedq_update import update
     from fedsight.report.terminal import summary_lines
 
     if not add and not remove:

@@ -1,6 +1,6 @@
 """The groups of settings joined, read from flags or a run config, and written back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -108,8 +108,8 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
     def _unused_fields(self) -> set[str]:
         return set((TrainingSettings if self.method == "fedq" else QuotientSettings).model_fields)
 
-    def without_effect(self) -> Iterator[str]:
-        """Yield a warning for each setting that was changed in vain."""
+    def without_effect(self, inherited: Container[str] = ()) -> Iterator[str]:
+        """Yield a warning for each setting that was changed in vain, but for `inherited` keys."""
         is_plain, frozen = self.method == "plain", self.freeze_encoder
         ga = ("step_size", "step_decay", "step_damping", "min_weight", "max_weight", "gap_images")
         for names, idle, reason in (
@@ -122,7 +122,7 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
         ):
             for name in names if idle else ():
                 is_changed = getattr(self, name) != Settings.model_fields[name].default
-                if is_changed and self._asks_for(name):
+                if is_changed and self._asks_for(name) and key_of(name) not in inherited:
                     yield f"--{key_of(name)} has no effect {reason}."
 
     def to_run_config(self) -> RunConfig:

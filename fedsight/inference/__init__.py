@@ -1,1 +1,1 @@
-"""Using a finished model: predicting, exporting, and scoring or adapting it at a new site."""
+"""Using a finished run: predicting, exporting, copying it for a site, and taking in a new site."""

@@ -29,6 +29,7 @@ from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.progress import report_progress
 from fedsight.quotient.moments import Gaussians
 from fedsight.report.cautions import about_the_data, unfamiliar_images, with_cautions
+from fedsight.report.page import write_report_or_warn
 from fedsight.report.run import Run
 from fedsight.report.wording import counted, percent, quoted
 from fedsight.seeds import derive_generator, derive_seed
@@ -70,20 +71,20 @@ class NewSite:
         }
         result = self._result(
             figures,
-            [*self._of_the_images(np.vstack(list(features.values())))],
+            [*self._image_cautions(np.vstack(list(features.values())))],
             made_by="evaluate",
             calibrated=self.model.temperature is not None,
             per_site=per_site,
         )
         writer.begin(self.settings)
         writer.record_evaluation(figures)
-        writer.finish(result)
+        writer.finish(result, write_report_or_warn)
         return result
 
     def adapt_to_labels(self, images: ImageSet, writer: RunWriter) -> RunResult:
         """Store the model with a head for these images. Each is scored by one that never saw it."""
         card, federation = self._adaptable()
-        cautions = list(_of_the_labels(images, card.classes))
+        cautions = list(_label_cautions(images, card.classes))
         features, labels = self._features(images.paths), images.labels
         points = card.classifier.head_input(features)
 
@@ -103,7 +104,7 @@ class NewSite:
         )
         result = self._result(
             figures,
-            [*cautions, *self._of_the_images(features)],
+            [*cautions, *self._image_cautions(features)],
             made_by="adapt",
             calibrated=temperature is not None,
             adaptation=Adaptation(
@@ -112,7 +113,7 @@ class NewSite:
         )
         self._store(discriminant.fit_to_labels(federation, points, labels), temperature, writer)
         writer.record_evaluation(figures)
-        writer.finish(result)
+        writer.finish(result, write_report_or_warn)
         return result
 
     def adapt_without_labels(self, paths: Sequence[Path], writer: RunWriter) -> RunResult:
@@ -131,13 +132,13 @@ class NewSite:
         after = logits(as_head(adapted), points).argmax(axis=1)
         result = self._result(
             None,
-            [*_of_the_answers(before, after, card.classes), *self._of_the_images(features)],
+            [*_prediction_cautions(before, after, card.classes), *self._image_cautions(features)],
             made_by="adapt",
             calibrated=card.adapted_temperature is not None,
             adaptation=Adaptation(images=len(paths), labelled=False),
         )
         self._store(adapted, card.adapted_temperature, writer)
-        writer.finish(result)
+        writer.finish(result, write_report_or_warn)
         return result
 
     def _adaptable(self) -> tuple[TrainedCard, Gaussians]:
@@ -169,7 +170,7 @@ class NewSite:
         run = Run(RunResult(**values | own), self.settings.resolved(), figures)
         return with_cautions(run, [*cautions, *about_the_data(self.warnings, self.settings)])
 
-    def _of_the_images(self, features: Features) -> Iterator[Caution]:
+    def _image_cautions(self, features: Features) -> Iterator[Caution]:
         flags = self.model.unfamiliar(features)
         if flags.mean() > _MANY_UNFAMILIAR:
             yield unfamiliar_images(int(flags.sum()), len(flags))
@@ -207,7 +208,7 @@ def _test(
     return SiteTest(counts, temperature=temperature or 1.0)
 
 
-def _of_the_labels(images: ImageSet, classes: Sequence[str]) -> Iterator[Caution]:
+def _label_cautions(images: ImageSet, classes: Sequence[str]) -> Iterator[Caution]:
     """Refuse labels that cannot be adapted to, and warn of those that hardly can."""
     name, share = _commonest(images.labels, classes)
     if share == 1:
@@ -228,8 +229,10 @@ def _of_the_labels(images: ImageSet, classes: Sequence[str]) -> Iterator[Caution
         )
 
 
-def _of_the_answers(before: Integers, after: Integers, classes: Sequence[str]) -> Iterator[Caution]:
-    """Judge unlabelled images by the model's answers, which is all that there is to go by."""
+def _prediction_cautions(
+    before: Integers, after: Integers, classes: Sequence[str]
+) -> Iterator[Caution]:
+    """Check unlabelled images by the model's predictions, since there is nothing else to go by."""
     name, share = _commonest(after, classes)
     if share >= _NEARLY_ONE_CLASS:
         raise InputError(

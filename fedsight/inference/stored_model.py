@@ -12,8 +12,13 @@ from torch.nn.functional import normalize
 from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import ModelCard, QuotientCard, TrainedCard
-from fedsight.artifacts.own_heads import read_own_head
-from fedsight.artifacts.reading import anchor_files, damaged, read_model, read_tensors
+from fedsight.artifacts.reading import (
+    anchor_files,
+    damaged,
+    read_model,
+    read_own_head,
+    read_tensors,
+)
 from fedsight.config import Device
 from fedsight.discriminant import distances, from_arrays
 from fedsight.errors import InputError

@@ -1,4 +1,1 @@
-"""report.html: one page that says what a run achieved. No torch, no Flower.
-
-Its templates are Python strings, because Flower's app bundle carries no other kind of file.
-"""
+"""What a run achieved, as report.html and as a summary for the terminal. No torch, no Flower."""

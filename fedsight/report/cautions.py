@@ -1,4 +1,4 @@
-"""What a reader of a run must mind. The terminal, the report and result.json all show these."""
+"""Warnings about a run's result. The terminal, the report and result.json all show these."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -16,7 +16,7 @@ CONFIDENT_AND_WRONG, LOW_FORECAST = "confident-and-wrong", "low-forecast"
 BETTER_ALONE, DATA, UNFAMILIAR_IMAGES = "better-alone", "data", "unfamiliar-images"
 ADAPTATION_HURT = "adaptation-hurt"
 # These speak of the shared model as a whole, so a site's copy of the run may have them too.
-_OF_THE_MODEL = {WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION, CONFIDENT_AND_WRONG, LOW_FORECAST}
+_MODEL_KINDS = {WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION, CONFIDENT_AND_WRONG, LOW_FORECAST}
 
 _LARGE_DROP = 0.1
 _OVERCONFIDENCE = 0.15
@@ -25,8 +25,8 @@ _VANISHED = 0.1  # As a part of an equal share.
 
 
 def with_cautions(run: Run, more: Iterable[Caution] = ()) -> RunResult:
-    """Return the run's result with its cautions: the gravest first, and then those given."""
-    cautions = [*_of_the_model(run), *more, *_of_the_sites(run.result), *_of_the_test(run)]
+    """Return the run's result with its cautions: the most serious first, and then those given."""
+    cautions = [*_model_cautions(run), *more, *_site_cautions(run.result), *_test_cautions(run)]
     return run.result.model_copy(update={"cautions": cautions})
 
 
@@ -38,8 +38,8 @@ def cautions_of(run: Run) -> list[Caution]:
 
 def cautions_for_a_site(whole: RunResult, reduced: RunResult) -> list[Caution]:
     """Return those that a site's copy may show: of the shared model, and of the site itself."""
-    shared = (caution for caution in whole.cautions or () if caution.kind in _OF_THE_MODEL)
-    return [*shared, *_of_the_sites(reduced)]
+    shared = (caution for caution in whole.cautions or () if caution.kind in _MODEL_KINDS)
+    return [*shared, *_site_cautions(reduced)]
 
 
 def about_the_data(warnings: Iterable[str], settings: Settings) -> list[Caution]:
@@ -68,7 +68,7 @@ def guessing(run: Run, figures: Figures) -> tuple[str, float]:
     return f"always answering {quoted(name)}", images / figures.overall.images
 
 
-def _of_the_model(run: Run) -> Iterator[Caution]:
+def _model_cautions(run: Run) -> Iterator[Caution]:
     result, figures, validation = run.result, run.figures, run.result.validation_accuracy
     if figures:
         accuracy, (guess, share) = figures.overall.accuracy, guessing(run, figures)
@@ -118,7 +118,7 @@ def _overconfidence(run: Run, figures: Figures) -> Iterator[Caution]:
             return
 
 
-def _of_the_sites(result: RunResult) -> Iterator[Caution]:
+def _site_cautions(result: RunResult) -> Iterator[Caution]:
     gains = {name: site.gain for name, site in result.per_site.items() if site.gain}
     for sites, text in (
         ([s for s, gain in gains.items() if gain.high < 0], "Better off alone"),
@@ -139,8 +139,8 @@ def _of_the_sites(result: RunResult) -> Iterator[Caution]:
                 text=f"The weight of {quoted(site)} has all but vanished ({last:.3f}), so the "
                 "model learns little from its images. The setting --min-weight keeps a site in.",
             )
-    for site, occasions in result.missed.items():
-        yield Caution(kind="missed", text=f"The site {quoted(site)} missed {listed(occasions)}.")
+    for site, steps in result.missed.items():
+        yield Caution(kind="missed", text=f"The site {quoted(site)} missed {listed(steps)}.")
     for site, reason in (result.refused or {}).items():
         yield Caution(kind="left-out", text=f"The summary of {quoted(site)} was refused: {reason}.")
     for sites, text in (
@@ -151,7 +151,7 @@ def _of_the_sites(result: RunResult) -> Iterator[Caution]:
             yield Caution(kind="left-out", text=f"{text}: {listed(map(quoted, sites))}.")
 
 
-def _of_the_test(run: Run) -> Iterator[Caution]:
+def _test_cautions(run: Run) -> Iterator[Caution]:
     result, figures = run.result, run.figures
     if copies := result.test_copies:
         yield Caution(

@@ -11,7 +11,7 @@ from fedsight.report.run import Run
 from fedsight.report.wording import count, counted, interval, percent, points, quoted
 
 # A sentence, and the command that does what it says.
-Step = tuple[str, str]
+NextStep = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,11 @@ class Opening:
 
     headline: str
     answers: dict[str, str]
-    steps: list[Step]
+    steps: list[NextStep]
     findings: list[str]
 
 
-def verdict(run: Run) -> Opening:
+def opening_of(run: Run) -> Opening:
     """Say what the run shows, and no more."""
     if run.settings.get("readout") == "none":
         sites = counted(len(run.result.sites), "site")
@@ -131,7 +131,7 @@ def _here(run: Run, kinds: set[str]) -> str:
     return f"Yes, if being right on {interval(accuracy)} is enough for your purpose."
 
 
-def _steps_after_a_run(run: Run) -> Iterator[Step]:
+def _steps_after_a_run(run: Run) -> Iterator[NextStep]:
     if run.members:
         site = shlex.quote(run.result.copy_for) if run.result.copy_for else "NAME"
         where = "Here" if run.result.copy_for else "At a site that took part"
@@ -147,7 +147,7 @@ def _steps_after_a_run(run: Run) -> Iterator[Step]:
         )
 
 
-def _steps_here(run: Run, kinds: set[str]) -> Iterator[Step]:
+def _steps_here(run: Run, kinds: set[str]) -> Iterator[NextStep]:
     result = run.result
     if run.figures is None:
         yield "Label some other images, and score it on them.", "fedsight evaluate RUN IMAGES"
@@ -216,11 +216,11 @@ def _commonest_mistake(run: Run, figures: Figures) -> Iterator[str]:
 
 def _against_alone(overall: Accuracy) -> Iterator[str]:
     if overall.alone and (gain := overall.gain):
-        judgement = "This test cannot tell together from alone"
+        conclusion = "This test cannot tell together from alone"
         if gain.low > 0 or gain.high < 0:
-            judgement = f"The sites do {'better' if gain.low > 0 else 'worse'} together"
+            conclusion = f"The sites do {'better' if gain.low > 0 else 'worse'} together"
         yield (
-            f"{judgement}: with only its own class means, a site is right on "
+            f"{conclusion}: with only its own class means, a site is right on "
             f"{percent(overall.alone.value)}. Joining changes that by {points(gain.value)} points "
             f"({points(gain.low)} to {points(gain.high)})."
         )
@@ -228,8 +228,8 @@ def _against_alone(overall: Accuracy) -> Iterator[str]:
 
 def _against_guessing(run: Run, figures: Figures) -> str:
     guess, share = cautions.guessing(run, figures)
-    doubt = "" if figures.overall.accuracy.low > share else " The model is not shown to beat that."
-    return f"{guess[0].upper()}{guess[1:]} would be right on {percent(share)}.{doubt}"
+    caveat = "" if figures.overall.accuracy.low > share else " The model is not shown to beat that."
+    return f"{guess[0].upper()}{guess[1:]} would be right on {percent(share)}.{caveat}"
 
 
 def _range_by_site(figures: Figures) -> Iterator[str]:

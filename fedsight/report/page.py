@@ -1,35 +1,46 @@
-"""Filling the templates with a run."""
+"""Filling the templates with a run, and writing the page."""
 
+import logging
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from fedsight.errors import listed
-from fedsight.report import charts, sections, wording
+from fedsight.artifacts import layout
+from fedsight.errors import first_line, listed
+from fedsight.outputs import explaining_write_errors, replacing
+from fedsight.report import charts, templates, wording
 from fedsight.report.cautions import cautions_of
-from fedsight.report.charts import DRAWINGS
-from fedsight.report.opening import verdict
+from fedsight.report.opening import opening_of
 from fedsight.report.run import Run
-from fedsight.report.style import STYLE
 
-_TEMPLATES = {
-    "page": sections.PAGE,
-    "style": STYLE,
-    "drawings": DRAWINGS,
-    "opening": sections.OPENING,
-    "sites": sections.SITES,
-    "members": sections.MEMBERS,
-    "forecast": sections.FORECAST,
-    "classes": sections.CLASSES,
-    "rounds": sections.ROUNDS,
-    "geometry": sections.GEOMETRY,
-    "confidence": sections.CONFIDENCE,
-    "uploads": sections.UPLOADS,
-}
+logger = logging.getLogger(__name__)
+
 _FILTERS = (
     *(wording.count, wording.counted, wording.decimal, wording.interval),
     *(wording.percent, wording.points, wording.setting, wording.size, wording.kept_model),
 )
+
+
+def write_report(folder: Path, target: Path) -> None:
+    """Write the report of a finished run."""
+    page = render(Run.read(folder))
+    with explaining_write_errors(target), replacing(target) as draft:
+        draft.write_text(page, encoding="utf-8", errors="replace")
+
+
+def write_report_or_warn(folder: Path) -> None:
+    """Write a run's own report. The run is complete without it, so no failure here may end it."""
+    try:
+        write_report(folder, folder / layout.REPORT)
+    except Exception as error:
+        logger.warning(
+            "Warning: the run is stored, but its report is not (%s). Try `fedsight report %s`.",
+            first_line(error),
+            folder,
+        )
+    else:
+        logger.info("Report: %s", folder / layout.REPORT)
 
 
 def render(run: Run) -> str:
@@ -56,7 +67,7 @@ def render(run: Run) -> str:
         run=run,
         result=result,
         figures=figures,
-        verdict=verdict(run),
+        opening=opening_of(run),
         cautions=cautions_of(run),
         method=_method(run),
         encoders=list(dict.fromkeys(site.encoder for site in result.per_site.values())),
@@ -91,7 +102,7 @@ def _over_rounds(run: Run) -> dict[str, Any]:
 
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.DictLoader(_TEMPLATES),
+        loader=jinja2.DictLoader({**templates.BY_NAME, "drawings": charts.DRAWINGS}),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

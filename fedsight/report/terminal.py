@@ -104,7 +104,7 @@ def _outcome(result: RunResult) -> list[str]:
         return lines
     if forecast := result.forecast:
         source = ", from a frozen head that stands in" if forecast.stand_in else ""
-        site = "another site dealt from the same images" if forecast.dealt else "a new site"
+        site = "another site split from the same images" if forecast.dealt else "a new site"
         lines.append(
             f"Rough forecast for {site}{source}: {forecast.mean:.3f} "
             f"({forecast.low:.3f} to {forecast.high:.3f} with each site left out in turn)"

@@ -10,16 +10,21 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedsight import progress
-from fedsight.artifacts.claiming import choose_run_folder, claim, finished_already
-from fedsight.artifacts.data_watch import DataWatch
 from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.ownership import refuse_inputs_in
-from fedsight.artifacts.resuming import parse_run_config, submitted_to
-from fedsight.artifacts.writing import require_tensorboard
+from fedsight.artifacts.resume_key import DataWatch
+from fedsight.artifacts.resuming import (
+    finished_already,
+    parse_run_config,
+    submitted_to,
+    unchanged_since_stored,
+)
+from fedsight.artifacts.writing import choose_run_folder, claim, require_tensorboard
 from fedsight.config import Settings
 from fedsight.demo import asks_for_demo, prepare_demo
 from fedsight.deployment.kits import SERVER_KIT_VARIABLE
 from fedsight.errors import FedsightError, RunError, first_line
+from fedsight.report.page import write_report_or_warn
 from fedsight.report.terminal import summary_lines
 from fedsight.server_app.fedq import run_fedq
 from fedsight.server_app.participants import SiteSource
@@ -78,7 +83,7 @@ def _run_unless_finished(
         logger.info("This run has finished already.")
         return result
     require_tensorboard(settings)
-    for doubt in settings.without_effect():
+    for doubt in settings.without_effect(inherited=unchanged_since_stored(settings)):
         logger.warning("Warning: %s", doubt)
     with claim(folder, settings.overwrite, settings.resume, check_data) as writer:
         if settings.method == "fedq":
@@ -88,7 +93,7 @@ def _run_unless_finished(
             from fedsight.server_app.supervised import run_supervised
 
             result = run_supervised(site_source, settings, writer)
-        writer.finish(result)
+        writer.finish(result, write_report_or_warn)
     return result
 
 

@@ -11,13 +11,13 @@ from flwr.serverapp import Grid
 
 from fedsight import protocol
 from fedsight.artifacts.formats import RunResult
-from fedsight.artifacts.site_copy import site_copy
 from fedsight.config import Settings, key_of
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import anchors_in_folder
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.errors import FedsightError, InputError, RunError, did_you_mean, listed
+from fedsight.inference.site_copy import site_copy
 from fedsight.names import composed, identity, usual_spellings
 from fedsight.protocol import Profile, Readiness, Record, SiteAssignment
 from fedsight.server_app.participants import Participants, SiteRegistrations

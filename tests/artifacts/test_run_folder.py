@@ -3,8 +3,10 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fedsight.artifacts.claiming import choose_run_folder, claim
+from fedsight.artifacts.checkpoint import has_checkpoint
 from fedsight.artifacts.reading import read_rounds
+from fedsight.artifacts.resuming import unchanged_since_stored
+from fedsight.artifacts.writing import choose_run_folder, claim
 from fedsight.config import Settings
 from fedsight.errors import InputError
 from tests.support.images import RESNET
@@ -66,6 +68,26 @@ def test_a_report_that_fails_does_not_lose_the_run(config, monkeypatch, capsys):
     assert result.accuracy > 0.5
     assert "the run is stored, but its report is not" in capsys.readouterr().out
     assert not (config["out"] / "report.html").exists()
+
+
+def test_a_run_that_is_killed_while_it_reports_can_be_resumed(config, monkeypatch):
+    monkeypatch.setattr("fedsight.report.page.render", lambda run: sys.exit())
+    with pytest.raises(SystemExit):
+        run_in_process(config | FROZEN | {"rounds": 1})
+    assert has_checkpoint(config["out"])
+
+
+def test_a_setting_counts_as_inherited_only_if_the_resumed_run_has_its_value(config):
+    values = config | FROZEN | {"head-rounds": 10}
+    with claim(config["out"], overwrite=False) as writer:
+        writer.begin(Settings.parse(values))
+    for changes, warns in (
+        ({"resume": True}, False),
+        ({"resume": True, "head-rounds": 5}, True),
+        ({"overwrite": True}, True),
+    ):
+        settings = Settings.parse(values | changes)
+        assert any(settings.without_effect(unchanged_since_stored(settings))) == warns
 
 
 def test_a_folder_that_is_no_run_is_refused_even_with_overwrite(tmp_path):

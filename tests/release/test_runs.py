@@ -113,6 +113,12 @@ def test_a_checkpoint_resumes_to_the_releases_result(stored, command, monkeypatc
     assert_same_run(out, stored / f"resumed-{name}")
 
 
+def test_the_releases_defaults_are_not_said_to_have_no_effect(stored, command, monkeypatch):
+    monkeypatch.chdir(stored)
+    flags = ("--data", "images", "--out", "unfinished-frozen", "--resume")
+    assert "has no effect" not in command("run", *flags)
+
+
 def test_a_run_at_partner_sites_resumes_to_the_releases_result(stored):
     partners = Partners(stored / "today", stored / "images")
     for site in partners.names:

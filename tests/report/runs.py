@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from fedsight.artifacts.claiming import claim
 from fedsight.artifacts.formats import QuotientCard, RoundRecord, RunResult, SiteResult
+from fedsight.artifacts.writing import claim
 from fedsight.config import Settings
 from fedsight.evaluation.tally import SiteTest, pool_figures, tally
 from fedsight.quotient.linalg import cosines
+from fedsight.report.page import write_report_or_warn
 from tests.support.images import RESNET
 
 AWKWARD_NAMES = [
@@ -50,7 +51,7 @@ def write_run(folder, method, classes, sites, skill=3.0, rounds=12, **changes):
             writer.record_model(card, {"geometry": geometry})
         else:
             fields |= _record_rounds(writer, sites, rounds, generator)
-        writer.finish(RunResult(**fields | changes))
+        writer.finish(RunResult(**fields | changes), write_report_or_warn)
     return folder / "report.html"
 
 

@@ -7,7 +7,7 @@ from fedsight.artifacts.formats import RunResult, SiteResult
 from fedsight.evaluation.figures import Forecast
 from fedsight.evaluation.tally import SiteTest, pool_figures, tally
 from fedsight.report.cautions import with_cautions
-from fedsight.report.opening import verdict
+from fedsight.report.opening import opening_of
 from fedsight.report.page import render
 from fedsight.report.run import Run
 from fedsight.report.terminal import summary_lines
@@ -72,7 +72,7 @@ def test_a_caution_reaches_the_result_the_terminal_and_the_page(changes, expecte
 
 def test_the_page_says_whether_to_use_the_model():
     def answer(**changes):
-        return verdict(run_with(**changes)).answers["At a new site:"]
+        return opening_of(run_with(**changes)).answers["At a new site:"]
 
     assert answer().startswith("Perhaps, once you have checked it there.")
     assert answer(forecast=forecast(0.5)).startswith("Not as it is.")
@@ -81,7 +81,7 @@ def test_the_page_says_whether_to_use_the_model():
 
 def test_the_commonest_mistake_leads_and_not_the_class_of_one_image():
     run = run_with(wrong=60)
-    assert verdict(run).findings[0] == (
+    assert opening_of(run).findings[0] == (
         "Its commonest mistake is to take “common” for “other”. "
         "It does so for 60 of that class's 120 images."
     )

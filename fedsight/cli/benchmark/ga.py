@@ -36,7 +36,8 @@ def run(
     values = (PRESETS[preset] if preset else {}) | flags
     every_base = bases == "all" or (bases is None and preset is not None)
     asked = [] if every_base or bases is None else chosen_from(bases, BASES, "base")
-    settings = _for_the_bases(_as_it_was_begun(out) | values, asked)
+    inherited = {key: value for key, value in _as_it_was_begun(out).items() if key not in values}
+    settings = _for_the_bases(inherited | values, asked)
     if settings.rounds < 2 or settings.step_size == 0:
         raise InputError(
             "GA would be the same as equal weights. "
@@ -53,7 +54,7 @@ def run(
     for line in federation.columns:
         logger.info("%s", line)
     require_readable(federation)
-    in_vain = set.intersection(*(set(each.without_effect()) for each in by_base))
+    in_vain = set.intersection(*(set(each.without_effect(inherited)) for each in by_base))
     for warning in (*sorted(in_vain), *data_warnings(federation)):
         logger.warning("Warning: %s", warning)
 

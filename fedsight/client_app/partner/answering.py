@@ -92,8 +92,8 @@ def _read_header(request: RecordDict) -> MessageHeader:
 
 def _store_model(file: PartnerFile, path: Path, request: RecordDict) -> RecordDict:
     # Only this message needs these imports.
-    from fedsight.artifacts.site_copy import with_encoder
-    from fedsight.report.saving import write_report_or_warn
+    from fedsight.inference.site_copy import with_encoder
+    from fedsight.report.page import write_report_or_warn
 
     name = str(request.config_records[protocol.CONFIG][protocol.RUN_NAME])
     files = protocol.unpack_files(request.array_records[protocol.FILES])

@@ -10,7 +10,7 @@ from typing import Any
 from flwr.app import MessageType, RecordDict
 
 from fedsight import protocol
-from fedsight.artifacts import own_heads
+from fedsight.artifacts.writing import own_heads_to_bytes
 from fedsight.client_app.handlers import handle, introduction_of
 from fedsight.client_app.partner import storage
 from fedsight.client_app.partner.limits import (
@@ -93,7 +93,7 @@ def _keep_own_findings(
     """Take the site's own head out of the reply, and keep it for its copy of the run."""
     head = reply.array_records.pop(protocol.OWN_HEAD) if protocol.OWN_HEAD in reply else None
     findings = OwnFindings(
-        head=own_heads.to_bytes({site.data.name: protocol.from_record(head)}) if head else None,
+        head=own_heads_to_bytes({site.data.name: protocol.from_record(head)}) if head else None,
         cautions=about_the_data(data_warnings(_as_federation(site, catalogue)), site.settings),
     )
     findings.store(home, request.array_records[protocol.STATISTICS]["means"].numpy())

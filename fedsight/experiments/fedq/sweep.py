@@ -4,10 +4,9 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fedsight.artifacts.claiming import refuse_folder_among_images
-from fedsight.artifacts.data_watch import DataWatch
 from fedsight.artifacts.formats import Versioned
-from fedsight.artifacts.resume_key import DATA, ENCODERS, ResumeKey
+from fedsight.artifacts.ownership import refuse_folder_among_images
+from fedsight.artifacts.resume_key import DATA, ENCODERS, DataWatch, ResumeKey
 from fedsight.config import Settings
 from fedsight.experiments.fedq.studies import STUDIES
 from fedsight.experiments.fedq.trial import EmbeddedFederation, Embedder, Measures

@@ -11,9 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.utils import parameters_to_vector
 
-from fedsight.artifacts.claiming import refuse_folder_among_images
-from fedsight.artifacts.data_watch import DataWatch
-from fedsight.artifacts.resume_key import DATA, ResumeKey
+from fedsight.artifacts.ownership import refuse_folder_among_images
+from fedsight.artifacts.resume_key import DATA, DataWatch, ResumeKey
 from fedsight.datasets.federation import Federation, plan_federation
 from fedsight.datasets.partition import sample_in_proportion
 from fedsight.errors import DivergenceError, FedsightError, InputError, RunError, first_line

@@ -1,19 +1,47 @@
-"""The templates of the page's sections."""
+"""The page's Jinja templates: its frame, its sections in their order, and its style sheet.
+
+They are Python strings, because Flower's app bundle carries no other kind of file.
+"""
+
+PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>fedsight: {{ opening.headline }}</title>
+<style>{% include 'style' %}</style>
+<header>{% include 'opening' %}</header>
+<main>
+{% for name in sections %}
+<section id="{{ name }}">{% include name %}</section>
+{% endfor %}
+</main>
+<footer>
+<details><summary>Settings</summary><table>
+  {% for key, value in run.settings.items() if value is not none and key != 'out' %}
+  <tr><th class="name">{{ key }}<td class="name">{{ value|setting }}
+  {% endfor %}
+</table></details>
+Run with fedsight {{ result.fedsight_version }}.
+</footer>
+</html>
+"""
 
 OPENING = """
 <p class="note">{{ method }} · {{ result.sites|length|counted('site') }} ·
   {{ result.classes|length|counted('class', 'classes') }}
   {% if encoders %}· {{ encoders|setting }}{% endif %}</p>
-<h1>{{ verdict.headline }}</h1>
-{% if verdict.answers %}
+<h1>{{ opening.headline }}</h1>
+{% if opening.answers %}
 <div class="beside advice">
   <div><h2>Can I use it?</h2>
-    {% for place, answer in verdict.answers.items() %}
+    {% for place, answer in opening.answers.items() %}
     <p><b>{{ place }}</b> {{ answer }}</p>
     {% endfor %}
   </div>
   <div><h2>What do I do next?</h2>
-    <ol>{% for sentence, command in verdict.steps %}
+    <ol>{% for sentence, command in opening.steps %}
       <li>{{ sentence }}{% if command %}<code>{{ command }}</code>{% endif %}
     {% endfor %}</ol>
   </div>
@@ -46,7 +74,7 @@ OPENING = """
   <div><dt>Largest upload<dd><b>{{ result.bytes_per_site|size }}</b>sent once</div>
   {% endif %}
 </dl>
-<ul>{% for sentence in verdict.findings %}<li>{{ sentence }}{% endfor %}</ul>
+<ul>{% for sentence in opening.findings %}<li>{{ sentence }}{% endfor %}</ul>
 """
 
 SITES = """
@@ -122,7 +150,7 @@ FORECAST = """
   The run's own training was not repeated, so a closed-form head on the frozen encoder stands in.
   {% endif %}
   {% if result.forecast.dealt %}
-  These sites were dealt from one pool of images, so they differ less than real sites do.
+  These sites were split from one pool of images, so they differ less than real sites do.
   {% endif %}
   Adapted to each site without its labels, the mean is {{ result.forecast.adapted_mean|percent }}
   in place of {{ result.forecast.mean|percent }}.</p>
@@ -168,29 +196,6 @@ CLASSES = """
 {% endif %}
 """
 
-CONFIDENCE = """
-<h2>Confidence</h2>
-<p class="note">
-  {% if not result.calibrated %}
-  Confidences are not calibrated.
-  {% elif result.adaptation %}
-  Confidences were calibrated on these same answers, so the table flatters them a little.
-  {% elif result.method != 'fedq' %}
-  Confidences were calibrated on the training sites' validation images.
-  {% else %}
-  Confidences were calibrated on the sites' training images, each scored as if it had been left
-  out. That is optimistic where images are near copies of one another.
-  {% endif %}
-  On the test they fare as below: at best, the last two columns are equal.</p>
-<div class="scroll"><table>
-  <thead><tr><th class="name">Confidence<th>Test images<th>Mean confidence<th>Right</thead>
-  {% for band in figures.confidence|reverse %}
-  <tr><th class="name">{{ '%.0f%% to %.0f%%' % (100 * band.low, 100 * band.high) }}
-    <td>{{ band.images|count }}<td>{{ band.confidence|percent }}<td>{{ band.accuracy|percent }}
-  {% endfor %}
-</table></div>
-"""
-
 ROUNDS = """
 {% from 'drawings' import line_chart %}
 <h2>Over the rounds</h2>
@@ -221,6 +226,29 @@ GEOMETRY = """
 <p class="note">How alike the classes look to the sites' encoders. Stronger colour is more alike,
   and the dendrogram joins the most alike first.</p>
 {{ heat_map('Class geometry', geometry, similarity, ['Most alike', 'and', 'Similarity']) }}
+"""
+
+CONFIDENCE = """
+<h2>Confidence</h2>
+<p class="note">
+  {% if not result.calibrated %}
+  Confidences are not calibrated.
+  {% elif result.adaptation %}
+  Confidences were calibrated on these same answers, so the table is a little optimistic.
+  {% elif result.method != 'fedq' %}
+  Confidences were calibrated on the training sites' validation images.
+  {% else %}
+  Confidences were calibrated on the sites' training images, each scored as if it had been left
+  out. That is optimistic where images are near copies of one another.
+  {% endif %}
+  On the test they fare as below: at best, the last two columns are equal.</p>
+<div class="scroll"><table>
+  <thead><tr><th class="name">Confidence<th>Test images<th>Mean confidence<th>Right</thead>
+  {% for band in figures.confidence|reverse %}
+  <tr><th class="name">{{ '%.0f%% to %.0f%%' % (100 * band.low, 100 * band.high) }}
+    <td>{{ band.images|count }}<td>{{ band.confidence|percent }}<td>{{ band.accuracy|percent }}
+  {% endfor %}
+</table></div>
 """
 
 UPLOADS = """
@@ -260,27 +288,96 @@ UPLOADS = """
 </table></div>
 """
 
-PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
-      content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>fedsight: {{ verdict.headline }}</title>
-<style>{% include 'style' %}</style>
-<header>{% include 'opening' %}</header>
-<main>
-{% for name in sections %}
-<section id="{{ name }}">{% include name %}</section>
+STYLE = """
+:root {
+  color-scheme: light dark;
+  --paper: #fff; --panel: #f4f6f9; --text: #1b2330; --faint: #596577; --rule: #d9dee6;
+  --ink: #2f6fd0; --caution: #b26a00; --c0: #b9c1cc;
+  --c1: #2f6fd0; --c2: #d9730d; --c3: #14906c; --c4: #c2458f;
+  --c5: #7a5ad1; --c6: #8a6d1f; --c7: #1d9dc0; --c8: #cc3d3d;
+}
+@media screen and (prefers-color-scheme: dark) {
+  :root {
+    --paper: #12161d; --panel: #1b212b; --text: #e6eaf0; --faint: #9ba7b8; --rule: #303948;
+    --caution: #f0b04a; --c0: #465163;
+    --c1: #6aa5ff; --c2: #f5a04c; --c3: #3fcfa2; --c4: #ee82bf;
+    --c5: #ad93f5; --c6: #d4bb62; --c7: #5fd0ee; --c8: #f57878;
+  }
+}
+* { box-sizing: border-box; }
+body {
+  max-width: 1040px; margin: 0 auto; padding: 28px 24px 48px; overflow-wrap: anywhere;
+  background: var(--paper); color: var(--text); font: 15px/1.5 system-ui, sans-serif;
+}
+h1 { margin: 4px 0 12px; font-size: 26px; line-height: 1.25; }
+h2 { margin: 36px 0 4px; font-size: 19px; }
+h3 { margin: 16px 0 4px; font-size: 15px; }
+ul { margin: 0; padding-left: 20px; }
+p { margin: 4px 0 10px; }
+.note, footer, dt, summary { color: var(--faint); font-size: 13.5px; }
+summary { cursor: pointer; margin: 8px 0; }
+footer { margin-top: 32px; }
+.cautions { padding: 2px 0 2px 30px; margin-top: 16px; border-left: 3px solid var(--caution); }
+.advice h2 { margin-top: 4px; }
+.advice ol { margin: 4px 0; padding-left: 20px; }
+code { display: block; margin: 2px 0 6px; color: var(--c1); font-size: 13.5px; }
+.tiles { display: flex; flex-wrap: wrap; gap: 12px; margin: 18px 0; }
+.tiles div { flex: 1 1 150px; padding: 10px 14px; border-radius: 8px; background: var(--panel); }
+.tiles dd { margin: 0; }
+.tiles b { display: block; font-size: 24px; line-height: 1.3; }
+.beside { display: flex; flex-wrap: wrap; gap: 0 32px; align-items: flex-start; }
+.beside > * { flex: 1 1 300px; min-width: 0; }
+.beside > .map { flex: 0 1 auto; max-width: 100%; }
+.charts > * { flex: 1 1 400px; max-width: 480px; }
+.scroll { overflow: auto; max-height: 720px; }
+.map .scroll { max-height: none; }
+table { width: 100%; border-collapse: collapse; font-size: 14px; }
+th, td {
+  padding: 4px 10px; border-bottom: 1px solid var(--rule);
+  text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums;
+}
+thead th { position: sticky; top: 0; z-index: 1; background: var(--paper); color: var(--faint); }
+th { font-weight: 500; }
+.name { min-width: 110px; max-width: 300px; text-align: left; white-space: normal; }
+.faint { color: var(--faint); }
+td.range { width: 24%; min-width: 140px; }
+td.range svg { display: block; width: 100%; height: 16px; overflow: visible; }
+svg { fill: currentColor; font-size: 12px; }
+.charts svg { width: 100%; }
+.rule { stroke: var(--rule); }
+.axis { color: var(--faint); }
+.stroke { fill: none; stroke: currentColor; stroke-width: 2; stroke-linejoin: round; }
+.thin { stroke-width: 1; }
+.matrix { display: grid; grid-template-columns: auto auto; width: max-content; }
+.corner, .columns, .rows { background: var(--paper); }
+.columns text, .rows text { dominant-baseline: central; }
+details .corner { position: sticky; top: 0; left: 0; z-index: 1; }
+details .columns { position: sticky; top: 0; }
+details .rows { position: sticky; left: 0; }
+.cell { fill: var(--ink); }
+.strong { fill: #fff; }
+image { image-rendering: pixelated; }
+.legend span { margin-right: 14px; }
+.legend i::before { content: "● "; font-style: normal; }
+{% for number in range(9) %}
+.c{{ number }} { color: var(--c{{ number }}); }
 {% endfor %}
-</main>
-<footer>
-<details><summary>Settings</summary><table>
-  {% for key, value in run.settings.items() if value is not none and key != 'out' %}
-  <tr><th class="name">{{ key }}<td class="name">{{ value|setting }}
-  {% endfor %}
-</table></details>
-Run with fedsight {{ result.fedsight_version }}.
-</footer>
-</html>
+@media print {
+  .scroll { overflow: visible; max-height: none; }
+  tr, svg { break-inside: avoid; }
+}
 """
+
+BY_NAME = {
+    "page": PAGE,
+    "opening": OPENING,
+    "sites": SITES,
+    "members": MEMBERS,
+    "forecast": FORECAST,
+    "classes": CLASSES,
+    "rounds": ROUNDS,
+    "geometry": GEOMETRY,
+    "confidence": CONFIDENCE,
+    "uploads": UPLOADS,
+    "style": STYLE,
+}
