@@ -1,42 +1,42 @@
-"""Parsing the command line, and turning what happens into an exit status."""
+"""Parsing the command line, and turning what happens into an exit status.
+
+A command is two functions. One declares its arguments. The other is called with them, and the first
+line of its docstring is the command's help. It imports what is slow to load only when it runs.
+"""
 
 import argparse
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from fedsight.cli import (
-    adapt,
-    benchmark,
-    cache,
-    check,
-    compare_encoders,
-    evaluate,
-    export,
-    geometry,
-    join,
-    predict,
-    provision,
-    report,
-    run,
-    serve,
-    submit,
-    summarise,
-    update,
-)
+from fedsight.cli import benchmark, data, deployment, fedq, model, new_site, run
 from fedsight.errors import FedsightError, InputError
 from fedsight.launch.environment import TUNING
 from fedsight.models.memory import memory_guard
 from fedsight.progress import logging_to_terminal
 
-_COMMANDS = (
-    *(check, run, report, predict, evaluate, adapt, export),
-    *(provision, serve, join, submit),
-    *(summarise, update, geometry, compare_encoders, benchmark, cache),
-)
+_COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], None], Callable[..., None]]] = {
+    "check": (data.add_check_arguments, data.execute_check),
+    "run": (run.add_run_arguments, run.execute_run),
+    "report": (model.add_report_arguments, model.execute_report),
+    "predict": (model.add_predict_arguments, model.execute_predict),
+    "evaluate": (new_site.add_evaluate_arguments, new_site.execute_evaluate),
+    "adapt": (new_site.add_adapt_arguments, new_site.execute_adapt),
+    "export": (model.add_export_arguments, model.execute_export),
+    "provision": (deployment.add_provision_arguments, deployment.execute_provision),
+    "serve": (deployment.add_serve_arguments, deployment.execute_serve),
+    "join": (deployment.add_join_arguments, deployment.execute_join),
+    "submit": (deployment.add_submit_arguments, deployment.execute_submit),
+    "summarise": (fedq.add_summarise_arguments, fedq.execute_summarise),
+    "update": (fedq.add_update_arguments, fedq.execute_update),
+    "geometry": (fedq.add_geometry_arguments, fedq.execute_geometry),
+    "compare-encoders": (fedq.add_compare_encoders_arguments, fedq.execute_compare_encoders),
+    "benchmark": (benchmark.add_benchmark_arguments, benchmark.execute_benchmark),
+    "cache": (data.add_cache_arguments, data.execute_cache),
+}
 _EXIT_ON_SIGNAL = 128
 
 
@@ -55,13 +55,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"fedsight {version('fedsight')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2].replace("_", "-")
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
-        module.add_arguments(command)
-        command.set_defaults(execute=module.execute)
+    for name, (add_arguments, execute) in _COMMANDS.items():
+        summary = (execute.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add_arguments(command)
+        command.set_defaults(execute=execute)
     return parser
 
 

@@ -1,13 +1,19 @@
-"""Flags that are made from the settings' declarations."""
+"""The flags that several commands share: those of the settings, and the choice of encoder."""
 
 import argparse
 from collections.abc import Container
+from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from fedsight.config import GROUPS, key_of
+from fedsight.config import GROUPS, Device, absolute_if_folder, key_of
 from fedsight.config.common import READING_SETTINGS
+from fedsight.site_file import EncoderChoice, read_site_file
+
+RUN_ENCODER_HELP = (
+    "Any encoder for a fedq run; for the others, where theirs is now. Default: the run's."
+)
 
 
 def add_data_flags(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +24,7 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
 def add_setting_flags(
     parser: argparse.ArgumentParser, only: Container[str] | None = None, hidden: Container[str] = ()
 ) -> None:
-    """Add a flag for each setting, or only some. Values stay text, for the settings to judge."""
+    """Add a flag for each setting, or only some. Values stay text, for the settings to validate."""
     for settings in GROUPS:
         title = (settings.__doc__ or "").rstrip(".")
         group = parser.add_argument_group(title) if only is None else parser
@@ -51,7 +57,53 @@ def default_of(field: FieldInfo) -> str:
     return str(field.default).lower() if field.annotation is bool else str(field.default)
 
 
+def add_encoder_flags(parser: argparse.ArgumentParser, encoder_help: str, required: bool) -> None:
+    """Add the choice of encoder, and --device."""
+    add_encoder_choice(parser, encoder_help, required)
+    parser.add_argument("--device", choices=get_args(Device), default="auto")
+
+
+def add_encoder_choice(parser: argparse.ArgumentParser, encoder_help: str, required: bool) -> None:
+    """Add --encoder and --site-file, which both give `choice`."""
+    either = parser.add_mutually_exclusive_group(required=required)
+    either.add_argument("--encoder", dest="choice", type=_named, metavar="NAME", help=encoder_help)
+    either.add_argument(
+        "--site-file",
+        dest="choice",
+        action=_ReadSiteFile,
+        metavar="FILE",
+        help="A site.toml that names the site's own model.",
+    )
+
+
+def add_site_flag(parser: argparse.ArgumentParser) -> None:
+    """Add --site, which chooses a member's own head."""
+    parser.add_argument(
+        "--site",
+        metavar="NAME",
+        help="Use the own model of this site, which took part in the run. Default: the shared one.",
+    )
+
+
 def _placeholder(name: str, field: FieldInfo) -> str:
     if get_origin(field.annotation) is Literal:
         return "|".join(get_args(field.annotation))
     return name.rpartition("_")[2].upper()
+
+
+def _named(name: str) -> EncoderChoice:
+    if not name:
+        raise argparse.ArgumentTypeError("it is empty")
+    return EncoderChoice(encoder=absolute_if_folder(name))
+
+
+class _ReadSiteFile(argparse.Action):
+    # As a `type`, argparse would replace the reader's message with its own.
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        setattr(namespace, self.dest, read_site_file(Path(str(values))))

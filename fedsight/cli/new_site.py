@@ -1,4 +1,4 @@
-"""What `evaluate` and `adapt` share: their flags, and the way from those to a new folder."""
+"""The commands that take a finished model to a new site: evaluate and adapt."""
 
 import argparse
 import logging
@@ -8,15 +8,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from fedsight.cli.encoder_flags import RUN_ENCODER_HELP, add_encoder_flags
-from fedsight.cli.flags import add_data_flags, add_setting_flags
+from fedsight.cli.flags import (
+    RUN_ENCODER_HELP,
+    add_data_flags,
+    add_encoder_flags,
+    add_setting_flags,
+    add_site_flag,
+)
 from fedsight.config import Device, Settings
 from fedsight.config.common import READING_SETTINGS
 from fedsight.config.fields import key_of
+from fedsight.errors import InputError, listed
 from fedsight.site_file import EncoderChoice
 
 if TYPE_CHECKING:
-    from fedsight.artifacts.formats import RunResult
     from fedsight.artifacts.writing import RunWriter
     from fedsight.datasets.catalogue import Catalogue
     from fedsight.inference.new_site import NewSite
@@ -24,16 +29,82 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def add_shared_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags of the data, of the new folder and of the encoder."""
-    parser.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
-    add_data_flags(parser)
-    add_setting_flags(parser, {"skip_unreadable"})
-    add_encoder_flags(parser, RUN_ENCODER_HELP, required=False)
+def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight evaluate`."""
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
+    parser.add_argument(
+        "data", metavar="DATA", help="A folder of class/image or site/class/image, or a manifest."
+    )
+    parser.add_argument("--out", help="A folder for the scores. Default: a new one under runs/.")
+    add_site_flag(parser)
+    _add_shared_flags(parser)
+
+
+def execute_evaluate(
+    run: Path, site: str | None, choice: EncoderChoice | None, device: Device, **flags: Any
+) -> None:
+    """Score a run's model on a site's labelled images, and write result.json and report.html.
+
+    Each site of the data is scored on its test split if it has one, and else on all its images.
+    """
+    from fedsight.datasets.partition import held_out_images
+    from fedsight.report.terminal import print_summary
+
+    job = _NewSiteJob.of(run, flags)
+    catalogue = job.read_labelled()
+    sites = {name: images for name, images in catalogue.sites.items() if images}
+    tests = {
+        name: held_out_images(catalogue, images)
+        for name, images in (sites or {job.settings.data.name: catalogue.images}).items()
+    }
+    paths = [path for images in tests.values() for path in images.paths]
+    warnings = list(catalogue.notes)
+    if len(paths) < len(catalogue.images):
+        warnings.append("The data brings a test split, so its other images are not scored.")
+    with job.opened(paths, warnings, choice, device, site) as (new_site, writer):
+        result = new_site.evaluate(tests, writer)
+    print_summary(result, writer.folder)
+
+
+def add_adapt_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight adapt`."""
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder of ga or plain.")
+    parser.add_argument(
+        "data",
+        metavar="IMAGES",
+        help="One site's images: a folder. For labels, a folder of class/image, or a manifest.",
+    )
+    parser.add_argument("--out", required=True, help="The new run folder.")
+    _add_shared_flags(parser)
+
+
+def execute_adapt(run: Path, choice: EncoderChoice | None, device: Device, **flags: Any) -> None:
+    """Adapt a run's model to a new site's images, with a few labels or none, as a new run."""
+    from fedsight.artifacts.reading import require_statistics
+    from fedsight.report.terminal import print_summary
+
+    job = _NewSiteJob.of(run, flags)
+    require_statistics(run)
+    data = job.settings.data
+    if job.has_class_folders() or not data.is_dir():
+        catalogue = job.read_labelled()
+        if len(sites := [name for name, images in catalogue.sites.items() if images]) > 1:
+            raise InputError(
+                f"{data} has {len(sites)} sites, and a model is adapted to one. Give it one site's "
+                "images, or take them all as one site with --site-column none."
+            )
+        images = catalogue.images
+        with job.opened(images.paths, catalogue.notes, choice, device) as (new_site, writer):
+            result = new_site.adapt_to_labels(images, writer)
+    else:
+        paths, warnings = _unlabelled_images(job)
+        with job.opened(paths, warnings, choice, device) as (new_site, writer):
+            result = new_site.adapt_without_labels(paths, writer)
+    print_summary(result, writer.folder)
 
 
 @dataclass(frozen=True)
-class Job:
+class _NewSiteJob:
     """A finished run, and its settings with the new site's data and folder in place of its own."""
 
     run: Path
@@ -46,9 +117,9 @@ class Job:
         from fedsight.artifacts.resuming import complete
 
         classes = read_result(run).classes
-        of_its_data = {*map(key_of, READING_SETTINGS), "skip-unreadable", "holdout", "resume"}
+        not_inherited = {*map(key_of, READING_SETTINGS), "skip-unreadable", "holdout", "resume"}
         stored = complete(read_stored_settings(run))
-        inherited = {key: value for key, value in stored.items() if key not in of_its_data}
+        inherited = {key: value for key, value in stored.items() if key not in not_inherited}
         settings = Settings.parse({**inherited, **flags})
         return cls(run, settings.model_copy(update={"classes": tuple(classes)}))
 
@@ -102,8 +173,26 @@ class Job:
             yield NewSite(self.run, model, encoder, self.settings, warnings), writer
 
 
-def show(result: "RunResult", folder: Path) -> None:
-    """Print the outcome, and where it is stored."""
-    from fedsight.report.terminal import summary_lines
+def _unlabelled_images(job: _NewSiteJob) -> tuple[list[Path], list[str]]:
+    from fedsight.datasets.images.files import images_under
+    from fedsight.datasets.images.inspection import find_unreadable
 
-    print(*summary_lines(result), f"Run folder: {folder}", sep="\n")
+    data = job.settings.data
+    paths, warnings = list(images_under(data)), []
+    if any(path.parent != data for path in paths):
+        warnings.append(
+            f"No labels were used, as no folder directly in {data} is named as one of the classes: "
+            f"{listed(job.settings.classes or ())}."
+        )
+    if job.settings.skip_unreadable and (skipped := find_unreadable(paths)):
+        warnings.append(f"Left out as unreadable: {len(skipped):,} of the images.")
+        paths = [path for path in paths if path not in skipped]
+    return paths, warnings
+
+
+def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of the data, of the new folder and of the encoder."""
+    parser.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
+    add_data_flags(parser)
+    add_setting_flags(parser, {"skip_unreadable"})
+    add_encoder_flags(parser, RUN_ENCODER_HELP, required=False)

@@ -1,4 +1,4 @@
-"""Simulate a federation on this machine or a Ray cluster, and write a run folder."""
+"""`fedsight run`, which simulates a federation."""
 
 import argparse
 from typing import Any
@@ -11,8 +11,8 @@ from fedsight.progress import show
 from fedsight.site_file import EncoderChoice
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight run`."""
     parser.usage = "%(prog)s (--data DATA | --demo) [--method ga|plain|fedq] [SETTING ...]"
     parser.add_argument(
         "--demo", action="store_true", help="Run on digits, which are written to runs/digits."
@@ -33,8 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting_flags(parser)
 
 
-def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **flags: Any) -> None:
-    """Refuse what can be refused before Flower starts, the quickest checks first; then run."""
+def execute_run(
+    demo: bool, sites_at_once: int | None, ray_address: str | None, **flags: Any
+) -> None:
+    """Simulate a federation on this machine or a Ray cluster, and write a run folder.
+
+    All that can be checked is checked before Flower starts, the quickest checks first.
+    """
     from fedsight.artifacts import layout
     from fedsight.artifacts.resuming import finished_already, parse_resumed
     from fedsight.artifacts.writing import choose_run_folder, claim, require_tensorboard
@@ -43,7 +48,7 @@ def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **fl
     from fedsight.demo import prepare_demo
     from fedsight.launch.flower_version import require_current_flower
     from fedsight.launch.simulation import simulate
-    from fedsight.report.terminal import summary_lines
+    from fedsight.report.terminal import print_summary
 
     require_current_flower("fedsight run")
     if demo and "data" in flags:
@@ -58,7 +63,7 @@ def execute(demo: bool, sites_at_once: int | None, ray_address: str | None, **fl
     settings.check_weight_limits(len(federation.training_sites))
     folder = choose_run_folder(settings)
     if result := finished_already(folder, settings):
-        print(*summary_lines(result), f"Run folder: {folder}", sep="\n")
+        print_summary(result, folder)
         return
     with claim(folder, settings.overwrite, settings.resume):
         share = _find_share(settings, len(federation.training_sites), sites_at_once, ray_address)

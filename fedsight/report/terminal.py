@@ -1,6 +1,7 @@
 """The short table that ends a run."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from fedsight.artifacts.formats import RunResult
 from fedsight.evaluation.figures import Estimate
@@ -12,6 +13,11 @@ from fedsight.tables import format_table
 SiteColumns = dict[str, Callable[[str], str | int | float | None]]
 
 _MOST_ROWS = 12
+
+
+def print_summary(result: RunResult, folder: Path) -> None:
+    """Print the outcome of a command, and where it is stored."""
+    print(*summary_lines(result), f"Run folder: {folder}", sep="\n")
 
 
 def summary_lines(result: RunResult) -> list[str]:

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from fedsight.cli.benchmark import fedq as benchmark
+from fedsight.cli.benchmark import FEDQ_STUDIES
 from fedsight.experiments.fedq.studies import STUDIES
 from tests.support.images import DINO, RESNET
 from tests.support.in_process import run_in_process
@@ -28,7 +28,7 @@ def means_in(folder):
 
 
 def test_every_study_runs_and_fedq_scores_as_in_a_flower_run(sweep, shapes, tmp_path):
-    assert list(benchmark.STUDIES) == list(STUDIES)
+    assert list(FEDQ_STUDIES) == list(STUDIES)
     assert sweep("--seeds", 1, "--studies", ",".join(STUDIES))[0] == 0
     means = means_in(tmp_path / "sweep")
 

@@ -1,4 +1,4 @@
-"""Write the kits of a real federation, or add a site, revoke one or renew its certificate."""
+"""The commands of a real federation: provision, serve, join and submit."""
 
 import argparse
 import shlex
@@ -6,15 +6,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedsight.cli.flags import add_setting_flags
+from fedsight.config.settings import SIMULATION_ONLY
 from fedsight.errors import InputError
+from fedsight.locations import absolute
+from fedsight.progress import show
 
 if TYPE_CHECKING:
     from fedsight.deployment.kits import FederationFile, KitFolders
     from fedsight.deployment.provisioning import Changes
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
+def add_provision_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight provision`."""
     parser.add_argument(
         "folder",
         type=Path,
@@ -39,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def execute(
+def execute_provision(
     folder: Path,
     host: str | None,
     port: int | None,
@@ -48,10 +52,9 @@ def execute(
     revoke: list[str],
     renew: bool,
 ) -> None:
-    """Make the changes, and say what there is and what to do next."""
+    """Write the kits of a real federation, or add a site, revoke one or renew its certificate."""
     from fedsight.deployment.kits import KitFolders
     from fedsight.deployment.provisioning import Changes, host_name, provision
-    from fedsight.locations import absolute
 
     if port is not None and not 0 < port < 2**16:
         raise InputError(f"--port cannot be {port}: it must be from 1 to 65535.")
@@ -65,7 +68,7 @@ def execute(
     )
     folders = KitFolders.at(absolute(folder).resolve())
     before, after = provision(folders, changes)
-    print(*_listing(folders, changes, before, after), sep="\n")
+    print(*_describe_federation(folders, changes, before, after), sep="\n")
     for step in _next_steps(folders, changes, before, after):
         print(step)
 
@@ -82,7 +85,6 @@ def _names(flag: str, lists: list[str]) -> list[str]:
 def _public_keys(pairs: list[str]) -> dict[str, str]:
     from fedsight.deployment.credentials import read_public_key
     from fedsight.deployment.provisioning import site_name
-    from fedsight.locations import absolute
 
     public_keys = {}
     for pair in pairs:
@@ -95,7 +97,7 @@ def _public_keys(pairs: list[str]) -> dict[str, str]:
     return public_keys
 
 
-def _listing(
+def _describe_federation(
     folders: "KitFolders",
     changes: "Changes",
     before: "FederationFile | None",
@@ -115,17 +117,17 @@ def _listing(
     for name, key in (old | after.sites).items():
         kit = folders.sites / name if folders.sites else None
         if name not in after.sites:
-            news = "revoked"
+            status = "revoked"
         elif key == old.get(name):
-            anew = f"a member already; for a new key, add --revoke {name}"
-            news = anew if name in changes.sites else ""
+            how_to_rekey = f"a member already; for a new key, add --revoke {name}"
+            status = how_to_rekey if name in changes.sites else ""
         elif name not in old:
-            news = f"new: send it {kit}"
+            status = f"new: send it {kit}"
         elif kit and (kit / kits.SITE_KEY).exists():
-            news = f"new key: send it {kit / kits.SITE_KEY}"
+            status = f"new key: send it {kit / kits.SITE_KEY}"
         else:
-            news = "new key"
-        rows.append((name, fingerprint(key), news))
+            status = "new key"
+        rows.append((name, fingerprint(key), status))
     yield from (f"  {line}" for line in format_table(rows))
 
 
@@ -159,3 +161,85 @@ def _next_steps(
         yield "Start `fedsight serve` again, for the new port."
     if folders.sites is None:
         yield f"Copy {files} to the kits that you keep elsewhere, or they will undo this."
+
+
+def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight serve`."""
+    parser.add_argument(
+        "kit",
+        type=Path,
+        metavar="SERVER_KIT",
+        help="The folder `server` among the kits.",
+    )
+    parser.add_argument(
+        "--listen",
+        metavar="[ADDRESS:]PORT",
+        help="Where to listen, as behind a forwarded port. Unset: the kit's port on every address.",
+    )
+
+
+def execute_serve(kit: Path, listen: str | None) -> None:
+    """Run a real federation's server, until it is stopped."""
+    from fedsight.launch.flower_version import require_deployable_flower
+
+    require_deployable_flower("fedsight serve")
+
+    from fedsight.deployment.proxy import ListenAddress
+    from fedsight.deployment.server import serve
+
+    serve(absolute(kit).resolve(), None if listen is None else ListenAddress.parse(listen))
+
+
+def add_join_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight join`."""
+    parser.add_argument(
+        "kit", type=Path, metavar="SITE_KIT", help="The folder that the server's operator sent you."
+    )
+
+
+def execute_join(kit: Path) -> None:
+    """Take part in a real federation as a site, until stopped."""
+    from fedsight.launch.flower_version import require_deployable_flower
+
+    require_deployable_flower("fedsight join")
+
+    from fedsight.datasets.own_images import describe_own_images
+    from fedsight.deployment.connection_check import ConnectionCheck
+    from fedsight.deployment.service import say
+    from fedsight.deployment.site import join
+    from fedsight.site_file import FILE_NAME, read_partner_file
+
+    kit = absolute(kit).resolve()
+    connection = ConnectionCheck(kit)
+    say(describe_own_images(read_partner_file(kit / FILE_NAME)))
+    join(kit, connection)
+
+
+def add_submit_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight submit`."""
+    parser.usage = "%(prog)s SERVER_KIT [--method ga|plain|fedq] [SETTING ...]"
+    parser.add_argument(
+        "kit", type=Path, metavar="SERVER_KIT", help="The folder that `fedsight serve` runs from."
+    )
+    add_setting_flags(parser, hidden=SIMULATION_ONLY)
+
+
+def execute_submit(kit: Path, **flags: Any) -> None:
+    """Run on a real federation's sites, from its server's machine, and write a run folder.
+
+    Only the flags are checked here. The server does the rest, since it alone can ask the sites.
+    """
+    from fedsight.launch.flower_version import require_deployable_flower
+
+    require_deployable_flower("fedsight submit")
+
+    from fedsight.artifacts.resuming import parse_resumed, submitted_to
+    from fedsight.artifacts.writing import choose_run_folder
+    from fedsight.deployment.control import submit
+    from fedsight.deployment.kits import FederationFile
+
+    kit = absolute(kit).resolve()
+    FederationFile.read(kit)
+    settings = parse_resumed(flags, submitted_to(kit, flags))
+    run_config = {key: value for key, value in settings.to_run_config().items() if key != "data"}
+    submit(kit, run_config, choose_run_folder(settings), show=show)

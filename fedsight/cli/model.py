@@ -1,4 +1,4 @@
-"""Classify images with a run's model, as CSV on standard output: path,label,confidence."""
+"""The commands that use a finished run: predict, export and report."""
 
 import argparse
 import io
@@ -7,25 +7,25 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fedsight.cli.encoder_flags import (
+from fedsight.cli.flags import (
     RUN_ENCODER_HELP,
+    add_encoder_choice,
     add_encoder_flags,
     add_site_flag,
-    warn_if_uncalibrated,
 )
 from fedsight.config import Device
 from fedsight.csv_output import write_csv
-from fedsight.errors import InputError, listed
+from fedsight.errors import InputError, listed, require_extra
 from fedsight.progress import report_progress
 from fedsight.site_file import EncoderChoice
 
-_MEND = "Name image files, or folders that hold some."
+_NAME_IMAGES = "Name image files, or folders that hold some."
 
 logger = logging.getLogger(__name__)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
+def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight predict`."""
     parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
     parser.add_argument(
         "inputs", type=Path, nargs="+", metavar="IMAGE_OR_FOLDER", help="Folders are searched."
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_encoder_flags(parser, RUN_ENCODER_HELP, required=False)
 
 
-def execute(
+def execute_predict(
     run: Path,
     inputs: list[Path],
     top_k: int,
@@ -55,20 +55,23 @@ def execute(
     choice: EncoderChoice | None,
     device: Device,
 ) -> None:
-    """Write rows as images are classified, and fail at the end if anything could not be read."""
+    """Classify images with a run's model, as CSV on standard output: path,label,confidence.
+
+    Rows are written as they come. An input that cannot be read fails the command at the end.
+    """
     from fedsight.artifacts.reading import read_result
 
     if top_k < 1:
         raise InputError(f"--top-k cannot be {top_k}: it must be at least 1.")
-    read_result(run)  # A wrong folder is refused before torch is loaded, and so is no image.
+    read_result(run)  # Refuse a wrong folder before torch is loaded.
     failures = 0
 
-    def complain(error: InputError) -> None:
+    def report_error(error: InputError) -> None:
         nonlocal failures
         failures += 1
         logger.error("%s", error)
 
-    paths = [path for given in inputs for path in _images_at(given, complain)]
+    paths = [path for given in inputs for path in _images_at(given, report_error)]
     if not paths:
         raise InputError("There is nothing to classify.")
 
@@ -78,7 +81,7 @@ def execute(
     model = load_stored_model(run, choice, device, site)
     if flag_unfamiliar and not model.flags_unfamiliar:
         raise InputError(f"{CANNOT_FLAG} Leave --flag-unfamiliar out.")
-    warn_if_uncalibrated(model.temperature)
+    _warn_if_uncalibrated(model.temperature)
     answered, unfamiliar = 0, []
 
     def rows() -> Iterator[tuple[object, ...]]:
@@ -89,7 +92,7 @@ def execute(
             if not sys.stdout.isatty():  # Rows on the screen show the progress themselves.
                 report_progress("Classifying images", done, len(paths))
             if isinstance(outcome, InputError):
-                complain(outcome)
+                report_error(outcome)
                 continue
             confidences, flag = outcome
             answered += 1
@@ -109,7 +112,7 @@ def execute(
         raise InputError(f"No row for {failures} of the inputs, for the reasons above.")
 
 
-def _images_at(path: Path, complain: Callable[[InputError], None]) -> Iterator[Path]:
+def _images_at(path: Path, report_error: Callable[[InputError], None]) -> Iterator[Path]:
     """Yield the images that an argument names."""
     from fedsight.datasets.images.files import images_under
 
@@ -120,10 +123,69 @@ def _images_at(path: Path, complain: Callable[[InputError], None]) -> Iterator[P
             return
     except OSError as error:
         cause = "does not exist" if isinstance(error, FileNotFoundError) else "cannot be reached"
-        complain(InputError(f"{path} {cause}. {_MEND}"))
+        report_error(InputError(f"{path} {cause}. {_NAME_IMAGES}"))
         return
 
-    found = list(images_under(path, complain))
+    found = list(images_under(path, report_error))
     yield from found
     if not found:
-        complain(InputError(f"{path} holds no images. {_MEND}"))
+        report_error(InputError(f"{path} holds no images. {_NAME_IMAGES}"))
+
+
+def add_export_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight export`."""
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
+    parser.add_argument("--out", type=Path, help="A new file. Default: RUN/model.onnx.")
+    add_site_flag(parser)
+    add_encoder_choice(parser, RUN_ENCODER_HELP, required=False)
+
+
+def execute_export(
+    run: Path, out: Path | None, site: str | None, choice: EncoderChoice | None
+) -> None:
+    """Write a run's model as ONNX, with its preprocessing and class names."""
+    from fedsight.artifacts import layout
+    from fedsight.artifacts.reading import read_result
+    from fedsight.outputs import choose_output, explaining_write_errors, replacing
+
+    for module in ("onnx", "onnxscript"):
+        require_extra("onnx", module, "fedsight export")
+    read_result(run)
+    if site is not None and out is None:
+        raise InputError(f"{layout.EXPORT} is for the shared model. With --site, give --out too.")
+    target = choose_output(out, run / layout.EXPORT)
+
+    from fedsight.inference.export import to_onnx
+    from fedsight.inference.stored_model import load_stored_model
+
+    model = load_stored_model(run, choice, "cpu", site)
+    _warn_if_uncalibrated(model.temperature)
+    with explaining_write_errors(target), replacing(target) as draft:
+        size = draft.write_bytes(to_onnx(model))
+    print(f"Wrote {target} ({size / 1e6:,.1f} MB).")
+
+
+def add_report_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight report`."""
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
+    parser.add_argument("--out", type=Path, help="A new file. Default: RUN/report.html.")
+
+
+def execute_report(run: Path, out: Path | None) -> None:
+    """Rebuild a run's report.html from its other files."""
+    from fedsight.artifacts import layout
+    from fedsight.outputs import choose_output
+    from fedsight.report.page import write_report
+
+    target = choose_output(out, run / layout.REPORT)
+    write_report(run, target)
+    print(f"Report: {target}")
+
+
+def _warn_if_uncalibrated(temperature: float | None) -> None:
+    """Tell the user if the run has no temperature for the encoder in use."""
+    if temperature is None:
+        logger.warning(
+            "Warning: no site calibrated this model with this encoder, so its confidences rank "
+            "the classes but are not chances of being right."
+        )
