@@ -25,8 +25,6 @@ _FEDQ = {"sites": 6, "alpha": 0.3, "image-size": 112, "anchor-count": 128}
 
 _SIDE = 32
 _DARKEST_VALUE = 16
-
-
 _STYLES: dict[str, Callable[[Image.Image], Image.Image]] = {
     "ink": lambda digit: ImageOps.colorize(digit, black="white", white="navy"),
     "chalk": lambda digit: ImageOps.colorize(digit, black="darkgreen", white="white"),

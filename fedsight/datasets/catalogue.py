@@ -22,6 +22,7 @@ from fedsight.errors import InputError, did_you_mean
 from fedsight.names import Split, identity, usual_spellings
 
 Indices = NDArray[np.int64]
+
 MOST_CLASSES = 25_000
 
 

@@ -23,7 +23,6 @@ from fedsight.tables import count_table
 
 _MOST_CLASSES_NAMED = 5
 _PARTS_SHOWN = 3  # A site, a class and a file.
-
 _NO_SPLIT = "(no split)"
 _MOST_COPIES_SHOWN = 4
 
@@ -46,7 +45,7 @@ def require_readable_files(paths: Sequence[Path]) -> None:
 
 
 def count_test_copies(federation: Federation) -> int:
-    """Return how many test images have the very pixels of one that shapes the model."""
+    """Return how many test images have the same pixels as a training or validation image."""
 
     def pixels(splits: Iterable[ImageSet]) -> list[bytes | str]:
         paths = dict.fromkeys(path for split in splits for path in split.paths)

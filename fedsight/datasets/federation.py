@@ -196,7 +196,7 @@ def _require_apart(test: ImageSet, others: ImageSet) -> None:
 
 
 def _has_training_images(site: SiteSplits, catalogue: Catalogue) -> bool:
-    """Count those too that were drawn for validation."""
+    """Tell whether a site had training images before its validation split was drawn."""
     return bool(site.train or catalogue.part(site.validation, "train"))
 
 
@@ -227,7 +227,7 @@ def _without_secret_classes(catalogue: Catalogue, settings: Settings) -> Catalog
 def _nodes_for_training(
     training: list[SiteSplits], scoring: list[SiteSplits], settings: Settings
 ) -> list[SiteData]:
-    """Give every site that trains or scores the run's one model."""
+    """Return the sites that train or score, which all start from the run's one model."""
     if not any(site.validation for site in training):
         raise _too_few_images("validation", settings.data)
     model = EncoderChoice.of(settings)

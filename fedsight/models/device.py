@@ -18,11 +18,10 @@ AUTO_VARIABLE = "FEDSIGHT_AUTO_PRECISION"
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # NVIDIA's generations whose tensor cores first took each type: Ampere and Volta.
 _FIRST_GENERATION = {"bf16": 8, "fp16": 7}
+_BATCHES_AHEAD = 4
 
 # It runs in another thread, so it must not draw from a generator that anything else uses.
 Reader = Callable[[], Image.Image]
-
-_BATCHES_AHEAD = 4
 
 
 def choose_device(wanted: Device) -> torch.device:

@@ -28,7 +28,6 @@ from fedsight.models.pretrained import (
 from fedsight.site_file import EncoderChoice
 
 _FACTORY_IMAGE_SIZE = 224
-
 _NAMING = (
     "Name a model as timm/resnet18.a1_in1k, torchvision/resnet18, "
     "a Hugging Face id such as facebook/dinov2-small, or ./folder."
@@ -40,7 +39,7 @@ _WEIGHTS_BY_PREFERENCE = ("model*.safetensors", "pytorch_model*.bin")
 def load_choice(
     choice: EncoderChoice, image_size: int | None, precision: Precision, whole_image: bool = False
 ) -> Encoder:
-    """Return the chosen encoder. The choice's image size goes before the run's."""
+    """Return the chosen encoder. The choice's image size overrides the run's."""
     size = choice.image_size or image_size
     if choice.encoder:
         encoder = load_encoder(choice.encoder, size, blank=choice.weights is not None)

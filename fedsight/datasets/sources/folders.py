@@ -85,12 +85,8 @@ def list_folders(root: Path, classes_on_top: bool = False) -> Listing:
     if all(_UNLIKELY_CLASS.fullmatch(identity(folder.names[1])) for folder in filled):
         names = listed(sorted({folder.names[1] for folder in filled}), most=3)
         notes.append(f"The classes are read as {names}. {_IF_CLASSES_ARE_ON_TOP}")
-    if like_splits := sorted(
-        {f.names[0] for f in filled if split_within(f.names[0]) and not f.split}
-    ):
-        notes.append(
-            f"Read as sites, and trained on, though named like splits: {listed(like_splits)}."
-        )
+    if suspect := sorted({f.names[0] for f in filled if split_within(f.names[0]) and not f.split}):
+        notes.append(f"Read as sites, and trained on, though named like splits: {listed(suspect)}.")
     site_of = usual_spellings(folder.names[0] for folder in folders if folder.names)
     entries = [Entry(p, f.names[1], site_of[f.names[0]], f.split) for f in filled for p in f.images]
     return Listing(root, entries, tuple(dict.fromkeys(site_of.values())), tuple(notes))

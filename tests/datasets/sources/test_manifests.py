@@ -1,6 +1,7 @@
 import csv
 import io
 import unicodedata
+from zipfile import ZipFile
 
 import pytest
 from openpyxl import Workbook
@@ -208,5 +209,25 @@ def test_a_cell_merged_over_rows_holds_for_each_and_one_left_empty_draws_a_warni
     assert "2 of 4 rows have no group" in read(path).notes[0]
     workbook.active.merge_cells("E2:E3")
     workbook.save(path)
+    assert rows(read(path)) == EXPECTED
+    assert len(set(read(path).images.groups)) == 3
+
+
+@pytest.mark.parametrize("target", ["/xl/worksheets/", "worksheets/"])
+def test_merged_cells_are_those_of_the_sheet_that_is_read(manifest, target):
+    path, workbook, saved = manifest("", "labels.xlsx"), Workbook(), io.BytesIO()
+    workbook.active.merge_cells("B2:B5")
+    sheet = workbook.create_sheet("images")
+    for row in TABLE:
+        sheet.append(row)
+    sheet.merge_cells("E2:E3")
+    workbook.save(saved)
+    # openpyxl links to its sheets by absolute paths, and Excel by relative ones.
+    with ZipFile(saved) as written, ZipFile(path, "w") as archive:
+        for name in written.namelist():
+            content = written.read(name)
+            if name.endswith(".rels"):
+                content = content.replace(b"/xl/worksheets/", target.encode())
+            archive.writestr(name, content)
     assert rows(read(path)) == EXPECTED
     assert len(set(read(path).images.groups)) == 3

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -78,3 +79,42 @@ def test_planning_opens_no_image(damaged, monkeypatch):
 def test_data_with_nothing_readable_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"No image of .* can be read"):
         read(touch_images(tmp_path, "cat/1.png", "dog/2.png"), skip_unreadable=True)
+
+
+def test_a_misspelt_class_at_the_held_out_site_draws_a_warning(shapes, tmp_path):
+    root = shutil.copytree(shapes, tmp_path / "data")
+    assert list(data_warnings(plan(root, holdout="oslo"))) == []
+    (root / "oslo/ring").rename(root / "oslo/rings")
+    alike, warning = data_warnings(plan(root, holdout="oslo"))
+    assert '"ring" and "rings"' in alike
+    assert '"rings" has test images but no training image' in warning
+    assert 'Did you mean "ring"' in warning
+
+
+def test_patient_folders_under_classes_draw_a_warning(tmp_path):
+    touch_images(
+        tmp_path, *(f"{c}/{c}-patient/{n}.png" for c in ("ill", "well") for n in range(20))
+    )
+    assert "No two sites share a class" in "".join(data_warnings(plan(tmp_path)))
+
+
+def test_a_run_warns_of_all_that_check_does_without_full_paths(shapes, tmp_path):
+    root = shutil.copytree(shapes, tmp_path / "data")
+    (root / "pune/disc").rename(root / "pune/Disc ")
+    shutil.copy(root / "lyon/ring/000.png", root / "oslo/ring/copy.png")
+    shutil.copy(root / "oslo/disc/001.png", root / "oslo/disc/copy.png")
+    touch_images(root, "lyon/disc/broken.png")
+    merged, skipped, parted, others = data_warnings(
+        plan(root, holdout="oslo", skip_unreadable=True)
+    )
+    assert '"Disc " as "disc"' in merged
+    assert skipped == "Skipped as unreadable: lyon/disc/broken.png."
+    assert "different sites and splits" in parted
+    assert ": lyon/ring/000.png equals oslo/ring/copy.png." in parted
+    assert ": oslo/disc/001.png equals oslo/disc/copy.png." in others
+
+
+def test_a_site_alone_warns_of_nothing_that_other_sites_may_explain(shapes):
+    federation = plan(shapes, holdout="oslo")
+    for site in federation.sites:
+        assert list(data_warnings(replace(federation, sites=(site,)))) == []
