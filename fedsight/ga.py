@@ -1,4 +1,7 @@
-"""Generalization Adjustment at a site. Importing this loads neither torch nor Ray."""
+"""Generalization Adjustment at a site, which only has to report two losses.
+
+The server's part is in strategies/ga_round.py. Importing this loads neither torch nor Ray.
+"""
 
 from typing import Any, SupportsFloat, TypeVar
 

@@ -11,7 +11,7 @@ from fedsight.discriminant import SiteSums, as_head, logits, pool
 from fedsight.evaluation.review import familiar_distance, sum_distances
 from fedsight.quotient.linalg import unpack_symmetric
 from fedsight.quotient.moments import Gaussians
-from fedsight.strategies.ga_rule import GapWeights, reliability
+from fedsight.strategies.ga_rule import GaState, Losses, reliability
 
 MEANS = 4 * np.eye(3, 8)
 
@@ -174,6 +174,6 @@ def test_the_familiar_distance_pools_the_sites_and_goes_a_quarter_of_the_way_to_
 def test_damping_shortens_the_step_by_the_share_of_noise(error, share):
     gaps = {"a": 0.0, "b": 0.2, "c": 0.4}
     assert reliability(np.array([*gaps.values()]), np.full(3, error)) == pytest.approx(share)
-    state = GapWeights(dict.fromkeys(gaps, 1 / 3), local_losses=dict.fromkeys(gaps, 0.0))
-    state.update(gaps, gaps, 0.1, errors=dict.fromkeys(gaps, error))
+    state = GaState(dict.fromkeys(gaps, 1 / 3), local_losses=dict.fromkeys(gaps, 0.0))
+    state.adjust_weights(state.measure_gaps(Losses(gaps, gaps, dict.fromkeys(gaps, error))), 0.1)
     assert state.weights["c"] == pytest.approx(1 / 3 + 0.1 * share)

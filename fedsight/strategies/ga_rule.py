@@ -1,21 +1,27 @@
-"""Generalization Adjustment's mathematics, apart from any Flower API."""
+"""The rule of Generalization Adjustment (Zhang et al., CVPR 2023), and the state that it keeps.
 
-from collections.abc import Iterable, Mapping
+Site i's gap Gᵢ is the global model's loss there, less the loss of the model that the site trained
+the round before. With μ the mean gap and d the step size, round r of R moves the site's weight by
+
+    aᵢ ← aᵢ + (Gᵢ − μ) / maxⱼ(Gⱼ − μ) · (1 − r/R) · d
+
+and then the weights are clipped at 0 and normalised. `adjust` and `decayed` are this formula.
+`reliability` and `confine` are optional, and are not in the paper.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedsight.arrays import Vector
 
+# A floor and a cap on each weight.
 Bounds = tuple[float, float]
 
 UNBOUNDED = (0.0, 1.0)
 # Sites compute losses in float32, so gaps closer than this share of a loss differ by rounding.
 _ROUNDING = 1e-6
-
-_SHARE_ROUNDING = 1e-9
 
 
 def adjust(weights: Vector, gaps: Vector, step: float, tolerance: float = _ROUNDING) -> Vector:
@@ -30,6 +36,15 @@ def adjust(weights: Vector, gaps: Vector, step: float, tolerance: float = _ROUND
     moved = (weights + step * excess / excess.max()).clip(min=0)
     adjusted: Vector = moved * weights.sum() / moved.sum()
     return adjusted
+
+
+def decayed(step_size: float, r: int, num_rounds: int) -> float:
+    """Return the step of round r, which counts from 0.
+
+    >>> decayed(0.2, r=3, num_rounds=4)
+    0.05
+    """
+    return max(1 - r / num_rounds, 0) * step_size
 
 
 def reliability(gaps: Vector, errors: Vector) -> float:
@@ -65,17 +80,81 @@ def confine(weights: Vector, floor: float, cap: float) -> Vector:
 
 
 @dataclass
-class GapWeights:
-    """All that GA remembers, by site: so the sites themselves need no state.
+class Losses:
+    """One round's losses by site. A site whose evaluation failed lacks that loss.
 
-    `dataclasses.asdict` turns it into plain JSON values, and the constructor takes them back.
+    Attributes
+    ----------
+    before, after
+        The loss of the global model, and of the model that the site trained from it.
+    gap_errors
+        The standard error of the gap, at the sites that report one.
+    """
+
+    before: dict[str, float] = field(default_factory=dict)
+    after: dict[str, float] = field(default_factory=dict)
+    gap_errors: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """The gaps of the sites that have trained before, and their standard errors if all have one.
+
+    Gaps that differ by no more than `tolerance` count as equal.
+    """
+
+    sites: list[str]
+    values: Vector
+    errors: Vector | None
+    tolerance: float
+
+
+@dataclass
+class GaState:
+    """All that GA remembers. The server keeps it, so the sites need no state.
+
+    Attributes
+    ----------
+    weights
+        The weight of every site seen so far. They sum to 1.
+    gaps
+        The gap of each site that was measured in the latest round. A site's first gap is 0.
+    local_losses
+        Each site's loss on the last model that it trained.
+    round
+        The number of the latest round, counted from 1.
     """
 
     weights: dict[str, float] = field(default_factory=dict)
     gaps: dict[str, float] = field(default_factory=dict)
     local_losses: dict[str, float] = field(default_factory=dict)
+    round: int = 0
 
-    def admit(self, sites: Iterable[str], bounds: Bounds = UNBOUNDED) -> None:
+    def measure_gaps(self, losses: Losses) -> Gaps:
+        """Return this round's gaps, and keep its local losses for the next round's."""
+        sites = sorted(losses.before.keys() & self.local_losses.keys())
+        self.gaps = {site: 0.0 for site in losses.after if site not in self.local_losses}
+        self.gaps |= {site: losses.before[site] - self.local_losses[site] for site in sites}
+        self.local_losses |= losses.after
+        errors = [losses.gap_errors[site] for site in sites if site in losses.gap_errors]
+        return Gaps(
+            sites,
+            np.array([self.gaps[site] for site in sites]),
+            np.array(errors) if len(errors) == len(sites) else None,
+            _ROUNDING * max((abs(losses.before[site]) for site in sites), default=0),
+        )
+
+    def adjust_weights(self, gaps: Gaps, step: float, bounds: Bounds = UNBOUNDED) -> None:
+        """Let the sites that have a gap trade weight among themselves. The others keep theirs."""
+        if not gaps.sites:
+            return
+        if gaps.errors is not None:
+            step *= reliability(gaps.values, gaps.errors)
+        weights = np.array([self.weights[site] for site in gaps.sites])
+        adjusted = confine(adjust(weights, gaps.values, step, gaps.tolerance), *bounds)
+        self.weights |= dict(zip(gaps.sites, adjusted.tolist(), strict=True))
+
+    def add_sites(self, sites: Iterable[str], bounds: Bounds = UNBOUNDED) -> None:
         """Start each of these sites that is new at the mean weight."""
         if newcomers := [site for site in sites if site not in self.weights]:
             total = len(self.weights) + len(newcomers)
@@ -83,68 +162,3 @@ class GapWeights:
             weights = dict(sorted((kept | dict.fromkeys(newcomers, 1 / total)).items()))
             confined = confine(np.array(list(weights.values())), *bounds)
             self.weights = dict(zip(weights, confined.tolist(), strict=True))
-
-    def update(
-        self,
-        before: Mapping[str, float],
-        after: Mapping[str, float],
-        step: float,
-        bounds: Bounds = UNBOUNDED,
-        errors: Mapping[str, float] | None = None,
-    ) -> None:
-        """Take in one round's losses: of the global model, and of each site's trained model.
-
-        Sites that have a gap trade weight among themselves, and the others keep theirs. If they
-        all give their gap's standard error, the step is damped.
-        """
-        self.admit(after, bounds)
-        returning = sorted(before.keys() & self.local_losses.keys())
-        self.gaps = {site: 0.0 for site in after if site not in self.local_losses}
-        self.gaps |= {site: before[site] - self.local_losses[site] for site in returning}
-        self.local_losses.update(after)
-        if not returning:
-            return
-        gaps = np.array([self.gaps[site] for site in returning])
-        if errors and errors.keys() >= set(returning):
-            step *= reliability(gaps, np.array([errors[site] for site in returning]))
-        adjusted = adjust(
-            np.array([self.weights[site] for site in returning]),
-            gaps,
-            step,
-            tolerance=_ROUNDING * max(abs(before[site]) for site in returning),
-        )
-        self.weights |= dict(zip(returning, confine(adjusted, *bounds).tolist(), strict=True))
-
-
-def weighted_median(values: NDArray[Any], weights: Vector) -> NDArray[Any]:
-    """Return the value along axis 0 that has half of the weight on either side.
-
-    >>> weighted_median(np.array([1.0, 2.0, 9.0]), weights=np.array([0.2, 0.2, 0.6]))
-    array(9.)
-    """
-    ranked, ends = _rank(values, weights)
-    # These differ only where the half falls between two values.
-    lower, upper = (
-        np.take_along_axis(ranked, (ends >= half).argmax(axis=0, keepdims=True), axis=0)
-        for half in (0.5 - _SHARE_ROUNDING, 0.5 + _SHARE_ROUNDING)
-    )
-    return np.asarray(np.concatenate([lower, upper]).mean(axis=0))
-
-
-def weighted_trimmed_mean(values: NDArray[Any], weights: Vector, cut: float) -> NDArray[Any]:
-    """Return the mean along axis 0, with the share `cut` of the weight taken off either end.
-
-    >>> weighted_trimmed_mean(np.array([1.0, 2.0, 6.0]), np.array([0.25, 0.25, 0.5]), cut=0.25)
-    array(4.)
-    """
-    ranked, ends = _rank(values, weights)
-    kept = np.diff(ends.clip(cut, 1 - cut), axis=0, prepend=cut)
-    # What rounding leaves of a trimmed value's weight must not let a huge value in.
-    kept[kept < _SHARE_ROUNDING] = 0
-    return np.asarray((kept * ranked).sum(axis=0) / kept.sum(axis=0))
-
-
-def _rank(values: NDArray[Any], weights: Vector) -> tuple[NDArray[Any], Vector]:
-    """Sort along axis 0, and return with each value the share of the weight up to its end."""
-    order = values.argsort(axis=0)
-    return np.take_along_axis(values, order, axis=0), (weights / weights.sum())[order].cumsum(0)

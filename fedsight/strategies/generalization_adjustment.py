@@ -1,4 +1,7 @@
-"""Generalization Adjustment (Zhang et al., CVPR 2023) around another strategy."""
+"""Generalization Adjustment (Zhang et al., CVPR 2023) around another strategy.
+
+This module connects GA's round, in ga_round.py, to the messages of `flwr.serverapp`.
+"""
 
 import copy
 import inspect
@@ -59,12 +62,19 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         A floor and a cap on each site's weight. The weights of all sites sum to 1.
     loss_key
         The name of the loss in the client's evaluate reply.
+    validate
+        Whether GA checks the replies, the aggregated model, and that the base follows the weights.
+        Turn it off only if your app has made these checks itself.
 
     Examples
     --------
     >>> from flwr.serverapp.strategy import FedAvg
     >>> strategy = GeneralizationAdjustment(FedAvg(), step_size=0.05)
+    >>> strategy.state_dict()  # For a checkpoint. `load_state_dict` takes it back.
+    {'weights': {}, 'gaps': {}, 'local_losses': {}, 'round': 0}
     """
+
+    base: Strategy
 
     def __init__(
         self,
@@ -76,20 +86,24 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         min_weight: float = 0.0,
         max_weight: float = 1.0,
         loss_key: str = "eval_loss",
+        validate: bool = True,
     ) -> None:
         if not isinstance(base, Strategy):
             raise InputError(
                 f"The base cannot be {base!r}: pass an instance of a flwr.serverapp.strategy, such "
                 "as FedAvg(). For flwr.server.strategy, use LegacyGeneralizationAdjustment."
             )
-        super().__init__(base, step_size, num_rounds, decay, min_weight, max_weight)
-        self.base = base
+        super().__init__(base, step_size, num_rounds, decay, min_weight, max_weight, validate)
         self._evaluation = LossRequest(loss_key)
         self._requests: TrainRequests | None = None
         self._has_aggregated = self._has_model = False
+        self._last_round: int | None = None
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
-        """Run the rounds from equal weights. It takes the arguments of the base's `start`.
+        """Run the rounds. It takes the arguments of the base's `start`.
+
+        The weights start equal, unless `load_state_dict` has just been called. Then `num_rounds`
+        is the number of rounds that are left.
 
         A base that has a `start` of its own runs it, with all that it saves and logs.
         """
@@ -105,7 +119,8 @@ class GeneralizationAdjustment(Adjuster, Strategy):
                 name,
                 error,
             )
-        self.num_rounds = settings.get("num_rounds") or self.num_rounds
+        self._last_round = settings.get("num_rounds")
+        self.num_rounds = self._last_round or self.num_rounds
         self._begin_run()
         self._requests, self._has_aggregated, self._has_model = None, False, False
         self._evaluation = LossRequest(
@@ -120,6 +135,8 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         else:
             result = super().start(*args, **kwargs)
 
+        if self._is_resuming and not self._last_round:
+            return result  # The run had no rounds left.
         if is_own and not self._has_aggregated:
             bypassed = f"GA took no part, since {name}'s start never called self.aggregate_train."
             if self._requests:
@@ -143,7 +160,7 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Let the base configure the round."""
-        self._step(server_round)  # Fails, if it must, before any site has spent time training.
+        self._begin_round(server_round, self._last_round)
         messages = list(self.base.configure_train(server_round, arrays, config, grid))
         contents = {m.metadata.dst_node_id: RecordDict(dict(m.content)) for m in messages}
         self._requests = TrainRequests(grid, arrays, contents)
@@ -157,8 +174,8 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         if requests is None:
             raise InputError("GA has no round to aggregate. Call its configure_train first.")
         round_ = MessageRound(server_round, self.base, requests, list(replies), self._evaluation)
-        self._name_the_absent(asked=requests.contents, answered=round_.nodes)
-        result = self._adjust_and_aggregate(self.base, round_)
+        self._warn_of_absent(asked=requests.contents, answered=round_.nodes)
+        result = self._run_round(round_)
         self._has_aggregated = True
         self._has_model |= bool(result.model)
         return result.model, None if result.metrics is None else MetricRecord(dict(result.metrics))
@@ -181,7 +198,7 @@ class GeneralizationAdjustment(Adjuster, Strategy):
 
 
 @dataclass(frozen=True)
-class Template:
+class MessageTemplate:
     """An evaluate message, but for the node that it goes to."""
 
     message_type: str
@@ -195,17 +212,17 @@ class LossRequest:
     loss_key: str
     config: ConfigRecord | None = None
     timeout: float = 3600
-    # The latest evaluate message that a user's own base wrote for each node, and for any other.
-    by_node: dict[int, Template] = field(default_factory=dict)
-    shared: Template | None = None
+    # The latest evaluate message that a custom base wrote for each node, and for any other.
+    by_node: dict[int, MessageTemplate] = field(default_factory=dict)
+    shared: MessageTemplate | None = None
 
     def note(self, messages: Iterable[Message], model: ArrayRecord) -> bool:
-        """Keep the base's evaluate messages as patterns, and tell if there were any."""
+        """Keep the base's evaluate messages as templates, and tell if there were any."""
         latest = {}
         for message in messages:
             # Only the model's place is kept, so that old models do not pile up.
             records = {n: ArrayRecord() if r is model else r for n, r in message.content.items()}
-            latest[message.metadata.dst_node_id] = Template(
+            latest[message.metadata.dst_node_id] = MessageTemplate(
                 message.metadata.message_type, RecordDict(records)
             )
         if not latest:
@@ -216,7 +233,7 @@ class LossRequest:
             name: ConfigRecord(common_items([c.config_records.get(name, {}) for c in contents]))
             for name in first.content.config_records
         }
-        self.shared = Template(first.message_type, RecordDict({**first.content, **configs}))
+        self.shared = MessageTemplate(first.message_type, RecordDict({**first.content, **configs}))
         return True
 
 
@@ -230,7 +247,7 @@ class TrainRequests:
 
 
 class MessageRound:
-    """The `Round` of a list of train replies."""
+    """The `RoundReplies` of a list of train replies."""
 
     def __init__(
         self,
@@ -272,9 +289,9 @@ class MessageRound:
             elif 0 in map(metrics_of(reply).get, (self._weight_key, protocol.NUM_EXAMPLES)):
                 losses[site] = None
             else:
-                mend = "Set GA's loss_key to the name of the loss in the client's evaluate reply."
+                hint = "Set GA's loss_key to the name of the loss in the client's evaluate reply."
                 losses[site] = number_named(
-                    self._evaluation.loss_key, metrics_of(reply), site, mend
+                    self._evaluation.loss_key, metrics_of(reply), site, hint
                 )
         return losses
 
@@ -302,8 +319,8 @@ class MessageRound:
         if not records:
             raise RunError(f'The train reply of "{site}" holds no ArrayRecord. Send the model.')
         model = records.pop(_choose(self._model_key, records))
-        mend = "Add it to the client's MetricRecord, or set the base's weighted_by_key."
-        count = number_named(self._weight_key, metrics_of(reply), site, mend)
+        hint = "Add it to the client's MetricRecord, or set the base's weighted_by_key."
+        count = number_named(self._weight_key, metrics_of(reply), site, hint)
         return Update(model, count, metrics_of(reply), list(records.values()))
 
     def _rewritten(self, site: str, update: Update) -> Message:

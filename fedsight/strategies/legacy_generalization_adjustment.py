@@ -35,7 +35,7 @@ from fedsight.strategies.replies import (
     numbers_in,
     values_of,
 )
-from fedsight.strategies.reweighting import Traits, counting_examples, setting_of
+from fedsight.strategies.reweighting import BaseTraits, counting_examples, setting_of
 
 Config = dict[str, Scalar]
 Results = list[tuple[ClientProxy, FitRes]]
@@ -51,7 +51,7 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
     Parameters
     ----------
     num_rounds
-        The length of the run, which a legacy strategy is never told. Needed unless `decay` is off.
+        The length of the whole run, which a legacy strategy is never told. Needed if `decay` is on.
     loss_key
         One of the metrics of the client's `evaluate`, to use in place of the loss that it returns.
     timeout
@@ -62,6 +62,8 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
     >>> from flwr.server.strategy import FedAvg
     >>> strategy = LegacyGeneralizationAdjustment(FedAvg(), num_rounds=40)
     """
+
+    base: Strategy
 
     def __init__(
         self,
@@ -74,15 +76,15 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
         max_weight: float = 1.0,
         loss_key: str | None = None,
         timeout: float = 3600,
+        validate: bool = True,
     ) -> None:
         if not isinstance(base, Strategy):
             raise InputError(
                 f"The base cannot be {base!r}: pass an instance of a flwr.server.strategy, such "
                 "as FedAvg(). For flwr.serverapp.strategy, use GeneralizationAdjustment."
             )
-        super().__init__(base, step_size, num_rounds, decay, min_weight, max_weight)
+        super().__init__(base, step_size, num_rounds, decay, min_weight, max_weight, validate)
         self._step(1)  # Fails if the step cannot be known.
-        self.base = base
         self._evaluation = LegacyLossRequest(loss_key, timeout)
         self._requests: FitRequests | None = None
 
@@ -94,6 +96,7 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Let the base configure the round."""
+        self._begin_round(server_round)
         instructions = self.base.configure_fit(server_round, parameters, client_manager)
         configs = {client.cid: dict(ins.config) for client, ins in instructions}
         self._requests = FitRequests(parameters, configs, client_manager)
@@ -113,8 +116,8 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
             server_round, self.base, requests, outcome, self._evaluation, self._traits
         )
         answered = {site: client.cid for site, client in round_.clients.items()}
-        self._name_the_absent(asked=requests.configs, answered=answered)
-        result = self._adjust_and_aggregate(self.base, round_)
+        self._warn_of_absent(asked=requests.configs, answered=answered)
+        result = self._run_round(round_)
         model = None if result.model is None else round_.encode(result.model)
         return model, dict(result.metrics or {})
 
@@ -148,7 +151,7 @@ class LegacyLossRequest:
     loss_key: str | None
     timeout: float
     config: Config | None = None
-    # The latest config that a user's own base wrote for each client, and for any other.
+    # The latest config that a custom base wrote for each client, and for any other.
     by_client: dict[str, Config] = field(default_factory=dict)
     shared: Config = field(default_factory=dict)
 
@@ -174,7 +177,7 @@ class FitRequests:
 
 
 class LegacyRound:
-    """The `Round` of a list of fit results."""
+    """The `RoundReplies` of a list of fit results."""
 
     def __init__(
         self,
@@ -183,11 +186,11 @@ class LegacyRound:
         requests: FitRequests,
         outcome: tuple[Results, Failures],
         evaluation: LegacyLossRequest,
-        traits: Traits,
+        traits: BaseTraits,
     ) -> None:
         self.number = number
         self.knows_evaluate_config = evaluation.config is not None or number > 1
-        self._is_own = traits.is_users_own
+        self._is_custom = traits.is_custom
         self._requests = requests
         self._evaluation = evaluation
         # FedAvgAndroid has an encoding of its own.
@@ -224,14 +227,14 @@ class LegacyRound:
             log(WARNING, "A site failed to evaluate: %s", reason)
 
         site_at = {client.cid: site for site, client in self.clients.items()}
-        key, mend = self._evaluation.loss_key, "Set GA's loss_key to one of them, or to None."
+        key, hint = self._evaluation.loss_key, "Set GA's loss_key to one of them, or to None."
         losses: dict[str, float | None] = {}
         for client, result in results:
             site = site_at[client.cid]
             if result.num_examples == 0:
                 losses[site] = None
             else:
-                losses[site] = number_named(key, result.metrics, site, mend) if key else result.loss
+                losses[site] = number_named(key, result.metrics, site, hint) if key else result.loss
         return losses
 
     def aggregate(self, base: Strategy, updates: Mapping[str, Update]) -> Aggregate:
@@ -278,13 +281,13 @@ class LegacyRound:
     def _as_floats(self, model: ArrayRecord) -> ArrayRecord:
         """Widen integers, before which FedAvg would round each weight to 0.
 
-        Those that the global model does not have may be the code of a user's own base.
+        Those that the global model does not have may be the code of a custom base.
         """
         floats = {}
         for name, values in numbers_in(model):
             if values.dtype.kind in "iub":
                 former = counterpart(self.global_model, name, values)
-                if not self._is_own or (former is not None and former.dtype.kind in "iub"):
+                if not self._is_custom or (former is not None and former.dtype.kind in "iub"):
                     floats[name] = values.astype(np.float64)
         return ArrayRecord({**model, **protocol.to_record(floats)}) if floats else model
 

@@ -1,9 +1,9 @@
 """The sites' replies, and a round of them as GA sees it on either of Flower's two APIs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from logging import WARNING
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, MetricRecord
@@ -14,8 +14,6 @@ from fedsight.errors import RunError, did_you_mean, listed
 from fedsight.protocol import LOSS_AFTER, LOSS_BEFORE, site_name
 
 Metrics = Mapping[str, Any]
-# Each array's shape by its name. An array in an encoding of the app's own has none.
-ArrayShapes = dict[str, tuple[int, ...] | None]
 
 NUMPY = "numpy.ndarray"
 
@@ -35,6 +33,14 @@ class Update:
     def has_losses(self) -> bool:
         """Whether the site reports its losses, and so need not be asked for them."""
         return LOSS_BEFORE in self.metrics or LOSS_AFTER in self.metrics
+
+    def without_losses(self) -> Self:
+        """Return the update without the two losses among its metrics."""
+        kept = {k: v for k, v in self.metrics.items() if k not in (LOSS_BEFORE, LOSS_AFTER)}
+        return replace(self, metrics=kept)
+
+
+Updates = Mapping[str, Update]
 
 
 @dataclass(frozen=True)
@@ -60,18 +66,18 @@ class RoundReplies(Protocol):
     def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, float | None]:
         """Send each site a model, and return the losses: None where it was scored on nothing."""
 
-    def aggregate(self, base: Any, updates: Mapping[str, Update]) -> Aggregate:
+    def aggregate(self, base: Any, updates: Updates) -> Aggregate:
         """Let a base aggregate these updates in place of the ones that came."""
 
 
-def number_named(key: str, metrics: Metrics, site: str, mend: str) -> float:
+def number_named(key: str, metrics: Metrics, site: str, hint: str) -> float:
     """Return one of a site's metrics, or raise an error that lists those that it sent."""
     value = metrics.get(key)
     if not isinstance(value, int | float):
         hint = "" if key in metrics else did_you_mean(key, metrics)
         raise RunError(
             f'The reply of "{site}" has no number called "{key}", only: '
-            f"{', '.join(metrics) or 'nothing'}.{hint} {mend}"
+            f"{', '.join(metrics) or 'nothing'}.{hint} {hint}"
         )
     return value
 
@@ -102,37 +108,16 @@ def counterpart(model: ArrayRecord, name: str, values: NDArray[Any]) -> NDArray[
     return other if other is not None and other.shape == values.shape else None
 
 
-def layout_of(model: ArrayRecord) -> ArrayShapes:
-    """Return the shapes that the arrays really have, whatever their labels say."""
-    return dict.fromkeys(model) | {name: values.shape for name, values in numbers_in(model)}
 
 
-def difference(layout: ArrayShapes, expected: ArrayShapes) -> str:
-    """Describe the first way in which a site's arrays are not the expected ones."""
-    if missing := [name for name in expected if name not in layout]:
-        return f'it sent no array "{missing[0]}", only: {listed(layout) or "nothing"}'
-    name = next(name for name in layout if name not in expected or layout[name] != expected[name])
-    if name not in expected:
-        return f'it sent an unexpected array "{name}"'
-    found, wanted = (
-        "unreadable as a NumPy array" if shape is None else f"of shape {shape}"
-        for shape in (layout[name], expected[name])
-    )
-    return f'its array "{name}" is {found}, and should be {wanted}'
 
 
-def is_bounded(model: ArrayRecord, origin: ArrayRecord, limit: float) -> bool:
-    """Tell whether all values are below the limit, but where the origin's are not, as in masks."""
-    bound = np.float64(limit)  # A Python float would be cast to the array's dtype, and overflow.
-    for name, values in numbers_in(model):
-        if not (within := np.abs(values) < bound).all():
-            original = counterpart(origin, name, values)
-            if original is None:
-                return False
-            kept = np.isfinite(values) | np.isclose(values, original, equal_nan=True)
-            if not np.all(within | (kept & ~(np.abs(original) < bound))):
-                return False
-    return True
+
+
+def all_alike(updates: Updates) -> bool:
+    """Tell whether all the sites sent the same model, which no weights can change."""
+    first, *others = (update.model for update in updates.values())
+    return all(model == first for model in others)
 
 
 def common_items(configs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -175,5 +160,5 @@ def metrics_of(reply: Message) -> MetricRecord:
 
 def number_in(reply: Message, key: str) -> float:
     """Return one of a reply's metrics."""
-    mend = "Add it to the client's MetricRecord."
-    return number_named(key, metrics_of(reply), site_name(reply), mend)
+    hint = "Add it to the client's MetricRecord."
+    return number_named(key, metrics_of(reply), site_name(reply), hint)

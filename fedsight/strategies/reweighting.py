@@ -1,5 +1,6 @@
 """How each base gets GA's weights, so that more weight means more influence, or why it cannot.
 
+`traits_of` recognises a base by its classes, and picks one of the `as_...` functions for it.
 Flower's two APIs give their strategies the same names, so one table serves both.
 """
 
@@ -7,7 +8,7 @@ import copy
 import random
 import re
 import traceback
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,23 +25,24 @@ from numpy.typing import NDArray
 from fedsight.arrays import Vector
 from fedsight.errors import InputError, first_line
 from fedsight.protocol import from_record, to_record
-from fedsight.strategies.ga_rule import weighted_median, weighted_trimmed_mean
 from fedsight.strategies.replies import (
     Aggregate,
     Metrics,
     RoundReplies,
     Update,
+    Updates,
     counterpart,
     numbers_in,
 )
 
-Updates = Mapping[str, Update]
 SiteWeights = Mapping[str, float]
 # Takes the sites' updates, their weights and the global model; returns what the base is to see.
 Reweighting = Callable[[Updates, SiteWeights, ArrayRecord], Updates]
 
 # Stands in for a weight of 0 where the base would divide by it.
 _LEAST_WEIGHT = 1e-9
+# Shares of the total weight that differ by less than this differ only by rounding.
+_SHARE_ROUNDING = 1e-9
 # BatchNorm's variances, as PyTorch, Keras and Flax call them.
 VARIANCE = re.compile(r"(^|[./])(running_var|moving_variance|var)(:\d+)?$")
 
@@ -72,14 +74,14 @@ _FOLLOW_WEIGHTS = {"FedAvg", "FaultTolerantFedAvg", "FedAvgAndroid", *_SERVER_OP
 
 
 @dataclass(frozen=True)
-class Traits:
+class BaseTraits:
     """What GA can tell of a base from its classes."""
 
-    hand_over: Reweighting
-    # Some of the code that aggregates is neither Flower's nor fedsight's.
-    is_users_own: bool
-    # It is one of fedsight's, whose app has vetted the replies and will vet the model.
-    is_vetted: bool
+    reweight: Reweighting
+    # Some of the code that aggregates is not Flower's, and so has to be checked.
+    is_custom: bool
+    # The app has passed `validate=False`: its base follows weights, and it checks the replies.
+    is_trusted: bool
     # It adds noise that is sized for a mean over all the sites that reply.
     clips: bool
     # The global model is subtracted from the replies, which must therefore have its arrays.
@@ -90,35 +92,33 @@ class Traits:
     @property
     def rewrites_arrays(self) -> bool:
         """Whether GA puts the weights into the models, where no base can ignore them."""
-        return self.hand_over not in (as_weights, as_counts, as_positive_weights)
+        return self.reweight not in (as_weights, as_counts, as_positive_weights)
 
 
-def traits_of(base: object) -> Traits:
+def traits_of(base: object, is_trusted: bool) -> BaseTraits:
     """Return what GA needs to know of a base, or raise the reason why it cannot work over it."""
-    layers, is_own = layers_of(base), _is_users_own(base)
+    layers = layers_of(base)
+    is_custom = not (is_trusted or _is_flowers(layers))
     clips = any(_known_names(layer) & _CLIP_AT_SERVER for layer in layers)
     # FedAvgM without momentum or a learning rate is FedAvg.
     optimises = _known_names(layers[-1]) & _SERVER_OPTIMISERS and setting_of(
         base, "server_opt", True
     )
-    return Traits(
-        hand_over=_handover_for(base),
-        is_users_own=is_own,
-        is_vetted=_is_marked(base),
+    return BaseTraits(
+        reweight=_reweighting_for(layers, is_trusted),
+        is_custom=is_custom,
+        is_trusted=is_trusted,
         clips=clips,
-        subtracts_model=clips or (bool(optimises) and not is_own),
-        configures_evaluation=not all(
-            _author(layer, "configure_evaluate").__module__.startswith("flwr.") for layer in layers
-        ),
+        subtracts_model=clips or (bool(optimises) and not is_custom),
+        configures_evaluation=not _is_flowers(layers, "configure_evaluate"),
     )
 
 
-def _handover_for(base: object) -> Reweighting:
+def _reweighting_for(layers: Sequence[Any], is_trusted: bool) -> Reweighting:
     """Return the way to give this base GA's weights, or raise the reason why there is none.
 
     A base of which nothing is known gets `as_counts`, and has yet to show that it follows them.
     """
-    layers = layers_of(base)
     for layer in layers:
         _refuse_if_unweighted(layer)
     innermost = _known_names(layers[-1])
@@ -134,8 +134,8 @@ def _handover_for(base: object) -> Reweighting:
         return partial(as_trimmed_mean, layers[-1])
     if innermost & _KRUM:
         return as_positive_weights
-    is_tested = _is_marked(base) or _author(base).__name__ in _FOLLOW_WEIGHTS
-    return as_weights if is_tested and not _is_users_own(base) else as_counts
+    is_known = _is_flowers(layers) and _defining_class(layers[0]).__name__ in _FOLLOW_WEIGHTS
+    return as_weights if is_known or is_trusted else as_counts
 
 
 def is_called_by_dp_wrapper() -> bool:
@@ -144,12 +144,9 @@ def is_called_by_dp_wrapper() -> bool:
     return any(re.match(r"flwr\.server(app)?\.strategy\.dp", module) for module in modules)
 
 
-def _is_users_own(base: object) -> bool:
-    """Tell whether any of the code that aggregates is neither Flower's nor fedsight's."""
-    return not all(
-        _is_marked(layer) or _author(layer).__module__.startswith("flwr.")
-        for layer in layers_of(base)
-    )
+def _is_flowers(layers: Sequence[Any], method: str | None = None) -> bool:
+    """Tell whether a method runs only Flower's code: by default, the one that aggregates."""
+    return all(_defining_class(layer, method).__module__.startswith("flwr.") for layer in layers)
 
 
 def layers_of(base: object) -> list[Any]:
@@ -164,12 +161,9 @@ def setting_of(base: object, name: str, default: Any = None) -> Any:
     return next((getattr(s, name) for s in layers_of(base) if hasattr(s, name)), default)
 
 
-def _is_marked(layer: object) -> bool:
-    """Tell whether this is one of fedsight's bases, whose own tests show that weights count."""
-    return getattr(layer, "_follows_weights", False)
 
 
-def _author(layer: object, method: str | None = None) -> type:
+def _defining_class(layer: object, method: str | None = None) -> type:
     """Return the class whose code a method runs: by default, the one that aggregates."""
     method = method or ("aggregate_train" if isinstance(layer, Strategy) else "aggregate_fit")
     return next(cls for cls in type(layer).__mro__ if method in vars(cls))
@@ -215,13 +209,13 @@ def as_positive_weights(updates: Updates, weights: SiteWeights, model: ArrayReco
 
 def as_median(updates: Updates, weights: SiteWeights, _: ArrayRecord) -> Updates:
     """Give every site the weighted median, which the base's own median then leaves as it is."""
-    return _agreed(updates, weights, weighted_median)
+    return _replaced_by_centre(updates, weights, weighted_median)
 
 
 def as_trimmed_mean(base: Any, updates: Updates, weights: SiteWeights, _: ArrayRecord) -> Updates:
-    """Likewise, and trim as much weight as the base's whole sites would hold if all were equal."""
+    """Give every site the weighted mean, trimmed by the share that the base would trim."""
     cut = int(base.beta * len(updates)) / len(updates)
-    return _agreed(updates, weights, lambda values, a: weighted_trimmed_mean(values, a, cut))
+    return _replaced_by_centre(updates, weights, lambda values, a: weighted_trimmed_mean(values, a, cut))
 
 
 def as_scaled_updates(
@@ -239,7 +233,7 @@ def as_scaled_updates(
         with np.errstate(over="ignore"):
             norms.append(np.linalg.norm([np.linalg.norm(arrays[n] - origin[n]) for n in origin]))
         scaled[site] = replace(
-            update, model=to_record(arrays) if norms[-1] else _still(model), weight=1.0
+            update, model=to_record(arrays) if norms[-1] else _barely_moved(model), weight=1.0
         )
     if min(norms) >= base.clipping_norm and len(set(weights.values())) > 1:
         log(
@@ -252,15 +246,15 @@ def as_scaled_updates(
     return scaled
 
 
-def with_still_updates(handed: Updates, sent: Updates, model: ArrayRecord) -> Updates:
+def with_zero_updates(weighted: Updates, sent: Updates, model: ArrayRecord) -> Updates:
     """Give each site that GA left out an update of zero, so that no other's share grows."""
-    if handed.keys() == sent.keys():
-        return handed
-    still = Update(_still(model), 1.0, next(iter(handed.values())).metrics)
-    return {site: handed.get(site, still) for site in sent}
+    if weighted.keys() == sent.keys():
+        return weighted
+    zero = Update(_barely_moved(model), 1.0, next(iter(weighted.values())).metrics)
+    return {site: weighted.get(site, zero) for site in sent}
 
 
-def _still(model: ArrayRecord) -> ArrayRecord:
+def _barely_moved(model: ArrayRecord) -> ArrayRecord:
     """Return the model with one value moved by a rounding error: Flower divides by the distance."""
     arrays = {name: _widened(values) for name, values in from_record(model).items()}
     first = next(values for values in arrays.values() if values.size)
@@ -284,17 +278,52 @@ def _scaled(name: str, start: NDArray[Any], end: NDArray[Any], scale: float) -> 
     return scaled
 
 
-def _agreed(
+def _replaced_by_centre(
     updates: Updates, weights: SiteWeights, centre: Callable[[NDArray[Any], Vector], NDArray[Any]]
 ) -> Updates:
+    """Replace every site's model by the weighted centre of them all."""
     models = [update.model for update in updates.values()]
     vector = np.array([weights[site] for site in updates])
-    agreed = ArrayRecord()
+    combined = ArrayRecord()
     for name in models[0]:
         values = np.stack([model[name].numpy() for model in models])
         dtype = values.dtype if values.dtype.kind == "f" else np.float64
-        agreed.update(to_record({name: centre(values, vector).astype(dtype)}))
-    return {site: replace(update, model=agreed) for site, update in updates.items()}
+        combined.update(to_record({name: centre(values, vector).astype(dtype)}))
+    return {site: replace(update, model=combined) for site, update in updates.items()}
+
+
+def weighted_median(values: NDArray[Any], weights: Vector) -> NDArray[Any]:
+    """Return the value along axis 0 that has half of the weight on either side.
+
+    >>> weighted_median(np.array([1.0, 2.0, 9.0]), weights=np.array([0.2, 0.2, 0.6]))
+    array(9.)
+    """
+    ranked, ends = _rank(values, weights)
+    # These differ only where the half falls between two values.
+    lower, upper = (
+        np.take_along_axis(ranked, (ends >= half).argmax(axis=0, keepdims=True), axis=0)
+        for half in (0.5 - _SHARE_ROUNDING, 0.5 + _SHARE_ROUNDING)
+    )
+    return np.asarray(np.concatenate([lower, upper]).mean(axis=0))
+
+
+def weighted_trimmed_mean(values: NDArray[Any], weights: Vector, cut: float) -> NDArray[Any]:
+    """Return the mean along axis 0, with the share `cut` of the weight taken off either end.
+
+    >>> weighted_trimmed_mean(np.array([1.0, 2.0, 6.0]), np.array([0.25, 0.25, 0.5]), cut=0.25)
+    array(4.)
+    """
+    ranked, ends = _rank(values, weights)
+    kept = np.diff(ends.clip(cut, 1 - cut), axis=0, prepend=cut)
+    # What rounding leaves of a trimmed value's weight must not let a huge value in.
+    kept[kept < _SHARE_ROUNDING] = 0
+    return np.asarray((kept * ranked).sum(axis=0) / kept.sum(axis=0))
+
+
+def _rank(values: NDArray[Any], weights: Vector) -> tuple[NDArray[Any], Vector]:
+    """Sort along axis 0, and return with each value the share of the weight up to its end."""
+    order = values.argsort(axis=0)
+    return np.take_along_axis(values, order, axis=0), (weights / weights.sum())[order].cumsum(0)
 
 
 @contextmanager
@@ -312,140 +341,17 @@ def counting_examples(base: object, hook: str, restore: Callable[[Any], Any]) ->
         setattr(holder, hook, function)
 
 
-def recounted(
-    metrics: Metrics, suspects: Container[str], handed: Updates, sent: Updates
-) -> Metrics:
-    """Mend the metrics that a base averaged by hand, and so with GA's weights.
-
-    They are known by their values, since the base may have renamed them.
-    """
-    means = {
-        key: (by_weight, _mean(key, sent))
-        for key in next(iter(sent.values())).metrics
-        if (by_weight := _mean(key, handed)) is not None
-    }
-
-    def mended(name: str, value: Any) -> Any:
-        for key in sorted(means, key=lambda key: key != name):
-            by_weight, by_examples = means[key]
-            is_alike = _is_numeric(value) and np.shape(value) == np.shape(by_weight)
-            if is_alike and np.allclose(value, by_weight, rtol=1e-6, atol=0):
-                return by_examples
-        return value
-
-    return {name: mended(name, v) if name in suspects else v for name, v in metrics.items()}
 
 
-def _mean(key: str, updates: Updates) -> Any:
-    values: list[Any] = [update.metrics.get(key) for update in updates.values()]
-    if not all(map(_is_numeric, values)) or len({np.shape(value) for value in values}) > 1:
-        return None
-    return np.average(values, axis=0, weights=[u.weight for u in updates.values()]).tolist()
 
 
-def _is_numeric(value: object) -> bool:
-    return np.asarray(value).dtype.kind in "iuf"
 
 
-class OwnBase:
-    """Checks once, with real updates and a copy of the base, that weights change the model."""
-
-    def __init__(self, needs_check: bool) -> None:
-        self._is_checked = not needs_check
-        self._unweighted_metrics: set[str] = set()
-
-    def aggregate(self, base: object, round_: RoundReplies, handed: Updates) -> Aggregate:
-        """Return what the base makes of the updates, with its metrics weighted by examples."""
-        # The copy goes first, so that a file which the base writes ends up as the real one's.
-        trial = None if self._is_checked else self._try_other_weights(base, round_, handed)
-        real = round_.aggregate(base, handed)
-        if trial and trial.model and real.model:
-            self._compare(base, trial, real)
-        if not real.metrics:
-            return real
-        suspects = set(real.metrics)
-        if len({update.weight for update in handed.values()}) == 1:
-            # A plain mean, which the base may well intend, now looks like a weighted one.
-            suspects -= self._unweighted_metrics
-        sent = {site: round_.updates[site] for site in handed}
-        return Aggregate(real.model, recounted(real.metrics, suspects, handed, sent))
-
-    def _try_other_weights(
-        self, base: object, round_: RoundReplies, handed: Updates
-    ) -> Aggregate | None:
-        if all_alike(handed):
-            return None
-        # The lightest site gets most of the weight, which even a weighted median must notice.
-        lightest = min(handed, key=lambda site: handed[site].weight)
-        weights = dict.fromkeys(handed, 1.0) | {lightest: 3.0 * len(handed)}
-        skewed = as_counts(handed, weights, round_.global_model)
-        try:
-            trial, again = (_aggregate_a_copy(base, round_, skewed) for _ in range(2))
-        except Exception as error:
-            cause = f"a copy of it failed: {first_line(error)}"
-        else:
-            if trial.model == again.model:
-                return trial
-            cause = "the same updates give it different models"
-        self._is_checked = True
-        log(
-            WARNING,
-            "GA could not check that %s follows its weights, since %s. "
-            "Make sure that it weights each update by the site's count of examples.",
-            type(base).__name__,
-            cause,
-        )
-        return None
-
-    def _compare(self, base: object, trial: Aggregate, real: Aggregate) -> None:
-        if trial.model == real.model:
-            raise InputError(
-                f"GA would have no effect over {type(base).__name__}, which made the same model "
-                "from different weights. Have it weight each update by the site's count of "
-                "examples, in whose place GA puts its weight."
-            )
-        self._is_checked = True
-        other = trial.metrics or {}
-        self._unweighted_metrics = {
-            name for name, value in (real.metrics or {}).items() if other.get(name) == value
-        }
 
 
-def adds_replies_to_model(base: object, round_: RoundReplies, updates: Updates) -> bool:
-    """Tell whether a base takes differences, in that replies of zeros leave its model in place."""
-    zeroed = {}
-    for site, update in updates.items():
-        zeros = to_record({name: np.zeros_like(v) for name, v in numbers_in(update.model)})
-        zeroed[site] = replace(update, model=ArrayRecord({**update.model, **zeros}))
-    try:
-        model = _aggregate_a_copy(base, round_, zeroed).model or ArrayRecord()
-    except Exception:
-        return False
-    return all(
-        (made := counterpart(model, name, values)) is not None
-        and np.allclose(made, values, rtol=1e-6, atol=0)
-        for name, values in numbers_in(round_.global_model)
-    )
 
 
-def _aggregate_a_copy(base: object, round_: RoundReplies, updates: Updates) -> Aggregate:
-    with copy_of(base) as twin:
-        return round_.aggregate(twin, updates)
 
 
-@contextmanager
-def copy_of(base: object) -> Iterator[Any]:
-    """Lend a copy of a base, on which a trial changes neither the base nor the random numbers."""
-    # A base that adds noise must draw the same again, or noise would pass for influence.
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        yield copy.deepcopy(base)
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
-def all_alike(updates: Updates) -> bool:
-    """Tell whether all the sites sent the same model, which no weights can change."""
-    first, *others = (update.model for update in updates.values())
-    return all(model == first for model in others)

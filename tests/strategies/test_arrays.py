@@ -115,11 +115,11 @@ def summing(**options):
     return Sites(trained=lambda i, *_: {"sums": np.eye(3)[[i, i]]}, loss=loss, **options)
 
 
-@pytest.mark.parametrize("is_marked", [False, True])
-def test_replies_that_agree_with_each_other_are_the_bases_business(is_marked, warnings):
+@pytest.mark.parametrize("validate", [False, True])
+def test_replies_that_agree_with_each_other_are_the_bases_business(validate, warnings):
     base = MESSAGE.base(Solver)
-    base._follows_weights, before = is_marked, warnings()
-    model = MESSAGE.run(ga(MESSAGE, base), summing()).model
+    strategy, before = MESSAGE.wrap(base, 0.1, decay=False, validate=validate), warnings()
+    model = MESSAGE.run(strategy, summing()).model
     assert model["w"] == pytest.approx([1 / 3 + 0.1, 1 / 3 - 0.05, 1 / 3 - 0.05])
     assert (model["w"].dtype, list(model), warnings()) == (np.float32, ["w", "bias"], before)
 

@@ -138,7 +138,7 @@ def test_a_base_in_which_weight_is_not_influence_is_refused_with_the_reason(api,
 
 
 @pytest.mark.parametrize("inner", ["Krum", "FedMedian", "MultiKrum"])
-def test_a_base_is_judged_by_what_it_wraps_as_well(api, inner):
+def test_a_base_is_refused_for_what_it_wraps_as_well(api, inner):
     with pytest.raises(InputError, match=f"cannot work over .*{inner.removeprefix('Multi')}"):
         api.wrap(build(api, SERVER_CLIPPING[0], inner=build(api, inner)), num_rounds=2)
 

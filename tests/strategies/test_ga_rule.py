@@ -7,9 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from fedsight.strategies.ga_rule import GapWeights, adjust, confine
+from fedsight.strategies.ga_rule import GaState, Losses, adjust, confine
 
 THIRDS = np.full(3, 1 / 3)
+
+
+def one_round(state, before, after, step):
+    state.add_sites(after)
+    state.adjust_weights(state.measure_gaps(Losses(before, after)), step)
 
 
 def test_worked_example_with_decay():
@@ -33,11 +38,11 @@ def test_gaps_that_are_equal_up_to_rounding_leave_the_weights_alone(gaps):
     assert adjust(THIRDS, np.array(gaps), step=0.05).tolist() == THIRDS.tolist()
 
 
-def test_rounding_is_judged_by_the_size_of_the_losses():
-    large, small = GapWeights(), GapWeights()
+def test_rounding_depends_on_the_size_of_the_losses():
+    large, small = GaState(), GaState()
     for state, loss, difference in ((large, 1000.0, 1e-4), (small, 1e-7, 1e-8)):
-        state.update({"a": loss, "b": loss}, {"a": loss, "b": loss}, step=0.1)
-        state.update({"a": loss + difference, "b": loss}, {"a": loss, "b": loss}, step=0.1)
+        one_round(state, {"a": loss, "b": loss}, {"a": loss, "b": loss}, step=0.1)
+        one_round(state, {"a": loss + difference, "b": loss}, {"a": loss, "b": loss}, step=0.1)
     assert large.weights == {"a": 0.5, "b": 0.5}
     assert small.weights == pytest.approx({"a": 0.6, "b": 0.4})
 
@@ -54,8 +59,8 @@ def test_weights_stay_a_distribution_and_ignore_the_gaps_scale_and_offset(seed, 
 
 
 def started():
-    state = GapWeights()
-    state.update(dict.fromkeys("abc", 2.0), dict.fromkeys("abc", 1.0), step=0.1)
+    state = GaState()
+    one_round(state, dict.fromkeys("abc", 2.0), dict.fromkeys("abc", 1.0), step=0.1)
     return state
 
 
@@ -66,13 +71,13 @@ def test_the_first_round_has_no_gaps_and_equal_weights():
 
 def test_an_absent_site_keeps_its_weight():
     state = started()
-    state.update({"a": 1.5, "b": 1.1}, {"a": 1, "b": 1}, step=0.1)
+    one_round(state, {"a": 1.5, "b": 1.1}, {"a": 1, "b": 1}, step=0.1)
     assert state.weights == pytest.approx({"a": 1 / 3 + 0.1, "b": 1 / 3 - 0.1, "c": 1 / 3})
 
 
 def test_a_new_site_starts_at_the_mean_weight():
     state = started()
-    state.update({"a": 1.5, "b": 1.1, "d": 9}, {"a": 1, "b": 1, "d": 1}, step=0.1)
+    one_round(state, {"a": 1.5, "b": 1.1, "d": 9}, {"a": 1, "b": 1, "d": 1}, step=0.1)
     assert state.weights == pytest.approx({"a": 0.35, "b": 0.15, "c": 0.25, "d": 0.25})
 
 
@@ -86,16 +91,16 @@ def test_confined_weights_keep_their_total_and_their_order(seed, count, low, hig
 
 
 def test_a_newcomer_pushes_no_site_below_the_floor():
-    state = GapWeights(weights={"a": 0.9, "b": 0.1})
-    state.admit("c", bounds=(0.1, 1))
+    state = GaState(weights={"a": 0.9, "b": 0.1})
+    state.add_sites("c", bounds=(0.1, 1))
     assert state.weights == pytest.approx({"a": 0.6 - 1 / 60, "b": 0.1, "c": 1 / 3 - 1 / 60})
 
 
-def test_the_memory_goes_through_json_and_on_as_before():
+def test_the_state_goes_through_json_and_on_as_before():
     state = started()
-    restored = GapWeights(**json.loads(json.dumps(dataclasses.asdict(state))))
+    restored = GaState(**json.loads(json.dumps(dataclasses.asdict(state))))
     for each in (state, restored):
-        each.update({"a": 1.5, "b": 1.1}, {"a": 1, "b": 1}, step=0.1)
+        one_round(each, {"a": 1.5, "b": 1.1}, {"a": 1, "b": 1}, step=0.1)
     assert restored == state != started()
 
 

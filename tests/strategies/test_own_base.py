@@ -123,11 +123,10 @@ def test_a_subclass_that_cannot_be_copied_runs_with_a_warning(api, warnings):
     assert warnings().count("could not check that Own follows its weights") == 1
 
 
-def test_a_marked_subclass_is_not_copied_and_gets_the_weights_as_they_are(warnings):
+def test_without_validation_a_subclass_is_not_copied_and_gets_the_weights_as_they_are(warnings):
     seen = []
     base = own_base(MESSAGE, lambda models, counts: seen.append(counts) or weighted(models, counts))
-    base._follows_weights = True
-    MESSAGE.run(GeneralizationAdjustment(base), Sites(), rounds=1)
+    MESSAGE.run(GeneralizationAdjustment(base, validate=False), Sites(), rounds=1)
     assert seen == [(1 / 3,) * 3]
 
 

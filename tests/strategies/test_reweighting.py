@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from fedsight.strategies.ga_rule import weighted_median, weighted_trimmed_mean
+from fedsight.strategies.reweighting import weighted_median, weighted_trimmed_mean
 
 
 @given(st.integers(0, 10**6), st.lists(st.integers(0, 4), min_size=1, max_size=8).filter(any))
