@@ -90,7 +90,7 @@ def score(data: Path, recipe: str, holdout: str, seed: int) -> tuple[float, floa
     """Return the kept model's validation accuracy and loss."""
     changes = dict(pair.split("=") for pair in f"{REFERENCE} {recipe}".split())
     settings = Settings.parse({"data": data, "holdout": holdout, "seed": seed, **changes})
-    kept = run_trial(settings, without_test_images(plan_federation(settings))).verdict.kept
+    kept = run_trial(settings, without_test_images(plan_federation(settings))).selected.kept
     return round(kept.validation.accuracy, 4), round(kept.validation.loss, 4)
 
 

@@ -2,20 +2,28 @@
 
 from collections.abc import Iterable, Sequence
 
-from flwr.app import ArrayRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from fedsight import protocol
 from fedsight.arrays import Arrays
 from fedsight.bases.fedavg import Averaging, SiteState, SiteUpdate
 from fedsight.discriminant import SiteSums, as_head, pool
+from fedsight.protocol import TrainRequest
+
+
+def local_head(sums: SiteSums) -> Arrays:
+    """Return a site's local model, which is the head that it would fit alone.
+
+    It gives GA the site's gap, and plays no part in the global model.
+    """
+    return as_head(pool([sums], [1]))
 
 
 class Discriminant(Averaging):
     """The linear discriminant of the sites' sums, in which site i has the weight pᵢ.
 
-    The server keeps the sums, so a later round only weighs them anew. A site's local model is the
-    head that it would fit alone, which gives GA its gap and plays no part in the global one.
+    The server keeps the sums, so a later round only weights them anew.
     """
 
     @property
@@ -23,9 +31,14 @@ class Discriminant(Averaging):
         """Those of every site that has sent them."""
         return {name: SiteSums(**self.sites[name].arrays) for name in sorted(self.sites)}
 
-    def lacks_sums(self, grid: Grid) -> bool:
-        """Tell whether a site that is here has not sent its sums yet."""
-        return any(self.site_of_node[node] not in self.sites for node in grid.get_node_ids())
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Ask for the sums, if a site that is connected has not sent its own yet."""
+        lacks_sums = any(self.site_of_node[node] not in self.sites for node in grid.get_node_ids())
+        request = TrainRequest.unpack(config).model_copy(update={"send_sums": lacks_sums})
+        config = ConfigRecord(dict(request.pack()))
+        return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

@@ -1,6 +1,8 @@
 """FedAvg (McMahan et al., 2017): SGD at the sites, and a weighted mean at the server.
 
-Every other base subclasses `LocalRule`, `Averaging` or both, and replaces a step or two.
+Every other base subclasses `LocalRule`, `Averaging` or both, and replaces a step or two. It takes
+one file in this folder and one line in registry.py. A base must weight each site by the `weight` of
+its update, because that is where GA puts its own.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -89,10 +91,8 @@ class Averaging(FedAvg):
         The arrays that SGD moves. The others are buffers, which every base only averages.
     """
 
-    _follows_weights = True  # Spares GA its check.
-
     def __init__(self, recipe: TrainingSettings, parameter_names: Collection[str]) -> None:
-        # The quorum is not the strategy's to wait for.
+        # The app waits for the sites, so Flower must not.
         super().__init__(min_train_nodes=0, min_available_nodes=0)
         self.recipe = recipe
         self.parameter_names = parameter_names
@@ -100,13 +100,15 @@ class Averaging(FedAvg):
         # Checkpoints hold this, so it is all that a base may keep from round to round.
         self.sites: dict[str, SiteState] = {}
         self.site_of_node: dict[int, str] = {}
+        # Those of an interrupted run, since Flower's `start` always counts from 1.
+        self.rounds_before = 0
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Send the global model, and remember it."""
         self.global_model = arrays
-        return super().configure_train(server_round, arrays, config, grid)
+        return super().configure_train(self.rounds_before + server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -118,12 +120,17 @@ class Averaging(FedAvg):
             return None, None
         updates = [self._read(reply) for reply in replies]
         self.site_of_node |= {update.node_id: update.site for update in updates}
-        averaged.update(protocol.to_record(self.refine(server_round, updates)))
+        averaged.update(protocol.to_record(self.refine(self.rounds_before + server_round, updates)))
         return protocol.restore_dtypes(averaged, self.global_model), metrics
 
-    def lacks_sums(self, grid: Grid) -> bool:
-        """Tell whether the sites must send the sums of their features in the next round."""
-        return False
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Send nothing, because the next round's train replies validate the model."""
+        return []
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
+        """Do nothing, since there are no replies."""
 
     def refine(self, server_round: int, updates: Sequence[SiteUpdate]) -> Arrays:
         """Return the arrays that this base does not simply average."""

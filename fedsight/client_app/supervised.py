@@ -8,11 +8,12 @@ from flwr.app import ArrayRecord, RecordDict
 from torch import nn
 
 from fedsight import protocol
+from fedsight.bases.discriminant import local_head
 from fedsight.client_app.scoring import validation_report
 from fedsight.client_app.site import Site
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import content_digest
-from fedsight.discriminant import SiteSums, as_head, pool
+from fedsight.discriminant import SiteSums
 from fedsight.errors import RefusalError
 from fedsight.models.classifier import get_weights, set_weights
 from fedsight.models.embedding import altered_view
@@ -45,7 +46,7 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
     if settings.closed_form:
         # A head that fine-tuning will change is not worth the encoding of views.
         sums = _sums(site, with_views=not asked.head_only)
-        set_weights(network, as_head(pool([sums], [1])))
+        set_weights(network, local_head(sums))
         effort = TrainingOutcome(steps=1, loss=score(data.train, "training images").loss)
         if asked.send_sums:
             reply[protocol.SUMS] = protocol.to_record(vars(sums))

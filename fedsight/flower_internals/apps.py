@@ -1,7 +1,6 @@
 """What the strategies and the ServerApp need of Flower's internals, from Flower 1.26.1 on."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from flwr.app import Error, MetricRecord, RecordDict
 from flwr.common import EvaluateIns, EvaluateRes
@@ -10,10 +9,7 @@ from flwr.server.client_proxy import ClientProxy as ClientProxy
 from flwr.server.server import evaluate_clients
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
-# `ClientProxy` and `Run` are in the signatures of `Strategy` and `Grid`, but have no public name.
-if TYPE_CHECKING:
-    from flwr.supercore.run import Run as Run
-
+# `ClientProxy` is in the signatures of the legacy `Strategy`, but has no public name.
 _Evaluation = tuple[ClientProxy, EvaluateRes]
 
 

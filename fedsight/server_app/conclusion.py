@@ -1,4 +1,8 @@
-"""The end of a `ga` or `plain` run: one evaluation, the stored model and the result."""
+"""The end of a `ga` or `plain` run: the test, the sites' reviews, the stored model and the result.
+
+In a review, a site fits a head of its own and compares it with the shared one and with training
+alone. The reviews also give the forecast for a new site.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +16,11 @@ from fedsight.artifacts.formats import RunResult, TrainedCard
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
 from fedsight.discriminant import SiteSums, pool, to_arrays
-from fedsight.errors import DivergenceError, RunError, UntestedError
+from fedsight.errors import DivergenceError, UntestedError
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.models.spec import ClassifierSpec
 from fedsight.protocol import CandidateReport, ScoreRequest
-from fedsight.server_app.history import History
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
@@ -33,7 +36,23 @@ _LAST, _OTHER = "last", "other"
 
 
 @dataclass(frozen=True)
-class Reviewed:
+class SelectedModel:
+    """The model that is kept, and each site's report on it. `scores` come only on request."""
+
+    kept: Candidate
+    reports: dict[str, CandidateReport]
+    scores: dict[str, SiteScores]
+
+    @property
+    def accuracy(self) -> float | None:
+        """On all the sites' test images, if they have any."""
+        images = sum(report.test_images for report in self.reports.values())
+        correct = sum(report.test_correct for report in self.reports.values())
+        return correct / images if images else None
+
+
+@dataclass(frozen=True)
+class ReviewOutcome:
     """The figures, the federation's class statistics, and the own heads of simulated sites."""
 
     figures: Review
@@ -41,8 +60,107 @@ class Reviewed:
     own_heads: dict[str, Arrays]
 
 
-def gather_sums(
-    site_grid: SiteGrid, expected: ReplyValidator, model: ArrayRecord | None = None
+def conclude(
+    participants: Participants, writer: RunWriter, rounds: Rounds, fingerprint: str
+) -> RunResult:
+    """Store the kept model, and return the result. `fingerprint` is the pretrained encoder's."""
+    site_grid, settings = rounds.site_grid, rounds.settings
+    frozen_sums = gather_frozen_sums(rounds)
+    before_scoring = Uploads.so_far(site_grid)
+    selected = select_and_test(rounds, in_detail=True)
+    if selected.accuracy is None:
+        raise UntestedError
+    assessment = assess(selected.scores)
+    reviewed = review(rounds, selected.kept.arrays, frozen_sums, bool(participants.holdout))
+    found = reviewed.figures if reviewed else Review.of({})
+    card = TrainedCard(
+        classes=list(participants.classes),
+        image_size=settings.image_size,
+        encoder=settings.model,
+        precision=settings.precision,
+        fingerprint=fingerprint,
+        classifier=ClassifierSpec.of(settings),
+        temperature=assessment.temperatures.get(""),
+        own_temperature=found.own_temperature,
+        # It was found on the frozen encoder's features, and fits no others.
+        adapted_temperature=found.adapted_temperature if settings.freeze_encoder else None,
+        familiar_distance=found.familiar_distance,
+    )
+    writer.record_model(card, protocol.from_record(selected.kept.arrays))
+    if assessment.figures:
+        writer.record_evaluation(assessment.figures)
+    if reviewed:
+        writer.record_statistics(reviewed.statistics)
+        if reviewed.own_heads:
+            writer.record_own_heads(reviewed.own_heads)
+
+    sites, records = site_grid.training_sites, rounds.history.records
+    return build_result(
+        participants,
+        settings,
+        before_scoring,
+        assessment,
+        {name: dict(member) for name, member in found.members.items()},
+        forecast=found.forecast
+        and found.forecast.model_copy(update={"dealt": participants.is_partitioned}),
+        adapted_accuracy=found.adapted and found.adapted.value,
+        adapted_accuracy_interval=found.adapted and (found.adapted.low, found.adapted.high),
+        kept_round=selected.kept.round,
+        averaged_rounds=settings.average_rounds,
+        validation_accuracy=selected.kept.validation.accuracy,
+        validation_balanced_accuracy=selected.kept.validation.balanced_accuracy,
+        weights=_over_rounds(sites, [record.weights for record in records]),
+        gaps=_over_rounds(sites, [r.gaps or {} for r in records]) if records[-1].gaps else None,
+    )
+
+
+def select_and_test(rounds: Rounds, in_detail: bool = False) -> SelectedModel:
+    """Validate the last model, choose the one to keep, and test it, all in one exchange."""
+    site_grid, history = rounds.site_grid, rounds.history
+    mean = history.mean_model()
+    candidates = {_LAST: history.latest.arrays}
+    # Which is kept is not known until the last is validated, so its rival is scored too.
+    if other := mean or (history.best and history.best.arrays):
+        candidates[_OTHER] = other
+    request = RecordDict({**candidates, protocol.CONFIG: ScoreRequest(in_detail=in_detail).pack()})
+    validator = ReplyValidator.of(rounds.settings, history.latest.arrays)
+    check_reply = partial(validator.check_candidates, names=candidates)
+    answers = site_grid.ask_everyone(request, MessageType.EVALUATE, THE_TEST, check_reply)
+    replies = {site: reply.content for site, reply in answers.items()}
+    reports = {
+        name: {site: CandidateReport.unpack(reply[name]) for site, reply in replies.items()}
+        for name in candidates
+    }
+    last = history.latest.number
+    kept = history.validate_latest(pool_finite(reports[_LAST], last))
+    if mean:
+        kept = Candidate(last, mean, pool_finite(reports[_OTHER], last))
+    name = _LAST if kept.round == last and not mean else _OTHER
+    if not in_detail:
+        return SelectedModel(kept, reports[name], {})
+    scores = {
+        site: SiteScores.from_arrays(protocol.from_record(record))
+        for site, reply in replies.items()
+        if (record := reply.array_records.get(record_name(name)))
+    }
+    # A site sends no scores for a model whose logits are not finite there.
+    faults = {
+        site: DivergenceError(f'The model of round {kept.round} gives NaN at site "{site}"')
+        for site in replies
+        if site not in scores
+    }
+    site_grid.leave_out(faults, THE_TEST)
+    return SelectedModel(kept, {site: reports[name][site] for site in scores}, scores)
+
+
+def gather_frozen_sums(rounds: Rounds) -> dict[str, SiteSums]:
+    """Return the sites' sums on the pretrained encoder, asking only if the rounds brought none."""
+    validator = ReplyValidator.of(rounds.settings, rounds.history.latest.arrays)
+    return rounds.sums or _ask_for_sums(rounds.site_grid, validator)
+
+
+def _ask_for_sums(
+    site_grid: SiteGrid, validator: ReplyValidator, model: ArrayRecord | None = None
 ) -> dict[str, SiteSums]:
     """Ask the sites that may send them for their sums: in a model, or on the frozen encoder."""
     unasked = [
@@ -50,7 +168,11 @@ def gather_sums(
     ]
     request = RecordDict({protocol.ARRAYS: model} if model else {})
     replies = site_grid.ask_everyone(
-        request, protocol.ASK_SUMS, _THE_SUMS, expected.check_sums, [*unasked, *_lost(site_grid)]
+        request,
+        protocol.ASK_SUMS,
+        _THE_SUMS,
+        validator.check_sums,
+        [*unasked, *_just_failed(site_grid)],
     )
     return {
         name: SiteSums(**protocol.from_record(reply.content.array_records[protocol.SUMS]))
@@ -59,18 +181,15 @@ def gather_sums(
 
 
 def review(
-    site_grid: SiteGrid,
-    expected: ReplyValidator,
-    model: ArrayRecord,
-    frozen: Mapping[str, SiteSums],
-    has_holdout: bool,
-) -> Reviewed | None:
-    """Send each site the federation's classes, and those of the federation without it.
+    rounds: Rounds, model: ArrayRecord, frozen: Mapping[str, SiteSums], has_holdout: bool
+) -> ReviewOutcome | None:
+    """Collect the sites' reviews, for which each gets the class statistics with and without it.
 
     `frozen` are the sums on the pretrained encoder. Without any, there is nothing to send.
     """
-    settings = expected.settings
-    final = frozen if settings.freeze_encoder else gather_sums(site_grid, expected, model)
+    site_grid, settings = rounds.site_grid, rounds.settings
+    validator = ReplyValidator.of(settings, model)
+    final = frozen if settings.freeze_encoder else _ask_for_sums(site_grid, validator, model)
     if not final:
         return None
     statistics = _pooled(final, settings)
@@ -91,8 +210,8 @@ def review(
         request,
         protocol.ASK_REVIEW,
         _THE_REVIEW,
-        expected.check_review,
-        [*unasked, *_lost(site_grid)],
+        validator.check_review,
+        [*unasked, *_just_failed(site_grid)],
     )
 
     def records(name: str) -> dict[str, Arrays]:
@@ -101,7 +220,7 @@ def review(
 
     parts = {site: SiteReview.from_arrays(own) for site, own in records(protocol.REVIEW).items()}
     figures = Review.of(parts, stand_in=not settings.closed_form)
-    return Reviewed(figures, statistics, records(protocol.OWN_HEAD))
+    return ReviewOutcome(figures, statistics, records(protocol.OWN_HEAD))
 
 
 def _pooled(sums: Mapping[str, SiteSums], settings: Settings) -> Arrays:
@@ -110,131 +229,11 @@ def _pooled(sums: Mapping[str, SiteSums], settings: Settings) -> Arrays:
     return to_arrays(pool(list(sums.values()), weights))
 
 
-def _lost(site_grid: SiteGrid) -> list[str]:
+def _just_failed(site_grid: SiteGrid) -> list[str]:
     """Return the sites that have just failed, and would only keep the run waiting again."""
     return [
         name for name, missed in site_grid.missed.items() if {THE_TEST, _THE_SUMS} & set(missed)
     ]
-
-
-@dataclass(frozen=True)
-class SelectedModel:
-    """The model that is kept, and each site's report on it. `scores` come only on request."""
-
-    kept: Candidate
-    reports: dict[str, CandidateReport]
-    scores: dict[str, SiteScores]
-
-    @property
-    def accuracy(self) -> float | None:
-        """On all the sites' test images, if they have any."""
-        images = sum(report.test_images for report in self.reports.values())
-        correct = sum(report.test_correct for report in self.reports.values())
-        return correct / images if images else None
-
-
-def select_and_test(
-    site_grid: SiteGrid, history: History, in_detail: bool = False
-) -> SelectedModel:
-    """Validate the last model, choose the one to keep, and test it, all in one exchange."""
-    mean = history.mean_model()
-    finalists = {_LAST: history.latest.arrays}
-    # Which is kept is not known until the last is validated, so its rival is scored too.
-    if other := mean or (history.best and history.best.arrays):
-        finalists[_OTHER] = other
-    request = RecordDict({**finalists, protocol.CONFIG: ScoreRequest(in_detail=in_detail).pack()})
-    expected = ReplyValidator.of(history.settings, history.latest.arrays)
-    check_reply = partial(expected.check_finalists, names=finalists)
-    answers = site_grid.ask_everyone(request, MessageType.EVALUATE, THE_TEST, check_reply)
-    replies = {site: reply.content for site, reply in answers.items()}
-    reports = {
-        name: {site: CandidateReport.unpack(reply[name]) for site, reply in replies.items()}
-        for name in finalists
-    }
-    last = history.latest.number
-    kept = history.validate_latest(pool_finite(reports[_LAST], last))
-    if mean:
-        kept = Candidate(last, mean, pool_finite(reports[_OTHER], last))
-    name = _LAST if kept.round == last and not mean else _OTHER
-    if not in_detail:
-        return SelectedModel(kept, reports[name], {})
-    scores = {
-        site: SiteScores.from_arrays(protocol.from_record(record))
-        for site, reply in replies.items()
-        if (record := reply.array_records.get(record_name(name)))
-    }
-    # A site sends no scores for a model whose logits are not finite there.
-    findings = {
-        site: f'The model of round {kept.round} gives NaN at site "{site}"'
-        for site in replies
-        if site not in scores
-    }
-    if findings and history.settings.quorum is None:
-        raise DivergenceError(next(iter(findings.values())))
-    site_grid.go_on_without(
-        {site: RunError(f"{text}.") for site, text in findings.items()}, THE_TEST
-    )
-    return SelectedModel(kept, {site: reports[name][site] for site in scores}, scores)
-
-
-def conclude(
-    participants: Participants,
-    writer: RunWriter,
-    rounds: Rounds,
-    history: History,
-    fingerprint: str,
-) -> RunResult:
-    """Store the kept model, and return the result. `fingerprint` is the pretrained encoder's."""
-    site_grid, settings = participants.site_grid, history.settings
-    expected = ReplyValidator.of(settings, history.latest.arrays)
-    frozen_sums = rounds.sums or gather_sums(site_grid, expected)
-    before_scoring = Uploads.so_far(site_grid)
-    verdict = select_and_test(site_grid, history, in_detail=True)
-    if verdict.accuracy is None:
-        raise UntestedError
-    assessment = assess(verdict.scores)
-    reviewed = review(
-        site_grid, expected, verdict.kept.arrays, frozen_sums, bool(participants.holdout)
-    )
-    found = reviewed.figures if reviewed else Review.of({})
-    card = TrainedCard(
-        classes=list(participants.classes),
-        image_size=settings.image_size,
-        encoder=settings.model,
-        precision=settings.precision,
-        fingerprint=fingerprint,
-        classifier=ClassifierSpec.of(settings),
-        temperature=assessment.temperatures.get(""),
-        own_temperature=found.own_temperature,
-        # It was found on the frozen encoder's features, and fits no others.
-        adapted_temperature=found.adapted_temperature if settings.freeze_encoder else None,
-        familiar_distance=found.familiar_distance,
-    )
-    writer.record_model(card, protocol.from_record(verdict.kept.arrays))
-    if assessment.figures:
-        writer.record_evaluation(assessment.figures)
-    if reviewed:
-        writer.record_statistics(reviewed.statistics)
-        if reviewed.own_heads:
-            writer.record_own_heads(reviewed.own_heads)
-
-    sites, records = site_grid.training_sites, history.records
-    return build_result(
-        participants,
-        settings,
-        before_scoring,
-        assessment,
-        {name: dict(member) for name, member in found.members.items()},
-        forecast=found.forecast and found.forecast.model_copy(update={"dealt": participants.dealt}),
-        adapted_accuracy=found.adapted and found.adapted.value,
-        adapted_accuracy_interval=found.adapted and (found.adapted.low, found.adapted.high),
-        kept_round=verdict.kept.round,
-        averaged_rounds=settings.average_rounds,
-        validation_accuracy=verdict.kept.validation.accuracy,
-        validation_balanced_accuracy=verdict.kept.validation.balanced_accuracy,
-        weights=_over_rounds(sites, [record.weights for record in records]),
-        gaps=_over_rounds(sites, [r.gaps or {} for r in records]) if records[-1].gaps else None,
-    )
 
 
 def _over_rounds(

@@ -13,7 +13,15 @@ SiteRegistrations = Mapping[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Participants:
-    """The sites that take part, and the facts about their data that a result states."""
+    """The sites that take part, and the facts about their data that a result states.
+
+    Attributes
+    ----------
+    registrations
+        What a checkpoint must keep of the sites, which `SiteSource.gather` takes back.
+    is_partitioned
+        The sites are parts of one dataset, and not real places.
+    """
 
     site_grid: SiteGrid
     classes: tuple[str, ...]
@@ -23,8 +31,8 @@ class Participants:
     test_copies: int
     empty_sites: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    enlistments: SiteRegistrations = field(default_factory=dict)
-    dealt: bool = False
+    registrations: SiteRegistrations = field(default_factory=dict)
+    is_partitioned: bool = False
 
 
 class SiteSource(Protocol):

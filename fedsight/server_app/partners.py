@@ -92,7 +92,7 @@ class Partners:
             holdout=" and ".join(name for name, site in sites.items() if not site.trains) or None,
             skipped_images=sum(site.skipped_images for site in sites.values()),
             test_copies=sum(site.test_copies for site in sites.values()),
-            enlistments={name: site.to_checkpoint() for name, site in registered.items()},
+            registrations={name: site.to_checkpoint() for name, site in registered.items()},
         )
 
     def deliver(self, folder: Path, result: RunResult) -> None:

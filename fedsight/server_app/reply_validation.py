@@ -28,11 +28,13 @@ from fedsight.registry import BASES
 
 # No round of SGD that is still learning multiplies a model's largest weight by this much.
 _LARGEST_GROWTH = 1e4
+# Sites compute in float32 at most, so a larger loss comes of an overflow.
+_LARGEST_LOSS = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
 class ReplyValidator:
-    """What a run's replies must fit."""
+    """Checks replies against a run's settings, its number of classes and its head's width."""
 
     settings: Settings
     num_classes: int
@@ -40,7 +42,7 @@ class ReplyValidator:
 
     @classmethod
     def of(cls, settings: Settings, model: ArrayRecord) -> Self:
-        """Return those of a `ga` or `plain` run, whose head has the classes and the width."""
+        """Return the validator of a `ga` or `plain` run, whose head has the classes and the width."""
         return cls(settings, *model["head.weight"].shape)
 
     def check_update(
@@ -93,7 +95,7 @@ class ReplyValidator:
         arrays = protocol.from_record(content.array_records[protocol.REVIEW])
         Review.of({"": SiteReview.from_arrays(arrays)})
 
-    def check_finalists(
+    def check_candidates(
         self, site: Introduction, content: RecordDict, names: Collection[str]
     ) -> None:
         """Check the reply to the evaluation that ends a run of `ga` or `plain`."""
@@ -150,7 +152,7 @@ def has_diverged(
         report.loss_after,
         report.gap_error,
     ]
-    return not all(math.isfinite(loss or 0) for loss in losses) or not all(
+    return not all(abs(loss or 0) <= _LARGEST_LOSS for loss in losses) or not all(
         _largest(trained, name) < (limit if name in parameter_names else math.inf)
         for name in trained
     )
@@ -170,6 +172,6 @@ def _fits(array: Array, original: Array) -> bool:
     return (str(values.dtype), values.shape) == (array.dtype, tuple(array.shape)) == expected
 
 
-def _require(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise ValueError(otherwise)
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

@@ -1,56 +1,60 @@
-"""One round of `ga` or `plain` after another, each in one exchange."""
+"""The rounds of `ga` and `plain`, in a run and in a sweep alike.
+
+The loop is the strategy's own `start`, as in any Flower app. The app's part lies in the grid that
+it passes, which checks the replies, and in the function that `start` calls after each round.
+"""
 
 import math
 import pkgutil
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
-from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from torch import nn
 
 from fedsight import protocol
-from fedsight.artifacts.formats import TrainedRound
+from fedsight.artifacts.formats import RoundRecord, TrainedRound
 from fedsight.bases.discriminant import Discriminant
-from fedsight.bases.fedavg import Averaging, SiteState
+from fedsight.bases.fedavg import Averaging
 from fedsight.config import Settings
 from fedsight.discriminant import SiteSums
-from fedsight.errors import DivergenceError, RunError
-from fedsight.protocol import TrainReport, TrainRequest
+from fedsight.errors import DivergenceError
+from fedsight.protocol import Introduction, TrainReport, TrainRequest
 from fedsight.registry import BASES
 from fedsight.server_app.reply_validation import ReplyValidator, has_diverged, weight_limit
-from fedsight.server_app.selection import Validation, pool_finite
-from fedsight.server_app.site_grid import SiteGrid
+from fedsight.server_app.selection import History, Round, Validation, pool_finite
+from fedsight.server_app.site_grid import SiteGrid, UnusableReplyError
+from fedsight.server_app.transport import SynchronousGrid
 from fedsight.strategies import GeneralizationAdjustment
-from fedsight.strategies.ga_round import recall
-
-
-@dataclass(frozen=True)
-class Round:
-    """A finished round, and the model that it made."""
-
-    figures: TrainedRound
-    arrays: ArrayRecord
-
-    @property
-    def number(self) -> int:
-        """Counted from 1."""
-        return self.figures.round
 
 
 class Rounds:
-    """The run's strategy, and all that it remembers from one round to the next."""
+    """A run's strategy and its history, which together are all that a checkpoint must hold.
+
+    Parameters
+    ----------
+    network
+        The part of the classifier that the sites train.
+    request
+        What the sites are asked for in each round.
+    on_record
+        Gets each round's record, once the round's model has been validated.
+    """
 
     def __init__(
-        self, site_grid: SiteGrid, settings: Settings, network: nn.Module, request: TrainRequest
+        self,
+        site_grid: SiteGrid,
+        settings: Settings,
+        network: nn.Module,
+        request: TrainRequest,
+        on_record: Callable[[RoundRecord], None] | None = None,
     ) -> None:
         settings.check_weight_limits(len(site_grid.training_sites))
         aggregation = pkgutil.resolve_name(BASES[settings.base].aggregation)
         self.site_grid = site_grid
+        self.settings = settings
         self.base: Averaging = aggregation(settings, {n for n, _ in network.named_parameters()})
-        self.local_losses: dict[str, float] = {}
-        self._ga = _adjusting(self.base, settings) if settings.method == "ga" else None
-        self._settings = settings
+        self.ga = _with_ga(self.base, settings) if settings.method == "ga" else None
+        self.history = History(settings, on_record)
         self._request = request
 
     @property
@@ -58,96 +62,127 @@ class Rounds:
         """The sums that the sites have sent, which only the discriminant asks for."""
         return self.base.sums if isinstance(self.base, Discriminant) else {}
 
-    def run(self, model: ArrayRecord, after: int = 0) -> Iterator[tuple[Round, Validation]]:
-        """Yield each round as it ends, with the validation of the model that it began with."""
-        for number in range(after + 1, self._settings.rounds + 1):
-            finished, incoming = self._exchange(number, model)
-            model = finished.arrays
-            yield finished, incoming
+    def run(self, model: ArrayRecord, after_round: Callable[[], None] | None = None) -> None:
+        """Run the rounds that are left, from this model. `history.latest` is then the last."""
+        done, total = self.base.rounds_before, self.settings.rounds
+        stage_name = "head round" if self._request.head_only else "round"
+        grid = RoundGrid(self.site_grid, self.settings, self.base.parameter_names, stage_name)
 
-    def restore(
-        self, weights: dict[str, float], local_losses: dict[str, float], sites: dict[str, SiteState]
-    ) -> None:
-        """Take on the memory of rounds that an earlier process ran."""
-        self.local_losses = dict(local_losses)
-        self.base.sites = dict(sites)
-        if self._ga:
-            recall(self._ga, weights, local_losses)
+        def between_rounds(server_round: int, model: ArrayRecord) -> None:
+            number = done + server_round
+            if server_round:  # Flower also calls this before the first round.
+                self.history.add(Round(self._figures(number, grid.reports), model), grid.validation)
+                if after_round:
+                    after_round()
+            if number < total:
+                grid.begin_round(number + 1, model)
+                self.base.site_of_node = self.site_grid.names  # A site may be back on another node.
 
-    def _exchange(self, number: int, model: ArrayRecord) -> tuple[Round, Validation]:
-        strategy = self._ga or self.base
-        occasion = f"{'head round' if self._request.head_only else 'round'} {number}"
-        self.site_grid.wait_for_sites()
-        self.base.site_of_node = self.site_grid.names  # A site may be back on another node.
-        asked = self._request.model_copy(update={"send_sums": self.base.lacks_sums(self.site_grid)})
-        replies = self.site_grid.ask_trainers(
-            strategy.configure_train(
-                number, model, ConfigRecord(dict(asked.pack())), self.site_grid
-            ),
-            occasion,
-            partial(
-                ReplyValidator.of(self._settings, model).check_update, model=model, asked=asked
-            ),
+        if done == total:
+            return
+        strategy, config = self.ga or self.base, ConfigRecord(dict(self._request.pack()))
+        strategy.start(grid, model, total - done, train_config=config, evaluate_fn=between_rounds)
+
+    def _figures(self, number: int, reports: Mapping[str, TrainReport]) -> TrainedRound:
+        images = sum(report.num_examples for report in reports.values())
+        shares = {site: report.num_examples / images for site, report in reports.items()}
+        left_out = [site for site in self.site_grid.training_sites if site not in reports]
+        return TrainedRound(
+            round=number,
+            train_loss=sum(share * reports[site].train_loss for site, share in shares.items()),
+            weights=self.ga.weights if self.ga else shares,
+            gaps=self.ga.gaps if self.ga else None,
+            left_out=left_out or None,
         )
+
+
+def _with_ga(base: Averaging, settings: Settings) -> GeneralizationAdjustment:
+    return GeneralizationAdjustment(
+        base,
+        settings.step_size,
+        decay=settings.step_decay,
+        min_weight=settings.min_weight,
+        max_weight=settings.max_weight,
+        validate=False,  # `RoundGrid` does it, since `plain` needs the same checks.
+    )
+
+
+class RoundGrid(SynchronousGrid):
+    """The grid of the training rounds. It returns only replies that are fit to be aggregated.
+
+    Attributes
+    ----------
+    reports
+        The reports of the sites that counted in the latest round.
+    validation
+        The pooled validation of the model that the latest round began with.
+    """
+
+    def __init__(
+        self,
+        site_grid: SiteGrid,
+        settings: Settings,
+        parameter_names: Collection[str],
+        stage_name: str,
+    ) -> None:
+        self.reports: dict[str, TrainReport] = {}
+        self.validation: Validation
+        self._site_grid = site_grid
+        self._settings = settings
+        self._parameter_names = parameter_names
+        self._stage_name = stage_name
+        self._next_round: tuple[int, ArrayRecord] | None = None
+
+    def begin_round(self, number: int, model: ArrayRecord) -> None:
+        """Wait for enough sites to be connected, and expect the train messages of a round."""
+        self._site_grid.wait_for_sites()
+        self._next_round = number, model
+
+    def get_node_ids(self) -> list[int]:
+        """Return the nodes of the training sites that are connected."""
+        return self._site_grid.get_node_ids()
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterator[Message]:
+        """Exchange the round's train messages. The time limit is that of the settings."""
+        if self._next_round is None:  # Flower's evaluation, for which a base writes no messages.
+            return iter(())
+        (number, model), self._next_round = self._next_round, None
+        stage, requests = f"{self._stage_name} {number}", list(messages)
+        validator = ReplyValidator.of(self._settings, model)
+
+        def check_reply(site: Introduction, content: RecordDict) -> None:
+            asked = TrainRequest.unpack(requests[0].content[protocol.CONFIG])
+            validator.check_update(site, content, model, asked)
+
+        replies = self._site_grid.ask_trainers(requests, stage, check_reply)
         reports = {
             site: TrainReport.unpack(reply.content[protocol.METRICS])
             for site, reply in replies.items()
         }
-        incoming = pool_finite(reports, number - 1)
-        sound = self._without_diverged(replies, reports, model, occasion)
-        aggregated, _ = strategy.aggregate_train(number, sound.values())
-        if aggregated is None:
-            raise RunError(f"Round {number} made no model. Flower's log may give the cause.")
+        self.validation = pool_finite(reports, number - 1)
 
-        images = sum(reports[site].num_examples for site in sound)
-        shares = {site: reports[site].num_examples / images for site in sound}
-        figures = TrainedRound(
-            round=number,
-            train_loss=sum(share * reports[site].train_loss for site, share in shares.items()),
-            weights=self._ga.weights if self._ga else shares,
-            gaps=self._advance_gaps({site: reports[site] for site in sound}) or None,
-            left_out=[site for site in self.site_grid.training_sites if site not in sound] or None,
-        )
-        return Round(figures, aggregated), incoming
+        diverged = self._diverged(replies, reports, model)
+        if len(diverged) == len(replies):
+            raise DivergenceError(f"In {stage}, no site's loss and model stayed within bounds")
+        self._site_grid.leave_out(diverged, stage)
+        self.reports = {site: report for site, report in reports.items() if site not in diverged}
+        # Flower would keep a list, with every site's model, until the next round's had come too.
+        return iter([replies[site] for site in self.reports])
 
-    def _without_diverged(
-        self,
-        replies: Mapping[str, Message],
-        reports: Mapping[str, TrainReport],
-        model: ArrayRecord,
-        occasion: str,
-    ) -> dict[str, Message]:
-        names = self.base.parameter_names
+    def _diverged(
+        self, replies: Mapping[str, Message], reports: Mapping[str, TrainReport], model: ArrayRecord
+    ) -> dict[str, UnusableReplyError]:
+        names = self._parameter_names
         # A closed form is as large as the classes are tight, and does not grow from the last model.
         limit = math.inf if self._settings.closed_form else weight_limit(model, names)
-        diverged = {
-            site: RunError(f'Site "{site}" is left out, because its loss or model has diverged.')
+        return {
+            site: UnusableReplyError(
+                f'Site "{site}" is left out, because its loss or model has diverged.'
+            )
             for site, reply in replies.items()
             if has_diverged(
                 reports[site], reply.content.array_records[protocol.ARRAYS], names, limit
             )
         }
-        if len(diverged) == len(replies):
-            raise DivergenceError(f"In {occasion}, no site's loss and model stayed within bounds")
-        self.site_grid.go_on_without(diverged, occasion)
-        return {site: reply for site, reply in replies.items() if site not in diverged}
-
-    def _advance_gaps(self, reports: Mapping[str, TrainReport]) -> dict[str, float]:
-        """Return the gaps of the sites that measured them, under any method; note their losses."""
-        gaps = {}
-        for site, report in reports.items():
-            if report.loss_before is not None and report.loss_after is not None:
-                gaps[site] = report.loss_before - self.local_losses.get(site, report.loss_before)
-                self.local_losses[site] = report.loss_after
-        return gaps
-
-
-def _adjusting(base: Averaging, settings: Settings) -> GeneralizationAdjustment:
-    return GeneralizationAdjustment(
-        base,
-        settings.step_size,
-        num_rounds=settings.rounds,
-        decay=settings.step_decay,
-        min_weight=settings.min_weight,
-        max_weight=settings.max_weight,
-    )

@@ -1,13 +1,21 @@
-"""Choosing the model to keep. Nothing here ever sees a test score."""
+"""Choosing the model to keep, by the validation of each round. Nothing here sees a test score.
+
+The model that round r makes is validated by the train replies of round r + 1, and the last model
+by the one evaluation that ends the run.
+"""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 from flwr.app import ArrayRecord
 
+from fedsight import protocol
+from fedsight.arrays import Arrays
+from fedsight.artifacts.formats import RoundRecord, TrainedRound
+from fedsight.config import Settings
 from fedsight.errors import DivergenceError, RunError
 from fedsight.protocol import ValidationReport
 
@@ -41,10 +49,101 @@ class Validation:
         return self.pool({site: r for site, r in self.by_site.items() if site in sites})
 
     @property
-    def merit(self) -> tuple[float, float]:
+    def rank(self) -> tuple[float, float]:
         """Balanced accuracy if the run measures it, or else accuracy; on a tie, the lower loss."""
         score = self.accuracy if self.balanced_accuracy is None else self.balanced_accuracy
         return score, -self.loss
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The model that a round made, or the mean of several that ended with that round."""
+
+    round: int
+    arrays: ArrayRecord
+    validation: Validation
+
+
+def better(best: Candidate | None, challenger: Candidate) -> Candidate:
+    """Return the one that ranks higher at the sites that scored both, or else the later one.
+
+    Otherwise a round would win merely because a hard site had missed it.
+    """
+    if best is None:
+        return challenger
+    both = best.validation.by_site.keys() & challenger.validation.by_site.keys()
+    if not both:
+        return challenger
+    return max(best, challenger, key=lambda candidate: candidate.validation.at(both).rank)
+
+
+@dataclass(frozen=True)
+class Round:
+    """A finished round, and the model that it made."""
+
+    figures: TrainedRound
+    arrays: ArrayRecord
+
+    @property
+    def number(self) -> int:
+        """Counted from 1."""
+        return self.figures.round
+
+
+class History:
+    """The records of a run's rounds, and the models that may be kept.
+
+    `on_record` gets each round's record once its model has been validated.
+    """
+
+    def __init__(
+        self, settings: Settings, on_record: Callable[[RoundRecord], None] | None = None
+    ) -> None:
+        self.records: list[RoundRecord] = []
+        self.best: Candidate | None = None
+        self.latest: Round
+        self.model_sum: Arrays = {}
+        self._settings = settings
+        self._on_record = on_record
+
+    def add(self, finished: Round, incoming: Validation) -> None:
+        """Take in a round, and the validation that it brought for the one before."""
+        if finished.number > 1:
+            self.validate_latest(incoming)
+        self.latest = finished
+        averaged = self._settings.average_rounds
+        if averaged > 1 and finished.number > self._settings.rounds - averaged:
+            for name, array in finished.arrays.items():
+                total = self.model_sum.get(name, 0) + array.numpy().astype(np.float64)
+                self.model_sum[name] = np.asarray(total)
+
+    def validate_latest(self, validation: Validation) -> Candidate:
+        """Record the latest round, and return the best model so far."""
+        self.add_record(
+            RoundRecord(
+                **dict(self.latest.figures),
+                validation_loss=validation.loss,
+                validation_accuracy=validation.accuracy,
+                validation_balanced_accuracy=validation.balanced_accuracy,
+            )
+        )
+        self.best = better(self.best, Candidate(self.latest.number, self.latest.arrays, validation))
+        return self.best
+
+    def add_record(self, record: RoundRecord) -> None:
+        """Add a record, and pass it on."""
+        self.records.append(record)
+        if self._on_record:
+            self._on_record(record)
+
+    def mean_model(self) -> ArrayRecord | None:
+        """Return the mean of the last rounds' models, if the run asks for it."""
+        if not self.model_sum:
+            return None
+        mean = {
+            name: total / self._settings.average_rounds for name, total in self.model_sum.items()
+        }
+        return protocol.restore_dtypes(protocol.to_record(mean), self.latest.arrays)
 
 
 def pool_finite(reports: Mapping[str, ValidationReport], number: int) -> Validation:
@@ -73,25 +172,3 @@ def _balanced_accuracy(
     images = np.array([report.validation_images_by_class for report in reports]).sum(axis=0)
     correct = np.array([report.validation_correct_by_class for report in finite]).sum(axis=0)
     return float(np.mean(correct[images > 0] / images[images > 0]))
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """The model that a round made, or the mean of several that ended with that round."""
-
-    round: int
-    arrays: ArrayRecord
-    validation: Validation
-
-
-def better(best: Candidate | None, challenger: Candidate) -> Candidate:
-    """Return the one with more merit at the sites that scored both, or else the later one.
-
-    Otherwise a round would win merely because a hard site had missed it.
-    """
-    if best is None:
-        return challenger
-    both = best.validation.by_site.keys() & challenger.validation.by_site.keys()
-    if not both:
-        return challenger
-    return max(best, challenger, key=lambda candidate: candidate.validation.at(both).merit)

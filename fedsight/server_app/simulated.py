@@ -1,4 +1,4 @@
-"""A simulation's sites: planned from the data, and found among Flower's nodes by a roll call."""
+"""A simulation's sites: planned from the data, and found by asking Flower's nodes who they are."""
 
 import logging
 import time
@@ -61,14 +61,14 @@ class Simulation:
             federation.empty_sites,
             # A result counts these two in keys of its own.
             warnings=tuple(data_warnings(replace(federation, skipped=(), empty_sites=()))),
-            dealt=federation.partitioned,
+            is_partitioned=federation.partitioned,
         )
 
 
 def discover_sites(
     grid: Grid,
     expected: Sequence[str],
-    terms: SiteSettings | None = None,
+    settings: SiteSettings | None = None,
     patience: float = _SECONDS_TO_WAIT_FOR_A_NODE,
 ) -> SiteGrid:
     """Ask each node who it is as it appears, until every expected site has answered.
@@ -80,7 +80,9 @@ def discover_sites(
     deadline = time.monotonic() + patience
     while missing := [name for name in expected if name not in answers]:
         if arrivals := set(grid.get_node_ids()) - asked:
-            answers |= {protocol.site_name(reply): reply for reply in _ask_who(grid, arrivals)}
+            answers |= {
+                protocol.site_name(reply): reply for reply in _ask_for_introductions(grid, arrivals)
+            }
             asked |= arrivals
             deadline = time.monotonic() + patience
         elif time.monotonic() < deadline:
@@ -94,11 +96,11 @@ def discover_sites(
     return SiteGrid(
         SimulatedTransport(grid, {name: answers[name].metadata.src_node_id for name in expected}),
         {name: Introduction.unpack(answers[name].content[protocol.CONFIG]) for name in expected},
-        terms or SiteSettings(),
+        settings or SiteSettings(),
     )
 
 
-def _ask_who(grid: Grid, nodes: set[int]) -> list[Message]:
+def _ask_for_introductions(grid: Grid, nodes: set[int]) -> list[Message]:
     queries = {str(node): Message(RecordDict(), node, MessageType.QUERY) for node in nodes}
     replies = SimulatedTransport(grid, {str(node): node for node in nodes}).exchange(
         queries, DEFAULT_TTL

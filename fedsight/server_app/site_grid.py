@@ -1,48 +1,51 @@
-"""The sites of a run by name, and how far the run goes without some of them."""
+"""The sites of a run by name, and the policy for those that fail."""
 
 import logging
 import time
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
 
 from flwr.app import Message, RecordDict
-from flwr.serverapp import Grid
 
 from fedsight import protocol
 from fedsight.config import SiteSettings
-from fedsight.errors import FedsightError, InputError, RunError, first_line
+from fedsight.errors import DivergenceError, FedsightError, InputError, RunError, first_line
 from fedsight.protocol import Introduction
-from fedsight.server_app.transport import Transport, fault_in
-
-if TYPE_CHECKING:
-    from fedsight.flower_internals.apps import Run
+from fedsight.server_app.transport import SynchronousGrid, Transport, fault_in
 
 # Looks at a site's reply, and raises if it makes no sense.
 ReplyCheck = Callable[[Introduction, RecordDict], object]
 
-# The occasion that ends a run of any method.
+# A stage is what messages and result.json call one exchange, such as "round 3". This one ends a run.
 THE_TEST = "the test"
 
 _SECONDS_BETWEEN_LOOKS = 1
-_RESUME = "Once that is mended, --resume goes on with the run in --out."
+_RESUME = "Once that is fixed, --resume goes on with the run in --out."
 
 logger = logging.getLogger(__name__)
 
 
-class SiteGrid(Grid):
+class UnusableReplyError(RunError):
+    """A site answered properly, but with something that the run cannot use."""
+
+
+class SiteGrid(SynchronousGrid):
     """Flower's grid as a strategy should see it.
 
     Only the training sites are offered for sampling. Replies come back in the order of their
-    sites' names, so that sums do not depend on who was quickest, and each is measured. A site
-    that fails is named, and the run goes on only as far as its quorum allows. Where no quorum is
-    stated all must answer and, if the roster is `strict`, with something that can be used.
+    sites' names, so that sums do not depend on who was quickest, and their bytes are counted.
+    Every fault goes through `leave_out`, which decides whether the run continues.
+
+    Attributes
+    ----------
+    missed
+        The stages that each site was left out of.
     """
 
     def __init__(
         self,
-        line: Transport,
+        transport: Transport,
         sites: Mapping[str, Introduction],
-        terms: SiteSettings,
+        settings: SiteSettings,
         strict: bool = False,
     ) -> None:
         self.sites = dict(sites)
@@ -50,13 +53,13 @@ class SiteGrid(Grid):
         self.largest_upload = dict.fromkeys(sites, 0)
         self.total_upload = dict.fromkeys(sites, 0)
         self.missed: dict[str, list[str]] = {}
-        self._line = line
-        self._terms = terms
-        self._quorum = terms.quorum or (len(self.training_sites) if strict else 0)
+        self._transport = transport
+        self._settings = settings
+        self._quorum = settings.quorum or (len(self.training_sites) if strict else 0)
         self._nodes = self._connected()
-        if terms.quorum and terms.quorum > len(self.training_sites):
+        if settings.quorum and settings.quorum > len(self.training_sites):
             raise InputError(
-                f"--quorum is {terms.quorum}, and only {len(self.training_sites)} sites train. "
+                f"--quorum is {settings.quorum}, and only {len(self.training_sites)} sites train. "
                 "Lower it, or bring more sites."
             )
 
@@ -67,8 +70,8 @@ class SiteGrid(Grid):
 
     def wait_for_sites(self, also: Collection[str] = ()) -> None:
         """See who is connected, after waiting a while for a quorum and for the sites in `also`."""
-        needed = self._terms.quorum or len(self.training_sites)
-        deadline = time.monotonic() + self._terms.site_wait
+        needed = self._settings.quorum or len(self.training_sites)
+        deadline = time.monotonic() + self._settings.site_wait
         while True:
             self._nodes = self._connected()
             enough = len(self.get_node_ids()) >= needed and self._nodes.keys() >= set(also)
@@ -80,21 +83,27 @@ class SiteGrid(Grid):
         """Return the connected nodes of the sites that have training images."""
         return [self._nodes[name] for name in self.training_sites if name in self._nodes]
 
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        """Pass through to Flower."""
+        return self._transport.grid.send_and_receive(messages, timeout=timeout)
+
     def ask_trainers(
-        self, messages: Iterable[Message], occasion: str, check_reply: ReplyCheck
+        self, messages: Iterable[Message], stage: str, check_reply: ReplyCheck
     ) -> dict[str, Message]:
-        """Exchange a strategy's messages with the training sites, and return the sound replies."""
-        return self._ask(self.training_sites, messages, occasion, check_reply)
+        """Exchange a strategy's messages with the training sites, and return the valid replies."""
+        return self._ask(self.training_sites, messages, stage, check_reply)
 
     def ask_everyone(
         self,
         content: RecordDict | Callable[[str], RecordDict],
         kind: str,
-        occasion: str,
+        stage: str,
         check_reply: ReplyCheck,
         but: Container[str] = (),
     ) -> dict[str, Message]:
-        """Exchange one message, or one made for it, with every site. Some may only score."""
+        """Send every site the same content, or content made for it, and return the valid replies."""
         asked = [name for name in self.sites if name not in but]
         if not asked:
             return {}
@@ -104,22 +113,33 @@ class SiteGrid(Grid):
             for name in asked
             if name in self._nodes
         ]
-        return self._ask(asked, messages, occasion, check_reply)
+        return self._ask(asked, messages, stage, check_reply)
 
-    def go_on_without(self, faults: Mapping[str, FedsightError], occasion: str) -> None:
-        """Name the sites that do not count this time, and stop the run if too few are left."""
+    def leave_out(self, faults: Mapping[str, FedsightError], stage: str) -> None:
+        """Continue without some sites for one stage, or stop the run.
+
+        With a quorum, the run continues while that many training sites are left. Without one,
+        every fault stops it, except an `UnusableReplyError` if the grid is not `strict`.
+        """
+        if not faults:
+            return
+        first = next(iter(faults.values()))
+        if self._settings.quorum is None and not isinstance(first, UnusableReplyError):
+            if isinstance(first, InputError | DivergenceError):  # These have their own advice.
+                raise first
+            raise RunError(f"In {stage}: {first} {_RESUME} With --quorum, it need not stop.")
         for name, fault in faults.items():
-            logger.warning("Warning: in %s: %s", occasion, fault)
-            self.missed.setdefault(name, []).append(occasion)
-        left = sum(occasion not in self.missed.get(name, ()) for name in self.training_sites)
-        self.require_quorum(left, occasion, next(map(str, faults.values()), ""))
+            logger.warning("Warning: in %s: %s", stage, fault)
+            self.missed.setdefault(name, []).append(stage)
+        left = sum(stage not in self.missed.get(name, ()) for name in self.training_sites)
+        self.require_quorum(left, stage, str(first))
 
-    def require_quorum(self, left: int, occasion: str, cause: str = "") -> None:
+    def require_quorum(self, left: int, stage: str, cause: str = "") -> None:
         """Stop the run if too few training sites are left."""
         if left < self._quorum:
-            rule = f"--quorum is {self._quorum}" if self._terms.quorum else "no --quorum is set"
+            rule = f"--quorum is {self._quorum}" if self._settings.quorum else "no --quorum is set"
             shortfall = (
-                f"In {occasion}, only {left} of {len(self.training_sites)} training sites counted, "
+                f"In {stage}, only {left} of {len(self.training_sites)} training sites counted, "
                 f"and {rule}."
             )
             raise RunError(" ".join(filter(None, (shortfall, cause, _RESUME))))
@@ -128,25 +148,23 @@ class SiteGrid(Grid):
         self,
         asked: Collection[str],
         messages: Iterable[Message],
-        occasion: str,
+        stage: str,
         check_reply: ReplyCheck,
     ) -> dict[str, Message]:
-        names, timeout = self.names, self._terms.round_timeout
+        names, timeout = self.names, self._settings.round_timeout
         addressed = {names[message.metadata.dst_node_id]: message for message in messages}
         faults: dict[str, FedsightError] = {
             name: RunError(f'Site "{name}" is not connected.')
             for name in asked
             if name not in addressed
         }
-        if faults:  # Before the others spend time on a round that cannot count.
-            self._tolerate(faults, occasion)
-        replies, faults = self._line.exchange(addressed, timeout), {}
+        self.leave_out(faults, stage)  # Before the others work on a round that cannot count.
+        replies, faults = self._transport.exchange(addressed, timeout), {}
         for name in sorted(addressed):
             fault = fault_in(replies.get(name), f'Site "{name}"', timeout)
             if fault := fault or self._check(name, replies[name], check_reply):
                 faults[name] = fault
-        if faults:
-            self._tolerate(faults, occasion)
+        self.leave_out(faults, stage)
         return {name: replies[name] for name in sorted(addressed) if name not in faults}
 
     def _check(self, name: str, reply: Message, check_reply: ReplyCheck) -> RunError | None:
@@ -157,45 +175,12 @@ class SiteGrid(Grid):
             if protocol.site_name(reply) != name:
                 raise ValueError(f'it is signed "{protocol.site_name(reply)}"')
             check_reply(self.sites[name], reply.content)
-        except Exception as error:  # Nonsense can trip a reader in any way.
+        except Exception as error:  # A malformed reply can make a check fail in any way.
             cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
             return RunError(f'Site "{name}" sent a reply that makes no sense: {cause}.')
         return None
 
-    def _tolerate(self, faults: Mapping[str, FedsightError], occasion: str) -> None:
-        if self._terms.quorum is None:
-            first = next(iter(faults.values()))
-            if isinstance(first, InputError):
-                raise first
-            raise RunError(f"In {occasion}: {first} {_RESUME} With --quorum, it need not stop.")
-        self.go_on_without(faults, occasion)
-
     def _connected(self) -> dict[str, int]:
-        return {name: node for name, node in self._line.connected().items() if name in self.sites}
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        """Pass through to Flower."""
-        return self._line.grid.send_and_receive(messages, timeout=timeout)
-
-    def set_run(self, run: "Run") -> None:
-        """Pass through to Flower."""
-        self._line.grid.set_run(run)
-
-    @property
-    def run(self) -> "Run":
-        """Pass through to Flower."""
-        return self._line.grid.run
-
-    def create_message(self, *args: Any, **kwargs: Any) -> Message:
-        """Pass through to Flower."""
-        return self._line.grid.create_message(*args, **kwargs)
-
-    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        """Pass through to Flower."""
-        return self._line.grid.push_messages(messages)
-
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        """Pass through to Flower."""
-        return self._line.grid.pull_messages(message_ids)
+        return {
+            name: node for name, node in self._transport.connected().items() if name in self.sites
+        }

@@ -1,4 +1,4 @@
-"""The server's part in a `ga` or `plain` run."""
+"""The server's part in a `ga` or `plain` run: the first model, the rounds and the checkpoints."""
 
 import logging
 from collections.abc import Mapping
@@ -27,10 +27,9 @@ from fedsight.protocol import TrainRequest, ValidationReport
 from fedsight.report.wording import choosing_score
 from fedsight.seeds import derive_seed
 from fedsight.server_app.conclusion import conclude
-from fedsight.server_app.history import History
 from fedsight.server_app.participants import Participants, SiteSource
-from fedsight.server_app.rounds import Round, Rounds
-from fedsight.server_app.selection import Candidate, Validation
+from fedsight.server_app.rounds import Rounds
+from fedsight.server_app.selection import Candidate, History, Round, Validation
 from fedsight.server_app.site_grid import SiteGrid
 from fedsight.site_file import EncoderChoice
 
@@ -42,59 +41,11 @@ _FIRST_HEAD_SLOPE = 12
 logger = logging.getLogger(__name__)
 
 
-def capture_checkpoint(
-    terms: ResumeKey, participants: Participants, rounds: Rounds, history: History
-) -> Checkpoint:
-    """Return the state after the latest round. The sites have none."""
-    sites, best = rounds.base.sites, history.best
-    models = {_SITE.format(index): site.arrays for index, site in enumerate(sites.values())}
-    models |= {_LATEST: protocol.from_record(history.latest.arrays), _SUM: history.model_sum}
-    if best:
-        models[_BEST] = protocol.from_record(best.arrays)
-    reports = best.validation.by_site if best else {}
-    progress = Progress(
-        terms=terms,
-        enlistments=dict(participants.enlistments),
-        records=history.records,
-        latest=history.latest.figures,
-        best_round=best.round if best else None,
-        best_reports={site: report.model_dump() for site, report in reports.items()},
-        local_losses=rounds.local_losses,
-        base_weights={name: site.weight for name, site in sites.items()},
-        largest_upload=rounds.site_grid.largest_upload,
-        total_upload=rounds.site_grid.total_upload,
-        missed=rounds.site_grid.missed,
-    )
-    return Checkpoint(progress, models)
-
-
-def restore_checkpoint(checkpoint: Checkpoint, rounds: Rounds, history: History) -> None:
-    """Bring a run that has not begun to where a checkpoint was taken."""
-    progress, models = checkpoint.progress, checkpoint.models
-    sites = {
-        name: SiteState(weight, models.get(_SITE.format(index), {}))
-        for index, (name, weight) in enumerate(progress.base_weights.items())
-    }
-    rounds.restore(progress.latest.weights, progress.local_losses, sites)
-    rounds.site_grid.largest_upload |= progress.largest_upload
-    rounds.site_grid.total_upload |= progress.total_upload
-    rounds.site_grid.missed |= progress.missed
-
-    for record in progress.records:
-        history.keep(record)
-    if progress.best_round:
-        reports = {site: ValidationReport.unpack(r) for site, r in progress.best_reports.items()}
-        model = protocol.to_record(models[_BEST])
-        history.best = Candidate(progress.best_round, model, Validation.pool(reports))
-    history.latest = Round(progress.latest, protocol.to_record(models[_LATEST]))
-    history.model_sum = models.get(_SUM, {})
-
-
 def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWriter) -> RunResult:
     """Train, keep the model that validates best, test it, and store it."""
-    terms = ResumeKey.of(settings, {DATA: site_source.data_id, **beyond_the_settings(settings)})
+    resume_key = ResumeKey.of(settings, {DATA: site_source.data_id, **resolved_inputs(settings)})
     checkpoint = writer.last_checkpoint() if settings.resume else None
-    if checkpoint and (difference := checkpoint.progress.terms.difference_from(terms)):
+    if checkpoint and (difference := checkpoint.progress.terms.difference_from(resume_key)):
         raise InputError(
             f"{writer.folder} holds an unfinished run {difference}. Resume it as it was, or "
             "start anew with --overwrite and no --resume."
@@ -104,27 +55,28 @@ def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWrite
     writer.begin(settings, site_source.data_id)
 
     network = initial_network(settings, len(participants.classes))
-    rounds = Rounds(site_grid, settings, network, TrainRequest(measure_gap=settings.method == "ga"))
-    history = History(settings, writer.record_round)
+    request = TrainRequest(measure_gap=settings.method == "ga")
+    rounds = Rounds(site_grid, settings, network, request, writer.record_round)
     if checkpoint:
-        restore_checkpoint(checkpoint, rounds, history)
-        done, model = history.latest.number, history.latest.arrays
-        logger.info("Resuming after round %d.", done)
+        _restore_checkpoint(checkpoint, rounds)
+        model = rounds.history.latest.arrays
+        logger.info("Resuming after round %d.", rounds.history.latest.number)
     else:
         if settings.fits_the_head_first:
             logger.info("First the head is fitted alone, on the frozen encoder.")
-        done, model = 0, starting_model(site_grid, settings, network)
+        model = starting_model(site_grid, settings, network)
 
-    report_progress("Rounds", done, settings.rounds)
-    for finished, incoming in rounds.run(model, after=done):
-        history.add(finished, incoming)
-        writer.record_checkpoint(capture_checkpoint(terms, participants, rounds, history))
-        _announce(history, settings.rounds)
-        report_progress("Rounds", finished.number, settings.rounds)
+    def after_round() -> None:
+        writer.record_checkpoint(_capture_checkpoint(resume_key, participants, rounds))
+        _log_round(rounds.history, settings.rounds)
+        report_progress("Rounds", rounds.history.latest.number, settings.rounds)
+
+    report_progress("Rounds", rounds.base.rounds_before, settings.rounds)
+    rounds.run(model, after_round)
     if settings.weights:
         start = load_choice(EncoderChoice.of(settings), settings.image_size, settings.precision)
         writer.record_encoder(get_weights(start.network))
-    return conclude(participants, writer, rounds, history, pretrained_encoder(settings).fingerprint)
+    return conclude(participants, writer, rounds, pretrained_encoder(settings).fingerprint)
 
 
 def pretrained_encoder(settings: Settings) -> Encoder:
@@ -133,7 +85,7 @@ def pretrained_encoder(settings: Settings) -> Encoder:
     return warm_encoder(choice, settings, torch.device("cpu"), frozen=True)
 
 
-def beyond_the_settings(settings: Settings) -> dict[str, object]:
+def resolved_inputs(settings: Settings) -> dict[str, object]:
     """Return what training depends on that the settings only name or leave unset."""
     return {
         MODEL: pretrained_encoder(settings).fingerprint,
@@ -158,12 +110,13 @@ def starting_model(site_grid: SiteGrid, settings: Settings, network: nn.Module) 
     recipe = settings.for_fitting_the_head(from_sums=settings.head_rounds is None and may_send_sums)
     head = nn.ModuleDict({"head": network.get_submodule("head")})
     rounds = Rounds(site_grid, recipe, head, TrainRequest(head_only=True))
-    *_, (last, _) = rounds.run(protocol.to_record(get_weights(head)))
-    model.update(_softened(last.arrays, rounds.sums) if rounds.sums else last.arrays)
+    rounds.run(protocol.to_record(get_weights(head)))
+    fitted = rounds.history.latest.arrays
+    model.update(_scaled_down(fitted, rounds.sums) if rounds.sums else fitted)
     return model
 
 
-def _softened(head: ArrayRecord, sums: Mapping[str, SiteSums]) -> ArrayRecord:
+def _scaled_down(head: ArrayRecord, sums: Mapping[str, SiteSums]) -> ArrayRecord:
     """Scale a closed-form head down, since SGD on an encoder under so steep a head diverges."""
     tensors = protocol.from_record(head)
     centre = sum(site.sums.sum(axis=0) for site in sums.values())
@@ -173,7 +126,66 @@ def _softened(head: ArrayRecord, sums: Mapping[str, SiteSums]) -> ArrayRecord:
     return protocol.to_record({name: scale * tensor for name, tensor in tensors.items()})
 
 
-def _announce(history: History, num_rounds: int) -> None:
+def _capture_checkpoint(
+    resume_key: ResumeKey, participants: Participants, rounds: Rounds
+) -> Checkpoint:
+    """Return the state after the latest round. The sites have none."""
+    history, sites = rounds.history, rounds.base.sites
+    best = history.best
+    models = {_SITE.format(index): site.arrays for index, site in enumerate(sites.values())}
+    models |= {_LATEST: protocol.from_record(history.latest.arrays), _SUM: history.model_sum}
+    if best:
+        models[_BEST] = protocol.from_record(best.arrays)
+    reports = best.validation.by_site if best else {}
+    progress = Progress(
+        terms=resume_key,
+        enlistments=dict(participants.registrations),
+        records=history.records,
+        latest=history.latest.figures,
+        best_round=best.round if best else None,
+        best_reports={site: report.model_dump() for site, report in reports.items()},
+        local_losses=rounds.ga.state_dict()["local_losses"] if rounds.ga else {},
+        base_weights={name: site.weight for name, site in sites.items()},
+        largest_upload=rounds.site_grid.largest_upload,
+        total_upload=rounds.site_grid.total_upload,
+        missed=rounds.site_grid.missed,
+    )
+    return Checkpoint(progress, models)
+
+
+def _restore_checkpoint(checkpoint: Checkpoint, rounds: Rounds) -> None:
+    """Bring a run that has not begun to where a checkpoint was taken."""
+    progress, models = checkpoint.progress, checkpoint.models
+    history, latest = rounds.history, progress.latest
+    rounds.base.rounds_before = latest.round
+    rounds.base.sites = {
+        name: SiteState(weight, models.get(_SITE.format(index), {}))
+        for index, (name, weight) in enumerate(progress.base_weights.items())
+    }
+    if rounds.ga:
+        rounds.ga.load_state_dict(
+            {
+                "weights": latest.weights,
+                "gaps": latest.gaps or {},
+                "local_losses": progress.local_losses,
+                "round": latest.round,
+            }
+        )
+    rounds.site_grid.largest_upload |= progress.largest_upload
+    rounds.site_grid.total_upload |= progress.total_upload
+    rounds.site_grid.missed |= progress.missed
+
+    for record in progress.records:
+        history.add_record(record)
+    if progress.best_round:
+        reports = {site: ValidationReport.unpack(r) for site, r in progress.best_reports.items()}
+        model = protocol.to_record(models[_BEST])
+        history.best = Candidate(progress.best_round, model, Validation.pool(reports))
+    history.latest = Round(latest, protocol.to_record(models[_LATEST]))
+    history.model_sum = models.get(_SUM, {})
+
+
+def _log_round(history: History, num_rounds: int) -> None:
     latest = history.latest.figures
     line = f"Round {latest.round}/{num_rounds}: training loss {latest.train_loss:.3f}"
     for record in history.records[-1:]:

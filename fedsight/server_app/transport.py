@@ -1,8 +1,8 @@
-"""How the server reaches sites by name, and what it makes of a reply that did not come."""
+"""How the server reaches sites by name, and how it explains a reply that is missing or an error."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NoReturn, Protocol
 
 from flwr.app import Error, Message
 from flwr.serverapp import Grid
@@ -12,8 +12,18 @@ from fedsight.errors import FedsightError, InputError, RunError
 from fedsight.flower_internals.apps import has_crashed, is_unreachable
 
 
+class SynchronousGrid(Grid):
+    """A grid that only needs `get_node_ids` and `send_and_receive`, like Flower's strategies."""
+
+    def _unsupported(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError("This grid only sends and receives.")
+
+    set_run = create_message = push_messages = pull_messages = _unsupported
+    run = property(_unsupported)
+
+
 class Transport(Protocol):
-    """The sites' nodes, and the carrying of messages to them."""
+    """Finds the sites' nodes, and sends messages to them."""
 
     @property
     def grid(self) -> Grid:
@@ -28,7 +38,7 @@ class Transport(Protocol):
 
 @dataclass(frozen=True)
 class SimulatedTransport:
-    """A simulation's line, whose nodes neither come nor go."""
+    """A simulation's `Transport`, whose nodes neither come nor go."""
 
     grid: Grid
     nodes: Mapping[str, int]

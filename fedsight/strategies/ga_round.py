@@ -19,7 +19,14 @@ from fedsight.errors import InputError, RunError, first_line, listed
 from fedsight.protocol import GAP_ERROR, LOSS_AFTER, LOSS_BEFORE
 from fedsight.strategies.ga_rule import GaState, Losses, decayed
 from fedsight.strategies.probing import BaseProbe, copy_of
-from fedsight.strategies.replies import Aggregate, RoundReplies, Update, Updates, all_alike, number_named
+from fedsight.strategies.replies import (
+    Aggregate,
+    RoundReplies,
+    Update,
+    Updates,
+    all_alike,
+    number_named,
+)
 from fedsight.strategies.reweighting import (
     BaseTraits,
     is_called_by_dp_wrapper,
@@ -222,7 +229,9 @@ class Adjuster:
         if self._step(number) == 0:
             return f"the run has gone past num_rounds={self.num_rounds}, and the step is 0"
         if number in (_ROUNDS_OF_PATIENCE, self.num_rounds) and len(set(weights)) == 1:
-            return "that takes two sites in one round that have trained before and whose gaps differ"
+            return (
+                "that takes two sites in one round that have trained before and whose gaps differ"
+            )
         return None
 
 

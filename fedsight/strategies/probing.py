@@ -14,7 +14,15 @@ from flwr.common import log
 
 from fedsight.errors import InputError, first_line
 from fedsight.protocol import to_record
-from fedsight.strategies.replies import Aggregate, Metrics, RoundReplies, Updates, all_alike, counterpart, numbers_in
+from fedsight.strategies.replies import (
+    Aggregate,
+    Metrics,
+    RoundReplies,
+    Updates,
+    all_alike,
+    counterpart,
+    numbers_in,
+)
 from fedsight.strategies.reweighting import BaseTraits, as_counts
 
 

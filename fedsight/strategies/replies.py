@@ -10,7 +10,7 @@ from flwr.app import Array, ArrayRecord, Message, MetricRecord
 from flwr.common import log
 from numpy.typing import NDArray
 
-from fedsight.errors import RunError, did_you_mean, listed
+from fedsight.errors import RunError, did_you_mean
 from fedsight.protocol import LOSS_AFTER, LOSS_BEFORE, site_name
 
 Metrics = Mapping[str, Any]
@@ -106,12 +106,6 @@ def counterpart(model: ArrayRecord, name: str, values: NDArray[Any]) -> NDArray[
     """Return a model's array of the same name and shape, if it has one."""
     other = values_of(model.get(name))
     return other if other is not None and other.shape == values.shape else None
-
-
-
-
-
-
 
 
 def all_alike(updates: Updates) -> bool:

@@ -4,11 +4,9 @@
 Flower's two APIs give their strategies the same names, so one table serves both.
 """
 
-import copy
-import random
 import re
 import traceback
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,16 +21,11 @@ from flwr.serverapp.strategy import Strategy
 from numpy.typing import NDArray
 
 from fedsight.arrays import Vector
-from fedsight.errors import InputError, first_line
+from fedsight.errors import InputError
 from fedsight.protocol import from_record, to_record
 from fedsight.strategies.replies import (
-    Aggregate,
-    Metrics,
-    RoundReplies,
     Update,
     Updates,
-    counterpart,
-    numbers_in,
 )
 
 SiteWeights = Mapping[str, float]
@@ -161,8 +154,6 @@ def setting_of(base: object, name: str, default: Any = None) -> Any:
     return next((getattr(s, name) for s in layers_of(base) if hasattr(s, name)), default)
 
 
-
-
 def _defining_class(layer: object, method: str | None = None) -> type:
     """Return the class whose code a method runs: by default, the one that aggregates."""
     method = method or ("aggregate_train" if isinstance(layer, Strategy) else "aggregate_fit")
@@ -215,7 +206,9 @@ def as_median(updates: Updates, weights: SiteWeights, _: ArrayRecord) -> Updates
 def as_trimmed_mean(base: Any, updates: Updates, weights: SiteWeights, _: ArrayRecord) -> Updates:
     """Give every site the weighted mean, trimmed by the share that the base would trim."""
     cut = int(base.beta * len(updates)) / len(updates)
-    return _replaced_by_centre(updates, weights, lambda values, a: weighted_trimmed_mean(values, a, cut))
+    return _replaced_by_centre(
+        updates, weights, lambda values, a: weighted_trimmed_mean(values, a, cut)
+    )
 
 
 def as_scaled_updates(
@@ -339,19 +332,3 @@ def counting_examples(base: object, hook: str, restore: Callable[[Any], Any]) ->
         yield
     finally:
         setattr(holder, hook, function)
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-

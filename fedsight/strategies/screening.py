@@ -111,7 +111,9 @@ class Screen:
         if self._traits.is_trusted:
             return
         both = [losses.before, losses.after]
-        blames_model = len(losses.before) > 1 and not any(map(_is_finite_loss, losses.before.values()))
+        blames_model = len(losses.before) > 1 and not any(
+            map(_is_finite_loss, losses.before.values())
+        )
         if blames_model:
             # Leaving all of them out would keep that model for good.
             log(
@@ -146,14 +148,14 @@ class Screen:
             self._warn_once(f"{cause}.")
         return self._without_negative_variances(base, model, origin, updates)
 
-    def _match_arrays(
-        self, updates: dict[str, Update], origin: ArrayRecord
-    ) -> ScreenedUpdates:
+    def _match_arrays(self, updates: dict[str, Update], origin: ArrayRecord) -> ScreenedUpdates:
         """Match each site's arrays, by name and shape, with the model's or the other sites'."""
         traits = self._traits
         layouts = {site: _layout_of(update.model) for site, update in updates.items()}
         global_layout = _layout_of(origin)
-        expected = global_layout if traits.subtracts_model else _most_common_layout(layouts, global_layout)
+        expected = (
+            global_layout if traits.subtracts_model else _most_common_layout(layouts, global_layout)
+        )
         if traits.rewrites_arrays and None in expected.values():
             raise InputError(
                 "GA cannot read the sites' arrays, and this base needs it to put the weights into "
@@ -219,7 +221,9 @@ class Screen:
                 f"are wrong, since it takes them for trained models. {fix}"
             )
 
-    def _require_replies_are_models(self, base: object, model: ArrayRecord, updates: Updates) -> None:
+    def _require_replies_are_models(
+        self, base: object, model: ArrayRecord, updates: Updates
+    ) -> None:
         """Refuse replies that GA had the sites score, if the base makes another thing of them."""
         scored = [update.model for update in updates.values() if not update.has_losses]
         if self._traits.is_custom and scored and not any(_resembles(s, model) for s in scored):

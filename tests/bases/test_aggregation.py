@@ -112,7 +112,9 @@ def test_the_model_settles_where_the_weights_say_however_the_steps_differ(kind, 
 
     strategy, model = kind(recipe, ["w"]), {"w": np.array([0.35])}
     if with_ga:  # Site 0's gap is always the larger, until it has the most weight that it may.
-        strategy = GeneralizationAdjustment(strategy, 0.2, decay=False, max_weight=0.8, validate=False)
+        strategy = GeneralizationAdjustment(
+            strategy, 0.2, decay=False, max_weight=0.8, validate=False
+        )
     for number in range(1, rounds + 1):
         model = one_round(strategy, model, train, number)
     assert model["w"] == pytest.approx([0.2 if with_ga else 0.5], abs=0.012)

@@ -9,6 +9,7 @@ from fedsight.cli.flags import default_of
 from fedsight.config import DEFAULT_SITES, GROUPS, Settings, key_of
 from fedsight.errors import InputError
 from fedsight.launch.app_bundle import COMPONENTS
+from fedsight.registry import BASES
 
 ROOT = Path(__file__).parents[2]
 FLOWER_APP = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
@@ -33,7 +34,9 @@ def test_the_manual_has_the_declared_table(group):
         f"| `{key_of(name)}` | {default_of(field)} | {field.description} |"
         for name, field in group.model_fields.items()
     ]
-    assert "\n".join(rows) + "\n\n" in (ROOT / "docs/settings.md").read_text()
+    # The manual links to the bases, so that a new one needs no change to it.
+    table = "\n".join(rows).replace(", ".join(BASES), "one of [the bases](ga.md#bases)")
+    assert table + "\n\n" in (ROOT / "docs/settings.md").read_text()
 
 
 @pytest.mark.parametrize(

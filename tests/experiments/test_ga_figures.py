@@ -42,10 +42,10 @@ def test_the_table_by_hand(tmp_path):
     assert "**GA's effect is within noise.**" in report
 
 
-@pytest.mark.parametrize(("change", "verdict"), [(0.02, "GA helped"), (-0.02, "GA did harm")])
-def test_ga_is_credited_only_with_what_it_adds_to_equal_weights(tmp_path, change, verdict):
+@pytest.mark.parametrize(("change", "headline"), [(0.02, "GA helped"), (-0.02, "GA did harm")])
+def test_ga_is_credited_only_with_what_it_adds_to_equal_weights(tmp_path, change, headline):
     accuracy = np.array([[0.5, 0.7], [0.501, 0.7]]) + change
-    assert f"**{verdict}.**" in report_on(accuracy.tolist(), tmp_path)
+    assert f"**{headline}.**" in report_on(accuracy.tolist(), tmp_path)
 
 
 def test_the_plane_holds_three_models_around_their_mean_and_a_line_holds_two():
@@ -71,7 +71,9 @@ def test_the_surface_passes_through_each_local_models_own_loss(settings):
     surface, site = measure_surface(trial, "d"), trial.sites["d"]
     height = RectBivariateSpline(surface.y, surface.x, surface.loss)
     places = surface.local_models | {"global": (0, 0)}
-    for name, model in (trial.local_models | {"global": trial.history.latest.arrays}).items():
+    for name, model in (
+        trial.local_models | {"global": trial.rounds.history.latest.arrays}
+    ).items():
         loss = evaluate(site.network(model), site.examples(site.data.test, "test"), 16).loss
         assert height(*places[name][::-1]).item() == pytest.approx(loss, abs=1e-4)
     assert np.ptp(surface.loss) > 1e-2
@@ -80,7 +82,7 @@ def test_the_surface_passes_through_each_local_models_own_loss(settings):
 def test_a_search_for_settings_cannot_score_the_held_out_site(settings):
     trial = run_trial(settings, without_test_images(plan_federation(settings)))
     assert list(trial.sites) == ["a", "b", "c"]
-    assert trial.verdict.accuracy is None
+    assert trial.selected.accuracy is None
 
 
 def test_seeds_that_happen_to_agree_prove_nothing(tmp_path):

@@ -43,7 +43,7 @@ def test_every_base_makes_a_model_of_its_own_and_ga_changes_each(run, tiny_model
         for weighting in ({"step_size": 0}, {"step_size": 0.05}):
             _, model, _ = run(base=base, average_rounds=2, **recipe, **weighting)
             assert all(np.isfinite(array).all() for array in model.values())
-            assert ("harmoniser.amplitude" in model) == (base == "harmofl")
+            assert ("harmoniser.amplitude" in model) == BASES[base].harmonises
             heads.add(model["head.weight"].round(7).tobytes())
     assert len(heads) == 2 * len(BASES)
 
@@ -60,7 +60,7 @@ def test_server_rules_leave_a_resnets_batchnorm_statistics_to_plain_averaging(
             assert np.array_equal(array, averaged[name]), name
 
 
-@pytest.mark.parametrize("base", ["harmofl", "amplitude-mix", "rsc"])
+@pytest.mark.parametrize("base", [name for name, base in BASES.items() if base.needs])
 def test_a_base_that_cannot_work_with_a_frozen_encoder_says_so(base):
     with pytest.raises(InputError, match=f"--base {base} cannot work with --freeze-encoder: it "):
         Settings.parse({"data": "images", "base": base, "freeze-encoder": True})
@@ -132,7 +132,7 @@ def test_balanced_accuracy_by_hand_prefers_the_model_that_finds_the_rare_class()
     ignores, finds = pooled([9, 0, 0], [9, 0, 0]), pooled([6, 1, 0], [6, 0, 0])
     assert (ignores.accuracy, ignores.balanced_accuracy) == (0.9, 0.5)
     assert (finds.accuracy, finds.balanced_accuracy) == (0.65, pytest.approx((2 / 3 + 1 / 2) / 2))
-    assert finds.merit > ignores.merit
+    assert finds.rank > ignores.rank
 
 
 def test_rare_classes_options_reach_the_run(run, shapes, tmp_path):
@@ -172,22 +172,22 @@ def test_a_setting_that_is_changed_in_vain_is_named(changes, warnings):
 
 
 @pytest.mark.parametrize("method", ["ga", "plain"])
-@pytest.mark.parametrize("spoilt", ["update", "train-loss", "validation-loss"])
+@pytest.mark.parametrize("broken", ["update", "train-loss", "validation-loss"])
 def test_a_site_that_sends_nan_is_left_out_of_that_round_by_name(
-    run, monkeypatch, tmp_path, method, spoilt
+    run, monkeypatch, tmp_path, method, broken
 ):
     on_train = supervised.on_train
 
-    def spoil(site, request):
+    def break_it(site, request):
         reply = on_train(site, request)
         if (site.data.name, request["config"]["server-round"]) == ("oslo", 2):
-            if spoilt == "update":
+            if broken == "update":
                 reply["arrays"].update(to_record({"head.bias": np.full(3, np.nan, np.float32)}))
             else:
-                reply["metrics"][spoilt] = np.nan
+                reply["metrics"][broken] = np.nan
         return reply
 
-    monkeypatch.setattr(supervised, "on_train", spoil)
+    monkeypatch.setattr(supervised, "on_train", break_it)
     result, model, _ = run(method=method, freeze_encoder=True, rounds=3, average_rounds=3)
     assert np.isfinite(model["head.bias"]).all()
     assert [value is None for value in (result.gaps or result.weights)["oslo"]] == [0, 1, 0]
@@ -209,12 +209,12 @@ def test_a_model_cannot_win_by_giving_nan_at_the_hardest_site():
 def test_a_kept_model_that_gives_nan_at_a_site_fails_by_its_name(run, monkeypatch):
     evaluate = scoring.evaluate
 
-    def spoil(network, examples, batch_size):
+    def break_it(network, examples, batch_size):
         answers = evaluate(network, examples, batch_size)
         if len(answers) == 6:  # The held-out site's test.
             answers.logits[0] = np.nan
         return answers
 
-    monkeypatch.setattr(scoring, "evaluate", spoil)
+    monkeypatch.setattr(scoring, "evaluate", break_it)
     with pytest.raises(RunError, match='gives NaN at site "pune"'):
         run(freeze_encoder=True)

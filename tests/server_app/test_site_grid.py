@@ -20,7 +20,7 @@ class SlowGrid(LocalGrid):
         return super().get_node_ids()[: self.looks - 1]
 
 
-def test_the_roll_call_waits_for_every_site(shapes):
+def test_discovery_waits_for_every_site(shapes):
     grid = SlowGrid(app, 3, {"data": str(shapes), "model": RESNET})
     assert sorted(discover_sites(grid, SITES).get_node_ids()) == sorted(grid.contexts)
 

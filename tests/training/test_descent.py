@@ -21,7 +21,8 @@ from fedsight.training.examples import Examples
 from fedsight.training.loop import LocalRound, train
 from tests.training import tiny
 
-RULES = ["fedavg", "fedprox", "scaffold", "fedsam", "harmofl", "rsc", "amplitude-mix"]
+# The first base that has each rule.
+RULES = list({base.rule: name for name, base in reversed(BASES.items())}.values())
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 

@@ -123,7 +123,7 @@ def write_report(plan: Plan, cells: Mapping[Key, Cell], folder: Path) -> str:
 
     lines = ["# GA benchmark", "", _describe(plan)]
     if "bases" in plan.studies:
-        lines += ["", _verdict(figures), "", "## What GA changed", ""]
+        lines += ["", _headline(figures), "", "## What GA changed", ""]
         lines += [
             "GA's figure less the other's in the same fold, with its 95% interval over seeds."
         ]
@@ -191,7 +191,7 @@ def _describe(plan: Plan) -> str:
     )
 
 
-def _verdict(figures: SweepFigures) -> str:
+def _headline(figures: SweepFigures) -> str:
     effect = figures.effect_of_ga(figures.accuracy, figures.plan.bases, against=EQUAL)
     if math.isnan(effect.mean):
         return "**Some runs diverged**, so there is no overall figure. Lower --learning-rate."

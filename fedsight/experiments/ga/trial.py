@@ -1,15 +1,14 @@
-"""One run of `ga` or `plain` in this process."""
+"""One run of `ga` or `plain` in this process, with the app's own rounds and site handlers."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
 
 import numpy as np
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
-from flwr.serverapp import Grid
 
 from fedsight import protocol
+from fedsight.artifacts.formats import RoundRecord
 from fedsight.client_app.handlers import handle
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
@@ -21,12 +20,18 @@ from fedsight.models.device import choose_device
 from fedsight.names import composed
 from fedsight.protocol import CONFIG, TrainRequest
 from fedsight.seeds import derive_generator
-from fedsight.server_app.conclusion import SelectedModel, gather_sums, review, select_and_test
-from fedsight.server_app.history import History
-from fedsight.server_app.reply_validation import ReplyValidator
+from fedsight.server_app.conclusion import (
+    SelectedModel,
+    gather_frozen_sums,
+    review,
+    select_and_test,
+)
 from fedsight.server_app.rounds import Rounds
 from fedsight.server_app.simulated import discover_sites
 from fedsight.server_app.supervised import initial_network, starting_model
+from fedsight.server_app.transport import SynchronousGrid
+from fedsight.strategies.ga_rule import GaState, Losses
+from fedsight.strategies.replies import number_named
 
 _SERVER_NODE = 1
 _SHARED_ROUNDS = 2
@@ -34,7 +39,66 @@ _SHARED_ROUNDS = 2
 _FEW_IMAGES = 5
 
 
-class EarlyReplies:
+@dataclass(frozen=True)
+class Trial:
+    """A finished run, with the models that the sites trained in its last round."""
+
+    rounds: Rounds
+    records: list[RoundRecord]
+    selected: SelectedModel
+    local_models: dict[str, ArrayRecord]
+    sites: dict[str, Site]
+
+    def review(self) -> Review:
+        """Return the forecast, the members' comparisons and the adapted accuracy."""
+        sums = gather_frozen_sums(self.rounds)
+        reviewed = review(self.rounds, self.selected.kept.arrays, sums, has_holdout=True)
+        return reviewed.figures if reviewed else Review.of({})
+
+
+def run_trial(
+    settings: Settings, federation: Federation, reply_cache: "ReplyCache | None" = None
+) -> Trial:
+    """Do what `fedsight run` does, but measure the gaps under `plain` too, and store nothing."""
+    device = choose_device(settings.device)
+    sites = {
+        data.name: Site(settings, federation.classes, data, (), device) for data in federation.sites
+    }
+    grid = InProcessGrid(list(sites.values()), reply_cache)
+    site_grid = discover_sites(grid, list(sites))
+    network = initial_network(settings, len(federation.classes))
+    rounds = Rounds(site_grid, settings, network, TrainRequest(measure_gap=True))
+    # `plain` has no GA to measure its gaps, so the rule does that alone, and moves no weights.
+    observer, plain_gaps = GaState(), {}
+
+    def counted_replies() -> dict[str, RecordDict]:
+        left_out = rounds.history.latest.figures.left_out or ()
+        return {site: reply for site, reply in grid.last_replies.items() if site not in left_out}
+
+    def observe_gaps() -> None:
+        observer.measure_gaps(_losses_in(counted_replies()))
+        plain_gaps[rounds.history.latest.number] = observer.gaps
+
+    rounds.run(starting_model(site_grid, settings, network), None if rounds.ga else observe_gaps)
+    local_models = {s: r.array_records[protocol.ARRAYS] for s, r in counted_replies().items()}
+    selected = select_and_test(rounds)
+    records = [
+        record.model_copy(update={"gaps": plain_gaps.get(record.round, record.gaps)})
+        for record in rounds.history.records
+    ]
+    return Trial(rounds, records, selected, local_models, sites)
+
+
+def _losses_in(replies: Mapping[str, RecordDict]) -> Losses:
+    metrics = {site: reply[protocol.METRICS] for site, reply in replies.items()}
+    before, after = (
+        {site: number_named(key, record, site, "") for site, record in metrics.items()}
+        for key in (protocol.LOSS_BEFORE, protocol.LOSS_AFTER)
+    )
+    return Losses(before, after)
+
+
+class ReplyCache:
     """The first rounds' training, for runs that differ only in how the server weights the sites.
 
     All such runs send the same first round, and GA and equal weights the same second one. A site
@@ -62,13 +126,13 @@ class EarlyReplies:
         return RecordDict(dict(self._replies[key]))  # A base may take records out of a reply.
 
 
-class InProcessGrid(Grid):
+class InProcessGrid(SynchronousGrid):
     """Hands each message to the ClientApp's handlers. A site's error is simply raised."""
 
-    def __init__(self, sites: Sequence[Site], early_replies: EarlyReplies | None = None) -> None:
+    def __init__(self, sites: Sequence[Site], reply_cache: ReplyCache | None = None) -> None:
         act_as_node(_SERVER_NODE)
-        self.last_replies: list[Message] = []
-        self._early_replies = early_replies or EarlyReplies()
+        self.last_replies: dict[str, RecordDict] = {}
+        self._reply_cache = reply_cache or ReplyCache()
         self._sites = dict(enumerate(sites, start=_SERVER_NODE + 1))
 
     def get_node_ids(self) -> list[int]:
@@ -79,60 +143,13 @@ class InProcessGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """Answer the messages one after another."""
-        self.last_replies = []
+        replies, self.last_replies = [], {}
         for message in messages:
             site = self._sites[message.metadata.dst_node_id]
-            content = self._early_replies.answer(site, message)
-            self.last_replies.append(Message(content, reply_to=message))
-        return self.last_replies
-
-    def _unsupported(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError("This grid only sends and receives.")
-
-    set_run = create_message = push_messages = pull_messages = _unsupported
-    run = property(_unsupported)
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A finished run, with the models that the sites trained in its last round."""
-
-    history: History
-    verdict: SelectedModel
-    local_models: dict[str, ArrayRecord]
-    sites: dict[str, Site]
-    rounds: Rounds
-
-    def review(self) -> Review:
-        """Return the forecast, the members' comparisons and the adapted accuracy."""
-        site_grid, model = self.rounds.site_grid, self.verdict.kept.arrays
-        expected = ReplyValidator.of(self.history.settings, model)
-        sums = self.rounds.sums or gather_sums(site_grid, expected)
-        reviewed = review(site_grid, expected, model, sums, has_holdout=True)
-        return reviewed.figures if reviewed else Review.of({})
-
-
-def run_trial(
-    settings: Settings, federation: Federation, early_replies: EarlyReplies | None = None
-) -> Trial:
-    """Do what `fedsight run` does, but measure the gaps under `plain` too, and store nothing."""
-    device = choose_device(settings.device)
-    sites = {
-        data.name: Site(settings, federation.classes, data, (), device) for data in federation.sites
-    }
-    grid = InProcessGrid(list(sites.values()), early_replies)
-    site_grid = discover_sites(grid, list(sites))
-    history = History(settings, on_record=lambda _: None)
-    network = initial_network(settings, len(federation.classes))
-    rounds = Rounds(site_grid, settings, network, protocol.TrainRequest(measure_gap=True))
-    for finished, incoming in rounds.run(starting_model(site_grid, settings, network)):
-        history.add(finished, incoming)
-    local_models = {
-        protocol.site_name(reply): reply.content.array_records[protocol.ARRAYS]
-        for reply in grid.last_replies
-        if protocol.site_name(reply) not in (history.latest.figures.left_out or ())
-    }
-    return Trial(history, select_and_test(site_grid, history), local_models, sites, rounds)
+            content = self._reply_cache.answer(site, message)
+            self.last_replies[site.data.name] = content
+            replies.append(Message(content, reply_to=message))
+        return replies
 
 
 def with_small_member(federation: Federation, name: str, seed: int) -> Federation:
