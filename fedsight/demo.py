@@ -16,6 +16,7 @@ from fedsight.config import Settings
 from fedsight.errors import InputError
 from fedsight.locations import RUNS
 from fedsight.outputs import replacing
+from fedsight.registry import method_named
 
 _COMMON = {"data": RUNS / "digits"}
 # Digits are small, so few pixels will do. A mirrored one is no digit.
@@ -47,9 +48,9 @@ def prepare_demo(overrides: Mapping[str, Any]) -> Settings:
 def demo_settings(overrides: Mapping[str, Any]) -> Settings:
     """Return the demo's settings with these changes."""
     chosen = {key: value for key, value in overrides.items() if value != ""}
-    preset = _FEDQ if chosen.get("method") == "fedq" else _FROZEN
+    preset = _FEDQ if method_named(chosen.get("method")).one_shot else _FROZEN
     settings = Settings.parse(preset | chosen | _COMMON)
-    if settings.method == "fedq" or settings.freeze_encoder:
+    if settings.one_shot or settings.freeze_encoder:
         return settings
     return Settings.parse(_FINE_TUNING | chosen | _COMMON)
 

@@ -1,18 +1,73 @@
-"""The federated methods that GA can wrap in a run.
+"""The choices of `--method` and `--base`. CONTRIBUTING.md shows how to add one.
 
-A base is one file in bases/ and one line here. It pairs what a site does, a `LocalRule`, with
-what the server does, an `Averaging`. Classes are named and not imported, so that reading
-the settings loads neither torch nor Flower.
+Code is named here as module:name and not imported, so that reading the settings loads neither
+torch nor Flower. A partner site, which starts a process for each message, loads only what it needs.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-_BASES = "fedsight.bases"
+_BASES, _SERVER, _SITE = "fedsight.bases", "fedsight.server_app", "fedsight.client_app"
+
+_TRAINING_HANDLERS = {
+    "train": f"{_SITE}.supervised:on_train",
+    "evaluate": f"{_SITE}.scoring:on_evaluate",
+    "query.sums": f"{_SITE}.supervised:on_sums",
+    "evaluate.review": f"{_SITE}.review:on_review",
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    """A way to run a federation. With the defaults, it trains in rounds under the base alone.
+
+    Attributes
+    ----------
+    title
+        What a report calls it. Settings in braces, such as {base}, are filled in.
+    strategy
+        A function (base, settings) that wraps the base in another Flower strategy.
+    uses_ga
+        The strategy is GA, so the sites measure their gaps and GA's settings apply.
+    server
+        A function (site_source, settings, writer) that conducts the run and returns its result.
+    handlers
+        For each type of message, the function (site, request) that answers it at a site.
+    one_shot
+        Each site keeps its own frozen encoder and sends one summary. There are no rounds and no
+        validation split, and FedQ's settings apply in place of those of training.
+    """
+
+    title: str
+    strategy: str | None = None
+    uses_ga: bool = False
+    server: str = f"{_SERVER}.supervised:run_supervised"
+    handlers: Mapping[str, str] = field(default_factory=_TRAINING_HANDLERS.copy)
+    one_shot: bool = False
+
+
+METHODS = {
+    "ga": Method(
+        "Generalization Adjustment over {base}", f"{_SERVER}.rounds:with_ga", uses_ga=True
+    ),
+    "plain": Method("Plain {base}"),
+    "fedq": Method(
+        "FedQ, read-out {readout}",
+        server=f"{_SERVER}.fedq:run_fedq",
+        handlers={"train": f"{_SITE}.fedq:on_train", "evaluate": f"{_SITE}.fedq:on_evaluate"},
+        one_shot=True,
+    ),
+}
+
+
+def method_named(name: object) -> Method:
+    """Return a stored run's method. One that is not registered here keeps at least its name."""
+    return METHODS.get(str(name)) or Method("{method}")
 
 
 @dataclass(frozen=True)
 class Base:
-    """One method.
+    """A way to train and aggregate: a `LocalRule` for the sites, and an `Averaging` for the server.
 
     Attributes
     ----------

@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedsight.config import Device, Method, TrainingSettings, key_of
+from fedsight.config import Device, MethodName, TrainingSettings, key_of
 from fedsight.config.common import ManifestSettings
 from fedsight.errors import InputError, did_you_mean
 from fedsight.locations import absolute
@@ -75,7 +75,7 @@ class SiteFile(ManifestSettings, _EncoderKeys):
     image_root: Path | None = None  # Unlike the flag, it starts at the file's folder.
     evaluation_only: bool = False
     device: Device = "auto"
-    methods: tuple[Method, ...] = get_args(Method)
+    methods: tuple[MethodName, ...] = get_args(MethodName)
     readouts: tuple[Readout, ...] = get_args(Readout)
     min_class_images: int = Field(1, ge=1)
     epsilon: float | None = Field(None, gt=0, le=500)

@@ -1,7 +1,37 @@
+import ast
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+PACKAGE = Path(__file__).parents[1] / "fedsight"
+
+# Each may import only those before it. docs/architecture.md lists the main ones in this order.
+LAYERS = [
+    *("errors", "arrays", "seeds", "names", "locations", "registry", "flower_internals"),
+    *("outputs", "text_files", "csv_output", "tables", "progress"),
+    *("quotient", "discriminant", "evaluation", "config", "site_file", "protocol"),
+    *("strategies", "ga", "fedq", "datasets", "demo", "models", "training", "bases"),
+    *("artifacts", "report", "inference", "launch", "deployment", "client_app", "server_app"),
+    *("experiments", "cli", "__init__", "__main__"),
+]
+
+
+def layers_imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = (prefix + alias.name for alias in node.names)
+            yield from (name.split(".")[1] for name in names if name.startswith("fedsight."))
+
+
+def test_imports_run_one_way():
+    upward = []
+    for path in PACKAGE.rglob("*.py"):
+        own = LAYERS.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+        upward += [(path, name) for name in layers_imported_by(path) if LAYERS.index(name) > own]
+    assert not upward
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from fedsight.config import Precision
 from fedsight.evaluation.figures import Estimate, Figures, Forecast, Member
 from fedsight.models.spec import ClassifierSpec
 from fedsight.quotient.options import Readout
+from fedsight.registry import method_named
 
 FORMAT_VERSION = 1
 
@@ -128,6 +129,11 @@ class RunResult(Versioned):
     refused: dict[str, str] | None = None
     outliers: list[str] | None = None
     better_alone: list[str] | None = None
+
+    @property
+    def one_shot(self) -> bool:
+        """Whether each site kept its own frozen encoder and sent one summary, as under FedQ."""
+        return method_named(self.method).one_shot
 
 
 class _Card(Versioned):

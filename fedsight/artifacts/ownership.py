@@ -12,6 +12,7 @@ from fedsight.artifacts.formats import StoredSettings
 from fedsight.artifacts.reading import stored_settings_in
 from fedsight.config import Settings
 from fedsight.errors import InputError
+from fedsight.registry import method_named
 
 
 def refuse_occupied(folder: Path, overwrite: bool, resume: bool) -> None:
@@ -90,7 +91,7 @@ def _lies_in(folder: Path, path: Path) -> bool:
 def _unlisted_files(folder: Path, stored: StoredSettings) -> list[str]:
     """Work out what a run of version 0.1 wrote, which kept no list."""
     names = [layout.EVALUATION]
-    if stored.settings.get("method") == "fedq":
+    if method_named(stored.settings.get("method")).one_shot:
         with suppress(OSError, ValueError, KeyError, TypeError):
             anchors = json.loads((folder / layout.MODEL_CARD).read_bytes())["anchors"]
             names += [f"{layout.ANCHORS}/{name}" for name in anchors]

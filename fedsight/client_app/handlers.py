@@ -7,15 +7,7 @@ from flwr.app import MessageType, RecordDict
 from fedsight import protocol
 from fedsight.client_app.site import Site
 from fedsight.models.device import name_of_arithmetic
-
-# By name, since a deployed site starts a process for each message and pays for every import.
-_TRAINING = {
-    MessageType.TRAIN: "supervised:on_train",
-    MessageType.EVALUATE: "scoring:on_evaluate",
-    protocol.ASK_SUMS: "supervised:on_sums",
-    protocol.ASK_REVIEW: "review:on_review",
-}
-_FEDQ = {MessageType.TRAIN: "fedq:on_train", MessageType.EVALUATE: "fedq:on_evaluate"}
+from fedsight.registry import METHODS
 
 
 def handle(site: Site, message_type: str, request: RecordDict) -> RecordDict:
@@ -23,8 +15,8 @@ def handle(site: Site, message_type: str, request: RecordDict) -> RecordDict:
     if message_type == MessageType.QUERY:
         content = RecordDict({protocol.CONFIG: introduction_of(site).pack()})
     else:
-        handler = (_FEDQ if site.settings.method == "fedq" else _TRAINING)[message_type]
-        content = pkgutil.resolve_name(f"{__package__}.{handler}")(site, request)
+        handler = METHODS[site.settings.method].handlers[message_type]
+        content = pkgutil.resolve_name(handler)(site, request)
     return protocol.signed(content, site.data.name)
 
 

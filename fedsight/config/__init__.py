@@ -8,7 +8,7 @@ from fedsight.config.common import (
     DEFAULT_SITES,
     CommonSettings,
     Device,
-    Method,
+    MethodName,
     Precision,
     SiteSettings,
 )
@@ -24,7 +24,7 @@ __all__ = [
     "CommonSettings",
     "Device",
     "HeadKind",
-    "Method",
+    "MethodName",
     "Precision",
     "QuotientSettings",
     "RunConfig",

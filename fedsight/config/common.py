@@ -1,18 +1,22 @@
 """The settings that every method has: the data, the sites, the machine and the run folder."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, key_of
 from fedsight.locations import absolute
 from fedsight.names import identity
+from fedsight.registry import METHODS
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Layout = Literal["auto", "classes"]
-Method = Literal["ga", "plain", "fedq"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+if TYPE_CHECKING:  # A type checker cannot read a Literal that is computed.
+    MethodName = str
+else:
+    MethodName = Literal[tuple(METHODS)]
 
 DEFAULT_SITES = 10
 NO_COLUMN = "none"
@@ -84,7 +88,7 @@ READING_SETTINGS = ("layout", *ManifestSettings.model_fields)
 class CommonSettings(ManifestSettings, _SourceSettings):
     """Every method."""
 
-    method: Method = "ga"
+    method: MethodName = "ga"
     """Generalization Adjustment, its base alone, or one-shot FedQ."""
     holdout: str | None = None
     """A site that takes no part, and whose images are the test set."""
@@ -110,6 +114,16 @@ class CommonSettings(ManifestSettings, _SourceSettings):
     """Replace the run that the run folder already holds."""
     resume: bool = False
     """Go on from the last round that the run in --out finished, with its settings, or begin."""
+
+    @property
+    def one_shot(self) -> bool:
+        """Whether each site keeps its own frozen encoder and sends one summary, as under FedQ."""
+        return METHODS[self.method].one_shot
+
+    @property
+    def uses_ga(self) -> bool:
+        """Whether GA weights the sites."""
+        return METHODS[self.method].uses_ga
 
 
 def _in_order(names: tuple[str, ...]) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ RunConfig = dict[str, bool | float | int | str]
 GROUPS = (CommonSettings, TrainingSettings, QuotientSettings, SiteSettings)
 
 # The sums travel in the first round. The others only let GA weigh the sites, by two losses each.
-_CLOSED_FORM_ROUNDS = {"ga": 5, "plain": 1}
+_CLOSED_FORM_ROUNDS_WITH_GA = 5
 
 SIMULATION_ONLY = ("data", *READING_SETTINGS, "sites", "alpha", "device")
 
@@ -48,7 +48,7 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
     @model_validator(mode="after")
     def _complete_the_recipe(self) -> Self:
         """Fill in the best recipe that leaves each given setting its meaning."""
-        if self.method == "fedq":
+        if self.one_shot:
             return self
         given = self.model_fields_set
 
@@ -67,7 +67,7 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
         if self.freeze_encoder and not given & {*SGD, "rounds", "average_rounds"}:
             default("base", "discriminant")
         if self.closed_form:
-            default("rounds", _CLOSED_FORM_ROUNDS[self.method])
+            default("rounds", _CLOSED_FORM_ROUNDS_WITH_GA if self.uses_ga else 1)
 
         if self.closed_form and not self.freeze_encoder:
             raise ValueError(
@@ -92,7 +92,7 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
 
     def check_weight_limits(self, num_sites: int) -> None:
         """Refuse a floor or a cap that would keep GA's weights from moving."""
-        if self.method == "ga" and not self.min_weight < 1 / num_sites < self.max_weight:
+        if self.uses_ga and not self.min_weight < 1 / num_sites < self.max_weight:
             raise InputError(
                 f"With {num_sites} sites, --min-weight must be below 1/{num_sites} and "
                 "--max-weight above it. Move them apart."
@@ -106,15 +106,14 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
 
     @property
     def _unused_fields(self) -> set[str]:
-        return set((TrainingSettings if self.method == "fedq" else QuotientSettings).model_fields)
+        return set((TrainingSettings if self.one_shot else QuotientSettings).model_fields)
 
     def without_effect(self, inherited: Container[str] = ()) -> Iterator[str]:
         """Yield a warning for each setting that was changed in vain, but for `inherited` keys."""
-        is_plain, frozen = self.method == "plain", self.freeze_encoder
         ga = ("step_size", "step_decay", "step_damping", "min_weight", "max_weight", "gap_images")
         for names, idle, reason in (
-            (ga, is_plain, "with --method plain"),
-            (FINE_TUNING, frozen, "with --freeze-encoder"),
+            (ga, not self.uses_ga, f"with --method {self.method}"),
+            (FINE_TUNING, self.freeze_encoder, "with --freeze-encoder"),
             (SGD, self.closed_form, "with --base discriminant"),
             (("proximal_mu",), self.base != "fedprox", "unless the base is fedprox"),
             (("select_by",), self.average_rounds > 1, "with --average-rounds"),
@@ -164,7 +163,7 @@ def parse_submitted(values: Mapping[str, Any], server_kit: Path) -> Settings:
                 "they are read, and its device. Leave it out."
             )
     settings = Settings.parse({**values, "data": server_kit})
-    if settings.method == "fedq" and settings.readout != "none" and settings.anchors is None:
+    if settings.one_shot and settings.readout != "none" and settings.anchors is None:
         raise InputError(
             "The server has no images to take anchors from. Give --anchors a folder of public, "
             "unlabelled images like the sites' own."

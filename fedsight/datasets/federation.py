@@ -102,7 +102,7 @@ def plan_federation(settings: Settings) -> Federation:
 
     scoring = [SiteSplits(site.name, test=site.test) for site in others]
     scoring.append(SiteSplits(settings.holdout or TEST_SPLIT, test=common_test))
-    if settings.method == "fedq":
+    if settings.one_shot:
         disclosed = [_as_disclosed(site, catalogue, settings) for site in training]
         nodes = _nodes_for_fedq(disclosed, scoring, settings, partitioned)
     else:
@@ -287,7 +287,7 @@ def _set_anchors_aside(
     sites: list[SiteSplits], test: ImageSet, settings: Settings
 ) -> tuple[list[SiteSplits], AnchorFiles]:
     """Choose the anchors if the method has any, and take them out of the training images."""
-    if settings.method != "fedq" or settings.readout == "none":
+    if not settings.one_shot or settings.readout == "none":
         return sites, AnchorFiles()
     if settings.anchors:
         anchors = anchors_in_folder(settings.anchors, test, settings)

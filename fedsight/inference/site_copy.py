@@ -23,7 +23,7 @@ def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
     own = result.per_site[site]
     paths = [folder / name for name in (layout.SETTINGS, layout.MODEL_CARD, layout.MODEL)]
     paths += [*folder.glob(layout.ENCODER), *folder.glob(layout.STATISTICS)]
-    if result.method == "fedq":
+    if result.one_shot:
         paths += anchor_files(folder, read_quotient_card(folder))
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
     reduced = RunResult(

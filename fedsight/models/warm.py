@@ -57,7 +57,7 @@ def warm_encoder(
 ) -> Encoder:
     """Return a shared encoder. Unless it is frozen, the caller must first set all its weights."""
     # The server of a fine-tuning run asks for a frozen one too, to read its weights.
-    only_encodes = frozen and (settings.freeze_encoder or settings.method == "fedq")
+    only_encodes = frozen and (settings.freeze_encoder or settings.one_shot)
     arguments = (choice, settings.image_size, settings.precision, settings.whole_image)
     return _load(*arguments, device, frozen, only_encodes)
 

@@ -8,6 +8,7 @@ from fedsight.artifacts.formats import Caution, RunResult
 from fedsight.config import Settings
 from fedsight.errors import listed
 from fedsight.evaluation.figures import Figures
+from fedsight.registry import method_named
 from fedsight.report.run import Run
 from fedsight.report.wording import counted, percent, quoted
 
@@ -131,7 +132,7 @@ def _site_cautions(result: RunResult) -> Iterator[Caution]:
         if sites:
             yield Caution(kind=BETTER_ALONE, text=f"{text}: {listed(map(quoted, sites))}.")
 
-    weights = (result.weights or {}) if result.method == "ga" else {}
+    weights = (result.weights or {}) if method_named(result.method).uses_ga else {}
     for site, (*_, last) in weights.items():
         if last is not None and last < _VANISHED / len(weights):
             yield Caution(

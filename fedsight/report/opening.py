@@ -197,7 +197,7 @@ def _findings(run: Run) -> Iterator[str]:
                 else ""
             )
         )
-    if figures is None and result.method == "fedq" and not result.copy_for:
+    if figures is None and result.one_shot and not result.copy_for:
         sites = counted(len(result.sites), "site")
         yield f"It was built from the summaries of {sites}. A fresh run with them would test it."
 

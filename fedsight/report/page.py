@@ -1,6 +1,7 @@
 """Filling the templates with a run, and writing the page."""
 
 import logging
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import jinja2
 from fedsight.artifacts import layout
 from fedsight.errors import first_line, listed
 from fedsight.outputs import explaining_write_errors, replacing
+from fedsight.registry import method_named
 from fedsight.report import charts, templates, wording
 from fedsight.report.cautions import cautions_of
 from fedsight.report.opening import opening_of
@@ -76,10 +78,8 @@ def render(run: Run) -> str:
 
 
 def _method(run: Run) -> str:
-    if run.result.method == "fedq":
-        return f"FedQ, read-out {run.settings.get('readout')}"
-    name = "Generalization Adjustment over" if run.result.method == "ga" else "Plain"
-    return f"{name} {run.settings.get('base')}"
+    name = run.result.method
+    return method_named(name).title.format_map(defaultdict(str, run.settings, method=name))
 
 
 def _over_rounds(run: Run) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Run:
         figures = None if result.accuracy is None else reading.read_evaluation(folder, result)
         if result.made_by:
             return cls(result, settings, figures)
-        if result.method == "fedq":
+        if result.one_shot:
             return cls(result, settings, figures, geometry=reading.read_geometry(folder)[1])
         return cls(result, settings, figures, rounds=tuple(reading.read_rounds(folder)))
 

@@ -70,7 +70,7 @@ OPENING = """
   {% if result.forecast and not result.forecast.dealt and not result.made_by %}
   <div><dt>Rough forecast<dd><b>{{ result.forecast.mean|percent }}</b>at a new site</div>
   {% endif %}
-  {% if result.method == 'fedq' and not result.made_by %}
+  {% if result.one_shot and not result.made_by %}
   <div><dt>Largest upload<dd><b>{{ result.bytes_per_site|size }}</b>sent once</div>
   {% endif %}
 </dl>
@@ -235,7 +235,7 @@ CONFIDENCE = """
   Confidences are not calibrated.
   {% elif result.adaptation %}
   Confidences were calibrated on these same answers, so the table is a little optimistic.
-  {% elif result.method != 'fedq' %}
+  {% elif not result.one_shot %}
   Confidences were calibrated on the training sites' validation images.
   {% else %}
   Confidences were calibrated on the sites' training images, each scored as if it had been left
@@ -253,7 +253,7 @@ CONFIDENCE = """
 
 UPLOADS = """
 {% from 'drawings' import scrolls %}
-{% set fedq = result.method == 'fedq' %}
+{% set fedq = result.one_shot %}
 <h2>{{ 'What this site sent' if result.copy_for else 'The sites, and what they sent' }}</h2>
 <p class="note">
   {% if fedq %}

@@ -26,7 +26,7 @@ def summary_lines(result: RunResult) -> list[str]:
     weights, gaps = result.weights or {}, result.gaps or {}
     columns: SiteColumns = {
         "site": str,
-        "encoder": lambda name: sites[name].encoder if result.method == "fedq" else None,
+        "encoder": lambda name: sites[name].encoder if result.one_shot else None,
         "train": lambda name: sites[name].train_images or None,
         "test": lambda name: sites[name].test_images or None,
         "last weight": lambda name: weights.get(name, [None])[-1],

@@ -225,7 +225,7 @@ def review(
 
 def _pooled(sums: Mapping[str, SiteSums], settings: Settings) -> Arrays:
     """Weight the sites as the method's first round does."""
-    weights = [1 if settings.method == "ga" else site.counts.sum() for site in sums.values()]
+    weights = [1 if settings.uses_ga else site.counts.sum() for site in sums.values()]
     return to_arrays(pool(list(sums.values()), weights))
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import replace
 
-from flwr.app import ArrayRecord, ConfigRecord, MessageType, RecordDict
+from flwr.app import Message, MessageType, RecordDict
 
 from fedsight import protocol
 from fedsight.arrays import Arrays
@@ -23,7 +23,8 @@ from fedsight.quotient.summary import Summary
 from fedsight.server_app.participants import SiteSource
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
-from fedsight.server_app.site_grid import THE_TEST
+from fedsight.server_app.site_grid import THE_TEST, SiteGrid
+from fedsight.server_app.transport import SynchronousGrid
 from fedsight.strategies import QuotientOneShot
 
 _SUMMARY = "the summary"
@@ -45,12 +46,9 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
     strategy = QuotientOneShot(readout=settings.readout, rank=settings.rank)
     strategy.min_available_nodes = 0  # The quorum is not the strategy's to wait for.
     site_grid.wait_for_sites()
-    requests = strategy.configure_train(1, ArrayRecord(), ConfigRecord(), site_grid)
-    uploads = site_grid.ask_trainers(
-        requests, _SUMMARY, lambda _, c: protocol.unpack_contribution(c)
-    )
-    model, _ = strategy.aggregate_train(1, uploads.values())
-    findings = strategy.findings
+    grid = SummaryGrid(site_grid)
+    model = strategy.start(grid).arrays
+    uploads, findings = grid.uploads, strategy.findings
     for warning in findings.warnings(classes):
         logger.warning("Warning: %s", warning)
     site_grid.require_quorum(len(uploads) - len(findings.refused), _SUMMARY)
@@ -102,6 +100,31 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
         better_alone=_better_alone(assessment.figures),
         **run_figures(findings),
     )
+
+
+class SummaryGrid(SynchronousGrid):
+    """The grid of FedQ's round. It checks the summaries, and keeps them as `uploads`."""
+
+    def __init__(self, site_grid: SiteGrid) -> None:
+        self.uploads: dict[str, Message] = {}
+        self._site_grid = site_grid
+
+    def get_node_ids(self) -> list[int]:
+        """Return the nodes of the training sites that are connected."""
+        return self._site_grid.get_node_ids()
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        """Collect the summaries. The time limit is that of the settings."""
+        if (
+            self.uploads
+        ):  # The run delivers the model itself, also to sites that only test.
+            return []
+        self.uploads = self._site_grid.ask_trainers(
+            messages, _SUMMARY, lambda _, content: protocol.unpack_contribution(content)
+        )
+        return list(self.uploads.values())
 
 
 def _leave_out_terms(

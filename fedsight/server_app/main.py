@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pkgutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -24,9 +25,9 @@ from fedsight.config import Settings
 from fedsight.demo import asks_for_demo, prepare_demo
 from fedsight.deployment.kits import SERVER_KIT_VARIABLE
 from fedsight.errors import FedsightError, RunError, first_line
+from fedsight.registry import METHODS
 from fedsight.report.page import write_report_or_warn
 from fedsight.report.terminal import summary_lines
-from fedsight.server_app.fedq import run_fedq
 from fedsight.server_app.participants import SiteSource
 from fedsight.server_app.partners import Partners
 from fedsight.server_app.simulated import Simulation
@@ -79,20 +80,15 @@ def _run_unless_finished(
     folder: Path,
     check_data: Callable[[], None] | None = None,
 ) -> RunResult:
-    if result := finished_already(folder, settings, site_source.data_id):
+    if finished := finished_already(folder, settings, site_source.data_id):
         logger.info("This run has finished already.")
-        return result
+        return finished
     require_tensorboard(settings)
     for doubt in settings.without_effect(inherited=unchanged_since_stored(settings)):
         logger.warning("Warning: %s", doubt)
     with claim(folder, settings.overwrite, settings.resume, check_data) as writer:
-        if settings.method == "fedq":
-            result = run_fedq(site_source, settings, writer)
-        else:
-            # Imported here because it needs torch, which FedQ's server does not.
-            from fedsight.server_app.supervised import run_supervised
-
-            result = run_supervised(site_source, settings, writer)
+        conduct = pkgutil.resolve_name(METHODS[settings.method].server)
+        result: RunResult = conduct(site_source, settings, writer)
         writer.finish(result, write_report_or_warn)
     return result
 

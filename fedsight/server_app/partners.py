@@ -205,7 +205,7 @@ class Partners:
         }
 
     def _fingerprint(self) -> str | None:
-        if self._settings.method == "fedq":
+        if self._settings.one_shot:
             return None
         from fedsight.server_app.supervised import pretrained_encoder  # Needs torch.
 
@@ -268,7 +268,7 @@ class Partners:
     def _require_enough(self, sites: Mapping[str, Readiness]) -> None:
         trainers = [name for name, site in sites.items() if site.trains]
         _require_two_trainers(trainers)
-        if self._settings.method == "fedq":
+        if self._settings.one_shot:
             if not any(site.test_images for site in sites.values()):
                 logger.warning("Warning: no site sends scores, so the run will have no accuracy.")
             return

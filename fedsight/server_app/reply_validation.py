@@ -42,7 +42,7 @@ class ReplyValidator:
 
     @classmethod
     def of(cls, settings: Settings, model: ArrayRecord) -> Self:
-        """Return the validator of a `ga` or `plain` run, whose head has the classes and the width."""
+        """Return the validator of a `ga` or `plain` run, from the shape of its head."""
         return cls(settings, *model["head.weight"].shape)
 
     def check_update(

@@ -36,7 +36,7 @@ def build_result(
     absent: Container[str] = (),
     **figures: Any,
 ) -> RunResult:
-    """Join a method's own figures, for the run and by site, with the test's and the counts of bytes."""
+    """Join a method's own figures with those of the test and the uploads."""
     site_grid, test = participants.site_grid, assessment.figures
     per_site = {
         name: SiteResult(

@@ -9,6 +9,7 @@ import pkgutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from fedsight import protocol
@@ -19,7 +20,7 @@ from fedsight.config import Settings
 from fedsight.discriminant import SiteSums
 from fedsight.errors import DivergenceError
 from fedsight.protocol import Introduction, TrainReport, TrainRequest
-from fedsight.registry import BASES
+from fedsight.registry import BASES, METHODS
 from fedsight.server_app.reply_validation import ReplyValidator, has_diverged, weight_limit
 from fedsight.server_app.selection import History, Round, Validation, pool_finite
 from fedsight.server_app.site_grid import SiteGrid, UnusableReplyError
@@ -53,7 +54,11 @@ class Rounds:
         self.site_grid = site_grid
         self.settings = settings
         self.base: Averaging = aggregation(settings, {n for n, _ in network.named_parameters()})
-        self.ga = _with_ga(self.base, settings) if settings.method == "ga" else None
+        wrap = METHODS[settings.method].strategy
+        self.strategy: Strategy = (
+            pkgutil.resolve_name(wrap)(self.base, settings) if wrap else self.base
+        )
+        self.ga = self.strategy if isinstance(self.strategy, GeneralizationAdjustment) else None
         self.history = History(settings, on_record)
         self._request = request
 
@@ -80,8 +85,10 @@ class Rounds:
 
         if done == total:
             return
-        strategy, config = self.ga or self.base, ConfigRecord(dict(self._request.pack()))
-        strategy.start(grid, model, total - done, train_config=config, evaluate_fn=between_rounds)
+        config = ConfigRecord(dict(self._request.pack()))
+        self.strategy.start(
+            grid, model, total - done, train_config=config, evaluate_fn=between_rounds
+        )
 
     def _figures(self, number: int, reports: Mapping[str, TrainReport]) -> TrainedRound:
         images = sum(report.num_examples for report in reports.values())
@@ -96,7 +103,8 @@ class Rounds:
         )
 
 
-def _with_ga(base: Averaging, settings: Settings) -> GeneralizationAdjustment:
+def with_ga(base: Averaging, settings: Settings) -> GeneralizationAdjustment:
+    """Return the strategy of the method `ga`."""
     return GeneralizationAdjustment(
         base,
         settings.step_size,

@@ -10,12 +10,12 @@ from fedsight import protocol
 from fedsight.config import SiteSettings
 from fedsight.errors import DivergenceError, FedsightError, InputError, RunError, first_line
 from fedsight.protocol import Introduction
-from fedsight.server_app.transport import SynchronousGrid, Transport, fault_in
+from fedsight.server_app.transport import Transport, fault_in
 
 # Looks at a site's reply, and raises if it makes no sense.
 ReplyCheck = Callable[[Introduction, RecordDict], object]
 
-# A stage is what messages and result.json call one exchange, such as "round 3". This one ends a run.
+# A stage is what messages and result.json call one exchange, such as "round 3" or this one.
 THE_TEST = "the test"
 
 _SECONDS_BETWEEN_LOOKS = 1
@@ -28,8 +28,8 @@ class UnusableReplyError(RunError):
     """A site answered properly, but with something that the run cannot use."""
 
 
-class SiteGrid(SynchronousGrid):
-    """Flower's grid as a strategy should see it.
+class SiteGrid:
+    """Flower's grid, with sites in place of nodes.
 
     Only the training sites are offered for sampling. Replies come back in the order of their
     sites' names, so that sums do not depend on who was quickest, and their bytes are counted.
@@ -83,12 +83,6 @@ class SiteGrid(SynchronousGrid):
         """Return the connected nodes of the sites that have training images."""
         return [self._nodes[name] for name in self.training_sites if name in self._nodes]
 
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        """Pass through to Flower."""
-        return self._transport.grid.send_and_receive(messages, timeout=timeout)
-
     def ask_trainers(
         self, messages: Iterable[Message], stage: str, check_reply: ReplyCheck
     ) -> dict[str, Message]:
@@ -103,7 +97,7 @@ class SiteGrid(SynchronousGrid):
         check_reply: ReplyCheck,
         but: Container[str] = (),
     ) -> dict[str, Message]:
-        """Send every site the same content, or content made for it, and return the valid replies."""
+        """Send each site the same content, or its own, and return the valid replies."""
         asked = [name for name in self.sites if name not in but]
         if not asked:
             return {}

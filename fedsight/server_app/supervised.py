@@ -55,7 +55,7 @@ def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWrite
     writer.begin(settings, site_source.data_id)
 
     network = initial_network(settings, len(participants.classes))
-    request = TrainRequest(measure_gap=settings.method == "ga")
+    request = TrainRequest(measure_gap=settings.uses_ga)
     rounds = Rounds(site_grid, settings, network, request, writer.record_round)
     if checkpoint:
         _restore_checkpoint(checkpoint, rounds)

@@ -25,10 +25,6 @@ class SynchronousGrid(Grid):
 class Transport(Protocol):
     """Finds the sites' nodes, and sends messages to them."""
 
-    @property
-    def grid(self) -> Grid:
-        """Flower's own grid."""
-
     def connected(self) -> dict[str, int]:
         """Return the node of each site that can be reached now."""
 

@@ -23,7 +23,7 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
     """Return the settings by which the site works, or refuse the run."""
     asked = Settings.parse({**run_config, "data": file.data})
     _require_listed(f"--method {asked.method}", asked.method, "methods", file.methods)
-    if asked.method == "fedq":
+    if asked.one_shot:
         _require_listed(f"--readout {asked.readout}", asked.readout, "readouts", file.readouts)
     elif file.epsilon is not None:
         raise RefusalError(
@@ -77,7 +77,7 @@ def choose_encoder(file: PartnerFile, settings: Settings, index: int) -> Encoder
     """Return the site's own encoder or else the run's, unless that would open a folder here."""
     if file.choice:
         return file.choice
-    names = settings.encoders if settings.method == "fedq" else (settings.model,)
+    names = settings.encoders if settings.one_shot else (settings.model,)
     name = names[index % len(names)]
     if Path(name).is_absolute():
         raise RefusalError(

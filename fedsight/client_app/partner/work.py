@@ -125,7 +125,7 @@ def _build_site(
         )
     received = storage.received_files(home, assignment.files_id) if assignment.files_id else ()
     data = SiteData(**vars(share), encoder=choose_encoder(file, settings, assignment.encoder_index))
-    if received and settings.method != "fedq":
+    if received and not settings.one_shot:
         data = replace(data, encoder=data.encoder.model_copy(update={"weights": received[0]}))
         received = ()
     device = choose_device(settings.device)
