@@ -109,7 +109,7 @@ def encoding(bench: Bench) -> Iterator[Row]:
 
 
 def many_sites(bench: Bench) -> Iterator[Row]:
-    """Deal the same images to 10 sites and to 100, and watch the memory."""
+    """Partition the same images among 10 sites and among 100, and watch the memory."""
     data, rounds = bench.images(), _MANY_SITES_ROUNDS
     methods = {
         "ga": (*_FINE_TUNING, "--rounds", rounds, "--head-rounds", 0),
@@ -118,8 +118,8 @@ def many_sites(bench: Bench) -> Iterator[Row]:
     for method, flags in methods.items():
         peaks, counts, told = [], [], []
         for sites in (10, 100):
-            dealing = ("--sites", sites, "--alpha", 1000)
-            seen, result = bench.ours(data, *_TINY, *dealing, "--method", method, *flags)
+            partition = ("--sites", sites, "--alpha", 1000)
+            seen, result = bench.ours(data, *_TINY, *partition, "--method", method, *flags)
             peaks.append(seen.peak_bytes())
             counts.append(len(result["sites"]))
             ends = [seen.end_of_round(n) for n in range(1, rounds + 1) if method == "ga"]

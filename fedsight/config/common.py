@@ -93,9 +93,9 @@ class CommonSettings(ManifestSettings, _SourceSettings):
     holdout: str | None = None
     """A site that takes no part, and whose images are the test set."""
     sites: int | None = Field(None, ge=2, le=10_000)
-    """Deal the images to this many sites. Unset: the data's own sites, or 10 if it has none."""
+    """Partition the images among this many sites. Unset: the data's own, or 10 if it has none."""
     alpha: float = Field(0.5, gt=0)
-    """Dirichlet concentration of that deal. Lower gives each site fewer classes."""
+    """Dirichlet concentration of that partition. Lower gives each site fewer classes."""
     test_fraction: float = Field(0.2, gt=0, lt=1)
     """Share of the images kept for the test when no site is held out and the data brings none."""
     skip_unreadable: bool = False

@@ -38,10 +38,10 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
     @model_validator(mode="after")
     def _refuse_settings_of_other_methods(self) -> Self:
         for name in sorted(self.model_fields_set & self._unused_fields):
-            mend = {"model": "Use --encoders", "encoders": "Use --model"}.get(name, "Leave it out")
+            fix = {"model": "Use --encoders", "encoders": "Use --model"}.get(name, "Leave it out")
             raise ValueError(
                 f"--{key_of(name)} does not apply to --method {self.method}. "
-                f"{mend}, or change the method."
+                f"{fix}, or change the method."
             )
         return self
 

@@ -117,9 +117,7 @@ class SummaryGrid(SynchronousGrid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """Collect the summaries. The time limit is that of the settings."""
-        if (
-            self.uploads
-        ):  # The run delivers the model itself, also to sites that only test.
+        if self.uploads:  # The run delivers the model itself, also to sites that only test.
             return []
         self.uploads = self._site_grid.ask_trainers(
             messages, _SUMMARY, lambda _, content: protocol.unpack_contribution(content)

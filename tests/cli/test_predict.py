@@ -52,7 +52,7 @@ def test_confidences_are_those_that_the_report_measured(runs, shapes, predict, k
     assert np.mean([float(row["confidence"]) for row in rows]) == pytest.approx(expected, abs=1e-3)
 
 
-def test_calibration_mends_a_timid_model(runs, shapes):
+def test_calibration_corrects_a_timid_model(runs, shapes):
     folder, result = runs["frozen"]
     model, images = load_stored_model(folder, None, "cpu"), sorted(shapes.glob("oslo/*/*"))
 

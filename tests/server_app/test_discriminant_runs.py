@@ -140,7 +140,7 @@ def test_warnings_about_the_data_reach_the_report_without_its_place(config, shap
     assert str(tmp_path) not in page
 
 
-def test_sites_dealt_from_one_pool_foretell_nothing_of_a_real_one(config, shapes):
+def test_sites_partitioned_from_one_pool_say_nothing_of_a_real_one(config, shapes):
     result, _ = run_in_process(config | {"data": shapes / "lyon", "method": "plain"})
     assert result.forecast.dealt
     assert "This run does not show that" in (config["out"] / "report.html").read_text()
