@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedsight import protocol
@@ -34,11 +34,13 @@ class Discriminant(Averaging):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Ask for the sums, if a site that is connected has not sent its own yet."""
-        lacks_sums = any(self.site_of_node[node] not in self.sites for node in grid.get_node_ids())
-        request = TrainRequest.unpack(config).model_copy(update={"send_sums": lacks_sums})
-        config = ConfigRecord(dict(request.pack()))
-        return super().configure_train(server_round, arrays, config, grid)
+        """Ask for the sums of each site that has not sent them yet."""
+        messages = list(super().configure_train(server_round, arrays, config, grid))
+        for message in messages:
+            lacks_sums = self.site_of_node[message.metadata.dst_node_id] not in self.sites
+            request = TrainRequest.unpack(config).model_copy(update={"send_sums": lacks_sums})
+            message.content = RecordDict({**message.content, protocol.CONFIG: request.pack()})
+        return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

@@ -100,6 +100,7 @@ class Averaging(FedAvg):
         # Checkpoints hold this, so it is all that a base may keep from round to round.
         self.sites: dict[str, SiteState] = {}
         self.site_of_node: dict[int, str] = {}
+        self.shares: dict[str, float] = {}  # The pᵢ of the latest round.
         # Those of an interrupted run, since Flower's `start` always counts from 1.
         self.rounds_before = 0
 
@@ -119,6 +120,8 @@ class Averaging(FedAvg):
         if averaged is None:
             return None, None
         updates = [self._read(reply) for reply in replies]
+        total = sum(update.weight for update in updates)
+        self.shares = {update.site: update.weight / total for update in updates}
         self.site_of_node |= {update.node_id: update.site for update in updates}
         averaged.update(protocol.to_record(self.refine(self.rounds_before + server_round, updates)))
         return protocol.restore_dtypes(averaged, self.global_model), metrics

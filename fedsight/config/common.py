@@ -89,7 +89,7 @@ class CommonSettings(ManifestSettings, _SourceSettings):
     """Every method."""
 
     method: MethodName = "ga"
-    """Generalization Adjustment, its base alone, or one-shot FedQ."""
+    """ga wraps the base in Generalization Adjustment, plain runs it alone, and fedq is FedQ."""
     holdout: str | None = None
     """A site that takes no part, and whose images are the test set."""
     sites: int | None = Field(None, ge=2, le=10_000)

@@ -1,4 +1,11 @@
-"""Step 4 of `server.fuse`: the learned gate, which weighs the consensus against the anchors."""
+"""Step 4 of `server.fuse`: the learned gate, which blends two estimates of how alike classes are.
+
+The consensus D averages what the sites measured directly, so it knows a pair of classes only from
+the sites that hold both. The anchor geometry A compares the classes by their similarity to the
+anchors, which are public images that every site embeds. It knows every pair, but less exactly.
+The gate α is the share of D in the blend, and depends on how many sites hold the pair.
+docs/fedq.md describes the whole method.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -18,7 +18,7 @@ from fedsight.bases.discriminant import Discriminant
 from fedsight.bases.fedavg import Averaging
 from fedsight.config import Settings
 from fedsight.discriminant import SiteSums
-from fedsight.errors import DivergenceError
+from fedsight.errors import DivergenceError, RunError
 from fedsight.protocol import Introduction, TrainReport, TrainRequest
 from fedsight.registry import BASES, METHODS
 from fedsight.server_app.reply_validation import ReplyValidator, has_diverged, weight_limit
@@ -92,12 +92,11 @@ class Rounds:
 
     def _figures(self, number: int, reports: Mapping[str, TrainReport]) -> TrainedRound:
         images = sum(report.num_examples for report in reports.values())
-        shares = {site: report.num_examples / images for site, report in reports.items()}
         left_out = [site for site in self.site_grid.training_sites if site not in reports]
         return TrainedRound(
             round=number,
-            train_loss=sum(share * reports[site].train_loss for site, share in shares.items()),
-            weights=self.ga.weights if self.ga else shares,
+            train_loss=sum(r.num_examples / images * r.train_loss for r in reports.values()),
+            weights=self.ga.weights if self.ga else self.base.shares,
             gaps=self.ga.gaps if self.ga else None,
             left_out=left_out or None,
         )
@@ -154,14 +153,19 @@ class RoundGrid(SynchronousGrid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterator[Message]:
         """Exchange the round's train messages. The time limit is that of the settings."""
+        requests = list(messages)
         if self._next_round is None:  # Flower's evaluation, for which a base writes no messages.
+            if requests:
+                raise RunError("A method's strategy may send only the base's train messages.")
             return iter(())
         (number, model), self._next_round = self._next_round, None
-        stage, requests = f"{self._stage_name} {number}", list(messages)
+        stage, names = f"{self._stage_name} {number}", self._site_grid.names
         validator = ReplyValidator.of(self._settings, model)
+        configs = {names[m.metadata.dst_node_id]: m.content[protocol.CONFIG] for m in requests}
 
         def check_reply(site: Introduction, content: RecordDict) -> None:
-            asked = TrainRequest.unpack(requests[0].content[protocol.CONFIG])
+            name = str(content.config_records[protocol.SITE][protocol.SITE_NAME])
+            asked = TrainRequest.unpack(configs[name])
             validator.check_update(site, content, model, asked)
 
         replies = self._site_grid.ask_trainers(requests, stage, check_reply)

@@ -90,6 +90,19 @@ def test_a_site_that_comes_back_on_another_node_has_its_state(partners, ga, base
     assert run("same", lambda: None) == run("other", lambda: partners.connect("oslo"))
 
 
+def test_only_a_site_whose_sums_are_missing_is_asked_for_them_again(partners, ga):
+    with_sums = []
+
+    def noting(reply):
+        with_sums.append(protocol.SUMS in reply.content)
+        return reply
+
+    partners.faults = {("oslo", 1): failing(5), ("lyon", 2): noting, ("oslo", 2): noting}
+    result = partners.submit(ga | {"base": "discriminant", "quorum": 2})
+    assert result.missed == {"oslo": ["round 1"]}
+    assert sorted(with_sums) == [False, True]
+
+
 def test_a_run_outlasts_a_damaged_list_of_members(partners, ga, monkeypatch):
     def damage(reply):
         nodes = partners.get_nodes()
