@@ -74,10 +74,10 @@ def number_named(key: str, metrics: Metrics, site: str, hint: str) -> float:
     """Return one of a site's metrics, or raise an error that lists those that it sent."""
     value = metrics.get(key)
     if not isinstance(value, int | float):
-        hint = "" if key in metrics else did_you_mean(key, metrics)
+        guess = "" if key in metrics else did_you_mean(key, metrics)
         raise RunError(
             f'The reply of "{site}" has no number called "{key}", only: '
-            f"{', '.join(metrics) or 'nothing'}.{hint} {hint}"
+            f"{', '.join(metrics) or 'nothing'}.{guess} {hint}"
         )
     return value
 
