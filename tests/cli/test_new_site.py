@@ -119,7 +119,7 @@ def test_the_after_figure_is_not_from_images_that_were_fitted(run, faded, fedsig
     (tmp_path / "random.csv").write_text(f"path,label\n{rows}")
     fedsight("adapt", run, tmp_path / "random.csv", "--out", tmp_path / "adapted")
     fitted = np.mean(np.array(library.load(tmp_path / "adapted").predict(paths)) == labels)
-    assert read_result(tmp_path / "adapted").accuracy < 0.5 < fitted
+    assert read_result(tmp_path / "adapted").accuracy < fitted - 0.1
 
 
 def test_a_fine_tuned_run_adapts_too(runs, faded, fedsight, tmp_path):
