@@ -38,7 +38,14 @@ def checkout(tmp_path_factory):
         yield folder
 
 
-@pytest.mark.parametrize("name", sorted(p.parent.name for p in ROOT.glob("examples/*/*.toml")))
+# The quick tests run the legacy example on the old Flower.
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name == "ga-legacy" else [])
+        for name in sorted(path.parent.name for path in ROOT.glob("examples/*/*.toml"))
+    ],
+)
 def test_an_example_learns(name, checkout):
     with shell(checkout, COMMANDS[name], home=checkout.parent) as run:
         assert run.finish() == 0, run.output
@@ -46,6 +53,7 @@ def test_an_example_learns(name, checkout):
         check_output(name, run.output)
 
 
+@pytest.mark.slow
 def test_the_documented_install_needs_neither_torch_nor_ray(cache):
     guide = (ROOT / "docs/drop-in.md").read_text()
     recipe = re.search(r"^pip install (.*)\npip install --no-deps \S+$", guide, re.M)

@@ -108,6 +108,7 @@ def test_a_killed_run_resumes_bit_for_bit(shapes, tiny_model, tmp_path, monkeypa
     assert models[0].read_bytes() == models[1].read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_whose_superlink_dies_fails_and_can_be_resumed(shapes, tmp_path):
     config = {"data": shapes, "model": RESNET, "image-size": 32, "device": "cpu"}
     config |= {"base": "scaffold", "rounds": 60}
