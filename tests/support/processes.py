@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 FEDSIGHT = Path(sys.executable).with_name("fedsight")
-PATIENCE = 600
+PATIENCE = 1200  # Seconds. It only catches a hang: a busy machine needs a minute for each exchange.
 
 
 class Watched:
