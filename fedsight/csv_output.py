@@ -24,6 +24,11 @@ def write_csv(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
         file.flush()
 
 
+def unescaped(cell: str) -> str:
+    """Return a cell without the apostrophe that `write_csv` puts before a formula."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
+
+
 def _as_text(cell: object) -> object:
     if isinstance(cell, str | PurePath) and _FORMULA.match(str(cell)):
         if isinstance(cell, PurePath):

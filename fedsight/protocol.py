@@ -12,6 +12,7 @@ train          `TrainRequest` and the model     `TrainReport` and its model or s
                or FedQ's `SummaryRequest`       or its summary
 ASK_SUMS       the model                        the sums of its features
 evaluate       the models that may be kept      its scores for each
+evaluate       the model and `THRESHOLD`        its scores, twice, if a class is positive
 ASK_REVIEW     the model and pooled statistics  its figures for the report
 DELIVER_MODEL  the site's copy of the run       nothing
 =============  ===============================  =========================================
@@ -48,10 +49,16 @@ SUMS = "sums"
 STATISTICS = "statistics"
 FORECAST = "forecast"
 REVIEW = "review"
-OWN_HEAD = "own-head"
+THRESHOLD = "threshold"
 HEADER = "summons"
 ASSIGNMENT = "brief"
 FILES = "files"
+# The models in the evaluation that ends the rounds. FedQ's is in `ARRAYS`.
+LAST, OTHER = "last", "other"
+# A record with this prefix is the site's own. A partner takes it out of its reply and keeps it, and
+# a simulation stores it in private/.
+_OWN = "own-"
+OWN_HEAD = f"{_OWN}head"
 
 # Keys inside them.
 SITE_NAME = "name"
@@ -88,9 +95,24 @@ def signed(content: RecordDict, name: str) -> RecordDict:
     return RecordDict({**content, SITE: ConfigRecord({SITE_NAME: name})})
 
 
+def without_own(content: RecordDict) -> RecordDict:
+    """Return the records of a reply that may leave a site."""
+    return RecordDict({name: r for name, r in content.items() if not name.startswith(_OWN)})
+
+
 def count_bytes(content: RecordDict) -> int:
     """Return the size of a message's records, keys and array headers included."""
     return sum(len(name) + record.count_bytes() for name, record in content.items())
+
+
+def own_test_logits(model: str, logits: NDArray[Any]) -> dict[str, ArrayRecord]:
+    """Return the record with a model's logits for the site's test images."""
+    return {f"{_OWN}{model}": to_record({"logits": logits})}
+
+
+def read_test_logits(reply: RecordDict, model: str) -> NDArray[Any]:
+    """Undo `own_test_logits`."""
+    return reply.array_records[f"{_OWN}{model}"]["logits"].numpy()
 
 
 def to_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
@@ -253,7 +275,10 @@ class MessageHeader(Record):
 
 
 class Profile(Record):
-    """A partner's answer to the first query. Under differential privacy it names no classes."""
+    """A partner's answer to the first query. Under differential privacy it names no classes.
+
+    `changed_classes` are those that it would have named, had the run not renamed or dropped them.
+    """
 
     record_type = ConfigRecord
 
@@ -261,6 +286,7 @@ class Profile(Record):
     device: str
     evaluation_only: bool
     classes: list[str] | None = None
+    changed_classes: list[str] = []
 
 
 class SiteAssignment(Record):

@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "fedsight"
 # Each may import only those before it. docs/architecture.md lists the main ones in this order.
 LAYERS = [
     *("errors", "arrays", "seeds", "names", "locations", "registry", "flower_internals"),
-    *("outputs", "text_files", "csv_output", "tables", "progress"),
+    *("outputs", "text_files", "toml_files", "csv_output", "tables", "progress"),
     *("quotient", "discriminant", "evaluation", "config", "site_file", "protocol"),
     *("strategies", "ga", "fedq", "datasets", "demo", "models", "training", "bases"),
     *("artifacts", "report", "inference", "launch", "deployment", "client_app", "server_app"),

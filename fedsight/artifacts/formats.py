@@ -1,17 +1,28 @@
 """What the JSON files of a run folder hold. docs/run-folder.md describes them for users."""
 
 from importlib.metadata import version
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveFloat
+from pydantic import BaseModel, Field, PositiveFloat, model_validator
 
 from fedsight.config import Precision
-from fedsight.evaluation.figures import Estimate, Figures, Forecast, Member
+from fedsight.evaluation.figures import (
+    ClassFigures,
+    Detection,
+    Estimate,
+    Figures,
+    Forecast,
+    Member,
+    OperatingPoint,
+    Threshold,
+)
 from fedsight.models.spec import ClassifierSpec
 from fedsight.quotient.options import Readout
 from fedsight.registry import method_named
 
 FORMAT_VERSION = 1
+# The kind of the cautions that may name an image or a patient.
+DATA_CAUTION = "data"
 
 
 class Versioned(BaseModel):
@@ -54,7 +65,10 @@ class Evaluation(Figures, Versioned):
 
 
 class SiteResult(Member):
-    """One site's entry in result.json."""
+    """One site's entry in result.json.
+
+    `by_class` and `operating_point` are of its test images, or else of its validation images.
+    """
 
     encoder: str
     device: str | None = None
@@ -70,6 +84,8 @@ class SiteResult(Member):
     reliability: float | None = None
     coverage: float | None = None
     noise_scale: float | None = None
+    by_class: dict[str, ClassFigures] | None = None
+    operating_point: Detection | None = None
 
 
 class Caution(BaseModel):
@@ -95,6 +111,7 @@ class RunResult(Versioned):
     """
 
     fedsight_version: str = Field(default_factory=lambda: version("fedsight"))
+    date: str | None = None
     method: str
     classes: list[str]
     sites: list[str]
@@ -109,6 +126,9 @@ class RunResult(Versioned):
     accuracy: float | None
     accuracy_interval: tuple[float, float] | None = None
     balanced_accuracy: float | None = None
+    group_accuracy: float | None = None
+    group_accuracy_interval: tuple[float, float] | None = None
+    operating_point: OperatingPoint | None = None
     calibrated: bool = False
     bytes_per_site: int
     per_site: dict[str, SiteResult]
@@ -136,10 +156,25 @@ class RunResult(Versioned):
         return method_named(self.method).one_shot
 
 
+_Confidence = Annotated[float, Field(ge=0, le=1)]
+
+
 class _Card(Versioned):
     classes: list[str]
     image_size: int | None = None
     precision: Precision
+    positive: str | None = None
+
+    def _threshold(self, confidence: float | None) -> Threshold | None:
+        if self.positive is None or confidence is None:
+            return None
+        return Threshold(self.classes.index(self.positive), confidence)
+
+    @model_validator(mode="after")
+    def _require_the_positive_class(self) -> Self:
+        if self.positive not in (None, *self.classes):
+            raise ValueError("the positive class is none of the classes")
+        return self
 
 
 class TrainedCard(_Card):
@@ -147,7 +182,8 @@ class TrainedCard(_Card):
 
     `fingerprint` identifies the pretrained encoder. If it was frozen, its weights are not stored.
     The members' own heads, and a head that is adapted without labels, have their own temperatures.
-    An image is unfamiliar beyond `familiar_distance` from the nearest class.
+    An image is unfamiliar beyond `familiar_distance` from the nearest class. The answer is the
+    `positive` class from a confidence of `threshold`.
     """
 
     kind: Literal["trained"] = "trained"
@@ -158,13 +194,22 @@ class TrainedCard(_Card):
     own_temperature: PositiveFloat | None = None
     adapted_temperature: PositiveFloat | None = None
     familiar_distance: PositiveFloat | None = None
+    threshold: _Confidence | None = None
+
+    def temperature_for(self, fingerprint: str) -> float | None:
+        """Return the temperature, which is the same under any copy of the encoder."""
+        return self.temperature
+
+    def threshold_for(self, fingerprint: str) -> Threshold | None:
+        """Return the threshold, which is the same under any copy of the encoder."""
+        return self._threshold(self.threshold)
 
 
 class QuotientCard(_Card):
     """model.json of a `fedq` run.
 
-    `anchors` are file names, in the order of the profiles. `temperatures` are by the fingerprints
-    of the encoders that were calibrated.
+    `anchors` are file names, in the order of the profiles. `temperatures`, and the `positive`
+    class's `thresholds`, are by the fingerprints of the encoders that have one.
     """
 
     kind: Literal["quotient"] = "quotient"
@@ -172,6 +217,15 @@ class QuotientCard(_Card):
     readout: Readout
     anchors: list[str]
     temperatures: dict[str, PositiveFloat] = {}
+    thresholds: dict[str, _Confidence] = {}
+
+    def temperature_for(self, fingerprint: str) -> float | None:
+        """Return an encoder's temperature."""
+        return self.temperatures.get(fingerprint)
+
+    def threshold_for(self, fingerprint: str) -> Threshold | None:
+        """Return an encoder's threshold."""
+        return self._threshold(self.thresholds.get(fingerprint))
 
 
 ModelCard = Annotated[TrainedCard | QuotientCard, Field(discriminator="kind")]

@@ -11,9 +11,11 @@ MODEL = "model.safetensors"
 ENCODER = "encoder.safetensors"
 STATISTICS = "statistics.safetensors"
 EXPORT = "model.onnx"
+CARD_TEXT = "model-card.txt"
 ANCHORS = "anchors"
 PRIVATE = "private"
 OWN_HEADS = f"{PRIVATE}/own-heads.safetensors"
+SPLIT_LIST = f"{PRIVATE}/split.csv"
 
 # A run keeps its files here until it has finished, so a failure leaves an earlier run whole.
 DRAFT = "unfinished-run"
@@ -27,5 +29,5 @@ DERIVED_FILES = (REPORT, EXPORT)
 # a folder which is half replaced is known as a run, and never passes for finished.
 RUN_FILES = (
     *(RESULT, REPORT, EVALUATION, ROUNDS, TENSORBOARD),
-    *(MODEL_CARD, MODEL, ENCODER, STATISTICS, EXPORT, ANCHORS, PRIVATE, SETTINGS),
+    *(MODEL_CARD, CARD_TEXT, MODEL, ENCODER, STATISTICS, EXPORT, ANCHORS, PRIVATE, SETTINGS),
 )

@@ -22,7 +22,8 @@ from fedsight.errors import InputError, listed
 ADDED_SETTINGS: dict[str, Any] = {
     "step-damping": False,
     **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),
-    **dict.fromkeys(("image-root", "encoding")),
+    **dict.fromkeys(("image-root", "encoding", "rename-classes", "drop-classes")),
+    **dict.fromkeys(("positive", "specificity", "sensitivity")),
 }
 
 # These may change when a run is resumed. The data counts by its content, so it may move.
@@ -95,7 +96,9 @@ class DataWatch:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._anchors = plan_federation(settings).anchors if settings.anchors else ()
-        self.files = (*read_data(settings).images.paths, *self._anchors)
+        catalogue = read_data(settings)
+        self.sources = (settings.data, *catalogue.parts)
+        self.files = (*catalogue.images.paths, *self._anchors)
         self._states = {path: file_state(path) for path in (*self.files, *self._listings())}
         self._anchors_id = identify_images(self._anchors)
 
@@ -119,10 +122,10 @@ class DataWatch:
 
     def _listings(self) -> set[Path]:
         """Return what says which images there are: a manifest, folders, or lists beside them."""
-        root = self._settings.data
         folders = {path.parent for path in self.files}
         above = {parent for folder in folders for parent in (folder, *folder.parents)}
-        return {root, *root.glob("*"), *(path for path in above if path.is_relative_to(root))}
+        within = {path for path in above if any(map(path.is_relative_to, self.sources))}
+        return within.union(self.sources, *(root.glob("*") for root in self.sources))
 
 
 def with_added_settings(stored: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:

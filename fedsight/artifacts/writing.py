@@ -8,7 +8,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import datetime
+from datetime import date, datetime
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
@@ -29,6 +29,7 @@ from fedsight.artifacts.formats import (
     StoredSettings,
     Versioned,
 )
+from fedsight.artifacts.model_card import model_card
 from fedsight.artifacts.ownership import (
     files_of_run,
     refuse_folder_among_images,
@@ -36,6 +37,7 @@ from fedsight.artifacts.ownership import (
     refuse_inputs_in,
     refuse_occupied,
 )
+from fedsight.artifacts.split_list import ListedImage, TestLogits, split_list
 from fedsight.artifacts.summaries import SUFFIX, SiteSummary
 from fedsight.config import Settings
 from fedsight.errors import InputError, RunError, require_extra
@@ -108,6 +110,7 @@ class RunWriter:
         self._check_data = check_data or (lambda: None)
         self._tensorboard = False
         self._stored = StoredSettings(settings={})
+        self._card: ModelCard | None = None
 
     def begin(self, settings: Settings, data_id: str | None = None) -> None:
         """Store the settings, and clear away what an unfinished run left, unless it is resumed."""
@@ -156,15 +159,12 @@ class RunWriter:
 
     def record_summaries(self, summaries: Iterable[SiteSummary]) -> None:
         """Keep what the sites sent, where only this user can read it."""
-        with self._writing():
-            (self._draft / layout.PRIVATE).mkdir(mode=0o700)
-            for number, summary in enumerate(summaries, start=1):
-                path = self._draft / layout.PRIVATE / f"{number:04}{SUFFIX}"
-                path.touch(mode=0o600)
-                path.write_bytes(summary.to_bytes())
+        for number, summary in enumerate(summaries, start=1):
+            self._write_private(f"{layout.PRIVATE}/{number:04}{SUFFIX}", summary.to_bytes())
 
     def record_model(self, card: ModelCard, tensors: Mapping[str, NDArray[Any]]) -> None:
         """Store the model and its description."""
+        self._card = card
         self._write_json(layout.MODEL_CARD, card)
         self._write_tensors(layout.MODEL, tensors)
 
@@ -178,10 +178,18 @@ class RunWriter:
 
     def record_own_heads(self, heads: Mapping[str, Arrays]) -> None:
         """Keep the members' own heads, where only this user can read them."""
-        with self._writing():
-            (self._draft / layout.PRIVATE).mkdir(mode=0o700)
-            (self._draft / layout.OWN_HEADS).touch(mode=0o600)
-            (self._draft / layout.OWN_HEADS).write_bytes(own_heads_to_bytes(heads))
+        self._write_private(layout.OWN_HEADS, own_heads_to_bytes(heads))
+
+    def record_split(
+        self,
+        images: Iterable[ListedImage],
+        tests: Iterable[TestLogits],
+        card: ModelCard | None = None,
+    ) -> None:
+        """Keep the list of the images in private/, with this or the stored model's answers."""
+        card = card or self._card
+        assert card is not None
+        self._write_private(layout.SPLIT_LIST, split_list(images, tests, card))
 
     def finish(self, result: RunResult, write_report: Callable[[Path], None]) -> None:
         """Store the result, and put this run's files in the place of any earlier run's.
@@ -189,7 +197,11 @@ class RunWriter:
         `write_report` is given the finished folder while the run can still be resumed.
         """
         self._check_data()
+        result.date = date.today().isoformat()
         self._write_json(layout.RESULT, result)
+        if self._card:
+            with self._writing():
+                write_whole(self._draft / layout.CARD_TEXT, model_card(result, self._card).encode())
         names = self._drafted_files()
         self._write_json(layout.SETTINGS, self._stored.model_copy(update={"files": names}))
         with self._writing():
@@ -223,6 +235,11 @@ class RunWriter:
         text = document.model_dump_json(indent=indent) + "\n"
         with self._writing():
             write_whole(self._draft / name, text.encode())
+
+    def _write_private(self, name: str, content: bytes) -> None:
+        with self._writing():
+            (self._draft / layout.PRIVATE).mkdir(mode=0o700, exist_ok=True)
+            write_whole(self._draft / name, content, private=True)
 
     def _write_tensors(self, name: str, tensors: Mapping[str, NDArray[Any]]) -> None:
         with self._writing():

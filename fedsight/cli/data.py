@@ -4,8 +4,9 @@ import argparse
 import io
 import sys
 
-from fedsight.cli.flags import add_data_flags
+from fedsight.cli.flags import add_data_flags, add_setting_flags
 from fedsight.config import Settings
+from fedsight.config.common import CLASS_SETTINGS
 from fedsight.errors import InputError
 
 
@@ -13,6 +14,7 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of `fedsight check`."""
     parser.add_argument("data", metavar="DATA", help=Settings.model_fields["data"].description)
     add_data_flags(parser)
+    add_setting_flags(parser, CLASS_SETTINGS)
 
 
 def execute_check(**flags: str) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from fedsight.cli import benchmark, data, deployment, fedq, model, new_site, run
+from fedsight.cli import benchmark, data, deployment, fedq, model, new_site, predict, run
 from fedsight.errors import FedsightError, InputError
 from fedsight.launch.environment import TUNING
 from fedsight.models.memory import memory_guard
@@ -22,7 +22,7 @@ _COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], None], Callable[.
     "check": (data.add_check_arguments, data.execute_check),
     "run": (run.add_run_arguments, run.execute_run),
     "report": (model.add_report_arguments, model.execute_report),
-    "predict": (model.add_predict_arguments, model.execute_predict),
+    "predict": (predict.add_predict_arguments, predict.execute_predict),
     "evaluate": (new_site.add_evaluate_arguments, new_site.execute_evaluate),
     "adapt": (new_site.add_adapt_arguments, new_site.execute_adapt),
     "export": (model.add_export_arguments, model.execute_export),

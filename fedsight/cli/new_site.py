@@ -16,7 +16,7 @@ from fedsight.cli.flags import (
     add_site_flag,
 )
 from fedsight.config import Device, Settings
-from fedsight.config.common import READING_SETTINGS
+from fedsight.config.common import CLASS_SETTINGS, READING_SETTINGS
 from fedsight.config.fields import key_of
 from fedsight.errors import InputError, listed
 from fedsight.site_file import EncoderChoice
@@ -62,7 +62,7 @@ def execute_evaluate(
     if len(paths) < len(catalogue.images):
         warnings.append("The data brings a test split, so its other images are not scored.")
     with job.opened(paths, warnings, choice, device, site) as (new_site, writer):
-        result = new_site.evaluate(tests, writer)
+        result = new_site.evaluate(tests, catalogue.group_names, writer)
     print_summary(result, writer.folder)
 
 
@@ -118,6 +118,8 @@ class _NewSiteJob:
 
         classes = read_result(run).classes
         not_inherited = {*map(key_of, READING_SETTINGS), "skip-unreadable", "holdout", "resume"}
+        if flags.keys() & map(key_of, CLASS_SETTINGS):  # They could contradict the run's own.
+            not_inherited.update(map(key_of, CLASS_SETTINGS))
         stored = complete(read_stored_settings(run))
         inherited = {key: value for key, value in stored.items() if key not in not_inherited}
         settings = Settings.parse({**inherited, **flags})
@@ -129,7 +131,9 @@ class _NewSiteJob:
         from fedsight.names import identity
 
         folders = list_folder(self.settings.data)[1] if self.settings.data.is_dir() else []
-        classes = set(map(identity, self.settings.classes or ()))
+        classes = set(
+            map(identity, [*(self.settings.classes or ()), *self.settings.changed_classes])
+        )
         return any(identity(folder.name) in classes for folder in folders)
 
     def read_labelled(self) -> "Catalogue":
@@ -194,5 +198,5 @@ def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags of the data, of the new folder and of the encoder."""
     parser.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
     add_data_flags(parser)
-    add_setting_flags(parser, {"skip_unreadable"})
+    add_setting_flags(parser, {*CLASS_SETTINGS, "skip_unreadable"})
     add_encoder_flags(parser, RUN_ENCODER_HELP, required=False)

@@ -1,6 +1,7 @@
 """Which handler answers which message, at a simulated site and at a partner alike."""
 
 import pkgutil
+from dataclasses import replace
 
 from flwr.app import MessageType, RecordDict
 
@@ -12,6 +13,8 @@ from fedsight.registry import METHODS
 
 def handle(site: Site, message_type: str, request: RecordDict) -> RecordDict:
     """Return the site's signed answer to a message, under the run's method."""
+    if protocol.THRESHOLD in request:  # A stored model predicts in fp32, so it is set there too.
+        site = replace(site, settings=site.settings.model_copy(update={"precision": "fp32"}))
     if message_type == MessageType.QUERY:
         content = RecordDict({protocol.CONFIG: introduction_of(site).pack()})
     else:

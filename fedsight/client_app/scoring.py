@@ -1,4 +1,6 @@
-"""A site's scores for the models of `ga` and `plain`, and the count of any test."""
+"""A site's scores for the models of `ga` and `plain`, and the counts of any model's logits."""
+
+from dataclasses import replace
 
 from flwr.app import RecordDict
 
@@ -9,9 +11,9 @@ from fedsight.config import Settings
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.evaluation.calibration import loss_curve
-from fedsight.evaluation.resampling import Counts
+from fedsight.evaluation.operating_point import ThresholdRequest
 from fedsight.evaluation.site_scores import SiteScores, record_name
-from fedsight.evaluation.tally import Tally, tally
+from fedsight.evaluation.tally import Predictions
 from fedsight.seeds import derive_seed
 from fedsight.training.scoring import Answers, evaluate
 
@@ -32,33 +34,48 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
             test_correct=len(test.right_labels),
         ).pack()
         if asked.in_detail and all(part.logits.isfinite().all() for part in (validation, test)):
-            scores = _site_scores(site, validation.logits.numpy(), test.logits.numpy())
-            reply[record_name(name)] = protocol.to_record(scores.arrays())
+            logits = validation.logits.numpy(), test.logits.numpy()
+            reply.update(scores_reply(site, request, name, *logits))
     return reply
 
 
-def _site_scores(site: Site, validation_logits: Matrix, test_logits: Matrix) -> SiteScores:
-    test, images = tally_test(site, test_logits) if site.data.test else None, site.data.validation
-    if not images:
-        return SiteScores(test)
-    return SiteScores(
+def scores_reply(
+    site: Site,
+    request: RecordDict,
+    model: str,
+    validation_logits: Matrix | None,
+    test_logits: Matrix | None,
+    *,
+    test_logits_alone: Matrix | None = None,
+    losses: Matrix | None = None,
+    classifier: str = "",
+) -> RecordDict:
+    """Return the records with the counts of a model's (n, C) logits.
+
+    Unless `losses` gives another loss curve, the validation images calibrate the model.
+    """
+
+    def predictions(
+        images: ImageSet, logits: Matrix | None, alone: Matrix | None = None
+    ) -> Predictions | None:
+        if logits is None or not images:
+            return None
+        return Predictions(logits, images.labels, images.groups, seed_of(images, site), alone)
+
+    validation = predictions(site.data.validation, validation_logits)
+    test = predictions(site.data.test, test_logits, test_logits_alone)
+    if validation and losses is None:
+        losses = loss_curve(validation.logits, validation.labels)
+    asked = request.config_records.get(protocol.THRESHOLD)
+    scores = SiteScores.of(
+        validation,
         test,
-        loss_curve(validation_logits, images.labels),
-        Counts.overall(validation_logits, images.labels, images.groups, seed_of(images, site)),
-    )
-
-
-def tally_test(site: Site, scores: Matrix, scores_alone: Matrix | None = None) -> Tally:
-    """Count (n, C) logits for the site's test images."""
-    test = site.data.test
-    return tally(
-        scores,
-        test.labels,
-        test.groups,
-        seed_of(test, site),
-        scores_alone=scores_alone,
+        ThresholdRequest.model_validate(dict(asked)) if asked else None,
         by_class=site.settings.min_class_images == 1,
     )
+    arrays = replace(scores, loss_curve=losses, classifier=classifier).arrays()
+    own = protocol.own_test_logits(model, test.logits) if test else {}
+    return RecordDict({record_name(model): protocol.to_record(arrays), **own})
 
 
 def seed_of(images: ImageSet, site: Site) -> int:

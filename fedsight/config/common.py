@@ -1,11 +1,22 @@
 """The settings that every method has: the data, the sites, the machine and the run folder."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    model_validator,
+)
 
 from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, key_of
+from fedsight.errors import InputError, did_you_mean, listed
+from fedsight.evaluation.figures import Target
 from fedsight.locations import absolute
 from fedsight.names import identity
 from fedsight.registry import METHODS
@@ -49,10 +60,56 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-class ManifestSettings(BaseModel):
-    """How a manifest is read. These are settings of a run, and keys of a site's file."""
+def _as_pairs(value: Any) -> list[tuple[str, str]]:
+    """Read "old=new,old=new", a list of such changes, or a TOML table."""
+    if isinstance(value, dict):
+        pairs = list(value.items())
+    else:
+        changes = value if isinstance(value, list) else str(value).split(",")
+        pairs = [str(text).rpartition("=")[::2] for text in changes if str(text).strip()]
+    if not all(isinstance(name, str) and name.strip() for pair in pairs for name in pair):
+        raise ValueError("give each class a new name, as in benign=harmless,normal=harmless")
+    return [(old.strip(), new.strip()) for old, new in pairs]
+
+
+_Renames = Annotated[
+    tuple[tuple[str, str], ...],
+    BeforeValidator(_as_pairs),
+    PlainSerializer(lambda pairs: [f"{old}={new}" for old, new in pairs]),
+]
+
+
+class ClassSettings(BaseModel):
+    """Changes to the data's classes. These are settings of a run, and keys of a site's file."""
 
     model_config = ConfigDict(frozen=True, alias_generator=key_of, use_attribute_docstrings=True)
+
+    rename_classes: _Renames | None = None
+    """New names for classes, as OLD=NEW,OLD=NEW. Classes that get the same name are merged."""
+    drop_classes: Annotated[tuple[str, ...], CommaSeparated] | None = None
+    """Classes to leave out with their images, separated by commas."""
+
+    @model_validator(mode="after")
+    def _refuse_two_changes_of_one_class(self) -> Self:
+        names = [old for old, _ in self.rename_classes or ()] + list(self.drop_classes or ())
+        for position, name in enumerate(names):
+            if identity(name) in map(identity, names[:position]):
+                raise ValueError(f'The class "{name}" is renamed or dropped twice. Name it once')
+        return self
+
+    @property
+    def changed_classes(self) -> dict[str, str]:
+        """The classes that are renamed or dropped, each with the setting that names it."""
+        renamed = {old: "rename_classes" for old, _ in self.rename_classes or ()}
+        return renamed | dict.fromkeys(self.drop_classes or (), "drop_classes")
+
+    def option(self, name: str) -> str:
+        """Return what a message calls one of these settings."""
+        return f"--{key_of(name)}"
+
+
+class ManifestSettings(ClassSettings):
+    """How a manifest is read. These too are settings of a run, and keys of a site's file."""
 
     path_column: str | None = None
     """The manifest's column of image files. Unset: the one with a recognised title."""
@@ -69,20 +126,28 @@ class ManifestSettings(BaseModel):
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """The encoding of a text manifest, such as cp1250 or gbk. Unset: detected."""
 
-    def option(self, name: str) -> str:
-        """Return what a message calls one of these settings."""
-        return f"--{key_of(name)}"
-
 
 class _SourceSettings(Group):
     data: Annotated[Path, AfterValidator(_pin)]
-    """A folder of site/class/image or class/image, a manifest, torchvision:NAME or hf:NAME."""
+    """A folder of images, a manifest, a TOML file of several, torchvision:NAME or hf:NAME."""
     layout: Layout = "auto"
     """With classes, the top folders are the classes, whatever folders they hold."""
 
 
-# The settings that say how `data` is read. Every command that takes data has their flags.
-READING_SETTINGS = ("layout", *ManifestSettings.model_fields)
+# Every command that takes data has the flags of all these. Those that say how `data` is read fit
+# only that data, but the changes to its classes hold at every site.
+CLASS_SETTINGS = tuple(ClassSettings.model_fields)
+MANIFEST_SETTINGS = tuple(n for n in ManifestSettings.model_fields if n not in CLASS_SETTINGS)
+READING_SETTINGS = ("layout", *MANIFEST_SETTINGS)
+
+
+def _attainable(share: float) -> float:
+    if not 0 < share < 1:
+        raise ValueError("give a share above 0 and below 1, such as 0.9 for 90%")
+    return share
+
+
+_Target = Annotated[float, AfterValidator(_attainable)]
 
 
 class CommonSettings(ManifestSettings, _SourceSettings):
@@ -98,6 +163,12 @@ class CommonSettings(ManifestSettings, _SourceSettings):
     """Dirichlet concentration of that partition. Lower gives each site fewer classes."""
     test_fraction: float = Field(0.2, gt=0, lt=1)
     """Share of the images kept for the test when no site is held out and the data brings none."""
+    positive: str | None = None
+    """The class to detect. The model then answers it wherever its confidence passes a threshold."""
+    specificity: _Target | None = None
+    """Set that threshold on validation images to this specificity, such as 0.9. Unset: at 0.5."""
+    sensitivity: _Target | None = None
+    """Set it to this sensitivity instead."""
     skip_unreadable: bool = False
     """Leave out the images that cannot be read, and count them, instead of stopping."""
     image_size: int | None = Field(None, ge=16, le=4096)
@@ -114,6 +185,30 @@ class CommonSettings(ManifestSettings, _SourceSettings):
     """Replace the run that the run folder already holds."""
     resume: bool = False
     """Go on from the last round that the run in --out finished, with its settings, or begin."""
+
+    @model_validator(mode="after")
+    def _require_one_target_and_its_class(self) -> Self:
+        if self.specificity and self.sensitivity:
+            raise ValueError(
+                "One threshold cannot be set to both --specificity and --sensitivity. "
+                "Give the one that matters more, and the report will show the other."
+            )
+        if (self.specificity or self.sensitivity) and self.positive is None:
+            rate = "specificity" if self.specificity else "sensitivity"
+            raise ValueError(f"--{rate} needs the class to detect. Name it with --positive.")
+        return self
+
+    def target_among(self, classes: Sequence[str]) -> Target | None:
+        """Return what the threshold is to achieve, if the run has a positive class."""
+        if self.positive is None:
+            return None
+        for label, name in enumerate(classes):
+            if identity(name) == identity(self.positive):
+                return Target(name, label, len(classes), self.specificity, self.sensitivity)
+        raise InputError(
+            f'There is no class "{self.positive}".{did_you_mean(self.positive, classes)} '
+            f"Set --positive to one of: {listed(classes)}."
+        )
 
     @property
     def one_shot(self) -> bool:

@@ -41,7 +41,8 @@ class Listing:
     """The entries of a source, each file once, in an order that is the same on every machine.
 
     `sites` adds those that may have no image. `notes` are warnings about how the source was read,
-    and `columns` are sentences that say which of a table's columns were taken for what.
+    and `columns` are sentences that say which of a table's columns were taken for what. If it
+    combines several sources, those are its `parts`.
     """
 
     source: Path
@@ -49,6 +50,7 @@ class Listing:
     sites: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
+    parts: tuple[Path, ...] = ()
 
 
 def _no_indices() -> Indices:
@@ -104,7 +106,8 @@ class Catalogue:
     """The images of `--data`, labelled by one class list.
 
     `sites` is empty when the data names none; `images` holds them all either way. `splits` has
-    the split of each image that the data gives one. `notes` and `columns` are as in a `Listing`.
+    the split of each image that the data gives one, and `group_names` likewise its group. `notes`,
+    `columns` and `parts` are as in a `Listing`.
     """
 
     classes: tuple[str, ...]
@@ -114,6 +117,8 @@ class Catalogue:
     skipped: tuple[Path, ...]
     notes: tuple[str, ...]
     columns: tuple[str, ...] = ()
+    parts: tuple[Path, ...] = ()
+    group_names: Mapping[Path, str] = field(default_factory=dict)
 
     def part(self, images: ImageSet, split: Split) -> ImageSet:
         """Return those of the images that the data puts in a split. The default is "train"."""
@@ -167,7 +172,7 @@ def build_catalogue(
 
     first_of_group: dict[str, int] = {}
     groups = (
-        first_of_group.setdefault(entry.group, position) if entry.group else position
+        first_of_group.setdefault(identity(entry.group), position) if entry.group else position
         for position, entry in enumerate(entries)
     )
     images = ImageSet(
@@ -182,7 +187,15 @@ def build_catalogue(
     splits = {entry.path: entry.split for entry in entries if entry.split}
     notes = (*listing.notes, *merged_spellings(spellings, "class"))
     return Catalogue(
-        classes, images, dict(sorted(sites.items())), splits, tuple(skipped), notes, listing.columns
+        classes,
+        images,
+        dict(sorted(sites.items())),
+        splits,
+        tuple(skipped),
+        notes,
+        listing.columns,
+        listing.parts,
+        {entry.path: entry.group for entry in entries if entry.group},
     )
 
 
@@ -230,7 +243,7 @@ def _require_whole_splits(entries: list[Entry], source: Path) -> None:
 def _require_whole_groups(entries: list[Entry], source: Path) -> None:
     first_of_group: dict[str, Entry] = {}
     for entry in entries:
-        first = first_of_group.setdefault(entry.group, entry) if entry.group else entry
+        first = first_of_group.setdefault(identity(entry.group), entry) if entry.group else entry
         if first.split != entry.split:
             raise InputError(
                 f'In {source}, the group "{entry.group}" spans two splits, which inflates the '

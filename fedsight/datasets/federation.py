@@ -4,7 +4,7 @@ The plan is a pure function of the data and the settings, so the server and ever
 separately and agree.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -53,6 +53,7 @@ class Federation:
     `skipped` holds the files that `--skip-unreadable` passed over, and `notes` the warnings about
     how the data was read. `columns` says which of a manifest's columns were taken for what.
     `partitioned` says that the sites are artificial, and come from one pool of images.
+    `splits` has each image once, at the site that holds it, however many nodes score it.
     """
 
     classes: tuple[str, ...]
@@ -63,6 +64,8 @@ class Federation:
     notes: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     partitioned: bool = False
+    splits: tuple[SiteSplits, ...] = ()
+    group_names: Mapping[Path, str] = field(default_factory=dict)
 
     @property
     def training_sites(self) -> list[str]:
@@ -106,9 +109,10 @@ def plan_federation(settings: Settings) -> Federation:
         disclosed = [_as_disclosed(site, catalogue, settings) for site in training]
         nodes = _nodes_for_fedq(disclosed, scoring, settings, partitioned)
     else:
-        nodes = _nodes_for_training(training, scoring, settings)
+        disclosed, nodes = training, _nodes_for_training(training, scoring, settings)
     if not any(node.test for node in nodes):
         raise _too_few_images("test", settings.data)
+    _require_images_for_the_target(disclosed, catalogue.classes, settings)
 
     return Federation(
         catalogue.classes,
@@ -119,6 +123,8 @@ def plan_federation(settings: Settings) -> Federation:
         notes=(*catalogue.notes, *_notes_on_splits(training, others, catalogue, settings)),
         columns=catalogue.columns,
         partitioned=partitioned,
+        splits=(*disclosed, *scoring),
+        group_names=catalogue.group_names,
     )
 
 
@@ -193,6 +199,22 @@ def _require_apart(test: ImageSet, others: ImageSet) -> None:
             f"{test.paths[in_test[0]]} and {others.paths[in_others[0]]}. If each site numbers its "
             "own groups, put the site's name before the number. Otherwise keep the group at one."
         )
+
+
+def _require_images_for_the_target(
+    sites: list[SiteSplits], classes: Sequence[str], settings: Settings
+) -> None:
+    """Refuse a target now, if it would be found unattainable only after the last round."""
+    if target := settings.target_among(classes):
+        images = sum(target.is_about(site.validation.labels).sum() for site in sites)
+        if images < target.fewest_images:
+            rate = "specificity" if target.specificity else "sensitivity"
+            raise InputError(
+                f"A {rate} of {target.share:g} can be set only on {target.fewest_images:,} or more "
+                f"validation images that are {'not ' if target.specificity else ''}"
+                f'"{target.name}", and the sites have {images:,}. Lower --{rate}, raise '
+                "--validation-fraction, or add images."
+            )
 
 
 def _has_training_images(site: SiteSplits, catalogue: Catalogue) -> bool:

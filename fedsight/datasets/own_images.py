@@ -11,6 +11,7 @@ from fedsight.datasets.partition import (
     split_sites,
     withhold_small_classes,
 )
+from fedsight.datasets.relabelling import relabelled
 from fedsight.datasets.sources.reading import label_site, list_site
 from fedsight.errors import InputError, listed
 from fedsight.names import identity, usual_spellings
@@ -18,7 +19,7 @@ from fedsight.site_file import FILE_NAME, PartnerFile
 
 
 def list_own_images(file: PartnerFile) -> Listing:
-    """Return the images that a site's file names."""
+    """Return the images that a site's file names, with the file's own changes to the classes."""
     if not file.data.exists():
         raise InputError(
             f"{file.data} does not exist. Set data in {FILE_NAME} to the site's images: a folder "
@@ -29,7 +30,7 @@ def list_own_images(file: PartnerFile) -> Listing:
 
 def read_own_images(file: PartnerFile, classes: Sequence[str], settings: Settings) -> Catalogue:
     """Label the images. An unlisted class that is secret is left out, since an error would tell."""
-    listing = list_own_images(file)
+    listing = relabelled(list_own_images(file), settings)
     kept = set(map(identity, [*classes, *classes_to_name(listing, settings)]))
     if secret := [name for name in _class_sizes(listing) if identity(name) not in kept]:
         listing = replace(

@@ -41,7 +41,7 @@ def split_sites(
         sites = draw_split(sites, "test", catalogue, settings)
     else:
         sites = [replace(site, test=ImageSet()) for site in sites]
-    if not settings.one_shot:
+    if not settings.one_shot or settings.positive is not None:
         sites = draw_split(sites, "validation", catalogue, settings)
     return sites
 

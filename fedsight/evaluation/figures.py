@@ -1,6 +1,22 @@
 """The figures that evaluation.json and result.json hold. The field names are stored keys."""
 
+import math
+from typing import NamedTuple
+
 from pydantic import BaseModel
+
+from fedsight.arrays import Integers, Mask
+
+Interval = tuple[float, float]
+
+# The rates of a `Detection`, with their titles.
+RATES = {
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "ppv": "Positive predictive value",
+    "npv": "Negative predictive value",
+    "auroc": "AUROC",
+}
 
 
 class Estimate(BaseModel):
@@ -41,6 +57,108 @@ class ByClass(BaseModel):
     confusion: list[tuple[int, int, float]]
 
 
+class ByGroup(BaseModel):
+    """The test with one answer for each group. It leaves out those whose labels are `mixed`."""
+
+    groups: int
+    mixed: int
+    accuracy: Estimate | None = None
+    by_class: ByClass | None = None
+
+
+class Target(NamedTuple):
+    """The class to detect, and the rate at which to set its threshold, if any."""
+
+    name: str
+    label: int
+    num_classes: int
+    specificity: float | None = None
+    sensitivity: float | None = None
+
+    @property
+    def share(self) -> float | None:
+        """Whichever of the two rates is set."""
+        return self.specificity or self.sensitivity
+
+    @property
+    def fewest_images(self) -> int:
+        """How many images of its kind it takes to set the threshold."""
+        return fewest_images_for(self.share or 0)
+
+    def is_about(self, labels: Integers) -> Mask:
+        """Mark the images that set the threshold: the others for a specificity, or its own."""
+        marks: Mask = (labels == self.label) == (self.specificity is None)
+        return marks
+
+
+def fewest_images_for(share: float) -> int:
+    """Return the least n for which n / (n + 1), the share below the highest of n, is enough."""
+    return math.ceil(round(share / (1 - share), 6))
+
+
+class Threshold(NamedTuple):
+    """The positive class, and the confidence from which it is the answer."""
+
+    label: int
+    confidence: float
+
+
+def threshold_text(confidence: float) -> str:
+    """Return a threshold with three digits that matter, however near it is to 0 or to 1."""
+    return f"{confidence:.3g}" if confidence < 0.5 else f"{1 - float(f'{1 - confidence:.3g}'):.15g}"
+
+
+class Detection(BaseModel):
+    """How well the positive class is told from the rest. What the images cannot show is None.
+
+    `ppv` and `npv` are the predictive values: the shares of right answers among the positive and
+    among the negative answers.
+    """
+
+    threshold: float | None = None
+    positives: int = 0
+    negatives: int = 0
+    sensitivity: float | None = None
+    sensitivity_interval: Interval | None = None
+    specificity: float | None = None
+    specificity_interval: Interval | None = None
+    ppv: float | None = None
+    ppv_interval: Interval | None = None
+    npv: float | None = None
+    npv_interval: Interval | None = None
+    auroc: float | None = None
+    auroc_interval: Interval | None = None
+
+    def estimate(self, rate: str) -> Estimate | None:
+        """Return one of the rates with its interval."""
+        if not (interval := getattr(self, f"{rate}_interval")):
+            return None
+        return Estimate(value=getattr(self, rate), low=interval[0], high=interval[1])
+
+
+class OperatingPoint(Detection):
+    """The threshold, and the rates of the test images at it.
+
+    `set_on` counts the validation groups of the kind that the target is about. `left_out` names
+    the sites whose images are in none of these figures.
+    """
+
+    positive: str
+    target_specificity: float | None = None
+    target_sensitivity: float | None = None
+    set_on: int = 0
+    validation: Detection | None = None
+    by_group: Detection | None = None
+    left_out: list[str] = []
+
+    @property
+    def target(self) -> tuple[str, float] | None:
+        """The rate at which the threshold was to be set, and its value."""
+        if self.target_specificity:
+            return "specificity", self.target_specificity
+        return ("sensitivity", self.target_sensitivity) if self.target_sensitivity else None
+
+
 class ConfidenceBand(BaseModel):
     """The test images whose confidence lies in one tenth of the range."""
 
@@ -78,7 +196,7 @@ class Member(BaseModel):
     alone_accuracy: float | None = None
     shared_accuracy: float | None = None
     own_accuracy: float | None = None
-    gain_interval: tuple[float, float] | None = None
+    gain_interval: Interval | None = None
 
     @property
     def gain(self) -> Estimate | None:
@@ -92,7 +210,8 @@ class Member(BaseModel):
 class Figures(BaseModel):
     """All that the test showed. `shared` tells whether sites scored the same images.
 
-    `validation` is by site too, but of images that are not the test's.
+    `validation` is by site too, but of images that are not the test's. With a positive class,
+    `curve` has the numbers of false and of true positives as the threshold falls.
     """
 
     overall: Accuracy
@@ -101,3 +220,5 @@ class Figures(BaseModel):
     by_class: ByClass | None
     confidence: list[ConfidenceBand]
     validation: dict[str, Accuracy] = {}
+    by_group: ByGroup | None = None
+    curve: list[tuple[float, float]] | None = None

@@ -51,14 +51,20 @@ class Counts:
 
     @classmethod
     def of(
-        cls, right: NDArray[np.bool], part: Integers, parts: int, groups: Integers, seed: int
+        cls, right: NDArray[Any], part: Integers, parts: int, groups: Integers, seed: int
     ) -> Self:
-        """Count (n,) answers. The same groups and seed give the same replicates."""
-        cell = 2 * part + right
-        rows = [np.bincount(cell, times, 2 * parts) for times in resample_groups(groups, seed)]
-        table = np.array(rows, dtype=np.int64).reshape(-1, parts, 2)
+        """Count (n,) answers, which may be partly right. One seed gives the same replicates."""
+        rows = [
+            (np.bincount(part, times, parts), np.bincount(part, times * right, parts))
+            for times in resample_groups(groups, seed)
+        ]
+        images, sums = np.swapaxes(rows, 0, 1)
         part_of_group = np.unique(np.column_stack([part, groups]), axis=0)[:, 0]
-        return cls(table.sum(axis=2), table[..., 1], np.bincount(part_of_group, minlength=parts))
+        return cls(
+            images.astype(np.int64),
+            sums.astype(np.int64 if right.dtype == bool else np.float32),
+            np.bincount(part_of_group, minlength=parts),
+        )
 
     @classmethod
     def overall(cls, scores: Matrix, labels: Integers, groups: Integers, seed: int) -> Self:
@@ -97,6 +103,13 @@ class Counts:
         size = _effective_size(value, deviation, images, min(groups, all_groups), all_groups)
         return wilson(value, size)
 
+    def auroc(self, value: float) -> Estimate:
+        """Return the interval of an AUROC, if these are the sums of its images' placements."""
+        deviations = np.sum([_ratio(self.right[:, k], self.images[:, k])[1] for k in (0, 1)], 0)
+        # Few groups often hold no badly ranked one, and then the replicates vary too little.
+        images, groups = (_auroc_size(value, *sizes) for sizes in (self.images[0], self.groups))
+        return wilson(value, _effective_size(value, deviations, images, groups, self.groups.min()))
+
     def gain_over(self, other: "Counts") -> Estimate:
         """Return the paired difference from another model's share on the same replicates."""
         value, deviations = _ratio(1.0 * self.right[:, 0] - other.right[:, 0], self.images[:, 0])
@@ -134,6 +147,12 @@ def _effective_size(
         return float(groups)
     size = share * (1 - share) / variance * (_Z / _student(all_groups)) ** 2
     return float(np.clip(size, 1, images))
+
+
+def _auroc_size(area: float, negatives: float, positives: float) -> float:
+    """Return the size of a share that varies as this area does, by Newcombe's formula (2006)."""
+    others = (negatives + positives) / 2 - 1
+    return negatives * positives / (1 + others * ((1 - area) / (2 - area) + area / (1 + area)))
 
 
 def _student(groups: float) -> float:

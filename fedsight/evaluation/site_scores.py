@@ -1,21 +1,44 @@
-"""The message with a site's scores for a model, and the calibration and figures from all sites'."""
+"""The message with a site's scores for a model, and the figures and thresholds from all sites'.
 
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import asdict, dataclass
+`assess` needs the scores once. `assess_at_threshold` asks for them twice more, since a threshold
+needs the temperature, and the counts at the threshold need the threshold.
+"""
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsight.arrays import Arrays, Matrix
+from fedsight.arrays import Arrays, Integers, Matrix
+from fedsight.evaluation import roc
 from fedsight.evaluation.calibration import fit_temperature
-from fedsight.evaluation.figures import Figures
+from fedsight.evaluation.figures import (
+    ByClass,
+    ByGroup,
+    Detection,
+    Figures,
+    OperatingPoint,
+    Target,
+)
+from fedsight.evaluation.operating_point import ThresholdRequest, pool_detections, with_detections
 from fedsight.evaluation.resampling import Counts
-from fedsight.evaluation.tally import SiteTest, Tally, accuracy_of, pool_figures
+from fedsight.evaluation.tally import (
+    Predictions,
+    SiteTest,
+    Tally,
+    accuracy_of,
+    pool_by_class,
+    pool_figures,
+    pool_histograms,
+    sample_weights,
+    tally,
+)
 
 
-def record_name(model: str = "model") -> str:
+def record_name(model: str) -> str:
     """Return the name of the record that holds a site's scores for a model."""
     return f"{model}-scores"
 
@@ -24,13 +47,50 @@ def record_name(model: str = "model") -> str:
 class SiteScores:
     """A site's test, and its measurements on images that are not test images.
 
-    In FedQ each encoder has a classifier of its own, so `classifier` is the encoder's fingerprint.
+    Attributes
+    ----------
+    by_group, mixed_groups
+        If some test images share a group: the test with one answer for each group, and the number
+        of groups that it leaves out because their images have different labels.
+    classifier
+        In FedQ each encoder has a classifier of its own, so this is the encoder's fingerprint.
     """
 
     test: Tally | None = None
     loss_curve: Matrix | None = None
-    validation: Counts | None = None
+    validation: Tally | None = None
+    by_group: Tally | None = None
+    mixed_groups: Integers | None = None
     classifier: str = ""
+
+    @classmethod
+    def of(
+        cls,
+        validation: Predictions | None,
+        test: Predictions | None,
+        asked: ThresholdRequest | None = None,
+        by_class: bool = True,
+    ) -> Self:
+        """Count a site's predictions. The caller adds the loss curve."""
+
+        def count(images: Predictions | None, histograms: list[float] | None) -> Tally | None:
+            if not images:
+                return None
+            counts = tally(images, asked.temperature if asked else 1, by_class)
+            return with_detections(counts, images, asked, histograms) if asked else counts
+
+        groups, mixed = test.by_group() if test and test.has_groups else (None, None)
+        return cls(
+            test=count(test, asked.test_histograms if asked else None),
+            validation=count(validation, None),
+            by_group=count(groups, asked.group_histograms if asked else None),
+            mixed_groups=None if mixed is None else np.array([mixed]),
+        )
+
+    @property
+    def group_test(self) -> Tally | None:
+        """The test by group. At a site without groups, each image is one."""
+        return self.test if self.mixed_groups is None else self.by_group
 
     def arrays(self) -> Arrays:
         """Return the arrays that are sent."""
@@ -40,36 +100,205 @@ class SiteScores:
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
         """Undo `arrays`."""
-        values = nest(arrays)
+        values: dict[str, Any] = {
+            name: Tally(**with_counts(value)) if isinstance(value, dict) else value
+            for name, value in nest(arrays).items()
+        }
         values["classifier"] = arrays["classifier"].tobytes().decode()
-        if "test" in values:
-            values["test"] = Tally(**with_counts(values["test"]))
-        return cls(**with_counts(values))
+        return cls(**values)
+
+
+Scores = Mapping[str, SiteScores]
+Ask = Callable[[Mapping[str, ThresholdRequest]], Scores]
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """The test's figures, if there was one, and the temperatures that were found, by classifier."""
+    """What the sites' scores show.
+
+    Attributes
+    ----------
+    figures
+        The test's, if there was one.
+    temperatures, thresholds
+        Those that were found, by classifier.
+    by_class, detections
+        By site, on its test images or else on its validation images.
+    """
 
     figures: Figures | None
-    temperatures: dict[str, float]
+    temperatures: Mapping[str, float]
+    by_class: Mapping[str, ByClass] = field(default_factory=dict)
+    thresholds: Mapping[str, float] = field(default_factory=dict)
+    operating_point: OperatingPoint | None = None
+    detections: Mapping[str, Detection] = field(default_factory=dict)
+
+    def for_the_result(self) -> dict[str, Any]:
+        """Return the fields of `RunResult` that come from the test."""
+        fields: dict[str, Any] = {"accuracy": None, "operating_point": self.operating_point}
+        if test := self.figures:
+            by_group = test.by_group.accuracy if test.by_group else None
+            for name, share in (("accuracy", test.overall.accuracy), ("group_accuracy", by_group)):
+                if share:
+                    fields |= {name: share.value, f"{name}_interval": (share.low, share.high)}
+            fields["balanced_accuracy"] = test.by_class and test.by_class.balanced_accuracy.value
+            fields["local_only_accuracy"] = test.overall.alone and test.overall.alone.value
+        return fields
+
+    def for_a_site(self, site: str, classes: Sequence[str]) -> dict[str, Any]:
+        """Return the fields of `SiteResult` that come from the site's scores."""
+        fields: dict[str, Any] = {"operating_point": self.detections.get(site)}
+        if self.figures and (test := self.figures.per_site.get(site)):
+            fields["accuracy"] = test.accuracy.value
+            fields["local_only_accuracy"] = test.alone and test.alone.value
+        if own := self.by_class.get(site):
+            rows = zip(classes, own.classes, strict=True)
+            fields["by_class"] = {name: row for name, row in rows if row.images}
+        return fields
 
 
-def assess(scores: Mapping[str, SiteScores], outliers: Container[str] = ()) -> Assessment:
-    """Calibrate each classifier without the outlier sites, and then pool the tests."""
+def assess(
+    scores: Scores,
+    outliers: Container[str] = (),
+    temperatures: Mapping[str, float] | None = None,
+    one_scale: bool = False,
+) -> Assessment:
+    """Pool the tests. Unless `temperatures` are known, first calibrate without the outliers.
+
+    With `one_scale`, the sites' scores are calibrated, so that all classifiers are ranked as one.
+    """
+    if temperatures is None:
+        temperatures = _calibrate(scores, outliers)
+    tests = {
+        name: SiteTest(
+            site.test, "" if one_scale else site.classifier, temperatures.get(site.classifier, 1.0)
+        )
+        for name, site in scores.items()
+        if site.test
+    }
+    figures = pool_figures(tests) if tests else None
+    if figures:
+        figures.by_group = _by_group(scores)
+        figures.validation = {
+            name: accuracy_of(site.validation.overall)
+            for name, site in scores.items()
+            if site.validation
+        }
+    by_class = {
+        name: found
+        for name, own in _own_images(scores).items()
+        if (found := pool_by_class([SiteTest(own)]))
+    }
+    return Assessment(figures, temperatures, by_class)
+
+
+def _calibrate(scores: Scores, outliers: Container[str]) -> dict[str, float]:
     curves: dict[str, list[Matrix]] = {}
     for name, site in scores.items():
         if site.loss_curve is not None and name not in outliers:
             curves.setdefault(site.classifier, []).append(site.loss_curve)
-    temperatures = {key: found for key, own in curves.items() if (found := fit_temperature(own))}
-    tests = {
-        name: SiteTest(site.test, site.classifier, temperatures.get(site.classifier, 1.0))
-        for name, site in scores.items()
-        if site.test
+    return {key: found for key, own in curves.items() if (found := fit_temperature(own))}
+
+
+def _by_group(scores: Scores) -> ByGroup | None:
+    sites = [site for site in scores.values() if site.test]
+    if all(site.mixed_groups is None for site in sites):
+        return None
+    weights = sample_weights([site.test for site in sites if site.test])
+    mixed = round(weights @ [0 if s.mixed_groups is None else s.mixed_groups[0] for s in sites])
+    tests = [SiteTest(site.group_test, site.classifier) for site in sites if site.group_test]
+    if not tests:
+        return ByGroup(groups=0, mixed=mixed)
+    figures = pool_figures({str(number): test for number, test in enumerate(tests)})
+    return ByGroup(
+        groups=figures.overall.images,
+        mixed=mixed,
+        accuracy=figures.overall.accuracy,
+        by_class=figures.by_class,
+    )
+
+
+def _own_images(scores: Scores) -> dict[str, Tally]:
+    return {name: own for name, site in scores.items() if (own := site.test or site.validation)}
+
+
+def assess_at_threshold(
+    ask: Ask,
+    target: Target,
+    classifiers: Mapping[str, str],
+    temperatures: Mapping[str, float],
+    outliers: Container[str] = (),
+    thresholds: Mapping[str, float] | None = None,
+) -> Assessment:
+    """Set each classifier's threshold on validation images unless it is known, and test at it.
+
+    `classifiers` has the classifier of each site that is to be asked.
+    """
+
+    def request(site: str, **more: Any) -> ThresholdRequest:
+        temperature = temperatures.get(classifiers[site], 1.0)
+        return ThresholdRequest(positive=target.label, temperature=temperature, **more)
+
+    scores = ask({site: request(site) for site in classifiers})
+    validations: dict[str, list[Tally]] = {}
+    for site, counts in _with_classes(scores, "validation", but=outliers).items():
+        validations.setdefault(classifiers[site], []).append(counts)
+    if thresholds is None:
+        found = {key: _threshold(tallies, target) for key, tallies in validations.items()}
+        thresholds = {key: value for key, value in found.items() if value is not None}
+    by_site = {site: thresholds.get(classifiers[site]) for site in scores}
+    pooled = {
+        name: pool_histograms(tallies, target.label).ravel().tolist()
+        for name, part in (("test_histograms", "test"), ("group_histograms", "group_test"))
+        if (tallies := list(_with_classes(scores, part).values()))
     }
-    validation = {name: accuracy_of(s.validation) for name, s in scores.items() if s.validation}
-    figures = pool_figures(tests).model_copy(update={"validation": validation}) if tests else None
-    return Assessment(figures, temperatures)
+    scores = ask({site: request(site, threshold=by_site[site], **pooled) for site in scores})
+
+    def rates(tallies: Mapping[str, Tally]) -> Detection | None:
+        return pool_detections(list(tallies.values()), target.label)
+
+    assessment = assess(scores, temperatures=temperatures, one_scale=True)
+    test, validation = _with_classes(scores, "test"), _with_classes(scores, "validation", outliers)
+    if assessment.figures and test:
+        assessment.figures.curve = roc.curve(pool_histograms(list(test.values()), target.label))
+    has_groups = assessment.figures and assessment.figures.by_group
+    point = OperatingPoint(
+        **dict(rates(test) or Detection())
+        | {"threshold": next((by_site[site] for site in (*validation, *test)), None)},
+        positive=target.name,
+        target_specificity=target.specificity,
+        target_sensitivity=target.sensitivity,
+        set_on=min((_groups_for(target, own) for own in validations.values()), default=0),
+        validation=rates(validation),
+        by_group=rates(_with_classes(scores, "group_test")) if has_groups else None,
+        left_out=[site for site in _own_images(scores) if site not in test | validation],
+    )
+    detections = {
+        site: own.model_copy(update={"threshold": by_site[site]})
+        for site, counts in _own_images(scores).items()
+        if counts.by_class and (own := rates({site: counts}))
+    }
+    return replace(assessment, thresholds=thresholds, operating_point=point, detections=detections)
+
+
+def _with_classes(scores: Scores, part: str, but: Container[str] = ()) -> dict[str, Tally]:
+    """Return the tallies that tell classes apart: those at a threshold, if any is."""
+    tallies: dict[str, Tally] = {
+        name: tally
+        for name, site in scores.items()
+        if (tally := getattr(site, part)) and tally.by_class and name not in but
+    }
+    return {name: tally for name, tally in tallies.items() if tally.by_truth} or tallies
+
+
+def _threshold(tallies: Sequence[Tally], target: Target) -> float | None:
+    return roc.choose_threshold(pool_histograms(tallies, target.label), target)
+
+
+def _groups_for(target: Target, tallies: Sequence[Tally]) -> int:
+    """Count the groups that have images of the kind that the target is about."""
+    groups = sum(tally.by_class.groups for tally in tallies if tally.by_class)
+    return int(np.sum(groups, where=target.is_about(np.arange(target.num_classes))))
 
 
 # The arrays of a message. `review` uses these too.

@@ -10,18 +10,58 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-from scipy.special import log_softmax, logsumexp
 
 from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.evaluation.calibration import at_temperature, confidence_bands, confidence_table
 from fedsight.evaluation.figures import Accuracy, ByClass, ClassFigures, Figures
 from fedsight.evaluation.resampling import Counts
+from fedsight.evaluation.roc import BINS, auroc, score_bins
 
 _Value = TypeVar("_Value")
 
-_BINS = 512
-# Bins widen by 5% each, so that they serve small and large logits alike.
-_FINEST, _WIDEST = 0.01, 2000.0
+
+@dataclass(frozen=True)
+class Predictions:
+    """A model's (n, C) logits for some labelled images. They never leave the site.
+
+    `seed` must follow from the images, and stay at the site too: whoever knew the replicates'
+    draws could solve their sums for each image's answer. `logits_alone` are those of a rival.
+    """
+
+    logits: Matrix
+    labels: Integers
+    groups: Integers
+    seed: int
+    logits_alone: Matrix | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether any two images belong together."""
+        return len(np.unique(self.groups)) < len(self)
+
+    def by_group(self) -> tuple["Predictions", int]:
+        """Return a row for each group that has one label, and the number of the other groups."""
+        firsts, logits = _mean_by_group(self.logits, self.groups)
+        pairs = np.unique(np.column_stack([self.groups, self.labels]), axis=0)
+        groups, num_labels = np.unique(pairs[:, 0], return_counts=True)
+        kept = np.isin(self.groups[firsts], groups[num_labels == 1])
+        rows = Predictions(logits[kept], self.labels[firsts[kept]], firsts[kept], self.seed)
+        return rows, int(np.sum(~kept))
+
+
+def _mean_by_group(logits: Matrix, groups: Integers) -> tuple[Integers, Matrix]:
+    """Return the position of each group's first image, in order, and the group's mean logits.
+
+    Unlike the mean confidence, this gives the same likeliest class at every temperature.
+    """
+    _, firsts, index, sizes = np.unique(groups, True, True, True)
+    sums = np.zeros((len(firsts), logits.shape[1]))
+    np.add.at(sums, index, logits)
+    order = firsts.argsort()
+    return firsts[order], (sums / sizes[:, None])[order]
 
 
 @dataclass(frozen=True)
@@ -38,7 +78,12 @@ class Tally:
         See `confidence_table`.
     by_class, confusion, histograms
         The last two are sparse: a row of flat positions, and a row of counts. A site that
-        withholds its small classes sends none of the three.
+        withholds its small classes sends none of the three, and none of those below.
+    by_truth, by_answer
+        The right answers at a threshold, among the negative and the positive images, and among
+        the negative and the positive answers.
+    placements
+        The sums of `roc.placements` over the negative and the positive images.
     """
 
     sample: Integers
@@ -48,33 +93,26 @@ class Tally:
     by_class: Counts | None = None
     confusion: Integers | None = None
     histograms: Integers | None = None
+    by_truth: Counts | None = None
+    by_answer: Counts | None = None
+    placements: Counts | None = None
 
 
-def tally(
-    scores: Matrix,
-    labels: Integers,
-    groups: Integers,
-    seed: int,
-    *,
-    scores_alone: Matrix | None = None,
-    by_class: bool = True,
-) -> Tally:
-    """Count (n, C) logits against their labels.
-
-    `seed` must follow from the test images, and stay at the site: whoever knew the replicates'
-    draws could solve their sums for each image's answer.
-    """
+def tally(images: Predictions, temperature: float = 1, by_class: bool = True) -> Tally:
+    """Count predictions. The histograms are of the confidences at this temperature."""
+    scores, labels, groups, seed = images.logits, images.labels, images.groups, images.seed
     num_classes, predicted = scores.shape[1], scores.argmax(axis=1)
     detail: dict[str, Any] = {}
     if by_class:
         detail["by_class"] = Counts.of(predicted == labels, labels, num_classes, groups, seed)
         detail["confusion"] = _sparse(labels * num_classes + predicted)
-        detail["histograms"] = _sparse(_histogram_cells(scores, labels))
+        detail["histograms"] = _sparse(_histogram_cells(scores / temperature, labels))
+    if images.logits_alone is not None:
+        detail["alone"] = Counts.overall(images.logits_alone, labels, groups, seed)
     return Tally(
         sample=np.array(list(hashlib.sha256(str(seed).encode()).digest()[:16])),
         confidence=confidence_table(scores, labels),
         overall=Counts.overall(scores, labels, groups, seed),
-        alone=None if scores_alone is None else Counts.overall(scores_alone, labels, groups, seed),
         **detail,
     )
 
@@ -95,9 +133,7 @@ def pool_figures(tests: Mapping[str, SiteTest]) -> Figures:
     """
     sites = list(tests.values())
     tallies = [site.tally for site in sites]
-    sites_per_sample = Counter(tally.sample.tobytes() for tally in tallies)
-    weights = np.array([1 / sites_per_sample[tally.sample.tobytes()] for tally in tallies])
-
+    weights = sample_weights(tallies)
     alone = _all_or_none(tally.alone for tally in tallies)
     overall = accuracy_of(
         Counts.pool([tally.overall for tally in tallies], weights),
@@ -107,10 +143,16 @@ def pool_figures(tests: Mapping[str, SiteTest]) -> Figures:
     return Figures(
         overall=overall,
         per_site={name: accuracy_of(s.tally.overall, s.tally.alone) for name, s in tests.items()},
-        shared=len(sites_per_sample) < len(sites),
-        by_class=_by_class(sites, weights, overall.groups),
+        shared=weights.min() < 1,
+        by_class=pool_by_class(sites),
         confidence=confidence_bands(np.tensordot(weights, confidence, axes=1)),
     )
+
+
+def sample_weights(tallies: Sequence[Tally]) -> Vector:
+    """Return weights under which images that several sites scored count once."""
+    sites_per_sample = Counter(tally.sample.tobytes() for tally in tallies)
+    return np.array([1 / sites_per_sample[tally.sample.tobytes()] for tally in tallies])
 
 
 def accuracy_of(together: Counts, alone: Counts | None = None) -> Accuracy:
@@ -124,11 +166,14 @@ def accuracy_of(together: Counts, alone: Counts | None = None) -> Accuracy:
     )
 
 
-def _by_class(sites: Sequence[SiteTest], weights: Vector, groups: int) -> ByClass | None:
+def pool_by_class(sites: Sequence[SiteTest]) -> ByClass | None:
+    """Return the figures that tell classes apart, unless a site withholds its classes."""
     by_site = _all_or_none(site.tally.by_class for site in sites)
     if not by_site:
         return None
+    weights = sample_weights([site.tally for site in sites])
     counts = Counts.pool(by_site, weights)
+    groups = round(weights @ [site.tally.overall.groups[0] for site in sites])
     images, size = counts.images[0], len(counts.groups)
     cells = _all_or_none(site.tally.confusion for site in sites)
     confusion = _add_sparse(cells, weights, size * size).reshape(size, size)
@@ -156,40 +201,21 @@ def _all_or_none(values: Iterable[_Value | None]) -> list[_Value]:
     return known if len(known) == len(values) else []
 
 
-# The area under the ROC curve, from histograms of the scores.
+def pool_histograms(tallies: Sequence[Tally], label: int) -> Matrix:
+    """Return one class's (2, BINS) histograms over tallies that all have their classes."""
+    total = np.zeros(2 * BINS)
+    for own, weight in zip(tallies, sample_weights(tallies), strict=True):
+        assert own.histograms is not None
+        positions, counts = own.histograms[:, own.histograms[0] // (2 * BINS) == label]
+        total[positions % (2 * BINS)] += weight * counts
+    return total.reshape(2, BINS)
 
 
 def _histogram_cells(scores: Matrix, labels: Integers) -> Integers:
-    """Return where each of (n, C) logits falls in a flat (C, 2, _BINS) histogram.
-
-    The middle axis tells the images of other classes from those of the class itself.
-    """
+    """Return where each of (n, C) logits falls in the flat (C, 2, BINS) histograms."""
     classes = np.arange(scores.shape[1])
-    # Shifted so that a model which prefers no class is at 0, where the bins are finest.
-    margins = _log_odds(scores.astype(np.float64)) + np.log(max(len(classes) - 1, 1))
-    position = np.arcsinh(margins / _FINEST) / np.arcsinh(_WIDEST / _FINEST)
-    bins = np.clip((position + 1) * _BINS / 2, 0, _BINS - 1).astype(np.int64)
-    cells: Integers = (2 * classes + (labels[:, None] == classes)) * _BINS + bins
+    cells: Integers = (2 * classes + (labels[:, None] == classes)) * BINS + score_bins(scores)
     return cells
-
-
-def _log_odds(scores: Matrix) -> Matrix:
-    """Return log(p / (1 − p)), which keeps the order of probabilities that round to 1."""
-    log_p = log_softmax(scores, axis=1)
-    is_top = np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None]
-    rest = np.where(is_top, -np.inf, log_p)
-    log_q = np.where(is_top, logsumexp(rest, axis=1, keepdims=True), np.log1p(-np.exp(rest)))
-    odds: Matrix = log_p - log_q
-    return odds
-
-
-def _auroc(histograms: Matrix) -> Vector:
-    """Return the chance that a class's image outranks another's, or NaN where either is lacking."""
-    others, own = histograms.reshape(-1, 2, _BINS).swapaxes(0, 1)
-    wins = np.vecdot(own, others.cumsum(axis=1) - others / 2)
-    pairs = own.sum(axis=1) * others.sum(axis=1)
-    areas: Vector = wins / np.where(pairs > 0, pairs, np.nan)
-    return areas
 
 
 def _mean_auroc(sites: Sequence[SiteTest], weights: Vector, size: int) -> Vector:
@@ -198,8 +224,8 @@ def _mean_auroc(sites: Sequence[SiteTest], weights: Vector, size: int) -> Vector
     total, images = np.zeros(size), np.zeros(size)
     for classifier in dict.fromkeys(site.classifier for site in sites):
         members = weights * [site.classifier == classifier for site in sites]
-        pooled = _add_sparse(histograms, members, size * 2 * _BINS).reshape(size, 2, -1)
-        areas = _auroc(pooled)
+        pooled = _add_sparse(histograms, members, size * 2 * BINS).reshape(size, 2, -1)
+        areas = auroc(pooled)
         own = pooled[:, 1].sum(axis=1) * np.isfinite(areas)
         total, images = total + own * np.nan_to_num(areas), images + own
     return total / np.where(images > 0, images, np.nan)

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 
 import onnx
 import torch
+from torch import Tensor, nn
 
 from fedsight.artifacts.formats import FORMAT_VERSION
 from fedsight.errors import InputError, first_line
+from fedsight.evaluation.figures import Threshold
 from fedsight.inference.stored_model import StoredModel
 from fedsight.models.encoder import Preprocessing
 
@@ -59,20 +61,22 @@ _SCALING = """
 logger = logging.getLogger(__name__)
 
 
-def to_onnx(model: StoredModel) -> bytes:
-    """Return the content of the file. The model must be on the CPU, and is left in float32."""
-    model.encoder.precision = "fp32"
+def to_onnx(model: StoredModel, card_text: str) -> bytes:
+    """Return the content of the file. The model must be on the CPU."""
     try:
         network = _trace(model)
         framing = framing_graph(model.encoder.preprocessing, network.ir_version)
         whole = onnx.compose.merge_models(
-            framing, network, [("frame/framed", "pixels")], name="fedsight", doc_string=""
+            framing, network, [("frame/framed", "pixels")], name="fedsight", doc_string=card_text
         )
         del whole.metadata_props[:]
         metadata = {
             "format_version": FORMAT_VERSION,
             "classes": model.classes,
             "calibrated": model.temperature is not None,
+            "positive": model.card.positive if model.threshold else None,
+            "threshold": model.threshold.confidence if model.threshold else None,
+            "model_card": card_text,
         }
         onnx.helper.set_model_props(whole, {k: json.dumps(v) for k, v in metadata.items()})
         content: bytes = whole.SerializeToString()
@@ -84,14 +88,32 @@ def to_onnx(model: StoredModel) -> bytes:
     return content
 
 
+class _WithThreshold(nn.Module):
+    """Adds each image's answer to its confidences, by the rule of `decide`."""
+
+    def __init__(self, model: StoredModel, threshold: Threshold) -> None:
+        super().__init__()
+        self.model = model
+        self.label = threshold.label
+        # In float32, a threshold near 0 or 1 would be rounded past many images.
+        self.confidence = nn.Buffer(torch.tensor(threshold.confidence, dtype=torch.float64))
+        self.is_positive = nn.Buffer(torch.arange(len(model.classes)) == threshold.label)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.model.logits(self.model.features(pixels))
+        reached = logits.double().softmax(dim=1)[:, self.label] >= self.confidence
+        others = logits.masked_fill(self.is_positive, -torch.inf).argmax(dim=1)
+        return logits.softmax(dim=1), others.masked_fill(reached, self.label)
+
+
 def _trace(model: StoredModel) -> onnx.ModelProto:
     size = model.encoder.preprocessing.size
     with _quiet_exporter():
         program = torch.onnx.export(
-            model,
+            _WithThreshold(model, model.threshold).eval() if model.threshold else model,
             (torch.zeros(2, 3, size, size),),
             input_names=["pixels"],
-            output_names=["confidences"],
+            output_names=["confidences", "labels"] if model.threshold else ["confidences"],
             dynamic_shapes=({0: "batch"},),
             opset_version=OPSET,
             dynamo=True,

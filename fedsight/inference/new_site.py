@@ -1,7 +1,7 @@
 """A finished model at a site that took no part: scored there, or adapted, with no server."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,15 +13,18 @@ from fedsight import discriminant
 from fedsight.arrays import Integers, Matrix
 from fedsight.artifacts import layout, reading
 from fedsight.artifacts.formats import Adaptation, Caution, RunResult, SiteResult, TrainedCard
+from fedsight.artifacts.split_list import TestLogits, list_images
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.partition import assign_folds
+from fedsight.datasets.partition import SiteSplits, assign_folds
 from fedsight.discriminant import FEWEST_TO_ADAPT, as_head, logits
 from fedsight.errors import InputError
 from fedsight.evaluation.calibration import fit_temperature, loss_curve
-from fedsight.evaluation.figures import Figures
-from fedsight.evaluation.tally import SiteTest, pool_figures, tally
+from fedsight.evaluation.figures import OperatingPoint
+from fedsight.evaluation.operating_point import ThresholdRequest
+from fedsight.evaluation.site_scores import Assessment, SiteScores, assess, assess_at_threshold
+from fedsight.evaluation.tally import Predictions
 from fedsight.inference.stored_model import StoredModel
 from fedsight.models.device import feed
 from fedsight.models.embedding import batch_size_on, embed, padded
@@ -31,6 +34,7 @@ from fedsight.quotient.moments import Gaussians
 from fedsight.report.cautions import about_the_data, unfamiliar_images, with_cautions
 from fedsight.report.page import write_report_or_warn
 from fedsight.report.run import Run
+from fedsight.report.threshold import UNTESTED_THRESHOLD
 from fedsight.report.wording import counted, percent, quoted
 from fedsight.seeds import derive_generator, derive_seed
 
@@ -52,32 +56,50 @@ class NewSite:
     settings: Settings
     warnings: Sequence[str]
 
-    def evaluate(self, sites: Mapping[str, ImageSet], writer: RunWriter) -> RunResult:
+    def evaluate(
+        self, sites: Mapping[str, ImageSet], group_names: Mapping[Path, str], writer: RunWriter
+    ) -> RunResult:
         """Score the model on labelled images, and store the figures and the report."""
         features = {name: self._features(images.paths) for name, images in sites.items()}
         tests = {
-            name: _test(name, self._scores(features[name]), images, self.model.temperature)
+            name: _predictions(name, self._scores(features[name]), images)
             for name, images in sites.items()
         }
-        figures = pool_figures(tests)
+        assessment = self._assess(tests)
+        if point := assessment.operating_point:  # The run's validation is what to compare with.
+            earlier = reading.read_result(self.run).operating_point
+            point.validation = earlier and earlier.validation
         per_site = {
             name: SiteResult(
                 encoder=self.encoder,
                 largest_upload_bytes=0,
-                test_images=site.images,
-                accuracy=site.accuracy.value,
+                test_images=len(images),
+                **assessment.for_a_site(name, self.model.classes),
             )
-            for name, site in figures.per_site.items()
+            for name, images in sites.items()
         }
         result = self._result(
-            figures,
+            assessment,
             [*self._image_cautions(np.vstack(list(features.values())))],
             made_by="evaluate",
             calibrated=self.model.temperature is not None,
             per_site=per_site,
         )
         writer.begin(self.settings)
-        writer.record_evaluation(figures)
+        if assessment.figures:
+            writer.record_evaluation(assessment.figures)
+        splits = [SiteSplits(name, test=images) for name, images in sites.items()]
+        fingerprint = self.model.encoder.fingerprint
+        writer.record_split(
+            list_images(splits, self.model.classes, group_names),
+            (
+                TestLogits(
+                    list(map(str, sites[name].paths)), test.logits, fingerprint, self.encoder
+                )
+                for name, test in tests.items()
+            ),
+            self.model.card,
+        )
         writer.finish(result, write_report_or_warn)
         return result
 
@@ -95,23 +117,27 @@ class NewSite:
             head = as_head(discriminant.fit_to_labels(federation, points[rest], labels[rest]))
             after[~rest] = logits(head, points[~rest])
         temperature = fit_temperature([loss_curve(after, labels)])
-        figures = pool_figures({"": _test("", after, images, temperature, self._scores(features))})
-
         # The pairing that compares a site with itself alone compares before and after here.
+        held_out = _predictions("", after, images, self._scores(features))
+        assessment = assess({"": SiteScores.of(None, held_out)}, (), {"": temperature or 1.0})
+        figures = assessment.figures
+        assert figures is not None
         paired = figures.overall
         figures.overall = figures.per_site[""] = paired.model_copy(
             update={"alone": None, "gain": None}
         )
+        point, doubts = self._adapted_threshold(temperature, held_out)
         result = self._result(
-            figures,
-            [*cautions, *self._image_cautions(features)],
+            replace(assessment, operating_point=point),
+            [*doubts, *cautions, *self._image_cautions(features)],
             made_by="adapt",
             calibrated=temperature is not None,
             adaptation=Adaptation(
                 images=len(images), labelled=True, before=paired.alone, gain=paired.gain
             ),
         )
-        self._store(discriminant.fit_to_labels(federation, points, labels), temperature, writer)
+        adapted = discriminant.fit_to_labels(federation, points, labels)
+        self._store(adapted, temperature, point, writer)
         writer.record_evaluation(figures)
         writer.finish(result, write_report_or_warn)
         return result
@@ -130,16 +156,57 @@ class NewSite:
         adapted = discriminant.fit_without_labels(federation, points)
         before = self._scores(features).argmax(axis=1)
         after = logits(as_head(adapted), points).argmax(axis=1)
+        point, cautions = self._adapted_threshold(card.adapted_temperature)
+        cautions += _prediction_cautions(before, after, card.classes)
         result = self._result(
-            None,
-            [*_prediction_cautions(before, after, card.classes), *self._image_cautions(features)],
+            Assessment(None, {}, operating_point=point),
+            [*cautions, *self._image_cautions(features)],
             made_by="adapt",
             calibrated=card.adapted_temperature is not None,
             adaptation=Adaptation(images=len(paths), labelled=False),
         )
-        self._store(adapted, card.adapted_temperature, writer)
+        self._store(adapted, card.adapted_temperature, point, writer)
         writer.finish(result, write_report_or_warn)
         return result
+
+    def _assess(self, tests: Mapping[str, Predictions]) -> Assessment:
+        """Test the model as it is, with its own temperature and threshold."""
+
+        def scores(requests: Mapping[str, ThresholdRequest | None]) -> dict[str, SiteScores]:
+            return {name: SiteScores.of(None, tests[name], r) for name, r in requests.items()}
+
+        temperatures, threshold = {"": self.model.temperature or 1.0}, self.model.threshold
+        if not (target := self.settings.target_among(self.model.classes)):
+            return assess(scores(dict.fromkeys(tests)), temperatures=temperatures)
+        known = {"": threshold.confidence} if threshold else {}
+        return assess_at_threshold(
+            scores, target, dict.fromkeys(tests, ""), temperatures, (), known
+        )
+
+    def _adapted_threshold(
+        self, temperature: float | None, held_out: Predictions | None = None
+    ) -> tuple[OperatingPoint | None, list[Caution]]:
+        """Set the threshold again if there are labels enough, or else keep the run's.
+
+        That can be kept only as far as the adapted model's confidences are calibrated too.
+        """
+        if not (target := self.settings.target_among(self.model.classes)):
+            return None, []
+        point = assess_at_threshold(
+            lambda requests: {"": SiteScores.of(held_out, None, requests[""])},
+            target,
+            {"": ""},
+            {"": temperature or 1.0},
+        ).operating_point
+        assert point is not None
+        if point.threshold is not None:
+            return point, [_untested_threshold("was set again on these same images")]
+        if not (self.model.threshold and temperature):
+            return point, []
+        kept = {"threshold": self.model.threshold.confidence, "set_on": 0}
+        lack = f"too few labels for a new one, which takes {target.fewest_images}"
+        origin = f"is still that of the run, since there are {lack if held_out else 'no labels'}"
+        return point.model_copy(update=kept), [_untested_threshold(origin)]
 
     def _adaptable(self) -> tuple[TrainedCard, Gaussians]:
         card, statistics = self.model.card, self.model.statistics
@@ -147,27 +214,27 @@ class NewSite:
             raise reading.damaged(self.run / layout.STATISTICS)
         return card, statistics
 
-    def _store(self, classes: Gaussians, temperature: float | None, writer: RunWriter) -> None:
+    def _store(
+        self,
+        classes: Gaussians,
+        temperature: float | None,
+        point: OperatingPoint | None,
+        writer: RunWriter,
+    ) -> None:
         card, tensors = reading.read_model(self.run)
         writer.begin(self.settings)
         changes = {"temperature": temperature, "own_temperature": None}
+        changes["threshold"] = point.threshold if point else None
         writer.record_model(card.model_copy(update=changes), tensors | as_head(classes))
         writer.record_statistics(discriminant.to_arrays(classes))
         if (self.run / layout.ENCODER).exists():
             writer.record_encoder(reading.read_tensors(self.run / layout.ENCODER))
 
-    def _result(self, figures: Figures | None, cautions: list[Caution], **own: Any) -> RunResult:
+    def _result(self, assessment: Assessment, cautions: list[Caution], **own: Any) -> RunResult:
         inherited = {"method", "classes", "sites", "validation_accuracy", "forecast"}
         values = reading.read_result(self.run).model_dump(include=inherited)
-        values |= {"accuracy": None, "bytes_per_site": 0, "per_site": {}}
-        if figures:
-            accuracy, by_class = figures.overall.accuracy, figures.by_class
-            values |= {
-                "accuracy": accuracy.value,
-                "accuracy_interval": (accuracy.low, accuracy.high),
-                "balanced_accuracy": by_class and by_class.balanced_accuracy.value,
-            }
-        run = Run(RunResult(**values | own), self.settings.resolved(), figures)
+        values |= {"bytes_per_site": 0, "per_site": {}, **assessment.for_the_result()}
+        run = Run(RunResult(**values | own), self.settings.resolved(), assessment.figures)
         return with_cautions(run, [*cautions, *about_the_data(self.warnings, self.settings)])
 
     def _image_cautions(self, features: Features) -> Iterator[Caution]:
@@ -197,15 +264,18 @@ class NewSite:
         return scores
 
 
-def _test(
-    name: str,
-    scores: Matrix,
-    images: ImageSet,
-    temperature: float | None,
-    before: Matrix | None = None,
-) -> SiteTest:
-    counts = tally(scores, images.labels, images.groups, derive_seed(0, name), scores_alone=before)
-    return SiteTest(counts, temperature=temperature or 1.0)
+def _predictions(
+    name: str, scores: Matrix, images: ImageSet, before: Matrix | None = None
+) -> Predictions:
+    return Predictions(scores, images.labels, images.groups, derive_seed(0, name), before)
+
+
+def _untested_threshold(origin: str) -> Caution:
+    return Caution(
+        kind=UNTESTED_THRESHOLD,
+        text=f"The threshold {origin}, so it is untested. Check it with `fedsight evaluate` on "
+        "other labelled images.",
+    )
 
 
 def _label_cautions(images: ImageSet, classes: Sequence[str]) -> Iterator[Caution]:

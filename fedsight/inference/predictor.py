@@ -15,6 +15,7 @@ from fedsight.arrays import Matrix, Vector
 from fedsight.config import Device, absolute_if_folder
 from fedsight.datasets.images.pictures import as_seen
 from fedsight.errors import InputError
+from fedsight.evaluation.operating_point import confidences_of, decide
 from fedsight.inference.stored_model import StoredModel, load_stored_model
 from fedsight.locations import absolute
 from fedsight.models.embedding import batch_size_on, padded
@@ -34,9 +35,9 @@ logger = logging.getLogger(__name__)
 
 
 class Answer(NamedTuple):
-    """An image's confidences, and whether it lies far from the training images."""
+    """An image's calibrated logits, and whether it lies far from the training images."""
 
-    confidences: Vector
+    logits: Vector
     is_unfamiliar: bool
 
 
@@ -49,20 +50,31 @@ class Classifier:
         The names of the classes, in the order of the columns of `confidences`.
     calibrated
         Whether a confidence can be read as the chance of being right.
+    positive, threshold
+        The class that `predict` answers from a confidence of `threshold`. Both are None if the
+        model has no threshold.
     """
 
     def __init__(self, model: StoredModel) -> None:
         self.classes = list(model.classes)
         self.calibrated = model.temperature is not None
+        rule = model.threshold
+        self.positive = self.classes[rule.label] if rule else None
+        self.threshold = rule.confidence if rule else None
         self._model = model
 
     def predict(self, images: Source | Iterable[Source]) -> list[str]:
-        """Return the class of each file or Pillow image."""
-        return [self.classes[row.argmax()] for row in self._rows(images)]
+        """Return the class of each file or Pillow image, by the threshold if there is one."""
+        labels = decide(self.confidences(images), self._model.threshold)
+        return [self.classes[label] for label in labels]
 
     def confidences(self, images: Source | Iterable[Source]) -> Matrix:
         """Return (n, C) confidences for files or Pillow images. Each row sums to 1."""
-        return np.array(list(self._rows(images))).reshape(-1, len(self.classes))
+        answers = list(self._answers(images))
+        if flagged := sum(answer.is_unfamiliar for answer in answers):
+            warn_of_unfamiliar(flagged, len(answers), "The method unfamiliar() tells which.")
+        logits = np.reshape([answer.logits for answer in answers], (-1, len(self.classes)))
+        return confidences_of(logits)
 
     def unfamiliar(self, images: Source | Iterable[Source]) -> list[bool]:
         """Tell for each file or Pillow image whether it lies far from the training images.
@@ -72,14 +84,6 @@ class Classifier:
         if not self._model.flags_unfamiliar:
             raise InputError(CANNOT_FLAG)
         return [answer.is_unfamiliar for answer in self._answers(images)]
-
-    def _rows(self, images: Source | Iterable[Source]) -> Iterator[Vector]:
-        flags = []
-        for answer in self._answers(images):
-            flags.append(answer.is_unfamiliar)
-            yield answer.confidences
-        if any(flags):
-            warn_of_unfamiliar(sum(flags), len(flags), "The method unfamiliar() tells which.")
 
     def _answers(self, images: Source | Iterable[Source]) -> Iterator[Answer]:
         sources = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
@@ -119,7 +123,28 @@ def load(
     if encoder:
         name = encoder if isinstance(encoder, str) else str(absolute(Path(encoder)))
         choice = EncoderChoice(encoder=absolute_if_folder(name))
-    return Classifier(load_stored_model(absolute(Path(folder)), choice, device, site))
+    model = load_stored_model(absolute(Path(folder)), choice, device, site)
+    _warn_of_a_lost_threshold(model)
+    return Classifier(model)
+
+
+def warn_of_what_it_lacks(model: StoredModel) -> None:
+    """Log it if the model that is in use has no temperature, or has lost the run's threshold."""
+    if model.temperature is None:
+        logger.warning(
+            "Warning: no site calibrated this model with this encoder, so its confidences rank "
+            "the classes but are not chances of being right."
+        )
+    _warn_of_a_lost_threshold(model)
+
+
+def _warn_of_a_lost_threshold(model: StoredModel) -> None:
+    if model.card.positive is not None and model.threshold is None:
+        logger.warning(
+            'Warning: this model has no threshold for "%s", so it answers the likeliest class. A '
+            "threshold holds only for the head and the encoder that it was set with.",
+            model.card.positive,
+        )
 
 
 def warn_of_unfamiliar(flagged: int, images: int, which: str) -> None:
@@ -160,9 +185,6 @@ def _answer(model: StoredModel, frames: list[Image.Image]) -> list[Answer]:
     stacked = torch.from_numpy(np.stack([np.asarray(frame) for frame in frames]))
     pixels = padded(stacked.to(model.encoder.device).permute(0, 3, 1, 2).float())
     features = model.features(pixels)
-    # In float32 the unlikely classes would all be 0, and lose their order.
-    confidences = model.logits(features)[: len(frames)].cpu().double().softmax(1).numpy()
-    if model.encoder.arithmetic == torch.float16 and not np.isfinite(confidences).all():
-        raise InputError("In fp16 the model overflows on these images. Use the CPU as the device.")
+    logits = model.logits(features)[: len(frames)].cpu().numpy()
     flags = model.unfamiliar(features[: len(frames)].cpu().numpy())
-    return list(map(Answer, confidences, flags.tolist()))
+    return list(map(Answer, logits, flags.tolist()))

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import ModelCard, QuotientCard, RunResult
+from fedsight.artifacts.model_card import model_card
 from fedsight.artifacts.reading import anchor_files, read_quotient_card
 from fedsight.report.cautions import cautions_for_a_site
 from fedsight.site_file import OWN_MODEL
@@ -15,6 +16,7 @@ _FOR_EVERYONE = {
     *("fedsight_version", "method", "classes", "sites", "holdout", "calibrated"),
     *("accuracy", "accuracy_interval", "balanced_accuracy", "kept_round", "averaged_rounds"),
     *("validation_accuracy", "adapted_accuracy", "adapted_accuracy_interval"),
+    *("date", "group_accuracy", "group_accuracy_interval", "operating_point"),
 }
 
 
@@ -37,6 +39,8 @@ def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
         reduced.forecast = forecast.model_copy(update={"by_site": by_site})
     reduced.cautions = cautions_for_a_site(result, reduced)
     files[layout.RESULT] = f"{reduced.model_dump_json(indent=2)}\n".encode()
+    card: ModelCard = TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD])
+    files[layout.CARD_TEXT] = model_card(reduced, card).encode()
     return files if own.encoder == OWN_MODEL else with_encoder(files, own.encoder)
 
 

@@ -4,20 +4,30 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fedsight.artifacts.formats import Caution, RunResult
+from fedsight.artifacts.formats import DATA_CAUTION, Caution, RunResult
 from fedsight.config import Settings
 from fedsight.errors import listed
 from fedsight.evaluation.figures import Figures
 from fedsight.registry import method_named
 from fedsight.report.run import Run
+from fedsight.report.threshold import (
+    NO_THRESHOLD,
+    ONE_CLASS_TEST,
+    ROUGH_THRESHOLD,
+    THRESHOLD_FAILS,
+    threshold_cautions,
+)
 from fedsight.report.wording import counted, percent, quoted
 
 WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION = "worse-than-guessing", "far-below-validation"
 CONFIDENT_AND_WRONG, LOW_FORECAST = "confident-and-wrong", "low-forecast"
-BETTER_ALONE, DATA, UNFAMILIAR_IMAGES = "better-alone", "data", "unfamiliar-images"
+BETTER_ALONE, UNFAMILIAR_IMAGES = "better-alone", "unfamiliar-images"
 ADAPTATION_HURT = "adaptation-hurt"
 # These speak of the shared model as a whole, so a site's copy of the run may have them too.
-_MODEL_KINDS = {WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION, CONFIDENT_AND_WRONG, LOW_FORECAST}
+_MODEL_KINDS = {
+    *(WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION, CONFIDENT_AND_WRONG, LOW_FORECAST),
+    *(NO_THRESHOLD, ROUGH_THRESHOLD, THRESHOLD_FAILS, ONE_CLASS_TEST),
+}
 
 _LARGE_DROP = 0.1
 _OVERCONFIDENCE = 0.15
@@ -27,7 +37,8 @@ _VANISHED = 0.1  # As a part of an equal share.
 
 def with_cautions(run: Run, more: Iterable[Caution] = ()) -> RunResult:
     """Return the run's result with its cautions: the most serious first, and then those given."""
-    cautions = [*_model_cautions(run), *more, *_site_cautions(run.result), *_test_cautions(run)]
+    cautions = [*threshold_cautions(run), *_model_cautions(run), *more]
+    cautions += [*_site_cautions(run.result), *_test_cautions(run)]
     return run.result.model_copy(update={"cautions": cautions})
 
 
@@ -48,7 +59,10 @@ def about_the_data(warnings: Iterable[str], settings: Settings) -> list[Caution]
     places = {path.parent for _, path in settings if isinstance(path, Path)}
     above = {f"{folder}/" for place in places for folder in (place, *place.parents) if folder.name}
     start = "|".join(map(re.escape, sorted(above, key=len, reverse=True)))
-    return [Caution(kind=DATA, text=re.sub(rf"(?<![\w/])({start})", "", text)) for text in warnings]
+    return [
+        Caution(kind=DATA_CAUTION, text=re.sub(rf"(?<![\w/])({start})", "", text))
+        for text in warnings
+    ]
 
 
 def unfamiliar_images(flagged: int, images: int) -> Caution:
@@ -171,6 +185,12 @@ def _test_cautions(run: Run) -> Iterator[Caution]:
         if overall.groups < _FEW_GROUPS:
             few = counted(overall.groups, "image" if overall.groups == overall.images else "group")
             texts["small-test"] = f"The test has only {few}, so its figures are rough."
+        if (by_group := figures.by_group) and by_group.mixed:
+            texts["mixed-groups"] = (
+                f"In {by_group.mixed:,} of the test's {by_group.groups + by_group.mixed:,} groups "
+                "the images have different labels, so no one answer is right. The figures by group "
+                "leave those groups out, and the figures by image keep them."
+            )
         if untested := [quoted(name) for name, row in run.classes_weakest_first if not row.images]:
             texts["untested-class"] = f"The test has no images of {listed(untested)}."
         if run.settings.get("epsilon") is not None and not result.made_by:

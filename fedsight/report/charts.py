@@ -12,7 +12,7 @@ from PIL import Image
 from scipy.cluster import hierarchy
 
 from fedsight.arrays import Matrix
-from fedsight.evaluation.figures import ByClass
+from fedsight.evaluation.figures import ByClass, Detection
 from fedsight.quotient.linalg import off_diagonal
 
 COLOURS = 8
@@ -26,6 +26,7 @@ Series = Mapping[str, Sequence[float | None]]
 MOST_NUMBERED = 20
 # With more classes the names do not fit the page, and a view without them comes first.
 MOST_NAMED = 60
+MOST_ROWS = 300
 _LONGEST_NAME = 28
 _PAIRS = 10
 _INK = (47, 111, 208)
@@ -85,6 +86,43 @@ def line_chart(series: Series, colours: Mapping[str, int], kept_round: int) -> L
         [(y(level), f"{level:zg}".replace("-", "−")) for level in levels],
         x(kept_round),
     )
+
+
+@dataclass(frozen=True)
+class CurveChart:
+    """A curve between two shares, the line of guessing, and the place of the threshold."""
+
+    x_title: str
+    y_title: str
+    curve: list[tuple[float, float]]
+    guessing: list[tuple[float, float]]
+    dot: tuple[float, float] | None
+
+
+def curves(counts: Sequence[tuple[float, float]], rates: Detection) -> dict[str, CurveChart]:
+    """Return the ROC and precision-recall curves by title, if the test has both kinds of image."""
+    false, true = np.transpose(counts)
+    if not (false[-1] and true[-1]):
+        return {}
+    recall, precision = true / true[-1], true / (true + false)
+    found, cleared, right = rates.sensitivity, rates.specificity, rates.ppv
+    roc = CurveChart(
+        "1 − specificity",
+        "sensitivity",
+        [(0, 0), *zip(false / false[-1], recall, strict=True)],
+        [(0, 0), (1, 1)],
+        None if found is None or cleared is None else (1 - cleared, found),
+    )
+    # In steps, since precision does not run straight from one threshold to the next.
+    steps = zip(np.repeat([0, *recall], 2)[1:-1], np.repeat(precision, 2), strict=True)
+    precision_recall = CurveChart(
+        "sensitivity (recall)",
+        "positive predictive value",
+        list(steps),
+        [(0, precision[-1]), (1, precision[-1])],
+        None if found is None or right is None else (found, right),
+    )
+    return {"ROC curve": roc, "Precision-recall curve": precision_recall}
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -217,6 +255,33 @@ DRAWINGS = """
     <circle cx="{{ line.points[-1][0] }}" cy="{{ line.points[-1][1] }}" r="2.5"/>
   </g>
   {% endfor %}
+</svg>
+</div>
+{% endmacro %}
+
+{% macro curve_chart(title, chart) %}
+{% set side = 250 %}
+{% macro along(points) %}
+{% for x, y in points %}{{ '%.1f,%.1f ' % (side * x, side * (1 - y)) }}{% endfor %}
+{% endmacro %}
+<div>
+<h3>{{ title }}</h3>
+<svg viewBox="-64 -10 {{ sizes.WIDTH }} {{ side + 50 }}" role="img" aria-label="{{ title }}">
+  <g class="axis" text-anchor="middle">
+    {% for share in [0, 0.25, 0.5, 0.75, 1] %}
+    {% set at = side * share %}
+    <path class="rule" d="M{{ at }} 0V{{ side }}M0 {{ at }}H{{ side }}"/>
+    <text x="{{ at }}" y="{{ side + 17 }}">{{ '%g' % share }}</text>
+    <text x="-8" y="{{ side - at + 4 }}" text-anchor="end">{{ '%g' % share }}</text>
+    {% endfor %}
+    <text x="{{ side / 2 }}" y="{{ side + 35 }}">{{ chart.x_title }}</text>
+    <text transform="translate(-48 {{ side / 2 }}) rotate(-90)">{{ chart.y_title }}</text>
+    <polyline class="stroke thin" stroke-dasharray="3 3" points="{{ along(chart.guessing) }}"/>
+  </g>
+  <polyline class="stroke c1" points="{{ along(chart.curve) }}"/>
+  {% if chart.dot %}
+  <circle class="c2" cx="{{ side * chart.dot[0] }}" cy="{{ side * (1 - chart.dot[1]) }}" r="5"/>
+  {% endif %}
 </svg>
 </div>
 {% endmacro %}

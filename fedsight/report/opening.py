@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import mean
 
 from fedsight.evaluation.figures import Accuracy, Figures, Forecast
-from fedsight.report import cautions
+from fedsight.report import cautions, threshold
 from fedsight.report.run import Run
 from fedsight.report.wording import count, counted, interval, percent, points, quoted
 
@@ -37,7 +37,7 @@ def opening_of(run: Run) -> Opening:
         answers = {"At a new site:": _at_a_new_site(run, kinds)}
         if run.members:
             place = "Here:" if run.result.copy_for else "At a site that took part:"
-            answers = {place: _at_a_member(run), **answers}
+            answers = {place: _at_the_threshold(run) or _at_a_member(run), **answers}
         steps = list(_steps_after_a_run(run))
     return Opening(_headline(run), answers, steps, list(_findings(run)))
 
@@ -67,7 +67,22 @@ def _headline(run: Run) -> str:
     elif result.made_by:
         where = "that it was given"
     images = counted(overall.images, "image")
+    if (point := result.operating_point) and (finding := threshold.finding(point, point)):
+        return f"{model} {finding}, among {images} {where}."
     return f"{model} is right on {percent(overall.accuracy.value)} of {images} {where}."
+
+
+def _at_the_threshold(run: Run) -> str | None:
+    """Answer for the members with the shared model, since their own have no threshold."""
+    result = run.result
+    if not (point := result.operating_point):
+        return None
+    rates, images = (point.validation, "validation") if result.holdout else (point, "test")
+    if result.copy_for:
+        site = result.per_site[result.copy_for]
+        rates, images = site.operating_point, "test" if site.test_images else "validation"
+    finding = threshold.finding(point, rates, doing=True)
+    return finding and f"Yes, if {finding} is enough. Those figures are of the {images} images."
 
 
 def _at_a_member(run: Run) -> str:
@@ -94,12 +109,17 @@ def _at_a_member(run: Run) -> str:
 
 def _at_a_new_site(run: Run, kinds: set[str]) -> str:
     result, evidence = run.result, []
-    if result.holdout and result.accuracy is not None:
+    point = result.operating_point
+    if result.holdout and point and (finding := threshold.finding(point, point)):
+        evidence.append(f"At {quoted(result.holdout)} it {finding}.")
+    elif result.holdout and result.accuracy is not None:
         evidence.append(f"It was right on {percent(result.accuracy)} at {quoted(result.holdout)}.")
-    if result.forecast and not result.forecast.dealt:
+    if result.forecast and not result.forecast.dealt and not point:
         evidence.append(_forecast(result.forecast))
     if cautions.WORSE_THAN_GUESSING in kinds:
         answer = "No. It did worse than guessing."
+    elif result.holdout and threshold.THRESHOLD_FAILS in kinds:
+        answer = "Not as it is. Set the threshold again there, on labelled images."
     elif kinds & {cautions.FAR_BELOW_VALIDATION, cautions.LOW_FORECAST}:
         answer = "Not as it is. It loses much of its accuracy away from the sites that trained it."
     elif evidence:
@@ -123,6 +143,12 @@ def _here(run: Run, kinds: set[str]) -> str:
         return "No. On these images it does worse than guessing."
     if accuracy.low <= guess:
         return "Not yet. These images do not show that it beats guessing."
+    if threshold.THRESHOLD_FAILS in kinds:
+        return "Not at this threshold. Set it again on labelled images from here."
+    if point := run.result.operating_point:
+        if finding := threshold.finding(point, point, doing=True):
+            return f"Yes, if {finding} is enough for your purpose."
+        return "Not yet. Test its threshold on other labelled images, of both kinds."
     if cautions.FAR_BELOW_VALIDATION in kinds:
         return (
             f"Only if being right on {interval(accuracy)} is enough for your purpose. That is far "
@@ -132,7 +158,9 @@ def _here(run: Run, kinds: set[str]) -> str:
 
 
 def _steps_after_a_run(run: Run) -> Iterator[NextStep]:
-    if run.members:
+    if run.result.operating_point:
+        yield "At a site that took part, classify.", "fedsight predict RUN IMAGES"
+    elif run.members:
         site = shlex.quote(run.result.copy_for) if run.result.copy_for else "NAME"
         where = "Here" if run.result.copy_for else "At a site that took part"
         yield f"{where}, use the site's own model.", f"fedsight predict RUN IMAGES --site={site}"
@@ -170,9 +198,19 @@ def _findings(run: Run) -> Iterator[str]:
     result, figures = run.result, run.figures
     if figures:
         overall = figures.overall
+        if result.operating_point and result.operating_point.threshold is not None:
+            yield (
+                "Outside the section on the threshold, the figures take the likeliest class as the "
+                f"answer. In that way its accuracy is {percent(overall.accuracy.value)}."
+            )
         yield from _commonest_mistake(run, figures)
         likely = interval(overall.accuracy)
         yield f"Its true accuracy on such images is likely {likely} (95% interval)."
+        if (by_group := figures.by_group) and by_group.accuracy:
+            yield (
+                "With one answer for each group, it is right on "
+                f"{percent(by_group.accuracy.value)} of {counted(by_group.groups, 'group')}."
+            )
         yield from _against_alone(overall)
         yield _against_guessing(run, figures)
         yield from _range_by_site(figures)

@@ -9,9 +9,10 @@ import jinja2
 
 from fedsight.artifacts import layout
 from fedsight.errors import first_line, listed
+from fedsight.evaluation.figures import RATES
 from fedsight.outputs import explaining_write_errors, replacing
 from fedsight.registry import method_named
-from fedsight.report import charts, templates, wording
+from fedsight.report import charts, templates, threshold, wording
 from fedsight.report.cautions import cautions_of
 from fedsight.report.opening import opening_of
 from fedsight.report.run import Run
@@ -48,11 +49,15 @@ def write_report_or_warn(folder: Path) -> None:
 def render(run: Run) -> str:
     """Return the report as HTML that needs no other file."""
     result, figures = run.result, run.figures
+    point = result.operating_point
     shown = {
+        "threshold": point,
         "sites": figures and (len(figures.per_site) > 1 or not result.made_by),
         "members": run.members,
         "forecast": result.forecast and not result.made_by and not result.copy_for,
         "classes": figures,
+        "classes_by_site": any(site.by_class for site in result.per_site.values())
+        and (len(result.per_site) > 1 or result.copy_for),
         "rounds": run.rounds[1:],
         "geometry": run.geometry is not None and len(result.classes) > 1,
         "confidence": figures,
@@ -61,6 +66,9 @@ def render(run: Run) -> str:
     context: dict[str, Any] = {"confusion": None} | (_over_rounds(run) if run.rounds else {})
     if figures and figures.by_class:
         context["confusion"] = charts.confusion_map(result.classes, figures.by_class)
+    if point:
+        context |= {"rule": threshold.rule(result, point), "rates": threshold.rows(result, point)}
+        context["curves"] = charts.curves(figures.curve, point) if figures and figures.curve else {}
     if run.geometry is not None and shown["geometry"]:
         context["geometry"] = charts.geometry_map(result.classes, run.geometry)
     page = _environment().get_template("page")
@@ -112,7 +120,8 @@ def _environment() -> jinja2.Environment:
     environment.filters["along"] = "{:.1%}".format
     environment.globals |= {
         "sizes": charts,
-        "count": wording.count,
+        "RATES": RATES,
+        **{write.__name__: write for write in (wording.count, wording.decimal, wording.percent)},
         "similarity": lambda value: wording.decimal(value, places=2),
     }
     return environment

@@ -53,7 +53,10 @@ OPENING = """
 <dl class="tiles">
   {% if figures %}
   {% for title, estimate in [
+    ('Sensitivity', result.operating_point and result.operating_point.estimate('sensitivity')),
+    ('Specificity', result.operating_point and result.operating_point.estimate('specificity')),
     ('Accuracy', figures.overall.accuracy),
+    ('Accuracy by group', figures.by_group and figures.by_group.accuracy),
     ('Balanced accuracy', figures.by_class and figures.by_class.balanced_accuracy),
     ('Each site alone', figures.overall.alone),
     ('Before adapting', result.adaptation and result.adaptation.before),
@@ -75,6 +78,47 @@ OPENING = """
   {% endif %}
 </dl>
 <ul>{% for sentence in opening.findings %}<li>{{ sentence }}{% endfor %}</ul>
+"""
+
+THRESHOLD = """
+{% from 'drawings' import curve_chart, scrolls %}
+{% set point = result.operating_point %}
+<h2>Finding “{{ point.positive }}” at a threshold</h2>
+<p>{{ rule }}</p>
+<p class="note">Sensitivity is the share of its images that the model finds, and specificity is the
+  share of the others that it clears. A predictive value is the share of the positive or negative
+  answers that are right, and holds only where the class is as common as here. AUROC is the chance
+  that one of its images scores above one of the others.
+  {% if point.validation and point.target %}
+  The images that set the threshold meet its target by design.
+  {% endif %}
+  The 95% intervals resample groups. {{ scrolls(rates|length) }}</p>
+{% if rates %}
+<div class="scroll"><table class="rates">
+  <thead><tr>
+    <th class="name">Images<th>Positive<th>Others
+    {% for title in RATES.values() %}<th>{{ title }}{% endfor %}
+  </thead>
+  {% for who, images, row in rates %}
+  <tr><th class="name">{{ who }} <span class="faint">{{ images }}</span>
+    <td>{{ row.positives|count }}<td>{{ row.negatives|count }}
+    {% for rate in RATES %}
+    {% set estimate, write = row.estimate(rate), decimal if rate == 'auroc' else percent %}
+    <td>{{ write(row[rate]) }}
+      {% if estimate %}
+      <small>{{ write(estimate.low) }} to {{ write(estimate.high) }}</small>
+      {% endif %}
+    {% endfor %}
+  {% endfor %}
+</table></div>
+{% endif %}
+<div class="beside charts">
+  {% for title, chart in curves.items() %}{{ curve_chart(title, chart) }}{% endfor %}
+</div>
+{% if curves %}
+<p class="note">The curves show every threshold on the test images. The dashed line is guessing.
+  {{ 'The dot is the threshold that the model uses.' if point.sensitivity is not none }}</p>
+{% endif %}
 """
 
 SITES = """
@@ -196,6 +240,35 @@ CLASSES = """
 {% endif %}
 """
 
+CLASSES_BY_SITE = """
+{% set sites = result.per_site|items|selectattr('1.by_class')|list %}
+{% set rows = sites|map(attribute='1.by_class')|map('length')|sum %}
+<h2>{{ "This site's" if result.copy_for else "Each site's" }} figures by class</h2>
+<p class="note">These are the shared model's figures, on a site's test images or else on its
+  validation images. A site that withholds its small classes sends none.</p>
+{% if rows > sizes.MOST_ROWS %}
+<p>The {{ rows|count }} rows are too many for this page. They are in result.json.</p>
+{% else %}
+<details{{ ' open' if rows <= 22 }}><summary>{{ rows|counted('row') }}</summary>
+<div class="scroll"><table>
+  <thead><tr>
+    <th class="name">Site<th class="name">Class<th>Images<th>Sensitivity<th>Interval
+    <th>Specificity<th>AUROC
+  </thead>
+  {% for name, site in sites %}
+  {% for class, row in site.by_class.items() %}
+  <tr><th class="name">{{ name if loop.first }}<th class="name">{{ class }}
+    <td>{{ row.images|count }}
+    <span class="faint">{{ 'test' if site.test_images else 'validation' }}</span>
+    <td>{{ row.sensitivity.value|percent }}<td class="faint">{{ row.sensitivity|interval }}
+    <td>{{ row.specificity|percent }}<td>{{ row.auroc|decimal }}
+  {% endfor %}
+  {% endfor %}
+</table></div>
+</details>
+{% endif %}
+"""
+
 ROUNDS = """
 {% from 'drawings' import line_chart %}
 <h2>Over the rounds</h2>
@@ -235,7 +308,7 @@ CONFIDENCE = """
   Confidences are not calibrated.
   {% elif result.adaptation %}
   Confidences were calibrated on these same answers, so the table is a little optimistic.
-  {% elif not result.one_shot %}
+  {% elif not result.one_shot or result.operating_point %}
   Confidences were calibrated on the training sites' validation images.
   {% else %}
   Confidences were calibrated on the sites' training images, each scored as if it had been left
@@ -340,6 +413,8 @@ thead th { position: sticky; top: 0; z-index: 1; background: var(--paper); color
 th { font-weight: 500; }
 .name { min-width: 110px; max-width: 300px; text-align: left; white-space: normal; }
 .faint { color: var(--faint); }
+.rates thead th { white-space: normal; overflow-wrap: normal; }
+.rates small { display: block; color: var(--faint); }
 td.range { width: 24%; min-width: 140px; }
 td.range svg { display: block; width: 100%; height: 16px; overflow: visible; }
 svg { fill: currentColor; font-size: 12px; }
@@ -371,10 +446,12 @@ image { image-rendering: pixelated; }
 BY_NAME = {
     "page": PAGE,
     "opening": OPENING,
+    "threshold": THRESHOLD,
     "sites": SITES,
     "members": MEMBERS,
     "forecast": FORECAST,
     "classes": CLASSES,
+    "classes_by_site": CLASSES_BY_SITE,
     "rounds": ROUNDS,
     "geometry": GEOMETRY,
     "confidence": CONFIDENCE,

@@ -1,10 +1,12 @@
 """The short table that ends a run."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from fedsight.artifacts.formats import RunResult
-from fedsight.evaluation.figures import Estimate
+from fedsight.evaluation.figures import Estimate, OperatingPoint
+from fedsight.report import threshold
 from fedsight.report.cautions import cautions_of
 from fedsight.report.run import Run
 from fedsight.report.wording import kept_model
@@ -53,8 +55,24 @@ def summary_lines(result: RunResult) -> list[str]:
                 "gain over alone (95% interval)": lambda name: _difference(gains[name]),
             },
         )
+    if point := result.operating_point:
+        lines += _threshold(result, point)
     cautions = cautions_of(Run(result, {}))
     return [*lines, *_outcome(result), *(f"Caution: {caution.text}" for caution in cautions)]
+
+
+def _threshold(result: RunResult, point: OperatingPoint) -> list[str]:
+    rows = {f"{who} ({images})": rates for who, images, rates in threshold.rows(result, point)}
+
+    def cell(rate: str, name: str) -> str | None:
+        if estimate := rows[name].estimate(rate):
+            return f"{estimate.value:.3f} ({estimate.low:.2f}-{estimate.high:.2f})"
+        return None
+
+    columns: SiteColumns = {"images": str}
+    columns |= {rate: partial(cell, rate) for rate in ("sensitivity", "specificity")}
+    columns["AUROC"] = partial(cell, "auroc")
+    return [threshold.rule(result, point), *_table(list(rows), columns)]
 
 
 def _table(names: list[str], columns: SiteColumns) -> list[str]:
@@ -92,6 +110,12 @@ def _outcome(result: RunResult) -> list[str]:
         )
     if result.balanced_accuracy is not None:
         lines.append(f"Balanced accuracy: {result.balanced_accuracy:.3f}")
+    if result.group_accuracy is not None and result.group_accuracy_interval:
+        low, high = result.group_accuracy_interval
+        lines.append(
+            f"Accuracy with one answer for each group: {result.group_accuracy:.3f} "
+            f"(95% interval {low:.3f} to {high:.3f})"
+        )
     if (adaptation := result.adaptation) and adaptation.before and adaptation.gain:
         lines.append(f"Before adapting, on the same images: {adaptation.before.value:.3f}")
         lines.append(f"Gain from adapting (95% interval): {_difference(adaptation.gain)}")

@@ -18,30 +18,33 @@ from fedsight.config import Settings
 from fedsight.discriminant import SiteSums, pool, to_arrays
 from fedsight.errors import DivergenceError, UntestedError
 from fedsight.evaluation.review import Review, SiteReview
-from fedsight.evaluation.site_scores import SiteScores, assess, record_name
+from fedsight.evaluation.site_scores import record_name
 from fedsight.models.spec import ClassifierSpec
-from fedsight.protocol import CandidateReport, ScoreRequest
+from fedsight.protocol import LAST, OTHER, CandidateReport, ScoreRequest
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
 from fedsight.server_app.rounds import Rounds
+from fedsight.server_app.scoring import Scoring
 from fedsight.server_app.selection import Candidate, pool_finite
-from fedsight.server_app.site_grid import THE_TEST, SiteGrid
+from fedsight.server_app.site_grid import THE_TEST, THE_THRESHOLD, SiteGrid
 
 _THE_SUMS, _THE_REVIEW = "the sums", "the comparison with staying alone"
 # Each costs the server a pass over all the sums, and more would tell little more.
 _MOST_FORECAST_SITES = 20
 
-_LAST, _OTHER = "last", "other"
-
 
 @dataclass(frozen=True)
 class SelectedModel:
-    """The model that is kept, and each site's report on it. `scores` come only on request."""
+    """The model that is kept, and each site's report on it and whole reply.
+
+    `name` is what the messages call the model.
+    """
 
     kept: Candidate
     reports: dict[str, CandidateReport]
-    scores: dict[str, SiteScores]
+    name: str
+    replies: dict[str, RecordDict]
 
     @property
     def accuracy(self) -> float | None:
@@ -68,9 +71,11 @@ def conclude(
     frozen_sums = gather_frozen_sums(rounds)
     before_scoring = Uploads.so_far(site_grid)
     selected = select_and_test(rounds, in_detail=True)
-    if selected.accuracy is None:
+    request = _score_request({selected.name: selected.kept.arrays}, in_detail=True)
+    scoring = Scoring(participants, request, selected.name, selected.replies)
+    assessment = scoring.assess(settings)
+    if assessment.figures is None:
         raise UntestedError
-    assessment = assess(selected.scores)
     reviewed = review(rounds, selected.kept.arrays, frozen_sums, bool(participants.holdout))
     found = reviewed.figures if reviewed else Review.of({})
     card = TrainedCard(
@@ -85,15 +90,17 @@ def conclude(
         # It was found on the frozen encoder's features, and fits no others.
         adapted_temperature=found.adapted_temperature if settings.freeze_encoder else None,
         familiar_distance=found.familiar_distance,
+        positive=assessment.operating_point and assessment.operating_point.positive,
+        threshold=assessment.thresholds.get(""),
     )
     writer.record_model(card, protocol.from_record(selected.kept.arrays))
-    if assessment.figures:
-        writer.record_evaluation(assessment.figures)
+    scoring.record(assessment, writer)
     if reviewed:
         writer.record_statistics(reviewed.statistics)
         if reviewed.own_heads:
             writer.record_own_heads(reviewed.own_heads)
 
+    is_partitioned = bool(participants.federation and participants.federation.partitioned)
     sites, records = site_grid.training_sites, rounds.history.records
     return build_result(
         participants,
@@ -101,8 +108,7 @@ def conclude(
         before_scoring,
         assessment,
         {name: dict(member) for name, member in found.members.items()},
-        forecast=found.forecast
-        and found.forecast.model_copy(update={"dealt": participants.is_partitioned}),
+        forecast=found.forecast and found.forecast.model_copy(update={"dealt": is_partitioned}),
         adapted_accuracy=found.adapted and found.adapted.value,
         adapted_accuracy_interval=found.adapted and (found.adapted.low, found.adapted.high),
         kept_round=selected.kept.round,
@@ -118,11 +124,11 @@ def select_and_test(rounds: Rounds, in_detail: bool = False) -> SelectedModel:
     """Validate the last model, choose the one to keep, and test it, all in one exchange."""
     site_grid, history = rounds.site_grid, rounds.history
     mean = history.mean_model()
-    candidates = {_LAST: history.latest.arrays}
+    candidates = {LAST: history.latest.arrays}
     # Which is kept is not known until the last is validated, so its rival is scored too.
     if other := mean or (history.best and history.best.arrays):
-        candidates[_OTHER] = other
-    request = RecordDict({**candidates, protocol.CONFIG: ScoreRequest(in_detail=in_detail).pack()})
+        candidates[OTHER] = other
+    request = _score_request(candidates, in_detail)
     validator = ReplyValidator.of(rounds.settings, history.latest.arrays)
     check_reply = partial(validator.check_candidates, names=candidates)
     answers = site_grid.ask_everyone(request, MessageType.EVALUATE, THE_TEST, check_reply)
@@ -132,25 +138,23 @@ def select_and_test(rounds: Rounds, in_detail: bool = False) -> SelectedModel:
         for name in candidates
     }
     last = history.latest.number
-    kept = history.validate_latest(pool_finite(reports[_LAST], last))
+    kept = history.validate_latest(pool_finite(reports[LAST], last))
     if mean:
-        kept = Candidate(last, mean, pool_finite(reports[_OTHER], last))
-    name = _LAST if kept.round == last and not mean else _OTHER
-    if not in_detail:
-        return SelectedModel(kept, reports[name], {})
-    scores = {
-        site: SiteScores.from_arrays(protocol.from_record(record))
-        for site, reply in replies.items()
-        if (record := reply.array_records.get(record_name(name)))
-    }
+        kept = Candidate(last, mean, pool_finite(reports[OTHER], last))
+    name = LAST if kept.round == last and not mean else OTHER
     # A site sends no scores for a model whose logits are not finite there.
     faults = {
         site: DivergenceError(f'The model of round {kept.round} gives NaN at site "{site}"')
-        for site in replies
-        if site not in scores
+        for site, reply in replies.items()
+        if in_detail and record_name(name) not in reply
     }
     site_grid.leave_out(faults, THE_TEST)
-    return SelectedModel(kept, {site: reports[name][site] for site in scores}, scores)
+    replies = {site: reply for site, reply in replies.items() if site not in faults}
+    return SelectedModel(kept, {site: reports[name][site] for site in replies}, name, replies)
+
+
+def _score_request(models: Mapping[str, ArrayRecord], in_detail: bool) -> RecordDict:
+    return RecordDict({**models, protocol.CONFIG: ScoreRequest(in_detail=in_detail).pack()})
 
 
 def gather_frozen_sums(rounds: Rounds) -> dict[str, SiteSums]:
@@ -231,9 +235,8 @@ def _pooled(sums: Mapping[str, SiteSums], settings: Settings) -> Arrays:
 
 def _just_failed(site_grid: SiteGrid) -> list[str]:
     """Return the sites that have just failed, and would only keep the run waiting again."""
-    return [
-        name for name, missed in site_grid.missed.items() if {THE_TEST, _THE_SUMS} & set(missed)
-    ]
+    stages = {THE_TEST, THE_THRESHOLD, _THE_SUMS}
+    return [name for name, missed in site_grid.missed.items() if stages & set(missed)]
 
 
 def _over_rounds(

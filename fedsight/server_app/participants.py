@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from fedsight.datasets.federation import Federation
 from fedsight.server_app.site_grid import SiteGrid
 
 # What a checkpoint keeps of each partner site, as plain values by name.
@@ -19,8 +20,8 @@ class Participants:
     ----------
     registrations
         What a checkpoint must keep of the sites, which `SiteSource.gather` takes back.
-    is_partitioned
-        The sites are parts of one dataset, and not real places.
+    federation
+        The plan of a simulation. The server of partner sites has none.
     """
 
     site_grid: SiteGrid
@@ -32,7 +33,7 @@ class Participants:
     empty_sites: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     registrations: SiteRegistrations = field(default_factory=dict)
-    is_partitioned: bool = False
+    federation: Federation | None = None
 
 
 class SiteSource(Protocol):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,6 +17,7 @@ from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import anchors_in_folder
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.inspection import find_unreadable
+from fedsight.datasets.relabelling import require_changed_classes
 from fedsight.errors import FedsightError, InputError, RunError, did_you_mean, listed
 from fedsight.inference.site_copy import site_copy
 from fedsight.names import composed, identity, usual_spellings
@@ -189,8 +191,15 @@ class Partners:
         trainers = self._trainers(profiles)
         _require_two_trainers(trainers)
         held = {name: own.classes for name, own in profiles.items() if own.classes is not None}
+        if self._settings.classes is None:  # Else a misspelt change leaves an unlisted class.
+            named = (name for own in profiles.values() for name in own.changed_classes)
+            require_changed_classes(
+                self._settings, [*named, *chain(*held.values())], "any site's list"
+            )
+        classes = agree_on_classes(self._settings.classes, held, trainers)
+        self._settings.target_among(classes)  # It refuses a wrong --positive.
         common = {
-            "classes": agree_on_classes(self._settings.classes, held, trainers),
+            "classes": classes,
             "keeps_test": len(trainers) == len(profiles),
             "files_id": identify_images(files) if files else None,
             "fingerprint": self._fingerprint(),

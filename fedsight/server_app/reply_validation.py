@@ -15,6 +15,7 @@ from flwr.app import Array, ArrayRecord, RecordDict
 from fedsight import protocol
 from fedsight.config import Settings
 from fedsight.discriminant import SiteSums
+from fedsight.evaluation.operating_point import pool_detections
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import SiteScores, assess
 from fedsight.protocol import (
@@ -110,12 +111,15 @@ class ReplyValidator:
 
     def check_scores(self, _: Introduction, content: RecordDict) -> None:
         """Check that figures can be made from each record of scores."""
-        for record in content.array_records.values():
+        for record in protocol.without_own(content).array_records.values():
             arrays = protocol.from_record(record)
             _require(not any(np.isnan(a).any() for a in arrays.values()), "its scores hold NaN")
-            figures = assess({"": SiteScores.from_arrays(arrays)}).figures
-            if figures and figures.by_class:
-                _require(len(figures.by_class.classes) == self.num_classes, "its classes differ")
+            scores = SiteScores.from_arrays(arrays)
+            assess({"": scores})
+            for tally in (scores.test, scores.validation, scores.by_group):
+                if tally and tally.by_class:
+                    _require(len(tally.by_class.groups) == self.num_classes, "its classes differ")
+                    pool_detections([tally], positive=0)
 
     def _check_validation(self, site: Introduction, report: ValidationReport) -> None:
         images, correct = report.validation_images, report.validation_correct

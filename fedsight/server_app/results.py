@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from fedsight.artifacts.formats import RunResult, SiteResult
 from fedsight.config import Settings
-from fedsight.evaluation.figures import Accuracy
 from fedsight.evaluation.site_scores import Assessment
 from fedsight.report.cautions import about_the_data, with_cautions
 from fedsight.report.run import Run
@@ -44,14 +43,11 @@ def build_result(
             largest_upload_bytes=before_scoring.largest[name],
             score_bytes=site_grid.total_upload[name] - before_scoring.total[name],
             total_upload_bytes=site_grid.total_upload[name],
-            **_accuracies(test.per_site.get(name) if test else None),
+            **assessment.for_a_site(name, participants.classes),
             **site_figures.get(name, {}),
         )
         for name, introduction in site_grid.sites.items()
     }
-    if test:
-        figures["accuracy_interval"] = test.overall.accuracy.low, test.overall.accuracy.high
-        figures["balanced_accuracy"] = test.by_class and test.by_class.balanced_accuracy.value
     result = RunResult(
         method=settings.method,
         classes=list(participants.classes),
@@ -64,15 +60,8 @@ def build_result(
         calibrated=bool(assessment.temperatures),
         bytes_per_site=max(before_scoring.largest.values()),
         per_site=per_site,
-        **_accuracies(test.overall if test else None),
+        **assessment.for_the_result(),
         **figures,
     )
     of_the_data = about_the_data(participants.warnings, settings)
     return with_cautions(Run(result, settings.resolved(), test), of_the_data)
-
-
-def _accuracies(test: Accuracy | None) -> dict[str, Any]:
-    return {
-        "accuracy": test.accuracy.value if test else None,
-        "local_only_accuracy": test.alone.value if test and test.alone else None,
-    }

@@ -61,7 +61,7 @@ class Simulation:
             federation.empty_sites,
             # A result counts these two in keys of its own.
             warnings=tuple(data_warnings(replace(federation, skipped=(), empty_sites=()))),
-            is_partitioned=federation.partitioned,
+            federation=federation,
         )
 
 

@@ -15,8 +15,8 @@ from fedsight.server_app.transport import Transport, fault_in
 # Looks at a site's reply, and raises if it makes no sense.
 ReplyCheck = Callable[[Introduction, RecordDict], object]
 
-# A stage is what messages and result.json call one exchange, such as "round 3" or this one.
-THE_TEST = "the test"
+# A stage is what messages and result.json call one exchange, such as "round 3" or one of these.
+THE_TEST, THE_THRESHOLD = "the test", "the threshold"
 
 _SECONDS_BETWEEN_LOOKS = 1
 _RESUME = "Once that is fixed, --resume goes on with the run in --out."
@@ -162,7 +162,7 @@ class SiteGrid:
         return {name: replies[name] for name in sorted(addressed) if name not in faults}
 
     def _check(self, name: str, reply: Message, check_reply: ReplyCheck) -> RunError | None:
-        size = protocol.count_bytes(reply.content)
+        size = protocol.count_bytes(protocol.without_own(reply.content))
         self.largest_upload[name] = max(self.largest_upload[name], size)
         self.total_upload[name] += size
         try:

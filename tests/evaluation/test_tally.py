@@ -8,13 +8,15 @@ from scipy.stats import binomtest
 from sklearn import metrics
 
 from fedsight.evaluation.site_scores import SiteScores
-from fedsight.evaluation.tally import SiteTest, pool_figures, tally
+from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally
 
 
-def sent(scores, labels, groups=None, seed=0, classifier="", **options):
+def sent(scores, labels, groups=None, seed=0, classifier="", scores_alone=None, **options):
     labels = np.asarray(labels)
     groups = np.arange(len(labels)) if groups is None else groups
-    counted = tally(np.asarray(scores, dtype=float), labels, groups, seed, **options)
+    counted = tally(
+        Predictions(np.asarray(scores, float), labels, groups, seed, scores_alone), **options
+    )
     return SiteTest(SiteScores.from_arrays(SiteScores(counted).arrays()).test, classifier)
 
 

@@ -101,7 +101,8 @@ def _store_model(file: PartnerFile, path: Path, request: RecordDict) -> RecordDi
     needs_file = file.factory or file.weights or file.image_size
     if file.encoder and not needs_file:
         files = with_encoder(files, file.encoder)
-    folder = storage.store_model(path.parent, name, storage.with_own_findings(path.parent, files))
+    files = storage.with_split_list(path.parent, storage.with_own_findings(path.parent, files))
+    folder = storage.store_model(path.parent, name, files)
     hint = f" (use it with --site-file {path})" if needs_file else ""
     logger.info("The finished model is in %s%s", folder, hint)
     write_report_or_warn(folder)

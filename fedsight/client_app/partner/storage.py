@@ -1,22 +1,26 @@
-"""What a site keeps: the server's files, and its own head and warnings, which it never sends.
+"""What a site keeps: the server's files, and its own head, warnings and split.
 
-The head and the warnings wait beside the site's file until its copy of the run arrives, which may
-be after a restart.
+These last are never sent. They wait beside the site's file until its copy of the run arrives, which
+may be after a restart.
 """
 
 import hashlib
+import json
 import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
-from pydantic import ConfigDict
+from pydantic import ConfigDict, TypeAdapter
 
+from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
-from fedsight.artifacts.formats import Caution, RunResult, Versioned
+from fedsight.artifacts.formats import FORMAT_VERSION, Caution, ModelCard, RunResult, Versioned
+from fedsight.artifacts.split_list import ListedImage, TestLogits, split_list
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.errors import RefusalError
 from fedsight.outputs import write_whole, write_whole_folder
@@ -24,6 +28,7 @@ from fedsight.outputs import write_whole, write_whole_folder
 RECEIVED = "received"
 MODELS = "models"
 OWN_HEADS = "own-heads"
+OWN_SPLITS = "own-splits"
 
 
 def store_received(home: Path, files_id: str, files: Mapping[str, bytes]) -> None:
@@ -101,6 +106,43 @@ def with_own_findings(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes
     result.cautions = [*(result.cautions or ()), *own.cautions]
     added = {layout.RESULT: f"{result.model_dump_json(indent=2)}\n".encode()}
     return {**files, **added, **({layout.OWN_HEADS: own.head} if own.head else {})}
+
+
+def store_split(
+    home: Path, model: Arrays, images: list[ListedImage], test: TestLogits | None
+) -> None:
+    """Keep the site's split and test logits, for the run that ends with this model."""
+    # Pydantic would refuse a file name that is not UTF-8.
+    document = {
+        "format_version": FORMAT_VERSION,
+        "images": images,
+        "test": test and test._asdict() | {"logits": test.logits.tolist()},
+    }
+    path = _split_path(home, model)
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    write_whole(path, json.dumps(document).encode())
+
+
+def with_split_list(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Return the files of the site's copy of a run, with the list of its own images."""
+    path = _split_path(home, safetensors.numpy.load(files[layout.MODEL]))
+    if not path.exists():  # The site missed the test.
+        return dict(files)
+    kept = json.loads(path.read_bytes())
+    test = kept["test"]
+    content = split_list(
+        (ListedImage(*row) for row in kept["images"]),
+        [TestLogits(**test | {"logits": np.array(test["logits"])})] if test else [],
+        TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD]),
+    )
+    return {**files, layout.SPLIT_LIST: content}
+
+
+def _split_path(home: Path, model: Arrays) -> Path:
+    digest = hashlib.sha256()
+    for name in sorted(model):
+        digest.update(model[name].tobytes())
+    return home / OWN_SPLITS / f"{digest.hexdigest()[:32]}.json"
 
 
 def _findings_path(home: Path, class_means: NDArray[Any]) -> Path:

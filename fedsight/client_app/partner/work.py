@@ -10,6 +10,7 @@ from typing import Any
 from flwr.app import MessageType, RecordDict
 
 from fedsight import protocol
+from fedsight.artifacts.split_list import TestLogits, list_images
 from fedsight.artifacts.writing import own_heads_to_bytes
 from fedsight.client_app.handlers import handle, introduction_of
 from fedsight.client_app.partner import storage
@@ -32,8 +33,11 @@ from fedsight.datasets.own_images import (
     read_own_images,
     split_own_images,
 )
+from fedsight.datasets.relabelling import relabelled
 from fedsight.errors import RefusalError
+from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.models.device import choose_device
+from fedsight.names import identity
 from fedsight.protocol import Profile, Readiness, SiteAssignment
 from fedsight.report.cautions import about_the_data
 from fedsight.site_file import FILE_NAME, PartnerFile
@@ -84,14 +88,34 @@ def work(
     reply = handle(site, kind, request)
     if kind == protocol.ASK_REVIEW:
         _keep_own_findings(home, site, catalogue, request, reply)
-    return reply
+    elif kind == MessageType.EVALUATE:
+        _keep_split_list(home, site, catalogue, request, reply)
+    return protocol.without_own(reply)
+
+
+def _keep_split_list(
+    home: Path, site: Site, catalogue: Catalogue, request: RecordDict, reply: RecordDict
+) -> None:
+    """Keep the split with each model's test logits, as the site cannot tell which will be kept."""
+    images = list_images([site.data], site.classes, catalogue.group_names)
+    for name in request.keys() & {protocol.ARRAYS, protocol.LAST, protocol.OTHER}:
+        test = None
+        if site.data.test and (record := reply.array_records.get(record_name(name))):
+            test = TestLogits(
+                list(map(str, site.data.test.paths)),
+                protocol.read_test_logits(reply, name),
+                SiteScores.from_arrays(protocol.from_record(record)).classifier,
+                site.data.encoder.label,
+            )
+        model = protocol.from_record(request.array_records[name])
+        storage.store_split(home, model, images, test)
 
 
 def _keep_own_findings(
     home: Path, site: Site, catalogue: Catalogue, request: RecordDict, reply: RecordDict
 ) -> None:
-    """Take the site's own head out of the reply, and keep it for its copy of the run."""
-    head = reply.array_records.pop(protocol.OWN_HEAD) if protocol.OWN_HEAD in reply else None
+    """Keep the site's own head and its warnings for its copy of the run."""
+    head = reply.array_records.get(protocol.OWN_HEAD)
     findings = OwnFindings(
         head=own_heads_to_bytes({site.data.name: protocol.from_record(head)}) if head else None,
         cautions=about_the_data(data_warnings(_as_federation(site, catalogue)), site.settings),
@@ -100,12 +124,15 @@ def _keep_own_findings(
 
 
 def _profile(file: PartnerFile, settings: Settings) -> Profile:
-    classes = classes_to_name(list_own_images(file), settings)
+    listing = list_own_images(file)
+    classes = classes_to_name(relabelled(listing, settings), settings)
+    changed = set(map(identity, settings.changed_classes))
     return Profile(
         version=version("fedsight"),
         device=choose_device(settings.device).type,
         evaluation_only=file.evaluation_only,
         classes=classes if settings.epsilon is None else None,
+        changed_classes=[n for n in classes_to_name(listing, settings) if identity(n) in changed],
     )
 
 

@@ -131,7 +131,7 @@ class TableHeader:
         """
         positions = self.assign(roles)
         rest = [p for p in range(len(self.titles)) if p not in positions.values()]
-        splits = self._holding_splits(values, rest) if by_content else {}
+        splits = self._holding_splits(values, rest) if by_content and "split" in roles else {}
         if "split" not in positions and list(splits.values()) == [True]:
             (positions["split"],) = splits
         if by_content and "group" not in positions and not self._named("group"):

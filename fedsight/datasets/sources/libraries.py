@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 from PIL import Image
 
-from fedsight.config.common import ManifestSettings, named_source
+from fedsight.config.common import MANIFEST_SETTINGS, ManifestSettings, named_source
 from fedsight.datasets.catalogue import Listing
 from fedsight.datasets.images.files import missing
 from fedsight.datasets.sources.columns import ROLES, Columns, TableHeader
@@ -62,7 +62,7 @@ def list_torchvision(data: Path, settings: ManifestSettings) -> Listing | None:
     library, name = named_source(data) or ("", "")
     if library != "torchvision":
         return None
-    refuse_settings(settings, data, ManifestSettings.model_fields)
+    refuse_settings(settings, data, MANIFEST_SETTINGS)
     if name not in _DATA_SETS:
         raise InputError(
             f'There is no data set "torchvision:{name}".{did_you_mean(name, _DATA_SETS)} '

@@ -1,13 +1,14 @@
 """Reading a table with a row for each image: path, label, and perhaps site, split and group."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from fedsight.config.common import ManifestSettings
+from fedsight.csv_output import unescaped
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter
 from fedsight.datasets.sources import spreadsheets
@@ -21,6 +22,8 @@ from fedsight.text_files import read_text
 
 MANIFEST_SUFFIXES = spreadsheets.TEXT_SUFFIXES + spreadsheets.WORKBOOK_SUFFIXES
 NO_SETTINGS = ManifestSettings()
+
+_WITHOUT_LABELS = ("path", "group")
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 _WORDS_FOR_NOTHING = {"na", "n/a", "nan", "none", "null", "unknown", "-"}
@@ -77,6 +80,17 @@ def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listi
     return Listing(path, entries, sites, (*notes, *columns.notes, *warnings), columns.description)
 
 
+def list_unlabelled(path: Path, settings: ManifestSettings) -> Listing:
+    """List the images of a table that need not have labels, in its order, with their groups."""
+    records, columns, notes = _read_records(path, settings, _WITHOUT_LABELS)
+    if not records:
+        raise InputError(f"{path} has a header but no rows. Add a row for each image.")
+    written = [record.path for record in records]
+    files = locate(written, path, settings.image_root, settings.option("image_root"))
+    notes += [*columns.notes, *_value_notes(records)]
+    return Listing(path, _entries(records, files, path), (), tuple(notes), columns.description)
+
+
 def is_manifest(path: Path) -> bool:
     """Tell whether a file is a table with a manifest's header."""
     with suppress(InputError):
@@ -95,19 +109,19 @@ def refuse_settings(settings: ManifestSettings, data: Path, names: Iterable[str]
 
 
 def _read_records(
-    path: Path, settings: ManifestSettings
+    path: Path, settings: ManifestSettings, roles: Sequence[str] = ROLES
 ) -> tuple[list[_Record], Columns, list[str]]:
     """Return the rows by role, the columns that they come from, and warnings about the encoding."""
-    table = _read_table(path, settings)
-    columns = table.header.choose(table.values)
+    table = _read_table(path, settings, roles)
+    columns = table.header.choose(table.values, roles)
     if table.delimiter:
         _require_whole_rows(table, table.delimiter, columns.positions)
     return list(_records(table, columns.positions)), columns, table.notes
 
 
-def _read_table(path: Path, settings: ManifestSettings) -> _Manifest:
-    part, number, header = _find_header(path, settings)
-    header.assign()  # A wrong setting is refused before a large file is read.
+def _read_table(path: Path, settings: ManifestSettings, roles: Sequence[str]) -> _Manifest:
+    part, number, header = _find_header(path, settings, roles)
+    header.assign(roles)  # A wrong setting is refused before a large file is read.
     option = settings.option("encoding")
     if spreadsheets.is_workbook(path):
         width = max(position for position, title in enumerate(header.titles, 1) if title)
@@ -120,8 +134,11 @@ def _read_table(path: Path, settings: ManifestSettings) -> _Manifest:
     return _Manifest(header, [row for row in rows if row[0] > number], delimiter, notes)
 
 
-def _find_header(path: Path, settings: ManifestSettings) -> tuple[str, int, TableHeader]:
+def _find_header(
+    path: Path, settings: ManifestSettings, roles: Sequence[str] = ROLES
+) -> tuple[str, int, TableHeader]:
     """Return the sheet or the separator under which there is a header, its row, and the header."""
+    required = [role for role in roles if role in REQUIRED_ROLES]
     tried = [
         (part, number, TableHeader([visible(cell) for cell in cells], path, settings))
         for part, rows in spreadsheets.preview(path, settings.encoding).items()
@@ -129,7 +146,7 @@ def _find_header(path: Path, settings: ManifestSettings) -> tuple[str, int, Tabl
     ]
     found: dict[str, tuple[str, int, TableHeader]] = {}
     for part, number, header in tried:
-        if part not in found and all(map(header.candidates, REQUIRED_ROLES)):
+        if part not in found and all(map(header.candidates, required)):
             found[part] = part, number, header
     if len(found) > 1 and spreadsheets.is_workbook(path):
         raise InputError(
@@ -140,7 +157,9 @@ def _find_header(path: Path, settings: ManifestSettings) -> tuple[str, int, Tabl
         return next(iter(found.values()))
     nearest = max((header for _, _, header in tried), key=_likeness, default=None)
     if nearest and sum(map(bool, nearest.titles)) > 1:
-        nearest.assign()  # It says which column is lacking, and lists those that there are.
+        nearest.assign(roles)  # It says which column is lacking, and lists those that there are.
+    if "label" not in roles:
+        raise InputError(f'{path} has no header with the column "path". Add one.')
     raise InputError(
         f'{path} has no header with the columns "path" and "label". Add one. For the list files '
         "of PACS or DomainNet, point --data at their folder."
@@ -160,7 +179,8 @@ def _require_whole_rows(table: _Manifest, delimiter: str, positions: dict[str, i
     A mark that stands for inches or for "as above" pairs with the next such mark, and all that
     lies between them becomes one cell.
     """
-    width, path, label = len(table.header.titles), positions["path"], positions["label"]
+    width, path = len(table.header.titles), positions["path"]
+    label = positions.get("label", path)
     labels = set(table.values(label)) - {""}
 
     def is_row(line: str) -> bool:
@@ -192,7 +212,7 @@ def _require_whole_rows(table: _Manifest, delimiter: str, positions: dict[str, i
 
 def _records(table: _Manifest, positions: dict[str, int]) -> Iterator[_Record]:
     titles = {role: table.header.titles[position] for role, position in positions.items()}
-    cells = {role: list(map(visible, table.values(p))) for role, p in positions.items()}
+    cells = {role: list(map(_cell, table.values(p))) for role, p in positions.items()}
     splits = _splits_of_yes_and_no(titles["split"], cells["split"]) if "split" in cells else {}
     for index, (number, _) in enumerate(table.rows):
         values = {role: column[index] for role, column in cells.items()}
@@ -203,6 +223,10 @@ def _records(table: _Manifest, positions: dict[str, int]) -> Iterator[_Record]:
             if splits:
                 values["split"] = splits[values["split"]]
             yield _Record(number, *(values.get(role, "") for role in ROLES))
+
+
+def _cell(text: str) -> str:
+    return unescaped(visible(text))
 
 
 def _splits_of_yes_and_no(title: str, cells: list[str]) -> dict[str, str]:
@@ -266,6 +290,7 @@ def _value_notes(records: list[_Record]) -> Iterator[str]:
 def _entries(records: list[_Record], files: list[Path], source: Path) -> list[Entry]:
     """Return an entry for each file. Rows may repeat one, but not disagree about it."""
     site_names = usual_spellings(record.site for record in records)
+    group_names = usual_spellings(record.group for record in records)
     has_sites, split_of = any(site_names), cache(split_named)
     seen: dict[Path, tuple[int, Entry]] = {}
     for record, file in zip(records, files, strict=True):
@@ -279,7 +304,7 @@ def _entries(records: list[_Record], files: list[Path], source: Path) -> list[En
             record.label,
             site_names[record.site],
             split_of(record.split),
-            identity(record.group),
+            group_names[record.group],
         )
         row, first = seen.setdefault(file, (record.row, entry))
         if first is not entry and (role := _difference(first, entry)):

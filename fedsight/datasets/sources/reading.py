@@ -14,6 +14,7 @@ from fedsight.config.common import Layout, ManifestSettings, named_source
 from fedsight.datasets.catalogue import Catalogue, Listing, build_catalogue
 from fedsight.datasets.images.files import missing
 from fedsight.datasets.images.inspection import find_unreadable
+from fedsight.datasets.relabelling import relabelled, require_changed_classes
 from fedsight.datasets.sources.folders import list_folders
 from fedsight.datasets.sources.manifests import NO_SETTINGS, refuse_settings
 from fedsight.errors import InputError
@@ -21,6 +22,7 @@ from fedsight.errors import InputError
 # As file:function, in the order in which they are tried. The last two take any folder and any
 # table, so a more specific source goes above them.
 SOURCES = [
+    "combined:list_combined",
     "libraries:list_torchvision",
     "libraries:list_hugging_face",
     "published:list_from_lists",
@@ -34,9 +36,22 @@ _COLUMN_SETTINGS = [name for name in ManifestSettings.model_fields if name.endsw
 
 
 def list_data(
-    data: Path, layout: Layout = "auto", settings: ManifestSettings = NO_SETTINGS
+    data: Path,
+    layout: Layout = "auto",
+    settings: ManifestSettings = NO_SETTINGS,
+    may_lack_classes: bool = False,
 ) -> Listing:
-    """List the images of a folder, a file or a named data set, without opening any."""
+    """List the images of a folder, a file or a named data set, without opening any.
+
+    Unless it `may_lack_classes`, the data must have each class that the settings rename or drop.
+    """
+    listing = _list_as_it_is(data, layout, settings)
+    if not may_lack_classes:
+        require_changed_classes(settings, (entry.label for entry in listing.entries), str(data))
+    return relabelled(listing, settings)
+
+
+def _list_as_it_is(data: Path, layout: Layout, settings: ManifestSettings) -> Listing:
     if not named_source(data) and not data.exists():
         raise missing(data, "--data")
     if data.is_dir():
@@ -58,7 +73,8 @@ def list_data(
 
 def read_data(settings: Settings) -> Catalogue:
     """Return the images that `--data` names. Only `--skip-unreadable` opens them."""
-    listing = list_data(settings.data, settings.layout, settings)
+    # With a class list, a misspelt change shows as a class that the list lacks.
+    listing = list_data(settings.data, settings.layout, settings, settings.classes is not None)
     return build_catalogue(listing, _skipped(listing, settings.skip_unreadable), settings.classes)
 
 

@@ -1,0 +1,122 @@
+"""The model card: a page of plain text that goes wherever the model goes.
+
+It may reach people who have no other file of the run, so it names no image, patient or path.
+"""
+
+import textwrap
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from fedsight.artifacts.formats import (
+    DATA_CAUTION,
+    FORMAT_VERSION,
+    ModelCard,
+    QuotientCard,
+    RunResult,
+)
+from fedsight.errors import listed
+from fedsight.evaluation.figures import RATES, Detection, Interval, threshold_text
+
+_WIDTH, _MOST_NAMES = 100, 50
+
+
+def model_card(
+    result: RunResult,
+    card: ModelCard,
+    encoder: str | None = None,
+    fingerprint: str | None = None,
+    site: str | None = None,
+) -> str:
+    """Describe a run's model, or only its part for one encoder or for one site's own head."""
+    encoders = card.encoders if isinstance(card, QuotientCard) else [card.encoder]
+    temperature = card.temperature_for(fingerprint) if fingerprint else result.calibrated
+    facts = {
+        "Classes": listed(card.classes, _MOST_NAMES),
+        "Encoder": listed(map(_without_path, [encoder] if encoder else encoders)) or "unnamed",
+        "Method": result.method + (", adapted to one site" if result.made_by == "adapt" else ""),
+        "Trained at": listed(result.sites, _MOST_NAMES),
+        "Date": result.date or "not recorded",
+        "Made with": f"fedsight {result.fedsight_version}",
+        **dict(_own_test(result, site) if site else _test(result)),
+        "Threshold": _threshold(result, card, fingerprint),
+        "Confidences": "calibrated, which does not make them right at a new site"
+        if temperature
+        else "not calibrated, so they are not chances of being right",
+    }
+    lines = [f"Model card (format {FORMAT_VERSION})", ""]
+    lines += [_wrapped(f"{title}: {text}") for title, text in facts.items()]
+    cautions = [_wrapped(f"- {text}") for text in public_cautions(result)]
+    return "\n".join([*lines, "", "Cautions:", *(cautions or ["- None."]), ""])
+
+
+def public_cautions(result: RunResult) -> list[str]:
+    """Return the run's cautions, but only count those about the data, which may name patients."""
+    cautions = result.cautions or []
+    texts = [caution.text for caution in cautions if caution.kind != DATA_CAUTION]
+    if withheld := len(cautions) - len(texts):
+        texts.append(f"The run's report has warnings about the data ({withheld}).")
+    return texts
+
+
+def _test(result: RunResult) -> Iterator[tuple[str, str]]:
+    if result.accuracy is None:
+        yield "Tested on", "nothing, so its accuracy is unknown"
+        return
+    place = "images set aside at the sites that trained it"
+    if result.holdout:
+        place = f"{result.holdout}, a site that took no part"
+    elif result.adaptation:
+        place = "the site that it was adapted to, by cross-validation"
+    yield "Tested on", place + (", as the mean over the encoders" if result.one_shot else "")
+    yield "Accuracy", _figure(result.accuracy, result.accuracy_interval)
+    if result.balanced_accuracy is not None:
+        yield "Balanced accuracy", _figure(result.balanced_accuracy)
+    if result.group_accuracy is not None:
+        yield "Accuracy by group", _figure(result.group_accuracy, result.group_accuracy_interval)
+    if point := result.operating_point:
+        yield from _rates(point, f" for {point.positive}")
+        yield from _rates(point.by_group or Detection(), " by group")
+
+
+def _own_test(result: RunResult, site: str) -> Iterator[tuple[str, str]]:
+    yield "Own model of", f"{site}. The cautions below are those of the shared model"
+    own = result.per_site.get(site)
+    if own and own.own_accuracy is not None:
+        yield "Tested on", f"{own.kept_back_images} images that the site kept back"
+        yield "Accuracy", _figure(own.own_accuracy)
+
+
+def _rates(rates: Detection, suffix: str) -> Iterator[tuple[str, str]]:
+    for name, title in RATES.items():
+        if estimate := rates.estimate(name):
+            yield title + suffix, _figure(estimate.value, (estimate.low, estimate.high))
+
+
+def _threshold(result: RunResult, card: ModelCard, fingerprint: str | None) -> str:
+    point = result.operating_point
+    threshold = point.threshold if point else None
+    if fingerprint:
+        found = card.threshold_for(fingerprint)
+        threshold = found.confidence if found else None
+    if point is None or threshold is None:
+        return "none, so the answer is the likeliest class"
+    rule = f"the answer is {point.positive} from a confidence of {threshold_text(threshold)}"
+    if result.one_shot and not fingerprint:
+        rule += " with the first encoder"
+    if point.target:
+        rule += ", which was set for a {} of {:g} on validation images".format(*point.target)
+    return rule
+
+
+def _figure(value: float, interval: Interval | None = None) -> str:
+    return f"{value:.3f}" + (
+        " (95% interval {:.3f} to {:.3f})".format(*interval) if interval else ""
+    )
+
+
+def _without_path(encoder: str) -> str:
+    return PurePosixPath(encoder).name if encoder.startswith("/") else encoder
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, subsequent_indent="  ", break_on_hyphens=False)

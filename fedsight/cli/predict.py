@@ -1,0 +1,210 @@
+"""`fedsight predict`, which classifies images, or groups of them, with a finished run."""
+
+import argparse
+import io
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedsight.cli.flags import RUN_ENCODER_HELP, add_encoder_flags, add_setting_flags, add_site_flag
+from fedsight.config import Device, Settings
+from fedsight.csv_output import write_csv
+from fedsight.errors import InputError, listed
+from fedsight.progress import report_progress
+from fedsight.site_file import EncoderChoice
+
+if TYPE_CHECKING:
+    from fedsight.datasets.catalogue import Entry
+    from fedsight.inference.predictor import Answer
+    from fedsight.inference.stored_model import StoredModel
+
+ReportError = Callable[[InputError], None]
+
+_MANIFEST_SETTINGS = ("path_column", "group_column", "image_root", "encoding")
+_NAME_IMAGES = "Name image files, folders that hold some, or a manifest."
+
+logger = logging.getLogger(__name__)
+
+
+def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight predict`."""
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
+    parser.add_argument(
+        "inputs",
+        type=Path,
+        nargs="+",
+        metavar="IMAGES",
+        help="Image files, folders to search, or manifests, which need no labels.",
+    )
+    parser.add_argument(
+        "--top-k",
+        type=int,
+        default=1,
+        metavar="K",
+        help="Give an image K rows: the answer, and then the likeliest other classes. Default: 1.",
+    )
+    parser.add_argument(
+        "--by-group",
+        action="store_true",
+        help="Give one answer for each patient or other group of a manifest.",
+    )
+    parser.add_argument(
+        "--flag-unfamiliar",
+        action="store_true",
+        help="Add a column that marks images far from the training images, such as a blank page.",
+    )
+    add_site_flag(parser)
+    add_setting_flags(parser, _MANIFEST_SETTINGS)
+    add_encoder_flags(parser, RUN_ENCODER_HELP, required=False)
+
+
+def execute_predict(
+    run: Path,
+    inputs: list[Path],
+    top_k: int,
+    by_group: bool,
+    flag_unfamiliar: bool,
+    site: str | None,
+    choice: EncoderChoice | None,
+    device: Device,
+    **flags: Any,
+) -> None:
+    """Classify images with a run's model, as CSV on standard output: path,label,confidence.
+
+    An image's rows are written as they come. An input that cannot be read fails the command at the
+    end.
+    """
+    from fedsight.artifacts.reading import read_result
+
+    if top_k < 1:
+        raise InputError(f"--top-k cannot be {top_k}: it must be at least 1.")
+    read_result(run)  # Refuse a wrong folder before torch is loaded.
+    failures = 0
+
+    def report_error(error: InputError) -> None:
+        nonlocal failures
+        failures += 1
+        logger.error("%s", error)
+
+    entries = [entry for given in inputs for entry in _images_at(given, flags, report_error)]
+    if not entries:
+        raise InputError("There is nothing to classify.")
+    if by_group and not any(entry.group for entry in entries):
+        raise InputError(
+            "--by-group needs a manifest with a column of patients or other groups. "
+            "Give one as the images, and name the column with --group-column."
+        )
+
+    from fedsight.inference import predictor
+    from fedsight.inference.stored_model import load_stored_model
+
+    model = load_stored_model(run, choice, device, site)
+    if flag_unfamiliar and not model.flags_unfamiliar:
+        raise InputError(f"{predictor.CANNOT_FLAG} Leave --flag-unfamiliar out.")
+    predictor.warn_of_what_it_lacks(model)
+
+    titles = ["group" if by_group else "path", "label", "confidence"]
+    titles += ["positive_confidence"] * bool(model.threshold) + ["images"] * by_group
+    titles += ["unfamiliar"] * flag_unfamiliar
+    answers = _answers(model, entries, flag_unfamiliar, report_error)
+    subjects = _groups(answers) if by_group else (({"path": e.path}, a) for e, a in answers)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # File names need not be UTF-8.
+    write_csv(sys.stdout, [titles])
+    for subject, answer in subjects:
+        rows = (subject | row for row in _rows(model, answer, top_k))
+        write_csv(sys.stdout, ([row[title] for title in titles] for row in rows))
+    if failures:
+        lacking = "The groups' answers leave out" if by_group else "No row for"
+        raise InputError(f"{lacking} {failures} of the inputs, for the reasons above.")
+
+
+def _images_at(path: Path, flags: dict[str, Any], report_error: ReportError) -> Iterator["Entry"]:
+    """Yield the images that an argument names."""
+    from fedsight.datasets.catalogue import Entry
+    from fedsight.datasets.images.files import images_under
+    from fedsight.datasets.sources import manifests
+
+    settings = Settings.parse({**flags, "data": path})
+    try:
+        is_folder = path.is_dir()
+        path.stat()
+    except OSError as error:
+        cause = "does not exist" if isinstance(error, FileNotFoundError) else "cannot be reached"
+        report_error(InputError(f"{path} {cause}. {_NAME_IMAGES}"))
+        return
+
+    if not is_folder and path.suffix.lower() in manifests.MANIFEST_SUFFIXES:
+        try:
+            listing = manifests.list_unlabelled(path, settings)
+        except InputError as error:
+            report_error(error)
+            return
+        for note in listing.notes:
+            logger.warning("Warning: %s", note)
+        yield from listing.entries
+        return
+
+    manifests.refuse_settings(settings, path, _MANIFEST_SETTINGS)
+    found = list(images_under(path, report_error)) if is_folder else [path]
+    yield from (Entry(image, label="") for image in found)
+    if not found:
+        report_error(InputError(f"{path} holds no images. {_NAME_IMAGES}"))
+
+
+def _answers(
+    model: "StoredModel", entries: list["Entry"], are_flagged: bool, report_error: ReportError
+) -> Iterator[tuple["Entry", "Answer"]]:
+    """Yield the images that can be read, and at the end warn of the unfamiliar ones."""
+    from fedsight.inference.predictor import classify, warn_of_unfamiliar
+
+    answered, unfamiliar = 0, []
+    outcomes = zip(entries, classify(model, (entry.path for entry in entries)), strict=True)
+    for done, (entry, (_, outcome)) in enumerate(outcomes, start=1):
+        if not sys.stdout.isatty():  # Rows on the screen show the progress themselves.
+            report_progress("Classifying images", done, len(entries))
+        if isinstance(outcome, InputError):
+            report_error(outcome)
+            continue
+        answered += 1
+        if outcome.is_unfamiliar:
+            unfamiliar.append(str(entry.path))
+        yield entry, outcome
+    if unfamiliar:
+        hint = "" if are_flagged else " --flag-unfamiliar marks them in the CSV."
+        warn_of_unfamiliar(len(unfamiliar), answered, f"See {listed(unfamiliar, most=3)}.{hint}")
+
+
+def _groups(
+    answers: Iterable[tuple["Entry", "Answer"]],
+) -> Iterator[tuple[dict[str, object], "Answer"]]:
+    """Yield one answer for each group. An image without a group is one, named by its path."""
+    import numpy as np
+
+    from fedsight.inference.predictor import Answer
+
+    groups: dict[str | Path, list[Answer]] = {}
+    for entry, answer in answers:
+        groups.setdefault(entry.group or entry.path, []).append(answer)
+    for name, members in groups.items():
+        logits, flags = zip(*members, strict=True)
+        answer = Answer(np.mean(logits, axis=0, dtype=np.float64), any(flags))
+        yield {"group": name, "images": len(members)}, answer
+
+
+def _rows(model: "StoredModel", answer: "Answer", count: int) -> Iterator[dict[str, object]]:
+    from fedsight.evaluation.operating_point import confidences_of, decide
+
+    (confidences,) = table = confidences_of(answer.logits[None])
+    ranked = dict.fromkeys(
+        [*decide(table, model.threshold), *(-confidences).argsort(kind="stable")]
+    )
+    for label in list(ranked)[:count]:
+        yield {
+            "label": model.classes[label],
+            "confidence": f"{confidences[label]:.4f}",
+            "positive_confidence": model.threshold and f"{confidences[model.threshold.label]:.8g}",
+            "unfamiliar": str(answer.is_unfamiliar).lower(),
+        }

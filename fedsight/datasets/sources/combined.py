@@ -1,0 +1,118 @@
+"""Reading several sources as one, from a TOML file with a [[source]] table for each."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from fedsight.config.common import (
+    MANIFEST_SETTINGS,
+    Layout,
+    ManifestSettings,
+    named_source,
+)
+from fedsight.config.fields import key_of
+from fedsight.datasets.catalogue import Entry, Listing
+from fedsight.datasets.sources.reading import list_data
+from fedsight.errors import InputError
+from fedsight.names import usual_spellings
+from fedsight.toml_files import beside, read_toml
+
+SUFFIX = ".toml"
+
+_HINTS = {
+    "format-version": "this fedsight reads version 1",
+    "source": "begin each source with the line [[source]], and give it a data key below that",
+}
+
+_Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class _Source(ManifestSettings):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    data: _Text
+    site: _Text | None = None
+    layout: Layout = "auto"
+    image_root: Path | None = None  # Unlike the flag, it starts at the file's folder.
+
+    def option(self, name: str) -> str:
+        return f"{key_of(name)} in its [[source]]"
+
+
+class _Sources(BaseModel):
+    model_config = ConfigDict(extra="forbid", alias_generator=key_of)
+
+    format_version: Literal[1] = 1
+    source: list[_Source] = Field([], min_length=1, validate_default=True)
+
+
+def list_combined(data: Path, settings: ManifestSettings) -> Listing | None:
+    """List the images of all the sources in a file, if it is named as such a file."""
+    if data.suffix.lower() != SUFFIX or data.is_dir():
+        return None
+    for name in MANIFEST_SETTINGS:
+        if getattr(settings, name):
+            raise InputError(
+                f"{settings.option(name)} cannot apply to all the sources in {data}. "
+                f"Set {key_of(name)} in the [[source]] that needs it."
+            )
+    parts = [_list_source(s, data) for s in read_toml(data, _Sources, _Source, _HINTS).source]
+    _require_compatible(parts, data)
+    site_of = usual_spellings(site for part in parts for site in part.sites) | {"": ""}
+    return Listing(
+        data,
+        [entry._replace(site=site_of[entry.site]) for part in parts for entry in part.entries],
+        tuple(dict.fromkeys(filter(None, site_of.values()))),
+        tuple(f"{part.source.name}: {note}" for part in parts for note in part.notes),
+        tuple(f"{part.source.name}: {line}" for part in parts for line in part.columns),
+        tuple(part.source for part in parts),
+    )
+
+
+def _list_source(source: _Source, file: Path) -> Listing:
+    data = beside(file, source.data)
+    if named := named_source(Path(source.data)):
+        library, name = named
+        data = Path(f"{library}:{beside(file, name) if name.startswith(('.', '~')) else name}")
+    if data.suffix.lower() == SUFFIX or not (named_source(data) or data.exists()):
+        raise InputError(
+            f"{file} names {data}, which is neither a folder of images nor a manifest. "
+            "A path starts at that file's folder."
+        )
+    if source.image_root:
+        source = source.model_copy(update={"image_root": beside(file, source.image_root)})
+    layout = "classes" if source.site and data.is_dir() else source.layout
+    listing = list_data(data, layout, source)
+    if not source.site:
+        return listing
+    if len(listing.sites) > 1:
+        raise InputError(
+            f'{file} calls {data.name} the site "{source.site}", but it has sites of its own. '
+            'Remove site from its [[source]], or add site-column = "none".'
+        )
+
+    def at_the_site(entry: Entry) -> Entry:
+        # Each hospital numbers its own patients.
+        group = entry.group and f"{source.site}/{entry.group}"
+        return entry._replace(site=source.site or "", group=group)
+
+    return replace(listing, entries=list(map(at_the_site, listing.entries)), sites=(source.site,))
+
+
+def _require_compatible(parts: list[Listing], file: Path) -> None:
+    if any(part.sites for part in parts):
+        for part in (part for part in parts if not part.sites):
+            raise InputError(
+                f"In {file}, {part.source.name} has no site, though another source does. "
+                'Add a line such as site = "lyon" to its [[source]].'
+            )
+    first_part: dict[Path, Listing] = {}
+    for part in parts:
+        for entry in part.entries:
+            if (first := first_part.setdefault(entry.path, part)) is not part:
+                raise InputError(
+                    f"In {file}, both {first.source.name} and {part.source.name} list "
+                    f"{entry.path}. Keep each image in one source."
+                )

@@ -1,0 +1,95 @@
+"""The ROC curve, its area and its thresholds, from histograms of scores that add up over sites.
+
+A class's `histograms` have shape (2, BINS): a row for the images of the other classes, and a row
+for its own. The bins divide the log odds of that class.
+"""
+
+import math
+
+import numpy as np
+from scipy.special import expit, log_softmax, logsumexp
+
+from fedsight.arrays import Integers, Matrix, Vector
+from fedsight.evaluation.figures import Target
+
+BINS = 512
+# Bins widen by 5% each, so that they serve small and large logits alike.
+_FINEST, _WIDEST = 0.01, 2000.0
+_SPAN = np.arcsinh(_WIDEST / _FINEST)
+
+
+def score_bins(scores: Matrix) -> Integers:
+    """Return the bin of each of (n, C) logits."""
+    margins = _log_odds(scores.astype(np.float64)) - _odds_of_guessing(scores.shape[1])
+    position = np.arcsinh(margins / _FINEST) / _SPAN
+    bins: Integers = np.clip((position + 1) * BINS / 2, 0, BINS - 1).astype(np.int64)
+    return bins
+
+
+def lowest_confidences(num_classes: int) -> Vector:
+    """Return the confidence at which each bin begins."""
+    margins = _FINEST * np.sinh((2 * np.arange(BINS) / BINS - 1) * _SPAN)
+    confidences: Vector = expit(margins + _odds_of_guessing(num_classes))
+    return confidences
+
+
+def _odds_of_guessing(num_classes: int) -> float:
+    """Return the log odds under a model that prefers no class, where the bins are finest."""
+    return -math.log(max(num_classes - 1, 1))
+
+
+def _log_odds(scores: Matrix) -> Matrix:
+    """Return log(p / (1 − p)), which keeps the order of probabilities that round to 1."""
+    log_p = log_softmax(scores, axis=1)
+    is_top = np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None]
+    rest = np.where(is_top, -np.inf, log_p)
+    log_q = np.where(is_top, logsumexp(rest, axis=1, keepdims=True), np.log1p(-np.exp(rest)))
+    odds: Matrix = log_p - log_q
+    return odds
+
+
+def auroc(histograms: Matrix) -> Vector:
+    """Return the chance that a class's image outranks another's, or NaN where either is lacking.
+
+    The histograms may be those of several classes, with shape (C, 2, BINS).
+    """
+    others, own = histograms.reshape(-1, 2, BINS).swapaxes(0, 1)
+    wins = np.vecdot(own, others.cumsum(axis=1) - others / 2)
+    pairs = own.sum(axis=1) * others.sum(axis=1)
+    areas: Vector = wins / np.where(pairs > 0, pairs, np.nan)
+    return areas
+
+
+def placements(histograms: Matrix) -> Matrix:
+    """Return, for an image in each cell, the share of the other kind that it is ranked rightly to.
+
+    Over either kind of image these average to the AUROC (DeLong and others, 1988).
+    """
+    shares = histograms / histograms.sum(axis=1, keepdims=True).clip(min=1e-12)
+    others_below, own_below = shares.cumsum(axis=1) - shares / 2
+    return np.array([1 - own_below, others_below])
+
+
+def curve(histograms: Matrix) -> list[tuple[float, float]]:
+    """Return the numbers of false and of true positives as the threshold falls, bin by bin."""
+    from_the_top = histograms[:, ::-1]
+    counts = from_the_top.cumsum(axis=1)[:, from_the_top.any(axis=0)].round(6)
+    return list(zip(*counts.tolist(), strict=True))
+
+
+def choose_threshold(histograms: Matrix, target: Target) -> float | None:
+    """Return the confidence that meets a target, or None if too few images show where it lies.
+
+    Of n images of the kind that the target is about, ⌈target · (n + 1)⌉ end on the right side.
+    A new image is as likely to have any of the n + 1 ranks, so on average it meets the target too.
+    """
+    if target.share is None:
+        return 0.5
+    others, own = histograms
+    counts = others if target.specificity else own[::-1]
+    if counts.sum() < target.fewest_images:
+        return None
+    needed = math.ceil(round(target.share * (counts.sum() + 1), 9))
+    bins = int(np.searchsorted(counts.cumsum(), needed)) + 1
+    edges = np.append(lowest_confidences(target.num_classes), 1)
+    return float(edges[bins if target.specificity else BINS - bins])

@@ -1,0 +1,151 @@
+"""What the terminal and the report say of a run's threshold, and the cautions about it."""
+
+from collections.abc import Iterator
+
+from fedsight.artifacts.formats import Caution, RunResult
+from fedsight.errors import listed
+from fedsight.evaluation.figures import (
+    Detection,
+    OperatingPoint,
+    fewest_images_for,
+    threshold_text,
+)
+from fedsight.report.run import Run
+from fedsight.report.wording import interval, percent, quoted
+
+NO_THRESHOLD, ROUGH_THRESHOLD = "no-threshold", "rough-threshold"
+THRESHOLD_FAILS, ONE_CLASS_TEST = "threshold-fails", "one-class-test"
+UNTESTED_THRESHOLD = "untested-threshold"
+
+# With fewer on its wrong side, a threshold depends much on which patients were drawn.
+_FEWEST_MISTAKES = 5
+_LARGE_SHORTFALL = 0.05
+
+
+def rule(result: RunResult, point: OperatingPoint) -> str:
+    """Say when the model answers the positive class, and where the threshold comes from."""
+    if point.threshold is None:
+        return "The model has no threshold, so it answers the likeliest class."
+    origin = "No target was given for it"
+    if point.target:
+        rate, share = point.target
+        images = "the site's labelled images" if point.set_on and result.adaptation else ""
+        origin = f"That was set on {images or 'validation images'}, for a {rate} of {share:g}"
+    others = ", and each other encoder has its own" if _has_several(result) else ""
+    return (
+        f"The model answers {quoted(point.positive)} from a confidence of "
+        f"{threshold_text(point.threshold)}. {origin}{others}."
+    )
+
+
+def _has_several(result: RunResult) -> bool:
+    own = (site.operating_point for site in result.per_site.values())
+    return len({rates.threshold for rates in own if rates and rates.threshold is not None}) > 1
+
+
+def finding(point: OperatingPoint, rates: Detection | None, doing: bool = False) -> str | None:
+    """Say how many of each kind of image the model gets right, if it is known for both."""
+    if rates is None or rates.sensitivity is None or rates.specificity is None:
+        return None
+    finds, clears = ("finding", "clearing") if doing else ("finds", "clears")
+    return (
+        f"{finds} {percent(rates.sensitivity)} of the {quoted(point.positive)} images and "
+        f"{clears} {percent(rates.specificity)} of the others"
+    )
+
+
+def rows(result: RunResult, point: OperatingPoint) -> list[tuple[str, str, Detection]]:
+    """Return the rates that are known, each with whose images they are of, and which."""
+    found = [("All sites", "test", point), ("All sites", "test, by group", point.by_group)]
+    found.append(("All sites", "validation", point.validation))
+    sites = {name: site for name, site in result.per_site.items() if site.operating_point}
+    tested = [name for name, site in sites.items() if site.test_images]
+    if result.holdout or result.made_by:
+        who = result.holdout or "These images"
+        found[:2] = [(who, images, rates) for _, images, rates in found[:2]]
+    if result.adaptation:
+        found[2] = "These images", "cross-validation", point.validation
+    if len(tested) == 1 and (result.holdout or result.made_by):  # Its row is the first.
+        del sites[tested[0]]
+    found += [
+        (name, "test" if site.test_images else "validation", site.operating_point)
+        for name, site in sites.items()
+    ]
+    return [
+        (who, images, rates)
+        for who, images, rates in found
+        if rates and rates.positives + rates.negatives
+    ]
+
+
+def threshold_cautions(run: Run) -> Iterator[Caution]:
+    """Yield the cautions about the threshold, the most serious first."""
+    point = run.result.operating_point
+    if point is None:
+        return
+    if point.threshold is None:
+        yield Caution(kind=NO_THRESHOLD, text=_why_there_is_none(run, point))
+    else:
+        yield from _failure(run, point)
+        yield from _roughness(point)
+    if bool(point.positives) != bool(point.negatives):
+        rate, images = ("specificity", "only") if point.positives else ("sensitivity", "no")
+        yield Caution(
+            kind=ONE_CLASS_TEST,
+            text=f"The test has {images} images of {quoted(point.positive)}, so it cannot show the "
+            f"{rate} or the AUROC, and its predictive values mean little. Test on both kinds.",
+        )
+    if point.left_out:
+        yield Caution(
+            kind="left-out",
+            text="The figures at the threshold leave out the sites that withhold their classes or "
+            f"whose encoder has no threshold: {listed(map(quoted, point.left_out))}.",
+        )
+
+
+def _why_there_is_none(run: Run, point: OperatingPoint) -> str:
+    cause = "Use `fedsight adapt` with labelled images to set one"
+    if point.target and not run.result.made_by:
+        rate, share = point.target
+        cause = (
+            f"A {rate} of {share:g} takes {fewest_images_for(share):,} or more validation images "
+            f"{_kind(point)}. Lower --{rate}, or raise --validation-fraction"
+        )
+    return f"No threshold is set, so the model answers the likeliest class. {cause}."
+
+
+def _kind(point: OperatingPoint) -> str:
+    return f"that are {'not ' if point.target_specificity else ''}{quoted(point.positive)}"
+
+
+def _failure(run: Run, point: OperatingPoint) -> Iterator[Caution]:
+    """Compare the rate that was set with its target, and the other with its validation."""
+    for rate in ("specificity", "sensitivity"):
+        tested = point.estimate(rate)
+        validated = point.validation.estimate(rate) if point.validation else None
+        if tested and point.target and point.target[0] == rate:
+            expected, source = point.target[1], "that it was set for"
+            is_certain = tested.high < expected
+        elif tested and validated and tested.high < validated.low:
+            expected, source, is_certain = validated.value, "in validation", True
+        else:
+            continue
+        if is_certain or tested.value < expected - _LARGE_SHORTFALL:
+            yield Caution(
+                kind=THRESHOLD_FAILS,
+                text=f"The threshold {'does' if is_certain else 'may'} not hold {run.where}. Its "
+                f"{rate} is {percent(tested.value)} ({interval(tested)}), against the "
+                f"{percent(expected)} {source}.",
+            )
+
+
+def _roughness(point: OperatingPoint) -> Iterator[Caution]:
+    if point.target and point.set_on:
+        enough = round(_FEWEST_MISTAKES / (1 - point.target[1]))
+        if point.set_on < enough:
+            yield Caution(
+                kind=ROUGH_THRESHOLD,
+                text=f"The threshold is rough, because too few images {_kind(point)} set it. "
+                f"Counting each group once there were {point.set_on:,}, and {enough:,} or more "
+                "would be better.",
+            )
