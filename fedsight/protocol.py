@@ -102,7 +102,10 @@ def without_own(content: RecordDict) -> RecordDict:
 
 def count_bytes(content: RecordDict) -> int:
     """Return the size of a message's records, keys and array headers included."""
-    return sum(len(name) + record.count_bytes() for name, record in content.items())
+    records = dict(content.items())
+    for name, record in content.config_records.items():  # Flower's count fails on an empty value.
+        records[name] = ConfigRecord({key: v for key, v in record.items() if v not in ([], "")})
+    return sum(len(name) + record.count_bytes() for name, record in records.items())
 
 
 def own_test_logits(model: str, logits: NDArray[Any]) -> dict[str, ArrayRecord]:

@@ -72,7 +72,7 @@ def _threshold(result: RunResult, point: OperatingPoint) -> list[str]:
     columns: SiteColumns = {"images": str}
     columns |= {rate: partial(cell, rate) for rate in ("sensitivity", "specificity")}
     columns["AUROC"] = partial(cell, "auroc")
-    return [threshold.rule(result, point), *_table(list(rows), columns)]
+    return [threshold.rule(result, point), *(_table(list(rows), columns) if rows else [])]
 
 
 def _table(names: list[str], columns: SiteColumns) -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
 
 from fedsight.config.common import (
     MANIFEST_SETTINGS,
@@ -21,10 +21,7 @@ from fedsight.toml_files import beside, read_toml
 
 SUFFIX = ".toml"
 
-_HINTS = {
-    "format-version": "this fedsight reads version 1",
-    "source": "begin each source with the line [[source]], and give it a data key below that",
-}
+_HINTS = {"format-version": "this fedsight reads version 1"}
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
@@ -45,7 +42,15 @@ class _Sources(BaseModel):
     model_config = ConfigDict(extra="forbid", alias_generator=key_of)
 
     format_version: Literal[1] = 1
-    source: list[_Source] = Field([], min_length=1, validate_default=True)
+    source: list[_Source]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _require_tables(cls, document: dict[str, object]) -> dict[str, object]:
+        tables, strays = document.get("source"), document.keys() - {"source", "format-version"}
+        if strays or not (tables and isinstance(tables, list)):
+            raise ValueError("begin each source with the line [[source]], above its keys")
+        return document
 
 
 def list_combined(data: Path, settings: ManifestSettings) -> Listing | None:
