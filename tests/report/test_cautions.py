@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from fedsight.artifacts.formats import RunResult, SiteResult
-from fedsight.evaluation.figures import Forecast
+from fedsight.evaluation.figures import Detection, Forecast, OperatingPoint
 from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally
 from fedsight.report.cautions import with_cautions
 from fedsight.report.opening import opening_of
 from fedsight.report.page import render
 from fedsight.report.run import Run
 from fedsight.report.terminal import summary_lines
+from fedsight.report.threshold import threshold_cautions
 
 CLASSES = ["common", "other", "rare"]
 LABELS = np.repeat([0, 1, 2], [120, 79, 1])
@@ -86,3 +87,28 @@ def test_the_commonest_mistake_leads_and_not_the_class_of_one_image():
         "It does so for 60 of that class's 120 images."
     )
     assert [name for name, _ in run.classes_weakest_first] == ["common", "rare", "other"]
+
+
+@pytest.mark.parametrize(
+    ("specificity", "sensitivity", "expected"),
+    [
+        ((0.88, 0.8, 0.94), (0.7, 0.6, 0.8), []),
+        ((0.8, 0.6, 0.92), (0.7, 0.6, 0.8), ["may not hold at “oslo”. Its specificity is 80.0%"]),
+        ((0.87, 0.85, 0.89), (0.7, 0.6, 0.8), ["does not hold at “oslo”. Its specificity is 87"]),
+        ((1, 0.97, 1), (0.2, 0.1, 0.3), ["does not hold at “oslo”. Its sensitivity is 20.0%"]),
+    ],
+)
+def test_a_threshold_that_does_not_hold_is_named(specificity, sensitivity, expected):
+    point = OperatingPoint(
+        **{"positive": "ill", "threshold": 0.3, "target_specificity": 0.9, "set_on": 50},
+        **{"specificity": specificity[0], "specificity_interval": specificity[1:]},
+        **{"sensitivity": sensitivity[0], "sensitivity_interval": sensitivity[1:]},
+        validation=Detection(sensitivity=0.8, sensitivity_interval=(0.7, 0.9)),
+    )
+    result = RunResult(
+        **{"method": "ga", "classes": ["ill", "well"], "sites": [], "holdout": "oslo"},
+        **{"accuracy": None, "bytes_per_site": 0, "per_site": {}, "operating_point": point},
+    )
+    texts = [caution.text for caution in threshold_cautions(Run(result, {}))]
+    assert len(texts) == len(expected)
+    assert all(part in text for part, text in zip(expected, texts, strict=True))
