@@ -23,7 +23,7 @@ from fedsight.config import Device
 from fedsight.discriminant import distances, from_arrays
 from fedsight.errors import InputError
 from fedsight.models.classifier import set_weights, trainable_part
-from fedsight.models.device import choose_device, unless_emulated
+from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
@@ -129,9 +129,9 @@ def load_stored_model(
     if (folder / layout.ENCODER).exists():
         chosen = chosen.model_copy(update={"weights": folder / layout.ENCODER})
     whole_image = isinstance(card, TrainedCard) and card.classifier.whole_image
-    encoder = load_choice(chosen, card.image_size, card.precision, whole_image)
+    # Whatever the run used: in 16 bits, predictions would not agree with the ONNX file's.
+    encoder = load_choice(chosen, card.image_size, "fp32", whole_image)
     encoder.place_on(choose_device(device))
-    encoder.precision = unless_emulated(card.precision, encoder.device)
     if isinstance(card, QuotientCard):
         return _quotient_model(folder, card, tensors, encoder)
 
