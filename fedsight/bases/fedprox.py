@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from fedsight.bases.fedavg import LocalRule
+from fedsight.models.classifier import trained_parameters
 from fedsight.training.loop import LocalRound
 
 
@@ -11,7 +12,8 @@ class Proximal(LocalRule):
 
     def __init__(self, local_round: LocalRound) -> None:
         super().__init__(local_round)
-        self._start = {name: p.detach().clone() for name, p in self.network.named_parameters()}
+        parameters = trained_parameters(self.network)
+        self._start = {name: values.detach().clone() for name, values in parameters.items()}
 
     def backward(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """Add the penalty's gradient, μ(y − x)."""

@@ -9,7 +9,13 @@ from pydantic import ValidationError, model_validator
 from fedsight.config.common import READING_SETTINGS, CommonSettings, SiteSettings
 from fedsight.config.fields import key_of
 from fedsight.config.quotient import QuotientSettings
-from fedsight.config.training import FINE_TUNING, FOUNDATION_MODEL, SGD, TrainingSettings
+from fedsight.config.training import (
+    FINE_TUNING,
+    FOUNDATION_MODEL,
+    LORA_MODEL,
+    SGD,
+    TrainingSettings,
+)
 from fedsight.errors import InputError, did_you_mean
 from fedsight.registry import BASES
 
@@ -61,9 +67,10 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
         fine_tunes = (
             names_a_model or BASES[self.base].needs or any(map(self._asks_for, FINE_TUNING))
         )
-        default("freeze_encoder", self.closed_form or not fine_tunes)
-        if self.freeze_encoder and not names_a_model:
-            default("model", FOUNDATION_MODEL)
+        frozen = self.tune == "head" if self.tune else self.closed_form or not fine_tunes
+        default("freeze_encoder", frozen)
+        if self.tuning != "full" and not names_a_model:
+            default("model", FOUNDATION_MODEL if self.freeze_encoder else LORA_MODEL)
         if self.freeze_encoder and not given & {*SGD, "rounds", "average_rounds"}:
             default("base", "discriminant")
         if self.closed_form:
@@ -72,7 +79,7 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
         if self.closed_form and not self.freeze_encoder:
             raise ValueError(
                 "--base discriminant fits a head to a frozen encoder. "
-                "Leave --no-freeze-encoder out, or choose another base."
+                f"Leave {self.tuning_flag} out, or choose another base."
             )
         if self.average_rounds > self.rounds:
             raise ValueError(
@@ -113,7 +120,7 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
         ga = ("step_size", "step_decay", "step_damping", "min_weight", "max_weight", "gap_images")
         for names, idle, reason in (
             (ga, not self.uses_ga, f"with --method {self.method}"),
-            (FINE_TUNING, self.freeze_encoder, "with --freeze-encoder"),
+            (FINE_TUNING, self.freeze_encoder, f"with {self.tuning_flag}"),
             (SGD, self.closed_form, "with --base discriminant"),
             (("proximal_mu",), self.base != "fedprox", "unless the base is fedprox"),
             (("select_by",), self.average_rounds > 1, "with --average-rounds"),

@@ -10,8 +10,10 @@ from fedsight.registry import BASES
 
 Augmentation = Literal["crop", "flip", "jitter", "greyscale", "rotate", "zoom", "stain"]
 HeadKind = Literal["scaled", "linear"]
+Tuning = Literal["head", "lora", "full"]
 
 FOUNDATION_MODEL, FINE_TUNED_MODEL = "google/siglip-base-patch16-224", "timm/resnet18.a1_in1k"
+LORA_MODEL = "facebook/dinov2-small"
 # Settings that only fine-tuning uses, and those that any training by SGD does.
 FINE_TUNING = ("augment", "head_rounds", "freeze_batchnorm")
 SGD = (
@@ -20,7 +22,7 @@ SGD = (
 )
 
 _HEAD_ROUNDS_WITHOUT_SUMS = 10
-_HEAD_LEARNING_RATE, _FINE_TUNING_LEARNING_RATE = 0.03, 0.01
+_LEARNING_RATES = {"head": 0.03, "lora": 0.001, "full": 0.01}
 _LEARNING_RATE_DROP = 0.1
 
 
@@ -35,11 +37,14 @@ class TrainingSettings(Group):
 
     model: ModelName = Field(
         FINE_TUNED_MODEL,
-        description="The pretrained model: timm/NAME, torchvision/NAME, a Hugging Face id or "
-        f"./FOLDER. Unset: {FOUNDATION_MODEL}, or {FINE_TUNED_MODEL} to fine-tune.",
+        description="The pretrained model: timm/NAME, torchvision/NAME, a Hugging Face id, "
+        f"./FOLDER or FILE.toml. Unset: {FOUNDATION_MODEL} for a head alone, {LORA_MODEL} for "
+        f"LoRA, and {FINE_TUNED_MODEL} to tune in full.",
     )
     weights: AbsolutePath | None = None
     """A file of weights for that model, to start from in place of its published ones."""
+    tune: Tuning | None = None
+    """Train the head alone, LoRA adapters too, or the full model. Unset: by freeze-encoder."""
     freeze_encoder: bool = False
     """Fit only a linear head on the model's features. Unset: only if no model is named."""
     head: HeadKind = "scaled"
@@ -74,7 +79,7 @@ class TrainingSettings(Group):
     batch_size: int = Field(16, ge=1)
     """Images in each step of SGD."""
     learning_rate: float | None = Field(None, gt=0)
-    """SGD's learning rate. Unset: 0.03 for a head alone, and 0.01 for fine-tuning."""
+    """SGD's learning rate. Unset: 0.03 for a head alone, 0.001 for LoRA, and else 0.01."""
     learning_rate_drop: float = Field(0.75, gt=0, le=1)
     """Share of the rounds after which the learning rate falls to a tenth. At 1 it stays."""
     momentum: float = Field(0.9, ge=0, lt=1)
@@ -98,9 +103,13 @@ class TrainingSettings(Group):
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
-        if self.freeze_encoder and (need := BASES[self.base].needs):
+        says_both = self.tune and "freeze_encoder" in self.model_fields_set
+        if says_both and self.freeze_encoder != (self.tune == "head"):
+            flag = "--freeze-encoder" if self.freeze_encoder else "--no-freeze-encoder"
+            raise ValueError(f"--tune {self.tune} contradicts {flag}. Leave one of them out.")
+        if self.tuning == "head" and (need := BASES[self.base].needs):
             raise ValueError(
-                f"--base {self.base} cannot work with --freeze-encoder: it {need}. "
+                f"--base {self.base} cannot work with {self.tuning_flag}: it {need}. "
                 "Fine-tune the model, or choose another base."
             )
         if self.batch_size < (fewest := BASES[self.base].smallest_batch):
@@ -111,6 +120,18 @@ class TrainingSettings(Group):
         return self
 
     @property
+    def tuning(self) -> Tuning:
+        """What the sites train, whichever setting said so."""
+        return self.tune or ("head" if self.freeze_encoder else "full")
+
+    @property
+    def tuning_flag(self) -> str:
+        """What a message calls that choice."""
+        if self.tune:
+            return f"--tune {self.tune}"
+        return "--freeze-encoder" if self.freeze_encoder else "--no-freeze-encoder"
+
+    @property
     def closed_form(self) -> bool:
         """Whether the head follows from the sites' sums, without SGD."""
         return BASES[self.base].closed_form
@@ -118,7 +139,7 @@ class TrainingSettings(Group):
     def learning_rate_in(self, server_round: int) -> float:
         """Return the learning rate of a round, counted from 1."""
         dropped = (server_round - 1) / self.rounds >= self.learning_rate_drop
-        usual = _HEAD_LEARNING_RATE if self.freeze_encoder else _FINE_TUNING_LEARNING_RATE
+        usual = _LEARNING_RATES[self.tuning]
         return (self.learning_rate or usual) * (_LEARNING_RATE_DROP if dropped else 1)
 
     @property
@@ -132,6 +153,7 @@ class TrainingSettings(Group):
             update={
                 "method": "plain",
                 "base": "discriminant" if from_sums else "fedavg",
+                "tune": None,
                 "freeze_encoder": True,
                 "rounds": 1 if from_sums else self.head_rounds or _HEAD_ROUNDS_WITHOUT_SUMS,
                 "head_rounds": 0,

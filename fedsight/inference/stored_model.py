@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.models.loading import load_choice
+from fedsight.models.lora import merge_adapters
 from fedsight.quotient.moments import Gaussians
 from fedsight.quotient.readout import LinearReadout
 from fedsight.site_file import EncoderChoice
@@ -136,7 +138,7 @@ def load_stored_model(
         return _quotient_model(folder, card, tensors, encoder)
 
     # A fine-tuned model brings all its weights, so a newer revision under the same name will do.
-    if encoder.fingerprint != card.fingerprint and (card.classifier.frozen or choice):
+    if encoder.fingerprint != card.fingerprint and (choice or not card.classifier.holds_the_encoder):
         raise InputError(
             f'"{chosen.encoder or chosen.factory}" is not the encoder that {folder} was trained '
             f'with. Copy "{card.encoder}" from the machine of the run, and name it with --encoder.'
@@ -181,6 +183,9 @@ def _trained_model(
             f'{folder / layout.MODEL} does not fit "{card.encoder}" with {len(card.classes)} '
             "classes. Copy the whole run folder again, and use the library versions that made it."
         ) from None
+    if card.classifier.lora_rank:
+        encoder = cast(Encoder, trained.encoder)
+        merge_adapters(encoder)
     *layers, head = trained.children()
     body = encoder if card.classifier.frozen else nn.Sequential(*layers)
     statistics = _statistics(folder, (len(card.classes), encoder.width))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedsight.arrays import Arrays
 from fedsight.models.encoder import Encoder
 from fedsight.models.fourier import Harmoniser
+from fedsight.models.lora import with_adapters
 from fedsight.models.spec import FEATURE_LENGTH, ClassifierSpec
 
 
@@ -31,24 +32,39 @@ def trainable_part(encoder: Encoder, num_classes: int, spec: ClassifierSpec) -> 
     """Return what the sites train and send.
 
     That is a `head` on features or, on images, perhaps a `harmoniser`, the `encoder` and a `head`.
+    Under LoRA the encoder is a copy with new adapters, which shares the given one's weights.
     """
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     if spec.harmonised:
         layers["harmoniser"] = Harmoniser(encoder.preprocessing)
     if not spec.frozen:
-        layers["encoder"] = encoder
+        layers["encoder"] = with_adapters(encoder, spec.lora_rank) if spec.lora_rank else encoder
     head = ScaledHead if spec.head == "scaled" else nn.Linear
     layers["head"] = head(encoder.width, num_classes)
     return nn.Sequential(layers).to(encoder.device)
 
 
 def get_weights(network: nn.Module) -> Arrays:
-    """Return a copy of every parameter and buffer."""
-    return {name: tensor.cpu().numpy().copy() for name, tensor in network.state_dict().items()}
+    """Return a copy of every parameter and buffer that training may change."""
+    fixed, tensors = _fixed_names(network), network.state_dict()
+    return {name: tensors[name].cpu().numpy().copy() for name in tensors if name not in fixed}
 
 
 def set_weights(network: nn.Module, weights: Mapping[str, NDArray[Any]]) -> None:
-    """Replace every parameter and buffer, and leave the network in eval mode."""
-    network.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+    """Replace all that `get_weights` returns, and leave the network in eval mode."""
+    fixed = _fixed_names(network)
+    tensors = {name: tensor for name, tensor in network.state_dict().items() if name in fixed}
+    network.load_state_dict(tensors | {name: torch.from_numpy(a) for name, a in weights.items()})
     # Some models, such as LeViT, keep what they derived from the old weights until they train.
     network.train().eval()
+
+
+def trained_parameters(network: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters that SGD moves."""
+    fixed = _fixed_names(network)
+    return {name: values for name, values in network.named_parameters() if name not in fixed}
+
+
+def _fixed_names(network: nn.Module) -> set[str]:
+    encoders = ((name, part) for name, part in network.named_children() if isinstance(part, Encoder))
+    return {f"{prefix}.{name}" for prefix, encoder in encoders for name in encoder.fixed}

@@ -124,6 +124,8 @@ class Encoder(nn.Module):
         self.code_id = ""
         # Not in the fingerprint, which must survive a library's rewriting of the model's files.
         self.config_id = ""
+        # The tensors that LoRA leaves as they are. They are neither sent nor stored.
+        self.fixed: frozenset[str] = frozenset()
         self._supports_channels_last = True
         self.width = width or self._measure_width()
 

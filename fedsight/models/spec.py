@@ -3,7 +3,7 @@
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from fedsight.arrays import Matrix
 from fedsight.config import HeadKind, TrainingSettings
@@ -12,6 +12,8 @@ from fedsight.registry import BASES
 
 # Features of one length let one learning rate serve every encoder.
 FEATURE_LENGTH = 8.0
+# At this rank, DINOv2-small's adapters are 1.5% of its weights.
+_LORA_RANK = 8
 
 
 class ClassifierSpec(BaseModel):
@@ -23,6 +25,7 @@ class ClassifierSpec(BaseModel):
     head: HeadKind = "scaled"
     whole_image: bool = False
     harmonised: bool = False
+    lora_rank: PositiveInt | None = None
 
     @classmethod
     def of(cls, settings: TrainingSettings) -> Self:
@@ -32,7 +35,13 @@ class ClassifierSpec(BaseModel):
             head=settings.head,
             whole_image=settings.whole_image,
             harmonised=BASES[settings.base].harmonises,
+            lora_rank=_LORA_RANK if settings.tuning == "lora" else None,
         )
+
+    @property
+    def holds_the_encoder(self) -> bool:
+        """Whether the trained weights include all the encoder's, so that none is pretrained."""
+        return not (self.frozen or self.lora_rank)
 
     def head_input(self, features: Matrix) -> Matrix:
         """Return an encoder's (n, d) features as the head's linear layer sees them."""

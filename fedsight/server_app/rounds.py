@@ -19,6 +19,7 @@ from fedsight.bases.fedavg import Averaging
 from fedsight.config import Settings
 from fedsight.discriminant import SiteSums
 from fedsight.errors import DivergenceError, RunError
+from fedsight.models.classifier import trained_parameters
 from fedsight.protocol import Introduction, TrainReport, TrainRequest
 from fedsight.registry import BASES, METHODS
 from fedsight.server_app.reply_validation import ReplyValidator, has_diverged, weight_limit
@@ -53,7 +54,7 @@ class Rounds:
         aggregation = pkgutil.resolve_name(BASES[settings.base].aggregation)
         self.site_grid = site_grid
         self.settings = settings
-        self.base: Averaging = aggregation(settings, {n for n, _ in network.named_parameters()})
+        self.base: Averaging = aggregation(settings, set(trained_parameters(network)))
         wrap = METHODS[settings.method].strategy
         self.strategy: Strategy = (
             pkgutil.resolve_name(wrap)(self.base, settings) if wrap else self.base

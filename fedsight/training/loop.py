@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedsight.config import TrainingSettings
+from fedsight.models.classifier import trained_parameters
 from fedsight.models.encoder import Encoder
 from fedsight.registry import BASES
 from fedsight.training.examples import Examples
@@ -25,8 +26,9 @@ class Descent:
     """Takes one round's steps. Under fp16, one whose gradients overflow is skipped."""
 
     def __init__(self, network: nn.Module, recipe: TrainingSettings, server_round: int = 1) -> None:
+        parameters = list(trained_parameters(network).values())
         self._optimiser = torch.optim.SGD(
-            network.parameters(),
+            parameters,
             lr=recipe.learning_rate_in(server_round),
             momentum=recipe.momentum,
             weight_decay=recipe.weight_decay,
@@ -34,7 +36,7 @@ class Descent:
         )
         self._optimiser.zero_grad()
         # Fused SGD would leave these uninitialised if its first step were skipped.
-        for parameter in network.parameters() if recipe.momentum else ():
+        for parameter in parameters if recipe.momentum else ():
             self._optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
         device = device_of(network)

@@ -183,7 +183,7 @@ def _describe(plan: Plan) -> str:
     settings = plan.settings
     counts = sorted({settings.changed(base=base).rounds for base in plan.bases})
     rounds = " or ".join(map(str, counts))
-    how = "A head on frozen" if settings.freeze_encoder else "Fine-tuning"
+    how = {"head": "A head on frozen", "lora": "LoRA on", "full": "Fine-tuning"}[settings.tuning]
     return (
         f"{how} {as_text(settings.model)} for {rounds} rounds, leaving one site "
         f"out. Seeds: {plan.seeds}. Figures are the mean ± the standard deviation over seeds. "

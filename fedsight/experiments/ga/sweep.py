@@ -19,6 +19,7 @@ from fedsight.errors import DivergenceError, FedsightError, InputError, RunError
 from fedsight.experiments.ga.plan import STUDIES, Cell, Key, Plan, Surface
 from fedsight.experiments.ga.trial import ReplyCache, Trial, run_trial, with_small_member
 from fedsight.experiments.sweep_folder import load, open_sweep, store
+from fedsight.models.classifier import trained_parameters
 from fedsight.progress import report_progress
 from fedsight.seeds import derive_generator, derive_seed
 from fedsight.server_app.supervised import resolved_inputs
@@ -131,7 +132,7 @@ def measure_surface(trial: Trial, holdout: str) -> Surface:
     examples = site.examples(test.take(sample), "test images")
 
     network = site.network(trial.rounds.history.latest.arrays)
-    names, parameters = zip(*network.named_parameters(), strict=True)
+    names, parameters = zip(*trained_parameters(network).items(), strict=True)
     origin = parameters_to_vector(p.contiguous() for p in parameters).cpu().numpy()
     offsets = np.array(
         [
