@@ -1,14 +1,14 @@
-"""site.toml: what a site decides for itself.
+"""site.toml: what a site decides for itself. A model file holds only its keys for the encoder.
 
-This is the only place where a factory can be named. No setting or message can name one, so the
-server never chooses what a site imports.
+These are the only places where a factory can be named. No setting, message or run folder can name
+one, and a site opens only its own file, so the server never chooses what a site imports.
 """
 
 import re
 import tomllib
 import unicodedata
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -16,12 +16,15 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    FiniteFloat,
+    PlainSerializer,
     ValidationError,
     model_validator,
 )
 
 from fedsight.config import Device, MethodName, TrainingSettings, key_of
 from fedsight.config.common import ManifestSettings
+from fedsight.config.fields import MODEL_FILE_SUFFIX
 from fedsight.errors import InputError, did_you_mean
 from fedsight.locations import absolute
 from fedsight.names import composed
@@ -32,12 +35,35 @@ FILE_NAME = "site.toml"
 FORMAT_VERSION = 1
 OWN_MODEL = "the site's own model"
 
+Pooling = Literal["class", "mean", "class+mean"]
+
 _Text = Annotated[str, Field(min_length=1)]
+_Deviation = Annotated[FiniteFloat, Field(gt=0)]
+# A table, kept as sorted pairs so that a choice can be a cache's key.
+_Arguments = Annotated[
+    tuple[tuple[str, bool | int | float | str | tuple[int | float, ...]], ...],
+    BeforeValidator(lambda table: sorted(table.items()) if isinstance(table, dict) else table),
+    PlainSerializer(dict),
+]
 
 
-class _EncoderKeys(BaseModel):
+class EncoderOptions(BaseModel):
+    """How a model is built and used, where its own files do not say. docs/encoders.md has more."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=key_of)
 
+    arguments: _Arguments | None = None
+    mean: tuple[FiniteFloat, FiniteFloat, FiniteFloat] | None = None
+    std: tuple[_Deviation, _Deviation, _Deviation] | None = None
+    pooling: Pooling | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of these four that are set."""
+        return {key: value for key in EncoderOptions.model_fields if (value := getattr(self, key))}
+
+
+class _EncoderKeys(EncoderOptions):
     encoder: _Text | None = None
     factory: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
     weights: Path | None = None
@@ -54,16 +80,19 @@ class EncoderChoice(_EncoderKeys):
         return self
 
     @classmethod
-    def of(cls, settings: TrainingSettings) -> Self:
-        """Return the model that a run of `ga` or `plain` starts from."""
-        return cls(encoder=settings.model, weights=settings.weights)
+    def of(cls, settings: TrainingSettings) -> "EncoderChoice":
+        """Return the model that a run of `ga` or `plain` starts from. Not for a partner site."""
+        if not is_model_file(settings.model):
+            return cls(encoder=settings.model, weights=settings.weights)
+        choice = read_site_file(Path(settings.model), refuse_limits=True)
+        return choice.model_copy(update={"weights": settings.weights or choice.weights})
 
     @property
     def label(self) -> str:
         """What the server is told: a name that any site could load, or that there is none."""
         if self.encoder is None or Path(self.encoder).is_absolute():
             return OWN_MODEL
-        return OWN_MODEL if self.weights or self.image_size else self.encoder
+        return OWN_MODEL if self.weights or self.image_size or self.options else self.encoder
 
 
 class SiteFile(ManifestSettings, _EncoderKeys):
@@ -85,7 +114,7 @@ class SiteFile(ManifestSettings, _EncoderKeys):
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
         sources = (self.encoder is not None) + (self.factory is not None)
-        if sources > 1 or (not sources and (self.weights or self.image_size)):
+        if sources > 1 or (not sources and (self.weights or self.image_size or self.options)):
             raise ValueError("set exactly one of encoder and factory")
         if self.epsilon is None:
             if self.epsilon_budget or self.delta != DEFAULT_DELTA:
@@ -125,6 +154,11 @@ class PartnerFile(SiteFile):
 
 
 _File = TypeVar("_File", bound=SiteFile)
+
+
+def is_model_file(name: str) -> bool:
+    """Tell whether a run's model is a file that describes it."""
+    return name.endswith(MODEL_FILE_SUFFIX) and not Path(name).is_dir()
 
 
 def read_site_file(path: Path, refuse_limits: bool = False) -> EncoderChoice:
@@ -182,6 +216,13 @@ def _syntax_hint(error: tomllib.TOMLDecodeError, content: str) -> str:
     return 'Write lines as key = "value".'
 
 
+_SHAPES = {
+    "arguments": "a table of numbers, texts or lists of numbers, such as { init_values = 1e-5 }",
+    "mean": "three numbers, for pixels between 0 and 1, such as [0.485, 0.456, 0.406]",
+    "std": "three numbers above 0, for pixels between 0 and 1, such as [0.229, 0.224, 0.225]",
+}
+
+
 def _explain(error: ValidationError) -> str:
     # A misspelt key is also a missing one, and the spelling is what to correct.
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
@@ -191,6 +232,8 @@ def _explain(error: ValidationError) -> str:
     if problem["type"] == "extra_forbidden":
         keys = [key_of(name) for name in SiteFile.model_fields]
         return f'there is no key "{key}".{did_you_mean(key, keys)} The keys are {", ".join(keys)}.'
+    if key in _SHAPES:
+        return f"{key} must be {_SHAPES[key]}."
     if problem["type"] == "missing" or problem["input"] is None:
         return f'{key} is not set. Add a line such as {key} = "…".'
     if problem["type"] == "tuple_type":

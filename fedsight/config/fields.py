@@ -7,6 +7,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from fedsight.locations import absolute
 
+MODEL_FILE_SUFFIX = ".toml"
+
 
 def key_of(field_name: str) -> str:
     """Return a setting's run-config key, which is also its flag without the dashes."""
@@ -22,7 +24,7 @@ def _split_commas(value: Any) -> Any:
 
 def absolute_if_folder(model_name: str) -> str:
     """Pin a model that is given as a path, which Flower would look for in another folder."""
-    is_path = model_name.startswith((".", "~"))
+    is_path = model_name.startswith((".", "~")) or model_name.endswith(MODEL_FILE_SUFFIX)
     return str(absolute(Path(model_name)).resolve()) if is_path else model_name
 
 

@@ -1,5 +1,6 @@
 """The model in a run folder as one torch module, which is both run and exported."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
@@ -28,11 +29,14 @@ from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
-from fedsight.models.loading import load_choice
+from fedsight.models.loading import load_choice, make_comparable
 from fedsight.models.lora import merge_adapters
+from fedsight.models.weights import WrongEncoderError
 from fedsight.quotient.moments import Gaussians
 from fedsight.quotient.readout import LinearReadout
-from fedsight.site_file import EncoderChoice
+from fedsight.site_file import OWN_MODEL, EncoderChoice
+
+logger = logging.getLogger(__name__)
 
 
 class StoredModel(nn.Module):
@@ -127,23 +131,55 @@ def load_stored_model(
             f"{folder} was made with --readout none, so it has no classifier. "
             "Use `fedsight geometry` on it, or run with another read-out."
         )
+    encoder = _load_encoder(folder, card, choice).place_on(choose_device(device))
+    if isinstance(card, QuotientCard):
+        return _quotient_model(folder, card, tensors, encoder)
+    return _trained_model(folder, card, tensors, encoder)
+
+
+def _load_encoder(folder: Path, card: ModelCard, choice: EncoderChoice | None) -> Encoder:
+    """Return the encoder as the run used it, or for FedQ any other."""
     chosen = choice or own_encoder(folder, card)
     if (folder / layout.ENCODER).exists():
         chosen = chosen.model_copy(update={"weights": folder / layout.ENCODER})
+    if isinstance(card, TrainedCard):
+        chosen = chosen.model_copy(update=card.classifier.encoder_options.options | chosen.options)
     whole_image = isinstance(card, TrainedCard) and card.classifier.whole_image
-    # Whatever the run used: in 16 bits, predictions would not agree with the ONNX file's.
-    encoder = load_choice(chosen, card.image_size, "fp32", whole_image)
-    encoder.place_on(choose_device(device))
-    if isinstance(card, QuotientCard):
-        return _quotient_model(folder, card, tensors, encoder)
+    try:
+        # Whatever the run used: in 16 bits, predictions would not agree with the ONNX file's.
+        encoder = load_choice(chosen, card.image_size, "fp32", whole_image)
+    except WrongEncoderError as error:
+        raise InputError(
+            f"{error} If {folder} was made with this same encoder, an earlier fedsight loaded it "
+            "wrongly, and the run's results were wrong too. Make the run again."
+        ) from None
 
-    # A fine-tuned model brings all its weights, so a newer revision under the same name will do.
-    if encoder.fingerprint != card.fingerprint and (choice or not card.classifier.holds_the_encoder):
+    if isinstance(card, TrainedCard):
+        make_comparable(encoder, chosen)
+    used = {card.fingerprint} if isinstance(card, TrainedCard) else set(card.temperatures)
+    if (correction := encoder.correction) and encoder.fingerprint not in used:
+        view = correction.preprocessing
+        view = view.of_whole_image() if whole_image else view
+        former = Encoder(encoder.network, view, correction.extract)
+        if former.fingerprint in used:
+            logger.warning(
+                'Warning: the fedsight that made %s loaded "%s" wrongly: it %s. The run predicts '
+                "as it did then. A new run will use the model rightly.",
+                *(folder, chosen.encoder, correction.fault),
+            )
+            former.config_id = encoder.config_id
+            return former
+
+    if isinstance(card, TrainedCard) and encoder.fingerprint not in used:
+        # A fine-tuned model brings all its weights, so a newer revision under its name will do.
+        if card.classifier.holds_the_encoder and not (choice or correction):
+            return encoder
         raise InputError(
             f'"{chosen.encoder or chosen.factory}" is not the encoder that {folder} was trained '
-            f'with. Copy "{card.encoder}" from the machine of the run, and name it with --encoder.'
+            f'with. Copy "{card.encoder}" from the machine of the run, and name it with '
+            + ("--site-file." if card.encoder == OWN_MODEL else "--encoder.")
         )
-    return _trained_model(folder, card, tensors, encoder)
+    return encoder
 
 
 def own_encoder(folder: Path, card: ModelCard) -> EncoderChoice:
@@ -152,6 +188,11 @@ def own_encoder(folder: Path, card: ModelCard) -> EncoderChoice:
     if not names:
         raise InputError(
             f"Every site of {folder} had its own model. Give --encoder or --site-file."
+        )
+    if names[0] == OWN_MODEL:
+        raise InputError(
+            f"The encoder of {folder} is built by a factory, and a run folder never names code. "
+            "Give --site-file the file that names the factory."
         )
     if Path(names[0]).is_absolute() and not Path(names[0]).exists():
         raise InputError(

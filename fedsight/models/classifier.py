@@ -66,5 +66,7 @@ def trained_parameters(network: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _fixed_names(network: nn.Module) -> set[str]:
-    encoders = ((name, part) for name, part in network.named_children() if isinstance(part, Encoder))
+    encoders = (
+        (name, part) for name, part in network.named_children() if isinstance(part, Encoder)
+    )
     return {f"{prefix}.{name}" for prefix, encoder in encoders for name in encoder.fixed}

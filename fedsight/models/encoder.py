@@ -21,6 +21,9 @@ from fedsight.config import Precision
 from fedsight.datasets.images.decoding import with_image
 from fedsight.errors import InputError
 from fedsight.models.device import arithmetic, to_device
+from fedsight.site_file import Pooling
+
+Extract = Callable[[nn.Module, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,26 @@ def _by_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
     return to_device(torch.tensor(values, dtype=like.dtype), like.device).view(-1, 1, 1)
 
 
+def pool_tokens(tokens: Tensor, pooling: Pooling, extra_tokens: int) -> Tensor:
+    """Return the features of (n, t, d) tokens. The patches follow the class token and registers."""
+    if tokens.ndim != 3:
+        raise InputError("This model gives a feature map, not tokens to pool. Leave pooling out.")
+    parts = [
+        tokens[:, 0] if part == "class" else tokens[:, extra_tokens:].mean(dim=1)
+        for part in pooling.split("+")
+    ]
+    return torch.cat(parts, dim=1)
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What version 0.1 did wrong with a model, and how it used it. Its stored runs need that."""
+
+    fault: str
+    preprocessing: Preprocessing
+    extract: Extract
+
+
 class Encoder(nn.Module):
     """A network without its classification layer, with the preprocessing that it was trained on.
 
@@ -112,7 +135,7 @@ class Encoder(nn.Module):
         self,
         network: nn.Module,
         preprocessing: Preprocessing,
-        extract: Callable[[nn.Module, Tensor], Tensor] = nn.Module.__call__,
+        extract: Extract = nn.Module.__call__,
         width: int | None = None,
     ) -> None:
         super().__init__()
@@ -121,7 +144,9 @@ class Encoder(nn.Module):
         self.precision: Precision = "fp32"
         self._extract = extract
         self.eval()
+        # Whatever else decides the features, such as a factory's code or a choice of pooling.
         self.code_id = ""
+        self.correction: Correction | None = None
         # Not in the fingerprint, which must survive a library's rewriting of the model's files.
         self.config_id = ""
         # The tensors that LoRA leaves as they are. They are neither sent nor stored.

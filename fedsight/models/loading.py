@@ -8,24 +8,28 @@ import hashlib
 import json
 import pkgutil
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
-import safetensors.torch
 import torch
 from huggingface_hub import constants, errors
-from torch import nn
 
 from fedsight.config import Precision
 from fedsight.errors import InputError, first_line
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.pretrained import (
+    OPEN_CLIP_CONFIG,
+    OPEN_CLIP_WEIGHTS,
+    from_open_clip,
     from_timm,
     from_torchvision,
-    from_transformers,
     timm_repository,
 )
-from fedsight.site_file import EncoderChoice
+from fedsight.models.transformers_models import from_transformers
+from fedsight.models.weights import load_weights
+from fedsight.site_file import EncoderChoice, EncoderOptions, is_model_file
 
 _FACTORY_IMAGE_SIZE = 224
 _NAMING = (
@@ -33,6 +37,7 @@ _NAMING = (
     "a Hugging Face id such as facebook/dinov2-small, or ./folder."
 )
 _CONFIG = "config.json"
+_CONFIGS = (_CONFIG, OPEN_CLIP_CONFIG)
 _WEIGHTS_BY_PREFERENCE = ("model*.safetensors", "pytorch_model*.bin")
 
 
@@ -42,24 +47,46 @@ def load_choice(
     """Return the chosen encoder. The choice's image size overrides the run's."""
     size = choice.image_size or image_size
     if choice.encoder:
-        encoder = load_encoder(choice.encoder, size, blank=choice.weights is not None)
+        encoder = load_encoder(
+            choice.encoder, size, blank=choice.weights is not None, options=choice
+        )
     else:
+        _refuse_options(choice, "a factory", "arguments", "pooling")
         encoder = _from_factory(choice.factory or "", size or _FACTORY_IMAGE_SIZE)
     if choice.weights:
-        _load_weights(encoder.network, choice.weights)
+        load_weights(encoder.network, choice.weights, encoder.width)
     if choice.factory:
         # The site's code can change while its weights do not, and cached features must not stay.
         encoder.code_id = (
             choice.factory + hashlib.sha256(encoder.probe().numpy().tobytes()).hexdigest()
         )
+    usual = encoder.preprocessing
+    encoder.preprocessing = replace(
+        usual, mean=choice.mean or usual.mean, std=choice.std or usual.std
+    )
     if whole_image:
         encoder.preprocessing = encoder.preprocessing.of_whole_image()
     encoder.precision = precision
     return encoder
 
 
+def make_comparable(encoder: Encoder, choice: EncoderChoice) -> None:
+    """Give a factory's encoder a fingerprint that all machines agree on, as `ga` and `plain` need.
+
+    Its features differ in their last bits from one CPU to another, so its layers stand for its
+    code. The feature cache still goes by the features.
+    """
+    if choice.factory:
+        layers = sorted({type(layer).__name__ for layer in encoder.network.modules()})
+        encoder.config_id, encoder.code_id = encoder.code_id, " ".join(layers)
+
+
 def load_encoder(
-    name: str, image_size: int | None = None, precision: Precision = "fp32", blank: bool = False
+    name: str,
+    image_size: int | None = None,
+    precision: Precision = "fp32",
+    blank: bool = False,
+    options: EncoderOptions | None = None,
 ) -> Encoder:
     """Return a pretrained encoder, on the CPU and in eval mode.
 
@@ -67,19 +94,21 @@ def load_encoder(
     ----------
     name
         `timm/NAME`, `torchvision/NAME`, a Hugging Face id, or the absolute path of a folder that
-        timm or transformers saved.
+        timm, transformers or open_clip saved.
     image_size
         Side of the input, if it is not the one that the model was trained at.
     precision
         The arithmetic of the forward pass. The weights stay float32.
     blank
         The caller brings all the weights, so none are fetched if `is_built_in(name)`.
+    options
+        Its arguments and its pooling. `load_choice` applies the mean and the deviation.
     """
     try:
-        encoder = _load(name, image_size, blank)
+        encoder = _load(name, image_size, blank, options or EncoderOptions())
     except InputError:
         raise
-    except Exception as error:  # Three libraries refuse a model with every kind of exception.
+    except Exception as error:  # The libraries refuse a model with every kind of exception.
         if image_size is None:
             subject, hint = f'"{name}"', "Choose another image model"
         else:
@@ -107,7 +136,12 @@ def folder_of(source: str) -> Path:
     """Return where a model's files are, downloading them if need be."""
     if not Path(source).is_absolute():
         return model_folder(source)
-    if not (Path(source) / _CONFIG).is_file():
+    if is_model_file(source):
+        raise InputError(
+            f"{source} is a model file, which only --model and --site-file take. Under fedq, put "
+            "its lines in a site's site.toml."
+        )
+    if not any((Path(source) / name).is_file() for name in _CONFIGS):
         raise InputError(f"{source} is not a folder with a config.json. {_NAMING}")
     return Path(source)
 
@@ -124,27 +158,39 @@ def model_folder(repository: str) -> Path:
         raise InputError(_explain_download(repository, error)) from None
 
 
-def _load(name: str, image_size: int | None, blank: bool) -> Encoder:
+def _load(name: str, image_size: int | None, blank: bool, options: EncoderOptions) -> Encoder:
     library, _, model = name.partition("/")
     if library == "torchvision":
+        _refuse_options(options, "a torchvision model", "arguments", "pooling")
         encoder = from_torchvision(model, image_size, pretrained=not blank)
     elif library == "timm" and blank:
         timm_repository(model)  # Refuses a name that is not one of timm's own.
-        encoder = from_timm(model, image_size, pretrained=False)
+        encoder = from_timm(model, image_size, False, options)
     else:
-        return _load_folder(folder_of(source_of(name)), image_size)
+        return _load_folder(folder_of(source_of(name)), image_size, options)
     encoder.config_id = name  # One file of weights can fit two architectures.
     return encoder
 
 
-def _load_folder(folder: Path, image_size: int | None) -> Encoder:
-    if _saved_by_timm(folder):
-        encoder = from_timm(f"local-dir:{folder}", image_size, pretrained=True)
+def _load_folder(folder: Path, image_size: int | None, options: EncoderOptions) -> Encoder:
+    config = folder / _CONFIG
+    if _saved_by_open_clip(folder):
+        _refuse_options(options, "an open_clip model", "arguments", "pooling")
+        encoder, config = from_open_clip(folder, image_size), folder / OPEN_CLIP_CONFIG
+    elif _saved_by_timm(folder):
+        encoder = from_timm(f"local-dir:{folder}", image_size, True, options)
     else:
-        encoder = from_transformers(folder, image_size)
+        _refuse_options(options, "a transformers model", "arguments")
+        encoder = from_transformers(folder, image_size, options.pooling)
     # The same weights give other features under, say, another pooling.
-    encoder.config_id = hashlib.sha256((folder / _CONFIG).read_bytes()).hexdigest()
+    encoder.config_id = hashlib.sha256(config.read_bytes()).hexdigest()
     return encoder
+
+
+def _refuse_options(options: EncoderOptions, kind: str, *keys: str) -> None:
+    for key in keys:
+        if key in options.options:
+            raise InputError(f"The key {key} does not apply to {kind}. Remove it.")
 
 
 def _from_factory(factory: str, size: int) -> Encoder:
@@ -157,7 +203,9 @@ def _from_factory(factory: str, size: int) -> Encoder:
         ) from error
     try:
         unnormalised = Preprocessing(size, size, False, "bicubic", (0.0,) * 3, (1.0,) * 3)
-        return Encoder(build(), unnormalised)
+        with torch.random.fork_rng(devices=()):  # Any random weights are the same in each process.
+            torch.default_generator.manual_seed(0)
+            return Encoder(build(), unnormalised)
     except Exception as error:
         raise InputError(
             f'Cannot use the factory "{factory}": {first_line(error)}. It must take no argument, '
@@ -165,71 +213,59 @@ def _from_factory(factory: str, size: int) -> Encoder:
         ) from error
 
 
-def _load_weights(network: nn.Module, path: Path) -> None:
-    """Load a state dict, which may have a prefix such as "module." and a classifier to spare."""
-    try:
-        if path.suffix == ".safetensors":
-            stored = safetensors.torch.load_file(path)
-        else:
-            stored = torch.load(path, map_location="cpu", weights_only=True)
-            stored = stored.get("state_dict", stored)
-    except Exception as error:
-        cause = "it does not exist" if not path.exists() else "it is not a plain state dict"
-        raise InputError(
-            f"Cannot read the weights {path}: {cause}. Save the model's state_dict() there, "
-            "with safetensors or torch.save."
-        ) from error
-
-    wanted = list(network.state_dict())
-    if not wanted:
-        raise InputError(f"The model has no tensors to load {path} into. Leave weights out.")
-    for prefix in [key.removesuffix(wanted[0]) for key in stored if key.endswith(wanted[0])]:
-        if all(prefix + name in stored for name in wanted):
-            try:
-                network.load_state_dict({name: stored[prefix + name] for name in wanted})
-            except RuntimeError:
-                continue
-            return
-    raise InputError(
-        f'The weights {path} do not fit the model, whose tensors start with "{wanted[0]}". '
-        "Name the architecture that they were trained in."
-    )
-
-
 def _cached_folder(repository: str) -> Path | None:
     """Return the cached model unless it lacks a file, as after a download by another program."""
-    config = huggingface_hub.try_to_load_from_cache(repository, _CONFIG)
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
+    for name in _CONFIGS:
+        config = huggingface_hub.try_to_load_from_cache(repository, name)
+        if isinstance(config, str) and _is_whole(folder := Path(config).parent):
+            return folder
+    return None
+
+
+def _is_whole(folder: Path) -> bool:
+    if _saved_by_open_clip(folder):
+        return _has_weights(folder, OPEN_CLIP_WEIGHTS)
     has_preprocessing = _saved_by_timm(folder) or any(folder.glob("*processor_config.json"))
-    return folder if has_preprocessing and _has_weights(folder) else None
+    return has_preprocessing and _has_weights(folder, _WEIGHTS_BY_PREFERENCE)
 
 
 def _download(repository: str) -> Path:
     # Asked for singly, because this fails at once and clearly for a model that does not exist.
-    huggingface_hub.hf_hub_download(repository, _CONFIG)
-    for weights in _WEIGHTS_BY_PREFERENCE:
+    try:
+        huggingface_hub.hf_hub_download(repository, _CONFIG)
+    except errors.RemoteEntryNotFoundError:
+        huggingface_hub.hf_hub_download(repository, OPEN_CLIP_CONFIG)
+    for weights in (*_WEIGHTS_BY_PREFERENCE, *OPEN_CLIP_WEIGHTS):
         files = ["*.json", weights]
         folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=files))
-        if _has_weights(folder):
-            break
-    return folder
+        if _is_whole(folder) or _has_weights(folder, [weights]):
+            return folder
+    raise InputError(_no_model_in(repository))
+
+
+def _no_model_in(repository: str) -> str:
+    return (
+        f'"{repository}" holds no model that timm, transformers or open_clip saved. If it has a '
+        "checkpoint, download that, give it as --weights, and name its architecture as --model."
+    )
 
 
 def _explain_download(repository: str, error: Exception) -> str:
-    if isinstance(error, errors.GatedRepoError):
+    # The hub's client reports some refusals as a failure to connect, with the refusal as cause.
+    answer = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    if isinstance(answer, errors.GatedRepoError):
         return (
-            f'The model "{repository}" is gated. Accept its terms on huggingface.co, '
-            "then sign in with `hf auth login`."
+            f'The model "{repository}" is gated. Ask for access at https://huggingface.co/'
+            f"{repository}. Once you have it, sign in on this machine with `hf auth login`, or "
+            "set HF_TOKEN."
         )
+    if isinstance(answer, errors.RemoteEntryNotFoundError):
+        return _no_model_in(repository)
     if constants.HF_HUB_OFFLINE:
         return (
             f'The model "{repository}" is not on this machine, and HF_HUB_OFFLINE is set. '
             "Check its name, and unset the variable to download it."
         )
-    # The hub's client reports some refusals as a failure to connect, with the refusal as cause.
-    answer = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
     refused = isinstance(answer, errors.HfHubHTTPError) and answer.response.is_client_error
     if refused or isinstance(error, errors.HFValidationError):
         return f'The Hugging Face Hub offers no model "{repository}". {_NAMING}'
@@ -239,13 +275,19 @@ def _explain_download(repository: str, error: Exception) -> str:
     )
 
 
-def _has_weights(folder: Path) -> bool:
-    for pattern in _WEIGHTS_BY_PREFERENCE:
+def _has_weights(folder: Path, patterns: Iterable[str]) -> bool:
+    for pattern in patterns:
         names = [path.name for path in folder.glob(pattern)]
         shard = re.search(r"-of-(\d+)\.", names[0]) if names else None
         if len(names) >= (int(shard[1]) if shard else 1):
             return True
     return False
+
+
+def _saved_by_open_clip(folder: Path) -> bool:
+    """Tell open_clip's folders from the others. One that also holds another library's is that."""
+    is_another = (folder / _CONFIG).is_file() and _has_weights(folder, _WEIGHTS_BY_PREFERENCE)
+    return (folder / OPEN_CLIP_CONFIG).is_file() and not is_another
 
 
 def _saved_by_timm(folder: Path) -> bool:

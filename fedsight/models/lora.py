@@ -36,7 +36,9 @@ def with_adapters(encoder: Encoder, rank: int) -> Encoder:
         )
     adapted = copy.deepcopy(encoder, {id(shared): shared for shared in encoder.parameters()})
     # A pattern, since peft would take a list's names for the endings of other names too.
-    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, names)))
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, names))
+    )
     peft.inject_adapter_in_model(config, adapted.network, _ADAPTER)
     for name in names:
         factor = adapted.network.get_parameter(f"{name}.lora_A.{_ADAPTER}.weight")

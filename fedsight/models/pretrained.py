@@ -1,37 +1,53 @@
-"""Making an `Encoder` of a model from timm, torchvision or transformers.
+"""Making an `Encoder` of a model from timm, torchvision or open_clip.
 
 Each library takes seconds to import, so it is imported only when one of its models is asked for.
 """
 
 import inspect
+import json
 import sys
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.error import URLError
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from fedsight.errors import InputError, did_you_mean
-from fedsight.models.encoder import Encoder, Preprocessing
+from fedsight.errors import InputError, did_you_mean, require_extra
+from fedsight.models.encoder import Encoder, Preprocessing, pool_tokens
+from fedsight.models.weights import WrongEncoderError, load_weights, strictly
+from fedsight.site_file import EncoderOptions, Pooling
 
-_CONVNEXT_SQUASHES_FROM = 384
+OPEN_CLIP_CONFIG = "open_clip_config.json"
+OPEN_CLIP_WEIGHTS = ("open_clip*.safetensors", "open_clip*.bin")
+
+# open_clip builds no image half alone. The model's own text half might need a download.
+_SMALLEST_TEXT_HALF = {"context_length": 1, "vocab_size": 1, "width": 1, "heads": 1, "layers": 1}
 
 
-def from_timm(source: str, image_size: int | None, pretrained: bool) -> Encoder:
+def from_timm(
+    source: str, image_size: int | None, pretrained: bool, options: EncoderOptions
+) -> Encoder:
     """Build a model by its name or from "local-dir:FOLDER", with its own or random weights."""
     import timm
     from timm.data.config import resolve_model_data_config
 
-    network = timm.create_model(source, pretrained=pretrained, num_classes=0)
+    arguments = {name: _timm_argument(name, value) for name, value in options.arguments or ()}
+
+    def build(**changes: Any) -> nn.Module:
+        subject = f"The weights in {source.removeprefix('local-dir:')}"
+        with strictly(subject) if pretrained else nullcontext():
+            return timm.create_model(source, pretrained, **arguments | changes | {"num_classes": 0})
+
+    network = build()
     config = resolve_model_data_config(network)
     native_size = config["input_size"][-1]
+    built_size = arguments.get("img_size", native_size)
     size_is_fixed = getattr(network, "pretrained_cfg", {}).get("fixed_input_size")
-    if size_is_fixed and image_size not in (None, native_size):
-        network = timm.create_model(source, pretrained, num_classes=0, img_size=image_size)
+    if size_is_fixed and image_size not in (None, built_size):
+        network = build(img_size=image_size)
     preprocessing = Preprocessing(
         size=native_size,
         resize=int(native_size / config["crop_pct"]),
@@ -39,8 +55,41 @@ def from_timm(source: str, image_size: int | None, pretrained: bool) -> Encoder:
         interpolation=config["interpolation"],
         mean=tuple(config["mean"]),
         std=tuple(config["std"]),
-    )
-    return Encoder(network, preprocessing.at_size(image_size))
+    ).at_size(image_size or arguments.get("img_size"))
+
+    if options.pooling in ("class", "class+mean") and getattr(network, "cls_token", None) is None:
+        raise InputError('This model has no class token. Set pooling to "mean", or leave it out.')
+    encoder = Encoder(network, preprocessing, partial(_timm_features, pooling=options.pooling))
+    if options.arguments or options.pooling:
+        encoder.code_id = f"{options.arguments} {options.pooling}"
+    return encoder
+
+
+def _timm_argument(name: str, value: Any) -> Any:
+    """Turn a layer's name, as a model card has it, into timm's or torch's class of that name."""
+    import timm
+
+    # A run folder stores the arguments, so none may make timm open a file or an address.
+    if name in inspect.signature(timm.create_model).parameters or name.startswith("pretrained"):
+        raise InputError(f"arguments describe the architecture, and {name} does not. Remove it.")
+    for library in (timm.layers, nn) if name.endswith("_layer") else ():
+        layer = getattr(library, str(value).rpartition(".")[2], None)
+        if isinstance(layer, type) and issubclass(layer, nn.Module):
+            return layer
+    return value
+
+
+def _timm_features(network: Any, images: Tensor, pooling: Pooling | None) -> Tensor:
+    if pooling:
+        extra_tokens = getattr(network, "num_prefix_tokens", 0)
+        return pool_tokens(network.forward_features(images), pooling, extra_tokens)
+    features: Tensor = network(images)
+    if features.ndim == 3:
+        raise InputError(
+            "This model gives a vector for each token, and does not say how to pool them. Set "
+            'pooling in a model file, to "class", "mean" or "class+mean" (docs/encoders.md).'
+        )
+    return features
 
 
 def timm_repository(name: str) -> str:
@@ -118,60 +167,37 @@ def _remove_classifiers(network: nn.Module) -> None:
     network.set_submodule(layers[-1], nn.Identity())
 
 
-def from_transformers(folder: Path, image_size: int | None) -> Encoder:
-    """Load a vision model, or the vision half of an image-text model. Runs none of its code."""
-    import transformers
+def from_open_clip(folder: Path, image_size: int | None) -> Encoder:
+    """Load the image half of a model, whose features are those of `encode_image`."""
+    require_extra("open-clip", "open_clip", "This model")
+    import open_clip
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-    network, report = transformers.AutoModel.from_pretrained(
-        folder, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
-    )
-    network = getattr(network, "vision_model", network)
+    config = json.loads((folder / OPEN_CLIP_CONFIG).read_bytes())
+    model, stated = config["model_cfg"], config.get("preprocess_cfg", {})
+    vision = model["vision_cfg"] | {"timm_model_pretrained": False, "output_tokens": False}
+    quick_gelu = model.get("quick_gelu", False)
+    network = open_clip.CLIP(model["embed_dim"], vision, _SMALLEST_TEXT_HALF, quick_gelu).visual
+    files = [file for pattern in OPEN_CLIP_WEIGHTS for file in sorted(folder.glob(pattern))]
+    if not files:
+        raise InputError(f"{folder} has no open_clip_model.safetensors. Copy the whole folder.")
+    load_weights(network, files[0])
 
-    missing = sorted(report["missing_keys"])
-    if any("pooler" in key for key in missing):
-        # Classification checkpoints such as ViT's lack the pooler, which would be left random.
-        network.pooler = None
-    if absent := [key for key in missing if "pooler" not in key]:
-        raise ValueError(f"its weights lack {absent[0]}")
-
-    native = _read_preprocessing(processor)
-    preprocessing = native.at_size(image_size)
-    options = {}
-    if preprocessing.size != native.size and _can_interpolate_positions(network):
-        options["interpolate_pos_encoding"] = True
-    return Encoder(network, preprocessing, partial(_extract, options=options))
-
-
-def _can_interpolate_positions(network: nn.Module) -> bool:
-    return "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
-
-
-def _extract(network: nn.Module, images: Tensor, options: dict[str, bool]) -> Tensor:
-    output = network(pixel_values=images, **options)
-    features: Tensor | None = getattr(output, "pooler_output", None)
-    if features is None:
-        hidden: Tensor = output.last_hidden_state
-        features = hidden[:, 0] if hidden.ndim == 3 else hidden.mean(dim=(2, 3))
-    return features.flatten(1)
-
-
-def _read_preprocessing(processor: Any) -> Preprocessing:
-    shortest_edge = processor.size.get("shortest_edge")
-    size = resize = shortest_edge or processor.size["height"]
-    squash = shortest_edge is None
-    if getattr(processor, "crop_pct", None) and shortest_edge:
-        squash = size >= _CONVNEXT_SQUASHES_FROM
-        resize = size if squash else int(size / processor.crop_pct)
-    elif getattr(processor, "do_center_crop", False):
-        size = processor.crop_size["height"]
-    return Preprocessing(
+    size = int(torch.tensor(network.image_size).max())
+    if image_size not in (None, size):
+        raise InputError(f"This open_clip model takes only {size} px. Leave the image size out.")
+    if (mode := stated.get("resize_mode", "shortest")) not in ("shortest", "squash"):
+        raise WrongEncoderError(
+            f'The model resizes images by "{mode}", which fedsight cannot repeat. '
+            "To use it anyway, build it in a factory of your own (docs/encoders.md)."
+        )
+    preprocessing = Preprocessing(
         size=size,
-        resize=resize,
-        squash=squash,
-        interpolation=Image.Resampling(processor.resample).name.lower(),
-        mean=tuple(processor.image_mean) if processor.do_normalize else (0.0, 0.0, 0.0),
-        std=tuple(processor.image_std) if processor.do_normalize else (1.0, 1.0, 1.0),
+        resize=size,
+        squash=mode == "squash",
+        interpolation="bilinear" if stated.get("interpolation") == "bilinear" else "bicubic",
+        mean=tuple(stated.get("mean", open_clip.OPENAI_DATASET_MEAN)),
+        std=tuple(stated.get("std", open_clip.OPENAI_DATASET_STD)),
     )
+    encoder = Encoder(network, preprocessing)
+    encoder.code_id = "quick_gelu" if quick_gelu else ""
+    return encoder

@@ -9,6 +9,7 @@ from fedsight.arrays import Matrix
 from fedsight.config import HeadKind, TrainingSettings
 from fedsight.quotient.linalg import unit_rows
 from fedsight.registry import BASES
+from fedsight.site_file import EncoderChoice, EncoderOptions
 
 # Features of one length let one learning rate serve every encoder.
 FEATURE_LENGTH = 8.0
@@ -26,6 +27,8 @@ class ClassifierSpec(BaseModel):
     whole_image: bool = False
     harmonised: bool = False
     lora_rank: PositiveInt | None = None
+    # Those of a model file. Only a stored run has them, since a site has its own.
+    encoder_options: EncoderOptions = EncoderOptions()
 
     @classmethod
     def of(cls, settings: TrainingSettings) -> Self:
@@ -37,6 +40,10 @@ class ClassifierSpec(BaseModel):
             harmonised=BASES[settings.base].harmonises,
             lora_rank=_LORA_RANK if settings.tuning == "lora" else None,
         )
+
+    def on(self, choice: EncoderChoice) -> Self:
+        """Return the classifier as it is stored, with the options of its encoder."""
+        return self.model_copy(update={"encoder_options": EncoderOptions(**choice.options)})
 
     @property
     def holds_the_encoder(self) -> bool:

@@ -59,7 +59,7 @@ def warm_encoder(
     # The server of a fine-tuning run asks for a frozen one too, to read its weights.
     only_encodes = frozen and (settings.freeze_encoder or settings.one_shot)
     arguments = (choice, settings.image_size, settings.precision, settings.whole_image)
-    return _load(*arguments, device, frozen, only_encodes)
+    return _load(*arguments, device, frozen, only_encodes, settings.one_shot)
 
 
 @lru_cache(maxsize=8)
@@ -71,9 +71,12 @@ def _load(
     device: torch.device,
     frozen: bool,
     only_encodes: bool,
+    is_sites_own: bool,
 ) -> Encoder:
     load = load_deferred if only_encodes else load_choice
     encoder = load(choice, image_size, precision, whole_image)
+    if not is_sites_own:
+        loading.make_comparable(encoder, choice)
     return encoder.requires_grad_(not frozen).place_on(device)
 
 

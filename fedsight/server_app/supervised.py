@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 
 def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWriter) -> RunResult:
     """Train, keep the model that validates best, test it, and store it."""
+    choice = EncoderChoice.of(settings)
     resume_key = ResumeKey.of(settings, {DATA: site_source.data_id, **resolved_inputs(settings)})
     checkpoint = writer.last_checkpoint() if settings.resume else None
     if checkpoint and (difference := checkpoint.progress.terms.difference_from(resume_key)):
@@ -73,8 +74,8 @@ def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWrite
 
     report_progress("Rounds", rounds.base.rounds_before, settings.rounds)
     rounds.run(model, after_round)
-    if settings.weights:
-        start = load_choice(EncoderChoice.of(settings), settings.image_size, settings.precision)
+    if choice.weights:
+        start = load_choice(choice, settings.image_size, settings.precision)
         writer.record_encoder(get_weights(start.network))
     return conclude(participants, writer, rounds, pretrained_encoder(settings).fingerprint)
 

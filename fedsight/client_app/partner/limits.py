@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from fedsight.artifacts.summaries import SUFFIX, SiteSummary, read_summary
 from fedsight.config import Settings
+from fedsight.config.fields import MODEL_FILE_SUFFIX
 from fedsight.errors import InputError, RefusalError
 from fedsight.outputs import write_whole
 from fedsight.protocol import SiteAssignment
@@ -79,6 +80,11 @@ def choose_encoder(file: PartnerFile, settings: Settings, index: int) -> Encoder
         return file.choice
     names = settings.encoders if settings.one_shot else (settings.model,)
     name = names[index % len(names)]
+    if name.endswith(MODEL_FILE_SUFFIX):
+        raise RefusalError(
+            f"the run's model is described in the server's file {Path(name).name}, and a site "
+            f"builds only what it names itself. Add that file's lines to its {FILE_NAME}."
+        )
     if Path(name).is_absolute():
         raise RefusalError(
             f"the run's model is the folder {name}, and a site opens only those that it names "
