@@ -22,7 +22,7 @@ from fedsight.errors import InputError, listed
 ADDED_SETTINGS: dict[str, Any] = {
     "step-damping": False,
     **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),
-    **dict.fromkeys(("image-root", "encoding")),
+    **dict.fromkeys(("image-root", "encoding", "tune")),
 }
 
 # These may change when a run is resumed. The data counts by its content, so it may move.

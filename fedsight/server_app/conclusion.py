@@ -27,6 +27,7 @@ from fedsight.server_app.results import Uploads, build_result
 from fedsight.server_app.rounds import Rounds
 from fedsight.server_app.selection import Candidate, pool_finite
 from fedsight.server_app.site_grid import THE_TEST, SiteGrid
+from fedsight.site_file import OWN_MODEL, EncoderChoice
 
 _THE_SUMS, _THE_REVIEW = "the sums", "the comparison with staying alone"
 # Each costs the server a pass over all the sums, and more would tell little more.
@@ -73,13 +74,14 @@ def conclude(
     assessment = assess(selected.scores)
     reviewed = review(rounds, selected.kept.arrays, frozen_sums, bool(participants.holdout))
     found = reviewed.figures if reviewed else Review.of({})
+    choice = EncoderChoice.of(settings)
     card = TrainedCard(
         classes=list(participants.classes),
-        image_size=settings.image_size,
-        encoder=settings.model,
+        image_size=choice.image_size or settings.image_size,
+        encoder=choice.encoder or OWN_MODEL,
         precision=settings.precision,
         fingerprint=fingerprint,
-        classifier=ClassifierSpec.of(settings),
+        classifier=ClassifierSpec.of(settings).on(choice),
         temperature=assessment.temperatures.get(""),
         own_temperature=found.own_temperature,
         # It was found on the frozen encoder's features, and fits no others.

@@ -64,7 +64,8 @@ def work(
             "Restore them there, or start a new run."
         )
     site = _build_site(file, home, settings, assignment, catalogue)
-    if is_preparing or settings.freeze_encoder:
+    # Only full tuning replaces all the encoder's weights in each round.
+    if is_preparing or settings.tuning != "full":
         _require_the_runs_encoder(site, assignment)
 
     private = None
@@ -137,7 +138,7 @@ def _require_the_runs_encoder(site: Site, assignment: SiteAssignment) -> None:
         raise RefusalError(
             f'its encoder is not the server\'s "{site.settings.model}": the weights or the '
             f"preprocessing differ. Copy the server's there, and set encoder to that folder in "
-            f"its {FILE_NAME}."
+            f"its {FILE_NAME}. If the server has a model file, copy its other lines too."
         )
 
 
