@@ -109,7 +109,9 @@ def load_encoder(
     except InputError:
         raise
     except Exception as error:  # The libraries refuse a model with every kind of exception.
-        if image_size is None:
+        if options and options.arguments:
+            subject, hint = f'"{name}" with these arguments', "Compare them with its model card"
+        elif image_size is None:
             subject, hint = f'"{name}"', "Choose another image model"
         else:
             subject, hint = f'"{name}" at {image_size} px', "Change --image-size or the model"

@@ -2,7 +2,7 @@
 
 The mean of the sites' products BᵢAᵢ is not the product of their means. So A is fixed and the same
 everywhere (Sun et al., 2024), and then Σ pᵢBᵢA = (Σ pᵢBᵢ)A for any weights pᵢ, GA's included.
-Each site works A out from the layer's name, so only B travels.
+Each site works A out from the layer's name and its pretrained weight, so only B travels.
 """
 
 import copy
@@ -31,8 +31,8 @@ def with_adapters(encoder: Encoder, rank: int) -> Encoder:
     names = _adaptable_layers(encoder)
     if not names:
         raise InputError(
-            "--tune lora needs a model with linear or convolutional layers, and this one has "
-            "none. Use --tune full or --tune head."
+            "--tune lora adapts a model's linear and convolutional layers after the first, and "
+            "this one has none. Use --tune full or --tune head."
         )
     adapted = copy.deepcopy(encoder, {id(shared): shared for shared in encoder.parameters()})
     # A pattern, since peft would take a list's names for the endings of other names too.
@@ -41,8 +41,9 @@ def with_adapters(encoder: Encoder, rank: int) -> Encoder:
     )
     peft.inject_adapter_in_model(config, adapted.network, _ADAPTER)
     for name in names:
+        weight = encoder.network.get_parameter(f"{name}.weight").detach()
         factor = adapted.network.get_parameter(f"{name}.lora_A.{_ADAPTER}.weight")
-        factor.requires_grad_(False).copy_(fixed_factor(name, factor.shape))
+        factor.requires_grad_(False).copy_(fixed_factor(name, weight, rank))
 
     # BatchNorm's statistics change under --no-freeze-batchnorm.
     changing = {name for name, values in adapted.named_parameters() if values.requires_grad} | {
@@ -55,17 +56,18 @@ def with_adapters(encoder: Encoder, rank: int) -> Encoder:
     return adapted.eval()
 
 
-def fixed_factor(name: str, shape: torch.Size) -> Tensor:
-    """Return a layer's A, of shape (rank, ...), whose entries are ±1/√rank.
+def fixed_factor(name: str, weight: Tensor, rank: int) -> Tensor:
+    """Return the (rank, ...) factor A of a layer whose weight has the shape (outputs, ...).
 
-    At that size AᵀA is the identity on average, so a step on B is on average the step that W
-    would take. The signs come from a hash, which no version of a library can change. Stored runs
-    depend on them.
+    Its entries are plus or minus the weight's root mean square. A step on B then changes each
+    layer in proportion to its size, which differs tenfold between models. The signs come from a
+    hash, which no version of a library can change. Stored runs depend on them.
     """
-    count = math.prod(shape)
+    count = rank * weight[0].numel()
     digest = hashlib.shake_256(name.encode()).digest(math.ceil(count / 8))
     bits = np.unpackbits(np.frombuffer(digest, np.uint8), count=count)
-    return (2 * torch.from_numpy(bits).float().view(shape) - 1) / math.sqrt(shape[0])
+    signs = 2 * torch.from_numpy(bits).float().view(rank, *weight.shape[1:]) - 1
+    return signs * weight.square().mean().sqrt().item()
 
 
 def merge_adapters(encoder: Encoder) -> None:
@@ -81,14 +83,19 @@ def merge_adapters(encoder: Encoder) -> None:
 
 @torch.no_grad()
 def _adaptable_layers(encoder: Encoder) -> list[str]:
-    """Return the plain layers that the network calls. Of others it reads only the weights."""
-    names = {layer: name for name, layer in encoder.network.named_modules() if _is_plain(layer)}
-    called: set[nn.Module] = set()
+    """Return the plain layers that the network calls. Of others it reads only the weights.
+
+    The layer that takes the pixels is left out. In a vision transformer its gradient outweighs
+    all the others together, and training collapses.
+    """
+    layers = encoder.network.named_modules()
+    names = {layer: name for name, layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)}
+    called: list[nn.Module] = []
     with ExitStack() as hooks:
         for layer in names:
-            hooks.enter_context(layer.register_forward_pre_hook(lambda own, _: called.add(own)))
+            hooks.enter_context(layer.register_forward_pre_hook(lambda own, _: called.append(own)))
         encoder(encoder.probe_image())
-    return [name for layer, name in names.items() if layer in called]
+    return [names[layer] for layer in dict.fromkeys(called[1:]) if _is_plain(layer)]
 
 
 def _is_plain(layer: nn.Module) -> bool:

@@ -74,7 +74,8 @@ def _timm_argument(name: str, value: Any) -> Any:
         raise InputError(f"arguments describe the architecture, and {name} does not. Remove it.")
     for library in (timm.layers, nn) if name.endswith("_layer") else ():
         layer = getattr(library, str(value).rpartition(".")[2], None)
-        if isinstance(layer, type) and issubclass(layer, nn.Module):
+        kind = layer.func if isinstance(layer, partial) else layer  # As SwiGLUPacked is.
+        if isinstance(kind, type) and issubclass(kind, nn.Module):
             return layer
     return value
 

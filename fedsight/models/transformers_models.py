@@ -268,14 +268,19 @@ def _with_its_crop(stated: Preprocessing, bgr: bool, processor: Any) -> Preproce
     share = getattr(processor, "crop_pct", None) or _USUAL_CROP
     for candidate in (stated, replace(stated, resize=int(stated.resize / share))):
         (ours,) = as_pixels([candidate.frame(probe)], pixels.device)
-        # Libraries round a crop's corner differently, by up to a pixel.
-        tolerance = 1 / 255 + 1 / candidate.resize
-        if ours.shape == pixels.shape and (ours - pixels).abs().mean((1, 2)).max() < tolerance:
+        if ours.shape == pixels.shape and _is_rounding(ours - pixels, 1 / candidate.resize):
             return candidate
     raise WrongEncoderError(
         f"The model's {type(processor).__name__} prepares images in a way that fedsight cannot "
         f"repeat. {_OWN_CODE}"
     )
+
+
+def _is_rounding(difference: Tensor, step: float) -> bool:
+    """Allow for a grey level, and for a corner or a side that is a pixel off. That is one `step`."""
+    shift = difference.mean(dim=(1, 2), keepdim=True)
+    stretch = (difference - shift).abs().mean(dim=(1, 2))
+    return bool(shift.abs().max() < 1 / 255 + step and stretch.max() < 1 / 255 + step / 4)
 
 
 def _ramps(width: int, height: int) -> Image.Image:

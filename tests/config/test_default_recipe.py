@@ -7,6 +7,7 @@ from fedsight.demo import demo_settings
 from fedsight.errors import InputError
 
 SIGLIP, RESNET = "google/siglip-base-patch16-224", "timm/resnet18.a1_in1k"
+DINO = "facebook/dinov2-small"
 
 
 def recipe(settings):
@@ -33,6 +34,10 @@ def recipe(settings):
         ({"base": "harmofl"}, (RESNET, False, "harmofl", 20)),
         ({"weights": "r18.pt"}, (RESNET, False, "fedavg", 20)),
         ({"weights": "r18.pt", "freeze-encoder": True}, (RESNET, True, "discriminant", 5)),
+        ({"tune": "head", "model": "a/b"}, ("a/b", True, "discriminant", 5)),
+        ({"tune": "lora"}, (DINO, False, "fedavg", 20)),
+        ({"tune": "lora", "freeze-encoder": False, "model": "a/b"}, ("a/b", False, "fedavg", 20)),
+        ({"tune": "full"}, (RESNET, False, "fedavg", 20)),
     ],
 )
 def test_the_recipe_follows_from_what_is_given_and_survives_storing(given, expected):
@@ -41,6 +46,21 @@ def test_the_recipe_follows_from_what_is_given_and_survives_storing(given, expec
     assert recipe(Settings.parse(settings.to_run_config())) == expected
     assert recipe(Settings.parse(settings.resolved())) == expected
     assert not list(Settings.parse(settings.resolved()).without_effect())
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"tune": "lora", "freeze-encoder": True}, "--tune lora contradicts --freeze-encoder"),
+        ({"tune": "head", "freeze-encoder": False}, "--tune head contradicts --no-freeze-encoder"),
+        ({"tune": "lora", "base": "discriminant"}, "Leave --tune lora out"),
+        ({"tune": "head", "base": "rsc"}, "--base rsc cannot work with --tune head"),
+        ({"tune": "lora", "method": "fedq"}, "--tune does not apply to --method fedq"),
+    ],
+)
+def test_a_way_of_tuning_that_contradicts_another_setting_is_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        Settings.parse({"data": "images", **given})
 
 
 def test_the_demo_runs_the_default_recipe():

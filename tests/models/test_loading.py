@@ -1,7 +1,9 @@
+import argparse
 import shutil
 
 import pytest
 import safetensors.torch
+import timm
 import torch
 
 from fedsight.errors import InputError
@@ -44,6 +46,60 @@ def test_local_weights_replace_the_pretrained_ones(tmp_path, name, prefix, save)
     assert loaded.fingerprint == trained.fingerprint != load_encoder(RESNET, 32).fingerprint
 
 
+SMALL_VIT = {"embed_dim": 16, "depth": 2, "num_heads": 2}
+
+
+def load_vit(folder, checkpoint):
+    torch.save(checkpoint, folder / "ours.pth")
+    arguments = "arguments = { embed_dim = 16, depth = 2, num_heads = 2 }"
+    return load(folder, f'encoder = "timm/vit_tiny_patch16_224"\nweights = "ours.pth"\n{arguments}')
+
+
+def vit(**changes):
+    return timm.create_model("vit_tiny_patch16_224", img_size=32, **SMALL_VIT | changes).eval()
+
+
+@pytest.mark.parametrize(
+    "spare",
+    [
+        {"mask_token": torch.ones(16), "decoder_blocks.0.norm1.weight": torch.ones(16)},
+        {"diagnosis.weight": torch.ones(2, 16), "diagnosis.bias": torch.ones(2)},
+    ],
+)
+def test_a_checkpoint_like_retfounds_loads_without_its_heads(tmp_path, spare):
+    model = vit(num_classes=0)
+    checkpoint = {"model": model.state_dict() | spare, "args": argparse.Namespace(lr=1), "epoch": 9}
+    encoder = load_vit(tmp_path, checkpoint)
+    assert torch.equal(encoder.probe(), model(encoder.probe_image()))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"depth": 3}, r"no place for blocks\.2\.norm1\.weight, .* and 8 more"),
+        ({"init_values": 0.1}, r"no place for blocks\.0\.ls1\.gamma"),
+        ({"global_pool": "avg"}, r"They lack norm\.weight, norm\.bias\. .* for fc_norm\.weight"),
+        ({"mlp_ratio": 2}, r"another shape for blocks\.0\.mlp\.fc1\.weight"),
+    ],
+)
+def test_weights_of_another_architecture_are_refused_by_name(tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        load_vit(tmp_path, {f"module.{k}": v for k, v in vit(**changes).state_dict().items()})
+
+
+def test_resnet34s_weights_do_not_pass_for_resnet18s(tmp_path):
+    torch.save(timm.create_model("resnet34").state_dict(), tmp_path / "ours.pt")
+    with pytest.raises(InputError, match=r"no place for layer1\.2\.conv1\.weight"):
+        load(tmp_path, f'encoder = "{RESNET}"\nweights = "ours.pt"')
+
+
+def test_the_other_networks_of_a_checkpoint_are_named(tmp_path, caplog):
+    student = {f"student.{name}": tensor for name, tensor in vit().state_dict().items()}
+    load_vit(tmp_path, student | {"queue": torch.ones(3)})
+    assert 'the part "student"' in caplog.text
+    assert "not used: queue." in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -53,6 +109,12 @@ def test_local_weights_replace_the_pretrained_ones(tmp_path, name, prefix, save)
         ('factory = "lab.py"', 'write it as "package.module:function"'),
         ('factory = "no_such_lab:build"', "Cannot import the factory"),
         ('factory = "torch.nn:Identity"', "return a torch module that maps"),
+        (f"{FACTORY}mean = [0.5]", "mean must be three numbers"),
+        (f"{FACTORY}std = [1, 0, 1]", "std must be three numbers above 0"),
+        (f'{FACTORY}arguments = "depth=2"', "arguments must be a table"),
+        (f'{FACTORY}pooling = "max"', "'class', 'mean' or 'class\\+mean'"),
+        (f'{FACTORY}pooling = "mean"', "pooling does not apply to a factory"),
+        (f'encoder = "{RESNET}"\npooling = "mean"', "a feature map, not tokens"),
         (f"{FACTORY}format-version = 2", "reads version 1"),
         (f'{FACTORY}weights = "missing.pt"', "does not exist"),
         (f'{FACTORY}weights = "whole-model.pt"', "not a plain state dict"),

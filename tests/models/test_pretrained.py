@@ -1,5 +1,6 @@
 import shutil
 
+import httpx
 import numpy as np
 import pytest
 import safetensors.torch
@@ -7,12 +8,16 @@ import timm
 import torch
 import torchvision
 import transformers
+from huggingface_hub import errors
+from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
 
 from fedsight.errors import InputError
 from fedsight.models.device import as_pixels
+from fedsight.models.encoder import Encoder
 from fedsight.models.loading import load_encoder, model_folder
 from tests.support.images import DINO, RESNET
+from tests.training.tiny import PREPROCESSING
 
 
 @pytest.fixture(scope="module")
@@ -104,12 +109,49 @@ def test_an_unknown_model_is_refused_with_a_hint(name, message):
         load_encoder(name)
 
 
-def test_an_encoder_that_is_random_in_eval_mode_is_refused(tmp_path):
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    transformers.ViTMAEModel(transformers.ViTMAEConfig(**sizes)).save_pretrained(tmp_path)
-    transformers.ViTImageProcessor().save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="different features each time"):
-        load_encoder(str(tmp_path))
+def test_an_encoder_that_is_random_in_eval_mode_is_refused():
+    with pytest.raises(ValueError, match="different features each time"):
+        Encoder(torch.nn.Flatten(), PREPROCESSING, lambda _, images: torch.rand(len(images), 4))
+
+
+def refusal(kind, status):
+    request = httpx.Request("GET", "https://hub.invalid")
+    return kind("refused", response=httpx.Response(status, request=request))
+
+
+@pytest.mark.parametrize("failing", ["hf_hub_download", "snapshot_download"])
+def test_a_gated_model_says_how_to_get_access(monkeypatch, failing):
+    def refuse(*arguments, **options):
+        gated = refusal(errors.GatedRepoError, 403)
+        if failing == "hf_hub_download":
+            raise gated
+        raise errors.LocalEntryNotFoundError("no connection") from gated
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *arguments: None)
+    monkeypatch.setattr(f"huggingface_hub.{failing}", refuse)
+    with pytest.raises(InputError, match=r"access at https://huggingface\.co/lab/uni\. .*hf auth"):
+        load_encoder("lab/uni")
+
+
+def test_an_open_clip_repository_is_downloaded_without_its_code(tmp_path, monkeypatch):
+    files = ("open_clip_config.json", "open_clip_pytorch_model.bin", "setup.py")
+
+    def download_one(repository, name):
+        if name not in files:
+            raise refusal(errors.RemoteEntryNotFoundError, 404)
+
+    def download(repository, allow_patterns):
+        for name in filter_repo_objects(files, allow_patterns=allow_patterns):
+            (tmp_path / name).touch()
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download_one)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert sorted(path.name for path in model_folder("lab/clip").iterdir()) == list(files[:2])
+
+    files = ("RETFound.pth",)
+    with pytest.raises(InputError, match="download that, give it as --weights"):
+        model_folder("lab/retina")
 
 
 def test_a_model_that_was_cached_without_its_preprocessing_is_completed(tmp_path, monkeypatch):
