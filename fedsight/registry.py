@@ -83,6 +83,8 @@ class Base:
         The model begins with HarmoFL's stage, which prediction needs too.
     shares_class_counts
         The site tells the server how many images it has of each class.
+    needs_sgd
+        The server reads gradients from how far a site's model moved, so LoRA cannot use Adam.
     closed_form
         There is no SGD: the head follows from sums of a frozen encoder's features.
     """
@@ -94,6 +96,7 @@ class Base:
     smallest_batch: int = 1
     harmonises: bool = False
     shares_class_counts: bool = False
+    needs_sgd: bool = False
     closed_form: bool = False
 
 
@@ -102,10 +105,10 @@ _CHANGES_IMAGES = "changes the images as it trains, and a frozen encoder sees ea
 BASES = {
     "fedavg": Base(),
     "fedprox": Base(f"{_BASES}.fedprox:Proximal"),
-    "fednova": Base(aggregation=f"{_BASES}.fednova:FedNova"),
+    "fednova": Base(aggregation=f"{_BASES}.fednova:FedNova", needs_sgd=True),
     "fedcsa": Base(aggregation=f"{_BASES}.fedcsa:FedCsa", shares_class_counts=True),
     "fedsam": Base(f"{_BASES}.fedsam:SharpnessAware"),
-    "scaffold": Base(f"{_BASES}.scaffold:Corrected", f"{_BASES}.scaffold:Scaffold"),
+    "scaffold": Base(f"{_BASES}.scaffold:Corrected", f"{_BASES}.scaffold:Scaffold", needs_sgd=True),
     "harmofl": Base(f"{_BASES}.harmofl:Harmonising", needs=_CHANGES_IMAGES, harmonises=True),
     "amplitude-mix": Base(
         f"{_BASES}.amplitude_mix:AmplitudeMix", needs=_CHANGES_IMAGES, smallest_batch=2

@@ -22,7 +22,7 @@ SGD = (
 )
 
 _HEAD_ROUNDS_WITHOUT_SUMS = 10
-_LEARNING_RATES = {"head": 0.03, "lora": 0.001, "full": 0.01}
+_HEAD_LEARNING_RATE, _FINE_TUNING_LEARNING_RATE, _ADAM_LEARNING_RATE = 0.03, 0.01, 0.001
 _LEARNING_RATE_DROP = 0.1
 
 
@@ -79,13 +79,13 @@ class TrainingSettings(Group):
     batch_size: int = Field(16, ge=1)
     """Images in each step of SGD."""
     learning_rate: float | None = Field(None, gt=0)
-    """SGD's learning rate. Unset: 0.03 for a head alone, 0.001 for LoRA, and else 0.01."""
+    """The learning rate. Unset: 0.03 for a head alone, 0.001 for LoRA's AdamW, and else 0.01."""
     learning_rate_drop: float = Field(0.75, gt=0, le=1)
     """Share of the rounds after which the learning rate falls to a tenth. At 1 it stays."""
     momentum: float = Field(0.9, ge=0, lt=1)
-    """SGD's momentum, which restarts each round."""
+    """SGD's momentum, or AdamW's first beta. It restarts each round."""
     weight_decay: float = Field(5e-4, ge=0)
-    """SGD's weight decay."""
+    """The weight decay of SGD or AdamW."""
     freeze_batchnorm: bool = True
     """Keep the pretrained BatchNorm statistics while fine-tuning."""
     augment: Annotated[tuple[Augmentation, ...], CommaSeparated] = ("flip",)
@@ -136,10 +136,16 @@ class TrainingSettings(Group):
         """Whether the head follows from the sites' sums, without SGD."""
         return BASES[self.base].closed_form
 
+    @property
+    def uses_adam(self) -> bool:
+        """Whether the steps are AdamW's, with which adapters learn faster than with SGD."""
+        return self.tuning == "lora" and not BASES[self.base].needs_sgd
+
     def learning_rate_in(self, server_round: int) -> float:
         """Return the learning rate of a round, counted from 1."""
         dropped = (server_round - 1) / self.rounds >= self.learning_rate_drop
-        usual = _LEARNING_RATES[self.tuning]
+        usual = _HEAD_LEARNING_RATE if self.freeze_encoder else _FINE_TUNING_LEARNING_RATE
+        usual = _ADAM_LEARNING_RATE if self.uses_adam else usual
         return (self.learning_rate or usual) * (_LEARNING_RATE_DROP if dropped else 1)
 
     @property

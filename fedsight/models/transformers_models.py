@@ -277,7 +277,7 @@ def _with_its_crop(stated: Preprocessing, bgr: bool, processor: Any) -> Preproce
 
 
 def _is_rounding(difference: Tensor, step: float) -> bool:
-    """Allow for a grey level, and for a corner or a side that is a pixel off. That is one `step`."""
+    """Allow for a grey level, and for a corner or a side that is one pixel, or `step`, off."""
     shift = difference.mean(dim=(1, 2), keepdim=True)
     stretch = (difference - shift).abs().mean(dim=(1, 2))
     return bool(shift.abs().max() < 1 / 255 + step and stretch.max() < 1 / 255 + step / 4)

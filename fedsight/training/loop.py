@@ -1,4 +1,4 @@
-"""A site's round of SGD."""
+"""A site's round of training."""
 
 import math
 import pkgutil
@@ -22,22 +22,24 @@ from fedsight.training.scoring import device_of
 FIRST_SCALE = 1024.0
 
 
+def _optimiser(network: nn.Module, recipe: TrainingSettings, rate: float) -> torch.optim.Optimizer:
+    parameters, decay = list(trained_parameters(network).values()), recipe.weight_decay
+    if recipe.uses_adam:
+        betas = recipe.momentum, 0.999
+        return torch.optim.AdamW(parameters, rate, betas, weight_decay=decay, fused=True)
+    sgd = torch.optim.SGD(parameters, rate, recipe.momentum, weight_decay=decay, fused=True)
+    # Fused SGD would leave these uninitialised if its first step were skipped.
+    for parameter in parameters if recipe.momentum else ():
+        sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return sgd
+
+
 class Descent:
     """Takes one round's steps. Under fp16, one whose gradients overflow is skipped."""
 
     def __init__(self, network: nn.Module, recipe: TrainingSettings, server_round: int = 1) -> None:
-        parameters = list(trained_parameters(network).values())
-        self._optimiser = torch.optim.SGD(
-            parameters,
-            lr=recipe.learning_rate_in(server_round),
-            momentum=recipe.momentum,
-            weight_decay=recipe.weight_decay,
-            fused=True,
-        )
+        self._optimiser = _optimiser(network, recipe, recipe.learning_rate_in(server_round))
         self._optimiser.zero_grad()
-        # Fused SGD would leave these uninitialised if its first step were skipped.
-        for parameter in parameters if recipe.momentum else ():
-            self._optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
         device = device_of(network)
         encoders = (module for module in network.modules() if isinstance(module, Encoder))
