@@ -62,6 +62,7 @@ class StoredModel(nn.Module):
         self.body = body
         self.head = head
         self.temperature = temperature
+        self.threshold = card.threshold_for(encoder.fingerprint if card.positive else "")
         self.statistics = statistics
         self.to(encoder.device).eval()
 
@@ -125,7 +126,7 @@ def load_stored_model(
     if site is not None:
         tensors |= read_own_head(folder, site)
         if isinstance(card, TrainedCard):
-            card.temperature = card.own_temperature
+            card.temperature, card.threshold = card.own_temperature, None
     if isinstance(card, QuotientCard) and card.readout == "none":
         raise InputError(
             f"{folder} was made with --readout none, so it has no classifier. "
