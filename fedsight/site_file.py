@@ -4,9 +4,7 @@ These are the only places where a factory can be named. No setting, message or r
 one, and a site opens only its own file, so the server never chooses what a site imports.
 """
 
-import re
-import tomllib
-import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
@@ -19,17 +17,17 @@ from pydantic import (
     FiniteFloat,
     PlainSerializer,
     ValidationError,
+    WrapValidator,
     model_validator,
 )
 
 from fedsight.config import Device, MethodName, TrainingSettings, key_of
 from fedsight.config.common import ManifestSettings
 from fedsight.config.fields import MODEL_FILE_SUFFIX
-from fedsight.errors import InputError, did_you_mean
-from fedsight.locations import absolute
+from fedsight.errors import InputError
 from fedsight.names import composed
 from fedsight.quotient.options import DEFAULT_DELTA, Readout
-from fedsight.text_files import read_text
+from fedsight.toml_files import beside, read_toml
 
 FILE_NAME = "site.toml"
 FORMAT_VERSION = 1
@@ -37,12 +35,39 @@ OWN_MODEL = "the site's own model"
 
 Pooling = Literal["class", "mean", "class+mean"]
 
+_HINTS = {
+    "factory": 'write it as "package.module:function"',
+    "format-version": f"this fedsight reads version {FORMAT_VERSION}",
+}
+
+
+def _shaped_as(shape: str) -> WrapValidator:
+    """Describe the whole value, whichever of its parts is wrong."""
+
+    def validate(value: Any, usual: Callable[[Any], Any]) -> Any:
+        try:
+            return usual(value)
+        except ValidationError:
+            raise ValueError(f"it must be {shape}") from None
+
+    return WrapValidator(validate)
+
+
 _Text = Annotated[str, Field(min_length=1)]
-_Deviation = Annotated[FiniteFloat, Field(gt=0)]
+_Positive = Annotated[FiniteFloat, Field(gt=0)]
+_Mean = Annotated[
+    tuple[FiniteFloat, FiniteFloat, FiniteFloat],
+    _shaped_as("three numbers, for pixels between 0 and 1, such as [0.485, 0.456, 0.406]"),
+]
+_Deviation = Annotated[
+    tuple[_Positive, _Positive, _Positive],
+    _shaped_as("three numbers above 0, for pixels between 0 and 1, such as [0.229, 0.224, 0.225]"),
+]
 # A table, kept as sorted pairs so that a choice can be a cache's key.
 _Arguments = Annotated[
     tuple[tuple[str, bool | int | float | str | tuple[int | float, ...]], ...],
     BeforeValidator(lambda table: sorted(table.items()) if isinstance(table, dict) else table),
+    _shaped_as("a table of numbers, texts or lists of numbers, such as { init_values = 1e-5 }"),
     PlainSerializer(dict),
 ]
 
@@ -53,8 +78,8 @@ class EncoderOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=key_of)
 
     arguments: _Arguments | None = None
-    mean: tuple[FiniteFloat, FiniteFloat, FiniteFloat] | None = None
-    std: tuple[_Deviation, _Deviation, _Deviation] | None = None
+    mean: _Mean | None = None
+    std: _Deviation | None = None
     pooling: Pooling | None = None
 
     @property
@@ -182,65 +207,9 @@ def read_partner_file(path: Path) -> PartnerFile:
 
 def _read(path: Path, kind: type[_File]) -> _File:
     """Read a file. Paths in it start at its folder."""
-    text = read_text(path)
-    if not text.is_unicode:  # A guess could change a name or a path, and TOML is UTF-8.
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    content = re.sub(r"\r\n?", "\n", text.content)
-    try:
-        file = kind.model_validate(tomllib.loads(content))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not TOML: {error}. {_syntax_hint(error, content)}") from None
-    except ValidationError as error:
-        raise InputError(f"{path}: {_explain(error)}") from None
-
-    def beside(name: str | Path) -> Path:
-        return absolute(Path(name) if str(name).startswith("~") else path.parent / name).resolve()
-
+    file = read_toml(path, kind, SiteFile, _HINTS)
     paths = {"data": file.data, "image_root": file.image_root, "weights": file.weights}
-    pinned: dict[str, object] = {key: beside(value) for key, value in paths.items() if value}
+    pinned: dict[str, object] = {key: beside(path, value) for key, value in paths.items() if value}
     if file.encoder and file.encoder.startswith((".", "~")):
-        pinned["encoder"] = str(beside(file.encoder))
+        pinned["encoder"] = str(beside(path, file.encoder))
     return file.model_copy(update=pinned)
-
-
-def _syntax_hint(error: tomllib.TOMLDecodeError, content: str) -> str:
-    """Name what a word processor or a Windows path has put in the line, which is easy to miss."""
-    number = re.search(r"at line (\d+)", str(error))
-    line = content.split("\n")[int(number[1]) - 1] if number else ""
-    for character in line:
-        if character == "\\":
-            return "Write paths with / between their folders."
-        if not character.isascii() and not character.isalnum():
-            name = unicodedata.name(character, "special character").lower()
-            return f'The line has a {name}. Type it again in a plain text editor, as key = "value".'
-    return 'Write lines as key = "value".'
-
-
-_SHAPES = {
-    "arguments": "a table of numbers, texts or lists of numbers, such as { init_values = 1e-5 }",
-    "mean": "three numbers, for pixels between 0 and 1, such as [0.485, 0.456, 0.406]",
-    "std": "three numbers above 0, for pixels between 0 and 1, such as [0.229, 0.224, 0.225]",
-}
-
-
-def _explain(error: ValidationError) -> str:
-    # A misspelt key is also a missing one, and the spelling is what to correct.
-    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    if not problem["loc"]:
-        return f"{problem['ctx']['error']}."
-    key = str(problem["loc"][0])
-    if problem["type"] == "extra_forbidden":
-        keys = [key_of(name) for name in SiteFile.model_fields]
-        return f'there is no key "{key}".{did_you_mean(key, keys)} The keys are {", ".join(keys)}.'
-    if key in _SHAPES:
-        return f"{key} must be {_SHAPES[key]}."
-    if problem["type"] == "missing" or problem["input"] is None:
-        return f'{key} is not set. Add a line such as {key} = "…".'
-    if problem["type"] == "tuple_type":
-        return f'{key} must be a list. Write it as {key} = ["…", "…"].'
-    hints = {
-        "factory": 'write it as "package.module:function"',
-        "format-version": f"this fedsight reads version {FORMAT_VERSION}",
-    }
-    reason = hints.get(key, problem["msg"].replace("Input should", "it must"))
-    return f"{key} cannot be {problem['input']!r}: {reason.removeprefix('Value error, ')}."

@@ -3,12 +3,13 @@
 import argparse
 from collections.abc import Container
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from fedsight.config import GROUPS, Device, absolute_if_folder, key_of
 from fedsight.config.common import READING_SETTINGS
+from fedsight.errors import InputError
 from fedsight.site_file import EncoderChoice, read_site_file
 
 RUN_ENCODER_HELP = (
@@ -33,11 +34,13 @@ def add_setting_flags(
                 continue
             default = default_of(field)
             text = f"{field.description} Default: {default}." if default else field.description
-            shape = (
+            shape: dict[str, Any] = (
                 {"action": argparse.BooleanOptionalAction}
                 if field.annotation is bool
                 else {"metavar": _placeholder(name, field)}
             )
+            if name == "data":
+                shape["action"] = _OneSource
             group.add_argument(
                 f"--{key_of(name)}",
                 dest=key_of(name),
@@ -95,6 +98,23 @@ def _named(name: str) -> EncoderChoice:
     if not name:
         raise argparse.ArgumentTypeError("it is empty")
     return EncoderChoice(encoder=absolute_if_folder(name))
+
+
+class _OneSource(argparse.Action):
+    # argparse would let a second --data replace the first, and the run would lack its images.
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        if hasattr(namespace, self.dest):
+            raise InputError(
+                "--data is given twice. List several sources in a TOML file, and give that as "
+                "--data."
+            )
+        setattr(namespace, self.dest, values)
 
 
 class _ReadSiteFile(argparse.Action):

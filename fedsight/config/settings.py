@@ -106,6 +106,20 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
             )
 
     @model_validator(mode="after")
+    def _require_scores_for_a_threshold(self) -> Self:
+        for flag, withholds in (
+            ("--epsilon", self.epsilon is not None),
+            ("--min-class-images", self.min_class_images > 1),
+            ("--readout none", self.readout == "none"),
+        ):
+            if withholds and self.positive is not None:
+                raise ValueError(
+                    f"--positive cannot work with {flag}, under which the sites send no scores by "
+                    "class to set a threshold on. Leave one of them out."
+                )
+        return self
+
+    @model_validator(mode="after")
     def _require_a_folder_to_resume(self) -> Self:
         if self.resume and self.out is None:
             raise ValueError("--resume needs to know which run. Give its folder as --out.")

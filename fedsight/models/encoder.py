@@ -74,7 +74,9 @@ class Preprocessing:
             self.resize if self.squash else self.resize * side // min(image.size)
             for side in image.size
         )
-        scaled = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        # The width first, as in the ONNX file. Left to itself, Pillow may choose the other order.
+        method = Image.Resampling[self.interpolation.upper()]
+        scaled = image.resize((width, image.height), method).resize((width, height), method)
         left, top = (_margin(side - self.size) for side in scaled.size)
         return scaled.crop((left, top, left + self.size, top + self.size))
 

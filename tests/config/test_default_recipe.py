@@ -2,6 +2,7 @@
 
 import pytest
 
+from fedsight.cli import main
 from fedsight.config import Settings
 from fedsight.demo import demo_settings
 from fedsight.errors import InputError
@@ -61,6 +62,17 @@ def test_the_recipe_follows_from_what_is_given_and_survives_storing(given, expec
 def test_a_way_of_tuning_that_contradicts_another_setting_is_refused(given, message):
     with pytest.raises(InputError, match=message):
         Settings.parse({"data": "images", **given})
+
+
+@pytest.mark.parametrize("limit", [{"epsilon": 1}, {"min-class-images": 2}, {"readout": "none"}])
+def test_a_threshold_is_refused_where_sites_send_no_scores_by_class(limit):
+    with pytest.raises(InputError, match=f"--positive cannot work with --{min(limit)}"):
+        Settings.parse({"data": "images", "method": "fedq", "positive": "malignant", **limit})
+
+
+def test_a_second_data_flag_does_not_replace_the_first(capsys):
+    assert main(["run", "--data", "lyon", "--data", "oslo"]) == 2
+    assert "List several sources in a TOML file" in capsys.readouterr().err
 
 
 def test_the_demo_runs_the_default_recipe():

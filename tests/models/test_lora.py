@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from fedsight.bases.fedavg import weighted_mean
@@ -13,7 +14,7 @@ from fedsight.models.lora import fixed_factor, merge_adapters
 from fedsight.models.spec import ClassifierSpec
 from fedsight.training.loop import train
 from tests.support.images import DINO
-from tests.training.tiny import PREPROCESSING, batch, examples, recipe
+from tests.training.tiny import PREPROCESSING, RATE, batch, examples, recipe
 
 SPEC = ClassifierSpec(frozen=False, head="linear", lora_rank=2)
 
@@ -83,6 +84,15 @@ def test_training_changes_only_what_is_sent():
     }
     assert_close(logits(merged(sent)), logits(network))
     assert merged(sent).encoder.state_dict().keys() == encoder.state_dict().keys()
+
+
+@pytest.mark.parametrize(("base", "uses_adam"), [("fedavg", True), ("scaffold", False)])
+def test_the_first_step_is_adams_unless_the_base_reads_gradients_from_it(base, uses_adam):
+    network = trainable_part(pretrained(), 3, SPEC).train()
+    adapter = network.encoder.network[1].lora_B["default"].weight
+    (slope,) = torch.autograd.grad(cross_entropy(network(batch()[0]), batch()[1]), adapter)
+    train(network, examples(), recipe(base, tune="lora", local_epochs=1), seed=0)
+    assert_close(adapter, -RATE * (slope.sign() if uses_adam else slope), atol=1e-4, rtol=0.01)
 
 
 def test_dinov2_small_starts_as_it_was_and_sends_under_two_percent():
