@@ -1,14 +1,12 @@
-"""site.toml: what a site decides for itself.
+"""site.toml: what a site decides for itself. A model file holds only its keys for the encoder.
 
-This is the only place where a factory can be named. No setting or message can name one, so the
-server never chooses what a site imports.
+These are the only places where a factory can be named. No setting, message or run folder can name
+one, and a site opens only its own file, so the server never chooses what a site imports.
 """
 
-import re
-import tomllib
-import unicodedata
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -16,28 +14,81 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    FiniteFloat,
+    PlainSerializer,
     ValidationError,
+    WrapValidator,
     model_validator,
 )
 
 from fedsight.config import Device, MethodName, TrainingSettings, key_of
 from fedsight.config.common import ManifestSettings
-from fedsight.errors import InputError, did_you_mean
-from fedsight.locations import absolute
+from fedsight.config.fields import MODEL_FILE_SUFFIX
+from fedsight.errors import InputError
 from fedsight.names import composed
 from fedsight.quotient.options import DEFAULT_DELTA, Readout
-from fedsight.text_files import read_text
+from fedsight.toml_files import beside, read_toml
 
 FILE_NAME = "site.toml"
 FORMAT_VERSION = 1
 OWN_MODEL = "the site's own model"
 
+Pooling = Literal["class", "mean", "class+mean"]
+
+_HINTS = {
+    "factory": 'write it as "package.module:function"',
+    "format-version": f"this fedsight reads version {FORMAT_VERSION}",
+}
+
+
+def _shaped_as(shape: str) -> WrapValidator:
+    """Describe the whole value, whichever of its parts is wrong."""
+
+    def validate(value: Any, usual: Callable[[Any], Any]) -> Any:
+        try:
+            return usual(value)
+        except ValidationError:
+            raise ValueError(f"it must be {shape}") from None
+
+    return WrapValidator(validate)
+
+
 _Text = Annotated[str, Field(min_length=1)]
+_Positive = Annotated[FiniteFloat, Field(gt=0)]
+_Mean = Annotated[
+    tuple[FiniteFloat, FiniteFloat, FiniteFloat],
+    _shaped_as("three numbers, for pixels between 0 and 1, such as [0.485, 0.456, 0.406]"),
+]
+_Deviation = Annotated[
+    tuple[_Positive, _Positive, _Positive],
+    _shaped_as("three numbers above 0, for pixels between 0 and 1, such as [0.229, 0.224, 0.225]"),
+]
+# A table, kept as sorted pairs so that a choice can be a cache's key.
+_Arguments = Annotated[
+    tuple[tuple[str, bool | int | float | str | tuple[int | float, ...]], ...],
+    BeforeValidator(lambda table: sorted(table.items()) if isinstance(table, dict) else table),
+    _shaped_as("a table of numbers, texts or lists of numbers, such as { init_values = 1e-5 }"),
+    PlainSerializer(dict),
+]
 
 
-class _EncoderKeys(BaseModel):
+class EncoderOptions(BaseModel):
+    """How a model is built and used, where its own files do not say. docs/encoders.md has more."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=key_of)
 
+    arguments: _Arguments | None = None
+    mean: _Mean | None = None
+    std: _Deviation | None = None
+    pooling: Pooling | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of these four that are set."""
+        return {key: value for key in EncoderOptions.model_fields if (value := getattr(self, key))}
+
+
+class _EncoderKeys(EncoderOptions):
     encoder: _Text | None = None
     factory: str | None = Field(None, pattern=r"^[\w.]+:\w+$")
     weights: Path | None = None
@@ -54,16 +105,19 @@ class EncoderChoice(_EncoderKeys):
         return self
 
     @classmethod
-    def of(cls, settings: TrainingSettings) -> Self:
-        """Return the model that a run of `ga` or `plain` starts from."""
-        return cls(encoder=settings.model, weights=settings.weights)
+    def of(cls, settings: TrainingSettings) -> "EncoderChoice":
+        """Return the model that a run of `ga` or `plain` starts from. Not for a partner site."""
+        if not is_model_file(settings.model):
+            return cls(encoder=settings.model, weights=settings.weights)
+        choice = read_site_file(Path(settings.model), refuse_limits=True)
+        return choice.model_copy(update={"weights": settings.weights or choice.weights})
 
     @property
     def label(self) -> str:
         """What the server is told: a name that any site could load, or that there is none."""
         if self.encoder is None or Path(self.encoder).is_absolute():
             return OWN_MODEL
-        return OWN_MODEL if self.weights or self.image_size else self.encoder
+        return OWN_MODEL if self.weights or self.image_size or self.options else self.encoder
 
 
 class SiteFile(ManifestSettings, _EncoderKeys):
@@ -85,7 +139,7 @@ class SiteFile(ManifestSettings, _EncoderKeys):
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
         sources = (self.encoder is not None) + (self.factory is not None)
-        if sources > 1 or (not sources and (self.weights or self.image_size)):
+        if sources > 1 or (not sources and (self.weights or self.image_size or self.options)):
             raise ValueError("set exactly one of encoder and factory")
         if self.epsilon is None:
             if self.epsilon_budget or self.delta != DEFAULT_DELTA:
@@ -127,6 +181,11 @@ class PartnerFile(SiteFile):
 _File = TypeVar("_File", bound=SiteFile)
 
 
+def is_model_file(name: str) -> bool:
+    """Tell whether a run's model is a file that describes it."""
+    return name.endswith(MODEL_FILE_SUFFIX) and not Path(name).is_dir()
+
+
 def read_site_file(path: Path, refuse_limits: bool = False) -> EncoderChoice:
     """Read the encoder of a site file. A simulation keeps no limits, so it may not ignore any."""
     file = _read(path, SiteFile)
@@ -148,56 +207,9 @@ def read_partner_file(path: Path) -> PartnerFile:
 
 def _read(path: Path, kind: type[_File]) -> _File:
     """Read a file. Paths in it start at its folder."""
-    text = read_text(path)
-    if not text.is_unicode:  # A guess could change a name or a path, and TOML is UTF-8.
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    content = re.sub(r"\r\n?", "\n", text.content)
-    try:
-        file = kind.model_validate(tomllib.loads(content))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not TOML: {error}. {_syntax_hint(error, content)}") from None
-    except ValidationError as error:
-        raise InputError(f"{path}: {_explain(error)}") from None
-
-    def beside(name: str | Path) -> Path:
-        return absolute(Path(name) if str(name).startswith("~") else path.parent / name).resolve()
-
+    file = read_toml(path, kind, SiteFile, _HINTS)
     paths = {"data": file.data, "image_root": file.image_root, "weights": file.weights}
-    pinned: dict[str, object] = {key: beside(value) for key, value in paths.items() if value}
+    pinned: dict[str, object] = {key: beside(path, value) for key, value in paths.items() if value}
     if file.encoder and file.encoder.startswith((".", "~")):
-        pinned["encoder"] = str(beside(file.encoder))
+        pinned["encoder"] = str(beside(path, file.encoder))
     return file.model_copy(update=pinned)
-
-
-def _syntax_hint(error: tomllib.TOMLDecodeError, content: str) -> str:
-    """Name what a word processor or a Windows path has put in the line, which is easy to miss."""
-    number = re.search(r"at line (\d+)", str(error))
-    line = content.split("\n")[int(number[1]) - 1] if number else ""
-    for character in line:
-        if character == "\\":
-            return "Write paths with / between their folders."
-        if not character.isascii() and not character.isalnum():
-            name = unicodedata.name(character, "special character").lower()
-            return f'The line has a {name}. Type it again in a plain text editor, as key = "value".'
-    return 'Write lines as key = "value".'
-
-
-def _explain(error: ValidationError) -> str:
-    # A misspelt key is also a missing one, and the spelling is what to correct.
-    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    if not problem["loc"]:
-        return f"{problem['ctx']['error']}."
-    key = str(problem["loc"][0])
-    if problem["type"] == "extra_forbidden":
-        keys = [key_of(name) for name in SiteFile.model_fields]
-        return f'there is no key "{key}".{did_you_mean(key, keys)} The keys are {", ".join(keys)}.'
-    if problem["type"] == "missing" or problem["input"] is None:
-        return f'{key} is not set. Add a line such as {key} = "…".'
-    if problem["type"] == "tuple_type":
-        return f'{key} must be a list. Write it as {key} = ["…", "…"].'
-    hints = {
-        "factory": 'write it as "package.module:function"',
-        "format-version": f"this fedsight reads version {FORMAT_VERSION}",
-    }
-    reason = hints.get(key, problem["msg"].replace("Input should", "it must"))
-    return f"{key} cannot be {problem['input']!r}: {reason.removeprefix('Value error, ')}."

@@ -2,11 +2,13 @@
 
 import pytest
 
+from fedsight.cli import main
 from fedsight.config import Settings
 from fedsight.demo import demo_settings
 from fedsight.errors import InputError
 
 SIGLIP, RESNET = "google/siglip-base-patch16-224", "timm/resnet18.a1_in1k"
+DINO = "facebook/dinov2-small"
 
 
 def recipe(settings):
@@ -33,6 +35,10 @@ def recipe(settings):
         ({"base": "harmofl"}, (RESNET, False, "harmofl", 20)),
         ({"weights": "r18.pt"}, (RESNET, False, "fedavg", 20)),
         ({"weights": "r18.pt", "freeze-encoder": True}, (RESNET, True, "discriminant", 5)),
+        ({"tune": "head", "model": "a/b"}, ("a/b", True, "discriminant", 5)),
+        ({"tune": "lora"}, (DINO, False, "fedavg", 20)),
+        ({"tune": "lora", "freeze-encoder": False, "model": "a/b"}, ("a/b", False, "fedavg", 20)),
+        ({"tune": "full"}, (RESNET, False, "fedavg", 20)),
     ],
 )
 def test_the_recipe_follows_from_what_is_given_and_survives_storing(given, expected):
@@ -41,6 +47,32 @@ def test_the_recipe_follows_from_what_is_given_and_survives_storing(given, expec
     assert recipe(Settings.parse(settings.to_run_config())) == expected
     assert recipe(Settings.parse(settings.resolved())) == expected
     assert not list(Settings.parse(settings.resolved()).without_effect())
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"tune": "lora", "freeze-encoder": True}, "--tune lora contradicts --freeze-encoder"),
+        ({"tune": "head", "freeze-encoder": False}, "--tune head contradicts --no-freeze-encoder"),
+        ({"tune": "lora", "base": "discriminant"}, "Leave --tune lora out"),
+        ({"tune": "head", "base": "rsc"}, "--base rsc cannot work with --tune head"),
+        ({"tune": "lora", "method": "fedq"}, "--tune does not apply to --method fedq"),
+    ],
+)
+def test_a_way_of_tuning_that_contradicts_another_setting_is_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        Settings.parse({"data": "images", **given})
+
+
+@pytest.mark.parametrize("limit", [{"epsilon": 1}, {"min-class-images": 2}, {"readout": "none"}])
+def test_a_threshold_is_refused_where_sites_send_no_scores_by_class(limit):
+    with pytest.raises(InputError, match=f"--positive cannot work with --{min(limit)}"):
+        Settings.parse({"data": "images", "method": "fedq", "positive": "malignant", **limit})
+
+
+def test_a_second_data_flag_does_not_replace_the_first(capsys):
+    assert main(["run", "--data", "lyon", "--data", "oslo"]) == 2
+    assert "List several sources in a TOML file" in capsys.readouterr().err
 
 
 def test_the_demo_runs_the_default_recipe():
