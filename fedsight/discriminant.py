@@ -19,7 +19,7 @@ import scipy.spatial
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from fedsight.arrays import Arrays, Integers, Matrix, Vector
+from fedsight.arrays import Arrays, Integers, Mask, Matrix, Vector
 from fedsight.quotient.linalg import pack_symmetric, unpack_symmetric
 from fedsight.quotient.moments import Gaussians, Moments
 
@@ -66,40 +66,83 @@ class SiteSums:
 
 
 def pool(sites: Sequence[SiteSums], weights: Sequence[float]) -> Gaussians:
-    """Return the classes as a new site will see them, if site i has the weight pᵢ."""
-    shares = np.divide(weights, sum(weights))
-    counts = np.array([site.counts for site in sites], np.float64)
-    site_means = np.array([site.sums for site in sites]) / counts.clip(min=1)[..., None]
-    mass = shares[:, None] * counts / counts.sum(axis=1, keepdims=True)  # Of each site and class.
-    means, offsets = _means_and_offsets(site_means, counts, mass)
+    """Return the classes as a new site will see them, if site i has the weight pᵢ.
 
-    # A new site has an offset too. It is unknown, so it counts as noise, with all else that
-    # separates a site's class mean from the federation's. The sites' own spread understates that:
-    # by (K + 1)/(K − 1) for K sites of equal weight, as in any prediction interval.
-    centre = shares @ offsets
-    apart = (np.sqrt(mass)[..., None] * (site_means - means - centre))[mass > 0]
-    concentration = min(shares @ shares, 0.5)  # 1/K, and never fewer than two sites.
-    between = apart.T @ apart * (1 + concentration) / (1 - concentration)
-    within = sum(share * site.covariance for share, site in zip(shares, sites, strict=True))
-    covariance = unpack_symmetric(np.asarray(within), means.shape[1]) + between
-    held = mass.any(axis=0)
-    return Gaussians(np.where(held[:, None], means + centre, 0), covariance, held)
-
-
-def _means_and_offsets(site_means: Matrix, counts: Matrix, mass: Matrix) -> tuple[Matrix, Matrix]:
-    """Fit (K, C, d) means as μ_c + o_i, and return the (C, d) μ and the (K, d) o.
-
-    Each is a weighted mean of what the other leaves, μ = A(m − o) and o = B(m − μ), and putting
-    the second into the first leaves one linear system.
+    The means and then the covariance each follow from a weighted mean over the sites, which is all
+    that secure aggregation can give.
     """
-    over_sites = mass / mass.sum(axis=0).clip(min=np.finfo(float).tiny)
+    shares = np.divide(weights, sum(weights))
+    means, held = solve_for_means(terms_of_means(sites, shares))
+    covariance = covariance_around(means, sites, shares, concentration_of(shares))
+    return Gaussians(means, unpack_symmetric(covariance, means.shape[1]), held)
+
+
+def terms_of_means(sites: Sequence[SiteSums], shares: Vector) -> Arrays:
+    """Return the terms for fitting the sites' class means m as μ_c + o_i.
+
+    Each of μ and o is a weighted mean of what the other leaves, μ = A(m − o) and o = B(m − μ), and
+    putting the second into the first leaves one linear system.
+    """
+    counts, site_means, mass = _by_site_and_class(sites, shares)
     over_classes = counts / (counts.sum(axis=1, keepdims=True) + _OFFSET_PRIOR)
     site_centres = np.einsum("sc,scd->sd", over_classes, site_means)
+    return {
+        "mass": mass.sum(axis=0),
+        "coupling": mass.T @ over_classes,
+        "centred": np.einsum("sc,scd->cd", mass, site_means) - mass.T @ site_centres,
+        "centre": shares @ site_centres,
+        "over_classes": shares @ over_classes,
+    }
+
+
+def shapes_of_terms(num_classes: int, width: int) -> dict[str, tuple[int, ...]]:
+    """Return the shapes that `terms_of_means` gives."""
+    blank = SiteSums(np.ones(num_classes), np.zeros((num_classes, width)), np.zeros(0))
+    return {name: term.shape for name, term in terms_of_means([blank], np.ones(1)).items()}
+
+
+def solve_for_means(terms: Arrays) -> tuple[Matrix, Mask]:
+    """Return the (C, d) class means at a site with the mean offset, and which classes any has."""
+    held = terms["mass"] > 0
+    mass = np.where(held, terms["mass"], 1)[:, None]
     means = scipy.linalg.solve(
-        np.eye(counts.shape[1]) - over_sites.T @ over_classes,
-        np.einsum("sc,scd->cd", over_sites, site_means) - over_sites.T @ site_centres,
+        np.eye(len(held)) - terms["coupling"] / mass, terms["centred"] / mass
     )
-    return means, site_centres - over_classes @ means
+    mean_offset = terms["centre"] - terms["over_classes"] @ means
+    return np.where(held[:, None], means + mean_offset, 0), held
+
+
+def mean_features(terms: Arrays) -> Vector:
+    """Return the weighted mean of the sites' features."""
+    return np.asarray(terms["centre"] / terms["over_classes"].sum())
+
+
+def concentration_of(shares: Vector) -> float:
+    """Return 1/K for K sites of equal weight, and never that of fewer than two."""
+    return min(float(shares @ shares), 0.5)
+
+
+def covariance_around(
+    means: Matrix, sites: Sequence[SiteSums], shares: Vector, concentration: float
+) -> Vector:
+    """Return the upper triangle of the covariance at a new site.
+
+    A new site has an offset too. It is unknown, so it counts as noise, with all else that separates
+    a site's class mean from the federation's. The sites' own spread understates that: by
+    (K + 1)/(K − 1) for K sites of equal weight, as in any prediction interval.
+    """
+    _, site_means, mass = _by_site_and_class(sites, shares)
+    apart = (np.sqrt(mass)[..., None] * (site_means - means))[mass > 0]
+    between = apart.T @ apart * (1 + concentration) / (1 - concentration)
+    within = sum(share * site.covariance for share, site in zip(shares, sites, strict=True))
+    return np.asarray(within + pack_symmetric(between))
+
+
+def _by_site_and_class(sites: Sequence[SiteSums], shares: Vector) -> tuple[Matrix, Matrix, Matrix]:
+    """Return the (K, C) counts, the (K, C, d) means, and the (K, C) parts of the whole weight."""
+    counts = np.array([site.counts for site in sites], np.float64)
+    site_means = np.array([site.sums for site in sites]) / counts.clip(min=1)[..., None]
+    return counts, site_means, shares[:, None] * counts / counts.sum(axis=1, keepdims=True)
 
 
 def fit_to_labels(federation: Gaussians, points: Matrix, labels: Integers) -> Gaussians:

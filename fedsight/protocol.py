@@ -11,15 +11,18 @@ PREPARE_RUN    `SiteAssignment` and files       `Readiness`
 train          `TrainRequest` and the model     `TrainReport` and its model or sums
                or FedQ's `SummaryRequest`       or its summary
 ASK_SUMS       the model                        the sums of its features
+ADD_MASKED     `SumRequest`, in four stages     its keys, its shares or its masked vector
 evaluate       the models that may be kept      its scores for each
 evaluate       the model and `THRESHOLD`        its scores, twice, if a class is positive
 ASK_REVIEW     the model and pooled statistics  its figures for the report
 DELIVER_MODEL  the site's copy of the run       nothing
 =============  ===============================  =========================================
+
+Under secure aggregation, a site's replies hold no model and no sums, and `ADD_MASKED` follows them.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from flwr.app import (
@@ -72,9 +75,10 @@ GAP_ERROR = "gap-error"
 RUN_NAME = "run-name"
 
 # Message types beyond Flower's plain query, train and evaluate. Each is CATEGORY.ACTION.
-PREPARE, DELIVER = "prepare", "deliver"
+PREPARE, DELIVER, MASKED = "prepare", "deliver", "masked"
 PREPARE_RUN = f"{MessageType.QUERY}.{PREPARE}"
 ASK_SUMS = f"{MessageType.QUERY}.{SUMS}"
+ADD_MASKED = f"{MessageType.TRAIN}.{MASKED}"
 ASK_REVIEW = f"{MessageType.EVALUATE}.{REVIEW}"
 DELIVER_MODEL = f"{MessageType.QUERY}.{DELIVER}"
 
@@ -228,6 +232,27 @@ class TrainRequest(Record):
     head_only: bool = False
     measure_gap: bool = False
     send_sums: bool = False
+
+
+# A site with less than this part of another's weight hardly hides that one's update in a sum.
+LEAST_WEIGHT_RATIO = 0.05
+
+Summand = Literal["update", "means", "covariance"]
+
+
+class SumRequest(Record):
+    """What the sites add up under masks, and the weight of each. `party` counts them from 1."""
+
+    record_type = ConfigRecord
+
+    of: Summand
+    party: int = Field(ge=1)
+    weights: list[Annotated[float, Field(ge=0, le=1)]]
+
+    @property
+    def own_weight(self) -> float:
+        """The weight of the site that gets this request."""
+        return self.weights[self.party - 1]
 
 
 class ValidationReport(Record):

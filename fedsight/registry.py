@@ -99,6 +99,11 @@ class Base:
     needs_sgd: bool = False
     closed_form: bool = False
 
+    @property
+    def needs_single_updates(self) -> bool:
+        """Whether the server needs more than a weighted sum, as a base of its own may."""
+        return self.aggregation != Base.aggregation and not self.closed_form
+
 
 _CHANGES_IMAGES = "changes the images as it trains, and a frozen encoder sees each only once"
 

@@ -21,6 +21,7 @@ from fedsight.errors import InputError, listed
 # such a run did. Write the value as settings.json would hold it.
 ADDED_SETTINGS: dict[str, Any] = {
     "step-damping": False,
+    "secure-aggregation": False,
     **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),
     **dict.fromkeys(("image-root", "encoding", "rename-classes", "drop-classes")),
     **dict.fromkeys(("positive", "specificity", "sensitivity", "tune")),

@@ -11,16 +11,38 @@ from fedsight.models.device import name_of_arithmetic
 from fedsight.registry import METHODS
 
 
-def handle(site: Site, message_type: str, request: RecordDict) -> RecordDict:
-    """Return the site's signed answer to a message, under the run's method."""
+def handle(
+    site: Site,
+    message_type: str,
+    request: RecordDict,
+    state: RecordDict | None = None,
+    least_sites: int | None = None,
+) -> RecordDict:
+    """Return the site's signed answer to a message, under the run's method.
+
+    Only secure aggregation needs the node's `state`, and the `least_sites` that a partner demands.
+    """
     if protocol.THRESHOLD in request:  # A stored model predicts in fp32, so it is set there too.
         site = replace(site, settings=site.settings.model_copy(update={"precision": "fp32"}))
     if message_type == MessageType.QUERY:
         content = RecordDict({protocol.CONFIG: introduction_of(site).pack()})
+    elif site.settings.secure_aggregation:
+        from fedsight.client_app import masking  # It needs a current Flower.
+
+        assert state is not None
+        if message_type == protocol.ADD_MASKED:
+            content = masking.on_sum(request, state, least_sites or 2)
+        else:
+            content = masking.withhold(request, _answer(site, message_type, request), state)
     else:
-        handler = METHODS[site.settings.method].handlers[message_type]
-        content = pkgutil.resolve_name(handler)(site, request)
+        content = _answer(site, message_type, request)
     return protocol.signed(content, site.data.name)
+
+
+def _answer(site: Site, message_type: str, request: RecordDict) -> RecordDict:
+    handler = pkgutil.resolve_name(METHODS[site.settings.method].handlers[message_type])
+    reply: RecordDict = handler(site, request)
+    return reply
 
 
 def introduction_of(site: Site) -> protocol.Introduction:

@@ -233,6 +233,8 @@ class SiteSettings(Group):
 
     classes: Annotated[tuple[str, ...], CommaSeparated, AfterValidator(_in_order)] | None = None
     """The class list, separated by commas. Unset: the data's, on which partner sites must agree."""
+    secure_aggregation: bool = False
+    """Let the server learn only the weighted sum of the sites' updates, and no single one."""
     quorum: int | None = Field(None, ge=1)
     """Go on without sites that fail, while this many training sites answer. Unset: all must."""
     round_timeout: int = Field(_TWELVE_HOURS, ge=1, le=_TWELVE_HOURS)

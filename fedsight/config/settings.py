@@ -74,7 +74,8 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
         if self.freeze_encoder and not given & {*SGD, "rounds", "average_rounds"}:
             default("base", "discriminant")
         if self.closed_form:
-            default("rounds", _CLOSED_FORM_ROUNDS_WITH_GA if self.uses_ga else 1)
+            reweights = self.uses_ga and not self.secure_aggregation
+            default("rounds", _CLOSED_FORM_ROUNDS_WITH_GA if reweights else 1)
 
         if self.closed_form and not self.freeze_encoder:
             raise ValueError(
@@ -117,6 +118,23 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
                     f"--positive cannot work with {flag}, under which the sites send no scores by "
                     "class to set a threshold on. Leave one of them out."
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_what_needs_a_single_update(self) -> Self:
+        if not self.secure_aggregation:
+            return self
+        if self.one_shot or BASES[self.base].needs_single_updates:
+            flag = f"--method {self.method}" if self.one_shot else f"--base {self.base}"
+            raise ValueError(
+                f"{flag} works on what each single site sends, which --secure-aggregation hides. "
+                "Leave one of them out."
+            )
+        if self.closed_form and self.rounds > 1:
+            raise ValueError(
+                "Under --secure-aggregation, --base discriminant has one round: the same sums "
+                "under several weights would give each site's away. Leave --rounds out."
+            )
         return self
 
     @model_validator(mode="after")

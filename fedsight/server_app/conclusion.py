@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from flwr.app import ArrayRecord, MessageType, RecordDict
+from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 
 from fedsight import protocol
 from fedsight.arrays import Arrays
@@ -26,8 +26,9 @@ from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
 from fedsight.server_app.rounds import Rounds
 from fedsight.server_app.scoring import Scoring
+from fedsight.server_app.secure_aggregation import SecureMean
 from fedsight.server_app.selection import Candidate, pool_finite
-from fedsight.server_app.site_grid import THE_TEST, THE_THRESHOLD, SiteGrid
+from fedsight.server_app.site_grid import THE_TEST, THE_THRESHOLD, ReplyCheck, SiteGrid
 from fedsight.site_file import OWN_MODEL, EncoderChoice
 
 _THE_SUMS, _THE_REVIEW = "the sums", "the comparison with staying alone"
@@ -161,6 +162,8 @@ def _score_request(models: Mapping[str, ArrayRecord], in_detail: bool) -> Record
 
 def gather_frozen_sums(rounds: Rounds) -> dict[str, SiteSums]:
     """Return the sites' sums on the pretrained encoder, asking only if the rounds brought none."""
+    if rounds.settings.secure_aggregation:
+        return {}
     validator = ReplyValidator.of(rounds.settings, rounds.history.latest.arrays)
     return rounds.sums or _ask_for_sums(rounds.site_grid, validator)
 
@@ -169,21 +172,40 @@ def _ask_for_sums(
     site_grid: SiteGrid, validator: ReplyValidator, model: ArrayRecord | None = None
 ) -> dict[str, SiteSums]:
     """Ask the sites that may send them for their sums: in a model, or on the frozen encoder."""
+    return {
+        name: SiteSums(**protocol.from_record(reply.content.array_records[protocol.SUMS]))
+        for name, reply in _have_sums_made(site_grid, validator.check_sums, model).items()
+    }
+
+
+def _have_sums_made(
+    site_grid: SiteGrid, check_reply: ReplyCheck, model: ArrayRecord | None
+) -> dict[str, Message]:
     unasked = [
         name for name, site in site_grid.sites.items() if not (site.trains and site.sends_sums)
     ]
     request = RecordDict({protocol.ARRAYS: model} if model else {})
-    replies = site_grid.ask_everyone(
-        request,
-        protocol.ASK_SUMS,
-        _THE_SUMS,
-        validator.check_sums,
-        [*unasked, *_just_failed(site_grid)],
-    )
-    return {
-        name: SiteSums(**protocol.from_record(reply.content.array_records[protocol.SUMS]))
-        for name, reply in replies.items()
-    }
+    but = [*unasked, *_just_failed(site_grid)]
+    return site_grid.ask_everyone(request, protocol.ASK_SUMS, _THE_SUMS, check_reply, but)
+
+
+def _statistics(
+    rounds: Rounds, model: ArrayRecord, frozen: Mapping[str, SiteSums]
+) -> Arrays | None:
+    """Return the federation's classes in the inputs of the model's head, if sites give sums."""
+    site_grid, settings = rounds.site_grid, rounds.settings
+    if not settings.secure_aggregation:
+        validator = ReplyValidator.of(settings, model)
+        final = frozen if settings.freeze_encoder else _ask_for_sums(site_grid, validator, model)
+        return _pooled(final, settings) if final else None
+    if rounds.secure and rounds.secure.statistics:
+        return rounds.secure.statistics
+    if not all(site_grid.sites[name].sends_sums for name in site_grid.training_sites):
+        return None  # A sum over fewer sites might be too few for the limits of one.
+    sites = _have_sums_made(site_grid, lambda *_: None, None if settings.freeze_encoder else model)
+    weights = {s: 1 if settings.uses_ga else site_grid.sites[s].train_images or 0 for s in sites}
+    mean = SecureMean(site_grid, settings.quorum, _THE_SUMS, weights)
+    return to_arrays(mean.pool(*model["head.weight"].shape)[0])
 
 
 def review(
@@ -191,14 +213,12 @@ def review(
 ) -> ReviewOutcome | None:
     """Collect the sites' reviews, for which each gets the class statistics with and without it.
 
-    `frozen` are the sums on the pretrained encoder. Without any, there is nothing to send.
+    `frozen` are the sums on the pretrained encoder, from which the forecast is made.
     """
     site_grid, settings = rounds.site_grid, rounds.settings
     validator = ReplyValidator.of(settings, model)
-    final = frozen if settings.freeze_encoder else _ask_for_sums(site_grid, validator, model)
-    if not final:
+    if not (statistics := _statistics(rounds, model, frozen)):
         return None
-    statistics = _pooled(final, settings)
     common = {protocol.ARRAYS: model, protocol.STATISTICS: protocol.to_record(statistics)}
     by_size = sorted(
         site_grid.training_sites, key=lambda name: -(site_grid.sites[name].train_images or 0)

@@ -51,11 +51,13 @@ class ReplyValidator:
     ) -> None:
         """Check the reply to a train message that held `model`."""
         records, has_gap = {protocol.ARRAYS, protocol.METRICS, protocol.SITE}, asked.measure_gap
-        if asked.send_sums:
+        if self.settings.secure_aggregation:
+            records.remove(protocol.ARRAYS)
+        elif asked.send_sums:
             records.add(protocol.SUMS)
             self.check_sums(site, content)
         _require(content.keys() == records, f"its records are {', '.join(content)}")
-        trained = content.array_records[protocol.ARRAYS]
+        trained = content.array_records.get(protocol.ARRAYS, model)
         _require(
             trained.keys() == model.keys() and all(_fits(trained[n], model[n]) for n in model),
             "its tensors are not the model's",

@@ -8,21 +8,24 @@ import math
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from fedsight import protocol
+from fedsight.arrays import Vector
 from fedsight.artifacts.formats import RoundRecord, TrainedRound
 from fedsight.bases.discriminant import Discriminant
 from fedsight.bases.fedavg import Averaging
 from fedsight.config import Settings
-from fedsight.discriminant import SiteSums
+from fedsight.discriminant import SiteSums, mean_features, terms_of_means
 from fedsight.errors import DivergenceError, RunError
 from fedsight.models.classifier import trained_parameters
 from fedsight.protocol import Introduction, TrainReport, TrainRequest
 from fedsight.registry import BASES, METHODS
 from fedsight.server_app.reply_validation import ReplyValidator, has_diverged, weight_limit
+from fedsight.server_app.secure_aggregation import SecureAveraging
 from fedsight.server_app.selection import History, Round, Validation, pool_finite
 from fedsight.server_app.site_grid import SiteGrid, UnusableReplyError
 from fedsight.server_app.transport import SynchronousGrid
@@ -54,12 +57,20 @@ class Rounds:
         aggregation = pkgutil.resolve_name(BASES[settings.base].aggregation)
         self.site_grid = site_grid
         self.settings = settings
-        self.base: Averaging = aggregation(settings, set(trained_parameters(network)))
+        names = set(trained_parameters(network))
+        self.secure = None
+        if settings.secure_aggregation:
+            self.secure = SecureAveraging(settings, names, site_grid)
+            request = request.model_copy(update={"send_sums": settings.closed_form})
+        self.base: Averaging = self.secure or aggregation(settings, names)
         wrap = METHODS[settings.method].strategy
         self.strategy: Strategy = (
             pkgutil.resolve_name(wrap)(self.base, settings) if wrap else self.base
         )
         self.ga = self.strategy if isinstance(self.strategy, GeneralizationAdjustment) else None
+        if self.secure and self.ga:  # A site would refuse weights that leave it almost alone.
+            floor = min(protocol.LEAST_WEIGHT_RATIO, 0.5 / len(site_grid.training_sites))
+            self.ga.min_weight = max(self.ga.min_weight, floor)
         self.history = History(settings, on_record)
         self._request = request
 
@@ -67,6 +78,14 @@ class Rounds:
     def sums(self) -> dict[str, SiteSums]:
         """The sums that the sites have sent, which only the discriminant asks for."""
         return self.base.sums if isinstance(self.base, Discriminant) else {}
+
+    @property
+    def mean_features(self) -> Vector:
+        """The mean of the head's inputs over the sites, under the discriminant."""
+        if self.secure:
+            return mean_features(self.secure.terms)
+        shares = np.array([self.base.sites[name].weight for name in self.sums])
+        return mean_features(terms_of_means(list(self.sums.values()), shares))
 
     def run(self, model: ArrayRecord, after_round: Callable[[], None] | None = None) -> None:
         """Run the rounds that are left, from this model. `history.latest` is then the last."""
@@ -83,6 +102,8 @@ class Rounds:
             if number < total:
                 grid.begin_round(number + 1, model)
                 self.base.site_of_node = self.site_grid.names  # A site may be back on another node.
+                if self.secure:
+                    self.secure.stage = f"{stage_name} {number + 1}"
 
         if done == total:
             return
@@ -93,7 +114,7 @@ class Rounds:
 
     def _figures(self, number: int, reports: Mapping[str, TrainReport]) -> TrainedRound:
         images = sum(report.num_examples for report in reports.values())
-        left_out = [site for site in self.site_grid.training_sites if site not in reports]
+        left_out = [site for site in self.site_grid.training_sites if site not in self.base.shares]
         return TrainedRound(
             round=number,
             train_loss=sum(r.num_examples / images * r.train_loss for r in reports.values()),
@@ -170,6 +191,10 @@ class RoundGrid(SynchronousGrid):
             validator.check_update(site, content, model, asked)
 
         replies = self._site_grid.ask_trainers(requests, stage, check_reply)
+        if self._settings.secure_aggregation:  # A strategy expects a model in each reply.
+            for number_of_site, reply in enumerate(replies.values()):
+                stand_in = protocol.to_record({"withheld": np.array([number_of_site])})
+                reply.content = RecordDict({**reply.content, protocol.ARRAYS: stand_in})
         reports = {
             site: TrainReport.unpack(reply.content[protocol.METRICS])
             for site, reply in replies.items()

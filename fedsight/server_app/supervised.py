@@ -1,7 +1,6 @@
 """The server's part in a `ga` or `plain` run: the first model, the rounds and the checkpoints."""
 
 import logging
-from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -9,13 +8,13 @@ from flwr.app import ArrayRecord
 from torch import nn
 
 from fedsight import protocol
+from fedsight.arrays import Vector
 from fedsight.artifacts.checkpoint import Checkpoint, Progress
 from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.resume_key import DATA, LEARNING_RATE, MODEL, ResumeKey
 from fedsight.artifacts.writing import RunWriter
 from fedsight.bases.fedavg import SiteState
 from fedsight.config import Settings
-from fedsight.discriminant import SiteSums
 from fedsight.errors import InputError
 from fedsight.models.classifier import get_weights, trainable_part
 from fedsight.models.encoder import Encoder
@@ -113,16 +112,14 @@ def starting_model(site_grid: SiteGrid, settings: Settings, network: nn.Module) 
     rounds = Rounds(site_grid, recipe, head, TrainRequest(head_only=True))
     rounds.run(protocol.to_record(get_weights(head)))
     fitted = rounds.history.latest.arrays
-    model.update(_scaled_down(fitted, rounds.sums) if rounds.sums else fitted)
+    model.update(_scaled_down(fitted, rounds.mean_features) if recipe.closed_form else fitted)
     return model
 
 
-def _scaled_down(head: ArrayRecord, sums: Mapping[str, SiteSums]) -> ArrayRecord:
+def _scaled_down(head: ArrayRecord, mean_features: Vector) -> ArrayRecord:
     """Scale a closed-form head down, since SGD on an encoder under so steep a head diverges."""
     tensors = protocol.from_record(head)
-    centre = sum(site.sums.sum(axis=0) for site in sums.values())
-    length = np.linalg.norm(centre) / sum(site.counts.sum() for site in sums.values())
-    slope = length * np.linalg.norm(tensors["head.weight"], axis=1).mean()
+    slope = np.linalg.norm(mean_features) * np.linalg.norm(tensors["head.weight"], axis=1).mean()
     scale = float(_FIRST_HEAD_SLOPE / max(slope, _FIRST_HEAD_SLOPE))
     return protocol.to_record({name: scale * tensor for name, tensor in tensors.items()})
 

@@ -1,0 +1,91 @@
+"""A site's part in secure aggregation: it keeps its update or its sums, and sends them only masked.
+
+They wait in the node's state from the message that made them until the server asks for their sum.
+Each is added once, since the same values under other weights would give them away.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+from flwr.app import RecordDict
+
+from fedsight import discriminant, protocol
+from fedsight.arrays import Arrays, Integers, Vector
+from fedsight.discriminant import SiteSums
+from fedsight.errors import RefusalError, RunError
+from fedsight.fixed_point import Layout, to_integers
+from fedsight.flower_internals import secagg
+from fedsight.protocol import LEAST_WEIGHT_RATIO, SumRequest
+
+
+def withhold(request: RecordDict, reply: RecordDict, state: RecordDict) -> RecordDict:
+    """Return a reply without its model and its sums, which go into the state."""
+    sums, trained = reply.pop(protocol.SUMS, None), reply.array_records.get(protocol.ARRAYS)
+    if sums is not None:
+        state["means"] = state["covariance"] = sums
+    elif trained is not None:
+        before = protocol.from_record(request.array_records[protocol.ARRAYS])
+        change = {name: trained[name].numpy() - array for name, array in before.items()}
+        update = _flatten(Layout.of_an_update(before), change).astype(np.float32)
+        state["update"] = protocol.to_record({"update": update})
+    reply.pop(protocol.ARRAYS, None)
+    return reply
+
+
+def on_sum(request: RecordDict, state: RecordDict, least_sites: int) -> RecordDict:
+    """Answer one of the four stages of a sum, unless it could isolate this site."""
+    asked = SumRequest.unpack(request[protocol.CONFIG])
+    if asked.of not in state and secagg.parties_to_unmask(request) is None:
+        raise RunError("it no longer has this round's update, as happens after a restart.")
+    if (threshold := secagg.threshold_in(request)) is not None and threshold < least_sites:
+        raise RefusalError(
+            f"it adds its update only among {least_sites} sites or more, and the run would go on "
+            f"with {threshold}. Raise --quorum, or bring more sites."
+        )
+    counted = secagg.parties_to_unmask(request)
+    _require_company(
+        asked, range(1, len(asked.weights) + 1) if counted is None else counted, least_sites
+    )
+
+    def vector() -> Integers:
+        kept = protocol.from_record(state.array_records[asked.of])
+        del state[asked.of]
+        if asked.of == "update":
+            values, digits = kept["update"], 1
+        else:
+            terms = _terms(SiteSums(**kept), asked, request)
+            layout = Layout.of_statistics({name: term.shape for name, term in terms.items()})
+            values, digits = _flatten(layout, terms), layout.digits
+        return to_integers(asked.own_weight * values, secagg.bits_for(len(asked.weights)), digits)
+
+    return secagg.answer_stage(request, asked.party, state, vector)
+
+
+def _require_company(asked: SumRequest, parties: Collection[int], least_sites: int) -> None:
+    company = sum(
+        asked.weights[party - 1] >= LEAST_WEIGHT_RATIO * asked.own_weight for party in parties
+    )
+    if company < least_sites:
+        raise RefusalError(
+            f"the weights would isolate it. It needs {least_sites} sites in the sum, itself "
+            f"included, that each have at least {LEAST_WEIGHT_RATIO:.0%} of its weight, and there "
+            f"are {company}. Use --method ga, which starts from equal weights, or bring more sites."
+        )
+
+
+def _terms(sums: SiteSums, asked: SumRequest, request: RecordDict) -> Arrays:
+    if asked.of == "means":
+        return discriminant.terms_of_means([sums], np.ones(1))
+    means = request.array_records[protocol.STATISTICS]["means"].numpy()
+    concentration = discriminant.concentration_of(np.divide(asked.weights, sum(asked.weights)))
+    return {"covariance": discriminant.covariance_around(means, [sums], np.ones(1), concentration)}
+
+
+def _flatten(layout: Layout, arrays: Arrays) -> Vector:
+    try:
+        return layout.flatten(arrays)
+    except OverflowError as error:
+        raise RefusalError(
+            f'its values in "{error}" overflow the range of secure aggregation. If it trains by '
+            "SGD, training has diverged: lower --learning-rate. Otherwise use --head scaled."
+        ) from None

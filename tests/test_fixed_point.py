@@ -1,0 +1,77 @@
+"""Real numbers through integers and Flower's SecAgg+, and back."""
+
+import numpy as np
+import pytest
+from flwr.app import RecordDict
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fedsight.fixed_point import Layout, from_integers, to_integers
+from fedsight.flower_internals import secagg
+from fedsight.flower_internals.apps import act_as_node
+
+
+def test_digits_by_hand():
+    # In eighths, 0.3 is 2 and 0.4 of another, which is 3 sixty-fourths and a little.
+    integers = to_integers(np.array([0.3, -0.5]), bits=4, digits=2)
+    assert integers.tolist() == [2, -4, 3, 0]
+    assert from_integers(integers, 4, 2).tolist() == [19 / 64, -0.5]
+
+
+def test_a_layout_restores_its_arrays_and_refuses_what_it_cannot_hold():
+    model = {"weight": np.array([[1.0, -3.0]]), "batches": np.array(5)}
+    layout, change = Layout.of_an_update(model), {"weight": [[1e-3, -255.0]], "batches": 1000}
+    restored = layout.unflatten(from_integers(to_integers(layout.flatten(change), 30, 1), 30, 1))
+    assert_allclose(restored["weight"], change["weight"], atol=3e-7)
+    assert restored["batches"] == 1000
+    for value in (256, -np.inf, np.nan):
+        with pytest.raises(OverflowError, match="weight"):
+            layout.flatten(change | {"weight": [[0, value]]})
+
+
+def add(vectors, threshold, leaving=None):
+    """Run the protocol, in which some parties stop answering from a stage on."""
+    act_as_node(1)
+    states, seen = {party: RecordDict() for party in vectors}, []
+
+    def exchange(requests):
+        present = (p for p in requests if (leaving or {}).get(p, 4) > len(seen))
+        replies = {
+            p: secagg.answer_stage(requests[p], p, states[p], lambda p=p: vectors[p])
+            for p in present
+        }
+        for party, reply in replies.items():
+            secagg.check_reply(requests[party], reply, len(vectors[party]))
+        seen.append(replies)
+        return replies
+
+    return secagg.secure_sum(vectors, threshold, exchange), seen
+
+
+@pytest.mark.parametrize("parties", [2, 3, 4])
+def test_the_sum_is_exact_to_the_ends_of_the_range_and_each_vector_looks_random(parties):
+    edge = 2 ** (secagg.bits_for(parties) - 1)
+    vectors = {p: np.array([edge, -edge, p, *[0] * 4000]) for p in range(1, parties + 1)}
+    (total, counted), seen = add(vectors, threshold=parties)
+    assert_array_equal(total, sum(vectors.values()))
+    assert counted == set(vectors)
+    masked = seen[2][1]["masked"]["1"].numpy()
+    assert masked.dtype == np.uint32
+    assert_allclose(
+        np.unpackbits(masked.view(np.uint8)).reshape(-1, 32).mean(axis=0), 0.5, atol=0.04
+    )
+
+
+def test_a_mask_depends_on_all_of_its_seed():
+    from flwr.server.workflow.secure_aggregation.secaggplus_workflow import pseudo_rand_gen
+
+    # Flower's own generator gives these two the same mask.
+    first, second = (pseudo_rand_gen(seed, 2**32, [(4,)]) for seed in (bytes(32), b"\x01" * 32))
+    assert (first[0] != second[0]).all()
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_a_party_may_leave_at_any_stage_down_to_the_threshold(stage):
+    vectors = {party: np.array([10**party]) for party in (1, 2, 3)}
+    (total, counted), _ = add(vectors, threshold=2, leaving={2: stage})
+    assert (total.item(), counted) == ((1110, {1, 2, 3}) if stage == 3 else (1010, {1, 3}))
+    assert add(vectors, threshold=3, leaving={2: stage})[0] is None
