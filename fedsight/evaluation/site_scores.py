@@ -273,10 +273,11 @@ def assess_at_threshold(
         by_group=rates(_with_classes(scores, "group_test")) if has_groups else None,
         left_out=[site for site in _own_images(scores) if site not in test | validation],
     )
+    # A site's placements are among all the test's images, so they say nothing of its own AUROC.
     detections = {
         site: own.model_copy(update={"threshold": by_site[site]})
         for site, counts in _own_images(scores).items()
-        if counts.by_class and (own := rates({site: counts}))
+        if counts.by_class and (own := rates({site: replace(counts, placements=None)}))
     }
     return replace(assessment, thresholds=thresholds, operating_point=point, detections=detections)
 

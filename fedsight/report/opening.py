@@ -31,6 +31,11 @@ def opening_of(run: Run) -> Opening:
         findings = [f"It measured how alike the classes are, from the summaries of {sites}."]
         return Opening("This run made no classifier, so it has no accuracy.", {}, [], findings)
     kinds = {caution.kind for caution in cautions.cautions_of(run)}
+    if (point := run.result.operating_point) and threshold.finding(point, point):
+        # Where the positive class is rare, always answering "no" beats any useful threshold.
+        kinds.discard(cautions.WORSE_THAN_GUESSING)
+        if (point.sensitivity or 0) + (point.specificity or 0) <= 1:
+            kinds.add(cautions.WORSE_THAN_GUESSING)
     if run.result.made_by:
         answers, steps = {"Here:": _here(run, kinds)}, list(_steps_here(run, kinds))
     else:
@@ -141,14 +146,14 @@ def _here(run: Run, kinds: set[str]) -> str:
     accuracy, (_, guess) = run.figures.overall.accuracy, cautions.guessing(run, run.figures)
     if cautions.WORSE_THAN_GUESSING in kinds:
         return "No. On these images it does worse than guessing."
-    if accuracy.low <= guess:
-        return "Not yet. These images do not show that it beats guessing."
     if threshold.THRESHOLD_FAILS in kinds:
         return "Not at this threshold. Set it again on labelled images from here."
     if point := run.result.operating_point:
         if finding := threshold.finding(point, point, doing=True):
             return f"Yes, if {finding} is enough for your purpose."
         return "Not yet. Test its threshold on other labelled images, of both kinds."
+    if accuracy.low <= guess:
+        return "Not yet. These images do not show that it beats guessing."
     if cautions.FAR_BELOW_VALIDATION in kinds:
         return (
             f"Only if being right on {interval(accuracy)} is enough for your purpose. That is far "

@@ -51,26 +51,27 @@ OPENING = """
 <ul class="cautions">{% for caution in cautions %}<li>{{ caution.text }}{% endfor %}</ul>
 {% endif %}
 <dl class="tiles">
+  {% set point = result.operating_point %}
   {% if figures %}
   {% for title, estimate in [
-    ('Sensitivity', result.operating_point and result.operating_point.estimate('sensitivity')),
-    ('Specificity', result.operating_point and result.operating_point.estimate('specificity')),
+    ('Sensitivity', point and point.estimate('sensitivity')),
+    ('Specificity', point and point.estimate('specificity')),
     ('Accuracy', figures.overall.accuracy),
     ('Accuracy by group', figures.by_group and figures.by_group.accuracy),
-    ('Balanced accuracy', figures.by_class and figures.by_class.balanced_accuracy),
+    ('Balanced accuracy', not point and figures.by_class and figures.by_class.balanced_accuracy),
     ('Each site alone', figures.overall.alone),
     ('Before adapting', result.adaptation and result.adaptation.before),
   ] if estimate %}
   <div><dt>{{ title }}<dd><b>{{ estimate.value|percent }}</b>{{ estimate|interval }}</div>
   {% endfor %}
   {% endif %}
-  {% if result.adapted_accuracy is not none %}
+  {% if result.adapted_accuracy is not none and not point %}
   <div><dt>Adapted<dd><b>{{ result.adapted_accuracy|percent }}</b>with its unlabelled images</div>
   {% endif %}
   {% if result.validation_accuracy is not none and not result.made_by %}
   <div><dt>Validation<dd><b>{{ result.validation_accuracy|percent }}</b>at the training sites</div>
   {% endif %}
-  {% if result.forecast and not result.forecast.dealt and not result.made_by %}
+  {% if result.forecast and not result.forecast.dealt and not result.made_by and not point %}
   <div><dt>Rough forecast<dd><b>{{ result.forecast.mean|percent }}</b>at a new site</div>
   {% endif %}
   {% if result.one_shot and not result.made_by %}
@@ -100,7 +101,7 @@ THRESHOLD = """
     {% for title in RATES.values() %}<th>{{ title }}{% endfor %}
   </thead>
   {% for who, images, row in rates %}
-  <tr><th class="name">{{ who }} <span class="faint">{{ images }}</span>
+  <tr><th class="name">{{ who }}<small>{{ images }}</small>
     <td>{{ row.positives|count }}<td>{{ row.negatives|count }}
     {% for rate in RATES %}
     {% set estimate, write = row.estimate(rate), decimal if rate == 'auroc' else percent %}

@@ -67,7 +67,7 @@ def _threshold(result: RunResult, point: OperatingPoint) -> list[str]:
     def cell(rate: str, name: str) -> str | None:
         if estimate := rows[name].estimate(rate):
             return f"{estimate.value:.3f} ({estimate.low:.2f}-{estimate.high:.2f})"
-        return None
+        return None if (value := getattr(rows[name], rate)) is None else f"{value:.3f}"
 
     columns: SiteColumns = {"images": str}
     columns |= {rate: partial(cell, rate) for rate in ("sensitivity", "specificity")}
