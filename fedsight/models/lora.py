@@ -89,7 +89,9 @@ def _adaptable_layers(encoder: Encoder) -> list[str]:
     all the others together, and training collapses.
     """
     layers = encoder.network.named_modules()
-    names = {layer: name for name, layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)}
+    names: dict[nn.Module, str] = {
+        layer: name for name, layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)
+    }
     called: list[nn.Module] = []
     with ExitStack() as hooks:
         for layer in names:

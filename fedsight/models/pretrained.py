@@ -37,9 +37,10 @@ def from_timm(
     arguments = {name: _timm_argument(name, value) for name, value in options.arguments or ()}
 
     def build(**changes: Any) -> nn.Module:
+        keywords: dict[str, Any] = {**arguments, **changes, "num_classes": 0}
         subject = f"The weights in {source.removeprefix('local-dir:')}"
         with strictly(subject) if pretrained else nullcontext():
-            return timm.create_model(source, pretrained, **arguments | changes | {"num_classes": 0})
+            return timm.create_model(source, pretrained, **keywords)
 
     network = build()
     config = resolve_model_data_config(network)

@@ -118,7 +118,7 @@ def _refuse_own_code(folder: Path) -> None:
     import transformers
 
     built_in = {name.casefold() for name in dir(transformers)}
-    for path in sorted(folder.glob("*config.json")):
+    for path in (folder / "config.json", *sorted(folder.glob("*processor_config.json"))):
         for role, place in json.loads(path.read_bytes()).get("auto_map", {}).items():
             if role not in ("AutoModel", "AutoModelForImageClassification", "AutoImageProcessor"):
                 continue
@@ -292,7 +292,7 @@ def _ramps(width: int, height: int) -> Image.Image:
 def _process(processor: Any, image: Image.Image) -> Tensor:
     """Return the (3, h, w) input that the processor makes, with NaFlex's patches put together."""
     inputs: Mapping[str, Tensor] = processor(image, return_tensors="pt")
-    (values,) = inputs["pixel_values"].float()
+    values = inputs["pixel_values"][0].float()
     if "spatial_shapes" not in inputs:
         return values
     rows, columns = inputs["spatial_shapes"][0].tolist()

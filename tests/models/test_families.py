@@ -317,19 +317,25 @@ OPEN_CLIP_HALVES = {
 }
 
 
-@pytest.mark.parametrize("layout", OPEN_CLIP_HALVES)
-@torch.no_grad()
-def test_an_open_clip_model_gives_the_librarys_features(tmp_path, layout):
+def open_clip_folder(folder, layout):
     text = {"context_length": 4, "vocab_size": 8, "width": 8, "heads": 1, "layers": 1}
     sizes = {"embed_dim": 12, "vision_cfg": OPEN_CLIP_HALVES[layout], "text_cfg": text}
     sizes["quick_gelu"] = True
     config = {"model_cfg": sizes, "preprocess_cfg": {"mean": [0.3, 0.4, 0.5], "std": [0.2] * 3}}
-    (tmp_path / "open_clip_config.json").write_text(json.dumps(config))
+    folder.mkdir(exist_ok=True)
+    (folder / "open_clip_config.json").write_text(json.dumps(config))
     tensors = trained(open_clip.CLIP(**sizes)).state_dict()
-    torch.save(tensors, tmp_path / "open_clip_pytorch_model.bin")
+    torch.save(tensors, folder / "open_clip_pytorch_model.bin")
+    return config
+
+
+@pytest.mark.parametrize("layout", OPEN_CLIP_HALVES)
+@torch.no_grad()
+def test_an_open_clip_model_gives_the_librarys_features(tmp_path, layout):
+    config = open_clip_folder(tmp_path, layout)
     model, transform = open_clip.create_model_from_pretrained(f"local-dir:{tmp_path}")
 
     # BiomedCLIP's text half is another repository's model, which an encoder does not need.
-    sizes["text_cfg"] = {"hf_model_name": "no/such-model"}
+    config["model_cfg"]["text_cfg"] = {"hf_model_name": "no/such-model"}
     (tmp_path / "open_clip_config.json").write_text(json.dumps(config))
     assert_same(ours(tmp_path, photo()), model.eval().encode_image(transform(photo())[None]))

@@ -76,6 +76,17 @@ def assert_predicts_as_it_scored(folder, few, **options):
     )
 
 
+def assert_exports_merged(folder, few):
+    assert main(["export", str(folder)]) == 0
+    assert not [
+        t.name for t in onnx.load(folder / "model.onnx").graph.initializer if "lora" in t.name
+    ]
+    path = min(few.glob("pune/*/*.png"))
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    confidences = session.run(None, {"images": np.array([Image.open(path)])})[0]
+    assert_allclose(confidences, fedsight.load(folder).confidences(path), atol=0.01)
+
+
 def test_lora_stores_only_adapters_and_head_and_exports_them_merged(config, few, model_file):
     result, _ = run_in_process(config | {"learning-rate": 0.05, "validation-fraction": 0.3})
     folder = config["out"]
@@ -86,19 +97,25 @@ def test_lora_stores_only_adapters_and_head_and_exports_them_merged(config, few,
     assert result.gaps.keys() == {"lyon", "oslo"}
     assert_predicts_as_it_scored(folder, few)
 
-    assert main(["export", str(folder)]) == 0
-    assert not [
-        t.name for t in onnx.load(folder / "model.onnx").graph.initializer if "lora" in t.name
-    ]
-    path = min(few.glob("pune/*/*.png"))
-    session = onnxruntime.InferenceSession(folder / "model.onnx")
-    confidences = session.run(None, {"images": np.array([Image.open(path)])})[0]
-    assert_allclose(confidences, fedsight.load(folder).confidences(path), atol=0.01)
+    assert_exports_merged(folder, few)
 
     # The run holds none of the pretrained weights, so it must have the same ones.
     families.timm_folder(model_file.with_name("vit"), init_values=0.2)
     with pytest.raises(InputError, match="is not the encoder that"):
         fedsight.load(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mobilevit", "vit-mae", "siglip2-naflex", "bioclip"])
+def test_a_family_that_is_called_in_its_own_way_tunes_and_exports(config, few, tmp_path, family):
+    folder = tmp_path / family
+    if family in families.OPEN_CLIP_HALVES:
+        families.open_clip_folder(folder, family)
+    else:
+        families.saved(folder, *families.FAMILIES[family]()[:2])
+    run_in_process(config | {"model": str(folder), "rounds": 1})
+    assert_predicts_as_it_scored(config["out"], few)
+    assert_exports_merged(config["out"], few)
 
 
 def test_lora_starts_from_the_closed_form_head(config):
