@@ -16,6 +16,7 @@ from pydantic import (
     Field,
     FiniteFloat,
     PlainSerializer,
+    StrictInt,
     ValidationError,
     WrapValidator,
     model_validator,
@@ -38,6 +39,7 @@ Pooling = Literal["class", "mean", "class+mean"]
 _HINTS = {
     "factory": 'write it as "package.module:function"',
     "format-version": f"this fedsight reads version {FORMAT_VERSION}",
+    "secure-aggregation": "give the least number of sites, such as 3",
 }
 
 
@@ -131,6 +133,10 @@ class SiteFile(ManifestSettings, _EncoderKeys):
     device: Device = "auto"
     methods: tuple[MethodName, ...] = get_args(MethodName)
     readouts: tuple[Readout, ...] = get_args(Readout)
+    models: tuple[str, ...] | None = None  # The models that the site will download. Unset: any.
+    approve_runs: bool = False  # Each run waits for the administrator's approval.
+    # Send updates only masked, among at least this many sites.
+    secure_aggregation: StrictInt | None = Field(None, ge=2)
     min_class_images: int = Field(1, ge=1)
     epsilon: float | None = Field(None, gt=0, le=500)
     delta: float = Field(DEFAULT_DELTA, gt=0, lt=1)
