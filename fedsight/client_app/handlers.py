@@ -7,6 +7,7 @@ from flwr.app import MessageType, RecordDict
 
 from fedsight import protocol
 from fedsight.client_app.site import Site
+from fedsight.errors import InputError
 from fedsight.models.device import name_of_arithmetic
 from fedsight.registry import METHODS
 
@@ -29,7 +30,8 @@ def handle(
     elif site.settings.secure_aggregation:
         from fedsight.client_app import masking  # It needs a current Flower.
 
-        assert state is not None
+        if state is None:
+            raise InputError("A sweep looks at each site's model. Leave --secure-aggregation out.")
         if message_type == protocol.ADD_MASKED:
             content = masking.on_sum(request, state, least_sites or 2)
         else:
