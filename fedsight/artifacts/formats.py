@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, PositiveFloat, model_validator
 from fedsight.config import Precision
 from fedsight.evaluation.figures import (
     ClassFigures,
+    ClassifierFigures,
     Detection,
     Estimate,
     Figures,
@@ -67,7 +68,7 @@ class Evaluation(Figures, Versioned):
 class SiteResult(Member):
     """One site's entry in result.json.
 
-    `by_class` and `operating_point` are of its test images, or else of its validation images.
+    `by_class` and `operating_point` are of the images that `scored_on` names.
     """
 
     encoder: str
@@ -84,6 +85,7 @@ class SiteResult(Member):
     reliability: float | None = None
     coverage: float | None = None
     noise_scale: float | None = None
+    scored_on: Literal["test", "validation"] | None = None
     by_class: dict[str, ClassFigures] | None = None
     operating_point: Detection | None = None
 
@@ -145,6 +147,7 @@ class RunResult(Versioned):
     adaptation: Adaptation | None = None
 
     local_only_accuracy: float | None = None
+    per_encoder: dict[str, ClassifierFigures] | None = None
     gate: dict[str, float] | None = None
     refused: dict[str, str] | None = None
     outliers: list[str] | None = None

@@ -15,7 +15,7 @@ from fedsight.artifacts.formats import (
     RunResult,
 )
 from fedsight.errors import listed
-from fedsight.evaluation.figures import RATES, Detection, Interval, threshold_text
+from fedsight.evaluation.figures import RATES, Detection, Interval
 
 _WIDTH, _MOST_NAMES = 100, 50
 
@@ -37,7 +37,7 @@ def model_card(
         "Trained at": listed(result.sites, _MOST_NAMES),
         "Date": result.date or "not recorded",
         "Made with": f"fedsight {result.fedsight_version}",
-        **dict(_own_test(result, site) if site else _test(result)),
+        **dict(_own_test(result, site) if site else _test(result, fingerprint)),
         "Threshold": _threshold(result, card, fingerprint),
         "Confidences": "calibrated, which does not make them right at a new site"
         if temperature
@@ -58,7 +58,7 @@ def public_cautions(result: RunResult) -> list[str]:
     return texts
 
 
-def _test(result: RunResult) -> Iterator[tuple[str, str]]:
+def _test(result: RunResult, fingerprint: str | None) -> Iterator[tuple[str, str]]:
     if result.accuracy is None:
         yield "Tested on", "nothing, so its accuracy is unknown"
         return
@@ -67,7 +67,17 @@ def _test(result: RunResult) -> Iterator[tuple[str, str]]:
         place = f"{result.holdout}, a site that took no part"
     elif result.adaptation:
         place = "the site that it was adapted to, by cross-validation"
-    yield "Tested on", place + (", as the mean over the encoders" if result.one_shot else "")
+    if fingerprint and result.per_encoder:
+        alone = result.per_encoder.get(fingerprint)
+        yield "Tested on", place if alone else "nothing with this encoder"
+        if alone:
+            yield (
+                "Accuracy",
+                _figure(alone.accuracy.value, (alone.accuracy.low, alone.accuracy.high)),
+            )
+            yield from _rates(alone.operating_point or Detection(), "")
+        return
+    yield "Tested on", place + (", over all of the run's encoders" if result.one_shot else "")
     yield "Accuracy", _figure(result.accuracy, result.accuracy_interval)
     if result.balanced_accuracy is not None:
         yield "Balanced accuracy", _figure(result.balanced_accuracy)
@@ -88,24 +98,19 @@ def _own_test(result: RunResult, site: str) -> Iterator[tuple[str, str]]:
 
 def _rates(rates: Detection, suffix: str) -> Iterator[tuple[str, str]]:
     for name, title in RATES.items():
-        if estimate := rates.estimate(name):
-            yield title + suffix, _figure(estimate.value, (estimate.low, estimate.high))
+        if (value := getattr(rates, name)) is not None:
+            yield title + suffix, _figure(value, getattr(rates, f"{name}_interval"))
 
 
 def _threshold(result: RunResult, card: ModelCard, fingerprint: str | None) -> str:
-    point = result.operating_point
-    threshold = point.threshold if point else None
-    if fingerprint:
-        found = card.threshold_for(fingerprint)
-        threshold = found.confidence if found else None
-    if point is None or threshold is None:
+    if not (point := result.operating_point):
         return "none, so the answer is the likeliest class"
-    rule = f"the answer is {point.positive} from a confidence of {threshold_text(threshold)}"
-    if result.one_shot and not fingerprint:
-        rule += " with the first encoder"
-    if point.target:
-        rule += ", which was set for a {} of {:g} on validation images".format(*point.target)
-    return rule
+    if fingerprint is None:
+        return point.rule(point.threshold) + " Each other encoder has its own." * bool(
+            result.per_encoder
+        )
+    found = card.threshold_for(fingerprint)
+    return point.rule(found.confidence if found else None)
 
 
 def _figure(value: float, interval: Interval | None = None) -> str:

@@ -45,7 +45,7 @@ def execute_evaluate(
 ) -> None:
     """Score a run's model on a site's labelled images, and write result.json and report.html.
 
-    Each site of the data is scored on its test split if it has one, and else on all its images.
+    If the data has a test split, the images of its other splits are not scored.
     """
     from fedsight.datasets.partition import held_out_images
     from fedsight.report.terminal import print_summary
@@ -57,6 +57,12 @@ def execute_evaluate(
         name: held_out_images(catalogue, images)
         for name, images in (sites or {job.settings.data.name: catalogue.images}).items()
     }
+    if "test" in catalogue.splits.values():  # A site that has only other splits was trained on.
+        tests = {
+            name: images
+            for name, images in tests.items()
+            if catalogue.splits.get(images.paths[0], "test") == "test"
+        }
     paths = [path for images in tests.values() for path in images.paths]
     warnings = list(catalogue.notes)
     if len(paths) < len(catalogue.images):

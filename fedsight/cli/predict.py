@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 ReportError = Callable[[InputError], None]
 
-_MANIFEST_SETTINGS = ("path_column", "group_column", "image_root", "encoding")
+_MANIFEST_SETTINGS = ("path_column", "site_column", "group_column", "image_root", "encoding")
 _NAME_IMAGES = "Name image files, folders that hold some, or a manifest."
 
 logger = logging.getLogger(__name__)
@@ -88,7 +88,18 @@ def execute_predict(
         failures += 1
         logger.error("%s", error)
 
-    entries = [entry for given in inputs for entry in _images_at(given, flags, report_error)]
+    tables = [given for given in inputs if _is_manifest(given)]
+    if flags and not tables:
+        raise InputError(f"--{min(flags)} is for a manifest. Give one, or leave the flag out.")
+    entries = [
+        # Each hospital, and each sheet, may number its own patients.
+        entry._replace(
+            group=entry.group and "/".join(filter(None, (sheet, entry.site, entry.group)))
+        )
+        for given in inputs
+        for sheet in [str(given) if len(tables) > 1 else ""]
+        for entry in _images_at(given, flags, report_error)
+    ]
     if not entries:
         raise InputError("There is nothing to classify.")
     if by_group and not any(entry.group for entry in entries):
@@ -121,13 +132,18 @@ def execute_predict(
         raise InputError(f"{lacking} {failures} of the inputs, for the reasons above.")
 
 
+def _is_manifest(path: Path) -> bool:
+    from fedsight.datasets.sources.manifests import MANIFEST_SUFFIXES
+
+    return path.suffix.lower() in MANIFEST_SUFFIXES and not path.is_dir()
+
+
 def _images_at(path: Path, flags: dict[str, Any], report_error: ReportError) -> Iterator["Entry"]:
     """Yield the images that an argument names."""
     from fedsight.datasets.catalogue import Entry
     from fedsight.datasets.images.files import images_under
-    from fedsight.datasets.sources import manifests
+    from fedsight.datasets.sources.manifests import list_unlabelled
 
-    settings = Settings.parse({**flags, "data": path})
     try:
         is_folder = path.is_dir()
         path.stat()
@@ -136,9 +152,9 @@ def _images_at(path: Path, flags: dict[str, Any], report_error: ReportError) -> 
         report_error(InputError(f"{path} {cause}. {_NAME_IMAGES}"))
         return
 
-    if not is_folder and path.suffix.lower() in manifests.MANIFEST_SUFFIXES:
+    if _is_manifest(path):
         try:
-            listing = manifests.list_unlabelled(path, settings)
+            listing = list_unlabelled(path, Settings.parse({**flags, "data": path}))
         except InputError as error:
             report_error(error)
             return
@@ -147,7 +163,6 @@ def _images_at(path: Path, flags: dict[str, Any], report_error: ReportError) -> 
         yield from listing.entries
         return
 
-    manifests.refuse_settings(settings, path, _MANIFEST_SETTINGS)
     found = list(images_under(path, report_error)) if is_folder else [path]
     yield from (Entry(image, label="") for image in found)
     if not found:

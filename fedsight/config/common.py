@@ -134,8 +134,8 @@ class _SourceSettings(Group):
     """With classes, the top folders are the classes, whatever folders they hold."""
 
 
-# Every command that takes data has the flags of all these. Those that say how `data` is read fit
-# only that data, but the changes to its classes hold at every site.
+# The settings that say how `data` is read fit only that data, but the changes to its classes hold
+# at every site.
 CLASS_SETTINGS = tuple(ClassSettings.model_fields)
 MANIFEST_SETTINGS = tuple(n for n in ManifestSettings.model_fields if n not in CLASS_SETTINGS)
 READING_SETTINGS = ("layout", *MANIFEST_SETTINGS)

@@ -225,7 +225,8 @@ def _labels(names: Collection[str], classes: Sequence[str], source: Path) -> dic
         if identity(name) not in known:
             raise InputError(
                 f'{source} has the class "{name}", which the federation does not list.'
-                f"{did_you_mean(name, classes)} Rename the class, or take its images out."
+                f"{did_you_mean(name, classes)} Rename or drop the class, as "
+                "rename-classes and drop-classes do."
             )
     return {name: known[identity(name)] for name in names}
 

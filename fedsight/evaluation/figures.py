@@ -140,13 +140,15 @@ class OperatingPoint(Detection):
     """The threshold, and the rates of the test images at it.
 
     `set_on` counts the validation groups of the kind that the target is about. `left_out` names
-    the sites whose images are in none of these figures.
+    the sites whose images are in none of these figures. If it was `set_in_adapting`, the validation
+    was a cross-validation of the new site's labelled images.
     """
 
     positive: str
     target_specificity: float | None = None
     target_sensitivity: float | None = None
     set_on: int = 0
+    set_in_adapting: bool = False
     validation: Detection | None = None
     by_group: Detection | None = None
     left_out: list[str] = []
@@ -157,6 +159,29 @@ class OperatingPoint(Detection):
         if self.target_specificity:
             return "specificity", self.target_specificity
         return ("sensitivity", self.target_sensitivity) if self.target_sensitivity else None
+
+    def rule(self, threshold: float | None) -> str:
+        """Say what a model with this threshold answers, and where the threshold comes from."""
+        if threshold is None:
+            return "The model has no threshold, so it answers the likeliest class."
+        origin = "No target was given for that"
+        if self.target:
+            images = (
+                "the images that it was adapted to" if self.set_in_adapting else "validation images"
+            )
+            origin = "That was set on {} for a {} of {:g}".format(images, *self.target)
+        return (
+            f"The model answers “{self.positive}” from a confidence of "
+            f"{threshold_text(threshold)}. {origin}."
+        )
+
+
+class ClassifierFigures(BaseModel):
+    """The test of one of FedQ's classifiers alone, at the `sites` that have its encoder."""
+
+    sites: list[str]
+    accuracy: Estimate
+    operating_point: Detection | None = None
 
 
 class ConfidenceBand(BaseModel):

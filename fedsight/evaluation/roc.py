@@ -12,8 +12,8 @@ from scipy.special import expit, log_softmax, logsumexp
 from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.evaluation.figures import Target
 
-BINS = 512
-# Bins widen by 5% each, so that they serve small and large logits alike.
+BINS = 2048
+# Bins widen by 1.2% each, so that they serve small and large logits alike.
 _FINEST, _WIDEST = 0.01, 2000.0
 _SPAN = np.arcsinh(_WIDEST / _FINEST)
 

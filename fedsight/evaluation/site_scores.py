@@ -18,6 +18,7 @@ from fedsight.evaluation.calibration import fit_temperature
 from fedsight.evaluation.figures import (
     ByClass,
     ByGroup,
+    ClassifierFigures,
     Detection,
     Figures,
     OperatingPoint,
@@ -122,12 +123,16 @@ class Assessment:
         The test's, if there was one.
     temperatures, thresholds
         Those that were found, by classifier.
-    by_class, detections
-        By site, on its test images or else on its validation images.
+    scored_on, by_class, detections
+        By site: which images are its own, and the figures on them.
+    by_classifier
+        The tests of the classifiers, if there are several.
     """
 
     figures: Figures | None
     temperatures: Mapping[str, float]
+    scored_on: Mapping[str, str] = field(default_factory=dict)
+    by_classifier: Mapping[str, ClassifierFigures] = field(default_factory=dict)
     by_class: Mapping[str, ByClass] = field(default_factory=dict)
     thresholds: Mapping[str, float] = field(default_factory=dict)
     operating_point: OperatingPoint | None = None
@@ -137,6 +142,7 @@ class Assessment:
         """Return the fields of `RunResult` that come from the test."""
         fields: dict[str, Any] = {"accuracy": None, "operating_point": self.operating_point}
         if test := self.figures:
+            fields["per_encoder"] = self.by_classifier or None
             by_group = test.by_group.accuracy if test.by_group else None
             for name, share in (("accuracy", test.overall.accuracy), ("group_accuracy", by_group)):
                 if share:
@@ -148,6 +154,7 @@ class Assessment:
     def for_a_site(self, site: str, classes: Sequence[str]) -> dict[str, Any]:
         """Return the fields of `SiteResult` that come from the site's scores."""
         fields: dict[str, Any] = {"operating_point": self.detections.get(site)}
+        fields["scored_on"] = self.scored_on.get(site)
         if self.figures and (test := self.figures.per_site.get(site)):
             fields["accuracy"] = test.accuracy.value
             fields["local_only_accuracy"] = test.alone and test.alone.value
@@ -184,12 +191,21 @@ def assess(
             for name, site in scores.items()
             if site.validation
         }
+    scored_on = _scored_on(scores)
     by_class = {
         name: found
-        for name, own in _own_images(scores).items()
-        if (found := pool_by_class([SiteTest(own)]))
+        for name, part in scored_on.items()
+        if (found := pool_by_class([SiteTest(getattr(scores[name], part))]))
     }
-    return Assessment(figures, temperatures, by_class)
+    members: dict[str, dict[str, SiteTest]] = {}
+    for name, test in tests.items():
+        members.setdefault(scores[name].classifier, {})[name] = test
+    by_classifier = {
+        key: ClassifierFigures(sites=list(own), accuracy=pool_figures(own).overall.accuracy)
+        for key, own in members.items()
+        if len(members) > 1
+    }
+    return Assessment(figures, temperatures, scored_on, by_classifier, by_class)
 
 
 def _calibrate(scores: Scores, outliers: Container[str]) -> dict[str, float]:
@@ -218,8 +234,16 @@ def _by_group(scores: Scores) -> ByGroup | None:
     )
 
 
-def _own_images(scores: Scores) -> dict[str, Tally]:
-    return {name: own for name, site in scores.items() if (own := site.test or site.validation)}
+def _scored_on(scores: Scores) -> dict[str, str]:
+    """Return the split that has each site's own images. A test that sites share is nobody's."""
+    tests = {name: site.test for name, site in scores.items() if site.test}
+    weights = sample_weights(list(tests.values()))
+    own_tests = {name for name, weight in zip(tests, weights, strict=True) if weight == 1}
+    return {
+        name: "test" if name in own_tests else "validation"
+        for name, site in scores.items()
+        if name in own_tests or site.validation
+    }
 
 
 def assess_at_threshold(
@@ -271,13 +295,18 @@ def assess_at_threshold(
         set_on=min((_groups_for(target, own) for own in validations.values()), default=0),
         validation=rates(validation),
         by_group=rates(_with_classes(scores, "group_test")) if has_groups else None,
-        left_out=[site for site in _own_images(scores) if site not in test | validation],
+        left_out=[site for site in scores if site not in test | validation],
     )
+    for key, alone in assessment.by_classifier.items():
+        own_rates = rates({site: test[site] for site in alone.sites if site in test})
+        update = {"threshold": thresholds.get(key), "auroc_interval": None}
+        alone.operating_point = own_rates and own_rates.model_copy(update=update)
     # A site's placements are among all the test's images, so they say nothing of its own AUROC.
     detections = {
         site: own.model_copy(update={"threshold": by_site[site]})
-        for site, counts in _own_images(scores).items()
-        if counts.by_class and (own := rates({site: replace(counts, placements=None)}))
+        for site, part in assessment.scored_on.items()
+        if (counts := getattr(scores[site], part)).by_class
+        and (own := rates({site: replace(counts, placements=None)}))
     }
     return replace(assessment, thresholds=thresholds, operating_point=point, detections=detections)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsight.artifacts.formats import FORMAT_VERSION
+from fedsight.datasets.images.pictures import OVERSAMPLING
 from fedsight.errors import InputError, first_line
 from fedsight.evaluation.figures import Threshold
 from fedsight.inference.stored_model import StoredModel
@@ -77,6 +78,7 @@ def to_onnx(model: StoredModel, card_text: str) -> bytes:
             "positive": model.card.positive if model.threshold else None,
             "threshold": model.threshold.confidence if model.threshold else None,
             "model_card": card_text,
+            "jpeg_draft_size": [OVERSAMPLING * model.encoder.preprocessing.resize] * 2,
         }
         onnx.helper.set_model_props(whole, {k: json.dumps(v) for k, v in metadata.items()})
         content: bytes = whole.SerializeToString()

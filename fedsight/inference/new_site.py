@@ -66,9 +66,11 @@ class NewSite:
             for name, images in sites.items()
         }
         assessment = self._assess(tests)
-        if point := assessment.operating_point:  # The run's validation is what to compare with.
-            earlier = reading.read_result(self.run).operating_point
-            point.validation = earlier and earlier.validation
+        point, earlier = assessment.operating_point, reading.read_result(self.run)
+        if point and self.model.threshold and (then := earlier.operating_point):
+            point.set_in_adapting = then.set_in_adapting
+            if not earlier.per_encoder:  # The rates there are of several classifiers together.
+                point.validation = then.validation
         per_site = {
             name: SiteResult(
                 encoder=self.encoder,
@@ -199,7 +201,10 @@ class NewSite:
             {"": temperature or 1.0},
         ).operating_point
         assert point is not None
+        if point.threshold is not None and not point.target:
+            return point, []
         if point.threshold is not None:
+            point.set_in_adapting = True
             return point, [_untested_threshold("was set again on these same images")]
         if not (self.model.threshold and temperature):
             return point, []

@@ -15,6 +15,7 @@ from fedsight.report.threshold import (
     ONE_CLASS_TEST,
     ROUGH_THRESHOLD,
     THRESHOLD_FAILS,
+    THRESHOLD_LEAVES_OUT,
     threshold_cautions,
 )
 from fedsight.report.wording import counted, percent, quoted
@@ -26,7 +27,7 @@ ADAPTATION_HURT = "adaptation-hurt"
 # These speak of the shared model as a whole, so a site's copy of the run may have them too.
 _MODEL_KINDS = {
     *(WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION, CONFIDENT_AND_WRONG, LOW_FORECAST),
-    *(NO_THRESHOLD, ROUGH_THRESHOLD, THRESHOLD_FAILS, ONE_CLASS_TEST),
+    *(NO_THRESHOLD, ROUGH_THRESHOLD, THRESHOLD_FAILS, ONE_CLASS_TEST, THRESHOLD_LEAVES_OUT),
 }
 
 _LARGE_DROP = 0.1

@@ -52,6 +52,9 @@ def _headline(run: Run) -> str:
     if result.copy_for:
         site = result.per_site[result.copy_for]
         where = f"At {quoted(result.copy_for)}, the"
+        point = result.operating_point
+        if point and (finding := threshold.finding(point, site.operating_point)):
+            return f"{where} shared model {finding}, among its {site.scored_on} images."
         if site.own_accuracy is not None and site.kept_back_images:
             images = counted(site.kept_back_images, "image")
             return f"{where} site's own model is right on {percent(site.own_accuracy)} of {images}."
@@ -85,7 +88,7 @@ def _at_the_threshold(run: Run) -> str | None:
     rates, images = (point.validation, "validation") if result.holdout else (point, "test")
     if result.copy_for:
         site = result.per_site[result.copy_for]
-        rates, images = site.operating_point, "test" if site.test_images else "validation"
+        rates, images = site.operating_point, site.scored_on or ""
     finding = threshold.finding(point, rates, doing=True)
     return finding and f"Yes, if {finding} is enough. Those figures are of the {images} images."
 
@@ -148,7 +151,7 @@ def _here(run: Run, kinds: set[str]) -> str:
         return "No. On these images it does worse than guessing."
     if threshold.THRESHOLD_FAILS in kinds:
         return "Not at this threshold. Set it again on labelled images from here."
-    if point := run.result.operating_point:
+    if (point := run.result.operating_point) and point.threshold is not None:
         if finding := threshold.finding(point, point, doing=True):
             return f"Yes, if {finding} is enough for your purpose."
         return "Not yet. Test its threshold on other labelled images, of both kinds."

@@ -245,7 +245,7 @@ CLASSES_BY_SITE = """
 {% set sites = result.per_site|items|selectattr('1.by_class')|list %}
 {% set rows = sites|map(attribute='1.by_class')|map('length')|sum %}
 <h2>{{ "This site's" if result.copy_for else "Each site's" }} figures by class</h2>
-<p class="note">These are the shared model's figures, on a site's test images or else on its
+<p class="note">These are the shared model's figures, on a site's own test images or else on its
   validation images. A site that withholds its small classes sends none.</p>
 {% if rows > sizes.MOST_ROWS %}
 <p>The {{ rows|count }} rows are too many for this page. They are in result.json.</p>
@@ -259,8 +259,7 @@ CLASSES_BY_SITE = """
   {% for name, site in sites %}
   {% for class, row in site.by_class.items() %}
   <tr><th class="name">{{ name if loop.first }}<th class="name">{{ class }}
-    <td>{{ row.images|count }}
-    <span class="faint">{{ 'test' if site.test_images else 'validation' }}</span>
+    <td>{{ row.images|count }} <span class="faint">{{ site.scored_on }}</span>
     <td>{{ row.sensitivity.value|percent }}<td class="faint">{{ row.sensitivity|interval }}
     <td>{{ row.specificity|percent }}<td>{{ row.auroc|decimal }}
   {% endfor %}

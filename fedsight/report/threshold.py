@@ -8,14 +8,13 @@ from fedsight.evaluation.figures import (
     Detection,
     OperatingPoint,
     fewest_images_for,
-    threshold_text,
 )
 from fedsight.report.run import Run
-from fedsight.report.wording import interval, percent, quoted
+from fedsight.report.wording import interval, percent, quoted, setting
 
 NO_THRESHOLD, ROUGH_THRESHOLD = "no-threshold", "rough-threshold"
 THRESHOLD_FAILS, ONE_CLASS_TEST = "threshold-fails", "one-class-test"
-UNTESTED_THRESHOLD = "untested-threshold"
+UNTESTED_THRESHOLD, THRESHOLD_LEAVES_OUT = "untested-threshold", "threshold-leaves-out"
 
 # With fewer on its wrong side, a threshold depends much on which patients were drawn.
 _FEWEST_MISTAKES = 5
@@ -24,23 +23,8 @@ _LARGE_SHORTFALL = 0.05
 
 def rule(result: RunResult, point: OperatingPoint) -> str:
     """Say when the model answers the positive class, and where the threshold comes from."""
-    if point.threshold is None:
-        return "The model has no threshold, so it answers the likeliest class."
-    origin = "No target was given for it"
-    if point.target:
-        rate, share = point.target
-        images = "the site's labelled images" if point.set_on and result.adaptation else ""
-        origin = f"That was set on {images or 'validation images'}, for a {rate} of {share:g}"
-    others = ", and each other encoder has its own" if _has_several(result) else ""
-    return (
-        f"The model answers {quoted(point.positive)} from a confidence of "
-        f"{threshold_text(point.threshold)}. {origin}{others}."
-    )
-
-
-def _has_several(result: RunResult) -> bool:
-    own = (site.operating_point for site in result.per_site.values())
-    return len({rates.threshold for rates in own if rates and rates.threshold is not None}) > 1
+    has_several = result.per_encoder and point.threshold is not None and point.target
+    return point.rule(point.threshold) + (" Each other encoder has its own." if has_several else "")
 
 
 def finding(point: OperatingPoint, rates: Detection | None, doing: bool = False) -> str | None:
@@ -56,21 +40,21 @@ def finding(point: OperatingPoint, rates: Detection | None, doing: bool = False)
 
 def rows(result: RunResult, point: OperatingPoint) -> list[tuple[str, str, Detection]]:
     """Return the rates that are known, each with whose images they are of, and which."""
-    found = [("All sites", "test", point), ("All sites", "test, by group", point.by_group)]
-    found.append(("All sites", "validation", point.validation))
-    sites = {name: site for name, site in result.per_site.items() if site.operating_point}
-    tested = [name for name, site in sites.items() if site.test_images]
-    if result.holdout or result.made_by:
-        who = result.holdout or "These images"
-        found[:2] = [(who, images, rates) for _, images, rates in found[:2]]
-    if result.adaptation:
-        found[2] = "These images", "cross-validation", point.validation
-    if len(tested) == 1 and (result.holdout or result.made_by):  # Its row is the first.
-        del sites[tested[0]]
+    tested = result.holdout or ("These images" if result.made_by else "All sites")
+    found = [(tested, "test", point), (tested, "test, by group", point.by_group)]
     found += [
-        (name, "test" if site.test_images else "validation", site.operating_point)
-        for name, site in sites.items()
+        (setting(result.per_site[alone.sites[0]].encoder), "test", alone.operating_point)
+        for alone in (result.per_encoder or {}).values()
     ]
+    if point.set_in_adapting:
+        found.append(("Adapted to", "cross-validation", point.validation))
+    else:
+        found.append(("All sites", "validation", point.validation))
+    sites = {name: site for name, site in result.per_site.items() if site.operating_point}
+    with_tests = [name for name, site in sites.items() if site.scored_on == "test"]
+    if len(with_tests) == 1 and (result.holdout or not result.copy_for):  # Its row is the first.
+        del sites[with_tests[0]]
+    found += [(name, site.scored_on or "", site.operating_point) for name, site in sites.items()]
     return [
         (who, images, rates)
         for who, images, rates in found
@@ -97,7 +81,7 @@ def threshold_cautions(run: Run) -> Iterator[Caution]:
         )
     if point.left_out:
         yield Caution(
-            kind="left-out",
+            kind=THRESHOLD_LEAVES_OUT,
             text="The figures at the threshold leave out the sites that withhold their classes or "
             f"whose encoder has no threshold: {listed(map(quoted, point.left_out))}.",
         )
@@ -105,7 +89,9 @@ def threshold_cautions(run: Run) -> Iterator[Caution]:
 
 def _why_there_is_none(run: Run, point: OperatingPoint) -> str:
     cause = "Use `fedsight adapt` with labelled images to set one"
-    if point.target and not run.result.made_by:
+    if not run.result.made_by and not point.validation:
+        cause = "No site's limits let it send the counts by class on which one is set"
+    elif point.target and not run.result.made_by:
         rate, share = point.target
         cause = (
             f"A {rate} of {share:g} takes {fewest_images_for(share):,} or more validation images "

@@ -20,7 +20,7 @@ from fedsight.evaluation.site_scores import (
 )
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.reply_validation import ReplyValidator
-from fedsight.server_app.site_grid import THE_THRESHOLD
+from fedsight.server_app.site_grid import THE_TEST, THE_THRESHOLD
 
 logger = logging.getLogger(__name__)
 
@@ -55,11 +55,19 @@ class Scoring:
                 ReplyValidator(settings, len(classes)).check_scores,
                 but=site_grid.sites.keys() - requests.keys(),
             )
+            # A site that missed the test is not asked, so it does not count here either.
+            missed = (set(site_grid.missed.get(site, ())) for site in site_grid.training_sites)
+            left = sum(not stages & {THE_TEST, THE_THRESHOLD} for stages in missed)
+            site_grid.require_quorum(left, THE_THRESHOLD)
             self.replies = {site: reply.content for site, reply in answers.items()}
             return self._scores()
 
         classifiers = {site: own.classifier for site, own in scores.items()}
-        return assess_at_threshold(ask, target, classifiers, assessment.temperatures, outliers)
+        private = [site for site in self.replies if site not in scores]
+        found = assess_at_threshold(ask, target, classifiers, assessment.temperatures, outliers)
+        if found.operating_point:
+            found.operating_point.left_out += private
+        return found
 
     def record(self, assessment: Assessment, writer: RunWriter) -> None:
         """Store the figures and, in a simulation, the split. The model must be stored already."""

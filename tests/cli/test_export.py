@@ -14,6 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 
+from fedsight import load
 from fedsight.cli import main
 from fedsight.inference.export import framing_graph
 from fedsight.models.encoder import Preprocessing
@@ -49,11 +50,20 @@ def test_onnx_runtime_agrees_with_predict(fedsight, exported, shapes, tmp_path, 
         predicted = {(row["path"], row["label"]): float(row["confidence"]) for row in rows}
         expected = [[predicted[str(path), name] for name in classes] for path in paths]
         assert np.ptp(expected, axis=0).max() > 0.1
-        tolerance = 0.03 if size[1] > size[0] else 0.003  # See the test of framing.
         for count in (1, 3):
             (confidences,) = session.run(["confidences"], {"images": np.stack(images[:count])})
-            assert_allclose(confidences, expected[:count], atol=tolerance)
+            assert_allclose(confidences, expected[:count], atol=0.003)
         assert confidences.argmax(axis=1).tolist() == np.argmax(expected, axis=1).tolist()
+
+
+def test_a_large_jpeg_agrees_if_it_is_decoded_as_the_file_says(exported, shapes, tmp_path):
+    path = tmp_path / "large.jpg"
+    Image.open(shapes / "oslo/ring/000.png").resize((900, 700), Image.Resampling.NEAREST).save(path)
+    session, image = onnxruntime.InferenceSession(exported["fedq"] / "model.onnx"), Image.open(path)
+    image.draft(None, json.loads(session.get_modelmeta().custom_metadata_map["jpeg_draft_size"]))
+    assert image.width < 900
+    (confidences,) = session.run(None, {"images": np.asarray(image)[None]})
+    assert_allclose(confidences, load(exported["fedq"]).confidences(path), atol=0.003)
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
@@ -65,14 +75,12 @@ def test_the_file_frames_an_image_as_pillow_does(interpolation, changes):
     session = onnxruntime.InferenceSession(framing_graph(preprocessing, 10).SerializeToString())
     generator = np.random.default_rng(0)
     for width, height in [*SIZES, (640, 480), (33, 32), (1, 1)]:
-        # Some versions of Pillow scale a tall image's height first, and so round and clip apart.
-        levels, tolerance = ((64, 192), 0.3) if height > width else ((0, 256), 0.05)
-        pixels = generator.integers(*levels, size=(height, width, 3), dtype=np.uint8)
+        pixels = generator.integers(256, size=(height, width, 3), dtype=np.uint8)
         (framed,) = session.run(None, {"images": pixels[None]})
         expected = np.asarray(preprocessing.frame(Image.fromarray(pixels)))
         differences = np.abs(framed[0].transpose(1, 2, 0) - expected)
         assert differences.max() <= 2
-        assert differences.mean() < tolerance
+        assert differences.mean() < 0.05
 
 
 def test_the_manuals_examples_run(fedsight, exported, shapes, tmp_path, monkeypatch, capsys):

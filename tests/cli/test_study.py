@@ -12,8 +12,9 @@ from PIL import Image
 from sklearn import metrics
 
 import fedsight as library
-from fedsight.artifacts.reading import read_result
-from fedsight.errors import InputError
+from fedsight.artifacts.model_card import model_card
+from fedsight.artifacts.reading import read_model, read_result
+from fedsight.errors import InputError, RunError
 from tests.support.images import CLASSES, RESNET, draw, write_sites
 from tests.support.in_process import run_in_process
 from tests.support.partners import Partners
@@ -216,3 +217,54 @@ def test_partners_with_too_few_images_get_their_model_and_a_caution(shapes, tmp_
 def test_a_wrong_target_is_refused_before_the_run(fedsight, shapes, tmp_path, flags, message):
     status, _, errors = fedsight("run", "--data", shapes, "--out", tmp_path, *flags.split())
     assert (status, message in errors) == (2, True), errors
+
+
+def test_evaluate_scores_only_the_test_of_a_split_list(fedsight, run, tmp_path):
+    assert fedsight("evaluate", run, run / "private/split.csv", "--out", tmp_path / "out")[0] == 0
+    assert read_result(tmp_path / "out").accuracy == read_result(run).accuracy
+
+
+def test_patients_of_two_sites_or_two_sheets_stay_apart(fedsight, run, data, tmp_path):
+    images, first, second = (
+        sorted(data.glob("images/oslo/ring/*")),
+        *(tmp_path / n for n in ("a.csv", "b.csv")),
+    )
+    first.write_text(f"path,site,patient\n{images[0]},x,P1\n{images[1]},y,P1\n")
+    second.write_text(f"path,patient\n{images[2]},P1\n")
+    assert [row["group"] for row in fedsight("predict", run, first, "--by-group")[1]] == [
+        "x/P1",
+        "y/P1",
+    ]
+    rows = fedsight("predict", run, first, second, images[3], "--by-group")[1]
+    assert [row["images"] for row in rows] == ["1"] * 4
+
+
+def test_each_of_fedqs_encoders_has_its_own_threshold_and_figures(data, tiny_model, tmp_path):
+    config = {"encoders": f"{RESNET},{tiny_model}", "holdout": "oslo", "out": tmp_path}
+    result, _ = run_in_process(FEDQ | TARGET | config | {"data": data / "all.csv"})
+    fingerprint, alone = next(
+        item for item in result.per_encoder.items() if "lyon" in item[1].sites
+    )
+    rows = [row for row in split_of(tmp_path, "test") if row["encoder"] == RESNET]
+    assert_rates_of(rows, alone.operating_point)
+    assert library.load(tmp_path, encoder=RESNET).threshold == alone.operating_point.threshold
+    card = model_card(result, read_model(tmp_path)[0], RESNET, fingerprint)
+    assert f"AUROC: {alone.operating_point.auroc:.3f}" in card
+    # The held-out site's images are no training site's own.
+    assert result.per_site["lyon"].scored_on == "validation"
+
+
+def test_the_threshold_needs_the_quorum_too(shapes, tmp_path):
+    partners = Partners(tmp_path / "sites", shapes)
+
+    def fail_next_time(reply):
+        partners.faults["lyon", "evaluate"] = lambda reply: None
+        return reply
+
+    partners.faults |= {
+        ("pune", "evaluate"): lambda reply: None,
+        ("lyon", "evaluate"): fail_next_time,
+    }
+    config = {"positive": "ring", "quorum": 2, "round-timeout": 3, "out": tmp_path / "run"}
+    with pytest.raises(RunError, match="In the threshold, only 1 of 3 training sites counted"):
+        partners.submit(RECIPE | config | {"method": "plain"})

@@ -153,7 +153,9 @@ def test_each_sites_figures_by_class_are_its_own(sites):
 
 
 def test_a_site_that_withholds_its_classes_sends_nothing_by_class(sites):
-    asked = ThresholdRequest(positive=1, temperature=1, threshold=0.5, test_histograms=[1] * 1024)
+    asked = ThresholdRequest(
+        positive=1, temperature=1, threshold=0.5, test_histograms=[1] * 2 * roc.BINS
+    )
     sent = SiteScores.of(*sites["a"], asked, by_class=False).arrays()
     assert {name.split(".")[1] for name in sent if "." in name} == {
         "sample",

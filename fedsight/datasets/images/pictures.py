@@ -23,7 +23,7 @@ from fedsight.datasets.images.pixels import (
 )
 
 # The model's own filter still does the last halving, so the decoder's coarser one barely shows.
-_OVERSAMPLING = 2
+OVERSAMPLING = 2
 # Under an alpha channel that stays below this, nobody could see the picture.
 _FAINTEST_ALPHA = 32
 _TO_UPRIGHT = {
@@ -84,7 +84,7 @@ def _read(file: BinaryIO, reserve: Reserve, side: int | None, exif: bytes = b"")
             stored.info["exif"] = exif
         whole = stored.width * stored.height
         if side:
-            stored.draft(None, (_OVERSAMPLING * side,) * 2)
+            stored.draft(None, (OVERSAMPLING * side,) * 2)
         # A progressive JPEG is held whole while it is decoded, however small the result.
         reserve(whole if stored.info.get("progressive") else stored.width * stored.height)
         return _read_deep_colour(file, stored) if _has_deep_colour(stored) else as_seen(stored)

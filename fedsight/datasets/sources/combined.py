@@ -1,6 +1,8 @@
 """Reading several sources as one, from a TOML file with a [[source]] table for each."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,7 +18,7 @@ from fedsight.config.fields import key_of
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.sources.reading import list_data
 from fedsight.errors import InputError
-from fedsight.names import usual_spellings
+from fedsight.names import identity, usual_spellings
 from fedsight.toml_files import beside, read_toml
 
 SUFFIX = ".toml"
@@ -70,7 +72,7 @@ def list_combined(data: Path, settings: ManifestSettings) -> Listing | None:
         data,
         [entry._replace(site=site_of[entry.site]) for part in parts for entry in part.entries],
         tuple(dict.fromkeys(filter(None, site_of.values()))),
-        tuple(f"{part.source.name}: {note}" for part in parts for note in part.notes),
+        (*(f"{p.source.name}: {note}" for p in parts for note in p.notes), *_shared_groups(parts)),
         tuple(f"{part.source.name}: {line}" for part in parts for line in part.columns),
         tuple(part.source for part in parts),
     )
@@ -104,6 +106,18 @@ def _list_source(source: _Source, file: Path) -> Listing:
         return entry._replace(site=source.site or "", group=group)
 
     return replace(listing, entries=list(map(at_the_site, listing.entries)), sites=(source.site,))
+
+
+def _shared_groups(parts: list[Listing]) -> Iterator[str]:
+    """Warn of a group's name in two sources, which may be one patient or two."""
+    groups = [{identity(entry.group) for entry in part.entries} - {""} for part in parts]
+    for (first, own), (second, others) in combinations(zip(parts, groups, strict=True), 2):
+        if shared := own & others:
+            yield (
+                f"{first.source.name} and {second.source.name} share {len(shared):,} names of "
+                "groups, and each counts as one group. If they number their own patients, give "
+                "each source its site."
+            )
 
 
 def _require_compatible(parts: list[Listing], file: Path) -> None:

@@ -23,7 +23,7 @@ from fedsight.text_files import read_text
 MANIFEST_SUFFIXES = spreadsheets.TEXT_SUFFIXES + spreadsheets.WORKBOOK_SUFFIXES
 NO_SETTINGS = ManifestSettings()
 
-_WITHOUT_LABELS = ("path", "group")
+_WITHOUT_LABELS = ("path", "site", "group")
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 _WORDS_FOR_NOTHING = {"na", "n/a", "nan", "none", "null", "unknown", "-"}
@@ -81,7 +81,7 @@ def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listi
 
 
 def list_unlabelled(path: Path, settings: ManifestSettings) -> Listing:
-    """List the images of a table that need not have labels, in its order, with their groups."""
+    """List the images of a table that need not have labels, in its order, with sites and groups."""
     records, columns, notes = _read_records(path, settings, _WITHOUT_LABELS)
     if not records:
         raise InputError(f"{path} has a header but no rows. Add a row for each image.")

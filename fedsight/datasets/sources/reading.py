@@ -85,12 +85,14 @@ def read_site(
     settings: ManifestSettings = NO_SETTINGS,
 ) -> Catalogue:
     """Return one site's class folders or manifest, labelled by a federation's class list."""
-    return label_site(list_site(data, settings), classes, skip_unreadable)
+    return label_site(list_site(data, settings, may_lack_classes=True), classes, skip_unreadable)
 
 
-def list_site(data: Path, settings: ManifestSettings = NO_SETTINGS) -> Listing:
+def list_site(
+    data: Path, settings: ManifestSettings = NO_SETTINGS, may_lack_classes: bool = False
+) -> Listing:
     """List one site's images. In a folder, the top folders are the classes."""
-    return list_data(data, "classes" if data.is_dir() else "auto", settings)
+    return list_data(data, "classes" if data.is_dir() else "auto", settings, may_lack_classes)
 
 
 def label_site(listing: Listing, classes: Sequence[str], skip_unreadable: bool) -> Catalogue:
