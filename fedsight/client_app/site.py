@@ -87,7 +87,6 @@ class Site:
 
     def encoder(self, frozen: bool) -> Encoder:
         """Return the encoder. Unless it is frozen, the caller must first set all its weights."""
-        frozen = frozen or self.settings.tune == "lora"  # Its adapters are added to a copy.
         return warm_encoder(self.data.encoder, self.settings, self.device, frozen)
 
 

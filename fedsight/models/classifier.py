@@ -32,13 +32,15 @@ def trainable_part(encoder: Encoder, num_classes: int, spec: ClassifierSpec) -> 
     """Return what the sites train and send.
 
     That is a `head` on features or, on images, perhaps a `harmoniser`, the `encoder` and a `head`.
-    Under LoRA the encoder is a copy with new adapters, which shares the given one's weights.
+    Under LoRA, an encoder that has no adapters yet is replaced by a copy with new ones.
     """
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     if spec.harmonised:
         layers["harmoniser"] = Harmoniser(encoder.preprocessing)
+    if spec.lora_rank and not encoder.fixed:
+        encoder = with_adapters(encoder, spec.lora_rank)
     if not spec.frozen:
-        layers["encoder"] = with_adapters(encoder, spec.lora_rank) if spec.lora_rank else encoder
+        layers["encoder"] = encoder
     head = ScaledHead if spec.head == "scaled" else nn.Linear
     layers["head"] = head(encoder.width, num_classes)
     return nn.Sequential(layers).to(encoder.device)

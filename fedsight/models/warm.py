@@ -22,6 +22,8 @@ from fedsight.models import loading
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.feature_cache import METADATA_FOLDER, library_versions
 from fedsight.models.loading import load_choice
+from fedsight.models.lora import with_adapters
+from fedsight.models.spec import ClassifierSpec
 from fedsight.outputs import replacing
 from fedsight.site_file import EncoderChoice
 
@@ -56,10 +58,15 @@ def warm_encoder(
     choice: EncoderChoice, settings: Settings, device: torch.device, frozen: bool
 ) -> Encoder:
     """Return a shared encoder. Unless it is frozen, the caller must first set all its weights."""
+    if not frozen and (rank := ClassifierSpec.of(settings).lora_rank):
+        return _adapt_once(warm_encoder(choice, settings, device, frozen=True), rank)
     # The server of a fine-tuning run asks for a frozen one too, to read its weights.
     only_encodes = frozen and (settings.freeze_encoder or settings.one_shot)
     arguments = (choice, settings.image_size, settings.precision, settings.whole_image)
     return _load(*arguments, device, frozen, only_encodes, settings.one_shot)
+
+
+_adapt_once = lru_cache(maxsize=1)(with_adapters)
 
 
 @lru_cache(maxsize=8)
