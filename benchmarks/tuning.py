@@ -37,7 +37,7 @@ TRAIN, VALIDATION, TEST = 96, 24, 200
 
 COMMON = "model=facebook/dinov2-small image-size=84 validation-fraction=0.25 device=cpu"
 AUGMENT = {"blood-cells": "flip,rotate,zoom,stain", "pacs": "flip"}
-HEAD, LORA, EQUAL = "tune=head", "tune=lora rounds=6", "step-size=0"
+HEAD, LORA, EQUAL = "tune=head", "tune=lora rounds=4", "step-size=0"
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import inspect
 import json
 import logging
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -86,6 +87,9 @@ def from_transformers(folder: Path, image_size: int | None, pooling: Pooling | N
     _refuse_own_code(folder)
     processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     network = _load_network(folder)
+    if _takes(network, "spatial_shapes"):
+        # NaFlex checks the shapes that `_as_patches` makes, in a way that ONNX cannot express.
+        os.environ.setdefault("TRANSFORMERS_DISABLE_TORCH_CHECK", "1")
 
     stated = _stated_preprocessing(processor)
     coloured, bgr = _with_its_colours(stated, processor)
