@@ -60,6 +60,8 @@ class LogLine:
 
 _MARK = re.compile(rf"\[fedsight(?::({'|'.join(Outcome)})|:(\d+)/(\d+))?\] ")
 _ERRORS = {Outcome.BAD_INPUT: InputError, Outcome.FAILED: RunError}
+# Control characters, line breaks, changes of writing direction, and bytes that were not UTF-8.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_STEPS = 2
 
 
@@ -113,6 +115,11 @@ def show(line: str) -> None:
             handler.bars.console.out(line, highlight=False)
             return
     print(line, flush=True)
+
+
+def printable(text: str) -> str:
+    """Return another party's text as one line, with nothing in it that a terminal would obey."""
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def _log_to(handler: logging.Handler) -> None:

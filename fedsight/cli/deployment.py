@@ -1,4 +1,4 @@
-"""The commands of a real federation: provision, serve, join and submit."""
+"""The commands of a real federation, for its operator and for its sites."""
 
 import argparse
 import shlex
@@ -218,9 +218,7 @@ def execute_join(kit: Path) -> None:
 def add_submit_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of `fedsight submit`."""
     parser.usage = "%(prog)s SERVER_KIT [--method ga|plain|fedq] [SETTING ...]"
-    parser.add_argument(
-        "kit", type=Path, metavar="SERVER_KIT", help="The folder that `fedsight serve` runs from."
-    )
+    add_status_arguments(parser)
     add_setting_flags(parser, hidden=SIMULATION_ONLY)
 
 
@@ -229,17 +227,73 @@ def execute_submit(kit: Path, **flags: Any) -> None:
 
     Only the flags are checked here. The server does the rest, since it alone can ask the sites.
     """
-    from fedsight.launch.flower_version import require_deployable_flower
-
-    require_deployable_flower("fedsight submit")
+    kit = _server_kit(kit, "fedsight submit")
 
     from fedsight.artifacts.resuming import parse_resumed, submitted_to
     from fedsight.artifacts.writing import choose_run_folder
     from fedsight.deployment.control import submit
-    from fedsight.deployment.kits import FederationFile
 
-    kit = absolute(kit).resolve()
-    FederationFile.read(kit)
     settings = parse_resumed(flags, submitted_to(kit, flags))
     run_config = {key: value for key, value in settings.to_run_config().items() if key != "data"}
     submit(kit, run_config, choose_run_folder(settings), show=show)
+
+
+def _server_kit(kit: Path, command: str) -> Path:
+    from fedsight.deployment.kits import FederationFile
+    from fedsight.launch.flower_version import require_deployable_flower
+
+    require_deployable_flower(command)
+    kit = absolute(kit).resolve()
+    FederationFile.read(kit)
+    return kit
+
+
+def add_status_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight status`."""
+    parser.add_argument(
+        "kit", type=Path, metavar="SERVER_KIT", help="The folder that `fedsight serve` runs from."
+    )
+
+
+def execute_status(kit: Path) -> None:
+    """Show which sites are connected to a server, its runs, and whom they wait for."""
+    kit = _server_kit(kit, "fedsight status")
+
+    from fedsight.deployment.control import status
+
+    print(*status(kit), sep="\n")
+
+
+def add_cancel_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight cancel`."""
+    add_status_arguments(parser)
+    parser.add_argument(
+        "run", nargs="?", metavar="RUN", help="A run's name or folder. Unset: the running run."
+    )
+
+
+def execute_cancel(kit: Path, run: str | None) -> None:
+    """Stop a server's running or waiting run. It can be resumed."""
+    kit = _server_kit(kit, "fedsight cancel")
+
+    from fedsight.deployment.control import cancel
+
+    print(cancel(kit, run))
+
+
+def add_approve_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `fedsight approve`."""
+    parser.add_argument(
+        "kit", type=Path, metavar="SITE_KIT", help="The folder that `fedsight join` runs from."
+    )
+    parser.add_argument(
+        "code", nargs="?", metavar="CODE", help="The code shown with the run. Unset: show the run."
+    )
+    parser.add_argument("--decline", action="store_true", help="Refuse the run instead.")
+
+
+def execute_approve(kit: Path, code: str | None, decline: bool) -> None:
+    """At a site, show what a waiting run would send, and approve or decline it."""
+    from fedsight.client_app.partner.approval import decide
+
+    print(decide(absolute(kit).resolve(), code, decline))

@@ -3,13 +3,15 @@
 A SuperNode that is refused ends with much the same message whatever the cause, so this asks first.
 """
 
+import socket
 import ssl
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from enum import Enum, auto
 from pathlib import Path
+from typing import Any, TypeVar
 
 import httpx
 
@@ -26,12 +28,19 @@ from fedsight.flower_internals import supernode
 
 # OpenSSL's reasons for not trusting a certificate.
 _NOT_YET_VALID, _EXPIRED, _OTHER_HOST, _OTHER_IP_ADDRESS = 9, 10, 62, 64
+_PROXY_FORM = "Set HTTPS_PROXY to http://HOST:PORT, or to http://USER:PASSWORD@HOST:PORT."
+
+_Error = TypeVar("_Error", bound=BaseException)
 
 
 class Cause(Enum):
     """Why a site cannot connect."""
 
-    UNREACHABLE = auto()
+    NAME = auto()
+    PROXY = auto()
+    PORT = auto()
+    HANDSHAKE = auto()
+    SERVER = auto()
     UNTRUSTED = auto()
     CLOCK = auto()
     UNKNOWN_KEY = auto()
@@ -46,37 +55,107 @@ class ConnectionProblem:
     message: str
 
 
+@dataclass
+class _Attempt:
+    """How far a request came. httpx chooses the proxy, so only this shows whether it used one."""
+
+    first_hop: tuple[str, int] | None = None
+    events: list[str] = field(default_factory=list)
+
+    def note(self, event: str, details: dict[str, Any]) -> None:
+        self.events.append(event)
+        if event == "connection.connect_tcp.started":
+            self.first_hop = details["host"], details["port"]
+
+
 class ConnectionCheck:
     """Checks the connection to the server, with the address and the keys in a site's kit."""
 
     def __init__(self, kit: Path) -> None:
         self._kit = kit
-        self.address = ServerAddress.read(kit).address
+        self._server = ServerAddress.read(kit)
+        self.address = self._server.address
         read_certificate(kit / kits.CA_CERTIFICATE)
-        self._authority = kits.read_file(kit / kits.CA_CERTIFICATE).decode(errors="ignore")
+        authority = kits.read_file(kit / kits.CA_CERTIFICATE).decode(errors="ignore")
         if not (kit / kits.SITE_KEY).exists():
             raise InputError(
                 f"{kit} has no {kits.SITE_KEY}. Put there, under that name, the private half of "
                 f"the key that you sent to the server's operator. {kits.GUIDE} says more."
             )
         self._key = read_private_key(kit / kits.SITE_KEY)
+        self._fleet = supernode.FleetClient(self.address, authority, self._key)
+        _require_usable_proxy()
 
     def find_problem(self) -> ConnectionProblem | None:
         """Return what would keep a SuperNode out, other than a second one with its key."""
+        attempt = _Attempt()
         try:
-            is_accepted = supernode.is_key_accepted(self.address, self._authority, self._key)
+            is_accepted = self._fleet.is_key_accepted(attempt.note)
         except httpx.HTTPStatusError as error:
             return self._explain_status(error.response)
         except httpx.HTTPError as error:
-            if tls_error := _find_tls_error(error):
-                return self._explain_tls_error(tls_error)
-            return self._unreachable(first_line(error))
+            return self._explain_failure(error, attempt)
         return None if is_accepted else self._unknown_key()
+
+    def has_ended(self, node_id: int, run_id: int) -> bool:
+        """Tell whether the server says that a run is over."""
+        with suppress(httpx.HTTPError):
+            return self._fleet.has_ended(node_id, run_id)
+        return False
 
     def deactivate(self, node_id: int) -> None:
         """Say that a SuperNode has ended. Otherwise its key stays in use for a minute."""
         with suppress(httpx.HTTPError):
-            supernode.deactivate(self.address, self._authority, self._key, node_id)
+            self._fleet.deactivate(node_id)
+
+    def _explain_failure(self, error: httpx.HTTPError, attempt: _Attempt) -> ConnectionProblem:
+        host, port = attempt.first_hop or (self._server.host, self._server.port)
+        is_direct = port == self._server.port and host.lower() == self._server.host.lower()
+        handshake = "connection.start_tls" if is_direct else "proxy.start_tls"
+        reason = first_line(error) if str(error) else "no answer in time"
+        if f"{handshake}.complete" in attempt.events:
+            return self._no_answer(reason)
+        if f"{handshake}.started" in attempt.events:
+            if distrust := _find_cause(error, ssl.SSLCertVerificationError):
+                return self._explain_tls_error(distrust)
+            return self._waiting(
+                Cause.HANDSHAKE,
+                f"the port is open, but the TLS handshake failed ({reason}). Check the port in "
+                f"{ServerAddress.FILE_NAME}, and that your network lets TLS 1.3 through unchanged.",
+            )
+        if not is_direct:
+            return self._explain_proxy_error(error, f"the proxy {host}:{port}", reason)
+        by_proxy = "If this network reaches the internet only through a proxy, set HTTPS_PROXY."
+        if _find_cause(error, socket.gaierror):
+            return self._waiting(
+                Cause.NAME,
+                f'the name "{host}" cannot be looked up ({reason}). Check the host in '
+                f"{ServerAddress.FILE_NAME}. {by_proxy}",
+            )
+        return self._waiting(
+            Cause.PORT,
+            f"port {port} takes no connection ({reason}). If the server is running, check that "
+            f"your firewall lets this machine connect to that port. {by_proxy}",
+        )
+
+    def _explain_proxy_error(
+        self, error: httpx.HTTPError, proxy: str, reason: str
+    ) -> ConnectionProblem:
+        if not isinstance(error, httpx.ProxyError):
+            problem = f"{proxy} does not answer as a proxy ({reason}). {_PROXY_FORM}"
+        elif reason.startswith(("401", "407")):
+            problem = f"{proxy} wants a valid user name and password ({reason}). {_PROXY_FORM}"
+        elif reason.startswith("4"):
+            problem = (
+                f"{proxy} refuses the connection ({reason}). Ask its administrator to allow "
+                f"CONNECT to {self.address}. Many proxies allow only port 443."
+            )
+        else:
+            problem = (
+                f"{proxy} cannot reach it ({reason}). Check the host and the port in "
+                f"{ServerAddress.FILE_NAME}, and that the server is running."
+            )
+        return self._waiting(Cause.PROXY, problem)
 
     def _unknown_key(self) -> ConnectionProblem:
         return ConnectionProblem(
@@ -97,7 +176,7 @@ class ConnectionCheck:
                 f"{'ahead of' if ahead > 0 else 'behind'} the server's, so the server refuses its "
                 "signature. Set whichever is wrong, as with `timedatectl set-ntp true`.",
             )
-        return self._unreachable(f"HTTP status {response.status_code}")
+        return self._no_answer(f"HTTP status {response.status_code}")
 
     def _explain_tls_error(self, error: ssl.SSLCertVerificationError) -> ConnectionProblem:
         subject = f"The certificate of the server at {self.address}"
@@ -122,15 +201,29 @@ class ConnectionCheck:
             )
         return ConnectionProblem(Cause.UNTRUSTED, message)
 
-    def _unreachable(self, reason: str) -> ConnectionProblem:
+    def _no_answer(self, reason: str) -> ConnectionProblem:
+        return self._waiting(
+            Cause.SERVER, f"TLS works, but Flower does not answer ({reason}). Tell the operator."
+        )
+
+    def _waiting(self, cause: Cause, problem: str) -> ConnectionProblem:
         return ConnectionProblem(
-            Cause.UNREACHABLE,
-            f"Cannot reach the server at {self.address} ({reason}). Trying until it answers. If "
-            "it is running, check that your firewall lets this machine connect to that port.",
+            cause, f"Cannot reach the server at {self.address}: {problem} Trying until it answers."
         )
 
 
-def _find_tls_error(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
-    while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
+def _require_usable_proxy() -> None:
+    try:
+        httpx.Client(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)).close()
+    except (ImportError, ValueError, httpx.InvalidURL):  # Their messages may quote a password.
+        raise InputError(
+            "HTTPS_PROXY, HTTP_PROXY, ALL_PROXY or NO_PROXY has a value that cannot be used, such "
+            f"as a SOCKS proxy. Unset those that you do not need. {_PROXY_FORM} In a password, "
+            "write special characters as in a URL, such as %23 for #."
+        ) from None
+
+
+def _find_cause(error: BaseException | None, kind: type[_Error]) -> _Error | None:
+    while error is not None and not isinstance(error, kind):
         error = error.__cause__ or error.__context__
     return error

@@ -1,10 +1,12 @@
-"""Finding the server that runs from a kit on this machine, and submitting a run to it."""
+"""Finding the server that runs from a kit on this machine, and steering its runs."""
 
 import os
 import shlex
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
@@ -13,12 +15,17 @@ import httpx
 from fedsight.artifacts import layout
 from fedsight.config import RunConfig
 from fedsight.deployment import kits
-from fedsight.deployment.kits import KitFile
+from fedsight.deployment.kits import KitFile, read_members
+from fedsight.deployment.run_status import RunStatus
 from fedsight.deployment.service import raise_on_termination
-from fedsight.errors import FedsightError, RunError, first_line
+from fedsight.errors import FedsightError, InputError, RunError, first_line, listed
 from fedsight.flower_internals import superlink
+from fedsight.flower_internals.superlink import ControlClient, SubmittedRun
 from fedsight.launch.app_bundle import follow, with_log, write_app
 from fedsight.launch.environment import LOOPBACK
+from fedsight.locations import absolute
+
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 class ControlFile(KitFile):
@@ -29,6 +36,7 @@ class ControlFile(KitFile):
 
     port: int
     authority: str
+    secret: str = ""  # A server of an earlier release has none.
 
     @classmethod
     def find(cls, kit: Path) -> Self | None:
@@ -43,32 +51,33 @@ class ControlFile(KitFile):
             return None
         return control
 
-    def connect(self) -> AbstractContextManager[superlink.ControlClient]:
+    def connect(self) -> AbstractContextManager[ControlClient]:
         """Return a client that talks to this SuperLink, and to nothing else on its port."""
         # httpx would otherwise send even this to the web proxy that the environment names.
         direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
         if LOOPBACK not in direct.split(",") and direct != "*":
             os.environ["no_proxy"] = ",".join(filter(None, (LOOPBACK, direct)))
-        return superlink.connect(f"{LOOPBACK}:{self.port}", self.authority)
+        return superlink.connect(f"{LOOPBACK}:{self.port}", self.authority, self.secret)
 
 
 def submit(kit: Path, run_config: RunConfig, folder: Path, show: Callable[[str], None]) -> None:
     """Run to the end, passing each line of progress to `show`. If this is ended, so is the run."""
     start_server = f"fedsight serve {shlex.quote(str(kit))}"
     resume = f"the same command and --resume --out {shlex.quote(str(folder))}"
-    if (control := ControlFile.find(kit)) is None:
-        raise RunError(f"No server is running from {kit}. Start it with: {start_server}")
-
+    control = _require_server(kit)
     log: list[str] = []
     failure: FedsightError | None
     try:
         with raise_on_termination(KeyboardInterrupt), control.connect() as client:
             with tempfile.TemporaryDirectory() as scratch:
                 app = write_app(Path(scratch), run_config | {"out": str(folder)})
-                run_id = client.start_run(app)
+                run_id = client.start_run(app, folder)
             try:
-                show("The server has started the run.")
+                if _wait_for_turn(client, run_id, kit, show):
+                    show(f"The server has started the run {folder.name}.")
                 failure = follow(client.stream_log(run_id), show, log)
+                if failure and any(r.was_stopped for r in client.runs() if r.run_id == run_id):
+                    raise RunError(f"The run was cancelled. Continue it with {resume}")
             except (KeyboardInterrupt, OSError):  # The latter is a pipe or a terminal that is gone.
                 with suppress(httpx.HTTPError):
                     client.stop_run(run_id)
@@ -84,3 +93,101 @@ def submit(kit: Path, run_config: RunConfig, folder: Path, show: Callable[[str],
         failure = RunError(f"Flower refused the run: {first_line(error)}. Restart the server.")
     if failure:
         raise with_log(failure, log, folder / layout.DRAFT / layout.FLOWER_LOG)
+
+
+def status(kit: Path) -> list[str]:
+    """Return lines that say which sites are connected, and where each run stands."""
+    members = read_members(kit)
+    with _connected(kit) as client:
+        nodes, runs = client.nodes(), _unfinished(client)
+    online = [name for name, key in members.items() if key in nodes and nodes[key].is_online]
+    lines = [f"Connected: {', '.join(online) or 'no site'}."]
+    if away := [name for name in members if name not in online]:
+        lines.append(f"Not connected: {', '.join(away)}.")
+    for position, run in enumerate(runs):
+        name = f"{run.folder.name} ({run.folder})"
+        if position:
+            lines.append(f"Waiting: {name}, for {runs[position - 1].folder.name} to end.")
+        else:
+            lines += [f"Running: {name}.", *(f"  {line}" for line in _progress_of(run, kit))]
+    return lines if runs else [*lines, "No run is running or waiting."]
+
+
+def cancel(kit: Path, name: str | None) -> str:
+    """Stop the run with this name or folder, or else the running one. Return what to say."""
+    with _connected(kit) as client:
+        runs = _unfinished(client)
+        if not runs:
+            raise InputError("No run is running or waiting, so there is nothing to cancel.")
+        run = runs[0] if name is None else _run_named(name, runs)
+        client.stop_run(run.run_id)
+    if run.is_waiting:
+        return f"The run {run.folder.name} is cancelled. It had not begun."
+    resume = shlex.join(["fedsight", "submit", str(kit), "--resume", "--out", str(run.folder)])
+    return f"The run {run.folder.name} is cancelled. Continue it with: {resume}"
+
+
+def _require_server(kit: Path) -> ControlFile:
+    if control := ControlFile.find(kit):
+        return control
+    start = f"fedsight serve {shlex.quote(str(kit))}"
+    raise RunError(f"No server is running from {kit}. Start it with: {start}")
+
+
+@contextmanager
+def _connected(kit: Path) -> Iterator[ControlClient]:
+    try:
+        with _require_server(kit).connect() as client:
+            yield client
+    except httpx.HTTPError as error:
+        raise RunError(f"The server did not do as asked: {first_line(error)}. Try again.") from None
+
+
+def _unfinished(client: ControlClient) -> list[SubmittedRun]:
+    return [run for run in client.runs() if not run.has_ended]
+
+
+def _run_named(name: str, runs: Sequence[SubmittedRun]) -> SubmittedRun:
+    folder = absolute(Path(name))
+    found = [r for r in runs if r.folder == folder] or [r for r in runs if r.folder.name == name]
+    if len({run.folder for run in found}) != 1:
+        problem = "Several runs are" if found else "No running or waiting run is"
+        folders = listed(str(run.folder) for run in found or runs)
+        raise InputError(f'{problem} named "{name}". Give one of these folders: {folders}.')
+    return found[-1]  # Of a run that was submitted twice, the spare one.
+
+
+def _wait_for_turn(
+    client: ControlClient, run_id: int, kit: Path, show: Callable[[str], None]
+) -> bool:
+    """Say what the run waits for, and tell whether its turn has come."""
+    last_ahead: list[str] = []
+    while True:
+        names = {run.run_id: run.folder.name for run in _unfinished(client)}
+        ahead = [names[other] for other in takewhile(lambda other: other != run_id, names)]
+        if run_id not in names or not ahead:
+            return run_id in names
+        if ahead != last_ahead:
+            show(
+                f"Waiting for {listed(ahead)} to end, as the server conducts one run at a time. "
+                f"See: fedsight status {shlex.quote(str(kit))}"
+            )
+        last_ahead = ahead
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _progress_of(run: SubmittedRun, kit: Path) -> Iterator[str]:
+    now = None
+    with suppress(InputError):
+        now = RunStatus.read(kit)
+    if now is None or run.is_waiting or now.folder != str(run.folder):
+        yield "It is starting."
+        return
+    yield f"It is at {now.step}."
+    for sites, action in (
+        (now.to_connect, "{} to connect"),
+        (now.to_approve, "the administrator's approval at {}"),
+        (now.to_answer, "{} to answer"),
+    ):
+        if sites:
+            yield f"It waits for {action.format(', '.join(sites))}."

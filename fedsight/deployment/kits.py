@@ -36,6 +36,15 @@ CONNECTED = f"{FLOWER_SCRATCH}/connected"
 
 # `fedsight serve` sets this to its kit's absolute path, so the ServerApp knows that it is deployed.
 SERVER_KIT_VARIABLE = "FEDSIGHT_SERVER_KIT"
+# `fedsight join` does the same for its worker.
+SITE_KIT_VARIABLE = "FEDSIGHT_SITE_KIT"
+# With each message, that worker prints this, the run's id and its name, for `join` to read.
+LOG_RUN = "Answering for the run"
+
+
+def end_marker(kit: Path, run_id: int) -> Path:
+    """Return the empty file by which `fedsight join` tells its worker that a run has ended."""
+    return kit / FLOWER_SCRATCH / f"ended-{run_id}"
 
 
 class KitFile(BaseModel):

@@ -1,6 +1,6 @@
 """nginx, which shows the network the routes that a site needs and no others.
 
-Whoever reaches the SuperLink's own port can submit a run, so that port stays on loopback.
+The SuperLink's own port also serves the operator and the server's worker, so it stays on loopback.
 """
 
 import errno
@@ -59,8 +59,8 @@ http {
         ssl_certificate_key ../$identity;
         ssl_protocols TLSv1.3;
 
-        # Flower sends arrays in pieces of 5 MB. Nothing that passes is written to disk.
-        client_max_body_size 256m;
+        # Flower sends arrays in pieces of 5 MiB. Nothing that passes is written to disk.
+        client_max_body_size 8m;
         proxy_request_buffering off;
         proxy_max_temp_file_size 0;
         proxy_http_version 1.1;

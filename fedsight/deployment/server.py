@@ -12,12 +12,13 @@ from fedsight.deployment import credentials, kits, proxy
 from fedsight.deployment.control import ControlFile
 from fedsight.deployment.credentials import Identity
 from fedsight.deployment.kits import SERVER_KIT_VARIABLE, FederationFile, read_members
-from fedsight.deployment.service import SUPEREXEC, Service, running_from, say
+from fedsight.deployment.service import Service, WorkerWatch, running_from, say
 from fedsight.errors import InputError, RunError
+from fedsight.flower_internals import superlink
 from fedsight.flower_internals.superlink import ControlClient, is_routine
-from fedsight.launch.environment import LOOPBACK, free_port
 from fedsight.launch.watchdog import SupervisedProcess
 
+_WORKER = "fedsight.server_app.worker"
 _SECONDS_TO_START = 120
 _POLL_SECONDS = 1
 _EXPIRY_WARNING_PERIOD = timedelta(days=30)
@@ -32,8 +33,8 @@ def serve(kit: Path, listen: proxy.ListenAddress | None) -> None:
     with running_from(kit, "serve") as service, ExitStack() as stack:
         service.log.addFilter(lambda record: not is_routine(record.getMessage()))
         addresses = (listen or proxy.ListenAddress(federation.port)).free_addresses()
-        superlink, control = _start_superlink(service)
-        programs = {"Flower's SuperLink": stack.enter_context(superlink)}
+        flower, control = _start_superlink(service)
+        programs = {"Flower's SuperLink": stack.enter_context(flower)}
         registry = _KeyRegistry(kit, stack.enter_context(control.connect()))
         _wait_until(registry.update, programs, kit)
 
@@ -43,7 +44,11 @@ def serve(kit: Path, listen: proxy.ListenAddress | None) -> None:
         kits.write_file(kit / ControlFile.FILE_NAME, control.to_bytes())
         say(f"Serving {federation.address} for {', '.join(members) or 'no site yet'}.")
 
+        worker = WorkerWatch(kit)
         while True:
+            for line in flower.new_lines():
+                worker.has_crashed(line)  # A run that fails ends its worker in the same way.
+            nginx.new_lines()  # The log has them.
             certificate.check()
             registry.update()
             time.sleep(_POLL_SECONDS)
@@ -52,22 +57,14 @@ def serve(kit: Path, listen: proxy.ListenAddress | None) -> None:
 
 def _start_superlink(service: Service) -> tuple[SupervisedProcess, ControlFile]:
     """Start it with an authority of its own, by which the proxy and `submit` recognise it."""
-    scratch = service.new_scratch(kits.FLOWER_SCRATCH)
-    authority = credentials.new_authority()
-    hosts = [LOOPBACK, proxy.SUPERLINK_NAME]
-    identity = credentials.new_server(authority, *hosts, life=credentials.AUTHORITY_LIFE)
-    authority_file, identity_file = scratch / kits.CA_CERTIFICATE, scratch / kits.SERVER_IDENTITY
-    kits.write_file(authority_file, authority.certificate_pem())
-    kits.write_file(identity_file, identity.pem())
-
-    control = ControlFile(port=free_port(), authority=authority.certificate_pem().decode())
-    command: list[str | Path] = [
-        *("flower-superlink", "--host", LOOPBACK, "--port", str(control.port)),
-        *("--ssl-certfile", identity_file, "--ssl-keyfile", identity_file),
-        *("--ssl-ca-certfile", authority_file, "--enable-supernode-auth"),
-    ]
-    variables = {SERVER_KIT_VARIABLE: str(service.kit)}
-    return service.start(command, scratch, SUPEREXEC, **variables), control
+    port = service.new_port()
+    control = ControlFile(
+        port=int(port.address.rpartition(":")[2]),
+        authority=port.authority_file.read_text(),
+        secret=port.secret_file.read_text(),
+    )
+    command = [*port.command(superlink.__name__, _WORKER), "--enable-supernode-auth"]
+    return service.start(command, port.folder, **{SERVER_KIT_VARIABLE: str(service.kit)}), control
 
 
 def _wait_until(
@@ -83,7 +80,6 @@ def _wait_until(
 
 def _require_running(programs: dict[str, SupervisedProcess], kit: Path) -> None:
     for name, program in programs.items():
-        program.new_lines()  # The log has them.
         if not program.is_running:
             raise RunError(
                 f"{name} has stopped. See {kit / kits.LOG} for why, and start the server again."

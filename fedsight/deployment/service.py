@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import secrets
 import shutil
 import signal
 import time
@@ -10,18 +11,21 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from fedsight.deployment import kits
+from fedsight.deployment import credentials, kits
 from fedsight.errors import InputError, RunError
-from fedsight.launch.environment import scratch_environment
+from fedsight.launch.environment import LOOPBACK, free_port, scratch_environment
 from fedsight.launch.watchdog import SupervisedProcess
+from fedsight.progress import printable
 
-# The child that starts the apps. A SuperLink or a SuperNode outlives it, and then does nothing.
-SUPEREXEC = "flower-superexec"
+if TYPE_CHECKING:
+    from fedsight.flower_internals.workers import LocalPort
 
 _LOG_BYTES = 20_000_000
 # The watchdogs of a command that was killed hold its lock until they have cleaned up.
 _SECONDS_FOR_LOCK = 3
+_MOST_FAILED_STARTS = 5
 
 
 @dataclass(frozen=True)
@@ -39,19 +43,44 @@ class Service:
         scratch.mkdir(mode=0o700)
         return scratch
 
+    def new_port(self) -> "LocalPort":
+        """Choose a loopback port for Flower, with an authority and a secret for this start only."""
+        from fedsight.flower_internals.workers import LocalPort  # `provision` needs no Flower.
+
+        port = LocalPort(f"{LOOPBACK}:{free_port()}", self.new_scratch(kits.FLOWER_SCRATCH))
+        authority = credentials.new_authority()
+        life = credentials.AUTHORITY_LIFE
+        identity = credentials.new_server(authority, LOOPBACK, "localhost", life=life)
+        kits.write_file(port.authority_file, authority.certificate_pem())
+        kits.write_file(port.identity_file, identity.pem())
+        kits.write_file(port.secret_file, secrets.token_hex().encode())
+        return port
+
     def start(
-        self,
-        command: Sequence[str | Path],
-        scratch: Path,
-        essential_child: str = "",
-        **variables: str,
+        self, command: Sequence[str | Path], scratch: Path, **variables: str
     ) -> SupervisedProcess:
         """Start a program that sends no telemetry, installs nothing and ends with this command."""
         # The lines that report a node's state are logged at this level.
         environment = scratch_environment(scratch) | {"FLWR_LOG_LEVEL": "INFO"}
-        return SupervisedProcess(
-            command, scratch, environment | variables, self.lock, self.log, essential_child
-        )
+        return SupervisedProcess(command, scratch, environment | variables, self.lock, self.log)
+
+
+@dataclass
+class WorkerWatch:
+    """Reads a log for the crashes of a worker, and gives up on one that never gets ready."""
+
+    kit: Path
+    _failed_starts: int = 0
+
+    def has_crashed(self, line: str) -> bool:
+        """Tell whether a line reports a crash."""
+        from fedsight.flower_internals.workers import LOG_CRASHED, LOG_READY
+
+        crashed = line.startswith(LOG_CRASHED)
+        self._failed_starts = 0 if line == LOG_READY else self._failed_starts + crashed
+        if self._failed_starts > _MOST_FAILED_STARTS:
+            raise RunError(f"The worker does not start. See {self.kit / kits.LOG} for why.")
+        return crashed
 
 
 class _LogHandler(RotatingFileHandler):
@@ -129,7 +158,9 @@ def is_in_use(kit: Path) -> bool:
 
 def say(text: str) -> None:
     """Print a line with the time, since these commands run for days."""
-    print(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}", flush=True)
+    # A site's log quotes the server, whose text must not control the terminal.
+    lines = "\n".join(map(printable, text.split("\n")))
+    print(f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {lines}", flush=True)
 
 
 def _try_to_lock(descriptor: int) -> bool:

@@ -1,22 +1,22 @@
 """A site: Flower's SuperNode, restarted whenever it ends, with its state in plain words."""
 
 import math
-import sys
+import re
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-
-import tomli_w
 
 from fedsight import progress
 from fedsight.deployment import kits
 from fedsight.deployment.connection_check import Cause, ConnectionCheck, ConnectionProblem
-from fedsight.deployment.service import SUPEREXEC, Service, running_from, say
+from fedsight.deployment.service import Service, WorkerWatch, running_from, say
 from fedsight.errors import InputError, RunError
 from fedsight.flower_internals import supernode
-from fedsight.launch.environment import LOOPBACK, free_port
 from fedsight.launch.watchdog import SupervisedProcess
-from fedsight.site_file import FILE_NAME as SITE_FILE
+
+_WORKER = "fedsight.client_app.partner.worker"
+_LOG_RUN = re.compile(rf"{kits.LOG_RUN} (\d+) (.*)")
 
 _SECONDS_BETWEEN_TRIES = 3
 # A running server takes a moment to learn of a new key.
@@ -37,6 +37,15 @@ def join(kit: Path, connection: ConnectionCheck) -> None:
         _Supervisor(service, connection).run()
 
 
+@dataclass
+class _Run:
+    """The run that a site takes part in."""
+
+    id: int
+    name: str
+    has_model: bool = False
+
+
 class _Supervisor:
     """Checks the connection and runs a SuperNode, over and over."""
 
@@ -44,7 +53,9 @@ class _Supervisor:
         self._service, self._connection = service, connection
         self._failed_starts = 0
         self._waiting: tuple[Cause, float] | None = None
-        # These two describe the SuperNode that is running.
+        self._worker = WorkerWatch(service.kit)
+        # These describe the SuperNode that is running.
+        self._run: _Run | None = None
         self._node_id: int | None = None
         self._was_refused = False
 
@@ -62,12 +73,10 @@ class _Supervisor:
         # Nobody watches a site that has worked before, so it waits for a renewal.
         has_joined = (self._service.kit / kits.HAS_JOINED).exists()
         seconds_to_wait = {
-            Cause.UNREACHABLE: math.inf,
             Cause.UNTRUSTED: math.inf if has_joined else 0,
-            Cause.CLOCK: math.inf,  # A machine that has just started may not have set it yet.
             Cause.UNKNOWN_KEY: _SECONDS_FOR_A_NEW_KEY,
             Cause.KEY_IN_USE: supernode.SECONDS_UNTIL_DROPPED + 2 * _SECONDS_BETWEEN_TRIES,
-        }[problem.cause]
+        }.get(problem.cause, math.inf)  # Such as a network or a clock that is not yet up.
         if self._waiting is None or self._waiting[0] != problem.cause:
             self._waiting = problem.cause, time.monotonic()
             if seconds_to_wait == math.inf:
@@ -82,11 +91,17 @@ class _Supervisor:
 
     def _run_supernode(self) -> ConnectionProblem | None:
         """Run one SuperNode to its end."""
-        self._node_id, self._was_refused = None, False
+        self._run, self._node_id, self._was_refused = None, None, False
+        next_look = 0.0
         try:
             with self._start_supernode() as process:
                 while process.is_running:
                     self._read_log(process.new_lines(0.5))
+                    if self._run and self._node_id and time.monotonic() >= next_look:
+                        if self._connection.has_ended(self._node_id, run_id := self._run.id):
+                            self._read_log(process.new_lines())
+                            self._end_run(run_id)
+                        next_look = time.monotonic() + _SECONDS_BETWEEN_TRIES
             self._read_log(process.new_lines())
         finally:
             if self._node_id is not None:
@@ -106,26 +121,49 @@ class _Supervisor:
         return None
 
     def _start_supernode(self) -> SupervisedProcess:
-        kit, scratch = self._service.kit, self._service.new_scratch(kits.FLOWER_SCRATCH)
-        # As a file, because Flower's key=value form cannot carry every path.
-        node_config = scratch / "node-config.toml"
-        node_config.write_text(tomli_w.dumps({"site-file": str(kit / SITE_FILE)}), encoding="utf-8")
+        kit, port = self._service.kit, self._service.new_port()
         command: list[str | Path] = [
-            *(sys.executable, "-m", supernode.__name__),
+            *port.command(supernode.__name__, _WORKER),
             *("--superlink", self._connection.address),
             *("--root-certificates", kit / kits.CA_CERTIFICATE),
             *("--auth-supernode-private-key", kit / kits.SITE_KEY),
-            *("--host", LOOPBACK, "--port", str(free_port()), "--node-config", node_config),
             # A node that the server has dropped must ask again, since its key may be in use.
             *("--max-wait-time", str(supernode.SECONDS_UNTIL_DROPPED)),
         ]
-        return self._service.start(command, scratch, SUPEREXEC)
+        return self._service.start(command, port.folder, **{kits.SITE_KIT_VARIABLE: str(kit)})
+
+    def _end_run(self, run_id: int) -> None:
+        if self._run is None or self._run.id != run_id:
+            return
+        with suppress(FileNotFoundError):  # The SuperNode has ended too.
+            kits.end_marker(self._service.kit, run_id).touch()
+        if not self._run.has_model:
+            say(
+                f"Run {self._run.name} has ended without a model for this site: it failed, or was "
+                "stopped. The operator may resume it."
+            )
+        self._run = None
+
+    def _follow_run(self, line: str) -> None:
+        if answering := _LOG_RUN.fullmatch(line):
+            run = _Run(int(answering[1]), answering[2])
+            if self._run and self._run.id != run.id:
+                self._end_run(self._run.id)
+            if not self._run and not kits.end_marker(self._service.kit, run.id).exists():
+                self._run = run
+        elif (entry := progress.read_line(line)) and entry.text:
+            say(entry.text)
+            if self._run and entry.outcome is progress.Outcome.FINISHED:
+                self._run.has_model = True
+        elif self._worker.has_crashed(line):
+            say("The worker has crashed, as happens when memory runs out. Starting another.")
 
     def _read_log(self, lines: list[str]) -> None:
         marker = self._service.kit / kits.CONNECTED
         for line in lines:
-            if (entry := progress.read_line(line)) and entry.text:
-                say(entry.text)
+            self._follow_run(line)
+            if progress.read_line(line) or _LOG_RUN.fullmatch(line):
+                continue  # It may quote a name that reads like one of Flower's lines.
             # The marker's folder goes with the SuperNode, perhaps before its last lines are read.
             with suppress(FileNotFoundError):
                 if joined := supernode.LOG_JOINED.search(line):

@@ -33,7 +33,6 @@ class SupervisedProcess:
     """A program under a watchdog, for a `with` block. All that it prints goes to `log`.
 
     The watchdog holds the open file `lock` until it has ended the program and deleted `scratch`.
-    If `essential_child` names a child of the program, the program has ended once that child has.
     """
 
     def __init__(
@@ -43,10 +42,7 @@ class SupervisedProcess:
         environment: Mapping[str, str],
         lock: int,
         log: logging.Handler,
-        essential_child: str = "",
     ) -> None:
-        self._child_name = essential_child
-        self._child: psutil.Process | None = None
         self._watchdog = subprocess.Popen(
             under_watchdog(command, scratch),
             stdin=subprocess.PIPE,
@@ -77,7 +73,7 @@ class SupervisedProcess:
     @property
     def is_running(self) -> bool:
         """Whether the program has yet to end."""
-        return self._watchdog.poll() is None and not self._has_lost_essential_child()
+        return self._watchdog.poll() is None
 
     def new_lines(self, seconds: float = 0) -> list[str]:
         """Return what was printed since the last call, waiting this long if that is nothing."""
@@ -87,17 +83,6 @@ class SupervisedProcess:
             while True:
                 lines.append(self._lines.get_nowait())
         return lines
-
-    def _has_lost_essential_child(self) -> bool:
-        if self._child_name and self._child is None:
-            for process in self._family.members():
-                with suppress(psutil.Error):
-                    if any(Path(word).name == self._child_name for word in process.cmdline()[:2]):
-                        self._child = process
-        try:
-            return self._child is not None and self._child.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
 
     def _read(self, log: logging.Handler) -> None:
         for line in self._watchdog.stdout or ():

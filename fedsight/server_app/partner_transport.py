@@ -5,18 +5,19 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from pathlib import Path
 
-from flwr.app import Message, RecordDict
+from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsight import protocol
+from fedsight.config import Settings
 from fedsight.deployment.kits import read_members
+from fedsight.deployment.run_status import NOT_APPROVED_IN_TIME, RunStatus, step_of
 from fedsight.errors import InputError, listed
 from fedsight.flower_internals.apps import unreachable_error
 from fedsight.protocol import MessageHeader, SiteAssignment
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.25
 # Flower drops a reply with its message, and one site's broken upload holds up the collecting of
 # all replies for three minutes. So messages outlive the time limit.
 _SECONDS_TO_SPARE = 600
@@ -29,9 +30,10 @@ class PartnerTransport:
     """A `Transport` that adds a header and the site's assignment to each message."""
 
     grid: Grid
-    server_kit: Path
+    settings: Settings
     assignments: dict[str, SiteAssignment] = field(default_factory=dict)
     _keys: dict[str, bytes] = field(default_factory=dict)
+    _status: RunStatus | None = None
 
     def members(self) -> list[str]:
         """Return the sites whose keys the server accepts."""
@@ -41,11 +43,22 @@ class PartnerTransport:
         """Return the node of each site. Flower has checked that the node holds the key."""
         node_with = {node.public_key: node.node_id for node in self.grid.get_nodes()}
         keys = self._current_keys()
-        return {name: node_with[key] for name, key in keys.items() if key in node_with}
+        nodes = {name: node_with[key] for name, key in keys.items() if key in node_with}
+        self._report(to_connect=[name for name in self.assignments or keys if name not in nodes])
+        return nodes
+
+    def _report(self, step: str | None = None, **waiting: Collection[str]) -> None:
+        step = step or (self._status.step if self._status else "the start")
+        status = RunStatus.model_validate(
+            {"folder": str(self.settings.out), "step": step} | waiting
+        )
+        if status != self._status:
+            self._status = status
+            status.write(self.settings.data)
 
     def _current_keys(self) -> dict[str, bytes]:
         try:
-            self._keys = read_members(self.server_kit)
+            self._keys = read_members(self.settings.data)
         except InputError:
             if not self._keys:  # Otherwise `serve` reports it, and keeps these keys too.
                 raise
@@ -71,24 +84,44 @@ class PartnerTransport:
         a lost node does not come from that node.
         """
         deadline = time.monotonic() + timeout
-        outgoing = {site: self._with_header(site, m, timeout) for site, m in messages.items()}
-        sessions = self._sessions()
-        ids = self.grid.push_messages(list(outgoing.values()))
-        pending = {id_: site for site, id_ in zip(outgoing, ids, strict=True) if id_}
-        replies, is_last_poll = {}, False
+        step = next((step_of(message, self.settings) for message in messages.values()), None)
+        outgoing: dict[str, Message] = {}
+
+        def send(sites: Collection[str], seconds: float) -> dict[str, str]:
+            outgoing.update({s: self._with_header(s, messages[s], seconds) for s in sites})
+            ids = self.grid.push_messages([outgoing[site] for site in sites])
+            return {id_: site for site, id_ in zip(sites, ids, strict=True) if id_}
+
+        sessions, pending = self._sessions(), send(messages, timeout)
+        replies, to_approve, is_last_poll = {}, set[str](), False
         while pending and not is_last_poll:
+            self._report(
+                step,
+                to_approve=[site for site in pending.values() if site in to_approve],
+                to_answer=[site for site in pending.values() if site not in to_approve],
+            )
             time.sleep(_POLL_SECONDS)
             is_last_poll = time.monotonic() >= deadline
             # A node that has restarted has lost its message, and Flower may not have noticed.
             restarted = {node for node, _ in self._sessions() - sessions}
             for reply in self.grid.pull_messages(list(pending)):
-                if site := pending.pop(reply.metadata.reply_to_message_id, None):
+                if not (site := pending.pop(reply.metadata.reply_to_message_id, None)):
+                    continue
+                if reply.has_error() and reply.error.code == protocol.AWAITS_APPROVAL:
+                    logger.info('Waiting for the administrator of "%s" to approve the run.', site)
+                    to_approve.add(site)
+                    pending |= send([site], max(deadline - time.monotonic(), 0))
+                else:
                     replies[site] = reply
             pending = {
                 id_: site
                 for id_, site in pending.items()
                 if outgoing[site].metadata.dst_node_id not in restarted
             }
+        self._report(step)
+        for site in to_approve.intersection(pending.values()):
+            late = Error(protocol.SITE_FAILED, NOT_APPROVED_IN_TIME)
+            replies[site] = Message(late, reply_to=outgoing[site])
         # Flower also takes no message for a node that has just gone.
         lost = [site for site in outgoing if site not in replies and site not in pending.values()]
         error = unreachable_error()

@@ -66,7 +66,7 @@ class Partners:
     data_id = "at the partner sites"
 
     def __init__(self, grid: Grid, settings: Settings) -> None:
-        self._transport = PartnerTransport(grid, settings.data)
+        self._transport = PartnerTransport(grid, settings)
         self._settings = settings
         self._holdout = settings.holdout and composed(settings.holdout)
         self._absent: list[str] = []

@@ -12,19 +12,38 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
-from pathlib import Path
-from typing import NoReturn
+from pathlib import Path, PurePosixPath
+from typing import Any, NoReturn
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import (
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Error,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
 
 from fedsight import protocol
+from fedsight.artifacts import layout
 from fedsight.client_app.partner import storage
+from fedsight.client_app.partner.approval import (
+    ApprovalPendingError,
+    ApprovalTimeoutError,
+    describe_run,
+    require_approval,
+)
+from fedsight.client_app.partner.limits import settings_within
+from fedsight.deployment.run_status import step_of
 from fedsight.errors import InputError, OutOfMemoryError, RefusalError, first_line
 from fedsight.models.memory import memory_guard
+from fedsight.progress import Outcome, printable
 from fedsight.protocol import MessageHeader
 from fedsight.site_file import FILE_NAME, PartnerFile, read_partner_file
 
@@ -34,6 +53,17 @@ SENT_LOG = "sent.jsonl"
 
 _SENT_LOG_VERSION = 1
 _SECONDS_BEFORE_EXIT = 10
+_LONGEST_NAME = 255
+# A site writes its own report and private files, so it takes neither from the server.
+_DELIVERED = set(layout.RUN_FILES) - {*layout.DERIVED_FILES, layout.PRIVATE}
+_REPLIES = {
+    MessageType.QUERY: "this site's description",
+    protocol.PREPARE_RUN: "that this site is ready",
+}
+_RECORDS = {
+    protocol.SUMS: "the sums of its features",
+    protocol.ARRAYS: "trained weights with their losses",
+}
 _ASK_THE_SITE = "Its administrator sees the cause, which may name a file and so stays there."
 
 logger = logging.getLogger(__name__)
@@ -41,22 +71,33 @@ logger = logging.getLogger(__name__)
 
 def answer(message: Message, context: Context) -> Message:
     """Return the reply, once the site's log has it."""
-    path = Path(str(context.node_config[SITE_FILE_KEY]))
+    path, run = Path(str(context.node_config[SITE_FILE_KEY])), run_name(context.run_config)
+    step = None
     try:
-        reply = Message(_handle(path, message, context), reply_to=message)
+        content, step = _handle(path, run, message, context)
+        reply = Message(content, reply_to=message)
     except (Exception, TimeLimitExceeded) as error:
         reply = Message(_error_for_server(error), reply_to=message)
     try:
-        size = _log_reply(path.parent, message, reply)
+        size = _log_reply(path.parent, run, message, reply)
     except OSError as error:
         reason = f"it cannot write {SENT_LOG} ({error.strerror}), so it sends nothing."
         logger.error("This site failed: %s", reason)
         return Message(Error(protocol.SITE_FAILED, reason), reply_to=message)
-    logger.info("Sent %s bytes in answer to %s.", f"{size:,}", message.metadata.message_type)
+    if step:
+        logger.info("Run %s, %s: sent %s, %s bytes.", run, step, _in_words(reply), f"{size:,}")
     return reply
 
 
-def _handle(path: Path, message: Message, context: Context) -> RecordDict:
+def run_name(run_config: Mapping[str, Any]) -> str:
+    """Return the name of the operator's run folder, by which everyone knows the run."""
+    return printable(PurePosixPath(str(run_config.get("out", ""))).name[:_LONGEST_NAME]) or "?"
+
+
+def _handle(
+    path: Path, run: str, message: Message, context: Context
+) -> tuple[RecordDict, str | None]:
+    """Return the reply's records, and the step of the run if the site has done work for it."""
     kind, request = message.metadata.message_type, message.content
     header = _read_header(request)
     file = read_partner_file(path)
@@ -65,15 +106,23 @@ def _handle(path: Path, message: Message, context: Context) -> RecordDict:
             f'its key is that of "{header.name}", but its {FILE_NAME} claims the name '
             f'"{file.name}". Set name back to "{header.name}", or use the kit of "{file.name}".'
         )
-    seconds_left = message.metadata.created_at + header.seconds - time.time()
-    with time_limit(seconds_left), memory_guard():
-        if kind == protocol.DELIVER_MODEL:
-            content = _store_model(file, path, request)
-        else:
-            from fedsight.client_app.partner.work import work  # Needs torch.
+    deadline = message.metadata.created_at + header.seconds
+    if kind == protocol.DELIVER_MODEL:
+        with time_limit(deadline - time.time()), memory_guard():
+            return protocol.signed(_store_model(file, path, run, request), file.name), None
 
-            content = work(file, path.parent, kind, request, context.run_config)
-    return protocol.signed(content, file.name)
+    settings = settings_within(file, context.run_config)
+    if file.approve_runs:
+        require_approval(path.parent, file, settings, run, context, deadline)
+    if kind == MessageType.QUERY:
+        logger.info("Run %s starts. %s", run, describe_run(file, settings))
+    elif kind == protocol.PREPARE_RUN and settings.resume:
+        logger.info("Run %s is resumed. %s", run, describe_run(file, settings))
+    with time_limit(deadline - time.time()), memory_guard():
+        from fedsight.client_app.partner.work import work  # Needs torch.
+
+        content = work(file, path.parent, kind, request, settings)
+    return protocol.signed(content, file.name), step_of(message, settings)
 
 
 def _read_header(request: RecordDict) -> MessageHeader:
@@ -90,29 +139,32 @@ def _read_header(request: RecordDict) -> MessageHeader:
     return MessageHeader.unpack(header)
 
 
-def _store_model(file: PartnerFile, path: Path, request: RecordDict) -> RecordDict:
+def _store_model(file: PartnerFile, path: Path, run: str, request: RecordDict) -> RecordDict:
     # Only this message needs these imports.
     from fedsight.inference.site_copy import with_encoder
     from fedsight.report.page import write_report_or_warn
 
-    name = str(request.config_records[protocol.CONFIG][protocol.RUN_NAME])
-    files = protocol.unpack_files(request.array_records[protocol.FILES])
+    sent = protocol.unpack_files(request.array_records[protocol.FILES])
+    files = {name: content for name, content in sent.items() if name.split("/")[0] in _DELIVERED}
     # A run folder can name an encoder, but neither a factory nor changes to one.
     needs_file = file.factory or file.weights or file.image_size
     if file.encoder and not needs_file:
         files = with_encoder(files, file.encoder)
     files = storage.with_split_list(path.parent, storage.with_own_findings(path.parent, files))
-    folder = storage.store_model(path.parent, name, files)
+    folder = storage.store_model(path.parent, run, files)
     hint = f" (use it with --site-file {path})" if needs_file else ""
-    logger.info("The finished model is in %s%s", folder, hint)
     write_report_or_warn(folder)
+    end = {"outcome": Outcome.FINISHED}
+    logger.info("Run %s has ended. The finished model is in %s%s", run, folder, hint, extra=end)
     return RecordDict()
 
 
 def _error_for_server(error: BaseException) -> Error:
     """Show the site the whole cause, and the server only what cannot name an image."""
+    if isinstance(error, ApprovalPendingError):
+        return Error(protocol.AWAITS_APPROVAL, "it waits for its administrator's approval.")
     if isinstance(error, RefusalError):
-        logger.error("This site refused the run, because %s", error)
+        logger.error("This site refused the run, because %s", printable(str(error)))
         return Error(protocol.BAD_INPUT, str(error))
     if isinstance(error, InputError):
         logger.error("%s", error)
@@ -120,7 +172,7 @@ def _error_for_server(error: BaseException) -> Error:
         return Error(protocol.BAD_INPUT, f"{cause} {_ASK_THE_SITE}")
     if isinstance(error, TimeLimitExceeded):
         reason = "it ran past the time limit (--round-timeout), and gave up."
-    elif isinstance(error, OutOfMemoryError):
+    elif isinstance(error, OutOfMemoryError | ApprovalTimeoutError):
         reason = str(error)
     else:
         traceback.print_exception(error)
@@ -130,12 +182,23 @@ def _error_for_server(error: BaseException) -> Error:
     return Error(protocol.SITE_FAILED, reason)
 
 
-def _log_reply(home: Path, request: Message, reply: Message) -> int:
+def _in_words(reply: Message) -> str:
+    """Name what a reply holds. The site's log has every record."""
+    if reply.metadata.message_type in _REPLIES:
+        return _REPLIES[reply.metadata.message_type]
+    records = [words for name, words in _RECORDS.items() if name in reply.content]
+    if protocol.SUMMARY_INFO in reply.content:
+        return "a summary of its classes"
+    return " and ".join(records) or "counts and losses"
+
+
+def _log_reply(home: Path, run: str, request: Message, reply: Message) -> int:
     """Log a reply before it is sent, and return its size in bytes."""
     entry: dict[str, object] = {
         "format_version": _SENT_LOG_VERSION,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "run": str(request.metadata.run_id),  # As a number, it is too long for many JSON readers.
+        "run_name": run,
         "kind": request.metadata.message_type,
     }
     if reply.has_error():

@@ -1,6 +1,8 @@
 """Enforcing the limits in a site's own file. A run can tighten a limit, but never loosen it."""
 
 import hashlib
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,19 +12,23 @@ from fedsight.artifacts.summaries import SUFFIX, SiteSummary, read_summary
 from fedsight.config import Settings
 from fedsight.config.fields import MODEL_FILE_SUFFIX
 from fedsight.errors import InputError, RefusalError
+from fedsight.names import composed
 from fedsight.outputs import write_whole
-from fedsight.protocol import SiteAssignment
+from fedsight.protocol import SiteAssignment, SummaryRequest
 from fedsight.quotient.summary import Contribution
 from fedsight.site_file import FILE_NAME, EncoderChoice, PartnerFile
 
 PRIVATE_SUMMARIES = "private-summaries"
 
 _ROUNDING = 1e-9
+# Not a path, an address, or one of timm's spellings for either, such as local-dir:FOLDER.
+_PUBLISHED_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Settings:
     """Return the settings by which the site works, or refuse the run."""
-    asked = Settings.parse({**run_config, "data": file.data})
+    models = {key: _without_paths(run_config.get(key, ""), key) for key in ("model", "encoders")}
+    asked = Settings.parse({**run_config, **models, "data": file.data})
     _require_listed(f"--method {asked.method}", asked.method, "methods", file.methods)
     if asked.one_shot:
         _require_listed(f"--readout {asked.readout}", asked.readout, "readouts", file.readouts)
@@ -31,7 +37,7 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
             f"its {FILE_NAME} sets epsilon, and only FedQ adds noise. "
             "Use --method fedq --readout prototype."
         )
-    elif asked.closed_form and not sends_sums(file) and _trains(file, asked):
+    elif asked.closed_form and not sends_sums(file) and trains(file, asked):
         raise RefusalError(
             f"its {FILE_NAME} leaves transport out of readouts, and --base discriminant sends the "
             "same kind of sums. Use --base fedavg, or ask the site to add transport to readouts."
@@ -45,10 +51,10 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
             "epsilon": min((party.epsilon or 0 for party in private), default=None),
             "delta": min((party.delta for party in private), default=asked.delta),
             # These are paths on the server.
-            **dict.fromkeys(("anchors", "weights", "out")),
+            **{name: None for name, value in asked if isinstance(value, Path) and name != "data"},
         }
     )
-    if not _trains(file, asked):  # It sends no summary.
+    if not trains(file, asked):  # It sends no summary.
         return settings
     try:
         settings.disclosure.check(settings.readout)
@@ -57,13 +63,28 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
     return settings
 
 
+def _without_paths(value: object, key: str) -> str:
+    """Move a model's path to where no file can be, before the settings look for it here."""
+    names = [n.strip() for n in str(value).split(",")] if key == "encoders" else [str(value)]
+    return ",".join(
+        f"{os.devnull}/{Path(name).name}" if is_on_the_server(name) else name for name in names
+    )
+
+
+def is_on_the_server(model: str) -> bool:
+    """Tell whether a run names its model by a folder or a file."""
+    return model.startswith((".", "~", "/")) or model.endswith(MODEL_FILE_SUFFIX)
+
+
 def sends_sums(file: PartnerFile) -> bool:
     """Tell whether the class sums and the covariance of the site's features may leave it."""
     return "transport" in file.readouts
 
 
-def require_role(file: PartnerFile, assignment: SiteAssignment) -> None:
-    """Refuse a part in the run that the site's file rules out."""
+def require_role(file: PartnerFile, settings: Settings, assignment: SiteAssignment) -> None:
+    """Refuse a part in the run that the site's file rules out, or that it was not checked for."""
+    if assignment.trains and _is_held_out(file, settings):
+        raise RefusalError("it is asked to train in a run that holds it out. Start a new run.")
     if assignment.trains and file.evaluation_only:
         raise RefusalError(
             f"its {FILE_NAME} now says evaluation-only. Undo that, or start a new run."
@@ -71,6 +92,15 @@ def require_role(file: PartnerFile, assignment: SiteAssignment) -> None:
     if not assignment.trains and file.epsilon is not None:
         raise RefusalError(
             f"its {FILE_NAME} sets epsilon, so it sends no scores. Hold out another site."
+        )
+
+
+def require_the_runs_readout(settings: Settings, request: SummaryRequest) -> None:
+    """Refuse a summary other than the one that the limits were checked for."""
+    if request.readout != settings.readout:
+        raise RefusalError(
+            f"it is asked for a summary for --readout {request.readout}, in a run of "
+            f"--readout {settings.readout}. Start a new run."
         )
 
 
@@ -87,14 +117,27 @@ def choose_encoder(file: PartnerFile, settings: Settings, index: int) -> Encoder
         )
     if Path(name).is_absolute():
         raise RefusalError(
-            f"the run's model is the folder {name}, and a site opens only those that it names "
-            f"itself. Copy the folder there, and set encoder to the copy in its {FILE_NAME}."
+            f"the run's model is the server's folder {Path(name).name}, and a site opens only "
+            "those that it names itself. "
+            f"Copy the folder there, and set encoder to the copy in its {FILE_NAME}."
         )
+    if not _PUBLISHED_NAME.fullmatch(name):
+        raise RefusalError(
+            f'"{name}" is not the name of a published model. Name one as timm/NAME, '
+            "torchvision/NAME or a Hugging Face id."
+        )
+    if file.models is not None:
+        _require_listed(f"the model {name}", name, "models", file.models)
     return EncoderChoice(encoder=name)
 
 
-def _trains(file: PartnerFile, settings: Settings) -> bool:
-    return not file.evaluation_only and file.name != settings.holdout
+def trains(file: PartnerFile, settings: Settings) -> bool:
+    """Tell whether the site's images are for training in this run, and not only for its test."""
+    return not file.evaluation_only and not _is_held_out(file, settings)
+
+
+def _is_held_out(file: PartnerFile, settings: Settings) -> bool:
+    return file.name == composed(settings.holdout or "")
 
 
 def _require_listed(flag: str, value: str, key: str, allowed: tuple[str, ...]) -> None:

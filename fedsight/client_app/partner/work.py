@@ -1,11 +1,9 @@
 """A partner site's part in a run: describing itself, preparing, and then training and scoring."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from flwr.app import MessageType, RecordDict
 
@@ -18,8 +16,8 @@ from fedsight.client_app.partner.limits import (
     PrivateSummary,
     choose_encoder,
     require_role,
+    require_the_runs_readout,
     sends_sums,
-    settings_within,
 )
 from fedsight.client_app.partner.storage import OwnFindings
 from fedsight.client_app.site import Site
@@ -46,15 +44,16 @@ logger = logging.getLogger(__name__)
 
 
 def work(
-    file: PartnerFile, home: Path, kind: str, request: RecordDict, run_config: Mapping[str, Any]
+    file: PartnerFile, home: Path, kind: str, request: RecordDict, settings: Settings
 ) -> RecordDict:
     """Return the records of the reply."""
-    settings = settings_within(file, run_config)
     if kind == MessageType.QUERY:
         return RecordDict({protocol.CONFIG: _profile(file, settings).pack()})
 
     assignment = SiteAssignment.unpack(request[protocol.ASSIGNMENT])
-    require_role(file, assignment)
+    require_role(file, settings, assignment)
+    if settings.one_shot and kind == MessageType.TRAIN:
+        require_the_runs_readout(settings, protocol.SummaryRequest.unpack(request[protocol.CONFIG]))
     is_preparing = kind == protocol.PREPARE_RUN
     if is_preparing and assignment.files_id:
         files = protocol.unpack_files(request.array_records[protocol.FILES])
@@ -163,7 +162,7 @@ def _build_site(
 def _require_the_runs_encoder(site: Site, assignment: SiteAssignment) -> None:
     if assignment.fingerprint not in (site.encoder(frozen=True).fingerprint, None):
         raise RefusalError(
-            f'its encoder is not the server\'s "{site.settings.model}": the weights or the '
+            "its encoder is not the server's: the weights or the "
             f"preprocessing differ. Copy the server's there, and set encoder to that folder in "
             f"its {FILE_NAME}. If the server has a model file, copy its other lines too."
         )

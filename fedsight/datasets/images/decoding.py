@@ -3,9 +3,12 @@
 import hashlib
 import io
 import logging
+import os
 import stat
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -26,6 +29,9 @@ T = TypeVar("T")
 
 # Raise this whenever a file would give other pixels, or be refused, so that caches forget it.
 DECODING_VERSION = 2
+
+_COARSEST_TICK_NS = 2 * 10**9  # FAT's.
+_MOST_REMEMBERED_HASHES = 2**18  # About 130 MB.
 
 _budget = PixelBudget(MAX_PIXELS)
 
@@ -64,11 +70,27 @@ def with_image(path: Path, use: Callable[[Image.Image], T], wanted_side: int | N
 
 
 def content_digest(path: Path) -> bytes:
-    """Return a hash of a file's bytes, which identifies an image wherever it is kept."""
+    """Return a hash of a file's bytes, which identifies an image wherever it is kept.
+
+    A file is not read again until it changes, since a site checks all its images for each message.
+    """
     with _explaining_failure(path):
-        _require_regular_file(path)
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
+        status = _require_regular_file(path)
+        times = (status.st_mtime_ns, status.st_ctime_ns)
+        # A second change within one tick of the file system's clock would leave the same times.
+        if time.time_ns() - status.st_ctime_ns < _COARSEST_TICK_NS:
+            return _hash_file(path)
+        return _hash_file_once(os.fspath(path), status.st_ino, status.st_size, *times)
+
+
+def _hash_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED_HASHES)
+def _hash_file_once(path: str, *_state: int) -> bytes:
+    return _hash_file(Path(path))
 
 
 def file_state(path: Path) -> str | None:
@@ -114,9 +136,10 @@ def _open(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
-def _require_regular_file(path: Path) -> None:
+def _require_regular_file(path: Path) -> os.stat_result:
     """Refuse what may block when it is opened, or never end when it is read."""
-    mode = path.stat().st_mode
-    if not stat.S_ISREG(mode):
+    status = path.stat()
+    if not stat.S_ISREG(mode := status.st_mode):
         kinds = {stat.S_IFIFO: "pipe", stat.S_IFDIR: "folder", stat.S_IFSOCK: "socket"}
         raise ValueError(f"it is a {kinds.get(stat.S_IFMT(mode), 'device')}, not a file")
+    return status

@@ -65,5 +65,5 @@ def install(folder):
     ClientApp.__call__ = faulty_call
 
 
-if "FAULTS" in os.environ and any(word.endswith("flwr-clientapp") for word in sys.orig_argv):
+if "FAULTS" in os.environ and sys.orig_argv[1:3] == ["-m", "fedsight.client_app.partner.worker"]:
     install(Path(os.environ["FAULTS"]))
