@@ -81,6 +81,8 @@ DELIVER_MODEL = f"{MessageType.QUERY}.{DELIVER}"
 # Codes of error replies, clear of Flower's own. An error's reason is fit to show to the user.
 BAD_INPUT = 1002
 SITE_FAILED = 1001
+# The site's administrator has yet to decide. The server sends the message again, and waits.
+AWAITS_APPROVAL = 1003
 
 
 def site_name(reply: Message) -> str:
