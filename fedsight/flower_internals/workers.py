@@ -21,7 +21,6 @@ from flwr.app.message import remove_content_from_message
 from flwr.common.constant import ErrorCode, SubStatus
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import message_pb2, runtime_pb2
-from flwr.proto.task_pb2 import Task
 from flwr.supercore.constant import TaskType
 from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
@@ -165,7 +164,7 @@ class SiteTasks:
 
     def answer(self, app: Callable[[Message, Context], Message]) -> Error | None:
         """Have an app answer the task that `wait` found, and return the error in its reply."""
-        task: Task = self._claimed().task
+        task = self._claimed().task
         with self._task() as client:
             with self.lock:
                 message, context, _, _ = pull_task_input(client)
@@ -181,7 +180,9 @@ class SiteTasks:
         return None
 
     def _claimed(self) -> runtime_pb2.AcquireTaskResponse:
-        return runtime_pb2.AcquireTaskResponse.FromString(self._claim_file.read_bytes())
+        claim = runtime_pb2.AcquireTaskResponse()
+        claim.ParseFromString(self._claim_file.read_bytes())
+        return claim
 
     @contextmanager
     def _task(self) -> Iterator[RuntimeHttpClient]:

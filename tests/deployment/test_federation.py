@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from flwr.common.constant import FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE
 from flwr.proto.control_pb2 import RegisterNodeRequest
 from flwr.proto.message_pb2 import PushObjectRequest
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
@@ -77,11 +78,14 @@ def test_a_site_can_neither_submit_a_run_nor_register_a_node(consortium, post):
     assert post(request, CLOSED[0], port=own_port) == {CLOSED[0]: [None, "nobody"]}
 
 
-def test_a_large_body_reaches_flower_which_wants_a_signature(post):
+def test_a_chunk_reaches_flower_which_wants_a_signature_but_no_larger_body_does(post):
     # The second is a control route as it is written, and the first once nginx has tidied it.
     paths = ["/v1/fleet/push-object", "/v1/control/start-run/../../fleet/push-object"]
-    answers = post(PushObjectRequest(object_content=bytes(20_000_000)), *paths)
+    chunk = FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE
+    answers = post(PushObjectRequest(object_content=bytes(chunk + 100_000)), *paths)
     assert answers == {path: [401, "Flower"] for path in paths}
+    answers = post(PushObjectRequest(object_content=bytes(2 * chunk)), paths[0])
+    assert answers == {paths[0]: [413, "nginx"]}
 
 
 def test_a_wrong_authority_and_an_unregistered_key_are_refused(consortium, tmp_path):

@@ -57,8 +57,8 @@ _LONGEST_NAME = 255
 # A site writes its own report and private files, so it takes neither from the server.
 _DELIVERED = set(layout.RUN_FILES) - {*layout.DERIVED_FILES, layout.PRIVATE}
 _REPLIES = {
-    MessageType.QUERY: "this site's description",
-    protocol.PREPARE_RUN: "that this site is ready",
+    MessageType.QUERY: "its description",
+    protocol.PREPARE_RUN: "its confirmation",
 }
 _RECORDS = {
     protocol.SUMS: "the sums of its features",

@@ -5,7 +5,6 @@ run inherits anything from an earlier one, and an idle site holds no GPU memory.
 """
 
 import importlib
-import logging
 import os
 import threading
 import time
@@ -13,7 +12,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from flwr.app import Context, Error, Message
+from flwr.app import Context, Error, Message, RecordDict
 
 from fedsight import progress, protocol
 from fedsight.client_app.main import app
@@ -35,9 +34,12 @@ def main() -> None:
         importlib.import_module("fedsight.client_app.partner.work")
     print(LOG_READY, flush=True)
 
+    state = RecordDict()  # It may hold secrets or a model, so the SuperNode gets no copy.
+
     def answer(message: Message, context: Context) -> Message:
         name = answering.run_name(context.run_config)
         print(kits.LOG_RUN, context.run_id, name, flush=True)
+        context.state = state
         context.node_config = {answering.SITE_FILE_KEY: str(kit / FILE_NAME)}
         try:
             return app(message, context)
@@ -63,5 +65,4 @@ def _end_with_run(kit: Path, run_id: int, tasks: SiteTasks) -> None:
 
 if __name__ == "__main__":
     main()
-    logging.shutdown()
     os._exit(0)  # After a time limit, a thread may still be at work.

@@ -1,0 +1,157 @@
+"""Time runs on cached features at partner sites, with a server and the sites on 127.0.0.1.
+
+    python benchmarks/deployment.py DATA [--release CHECKOUT] [--rounds 20]
+
+DATA has a folder of class folders for each site. The runs are this checkout's default, and a frozen
+DINOv2-small trained by SGD, which CHECKOUT repeats if it is given. A site's CPU time is that of
+`fedsight join` and all its processes.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
+
+import psutil
+
+from fedsight.launch.environment import LOOPBACK, free_port
+from fedsight.tables import format_table
+
+FEDSIGHT = [sys.executable, "-m", "fedsight"]
+FROZEN = ["--model", "facebook/dinov2-small", "--freeze-encoder"]
+COLUMNS = (
+    *("run", "rounds", "seconds", "seconds a round"),
+    *("site's CPU seconds", "a round", "site's MB: first round", "last"),
+)
+# Below this share of a core, the workers have finished starting.
+IDLE = 0.15
+
+
+class Sample(NamedTuple):
+    """The time, and the mean of the sites' CPU seconds so far and of their resident megabytes."""
+
+    time: float
+    cpu: float
+    megabytes: float
+
+
+def sample(sites: Sequence[psutil.Process]) -> Sample:
+    """Measure the sites, with those of their processes that have ended."""
+    cpu, memory = 0.0, 0
+    for site in sites:
+        for process in (site, *site.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                cpu += sum(process.cpu_times()[:4])
+                memory += process.memory_info().rss
+    return Sample(time.monotonic(), cpu / len(sites), memory / len(sites) / 1e6)
+
+
+class Federation(NamedTuple):
+    """A running server and its sites."""
+
+    folder: Path
+    environment: dict[str, str]
+    sites: list[psutil.Process]
+
+    def run(self, flags: Sequence[str]) -> list[Sample]:
+        """Return samples from before a run, after each of its rounds, and after it."""
+        while True:
+            before = sample(self.sites)
+            time.sleep(3)
+            if sample(self.sites).cpu - before.cpu < 3 * IDLE:
+                break
+        samples, lines = [sample(self.sites)], []
+        with subprocess.Popen(
+            [*FEDSIGHT, "submit", "kits/server", *flags],
+            cwd=self.folder,
+            env=self.environment,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as submit:
+            for line in submit.stdout or ():
+                lines.append(line)
+                if re.match(r"Round \d+/", line):
+                    samples.append(sample(self.sites))
+        if submit.returncode:
+            sys.exit("".join(lines))
+        return [*samples, sample(self.sites)]
+
+
+@contextmanager
+def federation(checkout: Path, data: Path) -> Iterator[Federation]:
+    """Start a server and a site for each folder of `data`, from a checkout's code."""
+    environment = os.environ | {"PYTHONPATH": str(checkout.absolute())}
+    names = sorted(path.name for path in data.iterdir())
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+
+        def start(*arguments: str) -> subprocess.Popen[bytes]:
+            command = [*FEDSIGHT, *arguments]
+            quiet = subprocess.DEVNULL
+            process = subprocess.Popen(command, cwd=folder, env=environment, stdout=quiet)
+            stack.enter_context(process)
+            stack.callback(process.terminate)
+            return process
+
+        address = ("--host", LOOPBACK, "--port", str(free_port()))
+        start("provision", "kits", *address, "--sites", ",".join(names)).wait()
+        start("serve", "kits/server")
+        kits = [folder / "kits/sites" / name for name in names]
+        for kit in kits:
+            (kit / "images").symlink_to((data / kit.name).absolute())
+        sites = [start("join", str(kit)) for kit in kits]
+        while not all((kit / ".joined").exists() for kit in kits):
+            if any(site.poll() is not None for site in sites):
+                sys.exit("A site did not start.")
+            time.sleep(1)
+        yield Federation(folder, environment, [psutil.Process(site.pid) for site in sites])
+
+
+def describe(name: str, samples: Sequence[Sample]) -> tuple[str, ...]:
+    """Return a row of the table. The last round's line waits for the test, so it is left out."""
+    start, *rounds, _, end = samples
+    steps = list(pairwise(rounds))
+    return (
+        *(name, str(len(rounds) + 1), f"{end.time - start.time:.1f}"),
+        f"{mean(after.time - before.time for before, after in steps):.2f}",
+        f"{end.cpu - start.cpu:.1f}",
+        f"{mean(after.cpu - before.cpu for before, after in steps):.2f}",
+        *(f"{rounds[0].megabytes:.0f}", f"{rounds[-1].megabytes:.0f}"),
+    )
+
+
+def main() -> None:
+    """Print a table with a row for each run."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--release", type=Path, help="A checkout to compare with.")
+    parser.add_argument("--rounds", type=int, default=20, help="Of the frozen run; at least 3.")
+    parser.add_argument("--cached", action="store_true", help="Skip the runs that fill the cache.")
+    arguments = parser.parse_args()
+    frozen = [*FROZEN, "--rounds", str(arguments.rounds)]
+    sides = {Path(__file__).parents[1]: {"default": [], "frozen": frozen}}
+    if arguments.release:
+        sides[arguments.release] = {"release, frozen": frozen}
+
+    rows = [COLUMNS]
+    for checkout, runs in sides.items():
+        with federation(checkout, arguments.data) as running:
+            for name, flags in runs.items():
+                if not arguments.cached:
+                    running.run([*flags, "--rounds", "1"] if flags else flags)
+                rows.append(describe(name, running.run(flags)))
+                print(*rows[-1], file=sys.stderr)
+    print(*format_table(rows), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
