@@ -1,13 +1,13 @@
-"""Time runs on cached features at partner sites, with a server and the sites on 127.0.0.1.
+"""Time runs at partner sites, with a server and the sites on 127.0.0.1.
 
-    python benchmarks/deployment.py DATA [--release CHECKOUT] [--rounds 20]
+    python benchmarks/deployment.py DATA [--only RUN ...] [--release CHECKOUT] [--rounds 20]
 
-DATA has a folder of class folders for each site. The runs are this checkout's default, and a frozen
-DINOv2-small trained by SGD, which CHECKOUT repeats if it is given. A site's CPU time is that of
-`fedsight join` and all its processes.
+DATA has a folder of class folders for each site. CHECKOUT, if it is given, repeats the frozen run.
+A site's CPU time is that of `fedsight join` and all its processes.
 """
 
 import argparse
+import json
 import os
 import re
 import subprocess
@@ -28,9 +28,18 @@ from fedsight.tables import format_table
 
 FEDSIGHT = [sys.executable, "-m", "fedsight"]
 FROZEN = ["--model", "facebook/dinov2-small", "--freeze-encoder"]
+FINE_TUNED = ["--model", "timm/resnet18.a1_in1k", "--image-size", "96"]
+SECURE = "--secure-aggregation"
+RUNS = {
+    "default": [],
+    "default-secure": [SECURE],
+    "frozen": FROZEN,
+    "fine-tuned": FINE_TUNED,
+    "fine-tuned-secure": [*FINE_TUNED, SECURE],
+}
 COLUMNS = (
-    *("run", "rounds", "seconds", "seconds a round"),
-    *("site's CPU seconds", "a round", "site's MB: first round", "last"),
+    *("run", "accuracy", "rounds", "seconds", "site's CPU seconds"),
+    *("seconds a round", "site's CPU seconds a round", "site's MB, first and last round"),
 )
 # Below this share of a core, the workers have finished starting.
 IDLE = 0.15
@@ -71,7 +80,7 @@ class Federation(NamedTuple):
                 break
         samples, lines = [sample(self.sites)], []
         with subprocess.Popen(
-            [*FEDSIGHT, "submit", "kits/server", *flags],
+            [*FEDSIGHT, "submit", "kits/server", "--out", "run", "--overwrite", *flags],
             cwd=self.folder,
             env=self.environment,
             stdout=subprocess.PIPE,
@@ -116,40 +125,45 @@ def federation(checkout: Path, data: Path) -> Iterator[Federation]:
         yield Federation(folder, environment, [psutil.Process(site.pid) for site in sites])
 
 
-def describe(name: str, samples: Sequence[Sample]) -> tuple[str, ...]:
+def describe(name: str, samples: Sequence[Sample], run_folder: Path) -> tuple[str, ...]:
     """Return a row of the table. The last round's line waits for the test, so it is left out."""
     start, *rounds, _, end = samples
-    steps = list(pairwise(rounds))
-    return (
-        *(name, str(len(rounds) + 1), f"{end.time - start.time:.1f}"),
-        f"{mean(after.time - before.time for before, after in steps):.2f}",
-        f"{end.cpu - start.cpu:.1f}",
-        f"{mean(after.cpu - before.cpu for before, after in steps):.2f}",
-        *(f"{rounds[0].megabytes:.0f}", f"{rounds[-1].megabytes:.0f}"),
-    )
+    accuracy = json.loads((run_folder / "result.json").read_text())["accuracy"]
+    whole = (f"{end.time - start.time:.1f}", f"{end.cpu - start.cpu:.1f}")
+    each = ("", "", "")
+    if steps := list(pairwise(rounds)):
+        each = (
+            f"{mean(after.time - before.time for before, after in steps):.2f}",
+            f"{mean(after.cpu - before.cpu for before, after in steps):.2f}",
+            f"{rounds[0].megabytes:.0f}, {rounds[-1].megabytes:.0f}",
+        )
+    return (name, f"{accuracy:.4f}", str(len(rounds) + 1), *whole, *each)
 
 
 def main() -> None:
     """Print a table with a row for each run."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
+    parser.add_argument("--only", nargs="*", choices=RUNS, default=list(RUNS))
     parser.add_argument("--release", type=Path, help="A checkout to compare with.")
-    parser.add_argument("--rounds", type=int, default=20, help="Of the frozen run; at least 3.")
+    parser.add_argument("--rounds", default="20", help="Of the runs by SGD; at least 3.")
     parser.add_argument("--cached", action="store_true", help="Skip the runs that fill the cache.")
     arguments = parser.parse_args()
-    frozen = [*FROZEN, "--rounds", str(arguments.rounds)]
-    sides = {Path(__file__).parents[1]: {"default": [], "frozen": frozen}}
-    if arguments.release:
-        sides[arguments.release] = {"release, frozen": frozen}
+    sides = [
+        (Path(__file__).parents[1], {name: RUNS[name] for name in arguments.only}),
+        (arguments.release, {"frozen, release": FROZEN} if arguments.release else {}),
+    ]
 
-    rows = [COLUMNS]
-    for checkout, runs in sides.items():
+    rows: list[tuple[str, ...]] = [COLUMNS]
+    for checkout, runs in (side for side in sides if side[1]):
         with federation(checkout, arguments.data) as running:
             for name, flags in runs.items():
+                by_sgd = "--model" in flags
                 if not arguments.cached:
-                    running.run([*flags, "--rounds", "1"] if flags else flags)
-                rows.append(describe(name, running.run(flags)))
-                print(*rows[-1], file=sys.stderr)
+                    running.run([*flags, *["--rounds", "1"] * by_sgd])
+                samples = running.run([*flags, *["--rounds", arguments.rounds] * by_sgd])
+                rows.append(describe(name, samples, running.folder / "run"))
+                print(*rows[-1], sep=" | ", file=sys.stderr)
     print(*format_table(rows), sep="\n")
 
 

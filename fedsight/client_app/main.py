@@ -18,6 +18,7 @@ app = ClientApp()
 @app.query(protocol.DELIVER)
 @app.query(protocol.SUMS)
 @app.train()
+@app.train(protocol.MASKED)
 @app.evaluate()
 @app.evaluate(protocol.REVIEW)
 def answer(message: Message, context: Context) -> Message:
@@ -50,4 +51,4 @@ def _simulate(message: Message, context: Context) -> RecordDict:
     site = simulated_site(context)
     if site is None:
         return RecordDict()
-    return handle(site, message.metadata.message_type, message.content)
+    return handle(site, message.metadata.message_type, message.content, context.state)

@@ -16,6 +16,7 @@ _STEPS = {
     MessageType.QUERY: "the first check",
     protocol.PREPARE_RUN: "the check of images and encoder",
     protocol.ASK_SUMS: "the sums of features",
+    protocol.ADD_MASKED: "secure aggregation",
     MessageType.EVALUATE: "the test",
     protocol.ASK_REVIEW: "the figures for the report",
     protocol.DELIVER_MODEL: "the delivery of the model",

@@ -26,7 +26,11 @@ Keep this folder private: `ca.key` and `server.pem` let their holder pose as you
 
        fedsight submit . --method ga --out ~/runs/first
 
-Anyone who can log in to this machine can submit a run, and so run code at every site.
+   `fedsight status .` shows the sites, the runs and whom they wait for. `fedsight cancel .` stops
+   the running run, which you can then resume.
+
+Only this folder's owner, and root, can submit a run. Sites run only the fedsight that they have
+installed, so they need the same version as the server.
 
 ## Later
 
@@ -65,10 +69,19 @@ Keep the folder private: `site.key` lets its holder pose as your site.
 
 It connects out to the address in `server.toml`, and opens no port to the network. It waits for
 runs, and finds the server again after an outage. Ctrl-C stops it. If the server refuses your
-site, it says why, and what to do.
+site, it says why, and what to do. If your network has a proxy, name it first:
 
-The server's operator can run code on this machine, as the user who runs that command. Choose a
-user who can read the images and little else.
+    export HTTPS_PROXY=http://proxy.example.org:3128
+
+Your site runs only the fedsight that you installed, and never code from the server. Even so,
+start it as a user who can read the images and little else.
+
+## Approving each run
+
+With `approve-runs = true` in `site.toml`, each run waits for you. This shows what it would send,
+and how to approve or decline it:
+
+    fedsight approve .
 
 ## A key of your own
 
@@ -84,7 +97,7 @@ Send `site.key.pub` to the operator, and never `site.key`.
 | Path | What it holds |
 |---|---|
 | `models/` | The finished model of each run. Use one with `fedsight predict` |
-| `sent.jsonl` | Everything that your site has sent: its kind, shape and size |
+| `sent.jsonl` | Everything that your site has sent: its run, kind, shape and size |
 | `received/` | The public images that the server sent for a FedQ run |
 | `private-summaries/` | What was sent under a privacy budget. Keep it: it counts what is spent |
 | `flower.log` | The whole log, for when something goes wrong. It may name your images |
@@ -101,7 +114,7 @@ The command ends with its terminal. To outlast that, and a reboot, give it to sy
     After=network-online.target remote-fs.target
 
     [Service]
-    User=THE-OWNER-OF-THIS-FOLDER
+    User=THE-OWNER-OF-THIS-FOLDER{environment}
     ExecStart=/path/to/bin/fedsight {command} /path/to/this/folder
     Restart=on-failure
     RestartSec=10
@@ -132,6 +145,13 @@ data = "images"
 # The encoding of a CSV file that is not Unicode. Unset: detected.
 # encoding = "cp1250"
 
+# Other names for your classes, where the federation's differ, and classes to leave out.
+# rename-classes = {{ gutartig = "benign" }}
+# drop-classes = ["unclear"]
+
+# Wait with each run until you approve it with `fedsight approve`, which shows what it would send.
+# approve-runs = true
+
 # Only test the model here, and never train on these images.
 # evaluation-only = true
 
@@ -146,6 +166,14 @@ data = "images"
 # factory = "package.module:function"
 # weights = "weights.safetensors"
 # image-size = 224
+# If the model's own files do not say how it is built and used:
+# arguments = {{ init_values = 1e-5 }}
+# mean = [0.485, 0.456, 0.406]
+# std = [0.229, 0.224, 0.225]
+# pooling = "class"
+
+# The published models that a run may have this site download and load. Unset: any.
+# models = ["google/siglip-base-patch16-224", "timm/resnet18.a1_in1k"]
 
 # The methods that this site takes part in. ga and plain send a trained model every round, and
 # fedq sends one summary of each class.
@@ -154,6 +182,10 @@ data = "images"
 # The kinds of summary that this site sends. Unset: any. Without "transport" it also withholds the
 # sums of its features, which the default recipe of ga and plain needs.
 # readouts = ["prototype", "moments"]
+
+# Send weights and sums only masked, so that the server learns just a total over at least this
+# many sites. This rules out fedq.
+# secure-aggregation = 3
 
 # Leave out, of training and of summaries, any class that has fewer images than this.
 # min-class-images = 10
@@ -178,7 +210,8 @@ def site_guide(name: str) -> str:
 
 
 def _common_parts(command: str) -> dict[str, str]:
-    service = _SERVICE.format(command=command)
+    proxy = "\n    # Environment=HTTPS_PROXY=http://proxy.example.org:3128"
+    service = _SERVICE.format(command=command, environment=proxy if command == "join" else "")
     return {"version": version("fedsight"), "flower": DEPLOYED_FLOWER, "service": service}
 
 

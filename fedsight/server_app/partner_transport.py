@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
@@ -84,7 +84,7 @@ class PartnerTransport:
         a lost node does not come from that node.
         """
         deadline = time.monotonic() + timeout
-        step = next((step_of(message, self.settings) for message in messages.values()), None)
+        step = self._step_of(messages.values())
         outgoing: dict[str, Message] = {}
 
         def send(sites: Collection[str], seconds: float) -> dict[str, str]:
@@ -126,6 +126,11 @@ class PartnerTransport:
         lost = [site for site in outgoing if site not in replies and site not in pending.values()]
         error = unreachable_error()
         return replies | {site: Message(error, reply_to=outgoing[site]) for site in lost}
+
+    def _step_of(self, messages: Iterable[Message]) -> str | None:
+        """Name the step. The messages that add up a round's updates stay part of that round."""
+        new = (m for m in messages if m.metadata.message_type != protocol.ADD_MASKED)
+        return next((step_of(message, self.settings) for message in new), None)
 
     def _sessions(self) -> set[tuple[int, str]]:
         return {(node.node_id, node.last_activated_at) for node in self.grid.get_nodes()}

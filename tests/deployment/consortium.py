@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -62,19 +63,26 @@ class Consortium(ExitStack):
         self.server = self.start(self.network.server, *wrapper, *command)
         self.server.wait_for_text("Serving")
 
-    def join(self, name):
+    def join(self, name, **variables):
         path = [str(Path(__file__).with_name("faulty")), os.environ.get("PYTHONPATH")]
         faults = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "FAULTS": str(self.kit(name))}
-        self.sites[name] = self.start_site(name, self.kit(name), **faults)
+        self.sites[name] = self.start_site(name, self.kit(name), **faults, **variables)
         return self.sites[name]
 
     def start_site(self, machine_name, kit, *wrapper, **variables):
         machine = self.network.site(machine_name)
         return self.start(machine, *wrapper, *entry_point("site", kit), **variables)
 
+    def behind_proxy(self, name):
+        """Block a site's direct way to the server, and return the variables that name a proxy."""
+        self.network.site(name).ip("rule add ipproto tcp dport 8443 prohibit")
+        script = Path(__file__).with_name("forward_proxy.py")
+        self.start(self.network.server, sys.executable, script, SERVER_ADDRESS, 3128, 8443)
+        return {"HTTPS_PROXY": f"http://{SERVER_ADDRESS}:3128"}
+
     def start_all(self):
         for name in SITES:
-            self.join(name)
+            self.join(name, **self.behind_proxy(name) if name == "pune" else {})
         self.serve()
         for site in self.sites.values():
             site.wait_for_text(CONNECTED)
@@ -96,6 +104,12 @@ class Consortium(ExitStack):
     def submit(self, settings):
         flags = [f"--{key}" if v is True else f"--{key}={v}" for key, v in settings.items()]
         return self.start(self.network.server, FEDSIGHT, "submit", self.server_kit, *flags)
+
+    def operate(self, command, *arguments):
+        """Run `status` or `cancel` to its end."""
+        watched = self.start(self.network.server, FEDSIGHT, command, self.server_kit, *arguments)
+        watched.finish()
+        return watched
 
     def assert_same_as_simulated(self, settings):
         simulated = settings["out"].with_name("simulated")

@@ -91,7 +91,7 @@ def test_a_certificate_that_has_expired_or_is_for_another_host_is_named(consorti
     assert_ends(consortium.join("oslo"), 2, "is for another host name", "server.toml")
 
 
-@pytest.mark.parametrize("program", ["bin/flower-superlink", "flower-superexec", "nginx: master"])
+@pytest.mark.parametrize("program", ["flower_internals.superlink", "nginx: master"])
 def test_the_server_ends_with_any_of_its_programs(consortium, program):
     server = consortium.server
     server.find(program).kill()
@@ -99,11 +99,13 @@ def test_the_server_ends_with_any_of_its_programs(consortium, program):
     assert not server.survivors()
 
 
-def test_a_site_whose_worker_dies_joins_again(consortium):
-    lyon = consortium.sites["lyon"]
-    lyon.find("flower-superexec").kill()
-    wait_for_count(lyon, CONNECTED, 2)
-    assert lyon.find("flower-superexec").is_running()
+def test_a_worker_that_dies_is_replaced_and_the_site_stays_connected(consortium, ga):
+    server, lyon = consortium.server, consortium.sites["lyon"]
+    server.find("server_app.worker").kill()
+    lyon.find("partner.worker").kill()
+    lyon.wait_for_text("The worker has crashed")
+    assert_ends(consortium.submit(ga | {"freeze-encoder": True}), 0, "Round 2/2")
+    assert lyon.output.count(CONNECTED) == 1
 
 
 def test_the_server_needs_no_root(consortium):

@@ -9,6 +9,7 @@ from fedsight.registry import BASES
 from tests.deployment.consortium import (
     CONNECTED,
     assert_ends,
+    edit,
     wait_for_count,
     wait_while_running,
 )
@@ -117,4 +118,33 @@ def test_a_run_resumes_bit_for_bit_after_the_server_is_killed(consortium, ga, ba
     assert_ends(run := consortium.submit(ga | {"resume": True}), 0, "Round 3/3")
     assert "Round 2/3" not in run.output
     assert [site.output.count(CONNECTED) for site in consortium.sites.values()] == [2, 2, 2]
+    consortium.assert_same_as_simulated(ga)
+
+
+def test_a_cancelled_run_frees_its_sites_and_resumes_as_if_unbroken(consortium, ga):
+    ga |= {"rounds": 3, "freeze-encoder": True}
+    at_work, lyon = consortium.plan("lyon", 2, "hang"), consortium.sites["lyon"]
+    run = consortium.submit(ga)
+    wait_while_running(run, at_work.exists)
+    for name in ("oslo", "pune"):
+        consortium.sites[name].wait_for_text("round 2 of 3")
+    wait_while_running(run, lambda: "for lyon to answer" in consortium.operate("status").output)
+    assert_ends(consortium.operate("status"), 0, "It is at round 2 of 3.")
+    assert_ends(consortium.operate("cancel", "other"), 2, "No running or waiting run", "/run")
+    assert_ends(consortium.operate("cancel"), 0, f"--resume --out {ga['out']}")
+    assert_ends(run, 1, "The run was cancelled", "--resume")
+    lyon.wait_for_text("Run run has ended without a model")
+    assert_ends(consortium.operate("cancel"), 2, "nothing to cancel")
+
+    # Lyon's worker would hang for ever, as nobody deletes its file.
+    assert_ends(run := consortium.submit({"out": ga["out"], "resume": True}), 0, "Round 3/3")
+    assert "Run run is resumed" in lyon.output
+    consortium.assert_same_as_simulated(ga)
+
+
+def test_a_secure_run_gives_the_simulations_model(consortium, ga):
+    edit(consortium.kit("lyon") / "site.toml", "# secure-aggregation", "secure-aggregation")
+    ga |= {"freeze-encoder": True, "secure-aggregation": True}
+    assert_ends(consortium.submit(ga), 0, "Round 2/2")
+    assert "secure aggregation: sent masked values" in consortium.sites["lyon"].output
     consortium.assert_same_as_simulated(ga)

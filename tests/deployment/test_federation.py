@@ -1,21 +1,26 @@
 """The quick core: one real federation over TLS, with each party in its own network namespace."""
 
 import json
+import os
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from flwr.common.constant import FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE
-from flwr.proto.control_pb2 import RegisterNodeRequest
+from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest
 from flwr.proto.message_pb2 import PushObjectRequest
+from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.superlink.routers.fleet.router import router
 
+from fedsight.cli import main
 from fedsight.deployment import credentials
 from fedsight.deployment.control import ControlFile
 from fedsight.deployment.proxy import OPEN_ROUTES
-from tests.deployment.consortium import SITES, Consortium, assert_ends, stop
+from fedsight.launch.environment import GUARDS, LOOPBACK
+from tests.deployment.consortium import SITES, Consortium, assert_ends, edit, stop
 from tests.deployment.network import SERVER_ADDRESS
 
 pytestmark = pytest.mark.flower
@@ -49,14 +54,17 @@ def consortium(tmp_path_factory, shapes, tiny_model):
 
 @pytest.fixture
 def post(consortium, tmp_path):
-    """Post a request from Lyon, and return each path's status and who answered."""
+    """Post a request from Lyon or to a `local` machine's kit, and return each answer."""
 
-    def call(request, *paths, port=8443):
+    def call(request, *paths, port=8443, local=None):
+        machine, authority = consortium.network.site("lyon"), consortium.kit("lyon") / "ca.crt"
+        if local:
+            machine, authority = local[0], local[1] / ".flower/ca.crt"
         (tmp_path / "body").write_bytes(request.SerializeToString())
         visitor = consortium.start(
-            consortium.network.site("lyon"),
-            *(sys.executable, Path(__file__).with_name("visitor.py"), SERVER_ADDRESS, port),
-            *(consortium.kit("lyon") / "ca.crt", tmp_path / "body", *paths),
+            machine,
+            *(sys.executable, Path(__file__).with_name("visitor.py")),
+            *(LOOPBACK if local else SERVER_ADDRESS, port, authority, tmp_path / "body", *paths),
         )
         assert_ends(visitor, 0)
         return json.loads(visitor.output)
@@ -76,6 +84,22 @@ def test_a_site_can_neither_submit_a_run_nor_register_a_node(consortium, post):
     assert post(request, *CLOSED) == {path: [403, "nginx"] for path in CLOSED}
     own_port = ControlFile.read(consortium.server_kit).port
     assert post(request, CLOSED[0], port=own_port) == {CLOSED[0]: [None, "nobody"]}
+
+
+def test_other_users_of_a_machine_can_neither_submit_a_run_nor_take_a_task(consortium, post):
+    acquire, lyon = "/v1/runtime/acquire-task", consortium.sites["lyon"]
+    task = AcquireTaskRequest(supported_task_types=["flwr-clientapp", "flwr-serverapp"])
+    control = ControlFile.read(consortium.server_kit)
+    at_server = {"port": control.port, "local": (consortium.network.server, consortium.server_kit)}
+    paths = ["/v1/control/list-nodes", "/v1/control/start-run", "/v1/control/stop-run"]
+    assert post(ListNodesRequest(), *paths, **at_server) == {p: [401, "Flower"] for p in paths}
+    assert post(task, acquire, **at_server) == {acquire: [401, "Flower"]}
+
+    port = lyon.find("flower_internals.supernode").cmdline()[4].rpartition(":")[2]
+    at_site = {"port": port, "local": (consortium.network.site("lyon"), consortium.kit("lyon"))}
+    assert post(task, acquire, **at_site) == {acquire: [401, "Flower"]}
+    for kit in (consortium.server_kit, consortium.kit("lyon")):
+        assert (kit / ".flower/secret").stat().st_mode & 0o077 == 0
 
 
 def test_a_chunk_reaches_flower_which_wants_a_signature_but_no_larger_body_does(post):
@@ -103,15 +127,72 @@ def test_a_wrong_authority_and_an_unregistered_key_are_refused(consortium, tmp_p
     assert_ends(stranger, 2, "revoked, or never registered", fingerprint)
 
 
-def test_a_run_gives_the_simulations_model_to_every_site(consortium, ga):
-    assert_ends(consortium.submit(ga), 0, "Round 2/2", f"Run folder: {ga['out']}")
+def test_the_servers_code_runs_under_flowers_worker_but_never_at_a_site(consortium, tmp_path):
+    consortium.provision("--sites", "stock")
+    consortium.server.wait_for_text("stock may join")
+    kit, programs = consortium.kits / "sites/stock", Path(sys.executable).parent
+    stock = consortium.start(
+        consortium.network.site("stock"),
+        *(programs / "flower-supernode", "--superlink", f"{SERVER_ADDRESS}:8443"),
+        *("--root-certificates", kit / "ca.crt", "--auth-supernode-private-key", kit / "site.key"),
+        **GUARDS,
+        FLWR_HOME=str(tmp_path / "stock"),
+        PATH=os.pathsep.join((str(programs), os.environ["PATH"])),
+    )
+    consortium.server.wait_for_text("4 of 4 sites are connected")
+    (markers := tmp_path / "markers").mkdir()
+    script = Path(__file__).with_name("foreign_app.py")
+    operator = consortium.start(
+        consortium.network.server, sys.executable, script, consortium.server_kit, markers
+    )
+    assert_ends(operator, 0)
+    stop(stock)
+    consortium.provision("--revoke", "stock")
+    consortium.server.wait_for_text("stock is revoked")
+
+    assert [path.name for path in markers.iterdir()] == ["stock"]
+    assert operator.output.count("Reply: the server's code ran") == 1
+    assert operator.output.count("Reply: it answers only a server that") == len(SITES)
+    assert list((tmp_path / "stock").rglob("marking.py"))
+    assert not [path for name in SITES for path in consortium.kit(name).rglob("marking.py")]
+
+
+def test_a_run_is_seen_approved_and_gives_the_simulations_model(consortium, ga):
+    kit, lyon = consortium.kit("lyon"), consortium.sites["lyon"]
+    edit(kit / "site.toml", "# approve-runs", "approve-runs")
+    ga["out"] = ga["out"].with_name("skin-march")
+    run = consortium.submit(ga)
+    run.wait_for_text('Waiting for the administrator of "lyon"')
+    worker = lyon.find("partner.worker")
+    assert not [word for word in consortium.server.find("app.worker").cmdline() if "token" in word]
+
+    second = consortium.submit(ga | {"out": ga["out"].with_name("second")})
+    second.wait_for_text("Waiting for skin-march to end")
+    assert_ends(
+        consortium.operate("status"),
+        0,
+        *("Connected: lyon, oslo, pune.", "Running: skin-march", "It is at the first check."),
+        *("the administrator's approval at lyon", "Waiting: second", "for skin-march to end"),
+    )
+    assert_ends(consortium.operate("cancel", "second"), 0, "second is cancelled")
+    assert_ends(second, 1, "The run was cancelled")
+
+    lyon.wait_for_text("the weights of the whole model, trained on its images, in 2 rounds")
+    assert main(["approve", str(kit), re.search(r"(\w+) --decline", lyon.output)[1]]) == 0
+    lyon.wait_for_text("Run skin-march, round 2 of 2: sent trained weights")
+    assert lyon.find("partner.worker") == worker
+    assert_ends(run, 0, "Round 2/2", f"Run folder: {ga['out']}")
     consortium.assert_same_as_simulated(ga)
     for name in SITES:
-        (copy,) = consortium.kit(name).glob("models/*/model.safetensors")
+        (copy,) = consortium.kit(name).glob("models/skin-march-*/model.safetensors")
         assert copy.read_bytes() == (ga["out"] / "model.safetensors").read_bytes()
-        consortium.sites[name].wait_for_text(f"The finished model is in {copy.parent}")
-        assert "INFO" not in consortium.sites[name].output
+        site = consortium.sites[name]
+        site.wait_for_text(f"Run skin-march has ended. The finished model is in {copy.parent}")
+        assert "Run skin-march starts. Method: ga" in site.output
+        assert "INFO" not in site.output
         assert "Sent successfully" in (consortium.kit(name) / "flower.log").read_text()
+    lyon.wait_until(lambda: not worker.is_running())  # The next run gets a fresh one.
+    assert "skin-march has ended without" not in lyon.output
 
 
 def test_everything_ends_with_its_command_and_the_health_checks_tell(consortium, ga):

@@ -89,6 +89,8 @@ def test_the_site_file_shows_every_key_with_a_valid_value(kits):
     assert shown.keys() == set(map(key_of, SiteFile.model_fields))
     for group in (
         "evaluation-only device encoder methods readouts min-class-images",
+        "encoder arguments mean std pooling models approve-runs secure-aggregation",
+        "rename-classes drop-classes",
         "factory weights image-size epsilon delta epsilon-budget",
     ):
         path.write_text(text + "".join(f"{key} = {shown[key]}\n" for key in group.split()))

@@ -1,12 +1,16 @@
 """What a site's own file decides, whatever the run asks."""
 
+import hashlib
 import json
+import os
 
 import pytest
 
+from fedsight import protocol
 from fedsight.artifacts.summaries import read_private_summaries
 from fedsight.client_app.partner import storage
 from fedsight.client_app.partner.limits import choose_encoder, settings_within
+from fedsight.datasets.images import decoding
 from fedsight.errors import InputError, RefusalError
 from fedsight.site_file import PartnerFile, read_partner_file
 
@@ -25,6 +29,77 @@ def test_a_run_cannot_name_a_folder_or_a_device():
     for run in ({"model": "/other"}, {"model": "../other"}, {"method": "fedq", "encoders": "~/x"}):
         with pytest.raises(RefusalError, match="opens only those that it names itself"):
             choose_encoder(site(), settings_within(site(), run), index=0)
+
+
+@pytest.mark.parametrize("name", ["timm/local-dir:/x", "a/../b", "hf-hub:a/b", "package.module:f"])
+def test_a_model_is_named_only_as_a_published_one(name):
+    with pytest.raises(RefusalError, match="not the name of a published model"):
+        choose_encoder(site(), settings_within(site(), {"model": name}), index=0)
+
+
+def test_a_refusal_does_not_tell_where_a_path_leads_at_the_site(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link.toml").symlink_to("jane-doe.toml")
+    for name in ("./link.toml", "link.toml", str(tmp_path / "link.toml")):
+        with pytest.raises(RefusalError, match=r"server's file link\.toml"):
+            choose_encoder(site(), settings_within(site(), {"model": name}), index=0)
+
+
+def test_a_site_downloads_only_the_models_that_it_lists():
+    file = site(models=["a/a"])
+    settings = settings_within(file, {"method": "fedq", "encoders": "a/a,b/b"})
+    assert choose_encoder(file, settings, 0).encoder == "a/a"
+    with pytest.raises(RefusalError, match=r"not allow the model b/b, only: a/a.*add it to models"):
+        choose_encoder(file, settings, 1)
+
+
+def altering(partners, kind, change):
+    """Have the server's messages of one kind contradict the run's settings."""
+    push = partners.push_messages
+
+    def push_altered(messages):
+        for message in messages:
+            if message.metadata.message_type == kind:
+                change(message.content)
+        return push(messages)
+
+    partners.push_messages = push_altered
+
+
+def test_a_message_cannot_ask_for_a_fuller_summary_than_the_run(partners, fedq):
+    partners.write_file("lyon", readouts=["prototype"])
+    altering(partners, "train", lambda content: content["config"].update(readout="transport"))
+    with pytest.raises(InputError, match="summary for --readout transport, in a run of"):
+        partners.submit(fedq | {"readout": "prototype"})
+    assert "own_sums" not in (partners.folder / "lyon/sent.jsonl").read_text()
+
+
+def test_a_site_that_the_run_holds_out_cannot_be_made_to_train(partners, ga):
+    altering(partners, "query.prepare", lambda content: content["brief"].update(trains=True))
+    with pytest.raises(InputError, match='"rome": it is asked to train in a run that holds it out'):
+        partners.submit(ga)
+
+
+def test_a_site_stores_only_the_files_of_a_run(partners, ga):
+    extra = protocol.pack_files({"module.py": b"1", "model.onnx": b"2", "private/x": b"3"})
+    altering(partners, "query.deliver", lambda content: content["files"].update(extra))
+    partners.submit(ga)
+    names = {path.name for path in partners.folder.glob("lyon/models/*/**/*")}
+    assert "model.safetensors" in names
+    assert not names & {"module.py", "model.onnx", "x"}
+
+
+def test_an_image_is_hashed_again_only_once_it_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_COARSEST_TICK_NS", 0)
+    read, hash_file = [], decoding._hash_file
+    monkeypatch.setattr(decoding, "_hash_file", lambda path: read.append(path) or hash_file(path))
+    (image := tmp_path / "a.png").write_bytes(b"one")
+    before, first = image.stat(), decoding.content_digest(image)
+    assert (decoding.content_digest(image), len(read)) == (first, 1)
+    while image.stat().st_ctime_ns == before.st_ctime_ns:
+        image.write_bytes(b"two")
+        os.utime(image, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert decoding.content_digest(image) == hashlib.sha256(b"two").digest()
 
 
 def test_sites_take_the_runs_encoders_in_turn_unless_they_have_their_own():

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import defaultdict
 from types import SimpleNamespace
 
 import tomli_w
@@ -36,6 +37,7 @@ class Partners:
         self._numbers = itertools.count(2)
         self.nodes = {name: next(self._numbers) for name in self.names}
         self.starts = dict.fromkeys(self.names, "first")
+        self.states = defaultdict(RecordDict)  # By node, so a site that connects again has none.
         self.faults = {}
         self.replies = {}
 
@@ -56,6 +58,8 @@ class Partners:
     def submit(self, config):
         settings = parse_resumed({"site-wait": 0} | config, submitted_to(self.kit, config))
         self._config = settings.to_run_config()
+        self.run_id = next(self._numbers)
+        self.states.clear()
         self.trained = dict.fromkeys(self.names, 0)
         run_at_partners(self, settings)
         return read_result(settings.out)
@@ -76,7 +80,8 @@ class Partners:
             message.metadata.__dict__["_message_id"] = str(next(self._numbers))
             site, kind = site_at[message.metadata.dst_node_id], message.metadata.message_type
             node_config = {"site-file": str(self.folder / site / "site.toml")}
-            context = Context(1, self.nodes[site], node_config, RecordDict(), self._config)
+            node = self.nodes[site]
+            context = Context(self.run_id, node, node_config, self.states[node], self._config)
             reply = client_app(copy.deepcopy(message), context)
             self.trained[site] += kind == "train"
             fault = self.faults.pop((site, self.trained[site] if kind == "train" else kind), None)

@@ -59,10 +59,12 @@ _DELIVERED = set(layout.RUN_FILES) - {*layout.DERIVED_FILES, layout.PRIVATE}
 _REPLIES = {
     MessageType.QUERY: "its description",
     protocol.PREPARE_RUN: "its confirmation",
+    protocol.ADD_MASKED: "public keys or shares of keys",
 }
 _RECORDS = {
+    protocol.MASKED: "masked values",
     protocol.SUMS: "the sums of its features",
-    protocol.ARRAYS: "trained weights with their losses",
+    protocol.ARRAYS: "trained weights",
 }
 _ASK_THE_SITE = "Its administrator sees the cause, which may name a file and so stays there."
 
@@ -121,7 +123,7 @@ def _handle(
     with time_limit(deadline - time.time()), memory_guard():
         from fedsight.client_app.partner.work import work  # Needs torch.
 
-        content = work(file, path.parent, kind, request, settings)
+        content = work(file, path.parent, kind, request, settings, context.state)
     return protocol.signed(content, file.name), step_of(message, settings)
 
 
@@ -184,12 +186,10 @@ def _error_for_server(error: BaseException) -> Error:
 
 def _in_words(reply: Message) -> str:
     """Name what a reply holds. The site's log has every record."""
-    if reply.metadata.message_type in _REPLIES:
-        return _REPLIES[reply.metadata.message_type]
-    records = [words for name, words in _RECORDS.items() if name in reply.content]
     if protocol.SUMMARY_INFO in reply.content:
         return "a summary of its classes"
-    return " and ".join(records) or "counts and losses"
+    records = [words for name, words in _RECORDS.items() if name in reply.content]
+    return " and ".join(records) or _REPLIES.get(reply.metadata.message_type, "counts and losses")
 
 
 def _log_reply(home: Path, run: str, request: Message, reply: Message) -> int:
@@ -216,14 +216,15 @@ def _log_reply(home: Path, run: str, request: Message, reply: Message) -> int:
 
 
 def _describe(record: ArrayRecord | MetricRecord | ConfigRecord) -> dict[str, object]:
-    """Give each array's shape and size, and every other value as it is."""
+    """Give each array's shape and size, and every other value as it is, but keys by their size."""
     if isinstance(record, ArrayRecord):
         return {
             name: {"shape": list(array.shape), "dtype": array.dtype, "bytes": len(array.data)}
             for name, array in record.items()
         }
     # JSON has no NaN, which a diverged loss is.
-    described: dict[str, object] = json.loads(json.dumps(dict(record)), parse_constant=str)
+    text = json.dumps(dict(record), default=lambda secret: {"bytes": len(secret)})
+    described: dict[str, object] = json.loads(text, parse_constant=str)
     return described
 
 

@@ -158,8 +158,11 @@ def what_is_sent(file: PartnerFile, settings: Settings) -> Iterator[str]:
     if is_training and settings.one_shot:
         yield f"- {_SUMMARIES[settings.readout]};"
     elif is_training:
-        trained = _TUNED[settings.tuning]
-        yield f"- the weights of {trained}, trained on its images, in {settings.rounds} rounds;"
+        rounds = f"{settings.rounds} round{'s' * (settings.rounds > 1)}"
+        yield f"- the weights of {_TUNED[settings.tuning]}, trained on its images, in {rounds};"
         if sends_sums(file):
             yield "- its number of images and sum of features for each class, and a covariance;"
+        if settings.secure_aggregation:
+            least = file.secure_aggregation or 2
+            yield f"  (these weights and sums only masked, for a total over {least} sites or more)"
     yield "- losses and counts of right and wrong answers, for the models that the server sends."

@@ -30,6 +30,8 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
     models = {key: _without_paths(run_config.get(key, ""), key) for key in ("model", "encoders")}
     asked = Settings.parse({**run_config, **models, "data": file.data})
     _require_listed(f"--method {asked.method}", asked.method, "methods", file.methods)
+    if file.secure_aggregation and trains(file, asked):
+        _require_masking(asked, least_sites=file.secure_aggregation)
     if asked.one_shot:
         _require_listed(f"--readout {asked.readout}", asked.readout, "readouts", file.readouts)
     elif file.epsilon is not None:
@@ -61,6 +63,19 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
     except InputError as error:
         raise RefusalError(f"the run does not fit the limits in its {FILE_NAME}: {error}") from None
     return settings
+
+
+def _require_masking(asked: Settings, least_sites: int) -> None:
+    if not asked.secure_aggregation:
+        raise RefusalError(
+            f"its {FILE_NAME} sets secure-aggregation, so it sends no update or summary unmasked. "
+            "Add --secure-aggregation, with --method ga or plain."
+        )
+    if asked.quorum and asked.quorum < least_sites:
+        raise RefusalError(
+            f"its {FILE_NAME} sets secure-aggregation to {least_sites} sites, and --quorum would "
+            f"go on with {asked.quorum}. Raise --quorum to {least_sites}, or leave it out."
+        )
 
 
 def _without_paths(value: object, key: str) -> str:

@@ -44,7 +44,12 @@ logger = logging.getLogger(__name__)
 
 
 def work(
-    file: PartnerFile, home: Path, kind: str, request: RecordDict, settings: Settings
+    file: PartnerFile,
+    home: Path,
+    kind: str,
+    request: RecordDict,
+    settings: Settings,
+    state: RecordDict,
 ) -> RecordDict:
     """Return the records of the reply."""
     if kind == MessageType.QUERY:
@@ -52,6 +57,10 @@ def work(
 
     assignment = SiteAssignment.unpack(request[protocol.ASSIGNMENT])
     require_role(file, settings, assignment)
+    if kind == protocol.ADD_MASKED:  # This needs neither the images nor the encoder.
+        from fedsight.client_app.masking import on_sum  # It needs a current Flower.
+
+        return on_sum(request, state, file.secure_aggregation or 2)
     if settings.one_shot and kind == MessageType.TRAIN:
         require_the_runs_readout(settings, protocol.SummaryRequest.unpack(request[protocol.CONFIG]))
     is_preparing = kind == protocol.PREPARE_RUN
@@ -85,7 +94,7 @@ def work(
             lambda: protocol.unpack_contribution(handle(site, kind, request))
         )
         return protocol.pack_contribution(summary)
-    reply = handle(site, kind, request)
+    reply = handle(site, kind, request, state)
     if kind == protocol.ASK_REVIEW:
         _keep_own_findings(home, site, catalogue, request, reply)
     elif kind == MessageType.EVALUATE:
