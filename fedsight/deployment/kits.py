@@ -42,7 +42,7 @@ SITE_KIT_VARIABLE = "FEDSIGHT_SITE_KIT"
 LOG_RUN = "Answering for the run"
 
 
-def end_marker(kit: Path, run_id: int) -> Path:
+def end_marker(kit: Path, run_id: int | str) -> Path:
     """Return the empty file by which `fedsight join` tells its worker that a run has ended."""
     return kit / FLOWER_SCRATCH / f"ended-{run_id}"
 

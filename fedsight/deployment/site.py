@@ -54,8 +54,8 @@ class _Supervisor:
         self._failed_starts = 0
         self._waiting: tuple[Cause, float] | None = None
         self._worker = WorkerWatch(service.kit)
-        # These describe the SuperNode that is running.
         self._run: _Run | None = None
+        # These two describe the SuperNode that is running.
         self._node_id: int | None = None
         self._was_refused = False
 
@@ -91,7 +91,7 @@ class _Supervisor:
 
     def _run_supernode(self) -> ConnectionProblem | None:
         """Run one SuperNode to its end."""
-        self._run, self._node_id, self._was_refused = None, None, False
+        self._node_id, self._was_refused = None, False
         next_look = 0.0
         try:
             with self._start_supernode() as process:

@@ -40,6 +40,8 @@ LOG_REGAINED_CONTACT = "Connection successful after"
 LOG_REFUSED = f"[code: {ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED.value}]"
 
 _SECONDS_TO_ANSWER = 10
+# The second is for a run that the SuperLink has forgotten in a restart.
+_NO_SUCH_RUN = (ApiErrorCode.FLEET_RUN_STATUS_NOT_ALLOWED, ApiErrorCode.FLEET_GET_RUN_FAILED)
 
 
 # Gets httpcore's name for each step of a request, and its details.
@@ -78,7 +80,7 @@ class FleetClient:
             with self._connect() as client:
                 client.GetRun(GetRunRequest(node=Node(node_id=node_id), run_id=run_id))
         except httpx.HTTPStatusError as error:
-            if _code_of(error) == ApiErrorCode.FLEET_RUN_STATUS_NOT_ALLOWED:
+            if _code_of(error) in _NO_SUCH_RUN:
                 return True
             raise
         return False

@@ -117,6 +117,7 @@ def test_a_run_resumes_bit_for_bit_after_the_server_is_killed(consortium, ga, ba
     consortium.serve()
     assert_ends(run := consortium.submit(ga | {"resume": True}), 0, "Round 3/3")
     assert "Round 2/3" not in run.output
+    assert "has ended without a model" in consortium.sites["lyon"].output
     assert [site.output.count(CONNECTED) for site in consortium.sites.values()] == [2, 2, 2]
     consortium.assert_same_as_simulated(ga)
 

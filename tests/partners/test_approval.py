@@ -10,6 +10,7 @@ from fedsight.cli import main
 from fedsight.client_app.partner import approval
 from fedsight.client_app.partner.approval import Approval, decide, what_is_sent
 from fedsight.client_app.partner.limits import settings_within
+from fedsight.deployment import kits
 from fedsight.errors import InputError, RunError
 from fedsight.site_file import PartnerFile
 
@@ -52,7 +53,7 @@ def test_a_site_sends_nothing_until_each_run_is_approved(partners, ga, lyon, tmp
         assert "a linear head, trained on its images, in 3 rounds" in decide(lyon, None, False)
         codes.append(Approval.read(lyon).code)
         for wrong in ("abc", *codes[:-1]):
-            with pytest.raises(InputError, match="No run has the code"):
+            with pytest.raises(InputError, match="No running run has the code"):
                 decide(lyon, wrong, False)
         assert decide(lyon, codes[-1], False) == "Run run is approved."
 
@@ -68,6 +69,19 @@ def test_a_declined_run_stops_and_gets_nothing(partners, ga, lyon):
     with pytest.raises(InputError, match='"lyon": its administrator has declined'):
         partners.submit(ga)
     assert not [line for line in sent_by(lyon) if "records" in line]
+
+
+def test_a_run_that_has_ended_no_longer_waits(partners, ga, lyon):
+    def cancel():
+        raise KeyboardInterrupt
+
+    when_asked(partners, cancel)
+    with pytest.raises(KeyboardInterrupt):
+        partners.submit(ga)
+    assert "waits for your approval" in decide(lyon, None, False)
+    (marker := kits.end_marker(lyon, partners.run_id)).parent.mkdir()
+    marker.touch()
+    assert decide(lyon, None, False) == "No run waits for approval."
 
 
 def test_an_approval_does_not_cover_other_settings(partners, ga, lyon):

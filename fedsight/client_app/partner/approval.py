@@ -53,6 +53,7 @@ class Approval(KitFile):
     KIT = "the kit of a site that sets approve-runs"
 
     run: str
+    run_id: str
     run_hash: str
     description: tuple[str, ...]
     code: str
@@ -101,7 +102,9 @@ def require_approval(
             raise ApprovalTimeoutError(NOT_APPROVED_IN_TIME)
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     code = secrets.token_hex(3)
-    approval = Approval(run=run, run_hash=run_hash, description=description, code=code)
+    approval = Approval(
+        run=run, run_id=str(context.run_id), run_hash=run_hash, description=description, code=code
+    )
     approval.write(home)
     logger.info("%s", approval.question(home))
     raise ApprovalPendingError
@@ -115,11 +118,15 @@ def decide(home: Path, code: str | None, decline: bool) -> str:
             f"This site takes part in runs without asking. To be asked, add approve-runs = true "
             f"to {home / FILE_NAME}."
         )
+    if approval and kits.end_marker(home, approval.run_id).exists():
+        approval = None
     if code is None and not decline:
         is_waiting = approval and approval.decision == "waiting"
         return approval.question(home) if approval and is_waiting else "No run waits for approval."
     if approval is None or code != approval.code:
-        problem = f'No run has the code "{code}"' if code else "--decline needs the run's code"
+        problem = (
+            f'No running run has the code "{code}"' if code else "--decline needs the run's code"
+        )
         raise InputError(f"{problem}. To see the run that waits: {_command(home)}")
     decision = "declined" if decline else "approved"
     try:
