@@ -63,12 +63,15 @@ def test_each_site_gets_the_model_and_no_other_sites_figures(
         (copy,) = (partners.folder / site / "models").iterdir()
         result = json.loads((copy / "result.json").read_text())
         assert (list(result["per_site"]), result["weights"]) == ([site], None)
+        private = sorted(path.name for path in (copy / "private").iterdir())
+        listed = (copy / "private/split.csv").read_text()
+        assert [name for name in partners.names if f"/{name}/" in listed] == [site]
         if method == "ga" and site in result["sites"]:
-            assert [path.name for path in (copy / "private").iterdir()] == ["own-heads.safetensors"]
+            assert private == ["own-heads.safetensors", "split.csv"]
             heads = safetensors.torch.load_file(copy / "private/own-heads.safetensors")
             assert {name.split("/")[0] for name in heads} == {site}
         else:
-            assert not (copy / "private").exists()
+            assert private == ["split.csv"]
         page = (copy / "report.html").read_text()
         assert f"At “{site}”, the" in page
     np.testing.assert_array_equal(fedsight.load(copy).confidences(images), expected)
