@@ -126,8 +126,8 @@ def federation(checkout: Path, data: Path) -> Iterator[Federation]:
 
 
 def describe(name: str, samples: Sequence[Sample], run_folder: Path) -> tuple[str, ...]:
-    """Return a row of the table. The last round's line waits for the test, so it is left out."""
-    start, *rounds, _, end = samples
+    """Return a row of the table. The first round may load or encode, so it is not timed."""
+    start, *rounds, end = samples
     accuracy = json.loads((run_folder / "result.json").read_text())["accuracy"]
     whole = (f"{end.time - start.time:.1f}", f"{end.cpu - start.cpu:.1f}")
     each = ("", "", "")
@@ -137,7 +137,7 @@ def describe(name: str, samples: Sequence[Sample], run_folder: Path) -> tuple[st
             f"{mean(after.cpu - before.cpu for before, after in steps):.2f}",
             f"{rounds[0].megabytes:.0f}, {rounds[-1].megabytes:.0f}",
         )
-    return (name, f"{accuracy:.4f}", str(len(rounds) + 1), *whole, *each)
+    return (name, f"{accuracy:.4f}", str(len(rounds)), *whole, *each)
 
 
 def main() -> None:
@@ -146,7 +146,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="*", choices=RUNS, default=list(RUNS))
     parser.add_argument("--release", type=Path, help="A checkout to compare with.")
-    parser.add_argument("--rounds", default="20", help="Of the runs by SGD; at least 3.")
+    parser.add_argument("--rounds", default="20", help="Of the runs by SGD; at least 2.")
     parser.add_argument("--cached", action="store_true", help="Skip the runs that fill the cache.")
     arguments = parser.parse_args()
     sides = [

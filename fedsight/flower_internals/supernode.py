@@ -28,7 +28,7 @@ from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from fedsight.flower_internals.workers import pause_after, start_worker
+from fedsight.flower_internals.workers import pause_after, retry_pulls_sooner, start_worker
 
 # After this long without a heartbeat, the SuperLink drops a node and admits another with its key.
 SECONDS_UNTIL_DROPPED = HEARTBEAT_PATIENCE * HEARTBEAT_DEFAULT_INTERVAL
@@ -137,6 +137,7 @@ if __name__ == "__main__":
 
     try:
         vars(start_client_internal)["time"] = _Pauses()
+        retry_pulls_sooner()
         start_worker()
         flower_supernode()
     except Exception:

@@ -23,6 +23,7 @@ from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import message_pb2, runtime_pb2
 from flwr.supercore.constant import TaskType
 from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+from flwr.supercore.inflatable.inflatable_utils import pull_objects
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
@@ -104,10 +105,16 @@ def pause_after(idle_seconds: float, longest: float) -> float:
     return min(max(idle_seconds / 10, _SHORTEST_PAUSE), longest)
 
 
+def retry_pulls_sooner() -> None:
+    """Have Flower wait less than its second for a message's content, which comes just after it."""
+    (pull_objects.__kwdefaults__ or {})["initial_backoff"] = 2 * _SHORTEST_PAUSE
+
+
 def run_one_server_app(port: LocalPort) -> None:
     """Wait for the oldest run that has not begun, conduct it, and end this process."""
     from flwr.superlink.cli.flwr_serverapp import flwr_serverapp
 
+    retry_pulls_sooner()
     print(LOG_READY, flush=True)
     with _dispatcher(port) as client:
         while not (claim := _claim(client, [TaskType.SERVER_APP])):

@@ -120,7 +120,7 @@ def require_the_runs_readout(settings: Settings, request: SummaryRequest) -> Non
 
 
 def choose_encoder(file: PartnerFile, settings: Settings, index: int) -> EncoderChoice:
-    """Return the site's own encoder or else the run's, unless that would open a folder here."""
+    """Return the site's own encoder or else the run's, if that is a published one that it allows."""
     if file.choice:
         return file.choice
     names = settings.encoders if settings.one_shot else (settings.model,)
@@ -133,8 +133,8 @@ def choose_encoder(file: PartnerFile, settings: Settings, index: int) -> Encoder
     if Path(name).is_absolute():
         raise RefusalError(
             f"the run's model is the server's folder {Path(name).name}, and a site opens only "
-            "those that it names itself. "
-            f"Copy the folder there, and set encoder to the copy in its {FILE_NAME}."
+            "those that it names itself. Copy the folder there, and set encoder to the copy in "
+            f"its {FILE_NAME}."
         )
     if not _PUBLISHED_NAME.fullmatch(name):
         raise RefusalError(
