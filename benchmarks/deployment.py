@@ -28,7 +28,7 @@ from fedsight.tables import format_table
 
 FEDSIGHT = [sys.executable, "-m", "fedsight"]
 FROZEN = ["--model", "facebook/dinov2-small", "--freeze-encoder"]
-FINE_TUNED = ["--model", "timm/resnet18.a1_in1k", "--image-size", "96"]
+FINE_TUNED = ["--model", "timm/resnet18.a1_in1k", "--image-size", "96", "--head-rounds", "0"]
 SECURE = "--secure-aggregation"
 RUNS = {
     "default": [],
@@ -71,7 +71,7 @@ class Federation(NamedTuple):
     environment: dict[str, str]
     sites: list[psutil.Process]
 
-    def run(self, flags: Sequence[str]) -> list[Sample]:
+    def run(self, flags: Sequence[str], to_the_end: bool = True) -> list[Sample]:
         """Return samples from before a run, after each of its rounds, and after it."""
         while True:
             before = sample(self.sites)
@@ -88,8 +88,12 @@ class Federation(NamedTuple):
         ) as submit:
             for line in submit.stdout or ():
                 lines.append(line)
-                if re.match(r"Round \d+/", line):
+                if counted := re.match(r"Round (\d+)/(\d+)", line):
                     samples.append(sample(self.sites))
+                    if counted[1] == counted[2] and not to_the_end:
+                        submit.terminate()
+                        submit.wait()
+                        return [*samples, samples[-1]]
         if submit.returncode:
             sys.exit("".join(lines))
         return [*samples, sample(self.sites)]
@@ -125,10 +129,10 @@ def federation(checkout: Path, data: Path) -> Iterator[Federation]:
         yield Federation(folder, environment, [psutil.Process(site.pid) for site in sites])
 
 
-def describe(name: str, samples: Sequence[Sample], run_folder: Path) -> tuple[str, ...]:
+def describe(name: str, samples: Sequence[Sample], run_folder: Path | None) -> tuple[str, ...]:
     """Return a row of the table. The first round may load or encode, so it is not timed."""
     start, *rounds, end = samples
-    accuracy = json.loads((run_folder / "result.json").read_text())["accuracy"]
+    result = json.loads((run_folder / "result.json").read_text()) if run_folder else None
     whole = (f"{end.time - start.time:.1f}", f"{end.cpu - start.cpu:.1f}")
     each = ("", "", "")
     if steps := list(pairwise(rounds)):
@@ -137,7 +141,7 @@ def describe(name: str, samples: Sequence[Sample], run_folder: Path) -> tuple[st
             f"{mean(after.cpu - before.cpu for before, after in steps):.2f}",
             f"{rounds[0].megabytes:.0f}, {rounds[-1].megabytes:.0f}",
         )
-    return (name, f"{accuracy:.4f}", str(len(rounds)), *whole, *each)
+    return (name, f"{result['accuracy']:.4f}" if result else "", str(len(rounds)), *whole, *each)
 
 
 def main() -> None:
@@ -148,6 +152,7 @@ def main() -> None:
     parser.add_argument("--release", type=Path, help="A checkout to compare with.")
     parser.add_argument("--rounds", default="20", help="Of the runs by SGD; at least 2.")
     parser.add_argument("--cached", action="store_true", help="Skip the runs that fill the cache.")
+    parser.add_argument("--no-test", action="store_true", help="Stop runs by SGD after the rounds.")
     arguments = parser.parse_args()
     sides = [
         (Path(__file__).parents[1], {name: RUNS[name] for name in arguments.only}),
@@ -161,8 +166,9 @@ def main() -> None:
                 by_sgd = "--model" in flags
                 if not arguments.cached:
                     running.run([*flags, *["--rounds", "1"] * by_sgd])
-                samples = running.run([*flags, *["--rounds", arguments.rounds] * by_sgd])
-                rows.append(describe(name, samples, running.folder / "run"))
+                is_whole = not (by_sgd and arguments.no_test)
+                samples = running.run([*flags, *["--rounds", arguments.rounds] * by_sgd], is_whole)
+                rows.append(describe(name, samples, running.folder / "run" if is_whole else None))
                 print(*rows[-1], sep=" | ", file=sys.stderr)
     print(*format_table(rows), sep="\n")
 

@@ -120,7 +120,7 @@ def require_the_runs_readout(settings: Settings, request: SummaryRequest) -> Non
 
 
 def choose_encoder(file: PartnerFile, settings: Settings, index: int) -> EncoderChoice:
-    """Return the site's own encoder or else the run's, if that is a published one that it allows."""
+    """Return the site's own encoder or else the run's, if that is published and allowed."""
     if file.choice:
         return file.choice
     names = settings.encoders if settings.one_shot else (settings.model,)
