@@ -2,9 +2,10 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, ModelName
+from fedsight.names import composed
 from fedsight.quotient.options import (
     DEFAULT_DELTA,
     DEFAULT_RANK,
@@ -12,6 +13,8 @@ from fedsight.quotient.options import (
     Disclosure,
     Readout,
 )
+
+SiteName = Annotated[str, AfterValidator(composed)]
 
 
 class QuotientSettings(Group):
@@ -29,6 +32,8 @@ class QuotientSettings(Group):
     """A folder of unlabelled images that all sites share. Unset: set aside from the data."""
     anchor_count: int = Field(256, ge=2)
     """The most anchors to use."""
+    keep_sites: Annotated[tuple[SiteName, ...], CommaSeparated] | None = None
+    """Sites, separated by commas, that are never left out as outliers."""
     min_class_images: int = Field(1, ge=1)
     """A site withholds each class of which it has fewer images."""
     epsilon: float | None = Field(None, gt=0, le=500)

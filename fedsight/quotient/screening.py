@@ -1,19 +1,14 @@
-"""Which summaries the server leaves out: the unusable ones, and the outliers.
-
-An outlier's classes differ from each other in ways that no other site's do. That is what a random
-encoder, or shuffled labels, look like.
-"""
+"""Which summaries the server refuses: the malformed, and those made for another federation."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
-from fedsight.arrays import Arrays, Integers, Matrix, Vector
-from fedsight.quotient.geometry import estimate_reliabilities, pool_profiles, standardise_gram
+from fedsight.arrays import Arrays
 from fedsight.quotient.options import Readout
 from fedsight.quotient.privacy import NOISED_SUMS
-from fedsight.quotient.summary import Contribution, Summary, present
+from fedsight.quotient.summary import Contribution, Summary
 
 _OTHER_CLASSES = "it was made with another class list; give every site the same, in the same order"
 _OTHER_ANCHORS = "it was made with other anchors; give every site the same, in the same order"
@@ -27,12 +22,6 @@ _MOMENTS = _PROTOTYPE | {"anchor_sums": "Cm", "anchor_squares": "M"}
 _TRANSPORT = _MOMENTS | {"own_sums": "Cd", "own_squares": "D", "own_anchors": "md"}
 _AXES = {"none": _GEOMETRY, "prototype": _PROTOTYPE, "moments": _MOMENTS, "transport": _TRANSPORT}
 _NOISED = {NOISED_SUMS: "Cm"}
-
-_SHARE_OF_MEDIAN = 0.4
-_FEWEST_SITES = 3
-# With less evidence than this, an honest site can score low by chance.
-_FEWEST_IMAGES_BESIDE_LARGEST_CLASS = 5
-_FEWEST_CLASSES_TO_CORRELATE = 20
 
 
 def find_unusable(contributions: Mapping[str, Contribution], readout: Readout) -> dict[str, str]:
@@ -81,6 +70,8 @@ def _malformed(arrays: Arrays, readout: Readout) -> str | None:
             return f'its "{name}" holds NaN or infinity; check the encoder'
     is_noised = readout == "prototype" and NOISED_SUMS in arrays
     expected = _NOISED if is_noised else _AXES[readout]
+    if readout == "prototype" and "profile_squares" in arrays:  # Format 1 lacks it.
+        expected = expected | {"profile_squares": ""}
     if arrays.keys() != expected.keys():
         return f'it does not hold the arrays of the read-out "{readout}"; make it for that one'
     sizes = _sizes(arrays)
@@ -105,48 +96,3 @@ def _is_possible(summary: Summary) -> bool:
         if between_classes > np.trace(each.squares) * (1 + _SLACK):
             return False
     return True
-
-
-def find_outliers(summaries: Mapping[str, Summary], readout: Readout) -> list[str]:
-    """Return the sites whose agreement with the others is a small share of the median."""
-    if not summaries:
-        return []
-    measure = _reliabilities if readout == "none" else _agreements
-    scores = measure(list(summaries.values()))
-    measured = scores[np.isfinite(scores)]
-    if len(measured) < _FEWEST_SITES or np.median(measured) <= 0:
-        return []
-    least = _SHARE_OF_MEDIAN * np.median(measured)
-    return [site for site, score in zip(summaries, scores, strict=True) if score < least]
-
-
-def _agreements(summaries: Sequence[Summary]) -> Vector:
-    """Return each site's agreement with the others, or NaN where they have too little in common."""
-    sums, counts = pool_profiles(summaries)
-    return np.array(
-        [_agreement(own, sums - own.profile_sums(), counts - own.counts) for own in summaries]
-    )
-
-
-def _agreement(own: Summary, other_sums: Matrix, other_counts: Integers) -> float:
-    """Return the slope of the site's class profiles on the others', each less their mean.
-
-    Taking the means out forgives a site whose images all look different. A slope, unlike a
-    correlation, forgives one that has few images.
-    """
-    shared = (own.counts > 0) & (other_counts > 0)
-    weights = 1 / (1 / own.counts[shared] + 1 / other_counts[shared])
-    if weights.sum() - weights.max(initial=0) < _FEWEST_IMAGES_BESIDE_LARGEST_CLASS:
-        return np.nan
-    ours, theirs = present(own.profiles)[shared], other_sums[shared] / other_counts[shared, None]
-    theirs -= np.average(theirs, axis=0, weights=weights)
-    variation = weights @ np.vecdot(theirs, theirs)
-    return float(weights @ np.vecdot(ours, theirs) / variation) if variation > 0 else np.nan
-
-
-def _reliabilities(summaries: Sequence[Summary]) -> Vector:
-    """Return what stands in for the agreements without anchors, or NaN for too few classes."""
-    enough = [len(summary.held) >= _FEWEST_CLASSES_TO_CORRELATE for summary in summaries]
-    return np.where(
-        enough, estimate_reliabilities([standardise_gram(s) for s in summaries]), np.nan
-    )

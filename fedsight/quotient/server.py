@@ -4,7 +4,7 @@
 fuses them, and fits the read-out.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -22,9 +22,10 @@ from fedsight.quotient.geometry import (
 )
 from fedsight.quotient.linalg import cosines
 from fedsight.quotient.options import Readout
+from fedsight.quotient.outliers import Suspicion, find_suspects
 from fedsight.quotient.privacy import NOISED_SUMS, noise_weight
 from fedsight.quotient.readout import fit_readout
-from fedsight.quotient.screening import find_outliers, find_unusable
+from fedsight.quotient.screening import find_unusable
 from fedsight.quotient.summary import Contribution, Summary
 
 GEOMETRY = "geometry"
@@ -84,7 +85,7 @@ class Findings:
     refused
         Why a summary could not be used.
     outliers
-        Sites that were left out because their classes agree with no other site's.
+        Sites that were left out, because their labels or their encoder are evidently broken.
     reliability
         The correlation of a site's geometry with the others', where they overlap enough to tell.
     coverage
@@ -95,6 +96,8 @@ class Findings:
         The positions of the classes that no site in the model holds.
     gate
         The fitted gate, if the geometry had two sources to blend.
+    suspects
+        What is odd about each outlier, and about each site that is kept in spite of a doubt.
     """
 
     refused: dict[str, str] = field(default_factory=dict)
@@ -104,22 +107,25 @@ class Findings:
     noise_scale: dict[str, float] = field(default_factory=dict)
     unheld_classes: list[int] = field(default_factory=list)
     gate: Gate | None = None
+    suspects: dict[str, Suspicion] = field(default_factory=dict)
 
     def warnings(self, classes: Sequence[str] = ()) -> list[str]:
         """Return what the user should hear about, a sentence or two each."""
         warnings = [
             f'The summary of "{site}" is refused: {why}.' for site, why in self.refused.items()
         ]
-        warnings += [
-            f'"{site}" is left out: its classes agree with no other site\'s. '
-            "Check its labels and its encoder."
-            for site in self.outliers
-        ]
         return warnings + self.data_warnings(classes)
 
     def data_warnings(self, classes: Sequence[str] = ()) -> list[str]:
-        """Return the warnings that are about the data, and not about a site that is left out."""
-        warnings = []
+        """Return the warnings about the summaries that were not refused."""
+        warnings = [self._about(site, suspicion) for site, suspicion in self.suspects.items()]
+        unlike = [s for s, value in self.reliability.items() if value < 0 and s not in self.suspects]
+        if unlike:
+            warnings.append(
+                f"The reliability of {listed(unlike)} is below 0, so it hardly counts in the "
+                "geometry of the classes. With few classes that is often chance, and the "
+                "classifier uses all its images."
+            )
         if poor := {site: share for site, share in self.coverage.items() if share < POOR_COVERAGE}:
             warnings.append(
                 f"The anchors are unlike the images of {listed(poor)} (coverage down to "
@@ -134,11 +140,27 @@ class Findings:
             )
         return warnings
 
+    def _about(self, site: str, suspicion: Suspicion) -> str:
+        if site in self.outliers:
+            return (
+                f'"{site}" is left out: {suspicion.reason}. Check its labels and its encoder. '
+                "If they are right, name it in the setting keep-sites."
+            )
+        if suspicion.is_sure:
+            return f'"{site}" is kept only because keep-sites names it: {suspicion.reason}.'
+        return (
+            f'"{site}" is kept, though {suspicion.reason}. That can be chance, or images that look '
+            "different. Check its labels and its encoder."
+        )
+
 
 def federate(
-    contributions: Mapping[str, Contribution], readout: Readout
+    contributions: Mapping[str, Contribution], readout: Readout, keep: Container[str] = ()
 ) -> tuple[Arrays, Findings]:
-    """Return the model's arrays, and the findings. The order of the sites changes no bit."""
+    """Return the model's arrays, and the findings. The order of the sites changes no bit.
+
+    No site in `keep` is left out as an outlier.
+    """
     refused = find_unusable(contributions, readout)
     usable = {site: sent for site, sent in sorted(contributions.items()) if site not in refused}
     if not usable:
@@ -147,9 +169,11 @@ def federate(
 
     noised = {site: sent for site, sent in usable.items() if sent.is_noised}
     exact = {site: Summary(**sent.arrays) for site, sent in usable.items() if site not in noised}
+    suspects = find_suspects(exact)
     findings = Findings(
         refused=refused,
-        outliers=find_outliers(exact, readout),
+        outliers=[site for site, found in suspects.items() if found.is_sure and site not in keep],
+        suspects=suspects,
         coverage={site: float(s.coverage) for site, s in exact.items() if s.coverage is not None},
         noise_scale={site: sent.noise_scale for site, sent in noised.items()},
     )

@@ -35,6 +35,8 @@ class Summary:
     profiles, coverage : (C, m) and a scalar
         Each class's mean anchor profile, and how well the anchors cover the site's images.
         Sent for every read-out but `none`.
+    profile_squares : a scalar
+        For `prototype`: the sum of the profiles' squared lengths. Summaries of format 1 lack it.
     anchor_sums, anchor_squares : (C, m) and a packed (m, m)
         Moments of the centred profiles φ for `moments`, or of the mixes c for `transport`.
     own_sums, own_squares, own_anchors : (C, d), a packed (d, d) and (m, d)
@@ -46,6 +48,7 @@ class Summary:
     eigenvectors: Matrix
     profiles: Matrix | None = None
     coverage: Vector | None = None
+    profile_squares: Vector | None = None
     anchor_sums: Matrix | None = None
     anchor_squares: Vector | None = None
     own_sums: Matrix | None = None
@@ -70,6 +73,18 @@ class Summary:
     def profile_sums(self, classes: slice = slice(None)) -> Matrix:
         """Return the sum of the profiles of each class's images."""
         return self.counts[classes, None].astype(np.float64) * present(self.profiles)[classes]
+
+    def scatter(self) -> Vector | None:
+        """Return the sums of squares between the classes and within them, in anchor coordinates."""
+        if self.anchor_sums is not None:
+            sums, squares = self.anchor_sums, np.trace(self.anchor_moments().squares)
+        elif self.profile_squares is not None:
+            sums, squares = self.profile_sums(), float(self.profile_squares)
+        else:
+            return None
+        of_classes = np.sum(sums**2 / self.counts.clip(min=1)[:, None])
+        of_mean = np.sum(sums.sum(axis=0) ** 2) / self.counts.sum()
+        return np.array([of_classes - of_mean, squares - of_classes])
 
     def anchor_moments(self) -> Moments:
         """Return the moments in anchor coordinates."""
@@ -105,6 +120,9 @@ def summarise(
         # φ is linear, so the mean of the profiles is the profile of the mean.
         arrays["profiles"] = means @ profile_map(anchors)
         arrays["coverage"] = np.array(coverage(embeddings, anchors))
+    if readout == "prototype":
+        profiles = unit_rows(embeddings) @ profile_map(anchors)
+        arrays["profile_squares"] = np.array(np.sum(profiles**2))
     if readout in ("moments", "transport"):
         space = CentredSpace(anchors)
         points = space.place(embeddings)

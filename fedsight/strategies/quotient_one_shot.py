@@ -34,12 +34,14 @@ class QuotientOneShot(Strategy):
         How many eigenpairs of its class Gram matrix a site sends.
     min_available_nodes
         How many nodes to wait for. One that connects later has missed the only round.
+    keep_sites
+        The names of sites that are never left out as outliers.
 
     Attributes
     ----------
     findings
-        Which sites were `refused` and why, which were left out as `outliers`, and each site's
-        `reliability` and anchor `coverage`.
+        Which sites were `refused` and why, which were left out as `outliers`, what is odd about
+        the `suspects`, and each site's `reliability` and anchor `coverage`.
     site_metrics
         What each site reported on the finished model.
 
@@ -54,6 +56,7 @@ class QuotientOneShot(Strategy):
         readout: Readout = DEFAULT_READOUT,
         rank: int = DEFAULT_RANK,
         min_available_nodes: int = 2,
+        keep_sites: Iterable[str] = (),
     ) -> None:
         if readout not in get_args(Readout):
             raise InputError(f'readout cannot be "{readout}": choose among {get_args(Readout)}.')
@@ -63,6 +66,7 @@ class QuotientOneShot(Strategy):
         self.readout = readout
         self.rank = rank
         self.min_available_nodes = min_available_nodes
+        self.keep_sites = {keep_sites} if isinstance(keep_sites, str) else set(keep_sites)
         self.findings = Findings()
         self.site_metrics: dict[str, MetricRecord] = {}
         self._refused_nodes: set[int] = set()
@@ -111,6 +115,7 @@ class QuotientOneShot(Strategy):
         model, self.findings = federate(
             {site: protocol.unpack_contribution(reply.content) for site, reply in answers.items()},
             self.readout,
+            self.keep_sites,
         )
         for warning in self.findings.warnings():
             log(WARNING, "%s", warning)
