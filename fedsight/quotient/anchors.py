@@ -5,12 +5,15 @@ from functools import cached_property
 import numpy as np
 import scipy.linalg
 
-from fedsight.arrays import Matrix
+from fedsight.arrays import Matrix, Vector
 from fedsight.quotient.linalg import unit_rows
 
 PROFILE_RIDGE = 0.01
-TRANSPORT_RIDGE = 0.1
+TRANSPORT_RIDGE = 0.3
 POOR_COVERAGE = 0.8
+
+_SIGNATURE_ROWS = 4
+_SAME_ENCODER_COSINE = 0.98
 
 
 def profile_map(anchor_embeddings: Matrix) -> Matrix:
@@ -35,29 +38,49 @@ class CentredSpace:
     ----------
     anchors : (m, d)
         The anchors in this space: E.
+    origin : (d,)
+        The mean of the anchors' unit embeddings.
     """
 
     def __init__(self, anchor_embeddings: Matrix) -> None:
-        self._origin = unit_rows(anchor_embeddings).mean(axis=0)
+        self.origin: Vector = unit_rows(anchor_embeddings).mean(axis=0)
         self.anchors = self.place(anchor_embeddings)
+        # What `place` divides by, on average. A mean x here is about origin + radius · x there.
+        offsets = unit_rows(anchor_embeddings) - self.origin
+        self.radius = float(np.linalg.norm(offsets, axis=1).mean()) or 1.0
 
     def place(self, embeddings: Matrix) -> Matrix:
         """Return (n, d) embeddings centred, and scaled back to length 1."""
-        return unit_rows(unit_rows(embeddings) - self._origin)
+        return unit_rows(unit_rows(embeddings) - self.origin)
 
     @cached_property
     def profile_map(self) -> Matrix:
         """The (d, m) matrix that takes a point of this space to its profile φ."""
         return profile_map(self.anchors)
 
-    @cached_property
-    def coefficient_map(self) -> Matrix:
-        """The (d, m) matrix that takes a point f to the mix of anchors c = (EEᵀ + λI)⁻¹ E f.
 
-        Another encoder turns c into a point of its own space, by mixing its own anchors.
-        """
-        root = whitening(self.anchors @ self.anchors.T, TRANSPORT_RIDGE)
-        return self.anchors.T @ root @ root
+def coefficient_map(anchors: Matrix) -> Matrix:
+    """Return the (d, m) matrix that takes a point f to the mix of anchors c = (EEᵀ + λI)⁻¹ E f.
+
+    Another encoder turns c into a point of its own space, by mixing its own centred anchors.
+    """
+    root = whitening(anchors @ anchors.T, TRANSPORT_RIDGE)
+    return anchors.T @ root @ root
+
+
+def signature(anchors: Matrix) -> Matrix:
+    """Return the directions of a few sums of the centred anchors, by which an encoder is known.
+
+    Unlike a hash of its weights, they cover the preprocessing too, work for any model, and survive
+    a change of device or precision.
+    """
+    rows = min(_SIGNATURE_ROWS, len(anchors))
+    return unit_rows(np.array([anchors[row::rows].sum(axis=0) for row in range(rows)]))
+
+
+def same_encoder(first: Matrix, second: Matrix) -> bool:
+    """Tell whether two signatures are of one encoder."""
+    return first.shape == second.shape and np.vecdot(first, second).mean() > _SAME_ENCODER_COSINE
 
 
 def coverage(embeddings: Matrix, anchor_embeddings: Matrix) -> float:

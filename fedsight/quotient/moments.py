@@ -10,7 +10,8 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
 
-from fedsight.arrays import Integers, Matrix, Vector
+from fedsight.arrays import Arrays, Integers, Matrix, Vector
+from fedsight.quotient.linalg import pack_symmetric, unpack_symmetric
 
 SHRINKAGE = 0.5
 # Keeps the covariance invertible when no class has two different images.
@@ -60,6 +61,17 @@ class Moments:
         counts = np.bincount(labels, minlength=num_classes).astype(np.float64)
         return cls(counts, class_sums(points, labels, num_classes), points.T @ points)
 
+    def to_arrays(self, prefix: str) -> Arrays:
+        """Return the arrays of a model, each named PREFIX_FIELD."""
+        arrays = vars(self) | {"squares": pack_symmetric(self.squares)}
+        return {f"{prefix}_{name}": array for name, array in arrays.items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays, prefix: str) -> Self:
+        """Undo `to_arrays`."""
+        counts, sums = (arrays[f"{prefix}_{n}"].astype(np.float64) for n in ("counts", "sums"))
+        return cls(counts, sums, unpack_symmetric(arrays[f"{prefix}_squares"], sums.shape[1]))
+
     @staticmethod
     def total(parts: Iterable["Moments"]) -> "Moments":
         """Add up the moments of several sets of points."""
@@ -106,6 +118,20 @@ def shrunk(covariance: Matrix, shrinkage: float = SHRINKAGE) -> Matrix:
     covariance = covariance * (1 - shrinkage)
     covariance[np.diag_indices_from(covariance)] += shrinkage * mean_variance
     return covariance
+
+
+def by_cosine(discriminant: Matrix) -> Matrix:
+    """Return the discriminant that the classes would have if their whitened means were one length.
+
+    It picks the class with the highest cosine in the whitened space. A class's bias is −½ of its
+    squared length, which depends much on how few images it has and on whether they were transported.
+    """
+    held = np.isfinite(discriminant[-1])
+    lengths = np.sqrt(-2 * discriminant[-1, held].clip(max=-_LEAST_VARIANCE))
+    evened = discriminant.copy()
+    evened[:-1, held] *= lengths.mean() / lengths
+    evened[-1, held] = -(lengths.mean() ** 2) / 2
+    return evened
 
 
 def class_sums(points: Matrix, labels: Integers, num_classes: int) -> Matrix:

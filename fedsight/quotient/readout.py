@@ -2,13 +2,16 @@
 
 - `prototype` picks the class whose mean profile has the highest cosine with an image's.
 - `moments` is one linear discriminant on the profiles.
-- `transport` is a linear discriminant in each encoder's own space. The moments of the sites that
-  have another encoder are carried there through the anchors.
+- `transport` is a linear discriminant in each encoder's own space: see `transport`.
+
+Under one encoder, the model's sums are a `Pooled`, and its classifier is a `LinearReadout`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property, partial
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
@@ -17,12 +20,14 @@ from scipy.special import softmax
 
 from fedsight.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.errors import InputError
-from fedsight.quotient.anchors import CentredSpace, profile_map
+from fedsight.quotient.anchors import CentredSpace, profile_map, same_encoder, signature
+from fedsight.quotient.compression import CompactMoments
 from fedsight.quotient.geometry import pool_profiles
-from fedsight.quotient.linalg import pack_symmetric, unit_rows, unpack_symmetric
-from fedsight.quotient.moments import Moments, scores
+from fedsight.quotient.linalg import unit_rows
+from fedsight.quotient.moments import Gaussians, Moments, by_cosine
 from fedsight.quotient.options import Readout
-from fedsight.quotient.summary import Summary, class_means, present
+from fedsight.quotient.summary import Summary, class_means
+from fedsight.quotient.transport import combine, fit_transport
 
 # Maps (n, d) embeddings to (n, C) scores.
 Scorer = Callable[[Matrix], Matrix]
@@ -30,12 +35,10 @@ Scorer = Callable[[Matrix], Matrix]
 # Turns cosines into confidences. It changes no decision, and it is not calibrated.
 TEMPERATURE = 0.05
 
-# An encoder is known by where it puts the first anchors. Unlike a hash of its weights, that
-# covers the preprocessing too, works for any model, and survives a change of device or precision.
-_SIGNATURE_ANCHORS = 16
-_SAME_SPACE_COSINE = 0.98
-# Above 0, so that a class which only other encoders hold is still predicted.
-_LEAST_TRANSPORT_WEIGHT = 0.02
+# With fewer classes, the anchors' mean lies nearer to the common ones, and no cosine is fair.
+_FEWEST_CLASSES_FOR_COSINE = 20
+# The start of the names of a site's own head, which takes the place of the model's classifier.
+_OWN = "own_head"
 
 
 def fit_readout(summaries: Sequence[Summary], readout: Readout) -> Arrays:
@@ -45,12 +48,17 @@ def fit_readout(summaries: Sequence[Summary], readout: Readout) -> Arrays:
             return {}
         case "prototype":
             sums, counts = pool_profiles(summaries)
-            return {"profiles": sums / counts.clip(min=1)[:, None]}
+            return {"profiles": sums / counts.clip(min=1)[:, None], "counts": counts}
         case "moments":
             pooled = Moments.total(summary.anchor_moments() for summary in summaries)
-            return {"discriminant": pooled.discriminant()}
+            return {"discriminant": _discriminant(pooled)} | pooled.to_arrays("profile")
         case "transport":
             return fit_transport(summaries)
+
+
+def _discriminant(moments: Moments) -> Matrix:
+    many = np.count_nonzero(moments.counts) >= _FEWEST_CLASSES_FOR_COSINE
+    return by_cosine(moments.discriminant()) if many else moments.discriminant()
 
 
 @dataclass(frozen=True)
@@ -69,28 +77,51 @@ class LinearReadout:
     @classmethod
     def of(cls, model: Mapping[str, NDArray[Any]], anchor_embeddings: Matrix) -> Self:
         """Fit the federation's model to the encoder that gave these embeddings of the anchors."""
+        model, space = dict(model), CentredSpace(anchor_embeddings)
+        if f"{_OWN}_signature" in model:
+            return cls._of_own_head(model, space)
+        _require_anchors(model, len(anchor_embeddings))
         if "profiles" in model:
-            profiles = model["profiles"]
-            _require_anchors(anchor_embeddings, profiles.shape[1])
-            return cls(
-                profile_map(anchor_embeddings),
-                np.zeros(profiles.shape[1]),
-                unit_rows(profiles).T / TEMPERATURE,
-                np.where(profiles.any(axis=1), 0, -np.inf),
-            )
-
-        space = CentredSpace(anchor_embeddings)
+            return cls.of_prototypes(model["profiles"], profile_map(anchor_embeddings))
         if "discriminant" in model:
-            weights, biases = model["discriminant"][:-1], model["discriminant"][-1]
-            _require_anchors(anchor_embeddings, len(weights))
-            weights = space.profile_map @ weights
-        elif "pooled_sums" in model:
-            _require_anchors(anchor_embeddings, model["pooled_sums"].shape[1])
-            discriminant = discriminant_for(space.anchors, dict(model))
-            weights, biases = discriminant[:-1], discriminant[-1]
-        else:
-            raise InputError('The read-out "none" makes no classifier. Run with another read-out.')
-        return cls(None, unit_rows(anchor_embeddings).mean(axis=0), weights, biases)
+            return cls.in_space(space, model["discriminant"], space.profile_map)
+        # Format 1 of `transport` has finished discriminants, and knows an encoder by 16 anchors.
+        for name, rows in model.items():
+            if name.startswith("signature_") and same_encoder(space.anchors[: len(rows)], rows):
+                return cls.in_space(space, model[name.replace("signature", "discriminant")])
+        return _Transported.of(model, space).readout()
+
+    @classmethod
+    def of_prototypes(cls, profiles: Matrix, projection: Matrix) -> Self:
+        """Return the cosine with each class's row of the (C, m) profiles."""
+        biases = np.where(profiles.any(axis=1), 0, -np.inf)
+        return cls(
+            projection, np.zeros(profiles.shape[1]), unit_rows(profiles).T / TEMPERATURE, biases
+        )
+
+    @classmethod
+    def in_space(
+        cls, space: CentredSpace, discriminant: Matrix, coordinates: Matrix | None = None
+    ) -> Self:
+        """Return a discriminant on the points of a centred space, or on `points @ coordinates`."""
+        weights = discriminant[:-1] if coordinates is None else coordinates @ discriminant[:-1]
+        return cls(None, space.origin, weights, discriminant[-1])
+
+    def as_own_head(self, space: CentredSpace) -> Arrays:
+        """Return the tensors that `of` takes in place of the model's, under this encoder only."""
+        arrays = vars(self) | {"signature": signature(space.anchors)}
+        present = {name: array for name, array in arrays.items() if array is not None}
+        return {f"{_OWN}_{name}": a.astype(np.float32, order="C") for name, a in present.items()}
+
+    @classmethod
+    def _of_own_head(cls, model: Arrays, space: CentredSpace) -> Self:
+        if not same_encoder(model[f"{_OWN}_signature"], signature(space.anchors)):
+            raise InputError(
+                "This model was fitted to one site, and works only with that site's encoder. "
+                "Name it with --encoder, or give the site's site.toml with --site-file."
+            )
+        parts = (model[f"{_OWN}_{field.name}"] for field in fields(cls)[1:])
+        return cls(model.get(f"{_OWN}_projection"), *parts)
 
     def __call__(self, embeddings: Matrix) -> Matrix:
         """Return (n, C) scores for (n, d) embeddings."""
@@ -131,91 +162,124 @@ class QuotientClassifier:
             )
 
 
-def _require_anchors(anchor_embeddings: Matrix, expected: int) -> None:
-    if len(anchor_embeddings) != expected:
+def _require_anchors(model: Arrays, given: int) -> None:
+    if "discriminant" in model:
+        expected = len(model["discriminant"]) - 1
+    elif (rows := model.get("profiles", model.get("pooled_sums"))) is not None:
+        expected = rows.shape[1]
+    else:
+        raise InputError('The read-out "none" makes no classifier. Run with another read-out.')
+    if given != expected:
         raise InputError(
-            f"The model was built on {expected} anchors, not {len(anchor_embeddings)}. "
+            f"The model was built on {expected} anchors, not {given}. "
             "Embed the federation's own anchors."
         )
 
 
-# The read-out `transport`.
+# The sums behind a model, from which a site fits a head of its own.
 
 
-def fit_transport(summaries: Sequence[Summary]) -> Arrays:
-    """Return each encoder's discriminant, and pooled moments for an encoder that comes later."""
-    everyone = _transported(summaries)
-    model = {
-        "pooled_counts": everyone.counts,
-        "pooled_sums": everyone.sums,
-        "pooled_squares": pack_symmetric(everyone.squares),
-    }
-    for index, (anchors, moments) in enumerate(moments_by_space(summaries)):
-        model[f"signature_{index}"] = anchors[:_SIGNATURE_ANCHORS]
-        model[f"discriminant_{index}"] = moments.discriminant()
-    return model
+@dataclass(frozen=True)
+class Pooled(ABC):
+    """The federation's sums as one encoder sees them. `moments` are those that its sites add to."""
+
+    space: CentredSpace
+    moments: Moments
+
+    @abstractmethod
+    def sent(self, embeddings: Matrix, labels: Integers) -> Moments:
+        """Return what a site with these images adds to `moments`."""
+
+    @abstractmethod
+    def readout(self) -> LinearReadout:
+        """Return the shared classifier."""
+
+    @abstractmethod
+    def classes(self) -> Gaussians:
+        """Return the classes in the encoder's centred space."""
 
 
-def moments_by_space(summaries: Sequence[Summary]) -> Iterator[tuple[Matrix, Moments]]:
-    """Yield each encoder's centred anchors, and the moments of all the sites in its space."""
-    everyone = _transported(summaries)
-    for members in group_by_space(summaries):
-        anchors = present(summaries[members[0]].own_anchors).astype(np.float64)
-        moments = Moments.total(summaries[member].own_moments() for member in members)
-        if len(members) < len(summaries):
-            others = everyone - _transported(summaries[member] for member in members)
-            moments += others.mapped(anchors)
-        yield anchors, moments
+def has_sums(model: Mapping[str, NDArray[Any]]) -> bool:
+    """Tell whether `pooled_in` can read a model. Noised ones, and most of format 1, keep none."""
+    return bool(model.keys() & {"counts", "profile_sums", "pooled_sums"})
 
 
-def _transported(summaries: Iterable[Summary]) -> Moments:
-    return Moments.total(
-        site.anchor_moments() * _transport_weight(float(present(site.coverage)))
-        for site in summaries
-    )
+def pooled_in(model: Arrays, anchor_embeddings: Matrix) -> Pooled:
+    """Return a model's sums under the encoder that gave these embeddings of the anchors."""
+    _require_anchors(model, len(anchor_embeddings))
+    space = CentredSpace(anchor_embeddings)
+    if "profiles" in model:
+        counts, width = model["counts"].astype(np.float64), len(anchor_embeddings)
+        moments = Moments(counts, counts[:, None] * model["profiles"], np.zeros((width, width)))
+        return _Prototypes(space, moments, profile_map(anchor_embeddings))
+    if "profile_sums" in model:
+        return _Profiles(space, Moments.from_arrays(model, "profile"))
+    return _Transported.of(model, space)
 
 
-def _transport_weight(coverage: float) -> float:
-    """Return the weight of an image that reaches another encoder through the anchors."""
-    # Steep, because on validation images unrelated anchors (0.5 to 0.65) did best at about 0.1.
-    return max(float(np.clip(coverage, 0, 1)) ** 4, _LEAST_TRANSPORT_WEIGHT)
+@dataclass(frozen=True)
+class _Prototypes(Pooled):
+    projection: Matrix
+
+    def sent(self, embeddings: Matrix, labels: Integers) -> Moments:
+        return Moments.of(unit_rows(embeddings) @ self.projection, labels, len(self.moments.counts))
+
+    def readout(self) -> LinearReadout:
+        held = self.moments.counts[:, None] > 0
+        return LinearReadout.of_prototypes(self.moments.means * held, self.projection)
+
+    def classes(self) -> Gaussians:
+        space, held = self.space, self.moments.counts > 0
+        means = (self.moments.means @ self.projection.T - space.origin) / space.radius
+        # The sites sent no covariance, so that of the anchors stands in.
+        covariance = space.anchors.T @ space.anchors / len(space.anchors)
+        return Gaussians(means * held[:, None], covariance, held)
 
 
-def group_by_space(summaries: Sequence[Summary]) -> list[list[int]]:
-    """Return the positions of the sites that share each encoder."""
-    anchors = [present(summary.own_anchors) for summary in summaries]
-    groups: list[list[int]] = []
-    for position, own in enumerate(anchors):
-        for group in groups:
-            if _same_space(own, anchors[group[0]][:_SIGNATURE_ANCHORS]):
-                group.append(position)
+class _Profiles(Pooled):
+    def sent(self, embeddings: Matrix, labels: Integers) -> Moments:
+        profiles = self.space.place(embeddings) @ self.space.profile_map
+        return Moments.of(profiles, labels, len(self.moments.counts))
+
+    def readout(self) -> LinearReadout:
+        discriminant = _discriminant(self.moments)
+        return LinearReadout.in_space(self.space, discriminant, self.space.profile_map)
+
+    def classes(self) -> Gaussians:
+        # The transposed map takes a profile to the nearest point that the anchors span.
+        return self.moments.mapped(self.space.profile_map.T).gaussians()
+
+
+@dataclass(frozen=True)
+class _Transported(Pooled):
+    mixes: Moments | None
+
+    @classmethod
+    def of(cls, model: Arrays, space: CentredSpace) -> Self:
+        for index in count():
+            encoder, others = f"encoder_{index}", f"others_{index}"
+            if f"{encoder}_signature" not in model:
                 break
-        else:
-            groups.append([position])
-    return groups
+            if same_encoder(model[f"{encoder}_signature"], signature(space.anchors)):
+                mixes = Moments.from_arrays(model, others) if f"{others}_sums" in model else None
+                return cls(space, CompactMoments.from_arrays(model, encoder).expanded(), mixes)
+        return cls(space, Moments.from_arrays(model, "pooled").mapped(space.anchors), None)
 
+    def sent(self, embeddings: Matrix, labels: Integers) -> Moments:
+        points = self.space.place(embeddings)
+        return CompactMoments.of(points, labels, len(self.moments.counts)).expanded()
 
-def _same_space(anchors: Matrix, signature: Matrix) -> bool:
-    """Tell whether an encoder's centred anchors are those of which this is the signature."""
-    own = anchors[:_SIGNATURE_ANCHORS]
-    return own.shape == signature.shape and np.vecdot(own, signature).mean() > _SAME_SPACE_COSINE
+    def readout(self) -> LinearReadout:
+        return LinearReadout.in_space(self.space, _discriminant(self._combined))
 
+    def classes(self) -> Gaussians:
+        return self._combined.gaussians()
 
-def space_of(anchors: Matrix, model: Arrays) -> int | None:
-    """Return the model's number for the encoder that has these centred anchors, if it knows it."""
-    for name, signature in model.items():
-        if name.startswith("signature_") and _same_space(anchors, signature):
-            return int(name.removeprefix("signature_"))
-    return None
-
-
-def discriminant_for(anchors: Matrix, model: Arrays) -> Matrix:
-    """Return the discriminant of the encoder that has these centred anchors, known or new."""
-    if (index := space_of(anchors, model)) is not None:
-        return model[f"discriminant_{index}"]
-    squares = unpack_symmetric(model["pooled_squares"], len(anchors))
-    pooled = Moments(model["pooled_counts"], model["pooled_sums"], squares)
-    return pooled.mapped(anchors).discriminant()
+    @cached_property
+    def _combined(self) -> Moments:
+        if self.mixes is None:
+            return self.moments
+        return combine(self.moments, self.mixes, self.space.anchors)
 
 
 # Classifiers that need no federation, to compare with.
@@ -231,8 +295,8 @@ def own_discriminant(
 ) -> Scorer:
     """Return the discriminant of images that are all in one place, under one encoder."""
     space = CentredSpace(anchor_embeddings)
-    discriminant = Moments.of(space.place(embeddings), labels, num_classes).discriminant()
-    return lambda points: scores(space.place(points), discriminant)
+    moments = Moments.of(space.place(embeddings), labels, num_classes)
+    return LinearReadout.in_space(space, _discriminant(moments))
 
 
 def prototype_scores(points: Matrix, prototypes: Matrix) -> Matrix:

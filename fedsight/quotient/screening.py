@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedsight.arrays import Arrays
+from fedsight.quotient.moments import Moments
 from fedsight.quotient.options import Readout
 from fedsight.quotient.privacy import NOISED_SUMS
 from fedsight.quotient.summary import Contribution, Summary
@@ -14,12 +15,15 @@ _OTHER_CLASSES = "it was made with another class list; give every site the same,
 _OTHER_ANCHORS = "it was made with other anchors; give every site the same, in the same order"
 
 _SLACK = 1e-3
+_ROUNDING = 0.05  # Of means in 8 bits.
 
-# The axes of each array. M and D stand for a packed square of side m or d.
+# The axes of each array. M, N and D stand for a packed square of side m, m + 1 or d.
 _GEOMETRY = {"counts": "C", "eigenvalues": "r", "eigenvectors": "Cr"}
 _PROTOTYPE = _GEOMETRY | {"profiles": "Cm", "coverage": ""}
 _MOMENTS = _PROTOTYPE | {"anchor_sums": "Cm", "anchor_squares": "M"}
-_TRANSPORT = _MOMENTS | {"own_sums": "Cd", "own_squares": "D", "own_anchors": "md"}
+_OWN_MOMENTS = {"own_means": "Cd", "own_steps": "C", "own_axes": "kd", "own_diagonal": "d"}
+_TRANSPORT = _MOMENTS | _OWN_MOMENTS | {"signature": "sd", "origin": "d", "anchor_kernel": "N"}
+_TRANSPORT_OF_FORMAT_1 = _MOMENTS | {"own_sums": "Cd", "own_squares": "D", "own_anchors": "md"}
 _AXES = {"none": _GEOMETRY, "prototype": _PROTOTYPE, "moments": _MOMENTS, "transport": _TRANSPORT}
 _NOISED = {NOISED_SUMS: "Cm"}
 
@@ -56,15 +60,16 @@ def _fingerprints(contribution: Contribution) -> tuple[tuple[str, int], tuple[st
 def _sizes(arrays: Arrays) -> dict[str, int]:
     """Return the length of each axis as the arrays first give it."""
     sizes: dict[str, int] = {}
-    for name, axes in (_TRANSPORT | _NOISED).items():
+    for name, axes in (_TRANSPORT | _TRANSPORT_OF_FORMAT_1 | _NOISED).items():
         if name in arrays:
             sizes = dict(zip(axes, arrays[name].shape, strict=False)) | sizes
-    return sizes | {a.upper(): sizes[a] * (sizes[a] + 1) // 2 for a in "md" if a in sizes}
+    sides = {"M": sizes.get("m", 0), "N": sizes.get("m", 0) + 1, "D": sizes.get("d", 0)}
+    return sizes | {axis: side * (side + 1) // 2 for axis, side in sides.items()}
 
 
 def _malformed(arrays: Arrays, readout: Readout) -> str | None:
     for name, array in arrays.items():
-        if array.dtype.kind not in ("iu" if name == "counts" else "f"):
+        if array.dtype.kind not in ("iu" if name in ("counts", "own_means") else "f"):
             return f'its "{name}" has the wrong type, {array.dtype}; make it again'
         if not np.isfinite(array).all():
             return f'its "{name}" holds NaN or infinity; check the encoder'
@@ -72,6 +77,8 @@ def _malformed(arrays: Arrays, readout: Readout) -> str | None:
     expected = _NOISED if is_noised else _AXES[readout]
     if readout == "prototype" and "profile_squares" in arrays:  # Format 1 lacks it.
         expected = expected | {"profile_squares": ""}
+    if readout == "transport" and "own_squares" in arrays:
+        expected = _TRANSPORT_OF_FORMAT_1
     if arrays.keys() != expected.keys():
         return f'it does not hold the arrays of the read-out "{readout}"; make it for that one'
     sizes = _sizes(arrays)
@@ -82,17 +89,20 @@ def _malformed(arrays: Arrays, readout: Readout) -> str | None:
         return None
     if arrays["counts"].min(initial=0) < 0 or not arrays["counts"].any():
         return "it counts no images; check its data and the classes that it withholds"
-    return None if _is_possible(Summary(**arrays)) else "no images could give it; make it again"
+    return None if _is_possible(arrays) else "no images could give it; make it again"
 
 
-def _is_possible(summary: Summary) -> bool:
+def _is_possible(arrays: Arrays) -> bool:
     """Tell whether points of length at most 1 could have these means and second moments."""
-    if summary.profiles is not None and np.linalg.norm(summary.profiles, axis=1).max() > 1 + _SLACK:
+    if "profiles" in arrays and np.linalg.norm(arrays["profiles"], axis=1).max() > 1 + _SLACK:
         return False
-    moments = [summary.anchor_moments()] if summary.anchor_sums is not None else []
-    moments += [summary.own_moments()] if summary.own_sums is not None else []
-    for each in moments:
-        between_classes = np.sum(each.sums**2 / each.counts.clip(min=1)[:, None])
-        if between_classes > np.trace(each.squares) * (1 + _SLACK):
-            return False
-    return True
+    for space in ("anchor", "own"):
+        if f"{space}_squares" in arrays:
+            moments = Moments.from_arrays(arrays | {f"{space}_counts": arrays["counts"]}, space)
+            if np.sum(moments.means * moments.sums) > np.trace(moments.squares) * (1 + _SLACK):
+                return False
+    if "own_means" not in arrays:
+        return True
+    own = Summary(**arrays).own_moments()
+    squares = np.sum(own.means * own.sums) + np.sum(own.axes**2) + own.diagonal.sum()
+    return bool(own.diagonal.min() >= 0 and squares <= own.counts.sum() * (1 + _ROUNDING))

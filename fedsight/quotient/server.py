@@ -27,6 +27,7 @@ from fedsight.quotient.privacy import NOISED_SUMS, noise_weight
 from fedsight.quotient.readout import fit_readout
 from fedsight.quotient.screening import find_unusable
 from fedsight.quotient.summary import Contribution, Summary
+from fedsight.quotient.transport import fused_geometry
 
 GEOMETRY = "geometry"
 
@@ -168,7 +169,7 @@ def federate(
         raise RunError(" ".join(["No site sent a usable summary.", *reasons]))
 
     noised = {site: sent for site, sent in usable.items() if sent.is_noised}
-    exact = {site: Summary(**sent.arrays) for site, sent in usable.items() if site not in noised}
+    exact = {site: Summary.read(sent.arrays) for site, sent in usable.items() if site not in noised}
     suspects = find_suspects(exact)
     findings = Findings(
         refused=refused,
@@ -198,6 +199,9 @@ def _exact_model(
             "find. Use another read-out."
         )
     model = {GEOMETRY: fusion.geometry} | fit_readout(summaries, readout)
+    if all(summary.origin is not None for summary in summaries):
+        # `transport` knows every class in each encoder's space, which beats the gate's estimate.
+        model[GEOMETRY], fusion = fused_geometry(summaries), replace(fusion, gate=None)
     reliabilities = zip(by_site, fusion.reliabilities, strict=True)
     return model, replace(
         findings,

@@ -8,14 +8,16 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from typing import Self
 
 import numpy as np
 import scipy.linalg
 
 from fedsight.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.errors import InputError
-from fedsight.quotient.anchors import CentredSpace, coverage, profile_map
-from fedsight.quotient.linalg import PairValues, pack_symmetric, unit_rows, unpack_symmetric
+from fedsight.quotient.anchors import CentredSpace, coefficient_map, coverage, profile_map, signature
+from fedsight.quotient.compression import CompactMoments, quantise
+from fedsight.quotient.linalg import PairValues, pack_symmetric, unit_rows
 from fedsight.quotient.moments import Moments, class_sums
 from fedsight.quotient.options import Disclosure, Readout
 from fedsight.quotient.privacy import NOISED_SUMS, add_noise, gaussian_sigma, unit_profile_sums
@@ -25,7 +27,7 @@ from fedsight.quotient.privacy import NOISED_SUMS, add_noise, gaussian_sigma, un
 class Summary:
     """What a site discloses. Rows are zero for a class of which it has no image.
 
-    No rotation of the site's embedding space changes any of it but the last three arrays.
+    No rotation of the site's embedding space changes any of it but what only `transport` sends.
 
     Attributes
     ----------
@@ -39,8 +41,11 @@ class Summary:
         For `prototype`: the sum of the profiles' squared lengths. Summaries of format 1 lack it.
     anchor_sums, anchor_squares : (C, m) and a packed (m, m)
         Moments of the centred profiles φ for `moments`, or of the mixes c for `transport`.
-    own_sums, own_squares, own_anchors : (C, d), a packed (d, d) and (m, d)
-        For `transport`: the moments, and the anchors, in the encoder's own centred space.
+    own_means, own_steps, own_axes, own_diagonal : (C, d) in 8 bits, (C,), (k, d) in 16, and (d,)
+        For `transport`: the `CompactMoments` in the encoder's own centred space.
+    signature, origin, anchor_kernel : (4, d), (d,) and a packed (m + 1, m + 1)
+        For `transport`: what identifies the encoder; the point on which its space is centred, in
+        that space's unit; and the inner products of the anchors and that point.
     """
 
     counts: Integers
@@ -51,9 +56,26 @@ class Summary:
     profile_squares: Vector | None = None
     anchor_sums: Matrix | None = None
     anchor_squares: Vector | None = None
-    own_sums: Matrix | None = None
-    own_squares: Vector | None = None
-    own_anchors: Matrix | None = None
+    own_means: Matrix | None = None
+    own_steps: Vector | None = None
+    own_axes: Matrix | None = None
+    own_diagonal: Vector | None = None
+    signature: Matrix | None = None
+    origin: Vector | None = None
+    anchor_kernel: Vector | None = None
+
+    @classmethod
+    def read(cls, arrays: Arrays) -> Self:
+        """Return the summary that a site sent, also in the large form of format 1's `transport`."""
+        if "own_squares" not in arrays:
+            return cls(**arrays)
+        anchors = arrays["own_anchors"].astype(np.float64)
+        own = Moments.from_arrays(arrays | {"own_counts": arrays["counts"]}, "own")
+        mixes = own.mapped(coefficient_map(anchors))
+        # Format 1 lacks the origin, so `fused_geometry` cannot use the summary.
+        converted = _anchor_arrays(mixes) | _own_arrays(CompactMoments.of_moments(own), anchors)
+        kept = {name: array for name, array in arrays.items() if not name.startswith("own_")}
+        return cls(**kept | converted)
 
     def arrays(self) -> Arrays:
         """Return the arrays that are sent, by name."""
@@ -88,15 +110,13 @@ class Summary:
 
     def anchor_moments(self) -> Moments:
         """Return the moments in anchor coordinates."""
-        return self._moments(present(self.anchor_sums), present(self.anchor_squares))
+        return Moments.from_arrays(self.arrays() | {"anchor_counts": self.counts}, "anchor")
 
-    def own_moments(self) -> Moments:
+    def own_moments(self) -> CompactMoments:
         """Return the moments in the encoder's own space."""
-        return self._moments(present(self.own_sums), present(self.own_squares))
-
-    def _moments(self, sums: Matrix, squares: Vector) -> Moments:
-        unpacked = unpack_symmetric(squares, sums.shape[1])
-        return Moments(self.counts.astype(np.float64), sums.astype(np.float64), unpacked)
+        means = present(self.own_means) * present(self.own_steps)[:, None]
+        parts = self.counts, means, present(self.own_axes), present(self.own_diagonal)
+        return CompactMoments(*(part.astype(np.float64) for part in parts))
 
 
 def summarise(
@@ -126,16 +146,32 @@ def summarise(
     if readout in ("moments", "transport"):
         space = CentredSpace(anchors)
         points = space.place(embeddings)
-        to_anchors = space.profile_map if readout == "moments" else space.coefficient_map
-        shared = Moments.of(points @ to_anchors, labels, num_classes)
-        arrays |= {"anchor_sums": shared.sums, "anchor_squares": pack_symmetric(shared.squares)}
+        to_anchors = space.profile_map if readout == "moments" else coefficient_map(space.anchors)
+        arrays |= _anchor_arrays(Moments.of(points @ to_anchors, labels, num_classes))
+    own = {}
     if readout == "transport":
-        own = Moments.of(points, labels, num_classes)
-        arrays |= {"own_sums": own.sums, "own_squares": pack_symmetric(own.squares)}
-        arrays["own_anchors"] = space.anchors
+        own = _own_arrays(CompactMoments.of(points, labels, num_classes), space.anchors)
+        arrays["origin"] = space.origin / space.radius
+        with_origin = np.vstack([space.anchors, arrays["origin"]])
+        arrays["anchor_kernel"] = pack_symmetric(with_origin @ with_origin.T)
+    return Summary(counts.astype(np.int32), **_in_32_bits(arrays), **own)
 
-    compact = {name: array.astype(np.float32, order="C") for name, array in arrays.items()}
-    return Summary(counts.astype(np.int32), **compact)
+
+def _anchor_arrays(moments: Moments) -> Arrays:
+    return _in_32_bits(
+        {"anchor_sums": moments.sums, "anchor_squares": pack_symmetric(moments.squares)}
+    )
+
+
+def _own_arrays(own: CompactMoments, anchors: Matrix) -> Arrays:
+    codes, steps = quantise(own.means)
+    exact = {"own_steps": steps, "own_diagonal": own.diagonal, "signature": signature(anchors)}
+    rounded = {"own_means": codes, "own_axes": own.axes.astype(np.float16, order="C")}
+    return _in_32_bits(exact) | rounded
+
+
+def _in_32_bits(arrays: Arrays) -> Arrays:
+    return {name: array.astype(np.float32, order="C") for name, array in arrays.items()}
 
 
 def class_means(embeddings: Matrix, labels: Integers, num_classes: int) -> Matrix:

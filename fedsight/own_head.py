@@ -1,0 +1,97 @@
+"""The classifier that a FedQ site ends with, chosen without its test images.
+
+The candidates are the federation's classifier, the site's own, and a blend of the two, which is the
+`discriminant` base's own head. They are compared by cross-validation on the site's training images.
+The federation has seen those, so each fold is first taken out of its sums.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from fedsight import discriminant
+from fedsight.arrays import Arrays, Integers, Matrix
+from fedsight.evaluation.calibration import fit_temperature, loss_curve
+from fedsight.quotient.anchors import CentredSpace
+from fedsight.quotient.moments import Gaussians
+from fedsight.quotient.readout import LinearReadout, Pooled
+
+FOLDS = 5
+# An own head's tensor. Without it, the head is the shared classifier and has its temperature.
+TEMPERATURE = "own_head_temperature"
+
+Candidate = Literal["blend", "shared", "alone"]
+
+
+@dataclass(frozen=True)
+class OwnHead:
+    """The chosen classifier, and what else the cross-validation found.
+
+    Attributes
+    ----------
+    choice, candidates
+        The winner's name, and each candidate as fitted to all the site's training images.
+    tensors
+        The winner, as `LinearReadout.of` reads it.
+    shared_loss_curve
+        Calibrates the shared classifier, on images that were taken out of it.
+    """
+
+    choice: Candidate
+    candidates: dict[Candidate, LinearReadout]
+    tensors: Arrays
+    shared_loss_curve: Matrix | None
+
+
+def choose_own_head(
+    pooled: Pooled, embeddings: Matrix, labels: Integers, folds: Integers, in_model: bool = True
+) -> OwnHead:
+    """Choose for a site with (n, d) training embeddings, which are `in_model` unless left out."""
+    candidates = _candidates(pooled, embeddings, labels)
+    if len(np.unique(folds)) < 2:
+        return OwnHead("shared", candidates, candidates["shared"].as_own_head(pooled.space), None)
+
+    scores = cross_validate(pooled, embeddings, labels, folds, in_model)
+    right = {name: np.sum(own.argmax(axis=1) == labels) for name, own in scores.items()}
+    # Its own images cannot show what a site would lose with the classes that it lacks.
+    if np.isinf(candidates["alone"].biases).sum() > np.isinf(candidates["blend"].biases).sum():
+        del right["alone"]
+    choice = max(right, key=right.__getitem__)  # In a tie, the first.
+    tensors = candidates[choice].as_own_head(pooled.space)
+    if choice != "shared":
+        temperature = fit_temperature([loss_curve(scores[choice], labels)])
+        tensors[TEMPERATURE] = np.array([temperature or 1], np.float32)
+    return OwnHead(choice, candidates, tensors, loss_curve(scores["shared"], labels))
+
+
+def cross_validate(
+    pooled: Pooled, embeddings: Matrix, labels: Integers, folds: Integers, in_model: bool = True
+) -> dict[Candidate, Matrix]:
+    """Return each candidate's (n, C) scores, each image's as if the site had not had its fold."""
+    others = pooled.moments - pooled.sent(embeddings, labels) if in_model else None
+    scores: dict[Candidate, Matrix] = {}
+    for fold in np.unique(folds):
+        rest = embeddings[folds != fold], labels[folds != fold]
+        without = replace(pooled, moments=others + pooled.sent(*rest)) if others else pooled
+        for name, classify in _candidates(without, *rest).items():
+            table = scores.setdefault(name, np.empty((len(labels), len(classify.biases))))
+            table[folds == fold] = classify(embeddings[folds == fold])
+    return scores
+
+
+def _candidates(
+    pooled: Pooled, embeddings: Matrix, labels: Integers
+) -> dict[Candidate, LinearReadout]:
+    space, federation = pooled.space, pooled.classes()
+    points = space.place(embeddings)
+    return {
+        "blend": readout_of(discriminant.fit_to_labels(federation, points, labels), space),
+        "shared": pooled.readout(),
+        "alone": readout_of(discriminant.fit_alone(points, labels, len(federation.held)), space),
+    }
+
+
+def readout_of(classes: Gaussians, space: CentredSpace) -> LinearReadout:
+    """Return the classifier of classes that were fitted in an encoder's centred space."""
+    return LinearReadout.in_space(space, classes.discriminant())

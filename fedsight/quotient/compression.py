@@ -1,0 +1,114 @@
+"""Moments in an encoder's own space, without the d × d matrix that would make them large.
+
+The scatter within the classes is kept as its leading axes, plus the diagonal of what they leave.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy as np
+import scipy.linalg
+
+from fedsight.arrays import Arrays, Integers, Matrix, Vector
+from fedsight.quotient.moments import Moments, class_sums
+
+# The axes hold at most this many numbers, which is 32 axes of 2,048 features or 170 of 384.
+_NUMBERS_IN_AXES = 2**16
+_LARGEST_CODE = 127
+
+
+@dataclass(frozen=True)
+class CompactMoments:
+    """(C,) counts, (C, d) class means, and their scatter as axesᵀ axes + diag(diagonal)."""
+
+    counts: Vector
+    means: Matrix
+    axes: Matrix
+    diagonal: Vector
+
+    @classmethod
+    def of(cls, points: Matrix, labels: Integers, num_classes: int) -> Self:
+        """Reduce (n, d) points."""
+        counts = np.bincount(labels, minlength=num_classes).astype(np.float64)
+        means = class_sums(points, labels, num_classes) / counts.clip(min=1)[:, None]
+        residuals = points - means[labels]
+        if len(points) > points.shape[1]:
+            return cls._of_scatter(counts, means, residuals.T @ residuals)
+        # With few points, the n × n matrix gives the same axes sooner.
+        _, vectors = _leading(residuals @ residuals.T, _rank(counts, points.shape[1]))
+        axes = vectors.T @ residuals
+        return cls(counts, means, axes, _left_over(np.sum(residuals**2, axis=0), axes))
+
+    @classmethod
+    def of_moments(cls, moments: Moments) -> Self:
+        """Reduce the whole moments of some points, as `of` would reduce the points."""
+        scatter = moments.squares - moments.means.T @ moments.sums
+        return cls._of_scatter(moments.counts, moments.means, scatter)
+
+    @classmethod
+    def _of_scatter(cls, counts: Vector, means: Matrix, scatter: Matrix) -> Self:
+        values, vectors = _leading(scatter, _rank(counts, len(scatter)))
+        axes = (vectors * np.sqrt(values.clip(min=0))).T
+        return cls(counts, means, axes, _left_over(scatter.diagonal(), axes))
+
+    @classmethod
+    def total(cls, parts: Sequence["CompactMoments"]) -> Self:
+        """Add up several sites' moments, and lose nothing more."""
+        counts = np.sum([part.counts for part in parts], axis=0)
+        means = np.sum([part.sums for part in parts], axis=0) / counts.clip(min=1)[:, None]
+        apart = [(np.sqrt(p.counts)[:, None] * (p.means - means))[p.counts > 0] for p in parts]
+        rows = np.vstack([*(part.axes for part in parts), *(apart if len(parts) > 1 else ())])
+        # R has the same scatter in at most d rows, and does not show which site gave what.
+        axes = np.linalg.qr(rows, mode="r")
+        return cls(counts, means, axes, np.sum([part.diagonal for part in parts], axis=0))
+
+    @property
+    def sums(self) -> Matrix:
+        """The (C, d) class sums."""
+        return self.counts[:, None] * self.means
+
+    def expanded(self) -> Moments:
+        """Return the moments that these stand for."""
+        squares = self.axes.T @ self.axes + self.means.T @ self.sums
+        squares[np.diag_indices_from(squares)] += self.diagonal
+        return Moments(self.counts, self.sums, squares)
+
+    def to_arrays(self, prefix: str) -> Arrays:
+        """Return the arrays of a model, each named PREFIX_FIELD."""
+        return {f"{prefix}_{name}": array for name, array in vars(self).items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays, prefix: str) -> Self:
+        """Undo `to_arrays`."""
+        return cls(*(arrays[f"{prefix}_{field.name}"].astype(np.float64) for field in fields(cls)))
+
+
+def _rank(counts: Vector, width: int) -> int:
+    """Return how many axes to keep. A class of n points spreads in at most n − 1 directions."""
+    return int(min(max(_NUMBERS_IN_AXES // width, 1), width, (counts - 1).clip(min=0).sum()))
+
+
+def _leading(symmetric: Matrix, count: int) -> tuple[Vector, Matrix]:
+    """Return the largest eigenvalues, and their vectors as columns."""
+    size = len(symmetric)
+    if count == 0:
+        return np.zeros(0), np.zeros((size, 0))
+    values, vectors = scipy.linalg.eigh(symmetric, subset_by_index=(size - count, size - 1))
+    return values, vectors
+
+
+def _left_over(diagonal: Vector, axes: Matrix) -> Vector:
+    left: Vector = (diagonal - np.sum(axes**2, axis=0)).clip(min=0)
+    return left
+
+
+def quantise(rows: Matrix) -> tuple[Matrix, Vector]:
+    """Return each row as 8-bit codes, and the step by which to multiply them.
+
+    >>> codes, steps = quantise(np.array([[254.0, -100.0, 0.9], [0, 0, 0]]))
+    >>> codes.tolist(), steps.tolist()
+    ([[127, -50, 0], [0, 0, 0]], [2.0, 0.0])
+    """
+    steps = np.abs(rows).max(axis=1) / _LARGEST_CODE
+    return np.round(rows / np.where(steps > 0, steps, 1)[:, None]).astype(np.int8), steps
