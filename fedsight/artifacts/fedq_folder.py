@@ -1,6 +1,6 @@
 """A FedQ model and the server's findings, as a run folder stores them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from fedsight.artifacts.formats import QuotientCard
 from fedsight.artifacts.summaries import SiteSummary
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
+from fedsight.evaluation.site_scores import Assessment
 from fedsight.quotient.server import Findings
 from fedsight.site_file import OWN_MODEL
 
@@ -21,11 +22,12 @@ def store_model(
     anchors: Sequence[Path],
     summaries: Collection[SiteSummary],
     model: Arrays,
-    temperatures: Mapping[str, float],
+    assessment: Assessment | None = None,
 ) -> None:
     """Write the model, its anchors, and the summaries from which it can be rebuilt."""
     folders = [name for name in settings.encoders if Path(name).is_absolute()]
     encoders = dict.fromkeys([*(summary.encoder for summary in summaries), *folders])
+    target = settings.target_among(classes)
     card = QuotientCard(
         classes=list(classes),
         image_size=settings.image_size,
@@ -33,7 +35,9 @@ def store_model(
         encoders=[name for name in encoders if name != OWN_MODEL],
         readout=settings.readout,
         anchors=writer.record_anchors(anchors),
-        temperatures=dict(temperatures),
+        temperatures=dict(assessment.temperatures) if assessment else {},
+        positive=target.name if target else None,
+        thresholds=dict(assessment.thresholds) if assessment else {},
     )
     writer.record_model(card, model)
     writer.record_summaries(summaries)

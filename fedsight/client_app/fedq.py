@@ -5,11 +5,10 @@ from flwr.app import RecordDict
 
 from fedsight import protocol
 from fedsight.arrays import Arrays, Matrix
-from fedsight.client_app.scoring import tally_test
+from fedsight.client_app.scoring import scores_reply
 from fedsight.client_app.site import Site
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.evaluation.calibration import loss_curve
-from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.quotient import leave_out
 from fedsight.quotient.readout import LinearReadout, Scorer, own_prototypes
 from fedsight.quotient.summary import contribute
@@ -40,21 +39,27 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
     anchors = site.embed(site.anchors, "anchors")
     classify = LinearReadout.of(model, anchors)
 
-    test = None
+    test = alone = validation = curve = None
     if data.test:
         embeddings = site.embed(data.test.paths, "test images")
+        test = classify(embeddings)
         alone = _classifier_alone(site)(embeddings) if data.train else None
-        test = tally_test(site, classify(embeddings), alone)
     statistics = protocol.from_record(request.array_records[leave_out.RECORD])
-    curve = None
-    if statistics and data.validation:
-        held_back = site.embed(data.validation.paths, "validation images")
-        curve = loss_curve(classify(held_back), data.validation.labels)
+    if data.validation and (statistics or settings.positive is not None):
+        validation = classify(site.embed(data.validation.paths, "validation images"))
     # Leaving out one image of a group leaves its near copies in, and the model far too sure.
     elif statistics and data.train and len(np.unique(data.train.groups)) == len(data.train):
         curve = _left_out_loss_curve(site, model, statistics, anchors)
-    scores = SiteScores(test, curve, classifier=site.encoder(frozen=True).fingerprint)
-    return RecordDict({record_name(): protocol.to_record(scores.arrays())})
+    return scores_reply(
+        site,
+        request,
+        protocol.ARRAYS,
+        validation,
+        test,
+        test_logits_alone=alone,
+        losses=curve,
+        classifier=site.encoder(frozen=True).fingerprint,
+    )
 
 
 def _left_out_loss_curve(site: Site, model: Arrays, statistics: Arrays, anchors: Matrix) -> Matrix:

@@ -66,8 +66,8 @@ def update(
     with claim(out, overwrite) as writer:
         writer.begin(settings.model_copy(update={"resume": False}))
         anchors = anchor_files(folder, card)
-        # The earlier temperatures were fitted to another model.
-        store_model(writer, settings, card.classes, anchors, summaries.values(), model, {})
+        # The earlier temperatures and thresholds were fitted to another model.
+        store_model(writer, settings, card.classes, anchors, summaries.values(), model)
         writer.finish(result, write_report_or_warn)
     return result, findings
 

@@ -16,13 +16,13 @@ from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
 from fedsight.errors import InputError, UntestedError
 from fedsight.evaluation.figures import Figures
-from fedsight.evaluation.site_scores import SiteScores, assess, record_name
 from fedsight.quotient import leave_out
 from fedsight.quotient.server import Findings
 from fedsight.quotient.summary import Summary
 from fedsight.server_app.participants import SiteSource
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
+from fedsight.server_app.scoring import Scoring
 from fedsight.server_app.site_grid import THE_TEST, SiteGrid
 from fedsight.server_app.transport import SynchronousGrid
 from fedsight.strategies import QuotientOneShot
@@ -72,12 +72,9 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
     replies = site_grid.ask_everyone(
         delivery, MessageType.EVALUATE, THE_TEST, check_reply, but=unasked
     )
-    scores = {
-        name: SiteScores.from_arrays(protocol.from_record(record))
-        for name, reply in replies.items()
-        if (record := reply.content.array_records.get(record_name()))
-    }
-    assessment = assess(scores, outliers=findings.outliers)
+    contents = {name: reply.content for name, reply in replies.items()}
+    scoring = Scoring(participants, delivery, protocol.ARRAYS, contents)
+    assessment = scoring.assess(settings, findings.outliers)
     has_test = any(
         site.test_images for name, site in site_grid.sites.items() if name not in unasked
     )
@@ -85,11 +82,8 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
         raise UntestedError
 
     arrays = protocol.from_record(model)
-    store_model(
-        writer, settings, classes, participants.anchors, summaries, arrays, assessment.temperatures
-    )
-    if assessment.figures:
-        writer.record_evaluation(assessment.figures)
+    store_model(writer, settings, classes, participants.anchors, summaries, arrays, assessment)
+    scoring.record(assessment, writer)
     return build_result(
         replace(participants, warnings=(*participants.warnings, *findings.data_warnings(classes))),
         settings,
