@@ -13,9 +13,8 @@ import numpy as np
 from fedsight import discriminant
 from fedsight.arrays import Arrays, Integers, Matrix
 from fedsight.evaluation.calibration import fit_temperature, loss_curve
-from fedsight.quotient.anchors import CentredSpace
 from fedsight.quotient.moments import Gaussians
-from fedsight.quotient.readout import LinearReadout, Pooled
+from fedsight.quotient.readout import LinearReadout, Pooled, own_head_tensors
 
 FOLDS = 5
 # An own head's tensor. Without it, the head is the shared classifier and has its temperature.
@@ -48,17 +47,18 @@ def choose_own_head(
     pooled: Pooled, embeddings: Matrix, labels: Integers, folds: Integers, in_model: bool = True
 ) -> OwnHead:
     """Choose for a site with (n, d) training embeddings, which are `in_model` unless left out."""
-    candidates = _candidates(pooled, embeddings, labels)
+    fitted = _fit(pooled, embeddings, labels)
+    candidates = _candidates(pooled, fitted)
     if len(np.unique(folds)) < 2:
-        return OwnHead("shared", candidates, candidates["shared"].as_own_head(pooled.space), None)
+        return OwnHead("shared", candidates, own_head_tensors(pooled.space, None), None)
 
     scores = cross_validate(pooled, embeddings, labels, folds, in_model)
     right = {name: np.sum(own.argmax(axis=1) == labels) for name, own in scores.items()}
     # Its own images cannot show what a site would lose with the classes that it lacks.
-    if np.isinf(candidates["alone"].biases).sum() > np.isinf(candidates["blend"].biases).sum():
+    if fitted["alone"].held.sum() < fitted["blend"].held.sum():
         del right["alone"]
     choice = max(right, key=right.__getitem__)  # In a tie, the first.
-    tensors = candidates[choice].as_own_head(pooled.space)
+    tensors = own_head_tensors(pooled.space, fitted.get(choice))
     if choice != "shared":
         temperature = fit_temperature([loss_curve(scores[choice], labels)])
         tensors[TEMPERATURE] = np.array([temperature or 1], np.float32)
@@ -74,24 +74,24 @@ def cross_validate(
     for fold in np.unique(folds):
         rest = embeddings[folds != fold], labels[folds != fold]
         without = replace(pooled, moments=others + pooled.sent(*rest)) if others else pooled
-        for name, classify in _candidates(without, *rest).items():
+        for name, classify in _candidates(without, _fit(without, *rest)).items():
             table = scores.setdefault(name, np.empty((len(labels), len(classify.biases))))
             table[folds == fold] = classify(embeddings[folds == fold])
     return scores
 
 
-def _candidates(
-    pooled: Pooled, embeddings: Matrix, labels: Integers
-) -> dict[Candidate, LinearReadout]:
-    space, federation = pooled.space, pooled.classes()
-    points = space.place(embeddings)
+def _fit(pooled: Pooled, embeddings: Matrix, labels: Integers) -> dict[Candidate, Gaussians]:
+    points, federation = pooled.space.place(embeddings), pooled.classes()
     return {
-        "blend": readout_of(discriminant.fit_to_labels(federation, points, labels), space),
-        "shared": pooled.readout(),
-        "alone": readout_of(discriminant.fit_alone(points, labels, len(federation.held)), space),
+        "blend": discriminant.fit_to_labels(federation, points, labels),
+        "alone": discriminant.fit_alone(points, labels, len(federation.held)),
     }
 
 
-def readout_of(classes: Gaussians, space: CentredSpace) -> LinearReadout:
-    """Return the classifier of classes that were fitted in an encoder's centred space."""
-    return LinearReadout.in_space(space, classes.discriminant())
+def _candidates(
+    pooled: Pooled, fitted: dict[Candidate, Gaussians]
+) -> dict[Candidate, LinearReadout]:
+    def classifier(name: Candidate) -> LinearReadout:
+        return LinearReadout.in_space(pooled.space, fitted[name].discriminant())
+
+    return {"blend": classifier("blend"), "shared": pooled.readout(), "alone": classifier("alone")}

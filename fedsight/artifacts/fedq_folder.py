@@ -1,6 +1,6 @@
 """A FedQ model and the server's findings, as a run folder stores them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from fedsight.artifacts.formats import QuotientCard
 from fedsight.artifacts.summaries import SiteSummary
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
+from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.evaluation.site_scores import Assessment
 from fedsight.quotient.server import Findings
 from fedsight.site_file import OWN_MODEL
@@ -41,6 +42,16 @@ def store_model(
     )
     writer.record_model(card, model)
     writer.record_summaries(summaries)
+
+
+def require_known_sites(names: Iterable[str], sites: Collection[str], verb: str) -> None:
+    """Refuse a name that is none of the sites'. `verb` says what was to be done with it."""
+    for name in names:
+        if name not in sites:
+            raise InputError(
+                f'There is no site "{name}" to {verb}.{did_you_mean(name, sites)} '
+                f"The sites are {listed(sites)}."
+            )
 
 
 def run_figures(findings: Findings) -> dict[str, Any]:

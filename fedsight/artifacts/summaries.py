@@ -7,11 +7,12 @@ import safetensors
 import safetensors.numpy
 
 from fedsight.artifacts import layout
-from fedsight.artifacts.formats import FORMAT_VERSION
 from fedsight.errors import InputError
 from fedsight.quotient.summary import Contribution
 
 SUFFIX = ".safetensors"
+# Format 2 has the small form of `transport`, and noise on other sums. The arrays' names tell which.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

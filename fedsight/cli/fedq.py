@@ -13,6 +13,7 @@ from fedsight.config import Device, Settings, key_of
 from fedsight.config.common import READING_SETTINGS, ManifestSettings
 from fedsight.csv_output import write_csv
 from fedsight.errors import InputError, did_you_mean, listed
+from fedsight.names import composed
 from fedsight.outputs import explaining_write_errors, replacing
 from fedsight.site_file import EncoderChoice
 
@@ -112,22 +113,23 @@ def add_update_arguments(parser: argparse.ArgumentParser) -> None:
         help="Summaries that `fedsight summarise` wrote.",
     )
     parser.add_argument("--remove", **many, metavar="SITE", help="Names of sites.")
+    text = f"{Settings.model_fields['keep_sites'].description} They join the run's."
+    parser.add_argument("--keep-sites", default="", metavar="LIST", help=text)
     parser.add_argument("--out", type=Path, required=True, help="The new run folder.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
 
 
 def execute_update(
-    run: Path, add: list[Path], remove: list[str], out: Path, overwrite: bool
+    run: Path, add: list[Path], remove: list[str], keep_sites: str, out: Path, overwrite: bool
 ) -> None:
     """Add sites to a finished fedq run, or remove some, without the others sending again."""
     from fedsight.inference.fedq_update import update
     from fedsight.report.terminal import print_summary
 
-    if not add and not remove:
-        raise InputError("Nothing would change. Give --add or --remove.")
-    result, findings = update(run, add, remove, out.absolute(), overwrite)
-    for warning in findings.warnings(result.classes):
-        print(f"Warning: {warning}")
+    keep = [composed(name.strip()) for name in keep_sites.split(",") if name.strip()]
+    if not (add or remove or keep):
+        raise InputError("Nothing would change. Give --add, --remove or --keep-sites.")
+    result = update(run, add, remove, keep, out.absolute(), overwrite)
     print_summary(result, out.absolute())
 
 

@@ -1,17 +1,21 @@
-"""A site's part in FedQ: send one summary, then score the model."""
+"""A site's part in FedQ: send one summary, then score the model and choose its own head."""
 
 import numpy as np
 from flwr.app import RecordDict
 
 from fedsight import protocol
 from fedsight.arrays import Arrays, Matrix
-from fedsight.client_app.scoring import scores_reply
+from fedsight.client_app.scoring import scores_reply, seed_of
 from fedsight.client_app.site import Site
+from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
-from fedsight.evaluation.calibration import loss_curve
-from fedsight.quotient import leave_out
-from fedsight.quotient.readout import LinearReadout, Scorer, own_prototypes
+from fedsight.datasets.partition import assign_folds
+from fedsight.evaluation.resampling import Counts
+from fedsight.evaluation.review import SiteReview
+from fedsight.own_head import FOLDS, OwnHead, choose_own_head
+from fedsight.quotient.readout import LinearReadout, Scorer, has_sums, own_prototypes, pooled_in
 from fedsight.quotient.summary import contribute
+from fedsight.seeds import derive_generator
 
 
 def on_train(site: Site, request: RecordDict) -> RecordDict:
@@ -44,13 +48,20 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
         embeddings = site.embed(data.test.paths, "test images")
         test = classify(embeddings)
         alone = _classifier_alone(site)(embeddings) if data.train else None
-    statistics = protocol.from_record(request.array_records[leave_out.RECORD])
-    if data.validation and (statistics or settings.positive is not None):
+    if data.validation and (has_sums(model) or settings.positive is not None):
         validation = classify(site.embed(data.validation.paths, "validation images"))
-    # Leaving out one image of a group leaves its near copies in, and the model far too sure.
-    elif statistics and data.train and len(np.unique(data.train.groups)) == len(data.train):
-        curve = _left_out_loss_curve(site, model, statistics, anchors)
-    return scores_reply(
+
+    about_own_head = RecordDict()
+    # The later messages, which set a threshold, are about the shared model only.
+    if data.train and has_sums(model) and protocol.THRESHOLD not in request:
+        asked = protocol.OwnHeadRequest.unpack(request[protocol.CONFIG])
+        own = _own_head(site, model, anchors, asked.in_model)
+        curve = None if data.validation else own.shared_loss_curve
+        about_own_head[protocol.OWN_HEAD] = protocol.to_record(own.tensors)
+        if kept_back := (asked.has_own_test and data.test) or data.validation:
+            review = _review(site, own, kept_back)
+            about_own_head[protocol.REVIEW] = protocol.to_record(review.arrays())
+    scores = scores_reply(
         site,
         request,
         protocol.ARRAYS,
@@ -60,18 +71,29 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
         losses=curve,
         classifier=site.encoder(frozen=True).fingerprint,
     )
+    return RecordDict({**scores, **about_own_head})
 
 
-def _left_out_loss_curve(site: Site, model: Arrays, statistics: Arrays, anchors: Matrix) -> Matrix:
-    """Score the images of the site's summary, each as if the model had been built without it."""
+def _own_head(site: Site, model: Arrays, anchors: Matrix, in_model: bool) -> OwnHead:
+    """Choose by the images of the site's summary. A group's images stay in one fold."""
     train = site.data.train
     shared = np.bincount(train.labels)[train.labels] >= site.settings.min_class_images
-    embeddings, labels = site.embed(train.paths, "training images")[shared], train.labels[shared]
-    return loss_curve(*leave_out.left_out_scores(embeddings, labels, model, statistics, anchors))
+    embeddings, train = site.embed(train.paths, "training images")[shared], train.where(shared)
+    folds = assign_folds(train, FOLDS, derive_generator(site.settings.seed, "folds"))
+    return choose_own_head(pooled_in(model, anchors), embeddings, train.labels, folds, in_model)
+
+
+def _review(site: Site, own: OwnHead, images: ImageSet) -> SiteReview:
+    embeddings, seed = site.embed(images.paths, "kept-back images"), seed_of(images, site)
+    counts = {
+        name: Counts.overall(own.candidates[name](embeddings), images.labels, images.groups, seed)
+        for name in dict.fromkeys((own.choice, "shared", "alone"))
+    }
+    return SiteReview(own=counts[own.choice], shared=counts["shared"], alone=counts["alone"])
 
 
 def _classifier_alone(site: Site) -> Scorer:
-    # On one site's few images, class means usually measure better than a discriminant.
+    """Return the paper's Local-Only, which is the site's own class means."""
     train = site.data.train
     return own_prototypes(
         site.embed(train.paths, "training images"), train.labels, len(site.classes)

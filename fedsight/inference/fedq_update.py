@@ -1,30 +1,39 @@
 """Adding sites to a finished FedQ run, or removing some, from the summaries that it keeps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fedsight.artifacts import layout
-from fedsight.artifacts.fedq_folder import run_figures, site_figures, store_model
-from fedsight.artifacts.formats import RunResult, SiteResult
+from fedsight.artifacts.fedq_folder import require_known_sites, run_figures, site_figures, store_model
+from fedsight.artifacts.formats import Caution, RunResult, SiteResult
 from fedsight.artifacts.ownership import refuse_inputs_in
 from fedsight.artifacts.reading import (
     anchor_files,
+    read_own_heads,
     read_quotient_card,
     read_result,
 )
 from fedsight.artifacts.resuming import read_settings
 from fedsight.artifacts.summaries import SiteSummary, read_private_summaries, read_summary
 from fedsight.artifacts.writing import claim
-from fedsight.errors import InputError, did_you_mean, listed
-from fedsight.quotient.server import Findings, federate
+from fedsight.errors import InputError, listed
+from fedsight.quotient.server import federate
 from fedsight.report.cautions import about_the_data, with_cautions
 from fedsight.report.page import write_report_or_warn
 from fedsight.report.run import Run
+from fedsight.report.wording import quoted
+
+_ADAPT = "A site gets one for this model from “fedsight adapt”."
 
 
 def update(
-    folder: Path, add: Sequence[Path], remove: Sequence[str], out: Path, overwrite: bool
-) -> tuple[RunResult, Findings]:
+    folder: Path,
+    add: Sequence[Path],
+    remove: Sequence[str],
+    keep: Sequence[str],
+    out: Path,
+    overwrite: bool,
+) -> RunResult:
     """Write the run that a federation with other sites would have made. No site scores it."""
     card, earlier = read_quotient_card(folder), read_result(folder)
     settings = read_settings(folder)
@@ -37,8 +46,12 @@ def update(
     added = [read_summary(path) for path in add]
     summaries = _change_sites(kept, added, remove)
 
+    require_known_sites(keep, summaries, "keep")
+    keep = sorted({*keep, *(name for name in settings.keep_sites or () if name not in remove)})
+    settings = settings.model_copy(update={"resume": False, "keep_sites": tuple(keep) or None})
+
     model, findings = federate(
-        {name: s.contribution for name, s in summaries.items()}, card.readout
+        {name: s.contribution for name, s in summaries.items()}, card.readout, keep
     )
     for summary in added:
         if reason := findings.refused.get(summary.site):
@@ -61,26 +74,48 @@ def update(
         per_site=per_site,
         **run_figures(findings),
     )
-    data_cautions = about_the_data(findings.data_warnings(card.classes), settings)
-    result = with_cautions(Run(result, settings.resolved()), data_cautions)
+    changes = list(_changes_of_membership(earlier, result, remove))
+    own_heads = read_own_heads(folder) if (folder / layout.OWN_HEADS).exists() else {}
+    if own_heads and (remove or set(earlier.sites_in_model) - set(result.sites_in_model)):
+        own_heads = {}  # They hold what was learnt from a site that is gone.
+        changes.append(f"The sites' own models are dropped, since a site has gone. {_ADAPT}")
+    elif own_heads:
+        changes.append(f"The sites keep the own models that they fitted before this update. {_ADAPT}")
+    cautions = [Caution(kind="membership", text=text) for text in changes]
+    cautions += about_the_data(findings.data_warnings(card.classes), settings)
+    result = with_cautions(Run(result, settings.resolved()), cautions)
     with claim(out, overwrite) as writer:
-        writer.begin(settings.model_copy(update={"resume": False}))
+        writer.begin(settings)
         anchors = anchor_files(folder, card)
         # The earlier temperatures and thresholds were fitted to another model.
         store_model(writer, settings, card.classes, anchors, summaries.values(), model)
+        if own_heads:
+            writer.record_own_heads(own_heads)
         writer.finish(result, write_report_or_warn)
-    return result, findings
+    return result
+
+
+def _changes_of_membership(
+    before: RunResult, after: RunResult, removed: Collection[str]
+) -> Iterator[str]:
+    """Name each site that entered or left the model, whether or not that was asked for."""
+    stayed = [name for name in before.sites if name not in removed]
+    was_in, is_in = set(before.sites_in_model), set(after.sites_in_model)
+    for text, sites in (
+        ("Removed", list(dict.fromkeys(removed))),
+        ("Added", [name for name in after.sites_in_model if name not in stayed]),
+        ("Not added, but left out", [n for n in after.sites if n not in {*stayed, *is_in}]),
+        ("Left out before, and now in the model", [n for n in stayed if n in is_in - was_in]),
+        ("In the model before, and now left out", [n for n in stayed if n in was_in - is_in]),
+    ):
+        if sites:
+            yield f"{text}: {listed(map(quoted, sites), most=len(sites))}."
 
 
 def _change_sites(
     kept: Mapping[str, SiteSummary], added: Sequence[SiteSummary], removed: Sequence[str]
 ) -> dict[str, SiteSummary]:
-    for name in removed:
-        if name not in kept:
-            raise InputError(
-                f'There is no site "{name}" to remove.{did_you_mean(name, kept)} '
-                f"The sites are {listed(kept)}."
-            )
+    require_known_sites(removed, kept, "remove")
     summaries = {name: summary for name, summary in kept.items() if name not in removed}
     run_ids = {(s.contribution.classes_id, s.contribution.anchors_id) for s in kept.values()}
     for summary in added:

@@ -4,7 +4,7 @@ The scatter within the classes is kept as its leading axes, plus the diagonal of
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -68,6 +68,11 @@ class CompactMoments:
         """The (C, d) class sums."""
         return self.counts[:, None] * self.means
 
+    def as_sent(self) -> Self:
+        """Return these with the means rounded to 8 bits, as they reach the server."""
+        codes, steps = quantise(self.means)
+        return replace(self, means=codes * steps[:, None])
+
     def expanded(self) -> Moments:
         """Return the moments that these stand for."""
         squares = self.axes.T @ self.axes + self.means.T @ self.sums
@@ -76,7 +81,8 @@ class CompactMoments:
 
     def to_arrays(self, prefix: str) -> Arrays:
         """Return the arrays of a model, each named PREFIX_FIELD."""
-        return {f"{prefix}_{name}": array for name, array in vars(self).items()}
+        arrays = vars(self) | {"axes": self.axes.astype(np.float16, order="C")}
+        return {f"{prefix}_{name}": array for name, array in arrays.items()}
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, prefix: str) -> Self:

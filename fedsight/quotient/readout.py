@@ -9,7 +9,7 @@ Under one encoder, the model's sums are a `Pooled`, and its classifier is a `Lin
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count
 from typing import Any, Self
@@ -78,8 +78,9 @@ class LinearReadout:
     def of(cls, model: Mapping[str, NDArray[Any]], anchor_embeddings: Matrix) -> Self:
         """Fit the federation's model to the encoder that gave these embeddings of the anchors."""
         model, space = dict(model), CentredSpace(anchor_embeddings)
-        if f"{_OWN}_signature" in model:
-            return cls._of_own_head(model, space)
+        _require_own_encoder(model, space)
+        if f"{_OWN}_weights" in model:
+            return cls(None, space.origin, model[f"{_OWN}_weights"], model[f"{_OWN}_biases"])
         _require_anchors(model, len(anchor_embeddings))
         if "profiles" in model:
             return cls.of_prototypes(model["profiles"], profile_map(anchor_embeddings))
@@ -106,22 +107,6 @@ class LinearReadout:
         """Return a discriminant on the points of a centred space, or on `points @ coordinates`."""
         weights = discriminant[:-1] if coordinates is None else coordinates @ discriminant[:-1]
         return cls(None, space.origin, weights, discriminant[-1])
-
-    def as_own_head(self, space: CentredSpace) -> Arrays:
-        """Return the tensors that `of` takes in place of the model's, under this encoder only."""
-        arrays = vars(self) | {"signature": signature(space.anchors)}
-        present = {name: array for name, array in arrays.items() if array is not None}
-        return {f"{_OWN}_{name}": a.astype(np.float32, order="C") for name, a in present.items()}
-
-    @classmethod
-    def _of_own_head(cls, model: Arrays, space: CentredSpace) -> Self:
-        if not same_encoder(model[f"{_OWN}_signature"], signature(space.anchors)):
-            raise InputError(
-                "This model was fitted to one site, and works only with that site's encoder. "
-                "Name it with --encoder, or give the site's site.toml with --site-file."
-            )
-        parts = (model[f"{_OWN}_{field.name}"] for field in fields(cls)[1:])
-        return cls(model.get(f"{_OWN}_projection"), *parts)
 
     def __call__(self, embeddings: Matrix) -> Matrix:
         """Return (n, C) scores for (n, d) embeddings."""
@@ -160,6 +145,27 @@ class QuotientClassifier:
                 f"Embeddings must be finite, with shape (n, {self._width}) like the anchors'. "
                 f"These have shape {np.shape(embeddings)}."
             )
+
+
+def own_head_tensors(space: CentredSpace, classes: Gaussians | None) -> Arrays:
+    """Return the tensors that, laid over a model's, give one site's classifier.
+
+    Without `classes` the site keeps the shared classifier, also after an update of the model.
+    """
+    arrays = {"signature": signature(space.anchors)}
+    if classes:
+        discriminant = classes.discriminant()
+        arrays |= {"weights": discriminant[:-1], "biases": discriminant[-1]}
+    return {f"{_OWN}_{name}": a.astype(np.float32, order="C") for name, a in arrays.items()}
+
+
+def _require_own_encoder(model: Arrays, space: CentredSpace) -> None:
+    own = model.get(f"{_OWN}_signature")
+    if own is not None and not same_encoder(own, signature(space.anchors)):
+        raise InputError(
+            "This model was fitted to one site, and works only with that site's encoder. "
+            "Name it with --encoder, or give the site's site.toml with --site-file."
+        )
 
 
 def _require_anchors(model: Arrays, given: int) -> None:
@@ -267,7 +273,7 @@ class _Transported(Pooled):
 
     def sent(self, embeddings: Matrix, labels: Integers) -> Moments:
         points = self.space.place(embeddings)
-        return CompactMoments.of(points, labels, len(self.moments.counts)).expanded()
+        return CompactMoments.of(points, labels, len(self.moments.counts)).as_sent().expanded()
 
     def readout(self) -> LinearReadout:
         return LinearReadout.in_space(self.space, _discriminant(self._combined))

@@ -184,7 +184,11 @@ def federate(
         model = _model_with_noise(noised.values(), kept.values())
     else:
         model, findings = _exact_model(kept, readout, findings)
-    return {name: array.astype(np.float32, order="C") for name, array in model.items()}, findings
+    return {name: _as_stored(array) for name, array in model.items()}, findings
+
+
+def _as_stored(array: Matrix) -> Matrix:
+    return array if array.dtype == np.float16 else array.astype(np.float32, order="C")
 
 
 def _exact_model(

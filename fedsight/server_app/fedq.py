@@ -1,7 +1,7 @@
 """The server's part in a `fedq` run."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from flwr.app import Message, MessageType, RecordDict
@@ -9,16 +9,14 @@ from flwr.app import Message, MessageType, RecordDict
 from fedsight import protocol
 from fedsight.arrays import Arrays
 from fedsight.artifacts.checkpoint import has_checkpoint
-from fedsight.artifacts.fedq_folder import run_figures, site_figures, store_model
+from fedsight.artifacts.fedq_folder import require_known_sites, run_figures, site_figures, store_model
 from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.summaries import SiteSummary
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
 from fedsight.errors import InputError, UntestedError
 from fedsight.evaluation.figures import Figures
-from fedsight.quotient import leave_out
-from fedsight.quotient.server import Findings
-from fedsight.quotient.summary import Summary
+from fedsight.evaluation.review import Review, SiteReview
 from fedsight.server_app.participants import SiteSource
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
@@ -40,10 +38,12 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
         )
     participants = site_source.gather({})
     site_grid, classes = participants.site_grid, participants.classes
+    keep = settings.keep_sites or ()
+    require_known_sites(keep, site_grid.training_sites, "keep")
     writer.begin(settings, site_source.data_id)
 
     logger.info("Each site embeds its images and sends one summary.")
-    strategy = QuotientOneShot(readout=settings.readout, rank=settings.rank)
+    strategy = QuotientOneShot(readout=settings.readout, rank=settings.rank, keep_sites=keep)
     strategy.min_available_nodes = 0  # The quorum is not the strategy's to wait for.
     site_grid.wait_for_sites()
     grid = SummaryGrid(site_grid)
@@ -63,14 +63,24 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
     before_scoring = Uploads.so_far(site_grid)
 
     logger.info("The model goes out to the sites.")
-    terms = protocol.to_record(_leave_out_terms(summaries, findings, settings))
-    delivery = RecordDict({protocol.ARRAYS: model, leave_out.RECORD: terms})
-    check_reply, unasked = (
-        ReplyValidator(settings, len(classes)).check_scores,
-        {*absent, *findings.refused},
-    )
+    delivery = RecordDict({protocol.ARRAYS: model})
+    validator, unasked = ReplyValidator(settings, len(classes)), {*absent, *findings.refused}
+
+    def request(site: str) -> RecordDict:
+        asked = protocol.OwnHeadRequest(
+            in_model=site not in findings.outliers,
+            has_own_test=not (participants.holdout or participants.is_partitioned),
+        )
+        return RecordDict({**delivery, protocol.CONFIG: asked.pack()})
+
+    def check_reply(site: protocol.Introduction, content: RecordDict) -> None:
+        records = protocol.without_own(content)
+        if review := records.pop(protocol.REVIEW, None):
+            validator.check_review(site, RecordDict({protocol.REVIEW: review}))
+        validator.check_scores(site, records)
+
     replies = site_grid.ask_everyone(
-        delivery, MessageType.EVALUATE, THE_TEST, check_reply, but=unasked
+        request, MessageType.EVALUATE, THE_TEST, check_reply, but=unasked
     )
     contents = {name: reply.content for name, reply in replies.items()}
     scoring = Scoring(participants, delivery, protocol.ARRAYS, contents)
@@ -84,12 +94,16 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
     arrays = protocol.from_record(model)
     store_model(writer, settings, classes, participants.anchors, summaries, arrays, assessment)
     scoring.record(assessment, writer)
+    if own_heads := _records(contents, protocol.OWN_HEAD):
+        writer.record_own_heads(own_heads)
+    reviews = _records(contents, protocol.REVIEW)
+    members = Review.of({name: SiteReview.from_arrays(own) for name, own in reviews.items()}).members
     return build_result(
         replace(participants, warnings=(*participants.warnings, *findings.data_warnings(classes))),
         settings,
         before_scoring,
         assessment,
-        {name: site_figures(findings, name) for name in site_grid.sites},
+        {name: site_figures(findings, name) | dict(members.get(name, {})) for name in site_grid.sites},
         absent,
         better_alone=_better_alone(assessment.figures),
         **run_figures(findings),
@@ -119,15 +133,10 @@ class SummaryGrid(SynchronousGrid):
         return list(self.uploads.values())
 
 
-def _leave_out_terms(
-    summaries: Iterable[SiteSummary], findings: Findings, settings: Settings
-) -> Arrays:
-    if findings.noise_scale:  # Such a model has no counts.
-        return {}
-    unused = {*findings.refused, *findings.outliers}
-    # In the order of their names, as the model numbers its encoders.
-    used = sorted((s for s in summaries if s.site not in unused), key=lambda s: s.site)
-    return leave_out.statistics([Summary(**s.contribution.arrays) for s in used], settings.readout)
+def _records(contents: Mapping[str, RecordDict], name: str) -> dict[str, Arrays]:
+    """Return one record of each reply that has it."""
+    found = ((site, content.array_records.get(name)) for site, content in contents.items())
+    return {site: protocol.from_record(record) for site, record in found if record}
 
 
 def _better_alone(figures: Figures | None) -> list[str]:
