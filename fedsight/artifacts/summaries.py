@@ -55,5 +55,5 @@ def read_summary(path: Path) -> SiteSummary:
 
 def read_private_summaries(folder: Path) -> dict[str, SiteSummary]:
     """Return the summaries that a run folder keeps, by site."""
-    summaries = map(read_summary, sorted((folder / layout.PRIVATE).glob(f"*{SUFFIX}")))
+    summaries = map(read_summary, sorted((folder / layout.PRIVATE).glob(f"[0-9]*{SUFFIX}")))
     return {summary.site: summary for summary in summaries}
