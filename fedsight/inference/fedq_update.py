@@ -4,7 +4,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fedsight.artifacts import layout
-from fedsight.artifacts.fedq_folder import require_known_sites, run_figures, site_figures, store_model
+from fedsight.artifacts.fedq_folder import (
+    require_known_sites,
+    run_figures,
+    site_figures,
+    store_model,
+)
 from fedsight.artifacts.formats import Caution, RunResult, SiteResult
 from fedsight.artifacts.ownership import refuse_inputs_in
 from fedsight.artifacts.reading import (
@@ -80,7 +85,7 @@ def update(
         own_heads = {}  # They hold what was learnt from a site that is gone.
         changes.append(f"The sites' own models are dropped, since a site has gone. {_ADAPT}")
     elif own_heads:
-        changes.append(f"The sites keep the own models that they fitted before this update. {_ADAPT}")
+        changes.append(f"The sites' own models are from before this update. {_ADAPT}")
     cautions = [Caution(kind="membership", text=text) for text in changes]
     cautions += about_the_data(findings.data_warnings(card.classes), settings)
     result = with_cautions(Run(result, settings.resolved()), cautions)

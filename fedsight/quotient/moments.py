@@ -124,7 +124,7 @@ def by_cosine(discriminant: Matrix) -> Matrix:
     """Return the discriminant that the classes would have if their whitened means were one length.
 
     It picks the class with the highest cosine in the whitened space. A class's bias is −½ of its
-    squared length, which depends much on how few images it has and on whether they were transported.
+    squared length, which depends much on how few images it has and on how they arrived.
     """
     held = np.isfinite(discriminant[-1])
     lengths = np.sqrt(-2 * discriminant[-1, held].clip(max=-_LEAST_VARIANCE))

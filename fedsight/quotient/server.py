@@ -120,7 +120,9 @@ class Findings:
     def data_warnings(self, classes: Sequence[str] = ()) -> list[str]:
         """Return the warnings about the summaries that were not refused."""
         warnings = [self._about(site, suspicion) for site, suspicion in self.suspects.items()]
-        unlike = [s for s, value in self.reliability.items() if value < 0 and s not in self.suspects]
+        unlike = [
+            s for s, value in self.reliability.items() if value < 0 and s not in self.suspects
+        ]
         if unlike:
             warnings.append(
                 f"The reliability of {listed(unlike)} is below 0, so it hardly counts in the "

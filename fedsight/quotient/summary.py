@@ -15,7 +15,13 @@ import scipy.linalg
 
 from fedsight.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.errors import InputError
-from fedsight.quotient.anchors import CentredSpace, coefficient_map, coverage, profile_map, signature
+from fedsight.quotient.anchors import (
+    CentredSpace,
+    coefficient_map,
+    coverage,
+    profile_map,
+    signature,
+)
 from fedsight.quotient.compression import CompactMoments, quantise
 from fedsight.quotient.linalg import PairValues, pack_symmetric, unit_rows
 from fedsight.quotient.moments import Moments, class_sums

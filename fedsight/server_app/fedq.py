@@ -9,7 +9,12 @@ from flwr.app import Message, MessageType, RecordDict
 from fedsight import protocol
 from fedsight.arrays import Arrays
 from fedsight.artifacts.checkpoint import has_checkpoint
-from fedsight.artifacts.fedq_folder import require_known_sites, run_figures, site_figures, store_model
+from fedsight.artifacts.fedq_folder import (
+    require_known_sites,
+    run_figures,
+    site_figures,
+    store_model,
+)
 from fedsight.artifacts.formats import RunResult
 from fedsight.artifacts.summaries import SiteSummary
 from fedsight.artifacts.writing import RunWriter
@@ -17,7 +22,7 @@ from fedsight.config import Settings
 from fedsight.errors import InputError, UntestedError
 from fedsight.evaluation.figures import Figures
 from fedsight.evaluation.review import Review, SiteReview
-from fedsight.server_app.participants import SiteSource
+from fedsight.server_app.participants import Participants, SiteSource
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
 from fedsight.server_app.scoring import Scoring
@@ -65,12 +70,11 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
     logger.info("The model goes out to the sites.")
     delivery = RecordDict({protocol.ARRAYS: model})
     validator, unasked = ReplyValidator(settings, len(classes)), {*absent, *findings.refused}
+    have_own_tests = _have_own_tests(participants)
 
     def request(site: str) -> RecordDict:
-        asked = protocol.OwnHeadRequest(
-            in_model=site not in findings.outliers,
-            has_own_test=not (participants.holdout or participants.is_partitioned),
-        )
+        in_model = site not in findings.outliers
+        asked = protocol.OwnHeadRequest(in_model=in_model, has_own_test=have_own_tests)
         return RecordDict({**delivery, protocol.CONFIG: asked.pack()})
 
     def check_reply(site: protocol.Introduction, content: RecordDict) -> None:
@@ -97,13 +101,18 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
     if own_heads := _records(contents, protocol.OWN_HEAD):
         writer.record_own_heads(own_heads)
     reviews = _records(contents, protocol.REVIEW)
-    members = Review.of({name: SiteReview.from_arrays(own) for name, own in reviews.items()}).members
+    members = Review.of(
+        {name: SiteReview.from_arrays(own) for name, own in reviews.items()}
+    ).members
     return build_result(
         replace(participants, warnings=(*participants.warnings, *findings.data_warnings(classes))),
         settings,
         before_scoring,
         assessment,
-        {name: site_figures(findings, name) | dict(members.get(name, {})) for name in site_grid.sites},
+        {
+            name: site_figures(findings, name) | dict(members.get(name, {}))
+            for name in site_grid.sites
+        },
         absent,
         better_alone=_better_alone(assessment.figures),
         **run_figures(findings),
@@ -131,6 +140,13 @@ class SummaryGrid(SynchronousGrid):
             messages, _SUMMARY, lambda _, content: protocol.unpack_contribution(content)
         )
         return list(self.uploads.values())
+
+
+def _have_own_tests(participants: Participants) -> bool:
+    """Tell whether the training sites test on their own images, and not all on the same ones."""
+    if participants.federation is None:  # Partners have no images in common.
+        return True
+    return len({tuple(site.test.paths) for site in participants.federation.sites if site.train}) > 1
 
 
 def _records(contents: Mapping[str, RecordDict], name: str) -> dict[str, Arrays]:
