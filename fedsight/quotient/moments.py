@@ -120,18 +120,17 @@ def shrunk(covariance: Matrix, shrinkage: float = SHRINKAGE) -> Matrix:
     return covariance
 
 
-def by_cosine(discriminant: Matrix) -> Matrix:
-    """Return the discriminant that the classes would have if their whitened means were one length.
+def evened(discriminant: Matrix, power: float = 0.5) -> Matrix:
+    """Return the discriminant of classes whose whitened means have more alike lengths.
 
-    It picks the class with the highest cosine in the whitened space. A class's bias is −½ of its
-    squared length, which depends much on how few images it has and on how they arrived.
+    A mean's length depends much on how few images it has, and on how they arrived. Each is scaled
+    by (mean length / its length)^power. A power of 1 would classify by the whitened cosine.
     """
     held = np.isfinite(discriminant[-1])
     lengths = np.sqrt(-2 * discriminant[-1, held].clip(max=-_LEAST_VARIANCE))
-    evened = discriminant.copy()
-    evened[:-1, held] *= lengths.mean() / lengths
-    evened[-1, held] = -(lengths.mean() ** 2) / 2
-    return evened
+    scales = np.ones(len(held))
+    scales[held] = (lengths.mean() / lengths) ** power
+    return np.vstack([discriminant[:-1] * scales, discriminant[-1] * scales**2])
 
 
 def class_sums(points: Matrix, labels: Integers, num_classes: int) -> Matrix:

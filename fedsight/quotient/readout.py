@@ -24,7 +24,7 @@ from fedsight.quotient.anchors import CentredSpace, profile_map, same_encoder, s
 from fedsight.quotient.compression import CompactMoments
 from fedsight.quotient.geometry import pool_profiles
 from fedsight.quotient.linalg import unit_rows
-from fedsight.quotient.moments import Gaussians, Moments, by_cosine
+from fedsight.quotient.moments import Gaussians, Moments, evened
 from fedsight.quotient.options import Readout
 from fedsight.quotient.summary import Summary, class_means
 from fedsight.quotient.transport import combine, fit_transport
@@ -35,8 +35,8 @@ Scorer = Callable[[Matrix], Matrix]
 # Turns cosines into confidences. It changes no decision, and it is not calibrated.
 TEMPERATURE = 0.05
 
-# With fewer classes, the anchors' mean lies nearer to the common ones, and no cosine is fair.
-_FEWEST_CLASSES_FOR_COSINE = 20
+# With fewer classes the origin lies nearer to the common ones, so the means' lengths should differ.
+_FEWEST_CLASSES_TO_EVEN = 20
 # The start of the names of a site's own head, which takes the place of the model's classifier.
 _OWN = "own_head"
 
@@ -57,8 +57,8 @@ def fit_readout(summaries: Sequence[Summary], readout: Readout) -> Arrays:
 
 
 def _discriminant(moments: Moments) -> Matrix:
-    many = np.count_nonzero(moments.counts) >= _FEWEST_CLASSES_FOR_COSINE
-    return by_cosine(moments.discriminant()) if many else moments.discriminant()
+    many = np.count_nonzero(moments.counts) >= _FEWEST_CLASSES_TO_EVEN
+    return evened(moments.discriminant()) if many else moments.discriminant()
 
 
 @dataclass(frozen=True)

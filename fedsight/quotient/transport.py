@@ -18,8 +18,9 @@ from fedsight.quotient.linalg import cosines, unpack_symmetric
 from fedsight.quotient.moments import Moments
 from fedsight.quotient.summary import Summary, present
 
-# Above 0, so that a class which only other encoders hold is still predicted.
-_LEAST_WEIGHT = 0.02
+# What an image counts for once it is transported. The least is above 0, so that a class which only
+# other encoders hold is still predicted.
+_LEAST_WEIGHT, _MOST_WEIGHT = 0.01, 0.5
 # What is known beforehand, that transport keeps a mean's length, counts as this many classes.
 _FACTOR_PRIOR = 5
 
@@ -65,8 +66,8 @@ def _mixes(summaries: Iterable[Summary]) -> Moments:
 
 def _weight(coverage: float) -> float:
     """Return the weight of an image that reaches another encoder through the anchors."""
-    # Steep, because on validation images unrelated anchors (0.5 to 0.65) did best at about 0.1.
-    return max(float(np.clip(coverage, 0, 1)) ** 4, _LEAST_WEIGHT)
+    # Steep, because on validation images unrelated anchors (0.5 to 0.65) did best far lower.
+    return max(_MOST_WEIGHT * float(np.clip(coverage, 0, 1)) ** 4, _LEAST_WEIGHT)
 
 
 def combine(own: Moments, mixes: Moments, anchors: Matrix) -> Moments:
@@ -80,7 +81,7 @@ def length_factor(own: Moments, mixes: Moments, anchors: Matrix) -> float:
     It is fitted on the classes that both sides hold, and is below 1 as far as the encoders differ.
     """
     carried = mixes.means @ anchors
-    weights = own.counts * mixes.counts / (own.counts + mixes.counts).clip(min=1)
+    weights = own.counts * mixes.counts / (own.counts + mixes.counts).clip(min=_LEAST_WEIGHT)
     if not (square := weights @ np.vecdot(carried, carried)) > 0:
         return 1.0
     fitted = np.clip(weights @ np.vecdot(carried, own.means) / square, 0, 1)
