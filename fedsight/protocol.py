@@ -219,6 +219,23 @@ class SummaryRequest(Record):
     readout: Readout
 
 
+class OwnHeadRequest(Record):
+    """What a FedQ site must know to choose its own head, and to score it.
+
+    Attributes
+    ----------
+    in_model
+        The site's summary is part of the model, as it is unless the site is an outlier.
+    has_own_test
+        Its test images are its own, and not a held-out site's or a common pool's.
+    """
+
+    record_type = ConfigRecord
+
+    in_model: bool
+    has_own_test: bool
+
+
 class TrainRequest(Record):
     """What the server asks of a site in a round of `ga` or `plain`."""
 

@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[1] / "fedsight"
 LAYERS = [
     *("errors", "arrays", "seeds", "names", "locations", "registry", "flower_internals"),
     *("outputs", "text_files", "toml_files", "csv_output", "tables", "progress"),
-    *("quotient", "discriminant", "evaluation", "config", "site_file", "protocol"),
+    *("quotient", "discriminant", "evaluation", "own_head", "config", "site_file", "protocol"),
     *("strategies", "ga", "fedq", "datasets", "demo", "models", "training", "bases"),
     *("artifacts", "report", "inference", "launch", "deployment", "client_app", "server_app"),
     *("experiments", "cli", "__init__", "__main__"),

@@ -151,6 +151,11 @@ class RunResult(Versioned):
     better_alone: list[str] | None = None
 
     @property
+    def sites_in_model(self) -> list[str]:
+        """The `sites` but for those whose summary was refused or left out."""
+        return [s for s in self.sites if s not in {*(self.refused or ()), *(self.outliers or ())}]
+
+    @property
     def one_shot(self) -> bool:
         """Whether each site kept its own frozen encoder and sent one summary, as under FedQ."""
         return method_named(self.method).one_shot

@@ -34,7 +34,7 @@ def model_card(
         "Classes": listed(card.classes, _MOST_NAMES),
         "Encoder": listed(map(_without_path, [encoder] if encoder else encoders)) or "unnamed",
         "Method": result.method + (", adapted to one site" if result.made_by == "adapt" else ""),
-        "Trained at": listed(result.sites, _MOST_NAMES),
+        "Trained at": listed(result.sites_in_model, _MOST_NAMES),
         "Date": result.date or "not recorded",
         "Made with": f"fedsight {result.fedsight_version}",
         **dict(_own_test(result, site) if site else _test(result)),

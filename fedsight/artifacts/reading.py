@@ -42,20 +42,26 @@ def read_own_head(folder: Path, site: str) -> Arrays:
     """Return the head of a site that took part in a run."""
     if not (folder / layout.OWN_HEADS).exists():
         raise InputError(
-            f"{folder} holds no site's own head. A simulation of ga or plain keeps them in "
+            f"{folder} holds no site's own head. A simulation keeps them in "
             f"{layout.PRIVATE}/, and a partner site has its own in its copy of the run. "
             "Leave the site out to use the shared model."
         )
-    heads: dict[str, Arrays] = {}
-    for key, tensor in sorted(read_tensors(folder / layout.OWN_HEADS).items()):
-        owner, _, name = key.rpartition("/")
-        heads.setdefault(owner, {})[name] = tensor
+    heads = read_own_heads(folder)
     if composed(site) not in heads:
         raise InputError(
             f'{folder} has no head for the site "{site}", only for {listed(heads)}.'
             f"{did_you_mean(site, heads)} A site that took no part gets one from `fedsight adapt`."
         )
     return heads[composed(site)]
+
+
+def read_own_heads(folder: Path) -> dict[str, Arrays]:
+    """Return all the own heads in a run folder, by site."""
+    heads: dict[str, Arrays] = {}
+    for key, tensor in sorted(read_tensors(folder / layout.OWN_HEADS).items()):
+        owner, _, name = key.rpartition("/")
+        heads.setdefault(owner, {})[name] = tensor
+    return heads
 
 
 def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
@@ -68,8 +74,8 @@ def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
 
 def require_statistics(folder: Path) -> None:
     """Refuse a run that lacks the class statistics from which adapting starts."""
-    read_model(folder)
-    if not (folder / layout.STATISTICS).exists():
+    card, _ = read_model(folder)
+    if not (isinstance(card, QuotientCard) or (folder / layout.STATISTICS).exists()):
         raise InputError(
             f"{folder} cannot be adapted, since it has no {layout.STATISTICS}. A new run of ga or "
             "plain stores that file. `fedsight evaluate` works without it."

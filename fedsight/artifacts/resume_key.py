@@ -23,7 +23,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "step-damping": False,
     **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),
     **dict.fromkeys(("image-root", "encoding", "rename-classes", "drop-classes")),
-    **dict.fromkeys(("positive", "specificity", "sensitivity")),
+    **dict.fromkeys(("positive", "specificity", "sensitivity", "keep-sites")),
 }
 
 # These may change when a run is resumed. The data counts by its content, so it may move.

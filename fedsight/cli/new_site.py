@@ -68,7 +68,7 @@ def execute_evaluate(
 
 def add_adapt_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of `fedsight adapt`."""
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder of ga or plain.")
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
     parser.add_argument(
         "data",
         metavar="IMAGES",

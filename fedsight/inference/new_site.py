@@ -1,8 +1,8 @@
 """A finished model at a site that took no part: scored there, or adapted, with no server."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from fedsight.evaluation.figures import OperatingPoint
 from fedsight.evaluation.operating_point import ThresholdRequest
 from fedsight.evaluation.site_scores import Assessment, SiteScores, assess, assess_at_threshold
 from fedsight.evaluation.tally import Predictions
+from fedsight.inference.fedq_adapt import QuotientAdapter
 from fedsight.inference.stored_model import StoredModel
 from fedsight.models.device import feed
 from fedsight.models.embedding import batch_size_on, embed, padded
@@ -105,10 +106,10 @@ class NewSite:
 
     def adapt_to_labels(self, images: ImageSet, writer: RunWriter) -> RunResult:
         """Store the model with a head for these images. Each is scored by one that never saw it."""
-        card, federation = self._adaptable()
+        card, (head_input, federation) = self.model.card, self._adaptable()
         cautions = list(_label_cautions(images, card.classes))
         features, labels = self._features(images.paths), images.labels
-        points = card.classifier.head_input(features)
+        points = head_input(features)
 
         after = np.empty((len(images), len(card.classes)))
         folds = assign_folds(images, _FOLDS, derive_generator(0, "folds"))
@@ -144,7 +145,8 @@ class NewSite:
 
     def adapt_without_labels(self, paths: Sequence[Path], writer: RunWriter) -> RunResult:
         """Store the model with its head moved by the site's offset."""
-        card, federation = self._adaptable()
+        card, (head_input, federation) = self.model.card, self._adaptable()
+        temperature = card.adapted_temperature if isinstance(card, TrainedCard) else None
         if len(paths) < FEWEST_TO_ADAPT:
             raise InputError(
                 f"Adapting without labels needs at least {FEWEST_TO_ADAPT} images, and "
@@ -152,20 +154,20 @@ class NewSite:
                 "are named as the classes."
             )
         features = self._features(paths)
-        points = card.classifier.head_input(features)
+        points = head_input(features)
         adapted = discriminant.fit_without_labels(federation, points)
         before = self._scores(features).argmax(axis=1)
         after = logits(as_head(adapted), points).argmax(axis=1)
-        point, cautions = self._adapted_threshold(card.adapted_temperature)
+        point, cautions = self._adapted_threshold(temperature)
         cautions += _prediction_cautions(before, after, card.classes)
         result = self._result(
             Assessment(None, {}, operating_point=point),
             [*cautions, *self._image_cautions(features)],
             made_by="adapt",
-            calibrated=card.adapted_temperature is not None,
+            calibrated=temperature is not None,
             adaptation=Adaptation(images=len(paths), labelled=False),
         )
-        self._store(adapted, card.adapted_temperature, point, writer)
+        self._store(adapted, temperature, point, writer)
         writer.finish(result, write_report_or_warn)
         return result
 
@@ -208,11 +210,18 @@ class NewSite:
         origin = f"is still that of the run, since there are {lack if held_out else 'no labels'}"
         return point.model_copy(update=kept), [_untested_threshold(origin)]
 
-    def _adaptable(self) -> tuple[TrainedCard, Gaussians]:
+    @cached_property
+    def _quotient(self) -> QuotientAdapter:
+        return QuotientAdapter.of(self.run, self.model.encoder)
+
+    def _adaptable(self) -> tuple[Callable[[Matrix], Matrix], Gaussians]:
+        """Return the map from features to the head's inputs, and the federation's classes there."""
         card, statistics = self.model.card, self.model.statistics
-        if not (isinstance(card, TrainedCard) and statistics):
+        if not isinstance(card, TrainedCard):
+            return self._quotient.points, self._quotient.federation
+        if not statistics:
             raise reading.damaged(self.run / layout.STATISTICS)
-        return card, statistics
+        return card.classifier.head_input, statistics
 
     def _store(
         self,
@@ -222,17 +231,21 @@ class NewSite:
         writer: RunWriter,
     ) -> None:
         card, tensors = reading.read_model(self.run)
+        threshold = point.threshold if point else None
         writer.begin(self.settings)
-        changes = {"temperature": temperature, "own_temperature": None}
-        changes["threshold"] = point.threshold if point else None
+        if not isinstance(card, TrainedCard):
+            self._quotient.store(classes, self.encoder, temperature, threshold, writer)
+            return
+        changes = {"temperature": temperature, "own_temperature": None, "threshold": threshold}
         writer.record_model(card.model_copy(update=changes), tensors | as_head(classes))
         writer.record_statistics(discriminant.to_arrays(classes))
         if (self.run / layout.ENCODER).exists():
             writer.record_encoder(reading.read_tensors(self.run / layout.ENCODER))
 
     def _result(self, assessment: Assessment, cautions: list[Caution], **own: Any) -> RunResult:
-        inherited = {"method", "classes", "sites", "validation_accuracy", "forecast"}
-        values = reading.read_result(self.run).model_dump(include=inherited)
+        inherited = {"method", "classes", "validation_accuracy", "forecast"}
+        earlier = reading.read_result(self.run)
+        values = earlier.model_dump(include=inherited) | {"sites": earlier.sites_in_model}
         values |= {"bytes_per_site": 0, "per_site": {}, **assessment.for_the_result()}
         run = Run(RunResult(**values | own), self.settings.resolved(), assessment.figures)
         return with_cautions(run, [*cautions, *about_the_data(self.warnings, self.settings)])

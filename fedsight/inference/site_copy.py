@@ -13,7 +13,7 @@ from fedsight.report.cautions import cautions_for_a_site
 from fedsight.site_file import OWN_MODEL
 
 _FOR_EVERYONE = {
-    *("fedsight_version", "method", "classes", "sites", "holdout", "calibrated"),
+    *("fedsight_version", "method", "classes", "holdout", "calibrated"),
     *("accuracy", "accuracy_interval", "balanced_accuracy", "kept_round", "averaged_rounds"),
     *("validation_accuracy", "adapted_accuracy", "adapted_accuracy_interval"),
     *("date", "group_accuracy", "group_accuracy_interval", "operating_point"),
@@ -30,6 +30,7 @@ def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
     reduced = RunResult(
         **result.model_dump(include=_FOR_EVERYONE),
+        sites=result.sites_in_model,
         copy_for=site,
         bytes_per_site=own.largest_upload_bytes,
         per_site={site: own},

@@ -141,7 +141,7 @@ def _site_cautions(result: RunResult) -> Iterator[Caution]:
             [s for s, gain in gains.items() if gain.value < 0 <= gain.high],
             "Scored higher alone, though by no more than chance can explain",
         ),
-        (result.better_alone, "Scored higher alone"),
+        ([s for s in result.better_alone or () if s not in gains], "Scored higher alone"),
     ):
         if sites:
             yield Caution(kind=BETTER_ALONE, text=f"{text}: {listed(map(quoted, sites))}.")
@@ -159,7 +159,7 @@ def _site_cautions(result: RunResult) -> Iterator[Caution]:
     for site, reason in (result.refused or {}).items():
         yield Caution(kind="left-out", text=f"The summary of {quoted(site)} was refused: {reason}.")
     for sites, text in (
-        (result.outliers, "Left out for agreeing with no other site"),
+        (result.outliers, "Left out as an outlier"),
         (result.empty_sites, "Left out for having no training images"),
     ):
         if sites:

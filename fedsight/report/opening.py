@@ -27,7 +27,7 @@ class Opening:
 def opening_of(run: Run) -> Opening:
     """Say what the run shows, and no more."""
     if run.settings.get("readout") == "none":
-        sites = counted(len(run.result.sites), "site")
+        sites = counted(len(run.result.sites_in_model), "site")
         findings = [f"It measured how alike the classes are, from the summaries of {sites}."]
         return Opening("This run made no classifier, so it has no accuracy.", {}, [], findings)
     kinds = {caution.kind for caution in cautions.cautions_of(run)}
@@ -168,7 +168,7 @@ def _steps_after_a_run(run: Run) -> Iterator[NextStep]:
         "At a new site, label a hundred images or so, and score the model on them.",
         "fedsight evaluate RUN IMAGES",
     )
-    if run.result.forecast:
+    if run.result.forecast or (run.result.one_shot and run.settings.get("epsilon") is None):
         yield (
             "If it falls short, adapt it to that site. A few labels of each class help most.",
             "fedsight adapt RUN IMAGES --out ADAPTED",
@@ -188,7 +188,7 @@ def _steps_here(run: Run, kinds: set[str]) -> Iterator[NextStep]:
         yield "Keep to the original run, or label more images and adapt it again.", ""
     elif result.adaptation:
         yield "If it falls short, label more images and adapt the original run again.", ""
-    elif result.forecast:
+    elif result.forecast or (result.one_shot and run.settings.get("epsilon") is None):
         command = "fedsight adapt RUN IMAGES --out ADAPTED"
         yield "If it falls short, adapt it with these labels.", command
     yield "If its accuracy for each class will do, classify.", "fedsight predict RUN IMAGES"
@@ -211,7 +211,8 @@ def _findings(run: Run) -> Iterator[str]:
                 "With one answer for each group, it is right on "
                 f"{percent(by_group.accuracy.value)} of {counted(by_group.groups, 'group')}."
             )
-        yield from _against_alone(overall)
+        if not run.members:  # Their own models are what to compare with staying alone.
+            yield from _against_alone(overall)
         yield _against_guessing(run, figures)
         yield from _range_by_site(figures)
     if result.adaptation and result.adaptation.gain:
@@ -236,7 +237,7 @@ def _findings(run: Run) -> Iterator[str]:
             )
         )
     if figures is None and result.one_shot and not result.copy_for:
-        sites = counted(len(result.sites), "site")
+        sites = counted(len(result.sites_in_model), "site")
         yield f"It was built from the summaries of {sites}. A fresh run with them would test it."
 
 

@@ -29,7 +29,7 @@ Run with fedsight {{ result.fedsight_version }}.
 """
 
 OPENING = """
-<p class="note">{{ method }} · {{ result.sites|length|counted('site') }} ·
+<p class="note">{{ method }} · {{ result.sites_in_model|length|counted('site') }} ·
   {{ result.classes|length|counted('class', 'classes') }}
   {% if encoders %}· {{ encoders|setting }}{% endif %}</p>
 <h1>{{ opening.headline }}</h1>

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 from fedsight.artifacts.formats import RunResult
 from fedsight.evaluation.figures import Estimate, OperatingPoint
@@ -35,7 +36,7 @@ def summary_lines(result: RunResult) -> list[str]:
         "last gap": lambda name: gaps.get(name, [None])[-1],
         "reliability": lambda name: sites[name].reliability,
         "coverage": lambda name: sites[name].coverage,
-        "alone": lambda name: sites[name].local_only_accuracy,
+        "alone": lambda name: None if sites[name].gain else sites[name].local_only_accuracy,
         "accuracy": lambda name: sites[name].accuracy,
         "forecast": (result.forecast.by_site if result.forecast else {}).get,
     }
@@ -126,7 +127,12 @@ def _outcome(result: RunResult) -> list[str]:
             f"Accuracy there once adapted, with that site's unlabelled images: "
             f"{result.adapted_accuracy:.3f}"
         )
-    if result.local_only_accuracy is not None:
+    if result.one_shot and (members := [s for s in result.per_site.values() if s.gain]):
+        images = [site.kept_back_images or 0 for site in members]
+        own = fmean([site.own_accuracy or 0 for site in members], images)
+        alone = fmean([site.alone_accuracy or 0 for site in members], images)
+        lines.append(f"With each site's own model (predict --site): {own:.3f}. Alone: {alone:.3f}")
+    elif result.local_only_accuracy is not None:
         lines.append(f"Each site alone, on the same images: {result.local_only_accuracy:.3f}")
     if result.kept_round is not None:
         lines.append(f"Kept {kept_model(result)}")

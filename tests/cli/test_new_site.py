@@ -127,7 +127,7 @@ def test_a_fine_tuned_run_adapts_too(runs, faded, fedsight, tmp_path):
     assert accuracy(tmp_path / "adapted", faded) > 0.9
 
 
-def test_unsafe_adaptations_are_refused_and_leave_nothing(run, runs, shapes, fedsight, tmp_path):
+def test_unsafe_adaptations_are_refused_and_leave_nothing(run, shapes, fedsight, tmp_path):
     rings = sorted(shapes.glob("*/ring/*.png"))
     write_classes(tmp_path / "one-class", 9, ["ring"])
     write_classes(tmp_path / "one-each", 1)
@@ -140,7 +140,6 @@ def test_unsafe_adaptations_are_refused_and_leave_nothing(run, runs, shapes, fed
         (run, tmp_path / "one-each", "at least 4 labelled images"),
         (run, misspelt, 'Did you mean "ring"?'),
         (run, tmp_path / "nowhere", "does not exist"),
-        (runs["fedq"][0], shapes / "oslo", "cannot be adapted"),
     ):
         status, _, errors = fedsight("adapt", source, images, "--out", tmp_path / "out")
         assert (status, complaint in errors) == (2, True), errors
