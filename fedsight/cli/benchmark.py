@@ -29,6 +29,7 @@ FEDQ_STUDIES = {
     "gauge": "accuracy after random rotations",
     "anchors": "accuracy by the number of anchors",
     "faults": "one site with shuffled labels or a random encoder",
+    "members": "each site alone, with the shared model and with its own",
     "privacy": "accuracy under differential privacy",
 }
 
@@ -73,7 +74,10 @@ def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:
         default=argparse.SUPPRESS,
     )
     parser.add_argument(
-        "--alphas", metavar="LIST", help="For fedq. Default: 0.5,0.1.", default=argparse.SUPPRESS
+        "--alphas",
+        metavar="LIST",
+        help="For fedq. With none, the data's own sites are used. Default: 0.5,0.1.",
+        default=argparse.SUPPRESS,
     )
     add_setting_flags(parser, Settings.model_fields.keys() - _SET_BY_THE_SWEEP)
 
@@ -207,12 +211,16 @@ def _sweep_fedq(
     from fedsight.datasets.federation import plan_federation
 
     common = {"method": "fedq", "sites": DEFAULT_SITES, **flags}
-    trials = [
-        Settings.parse(common | {"alpha": alpha, "seed": seed})
-        for alpha in alphas.split(",")
-        for seed in range(seeds)
-    ]
+    kinds = [common | {"alpha": alpha} for alpha in alphas.split(",")]
+    if alphas == "none":
+        kinds = [{"method": "fedq", **flags}]
+    trials = [Settings.parse(kind | {"seed": seed}) for kind in kinds for seed in range(seeds)]
     federation = plan_federation(trials[0])  # Bad data is refused before torch is loaded.
+    if alphas == "none" and federation.partitioned:
+        raise InputError(
+            "--alphas none needs the data's own sites. Lay the images out as "
+            "<site>/<class>/<image>, and leave --sites out."
+        )
     for line in (*federation.columns, *federation.notes):
         logger.info("%s", line)
 

@@ -120,16 +120,16 @@ def shrunk(covariance: Matrix, shrinkage: float = SHRINKAGE) -> Matrix:
     return covariance
 
 
-def evened(discriminant: Matrix, power: float = 0.5) -> Matrix:
+def evened(discriminant: Matrix) -> Matrix:
     """Return the discriminant of classes whose whitened means have more alike lengths.
 
     A mean's length depends much on how few images it has, and on how they arrived. Each is scaled
-    by (mean length / its length)^power. A power of 1 would classify by the whitened cosine.
+    by √(mean length / its length), which is halfway to classifying by the whitened cosine.
     """
     held = np.isfinite(discriminant[-1])
     lengths = np.sqrt(-2 * discriminant[-1, held].clip(max=-_LEAST_VARIANCE))
     scales = np.ones(len(held))
-    scales[held] = (lengths.mean() / lengths) ** power
+    scales[held] = np.sqrt(lengths.mean() / lengths)
     return np.vstack([discriminant[:-1] * scales, discriminant[-1] * scales**2])
 
 

@@ -1,15 +1,27 @@
-"""(ε, δ) differential privacy for the `prototype` read-out, applied at the site."""
+"""(ε, δ) differential privacy for the `prototype` read-out, applied at the site.
+
+A site sends the (C, m) class sums of u(f) = unit(place(f) @ `private_map`), with Gaussian noise.
+
+Their sensitivity is 1. The function u is made from the public anchors and the frozen encoder alone,
+so adding or removing an image leaves the other images' terms as they are. It changes one row, by a
+vector of length 1 or 0. Nothing else that is sent depends on the images.
+"""
 
 import numpy as np
+import scipy.linalg
 import scipy.optimize
 from scipy.special import log_ndtr, ndtr
 
 from fedsight.arrays import Integers, Matrix
-from fedsight.quotient.anchors import profile_map
+from fedsight.quotient.anchors import PROFILE_RIDGE, CentredSpace
 from fedsight.quotient.linalg import unit_rows
 from fedsight.quotient.moments import class_sums
 
-NOISED_SUMS = "noised_sums"
+# Format 1 put the noise on sums of unit profiles. A site may still send those, as new noise on the
+# same images would spend its budget again.
+NOISED_MIXES, NOISED_PROFILES = "noised_mixes", "noised_sums"
+
+_DIRECTIONS = 32
 
 
 def gaussian_sigma(epsilon: float, delta: float) -> float:
@@ -26,12 +38,34 @@ def gaussian_sigma(epsilon: float, delta: float) -> float:
     return float(np.exp(scipy.optimize.brentq(excess_delta, -30, 30, xtol=1e-12)))
 
 
-def unit_profile_sums(
+def private_map(space: CentredSpace) -> Matrix:
+    """Return the (d, m) map to the mix of anchors (EEᵀ + λI)⁻¹ E f, where λ is a large eigenvalue.
+
+    The inverse whitens by the anchors' covariance, which costs no privacy. The ridge fades out all
+    but the leading directions, so that an image spends its length of 1 where the classes differ.
+    """
+    values, vectors = scipy.linalg.eigh(space.anchors @ space.anchors.T)
+    ridge = max(values[-1 - min(_DIRECTIONS, len(values) // 4)], PROFILE_RIDGE * values.mean())
+    return space.anchors.T @ (vectors / (values.clip(min=0) + (ridge or 1))) @ vectors.T
+
+
+def unit_mix_sums(
     embeddings: Matrix, labels: Integers, anchor_embeddings: Matrix, num_classes: int
 ) -> Matrix:
     """Return (C, m) sums that adding or removing one image moves by a length of at most 1."""
-    profiles = unit_rows(embeddings @ profile_map(anchor_embeddings))
-    return class_sums(profiles, labels, num_classes)
+    space = CentredSpace(anchor_embeddings)
+    return class_sums(unit_rows(space.place(embeddings) @ private_map(space)), labels, num_classes)
+
+
+def profiles_as_mixes(sums: Matrix, space: CentredSpace, to_profiles: Matrix) -> Matrix:
+    """Return about the `unit_mix_sums` of the images that have these (C, m) sums of profiles."""
+    points, centre = sums @ to_profiles.T, unit_rows(space.origin[None])
+    # There may be no counts. But every embedding has about as much along the anchors' mean.
+    centred = (points - points @ centre.T @ centre) / space.radius
+    to_mixes = private_map(space)
+    typical_length = np.linalg.norm(space.anchors @ to_mixes, axis=1).mean()
+    mixes: Matrix = centred @ to_mixes / (typical_length or 1)
+    return mixes
 
 
 def add_noise(sums: Matrix, sigma: float) -> Matrix:
@@ -46,6 +80,6 @@ def add_noise(sums: Matrix, sigma: float) -> Matrix:
 def noise_weight(sigma: float, num_anchors: int, images_per_class: float) -> float:
     """Return what a site's noised sums count for, where plain ones count for 1.
 
-    A sum of n unit profiles has a sampling variance of about n. The noise adds σ²·m to that.
+    A sum of n unit vectors has a sampling variance of about n. The noise adds σ²·m to that.
     """
     return images_per_class / (images_per_class + sigma**2 * num_anchors)

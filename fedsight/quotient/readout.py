@@ -1,6 +1,7 @@
 """The read-outs: how the server builds a classifier from the summaries, and how a site uses it.
 
 - `prototype` picks the class whose mean profile has the highest cosine with an image's.
+  Under differential privacy it compares mixes of anchors instead: see `privacy`.
 - `moments` is one linear discriminant on the profiles.
 - `transport` is a linear discriminant in each encoder's own space: see `transport`.
 
@@ -9,7 +10,7 @@ Under one encoder, the model's sums are a `Pooled`, and its classifier is a `Lin
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count
 from typing import Any, Self
@@ -26,6 +27,7 @@ from fedsight.quotient.geometry import pool_profiles
 from fedsight.quotient.linalg import unit_rows
 from fedsight.quotient.moments import Gaussians, Moments, evened
 from fedsight.quotient.options import Readout
+from fedsight.quotient.privacy import private_map, profiles_as_mixes
 from fedsight.quotient.summary import Summary, class_means
 from fedsight.quotient.transport import combine, fit_transport
 
@@ -82,6 +84,8 @@ class LinearReadout:
         if f"{_OWN}_weights" in model:
             return cls(None, space.origin, model[f"{_OWN}_weights"], model[f"{_OWN}_biases"])
         _require_anchors(model, len(anchor_embeddings))
+        if "mixes" in model:
+            return cls._of_noised_sums(model, space, profile_map(anchor_embeddings))
         if "profiles" in model:
             return cls.of_prototypes(model["profiles"], profile_map(anchor_embeddings))
         if "discriminant" in model:
@@ -99,6 +103,16 @@ class LinearReadout:
         return cls(
             projection, np.zeros(profiles.shape[1]), unit_rows(profiles).T / TEMPERATURE, biases
         )
+
+    @classmethod
+    def _of_noised_sums(cls, model: Arrays, space: CentredSpace, to_profiles: Matrix) -> Self:
+        """Return the cosine with each class's sum of mixes, to which other sites' profiles add."""
+        sums = model["mixes"]
+        if "profiles" in model:
+            sums = sums + profiles_as_mixes(model["profiles"], space, to_profiles)
+        projection = private_map(space)
+        readout = cls.of_prototypes(sums, projection)
+        return replace(readout, origin=space.origin @ projection)
 
     @classmethod
     def in_space(
@@ -171,8 +185,8 @@ def _require_own_encoder(model: Arrays, space: CentredSpace) -> None:
 def _require_anchors(model: Arrays, given: int) -> None:
     if "discriminant" in model:
         expected = len(model["discriminant"]) - 1
-    elif (rows := model.get("profiles", model.get("pooled_sums"))) is not None:
-        expected = rows.shape[1]
+    elif names := model.keys() & {"profiles", "mixes", "pooled_sums"}:
+        expected = model[names.pop()].shape[1]
     else:
         raise InputError('The read-out "none" makes no classifier. Run with another read-out.')
     if given != expected:

@@ -8,7 +8,7 @@ import numpy as np
 from fedsight.arrays import Arrays
 from fedsight.quotient.moments import Moments
 from fedsight.quotient.options import Readout
-from fedsight.quotient.privacy import NOISED_SUMS
+from fedsight.quotient.privacy import NOISED_MIXES, NOISED_PROFILES
 from fedsight.quotient.summary import Contribution, Summary
 
 _OTHER_CLASSES = "it was made with another class list; give every site the same, in the same order"
@@ -25,7 +25,7 @@ _OWN_MOMENTS = {"own_means": "Cd", "own_steps": "C", "own_axes": "kd", "own_diag
 _TRANSPORT = _MOMENTS | _OWN_MOMENTS | {"signature": "sd", "origin": "d", "anchor_kernel": "N"}
 _TRANSPORT_OF_FORMAT_1 = _MOMENTS | {"own_sums": "Cd", "own_squares": "D", "own_anchors": "md"}
 _AXES = {"none": _GEOMETRY, "prototype": _PROTOTYPE, "moments": _MOMENTS, "transport": _TRANSPORT}
-_NOISED = {NOISED_SUMS: "Cm"}
+_NOISED = {NOISED_MIXES: "Cm", NOISED_PROFILES: "Cm"}
 
 
 def find_unusable(contributions: Mapping[str, Contribution], readout: Readout) -> dict[str, str]:
@@ -73,8 +73,8 @@ def _malformed(arrays: Arrays, readout: Readout) -> str | None:
             return f'its "{name}" has the wrong type, {array.dtype}; make it again'
         if not np.isfinite(array).all():
             return f'its "{name}" holds NaN or infinity; check the encoder'
-    is_noised = readout == "prototype" and NOISED_SUMS in arrays
-    expected = _NOISED if is_noised else _AXES[readout]
+    is_noised = readout == "prototype" and len(arrays) == 1 and arrays.keys() < _NOISED.keys()
+    expected = {name: _NOISED[name] for name in arrays} if is_noised else _AXES[readout]
     if readout == "prototype" and "profile_squares" in arrays:  # Format 1 lacks it.
         expected = expected | {"profile_squares": ""}
     if readout == "transport" and "own_squares" in arrays:

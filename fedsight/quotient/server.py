@@ -23,7 +23,7 @@ from fedsight.quotient.geometry import (
 from fedsight.quotient.linalg import cosines
 from fedsight.quotient.options import Readout
 from fedsight.quotient.outliers import Suspicion, find_suspects
-from fedsight.quotient.privacy import NOISED_SUMS, noise_weight
+from fedsight.quotient.privacy import NOISED_MIXES, NOISED_PROFILES, noise_weight
 from fedsight.quotient.readout import fit_readout
 from fedsight.quotient.screening import find_unusable
 from fedsight.quotient.summary import Contribution, Summary
@@ -220,9 +220,13 @@ def _exact_model(
 def _model_with_noise(noised: Iterable[Contribution], exact: Collection[Summary]) -> Arrays:
     """Add up the class sums. Without counts there is no consensus, so they give the geometry."""
     images_per_class = float(np.mean([summary.counts.mean() for summary in exact] or 1))
-    parts = [summary.profile_sums() for summary in exact]
+    parts = [(NOISED_PROFILES, summary.profile_sums()) for summary in exact]
     for sent in noised:
-        sums = sent.arrays[NOISED_SUMS]
-        parts.append(sums * noise_weight(sent.noise_scale, sums.shape[1], images_per_class))
-    pooled = np.array(parts, dtype=np.float64).sum(axis=0)
-    return {GEOMETRY: cosines(pooled), "profiles": pooled}
+        ((kind, sums),) = sent.arrays.items()
+        parts.append((kind, sums * noise_weight(sent.noise_scale, sums.shape[1], images_per_class)))
+    model = {
+        name: np.sum(own, axis=0, dtype=np.float64)
+        for kind, name in ((NOISED_PROFILES, "profiles"), (NOISED_MIXES, "mixes"))
+        if (own := [sums for each, sums in parts if each == kind])
+    }
+    return {GEOMETRY: cosines(np.sum(list(model.values()), axis=0))} | model

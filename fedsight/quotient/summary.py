@@ -26,7 +26,13 @@ from fedsight.quotient.compression import CompactMoments, quantise
 from fedsight.quotient.linalg import PairValues, pack_symmetric, unit_rows
 from fedsight.quotient.moments import Moments, class_sums
 from fedsight.quotient.options import Disclosure, Readout
-from fedsight.quotient.privacy import NOISED_SUMS, add_noise, gaussian_sigma, unit_profile_sums
+from fedsight.quotient.privacy import (
+    NOISED_MIXES,
+    NOISED_PROFILES,
+    add_noise,
+    gaussian_sigma,
+    unit_mix_sums,
+)
 
 
 @dataclass(frozen=True)
@@ -209,7 +215,7 @@ class Contribution:
     @property
     def is_noised(self) -> bool:
         """Whether the site sent noised sums."""
-        return NOISED_SUMS in self.arrays
+        return bool(self.arrays.keys() & {NOISED_MIXES, NOISED_PROFILES})
 
 
 def contribute(
@@ -238,9 +244,9 @@ def contribute(
         return Contribution(*ids, {"embeddings": np.array(np.nan, np.float32)})
 
     if disclosure.epsilon is not None:
-        sums = unit_profile_sums(embeddings, labels, present(anchor_embeddings), len(classes))
+        sums = unit_mix_sums(embeddings, labels, present(anchor_embeddings), len(classes))
         sigma = gaussian_sigma(disclosure.epsilon, disclosure.delta)
-        return Contribution(*ids, {NOISED_SUMS: add_noise(sums, sigma)}, sigma)
+        return Contribution(*ids, {NOISED_MIXES: add_noise(sums, sigma)}, sigma)
     shared = np.bincount(labels)[labels] >= disclosure.min_class_images
     summary = summarise(
         embeddings[shared], labels[shared], anchor_embeddings, len(classes), rank, readout

@@ -12,12 +12,20 @@ from scipy.special import softmax
 
 from fedsight import protocol
 from fedsight.arrays import Arrays, Integers, Matrix
+from fedsight.datasets.partition import assign_folds
 from fedsight.experiments.fedq.trial import EmbeddedFederation, EmbeddedSite, Fitted
+from fedsight.own_head import FOLDS, OwnHead, choose_own_head
 from fedsight.quotient.anchors import CentredSpace
 from fedsight.quotient.linalg import cosines, pack_symmetric, unit_rows
 from fedsight.quotient.moments import Moments, class_sums
 from fedsight.quotient.options import Disclosure, Readout
-from fedsight.quotient.readout import QuotientClassifier, Scorer, own_discriminant, prototype_scores
+from fedsight.quotient.readout import (
+    QuotientClassifier,
+    Scorer,
+    own_discriminant,
+    pooled_in,
+    prototype_scores,
+)
 from fedsight.quotient.server import GEOMETRY, Findings, federate
 from fedsight.quotient.summary import Contribution, class_means, contribute
 from fedsight.seeds import derive_generator
@@ -46,10 +54,35 @@ def fedq(
 ) -> tuple[Fitted, Findings]:
     """Run both sides of FedQ."""
     sent = contributions(trial, readout, rank, epsilon)
-    model, findings = federate(sent, readout)
-    classifiers = [QuotientClassifier(model, s.anchors) for s in trial.sites if readout != "none"]
+    model, findings = _federate(trial, sent, readout)
+    # Sites with the same embeddings of the anchors get the same classifier, so it is built once.
+    anchors = {site.anchors.tobytes(): site.anchors for site in trial.sites if readout != "none"}
+    built = {key: QuotientClassifier(model, own) for key, own in anchors.items()}
+    classifiers = [built[site.anchors.tobytes()] for site in trial.sites if built]
     size = max(protocol.count_bytes(protocol.pack_contribution(each)) for each in sent.values())
     return Fitted(classifiers, [model[GEOMETRY]], size), findings
+
+
+def own_heads(trial: EmbeddedFederation, readout: Readout) -> tuple[list[OwnHead], Findings]:
+    """Run FedQ, and let each site choose its head as it would in a run."""
+    model, findings = _federate(trial, contributions(trial, readout), readout)
+    heads = [
+        choose_own_head(
+            pooled_in(model, site.anchors),
+            site.train,
+            site.labels,
+            assign_folds(images, FOLDS, derive_generator(trial.settings.seed, "folds")),
+            in_model=site.name not in findings.outliers,
+        )
+        for site, images in zip(trial.sites, trial.site_images, strict=True)
+    ]
+    return heads, findings
+
+
+def _federate(
+    trial: EmbeddedFederation, sent: Mapping[str, Contribution], readout: Readout
+) -> tuple[Arrays, Findings]:
+    return federate(sent, readout, keep=trial.settings.keep_sites or ())
 
 
 def contributions(

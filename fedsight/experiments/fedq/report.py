@@ -11,7 +11,7 @@ from matplotlib.ticker import EngFormatter
 
 from fedsight.csv_output import write_csv
 from fedsight.experiments.fedq.studies import STUDIES
-from fedsight.experiments.fedq.sweep import StudyResult
+from fedsight.experiments.fedq.sweep import StudyResult, kind_of_sites
 from fedsight.experiments.statistics import holm, paired_p_value
 from fedsight.tables import markdown, mean_and_sd, with_spread
 
@@ -44,7 +44,7 @@ def write_report(cells: Sequence[StudyResult], folder: Path) -> str:
     lines = ["# FedQ benchmark", "", "Each figure is the mean ± the standard deviation over seeds."]
     for (title, alpha), table in tables.items():
         seeds = {seed for row in table.values() for column in row.values() for seed in column}
-        lines += ["", f"## {title.capitalize()}, α = {alpha}, {len(seeds)} seeds", ""]
+        lines += ["", f"## {title.capitalize()}, {kind_of_sites(alpha)}, {len(seeds)} seeds", ""]
         lines += markdown({row: {c: _format(c, v) for c, v in table[row].items()} for row in table})
         if title == _COMPARISON and (tests := _paired_tests(table)):
             lines += ["", "The read-out's accuracy less the row's. p is from a paired, two-sided"]
@@ -64,9 +64,11 @@ def write_report(cells: Sequence[StudyResult], folder: Path) -> str:
     return report
 
 
-def _gather(cells: Sequence[StudyResult]) -> dict[tuple[str, float], Table]:
-    tables: dict[tuple[str, float], Table] = {}
-    for cell in sorted(cells, key=lambda c: (list(STUDIES).index(c.study), -c.alpha, c.seed)):
+def _gather(cells: Sequence[StudyResult]) -> dict[tuple[str, float | None], Table]:
+    tables: dict[tuple[str, float | None], Table] = {}
+    for cell in sorted(
+        cells, key=lambda c: (list(STUDIES).index(c.study), -(c.alpha or 0), c.seed)
+    ):
         table = tables.setdefault((_TITLES.get(cell.study, cell.study), cell.alpha), {})
         for row, figures in cell.rows.items():
             for column, value in figures.items():
@@ -106,7 +108,7 @@ def _points(table: Table) -> dict[str, tuple[float, float]]:
 
 
 def _plot_accuracy_against_bytes(
-    points_by_alpha: Mapping[float, Mapping[str, tuple[float, float]]], path: Path
+    points_by_alpha: Mapping[float | None, Mapping[str, tuple[float, float]]], path: Path
 ) -> None:
     """Draw a panel for each α from (bytes, accuracy) by method; 0 bytes make a line."""
     figure = Figure(figsize=(2 + 4.2 * len(points_by_alpha), 4), layout="constrained")
@@ -127,7 +129,9 @@ def _plot_accuracy_against_bytes(
                 marker, colour = next(baselines)
                 # Hollow, because methods that tie would hide each other.
                 panel.plot(size, accuracy, marker, color=colour, mfc="none", ms=9, label=name)
-        panel.set(title=f"α = {alpha}", xscale="log", xlabel="Upload from a site, over all rounds")
+        panel.set(
+            title=kind_of_sites(alpha), xscale="log", xlabel="Upload from a site, over all rounds"
+        )
         panel.xaxis.set_major_formatter(EngFormatter(unit="B"))
         panel.grid(alpha=0.25)
     panels[0].set_ylabel("Test accuracy")

@@ -16,6 +16,7 @@ from fedsight.experiments.fedq.methods import (
     fedq,
     local_discriminant,
     local_only,
+    own_heads,
     pooled_ceiling,
     proximal,
     relational_fedtopo,
@@ -30,6 +31,7 @@ from fedsight.experiments.fedq.trial import (
     Fitted,
     Measures,
 )
+from fedsight.quotient.readout import Scorer
 from fedsight.quotient.server import fuse
 from fedsight.quotient.summary import Summary, present
 from fedsight.seeds import derive_generator
@@ -85,7 +87,11 @@ def validation(trial: EmbeddedFederation) -> StudyRows:
     held_back = trial.on_validation
     for readout in CLASSIFYING_READOUTS:
         fitted, _ = fedq(held_back, readout)
-        yield readout, {"accuracy": held_back.accuracy(fitted), "bytes": fitted.bytes_per_site}
+        figures = {"accuracy": held_back.accuracy(fitted), "bytes": fitted.bytes_per_site}
+        if trial.has_own_tests:
+            own = [head.candidates[head.choice] for head in own_heads(held_back, readout)[0]]
+            figures["with own heads"] = held_back.accuracy(Fitted(own))
+        yield readout, figures
 
 
 def gate(trial: EmbeddedFederation) -> StudyRows:
@@ -160,10 +166,33 @@ def faults(trial: EmbeddedFederation) -> StudyRows:
             fitted, findings = fedq(faulty, readout)
             figures[readout] = faulty.accuracy(fitted, without=site.name)
         named = set(findings.outliers)
-        yield (
-            name,
-            figures | {"named": site.name in named, "others named": len(named - {site.name})},
-        )
+        figures |= {"named": site.name in named, "others named": len(named - {site.name})}
+        yield name, figures | {"warned of": site.name in findings.suspects}
+
+
+def members(trial: EmbeddedFederation) -> StudyRows:
+    """Score each site's choices on its own images, which shows most where the sites differ."""
+    trial = trial if trial.has_own_tests else trial.on_validation
+    rows = {
+        site.name: {"Local-Only": _accuracy_at(site, classify)}
+        for site, classify in zip(trial.sites, local_only(trial).classifiers, strict=True)
+        if len(site.test)
+    }
+    for readout in CLASSIFYING_READOUTS:
+        heads, findings = own_heads(trial, readout)
+        for site, own in zip(trial.sites, heads, strict=True):
+            if site.name in rows:
+                rows[site.name] |= {
+                    "alone": _accuracy_at(site, own.candidates["alone"]),
+                    f"{readout} shared": _accuracy_at(site, own.candidates["shared"]),
+                    f"{readout} own": _accuracy_at(site, own.candidates[own.choice]),
+                    f"{readout} left out": site.name in findings.outliers,
+                }
+    yield from rows.items()
+
+
+def _accuracy_at(site: EmbeddedSite, classify: Scorer) -> float:
+    return float((classify(site.test).argmax(axis=1) == site.test_labels).mean())
 
 
 def privacy(trial: EmbeddedFederation) -> StudyRows:
@@ -175,5 +204,16 @@ def privacy(trial: EmbeddedFederation) -> StudyRows:
 
 STUDIES: dict[str, Callable[[EmbeddedFederation], StudyRows]] = {
     study.__name__: study
-    for study in (readouts, baselines, validation, gate, rank, gauge, anchors, faults, privacy)
+    for study in (
+        readouts,
+        baselines,
+        validation,
+        gate,
+        rank,
+        gauge,
+        anchors,
+        faults,
+        members,
+        privacy,
+    )
 }

@@ -8,6 +8,7 @@ from fedsight.artifacts.formats import Versioned
 from fedsight.artifacts.ownership import refuse_folder_among_images
 from fedsight.artifacts.resume_key import DATA, ENCODERS, DataWatch, ResumeKey
 from fedsight.config import Settings
+from fedsight.datasets.federation import plan_federation
 from fedsight.experiments.fedq.studies import STUDIES
 from fedsight.experiments.fedq.trial import EmbeddedFederation, Embedder, Measures
 from fedsight.experiments.sweep_folder import load, open_sweep, store
@@ -17,12 +18,17 @@ logger = logging.getLogger(__name__)
 
 
 class StudyResult(Versioned):
-    """One study on one trial: figures by row and column."""
+    """One study on one trial: figures by row and column. The data's own sites have no `alpha`."""
 
     study: str
-    alpha: float
+    alpha: float | None
     seed: int
     rows: dict[str, Measures]
+
+
+def kind_of_sites(alpha: float | None) -> str:
+    """Return what a heading calls the sites of a trial."""
+    return "the data's own sites" if alpha is None else f"α = {alpha}"
 
 
 def run_sweep(
@@ -31,7 +37,9 @@ def run_sweep(
     """Run each study on each trial unless it is stored, and return all the folder's cells."""
     refuse_folder_among_images(folder, trials[0])
     watch, embed = DataWatch(trials[0]), Embedder(trials[0])
-    found = {ENCODERS: [*map(embed.fingerprint, trials[0].encoders)]}
+    in_use = [embed.name_of(site.encoder) for site in plan_federation(trials[0]).sites]
+    names = [*trials[0].encoders, *(name for name in in_use if name not in trials[0].encoders)]
+    found = {ENCODERS: [*map(embed.fingerprint, names)]}
     key = ResumeKey.of(trials[0], found, varying={"alpha", "seed"})
     with open_sweep(folder, key) as cells:
         for done, settings in enumerate(trials):
@@ -50,10 +58,10 @@ def _run_missing_cells(
     folder: Path,
     check_data: Callable[[], None],
 ) -> None:
-    alpha, seed = settings.alpha, settings.seed
+    alpha, seed = settings.alpha if settings.sites else None, settings.seed
     paths = {study: folder / f"{study}-{alpha}-{seed}.json" for study in studies}
     if missing := [study for study, path in paths.items() if not path.exists()]:
-        logger.info("α = %s, seed %d: %s", alpha, seed, ", ".join(missing))
+        logger.info("%s, seed %d: %s", kind_of_sites(alpha), seed, ", ".join(missing))
         trial = EmbeddedFederation.plan(settings, embed)
         for study in missing:
             rows = dict(STUDIES[study](trial))

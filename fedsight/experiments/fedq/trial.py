@@ -20,14 +20,14 @@ from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.feature_cache import FeatureCache
-from fedsight.models.loading import load_encoder
+from fedsight.models.loading import load_choice
 from fedsight.quotient.analysis import neighbour_overlap
 from fedsight.quotient.linalg import cosines, off_diagonal, standardise
 from fedsight.quotient.readout import Scorer
 from fedsight.quotient.summary import class_means
 from fedsight.seeds import derive_generator
+from fedsight.site_file import EncoderChoice
 
-Embed = Callable[[str, Sequence[Path]], Matrix]
 # Figures by column name.
 Measures = dict[str, float]
 
@@ -69,15 +69,16 @@ class EmbeddedFederation:
     sites: Sequence[EmbeddedSite]
     site_images: Sequence[ImageSet]
     anchor_paths: Sequence[Path]
-    embed: Embed
+    embed: "Embedder"
+    has_own_tests: bool = False
 
     @classmethod
-    def plan(cls, settings: Settings, embed: Embed) -> Self:
+    def plan(cls, settings: Settings, embed: "Embedder") -> Self:
         """Embed the federation that `fedsight run` would simulate with these settings."""
         federation = plan_federation(settings)
-        sites = []
-        for site in federation.sites:
-            encoder = site.encoder.encoder or site.encoder.label
+        sites, members = [], [site for site in federation.sites if site.train]
+        for site in members:
+            encoder = embed.name_of(site.encoder)
             train, test = embed(encoder, site.train.paths), embed(encoder, site.test.paths)
             anchors = embed(encoder, federation.anchors)
             sites.append(
@@ -85,8 +86,10 @@ class EmbeddedFederation:
                     site.name, encoder, train, site.train.labels, anchors, test, site.test.labels
                 )
             )
-        images = [site.train for site in federation.sites]
-        return cls(settings, len(federation.classes), sites, images, federation.anchors, embed)
+        images = [site.train for site in members]
+        own_tests = len({tuple(site.test.paths) for site in members}) > 1
+        classes = len(federation.classes)
+        return cls(settings, classes, sites, images, federation.anchors, embed, own_tests)
 
     def with_sites(self, sites: Iterable[EmbeddedSite]) -> Self:
         """Return the trial with other sites."""
@@ -95,19 +98,14 @@ class EmbeddedFederation:
     @cached_property
     def on_validation(self) -> Self:
         """The trial in which each site scores a fifth of its training images, and no test image."""
-
-        def hold_back(site: EmbeddedSite, images: ImageSet) -> EmbeddedSite:
+        sites, kept = [], []
+        for site, images in zip(self.sites, self.site_images, strict=True):
             generator = derive_generator(self.settings.seed, "validation", site.name)
-            held = np.flatnonzero(sample_groups(images, _VALIDATION_FRACTION, generator))
-            return replace(
-                site,
-                train=np.delete(site.train, held, axis=0),
-                labels=np.delete(site.labels, held),
-                test=site.train[held],
-                test_labels=site.labels[held],
-            )
-
-        return self.with_sites(map(hold_back, self.sites, self.site_images))
+            held = np.asarray(sample_groups(images, _VALIDATION_FRACTION, generator))
+            rest = replace(site, train=site.train[~held], labels=site.labels[~held])
+            sites.append(replace(rest, test=site.train[held], test_labels=site.labels[held]))
+            kept.append(images.where(~held))
+        return replace(self, sites=sites, site_images=kept)
 
     @cached_property
     def pooled(self) -> dict[str, tuple[Matrix, Integers]]:
@@ -161,6 +159,14 @@ class Embedder:
         self._settings = settings
         self._encoders: dict[str, Encoder] = {}
         self._known: dict[str, dict[Path, Vector]] = {}
+        self._choices: dict[str, EncoderChoice] = {}
+
+    def name_of(self, choice: EncoderChoice) -> str:
+        """Return the name by which to ask for a site's encoder, which its site.toml may change."""
+        given = choice.model_dump(by_alias=True, exclude_none=True)
+        name = ", ".join(map(str, given.values()))
+        self._choices[name] = choice
+        return name
 
     def __call__(self, name: str, paths: Sequence[Path]) -> Matrix:
         """Return (n, d) embeddings."""
@@ -181,7 +187,8 @@ class Embedder:
 
     def _load(self, name: str) -> Encoder:
         if name != UNTRAINED:
-            return load_encoder(name, self._settings.image_size, self._settings.precision)
+            choice = self._choices.get(name) or EncoderChoice(encoder=name)
+            return load_choice(choice, self._settings.image_size, self._settings.precision)
         torch.manual_seed(0)
         network = timm.create_model("resnet18", num_classes=0, zero_init_last=False)
         return Encoder(network, Preprocessing(64, 64, True, "bilinear", (0.5,) * 3, (0.5,) * 3))
