@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import pytest
 
@@ -59,3 +60,22 @@ def test_a_sweep_continues_where_it_stopped_but_only_with_the_same_settings(swee
     assert means_in(tmp_path / "sweep")["gate", "gate", "top-5 overlap"] == 0.5
     assert "holds a sweep with --rank 32" in sweep("--rank", 2)[2]
     assert 'Did you mean "gauge"' in sweep("--studies", "guage")[2]
+
+
+def test_the_datas_own_sites_score_as_in_a_flower_run(fedsight, shapes, tmp_path):
+    data = shutil.copytree(shapes, tmp_path / "data")
+    (data / "oslo/site.toml").write_text(f'encoder = "{RESNET}"\nimage-size = 32')
+    config = {"method": "fedq", "data": data, "image-size": 56, "encoders": RESNET}
+    flags = [f"--{key}={value}" for key, value in config.items()]
+    flags += ["--alphas=none", "--seeds=1", "--studies=members,validation", "--out", tmp_path / "a"]
+    assert fedsight("benchmark", *flags)[0] == 0
+    means = means_in(tmp_path / "a")
+    assert ("validation", "moments", "with own heads") in means
+    assert "Members, the data's own sites" in (tmp_path / "a/report.md").read_text()
+
+    for name, site in run_in_process(config | {"out": tmp_path / "run"})[0].per_site.items():
+        columns = ("alone", "moments shared", "moments own")
+        assert [means["members", name, column] for column in columns] == pytest.approx(
+            [site.alone_accuracy, site.shared_accuracy, site.own_accuracy]
+        )
+    assert "needs the data's own sites" in fedsight("benchmark", *flags, "--sites=4")[2]

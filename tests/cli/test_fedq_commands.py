@@ -54,13 +54,80 @@ def test_removing_a_site_gives_the_model_of_a_fresh_run_and_erases_its_summary(
     assert model_of(run) == model_of(world / "without")
     assert "zug" not in (run / "report.html").read_text()
     assert not (run / "evaluation.json").exists()
-    assert len(list((run / "private").iterdir())) == 2
+    assert len(list((run / "private").iterdir())) == 2  # No own head either.
     assert (run / "private").stat().st_mode & 0o777 == 0o700
+
+
+def share_right(rows):
+    return sum(Path(row["path"]).parent.name == row["label"] for row in rows) / len(rows)
+
+
+def test_a_member_predicts_with_its_own_head_and_encoder(fedsight, world):
+    def predict(*options):
+        return fedsight("predict", world / "with", world / "data/zug", "--site", "zug", *options)
+
+    assert share_right(predict()[1]) == 1
+    status, _, errors = predict("--encoder", RESNET)
+    assert (status, "works only with that site's encoder" in errors) == (2, True)
+
+
+def test_an_update_names_every_site_that_enters_or_leaves_the_model(fedsight, world, tmp_path):
+    def update(source, name, *options):
+        assert fedsight("update", source, *options, "--out", tmp_path / name)[0] == 0
+        result = read_result(tmp_path / name)
+        return [caution.text for caution in result.cautions if caution.kind == "membership"]
+
+    swapped = tmp_path / "swapped"
+    for old, new in (("disc", "ring"), ("ring", "stripes"), ("stripes", "disc")):
+        shutil.copytree(world / "data/pune" / old, swapped / new)
+    options = ["--data", swapped, "--encoder", RESNET, "--out", tmp_path / "summary"]
+    fedsight("summarise", world / "with", *options)
+
+    added, heads = update(world / "with", "a", "--add", tmp_path / "summary")
+    assert added == "Not added, but left out: “swapped”."
+    assert "from before this update" in heads
+    assert "summaries of 3 sites" in (tmp_path / "a/report.html").read_text()
+    assert fedsight("predict", tmp_path / "a", world / "data/lyon/disc", "--site", "lyon")[0] == 0
+    readmitted = "Left out before, and now in the model: “swapped”."
+    assert readmitted in update(tmp_path / "a", "b", "--keep-sites", "swapped")
+    # One other site is no standard to judge by.
+    removed, back, heads = update(tmp_path / "a", "c", "--remove", "oslo", "zug")
+    assert (removed, back) == ("Removed: “oslo”, “zug”.", readmitted)
+    assert "own models are dropped" in heads
+    update(tmp_path / "b", "d", "--remove", "zug")
+    assert read_result(tmp_path / "d").outliers == []
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_a_late_site_adapts_and_evaluates_with_a_new_encoder(fedsight, world, tmp_path, labelled):
+    images = pune = world / "data/pune"
+    if not labelled:
+        (images := tmp_path / "images").mkdir()
+        for number, path in enumerate(pune.glob("*/*.png")):
+            shutil.copy(path, images / f"{number}.png")
+    adapted, scores = tmp_path / "adapted", tmp_path / "scores"
+    assert (
+        fedsight("adapt", world / "site-copy", images, "--encoder", DINO, "--out", adapted)[0] == 0
+    )
+    assert model_of(adapted) != model_of(world / "site-copy")
+    assert fedsight("evaluate", adapted, pune, "--out", scores)[0] == 0
+    result = read_result(scores)
+    assert result.accuracy >= 0.9
+    assert (result.per_site["pune"].encoder, result.calibrated) == (DINO, labelled)
+
+
+def test_a_model_with_noise_cannot_be_adapted(fedsight, shapes, tmp_path):
+    private = {"method": "fedq", "readout": "prototype", "epsilon": 8, "encoders": RESNET}
+    run_in_process(private | {"image-size": 56, "data": shapes, "out": tmp_path / "run"})
+    status, _, errors = fedsight(
+        "adapt", tmp_path / "run", shapes / "pune", "--out", tmp_path / "b"
+    )
+    assert (status, "cannot be adapted" in errors) == (2, True)
 
 
 def test_a_late_site_needs_only_a_copy_without_the_summaries(fedsight, world):
     _, rows, _ = fedsight("predict", world / "site-copy", world / "data/pune", "--encoder", DINO)
-    assert sum(Path(row["path"]).parent.name == row["label"] for row in rows) >= 27
+    assert share_right(rows) >= 0.9
 
 
 def test_wrong_updates_are_refused(fedsight, world, tmp_path):
@@ -73,6 +140,7 @@ def test_wrong_updates_are_refused(fedsight, world, tmp_path):
     summarise_zug(fedsight, world, tmp_path / "zug")
     summarise_zug(fedsight, world, tmp_path / "empty", "--min-class-images", 99)
     assert 'Did you mean "lyon"' in refusal("with", "--remove", "Lyon")
+    assert 'no site "Lyon" to keep' in refusal("with", "--keep-sites", "Lyon")
     assert "also --remove it" in refusal("with", "--add", tmp_path / "zug")
     assert "counts no images" in refusal("without", "--add", tmp_path / "empty")
     assert "is not a site's summary" in refusal("with", "--add", world / "with/model.safetensors")

@@ -4,11 +4,20 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_equal
+from numpy.testing import assert_allclose, assert_equal
 from scipy.stats import norm
 
 from fedsight.errors import InputError
-from fedsight.quotient.privacy import add_noise, gaussian_sigma, unit_profile_sums
+from fedsight.quotient.anchors import CentredSpace, profile_map
+from fedsight.quotient.linalg import unit_rows
+from fedsight.quotient.moments import class_sums
+from fedsight.quotient.privacy import (
+    add_noise,
+    gaussian_sigma,
+    private_map,
+    profiles_as_mixes,
+    unit_mix_sums,
+)
 from fedsight.quotient.server import federate
 from tests.support.embeddings import make_sites
 
@@ -26,8 +35,8 @@ def test_sigma_spends_exactly_delta(epsilon, delta):
 def test_one_image_of_any_size_moves_the_sums_by_one(seed, scale):
     site = make_sites(seed, num_sites=1)[0]["site-0"]
     site.train[0] *= scale
-    with_it = unit_profile_sums(site.train, site.labels, site.anchors, 12)
-    without = unit_profile_sums(site.train[1:], site.labels[1:], site.anchors, 12)
+    with_it = unit_mix_sums(site.train, site.labels, site.anchors, 12)
+    without = unit_mix_sums(site.train[1:], site.labels[1:], site.anchors, 12)
     assert np.linalg.norm(with_it - without) == pytest.approx(1)
 
 
@@ -40,13 +49,55 @@ def test_the_noise_has_the_given_size_and_no_seed_repeats_it():
     assert not np.array_equal(*draws)
 
 
+@pytest.mark.parametrize(("epsilon", "sigma"), [(2, 1.994), (8, 0.600)])
+def test_what_a_site_sends_is_its_sums_plus_noise_of_the_scale_that_its_budget_needs(
+    epsilon, sigma
+):
+    site = make_sites(0)[0]["site-0"]
+    sums = unit_mix_sums(site.train, site.labels, site.anchors, 12)
+    sent = [site.contribution("prototype", epsilon=epsilon) for _ in range(50)]
+    noise = np.array([each.arrays["noised_mixes"] - sums for each in sent])
+    assert noise.std() == pytest.approx(sigma, rel=0.03)
+    assert abs(noise.mean()) < 0.05 * sigma
+
+
+def test_the_map_by_hand():
+    # Of the 6 anchors ±x, ±x and ±y, the kernel has the eigenvalues 4 and 2. The second is λ.
+    anchors = np.array([[1.0, 0], [1, 0], [0, 1], [-1, 0], [-1, 0], [0, -1]])
+    assert_allclose(private_map(CentredSpace(anchors)), (anchors / [6, 4]).T, atol=1e-12)
+
+
+def test_sums_of_profiles_are_converted_to_nearly_the_sums_of_mixes():
+    site = make_sites(0, classes_held=12)[0]["site-0"]
+    # Real embeddings share a large mean.
+    site = replace(site, train=site.train + 5, anchors=site.anchors + 5)
+    space, to_profiles = CentredSpace(site.anchors), profile_map(site.anchors)
+    converted = profiles_as_mixes(site.summary().profile_sums(), space, to_profiles)
+    mixes = unit_mix_sums(site.train, site.labels, site.anchors, 12)
+    assert np.linalg.norm(converted - mixes) < 0.4 * np.linalg.norm(mixes)
+
+
+@pytest.mark.parametrize("old_sites", [6, 3])
+def test_noised_sums_of_format_1_still_count_also_beside_new_ones(old_sites):
+    sites, _ = make_sites(0, classes_held=4)
+    sent = {name: site.contribution("prototype", epsilon=300) for name, site in sites.items()}
+    without = dict(list(sent.items())[3:])
+    for name, site in list(sites.items())[:old_sites]:
+        sums = class_sums(unit_rows(site.train @ profile_map(site.anchors)), site.labels, 12)
+        sent[name] = replace(sent[name], arrays={"noised_sums": sums})
+    model, findings = federate(sent, "prototype")
+    assert findings.refused == {}
+    accuracy = sites["site-0"].accuracy
+    assert accuracy(model) > accuracy(federate(without, "prototype")[0]) + 0.1
+
+
 def test_only_noised_sums_leave_the_site_for_absent_classes_too():
     sent = make_sites(0)[0]["site-0"].contribution("prototype", epsilon=2)
     arrays = sent.arrays
     assert sent.noise_scale == pytest.approx(1.994, abs=1e-3)
-    assert list(arrays) == ["noised_sums"]
-    assert arrays["noised_sums"].shape == (12, 40)
-    assert arrays["noised_sums"].std(axis=1).min() > 1
+    assert list(arrays) == ["noised_mixes"]
+    assert arrays["noised_mixes"].shape == (12, 40)
+    assert arrays["noised_mixes"].std(axis=1).min() > 1
 
 
 @pytest.mark.parametrize("private_sites", [6, 3])

@@ -1,4 +1,4 @@
-"""A summary that is malformed or senseless is named, and the rest go on without it."""
+"""A summary that is malformed is named, and the rest go on without it."""
 
 from dataclasses import replace
 
@@ -24,16 +24,19 @@ def with_arrays(**changes):
     ("harm", "reason"),
     [
         (with_arrays(profiles=lambda a: a[:-1]), '"profiles" has the wrong shape'),
-        (with_arrays(own_squares=lambda a: a[:-1]), '"own_squares" has the wrong shape'),
+        (with_arrays(anchor_kernel=lambda a: a[:-1]), '"anchor_kernel" has the wrong shape'),
         (with_arrays(eigenvectors=np.ravel), '"eigenvectors" has the wrong shape'),
         (with_arrays(counts=lambda a: np.array(3)), '"counts" has the wrong shape'),
         (with_arrays(anchor_sums=lambda a: a * np.nan), '"anchor_sums" holds NaN'),
         (with_arrays(counts=lambda a: a * 1.5), "the wrong type"),
         (with_arrays(anchor_squares=np.zeros_like), "no images could give it"),
         (with_arrays(profiles=lambda a: a * 100), "no images could give it"),
+        (with_arrays(own_steps=lambda a: a * 3), "no images could give it"),
+        (with_arrays(own_diagonal=lambda a: a - 1), "no images could give it"),
+        (with_arrays(own_axes=lambda a: a[:, 1:]), '"own_axes" has the wrong shape'),
         (with_arrays(counts=np.negative), "counts no images"),
         (with_arrays(counts=np.zeros_like), "counts no images"),
-        (with_arrays(own_sums=lambda a: None), 'not hold the arrays of the read-out "transport"'),
+        (with_arrays(own_means=lambda a: None), 'not hold the arrays of the read-out "transport"'),
         (lambda sent: replace(sent, classes_id="other"), "another class list"),
         (lambda sent: replace(sent, anchors_id="other"), "other anchors"),
     ],
@@ -51,19 +54,6 @@ def test_a_site_whose_encoder_gives_nan_is_refused_by_name():
     sites, _ = make_sites(0)
     sites["site-2"].train[3, 0] = np.nan
     assert "holds NaN" in federate_sites(sites, "moments")[1].refused["site-2"]
-
-
-@pytest.mark.parametrize(("readout", "held"), [("none", 4), ("prototype", 2)])
-def test_honest_sites_with_few_classes_are_not_taken_for_outliers(readout, held):
-    for seed in range(15):
-        sites, _ = make_sites(seed, num_sites=10, num_classes=10, classes_held=held)
-        assert federate_sites(sites, readout)[1].outliers == []
-
-
-def test_ten_noisy_classes_are_too_few_to_find_an_outlier_without_anchors():
-    for seed in range(15):
-        sites, _ = make_sites(seed, num_classes=10, classes_held=9, noise=2.5)
-        assert federate_sites(sites, "none")[1].outliers == []
 
 
 def test_a_geometry_without_evidence_is_not_passed_off_as_one():
@@ -85,34 +75,6 @@ def test_with_no_majority_neither_side_is_preferred():
     sent = {name: site.contribution("prototype", anchors_id=name) for name in "ab"}
     with pytest.raises(RunError, match=r'"a" is refused: .* other anchors.*"b" is refused'):
         federate(sent, "prototype")
-
-
-def shuffle_labels(site, generator):
-    return replace(site, labels=generator.permutation(site.labels))
-
-
-def randomise_encoder(site, generator):
-    train, anchors = (generator.normal(size=x.shape) for x in (site.train, site.anchors))
-    return replace(site, train=train, anchors=anchors)
-
-
-@pytest.mark.parametrize("readout", ["none", "prototype", "moments", "transport"])
-@pytest.mark.parametrize("spoil", [shuffle_labels, randomise_encoder])
-def test_a_senseless_site_is_named_and_left_out(readout, spoil):
-    sites, _ = make_sites(0, num_sites=10, num_classes=24, classes_held=24)
-    assert federate_sites(sites, readout)[1].outliers == []
-    spoilt = spoil(sites.pop("site-3"), np.random.default_rng(0))
-    model, findings = federate_sites(sites | {"site-3": spoilt}, readout)
-    assert findings.outliers == ["site-3"]
-    assert '"site-3" is left out' in findings.warnings()[0]
-    assert_equal(model, federate_sites(sites, readout)[0])
-
-
-def test_a_site_of_few_images_is_no_outlier():
-    sites, _ = make_sites(0, num_sites=10)
-    small = sites["site-3"]
-    small.train, small.labels = small.train[[0, -1]], small.labels[[0, -1]]
-    assert federate_sites(sites, "prototype")[1].outliers == []
 
 
 def test_anchors_unlike_the_images_draw_a_warning():

@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fedsight.quotient.anchors import CentredSpace, coverage, profile_map, whitening
+from fedsight.quotient.anchors import (
+    CentredSpace,
+    coefficient_map,
+    coverage,
+    profile_map,
+    whitening,
+)
 from fedsight.quotient.linalg import unit_rows
 from fedsight.quotient.readout import own_prototypes, prototype_scores
 from fedsight.quotient.summary import summarise
@@ -58,9 +64,9 @@ def test_a_site_alone_uses_its_class_means():
 
 
 def test_the_mix_of_anchors_by_hand():
-    # Centred, these anchors are ±(1, -1)/√2. So EEᵀ has the eigenvalues 2 and 0, and λ is 0.1.
+    # Centred, these anchors are ±(1, -1)/√2. So EEᵀ has the eigenvalues 2 and 0, and λ is 0.3.
     space = CentredSpace(np.eye(2))
-    assert_allclose(space.anchors[:1] @ space.coefficient_map, [[1 / 2.1, -1 / 2.1]])
+    assert_allclose(space.anchors[:1] @ coefficient_map(space.anchors), [[1 / 2.3, -1 / 2.3]])
 
 
 def test_coverage_is_full_for_images_like_the_anchors_and_low_for_others():
@@ -74,9 +80,9 @@ def test_coverage_is_full_for_images_like_the_anchors_and_low_for_others():
     ("readout", "floats"),
     [
         ("none", 100 + 32 + 100 * 32),
-        ("prototype", 3332 + 100 * 256 + 1),
+        ("prototype", 3332 + 100 * 256 + 2),
         ("moments", 28933 + 100 * 256 + 256 * 257 // 2),
-        ("transport", 87429 + 100 * 384 + 384 * 385 // 2 + 256 * 384),
+        ("transport", 87429 + 100 * 384 // 4 + 100 + 100 * 384 // 2 + 6 * 384 + 257 * 258 // 2),
     ],
 )
 def test_the_size_of_each_readouts_summary(readout, floats):

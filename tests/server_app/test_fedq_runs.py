@@ -3,8 +3,10 @@
 import shutil
 
 import pytest
+from numpy.testing import assert_equal
 
-from fedsight.artifacts.reading import read_evaluation, read_quotient_card
+from fedsight.artifacts.reading import read_evaluation, read_own_heads, read_quotient_card
+from fedsight.errors import InputError
 from fedsight.protocol import site_name
 from tests.support.images import DINO, RESNET, write_classes
 from tests.support.in_process import run_in_process
@@ -39,16 +41,20 @@ def test_sites_learn_the_classes_that_they_lack(config, shapes, tmp_path, readou
     figures = read_evaluation(config["out"], result)
     assert (figures.shared, figures.overall.images) == (True, 30)
     assert figures.overall.gain.low > 0
+    assert result.per_site["lyon"].own_accuracy is None  # The test is not of its own images.
     assert len(read_quotient_card(config["out"]).temperatures) == 2
 
 
-def test_test_images_play_no_part_in_calibration(config, shapes, tmp_path):
+def test_test_images_play_no_part_in_calibration_or_in_the_choice_of_a_head(
+    config, shapes, tmp_path
+):
     data, out = shutil.copytree(shapes, tmp_path / "data"), tmp_path / "mislabelled"
     for old, new in (("disc", "spare"), ("ring", "disc"), ("spare", "ring")):
         (data / "pune" / old).rename(data / "pune" / new)
     correct, _ = run_in_process(config | {"holdout": "pune"})
     mislabelled, _ = run_in_process(config | {"holdout": "pune", "data": data, "out": out})
     assert mislabelled.accuracy < 0.5 < correct.accuracy
+    assert_equal(read_own_heads(out), read_own_heads(config["out"]))
     temperatures = read_quotient_card(out).temperatures
     assert temperatures == read_quotient_card(config["out"]).temperatures != {}
 
@@ -84,7 +90,7 @@ def test_under_privacy_a_site_sends_no_number_but_its_noised_sums(config):
             numbers = {key for key, value in record.items() if not isinstance(value, str | bool)}
             assert numbers <= {"noise-scale"}
         arrays_sent += [name for record in reply.content.array_records.values() for name in record]
-    assert arrays_sent == ["noised_sums"] * 3
+    assert arrays_sent == ["noised_mixes"] * 3
 
     first = (config["out"] / "model.safetensors").read_bytes()
     run_in_process(config)
@@ -105,6 +111,18 @@ def test_a_site_with_swapped_labels_is_named_in_the_result(config, shapes, tmp_p
     assert result.outliers == result.better_alone == ["pune"]
     assert result.per_site["lyon"].accuracy > 0.9
     assert 'Warning: "pune" is left out' in capsys.readouterr().out
+    assert "3 sites" in (config["out"] / "report.html").read_text()
+    pune = result.per_site["pune"]
+    assert pune.shared_accuracy == pune.accuracy < 0.2 < 0.8 < pune.own_accuracy
+
+    result, _ = run_in_process(config | {"data": data, "keep-sites": "pune", "overwrite": True})
+    assert result.outliers == []
+    assert any("kept only because keep-sites" in caution.text for caution in result.cautions)
+
+
+def test_a_site_to_keep_must_exist(config):
+    with pytest.raises(InputError, match='no site "Lyon" to keep. Did you mean "lyon"'):
+        run_in_process(config | {"keep-sites": "Lyon"})
 
 
 def test_a_site_that_withholds_every_class_is_refused_and_the_rest_go_on(config):

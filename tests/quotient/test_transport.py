@@ -1,0 +1,148 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from fedsight.quotient.anchors import CentredSpace, whitening
+from fedsight.quotient.compression import CompactMoments
+from fedsight.quotient.linalg import cosines, pack_symmetric, unit_rows
+from fedsight.quotient.moments import Moments
+from fedsight.quotient.readout import LinearReadout, own_discriminant, pooled_in
+from fedsight.quotient.server import federate
+from fedsight.quotient.summary import summarise
+from fedsight.quotient.transport import (
+    fit_transport,
+    fused_geometry,
+    group_by_encoder,
+    length_factor,
+)
+from tests.support.embeddings import federate_sites, make_sites
+
+
+def test_compression_by_hand(monkeypatch):
+    # The scatter is [[10, 6], [6, 10]], whose leading axis has the eigenvalue 16 along (1, 1).
+    monkeypatch.setattr("fedsight.quotient.compression._NUMBERS_IN_AXES", 2)
+    points = np.array([[2.0, 2], [-2, -2], [1, -1], [-1, 1]]) + [5, 0]
+    compact = CompactMoments.of(points, np.zeros(4, int), 1)
+    assert_allclose(compact.axes.T @ compact.axes, np.full((2, 2), 8))
+    assert_allclose(compact.expanded().squares, [[10 + 4 * 25, 8], [8, 10]])
+
+
+@given(st.integers(0, 10**6), st.integers(2, 30))
+def test_with_axes_enough_compact_moments_add_up_to_the_whole(seed, count):
+    generator = np.random.default_rng(seed)
+    points, labels = generator.normal(size=(count, 6)), generator.integers(4, size=count)
+    parts = [CompactMoments.of(points[i::2], labels[i::2], 4) for i in (0, 1)]
+    total, whole = CompactMoments.total(parts), Moments.of(points, labels, 4)
+    assert len(total.axes) <= 6
+    for name, array in vars(whole).items():
+        assert_allclose(getattr(total.expanded(), name), array, atol=1e-9)
+
+
+def test_the_factor_by_hand():
+    # The one class that both sides hold asks for ¼, against five that are taken to ask for 1.
+    own = Moments(np.array([2.0, 0]), np.array([[1.0, 6], [0, 0]]), np.zeros((2, 2)))
+    mixes = Moments(np.array([1.0, 9]), np.array([[2.0], [9]]), np.zeros((1, 1)))
+    assert length_factor(own, mixes, np.array([[1.0, 0]])) == pytest.approx((0.25 + 5) / 6)
+
+
+def test_a_summary_is_under_a_megabyte_and_holds_no_embedding_of_an_anchor():
+    points = np.random.default_rng(0).normal(size=(456, 2048))
+    summary = summarise(points[:200], np.arange(200) % 100, points[200:], 100, 32, "transport")
+    assert summary.own_axes.shape == (32, 2048)
+    assert sum(array.nbytes for array in summary.arrays().values()) < 900_000
+    rows = [np.atleast_2d(a) for a in summary.arrays().values() if a.shape[-1:] == (2048,)]
+    assert np.abs(unit_rows(np.vstack(rows)) @ CentredSpace(points[200:]).anchors.T).max() < 0.3
+
+
+def test_sites_of_one_encoder_get_the_discriminant_of_their_pooled_images():
+    site = make_sites(0)[0]["site-0"]
+    halves = [replace(site, train=site.train[i::2], labels=site.labels[i::2]) for i in (0, 1)]
+    model = fit_transport([half.summary(readout="transport") for half in halves])
+    pooled = own_discriminant(site.train, site.labels, site.anchors, 12)
+    assert_allclose(LinearReadout.of(model, site.anchors).biases, pooled.biases, rtol=0.02)
+
+
+def test_transport_adds_the_classes_that_only_other_encoders_hold():
+    sites, _ = make_sites(0, classes_held=6)
+    first = sites.pop("site-0")
+    for half in (0, 1):
+        sites[f"half-{half}"] = replace(
+            first, train=first.train[half::2], labels=first.labels[half::2]
+        )
+    model = federate_sites(sites, "transport")[0]
+    own = own_discriminant(first.train, first.labels, first.anchors, 12)(first.test)
+    assert sum(name.endswith("signature") for name in model) == 6
+    assert np.mean(own.argmax(axis=1) == first.test_labels) <= 0.5 < 0.85 < first.accuracy(model)
+
+
+def test_an_encoder_is_recognised_through_rounding_but_not_through_a_rotation():
+    site, generator = make_sites(0)[0]["site-0"], np.random.default_rng(0)
+    rounded = replace(site, anchors=site.anchors * generator.normal(1, 0.01, site.anchors.shape))
+    summaries = [s.summary(readout="transport") for s in (site, site.rotated(generator), rounded)]
+    assert group_by_encoder(summaries) == [[0, 2], [1]]
+
+
+def test_images_that_the_anchors_do_not_cover_count_for_less_in_transport():
+    summary = make_sites(0)[0]["site-0"].summary(readout="transport")
+    counts = [
+        fit_transport([replace(summary, coverage=np.array(share))])["pooled_counts"].sum()
+        for share in (1.0, 0.7, 0.1)
+    ]
+    assert counts[0] == summary.counts.sum() / 2 > counts[1] > counts[2] > 0
+
+
+def test_the_server_finds_the_geometry_of_the_class_means_that_only_the_sites_can_form():
+    sites, _ = make_sites(0, num_sites=3)
+    summaries = [site.summary(readout="transport") for site in sites.values()]
+    at_the_sites = []
+    for site in sites.values():
+        pooled = pooled_in(fit_transport(summaries), site.anchors)
+        classes, space = pooled.classes(), pooled.space
+        means = (space.origin + space.radius * classes.means) * classes.held[:, None]
+        at_the_sites.append(cosines(means) + np.diag(~classes.held))
+    assert_allclose(fused_geometry(summaries), np.mean(at_the_sites, axis=0), atol=0.01)
+
+
+def in_format_1(site):
+    """Return the site's summary as release 0.1 made it."""
+    sent, space = site.contribution("moments"), CentredSpace(site.anchors)
+    own = Moments.of(space.place(site.train), site.labels, site.num_classes)
+    root = whitening(space.anchors @ space.anchors.T, 0.1)
+    mixes = own.mapped(space.anchors.T @ root @ root)
+    arrays = {"own_anchors": space.anchors}
+    for name, moments in (("own", own), ("anchor", mixes)):
+        arrays |= {f"{name}_sums": moments.sums, f"{name}_squares": pack_symmetric(moments.squares)}
+    return replace(sent, arrays=sent.arrays | {k: a.astype(np.float32) for k, a in arrays.items()})
+
+
+def test_summaries_of_format_1_give_the_same_classifier_also_beside_new_ones():
+    sites, _ = make_sites(0, num_sites=3)
+    sites["twin"] = replace(sites["site-0"], train=sites["site-0"].train + 0.1)
+    new = {name: site.contribution("transport") for name, site in sites.items()}
+    mixed = new | {name: in_format_1(sites[name]) for name in ("site-0", "site-1")}
+    (expected, _), (model, findings) = (federate(sent, "transport") for sent in (new, mixed))
+    assert findings.refused == {}
+    assert model.keys() == expected.keys()
+    for site in sites.values():
+        scores = (LinearReadout.of(each, site.anchors)(site.test) for each in (model, expected))
+        assert_allclose(*scores, rtol=0.01, atol=0.05)
+
+
+def test_a_model_of_format_1_classifies_as_it_did():
+    sites, _ = make_sites(0, num_sites=2, classes_held=12)
+    member, late = sites.values()
+    arrays, space = in_format_1(member).arrays, CentredSpace(member.anchors)
+    discriminant = np.random.default_rng(0).normal(size=(21, 12))
+    model = {"signature_0": space.anchors[:16], "discriminant_0": discriminant}
+    model |= {f"pooled_{name}": arrays[f"anchor_{name}"] for name in ("sums", "squares")}
+    model["pooled_counts"] = arrays["counts"]
+    expected = space.place(member.test) @ discriminant[:-1] + discriminant[-1]
+    assert_allclose(LinearReadout.of(model, member.anchors)(member.test), expected)
+
+    late_space = CentredSpace(late.anchors)
+    expected = Moments.from_arrays(model, "pooled").mapped(late_space.anchors).discriminant()
+    assert_allclose(LinearReadout.of(model, late.anchors).weights, expected[:-1])
