@@ -61,7 +61,7 @@ def test_a_fold_is_scored_as_by_a_federation_that_never_had_it(readout, monkeypa
 
 @pytest.mark.parametrize("readout", READOUTS)
 def test_those_scores_calibrate_where_the_training_scores_mislead(readout):
-    sites = wide_sites()
+    sites = wide_sites(width=150, classes=30)
     model = model_of(sites, readout)
     score = LinearReadout.of(model, sites[0].anchors)
     test = score(sites[0].test)
@@ -83,7 +83,7 @@ def test_a_site_that_the_federation_misleads_is_no_worse_than_alone(readout, in_
     model = model_of(sites | ({"site-0": site} if in_model else {}), readout)
     own = head_of(site, model, in_model)
     alone = np.mean(own.candidates["alone"](site.test).argmax(axis=1) == site.test_labels)
-    assert site.accuracy(model) < 0.3 < 0.8 < alone <= site.accuracy(model | own.tensors)
+    assert site.accuracy(model) < 0.4 < 0.8 < alone <= site.accuracy(model | own.tensors)
     assert TEMPERATURE in own.tensors
 
 

@@ -12,7 +12,7 @@ import scipy.linalg
 import scipy.optimize
 from scipy.special import log_ndtr, ndtr
 
-from fedsight.arrays import Integers, Matrix
+from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.quotient.anchors import PROFILE_RIDGE, CentredSpace
 from fedsight.quotient.linalg import unit_rows
 from fedsight.quotient.moments import class_sums
@@ -57,11 +57,14 @@ def unit_mix_sums(
     return class_sums(unit_rows(space.place(embeddings) @ private_map(space)), labels, num_classes)
 
 
-def profiles_as_mixes(sums: Matrix, space: CentredSpace, to_profiles: Matrix) -> Matrix:
+def profiles_as_mixes(
+    sums: Matrix, counts: Vector | None, space: CentredSpace, to_profiles: Matrix
+) -> Matrix:
     """Return about the `unit_mix_sums` of the images that have these (C, m) sums of profiles."""
-    points, centre = sums @ to_profiles.T, unit_rows(space.origin[None])
-    # There may be no counts. But every embedding has about as much along the anchors' mean.
-    centred = (points - points @ centre.T @ centre) / space.radius
+    points = sums @ to_profiles.T
+    if counts is None:  # Every embedding has about as much along the anchors' mean.
+        counts = points @ space.origin / (space.origin @ space.origin or 1)
+    centred = (points - np.outer(counts, space.origin)) / space.radius
     to_mixes = private_map(space)
     typical_length = np.linalg.norm(space.anchors @ to_mixes, axis=1).mean()
     mixes: Matrix = centred @ to_mixes / (typical_length or 1)

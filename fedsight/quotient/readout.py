@@ -107,9 +107,9 @@ class LinearReadout:
     @classmethod
     def _of_noised_sums(cls, model: Arrays, space: CentredSpace, to_profiles: Matrix) -> Self:
         """Return the cosine with each class's sum of mixes, to which other sites' profiles add."""
-        sums = model["mixes"]
+        sums, counts = model["mixes"], model.get("exact_counts")
         if "profiles" in model:
-            sums = sums + profiles_as_mixes(model["profiles"], space, to_profiles)
+            sums = sums + profiles_as_mixes(model["profiles"], counts, space, to_profiles)
         projection = private_map(space)
         readout = cls.of_prototypes(sums, projection)
         return replace(readout, origin=space.origin @ projection)

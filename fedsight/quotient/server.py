@@ -4,7 +4,7 @@
 fuses them, and fits the read-out.
 """
 
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -217,7 +217,7 @@ def _exact_model(
     )
 
 
-def _model_with_noise(noised: Iterable[Contribution], exact: Collection[Summary]) -> Arrays:
+def _model_with_noise(noised: Collection[Contribution], exact: Collection[Summary]) -> Arrays:
     """Add up the class sums. Without counts there is no consensus, so they give the geometry."""
     images_per_class = float(np.mean([summary.counts.mean() for summary in exact] or 1))
     parts = [(NOISED_PROFILES, summary.profile_sums()) for summary in exact]
@@ -229,4 +229,7 @@ def _model_with_noise(noised: Iterable[Contribution], exact: Collection[Summary]
         for kind, name in ((NOISED_PROFILES, "profiles"), (NOISED_MIXES, "mixes"))
         if (own := [sums for each, sums in parts if each == kind])
     }
-    return {GEOMETRY: cosines(np.sum(list(model.values()), axis=0))} | model
+    model[GEOMETRY] = cosines(np.sum(list(model.values()), axis=0))
+    if exact and all(NOISED_MIXES in sent.arrays for sent in noised):
+        model["exact_counts"] = np.sum([summary.counts for summary in exact], axis=0)
+    return model
