@@ -130,6 +130,8 @@ def execute_update(
     if not (add or remove or keep):
         raise InputError("Nothing would change. Give --add, --remove or --keep-sites.")
     result = update(run, add, remove, keep, out.absolute(), overwrite)
+    for name in dict.fromkeys(remove):
+        print(f'Removed "{name}".')
     print_summary(result, out.absolute())
 
 

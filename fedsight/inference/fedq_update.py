@@ -26,7 +26,7 @@ from fedsight.quotient.server import federate
 from fedsight.report.cautions import about_the_data, with_cautions
 from fedsight.report.page import write_report_or_warn
 from fedsight.report.run import Run
-from fedsight.report.wording import quoted
+from fedsight.report.wording import counted, quoted
 
 _ADAPT = "A site gets one for this model from “fedsight adapt”."
 
@@ -103,11 +103,12 @@ def update(
 def _changes_of_membership(
     before: RunResult, after: RunResult, removed: Collection[str]
 ) -> Iterator[str]:
-    """Name each site that entered or left the model, whether or not that was asked for."""
+    """Report each site that entered or left the model, whether or not that was asked for."""
     stayed = [name for name in before.sites if name not in removed]
     was_in, is_in = set(before.sites_in_model), set(after.sites_in_model)
+    if removed:  # The new run keeps nothing of them, not even their names.
+        yield f"Removed as asked: {counted(len(set(removed)), 'site')}."
     for text, sites in (
-        ("Removed", list(dict.fromkeys(removed))),
         ("Added", [name for name in after.sites_in_model if name not in stayed]),
         ("Not added, but left out", [n for n in after.sites if n not in {*stayed, *is_in}]),
         ("Left out before, and now in the model", [n for n in stayed if n in is_in - was_in]),

@@ -74,7 +74,8 @@ def _judge_by_profiles(sites: Sequence[Summary]) -> list[Suspicion | None]:
     separations = np.array([own.separation if own else np.nan for own in variances])
 
     def judge(site: int, match: _Match) -> Suspicion | None:
-        usual = _median_of_others(agreements, site)
+        # A slope above 1 only shows that a broken site has blurred the others' profiles.
+        usual = np.minimum(_median_of_others(agreements, site), 1)
         disagrees = agreements[site] < np.fmax(_LOW_AGREEMENT * usual, 0)
         least = _LOW_SEPARATION * _median_of_others(separations, site)
         if (own := variances[site]) and own.separation < least:

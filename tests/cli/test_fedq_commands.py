@@ -92,7 +92,7 @@ def test_an_update_names_every_site_that_enters_or_leaves_the_model(fedsight, wo
     assert readmitted in update(tmp_path / "a", "b", "--keep-sites", "swapped")
     # One other site is no standard to judge by.
     removed, back, heads = update(tmp_path / "a", "c", "--remove", "oslo", "zug")
-    assert (removed, back) == ("Removed: “oslo”, “zug”.", readmitted)
+    assert (removed, back) == ("Removed as asked: 2 sites.", readmitted)
     assert "own models are dropped" in heads
     update(tmp_path / "b", "d", "--remove", "zug")
     assert read_result(tmp_path / "d").outliers == []

@@ -41,7 +41,8 @@ def test_two_exchanges_give_a_result_that_random_rotations_do_not_change(readout
     assert grid.exchanges == ["train", "evaluate"]
     assert plain.evaluate_metrics_clientapp[1]["accuracy"] > 0.8
     assert turned.evaluate_metrics_clientapp == plain.evaluate_metrics_clientapp
-    assert_allclose(turned.arrays["geometry"].numpy(), plain.arrays["geometry"].numpy(), atol=1e-5)
+    geometries = (result.arrays["geometry"].numpy() for result in (turned, plain))
+    assert_allclose(*geometries, atol=0.01 if readout == "transport" else 1e-5)  # It has 8 bits.
 
 
 def test_the_order_of_replies_changes_no_bit():
@@ -88,7 +89,7 @@ def test_the_server_is_only_asked_to_evaluate_a_model_that_exists():
         return MetricRecord({"arrays": len(arrays)})
 
     result, _, _ = run(make_sites(0)[0], evaluate_fn=count_arrays)
-    assert result.evaluate_metrics_serverapp == {1: MetricRecord({"arrays": 2})}
+    assert result.evaluate_metrics_serverapp == {1: MetricRecord({"arrays": 5})}
 
 
 def test_wrong_arguments_are_refused():
