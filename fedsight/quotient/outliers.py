@@ -4,8 +4,9 @@ Agreeing little with the other sites proves nothing, since an honest lab with an
 that too. It only draws a warning. A site is left out if its summary also shows, beyond chance, a
 fault that no change of look explains:
 
-- Its own classes hardly differ from each other, as with shuffled labels or a random encoder.
-- Its classes match the others' well, but under other names.
+- Its own classes hardly differ from each other, as with shuffled labels.
+- They differ far less than at other sites, and in no way that those share, as with a random encoder.
+- They match the other sites' classes well, but under other names.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,27 +16,30 @@ from typing import Self
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
-from scipy.special import ncfdtr
+from scipy.special import ncfdtr, stdtrit
 
 from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.quotient.geometry import estimate_reliabilities, pool_profiles, standardise_gram
 from fedsight.quotient.summary import Summary, present
 
-# A site's figure is low below this share of the other sites' median.
-_LOW_AGREEMENT, _LOW_SEPARATION = 0.4, 0.25
+# Shares of the other sites' median.
+_LOW_AGREEMENT, _NO_AGREEMENT = 0.4, 0.2
+_LOW_SEPARATION, _NO_SEPARATION = 0.5, 0.25
 # A site is judged only against at least this many others.
 _FEWEST_OTHERS = 2
 # With less evidence than this, a figure is mostly chance.
 _FEWEST_IMAGES_BESIDE_LARGEST_CLASS = 5
 _FEWEST_CLASSES_TO_CORRELATE = 20
-# The chance of leaving out a site whose separation is not low. The test takes a profile for this
-# many independent numbers, which is the fewest that real sites' profiles were worth.
-_RISK, _DIMENSIONS = 0.001, 12
+# How often chance may pass for evidence.
+_RISK = 0.001
+# A profile counts as this many independent numbers: the fewest that real sites' were worth.
+_DIMENSIONS = 12
 # Sites that agree less than this are no standard for the names of the classes.
 _CLEAR_AGREEMENT = 0.4
-_SHARE_REGAINED_BY_RENAMING = 0.7
+_SHARE_REGAINED_BY_RENAMING = 0.6
 
 _ALIKE = "its classes hardly differ from each other, as with shuffled labels or a random encoder"
+_FOREIGN = "its classes differ little, and in no way that other sites' do, as with a random encoder"
 _RENAMED = "its classes match the other sites' under other names, as with swapped labels"
 _UNRELATED = "its classes relate to each other as at no other site"
 _DISAGREES = "its classes agree little with the other sites'"
@@ -77,14 +81,19 @@ def _judge_by_profiles(sites: Sequence[Summary]) -> list[Suspicion | None]:
         # A slope above 1 only shows that a broken site has blurred the others' profiles.
         usual = np.minimum(_median_of_others(agreements, site), 1)
         disagrees = agreements[site] < np.fmax(_LOW_AGREEMENT * usual, 0)
-        least = _LOW_SEPARATION * _median_of_others(separations, site)
-        if (own := variances[site]) and own.separation < least:
-            return Suspicion(_ALIKE, is_sure=bool(disagrees and own.chance_if(least) < _RISK))
+        own, usual_separation = variances[site], _median_of_others(separations, site)
+        is_alike = separations[site] < _NO_SEPARATION * usual_separation
         if not disagrees:
-            return None
-        if usual > _CLEAR_AGREEMENT and match.best_slope() > _SHARE_REGAINED_BY_RENAMING * usual:
-            return Suspicion(_RENAMED, is_sure=True)
-        return Suspicion(_DISAGREES)
+            return Suspicion(_ALIKE) if is_alike else None
+        if own and own.chance_if(_NO_SEPARATION * usual_separation) < _RISK:
+            return Suspicion(_ALIKE, is_sure=True)
+        if usual > _CLEAR_AGREEMENT:
+            is_weak = separations[site] < _LOW_SEPARATION * usual_separation
+            if is_weak and match.highest_slope() < _NO_AGREEMENT * usual:
+                return Suspicion(_FOREIGN, is_sure=True)
+            if not is_alike and match.best_slope() > _SHARE_REGAINED_BY_RENAMING * usual:
+                return Suspicion(_RENAMED, is_sure=True)
+        return Suspicion(_ALIKE if is_alike else _DISAGREES)
 
     return [judge(site, match) if match else None for site, match in enumerate(matches)]
 
@@ -174,10 +183,27 @@ class _Match:
         Taking the means out forgives a site whose images are all shifted. A slope, unlike a
         correlation, forgives one that has few images.
         """
-        theirs = self.theirs[order] - np.average(self.theirs[order], axis=0, weights=self.weights)
+        theirs = self._centred(self.theirs[order])
         variation = self.weights @ np.vecdot(theirs, theirs)
         covariation = self.weights @ np.vecdot(self.ours, theirs)
         return float(covariation / variation) if variation > 0 else np.nan
+
+    def highest_slope(self) -> float:
+        """Return an upper confidence bound of the slope, which is wide if there are few classes.
+
+        Each class is one observation, and the error is the sandwich estimate.
+        """
+        if (freedom := len(self.weights) - 2) < 1:
+            return np.inf
+        ours, theirs = (self._centred(rows) for rows in (self.ours, self.theirs))
+        slope = self.slope()
+        errors = self.weights * np.vecdot(ours - slope * theirs, theirs)
+        error = np.linalg.norm(errors) / (self.weights @ np.vecdot(theirs, theirs))
+        return float(slope + stdtrit(freedom, 1 - _RISK) * error * np.sqrt(1 + 2 / freedom))
+
+    def _centred(self, rows: Matrix) -> Matrix:
+        centred: Matrix = rows - np.average(rows, axis=0, weights=self.weights)
+        return centred
 
     def best_slope(self) -> float:
         """Return the slope under the renaming of the classes that fits best."""
