@@ -5,7 +5,7 @@ that too. It only draws a warning. A site is left out if its summary also shows,
 fault that no change of look explains:
 
 - Its own classes hardly differ from each other, as with shuffled labels.
-- They differ far less than at other sites, and in no way that those share, as with a random encoder.
+- They differ far less than elsewhere, and in no way that others share, as with a random encoder.
 - They match the other sites' classes well, but under other names.
 """
 

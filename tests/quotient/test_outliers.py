@@ -91,6 +91,18 @@ def test_a_site_whose_classes_are_clear_but_look_different_is_kept(readout, num_
     assert warned >= 3
 
 
+@pytest.mark.parametrize(("classes", "is_sure"), [(4, False), (40, True)])
+def test_an_encoder_with_weak_and_unrelated_classes_is_left_out_only_if_they_are_many(
+    classes, is_sure
+):
+    sites, _ = make_sites(0, num_classes=classes, classes_held=classes)
+    weak = make_sites(1, 1, num_classes=classes, classes_held=classes, noise=0.7)[0]["site-0"]
+    sites["site-0"] = replace(weak, anchors=np.random.default_rng(0).permutation(weak.anchors))
+    suspects = federate_sites(sites, "moments")[1].suspects
+    assert (list(suspects), suspects["site-0"].is_sure) == (["site-0"], is_sure)
+    assert not is_sure or "differ little" in suspects["site-0"].reason
+
+
 def test_too_few_images_to_be_sure_of_shuffled_labels_draw_a_warning():
     sites, _ = make_sites(0, num_classes=4, classes_held=4, noise=2.5)
     sites["site-3"] = shuffle_labels(sites["site-3"], np.random.default_rng(0))

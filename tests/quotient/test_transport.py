@@ -25,7 +25,7 @@ from tests.support.embeddings import federate_sites, make_sites
 def test_compression_by_hand(monkeypatch):
     # The scatter is [[10, 6], [6, 10]], whose leading axis has the eigenvalue 16 along (1, 1).
     monkeypatch.setattr("fedsight.quotient.compression._NUMBERS_IN_AXES", 2)
-    points = np.array([[2.0, 2], [-2, -2], [1, -1], [-1, 1]]) + [5, 0]
+    points = np.array([[7.0, 2], [3, -2], [6, -1], [4, 1]])
     compact = CompactMoments.of(points, np.zeros(4, int), 1)
     assert_allclose(compact.axes.T @ compact.axes, np.full((2, 2), 8))
     assert_allclose(compact.expanded().squares, [[10 + 4 * 25, 8], [8, 10]])

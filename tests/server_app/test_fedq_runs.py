@@ -121,7 +121,7 @@ def test_a_site_with_swapped_labels_is_named_in_the_result(config, shapes, tmp_p
 
 
 def test_a_site_to_keep_must_exist(config):
-    with pytest.raises(InputError, match='no site "Lyon" to keep. Did you mean "lyon"'):
+    with pytest.raises(InputError, match=r'no site "Lyon" to keep\. Did you mean "lyon"'):
         run_in_process(config | {"keep-sites": "Lyon"})
 
 
