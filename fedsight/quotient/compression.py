@@ -60,7 +60,7 @@ class CompactMoments:
         apart = [(np.sqrt(p.counts)[:, None] * (p.means - means))[p.counts > 0] for p in parts]
         rows = np.vstack([*(part.axes for part in parts), *(apart if len(parts) > 1 else ())])
         # R has the same scatter in at most d rows, and does not show which site gave what.
-        axes = np.linalg.qr(rows, mode="r")
+        axes = np.asarray(np.linalg.qr(rows, mode="r"))
         return cls(counts, means, axes, np.sum([part.diagonal for part in parts], axis=0))
 
     @property

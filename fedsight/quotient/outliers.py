@@ -55,7 +55,8 @@ class Suspicion:
 
 def find_suspects(summaries: Mapping[str, Summary]) -> dict[str, Suspicion]:
     """Return what is odd about each site that stands out, in the order of the summaries."""
-    rest, found = dict(summaries), {}
+    rest = dict(summaries)
+    found: dict[str, Suspicion] = {}
     while rest:
         sites = list(rest.values())
         judge = _judge_by_geometry if sites[0].profiles is None else _judge_by_profiles

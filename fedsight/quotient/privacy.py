@@ -46,7 +46,8 @@ def private_map(space: CentredSpace) -> Matrix:
     """
     values, vectors = scipy.linalg.eigh(space.anchors @ space.anchors.T)
     ridge = max(values[-1 - min(_DIRECTIONS, len(values) // 4)], PROFILE_RIDGE * values.mean())
-    return space.anchors.T @ (vectors / (values.clip(min=0) + (ridge or 1))) @ vectors.T
+    inverse: Matrix = (vectors / (values.clip(min=0) + (ridge or 1))) @ vectors.T
+    return space.anchors.T @ inverse
 
 
 def unit_mix_sums(

@@ -77,7 +77,7 @@ class LinearReadout:
     biases: Vector
 
     @classmethod
-    def of(cls, model: Mapping[str, NDArray[Any]], anchor_embeddings: Matrix) -> Self:
+    def of(cls, model: Mapping[str, NDArray[Any]], anchor_embeddings: Matrix) -> "LinearReadout":
         """Fit the federation's model to the encoder that gave these embeddings of the anchors."""
         model, space = dict(model), CentredSpace(anchor_embeddings)
         _require_own_encoder(model, space)

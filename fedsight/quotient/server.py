@@ -224,8 +224,8 @@ def _model_with_noise(noised: Collection[Contribution], exact: Collection[Summar
     for sent in noised:
         ((kind, sums),) = sent.arrays.items()
         parts.append((kind, sums * noise_weight(sent.noise_scale, sums.shape[1], images_per_class)))
-    model = {
-        name: np.sum(own, axis=0, dtype=np.float64)
+    model: Arrays = {
+        name: np.array(own, np.float64).sum(axis=0)
         for kind, name in ((NOISED_PROFILES, "profiles"), (NOISED_MIXES, "mixes"))
         if (own := [sums for each, sums in parts if each == kind])
     }

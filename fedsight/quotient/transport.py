@@ -94,7 +94,7 @@ def fused_geometry(summaries: Sequence[Summary]) -> Matrix:
     total = np.zeros((len(summaries[0].counts),) * 2)
     for members, others in _by_encoder(summaries):
         anchors, origin, sums = _stand_ins(members)
-        counts = np.sum([site.counts for site in members], axis=0, dtype=np.float64)
+        counts = np.array([site.counts for site in members], np.float64).sum(axis=0)
         fused = Moments(counts, sums, np.zeros((0, 0)))
         if others:
             mixes = _mixes(others)

@@ -96,7 +96,7 @@ def test_an_encoder_with_weak_and_unrelated_classes_is_left_out_only_if_they_are
     classes, is_sure
 ):
     sites, _ = make_sites(0, num_classes=classes, classes_held=classes)
-    weak = make_sites(1, 1, num_classes=classes, classes_held=classes, noise=0.7)[0]["site-0"]
+    weak = make_sites(9, 1, num_classes=classes, classes_held=classes, noise=0.7)[0]["site-0"]
     sites["site-0"] = replace(weak, anchors=np.random.default_rng(0).permutation(weak.anchors))
     suspects = federate_sites(sites, "moments")[1].suspects
     assert (list(suspects), suspects["site-0"].is_sure) == (["site-0"], is_sure)
