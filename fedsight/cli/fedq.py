@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedsight.cli.flags import add_encoder_flags, add_setting_flags
 from fedsight.config import Device, Settings, key_of
-from fedsight.config.common import READING_SETTINGS, ManifestSettings
+from fedsight.config.common import MANIFEST_SETTINGS, READING_SETTINGS, ManifestSettings
 from fedsight.csv_output import write_csv
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.names import composed
@@ -60,8 +60,8 @@ def execute_summarise(
     if not name.isprintable():
         raise InputError(f"{name!a} cannot be a site's name. Give one in plain text with --name.")
     card = read_quotient_card(run)
-    # The run's columns were those of its own manifest.
-    unset = dict.fromkeys(map(key_of, ManifestSettings.model_fields), "")
+    # The run's columns were those of its own manifest, but its changes to the classes still hold.
+    unset = dict.fromkeys(map(key_of, MANIFEST_SETTINGS), "")
     settings = Settings.parse(read_settings(run).resolved() | unset | flags)
     disclosure = settings.disclosure
     disclosure.check(card.readout)

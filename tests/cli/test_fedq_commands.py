@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from fedsight.artifacts.reading import read_result
+from fedsight.artifacts.summaries import read_summary
 from tests.support.images import DINO, RESNET, write_classes
 from tests.support.in_process import run_in_process
 
@@ -158,6 +159,18 @@ def test_a_new_site_with_an_unknown_class_is_refused(fedsight, world, tmp_path):
     write_classes(tmp_path / "site", per_class=1, classes=["rings"])
     options = ["--data", tmp_path / "site", "--encoder", DINO, "--out", tmp_path / "summary"]
     assert 'not list. Did you mean "ring"' in fedsight("summarise", world / "with", *options)[2]
+
+
+def test_the_runs_changes_to_the_classes_hold_for_a_new_site(fedsight, shapes, tmp_path):
+    changes = {"rename-classes": "ring=hoop", "drop-classes": "stripes"}
+    config = {"method": "fedq", "encoders": RESNET, "image-size": 56, "data": shapes}
+    run_in_process(config | changes | {"out": tmp_path / "run"})
+    for name, classes in (("all", ["disc", "ring", "stripes"]), ("one", ["disc"])):
+        site = write_classes(tmp_path / name, per_class=2, classes=classes)
+        options = ["--data", site, "--encoder", RESNET, "--out", site.with_suffix(".summary")]
+        assert fedsight("summarise", tmp_path / "run", *options)[0] == 0
+        counts = read_summary(site.with_suffix(".summary")).contribution.arrays["counts"]
+        assert counts.tolist() == [2, 2 if "ring" in classes else 0]
 
 
 def test_the_geometry_answers_its_three_questions(fedsight, world):
