@@ -7,11 +7,12 @@ import safetensors
 import safetensors.numpy
 
 from fedsight.artifacts import layout
-from fedsight.artifacts.formats import FORMAT_VERSION
 from fedsight.errors import InputError
 from fedsight.quotient.summary import Contribution
 
 SUFFIX = ".safetensors"
+# Format 2 has the small form of `transport`, and noise on other sums. The arrays' names tell which.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -54,5 +55,5 @@ def read_summary(path: Path) -> SiteSummary:
 
 def read_private_summaries(folder: Path) -> dict[str, SiteSummary]:
     """Return the summaries that a run folder keeps, by site."""
-    summaries = map(read_summary, sorted((folder / layout.PRIVATE).glob(f"*{SUFFIX}")))
+    summaries = map(read_summary, sorted((folder / layout.PRIVATE).glob(f"[0-9]*{SUFFIX}")))
     return {summary.site: summary for summary in summaries}

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from fedsight.cli.flags import add_encoder_flags, add_setting_flags
 from fedsight.config import Device, Settings, key_of
-from fedsight.config.common import READING_SETTINGS, ManifestSettings
+from fedsight.config.common import MANIFEST_SETTINGS, READING_SETTINGS, ManifestSettings
 from fedsight.csv_output import write_csv
 from fedsight.errors import InputError, did_you_mean, listed
+from fedsight.names import composed
 from fedsight.outputs import explaining_write_errors, replacing
 from fedsight.site_file import EncoderChoice
 
@@ -59,8 +60,8 @@ def execute_summarise(
     if not name.isprintable():
         raise InputError(f"{name!a} cannot be a site's name. Give one in plain text with --name.")
     card = read_quotient_card(run)
-    # The run's columns were those of its own manifest.
-    unset = dict.fromkeys(map(key_of, ManifestSettings.model_fields), "")
+    # The run's columns were those of its own manifest, but its changes to the classes still hold.
+    unset = dict.fromkeys(map(key_of, MANIFEST_SETTINGS), "")
     settings = Settings.parse(read_settings(run).resolved() | unset | flags)
     disclosure = settings.disclosure
     disclosure.check(card.readout)
@@ -112,22 +113,25 @@ def add_update_arguments(parser: argparse.ArgumentParser) -> None:
         help="Summaries that `fedsight summarise` wrote.",
     )
     parser.add_argument("--remove", **many, metavar="SITE", help="Names of sites.")
+    text = f"{Settings.model_fields['keep_sites'].description} They join the run's."
+    parser.add_argument("--keep-sites", default="", metavar="LIST", help=text)
     parser.add_argument("--out", type=Path, required=True, help="The new run folder.")
     parser.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
 
 
 def execute_update(
-    run: Path, add: list[Path], remove: list[str], out: Path, overwrite: bool
+    run: Path, add: list[Path], remove: list[str], keep_sites: str, out: Path, overwrite: bool
 ) -> None:
     """Add sites to a finished fedq run, or remove some, without the others sending again."""
     from fedsight.inference.fedq_update import update
     from fedsight.report.terminal import print_summary
 
-    if not add and not remove:
-        raise InputError("Nothing would change. Give --add or --remove.")
-    result, findings = update(run, add, remove, out.absolute(), overwrite)
-    for warning in findings.warnings(result.classes):
-        print(f"Warning: {warning}")
+    keep = [composed(name.strip()) for name in keep_sites.split(",") if name.strip()]
+    if not (add or remove or keep):
+        raise InputError("Nothing would change. Give --add, --remove or --keep-sites.")
+    result = update(run, add, remove, keep, out.absolute(), overwrite)
+    for name in dict.fromkeys(remove):
+        print(f'Removed "{name}".')
     print_summary(result, out.absolute())
 
 
