@@ -19,6 +19,7 @@ from fedsight.cli import main
 from fedsight.deployment import credentials
 from fedsight.deployment.control import ControlFile
 from fedsight.deployment.proxy import OPEN_ROUTES
+from fedsight.flower_internals.workers import LOG_READY
 from fedsight.launch.environment import GUARDS, LOOPBACK
 from tests.deployment.consortium import SITES, Consortium, assert_ends, edit, stop
 from tests.deployment.network import SERVER_ADDRESS
@@ -160,7 +161,8 @@ def test_the_servers_code_runs_under_flowers_worker_but_never_at_a_site(consorti
 def test_a_run_is_seen_approved_and_gives_the_simulations_model(consortium, ga):
     kit, lyon = consortium.kit("lyon"), consortium.sites["lyon"]
     edit(kit / "site.toml", "# approve-runs", "approve-runs")
-    ga["out"] = ga["out"].with_name("skin-march")
+    # Flower makes a dozen requests for each tensor, so the slow tests do the fine-tuning.
+    ga |= {"out": ga["out"].with_name("skin-march"), "freeze-encoder": True}
     run = consortium.submit(ga)
     run.wait_for_text('Waiting for the administrator of "lyon"')
     worker = lyon.find("partner.worker")
@@ -177,10 +179,9 @@ def test_a_run_is_seen_approved_and_gives_the_simulations_model(consortium, ga):
     assert_ends(consortium.operate("cancel", "second"), 0, "second is cancelled")
     assert_ends(second, 1, "The run was cancelled")
 
-    lyon.wait_for_text("the weights of the whole model, trained on its images, in 2 rounds")
+    lyon.wait_for_text("the weights of a linear head, trained on its images, in 2 rounds")
     assert main(["approve", str(kit), re.search(r"(\w+) --decline", lyon.output)[1]]) == 0
     lyon.wait_for_text("Run skin-march, round 2 of 2: sent trained weights")
-    assert lyon.find("partner.worker") == worker
     assert_ends(run, 0, "Round 2/2", f"Run folder: {ga['out']}")
     consortium.assert_same_as_simulated(ga)
     for name in SITES:
@@ -191,6 +192,8 @@ def test_a_run_is_seen_approved_and_gives_the_simulations_model(consortium, ga):
         assert "Run skin-march starts. Method: ga" in site.output
         assert "INFO" not in site.output
         assert "Sent successfully" in (consortium.kit(name) / "flower.log").read_text()
+    log = (kit / "flower.log").read_text()
+    assert LOG_READY not in log[log.index("skin-march") : log.index("skin-march has ended")]
     lyon.wait_until(lambda: not worker.is_running())  # The next run gets a fresh one.
     assert "skin-march has ended without" not in lyon.output
 
