@@ -15,27 +15,18 @@ from fedsight.evaluation.calibration import (
     fit_temperature,
     loss_curve,
 )
-from fedsight.experiments.fedq.methods import CLASSIFYING_READOUTS
+from fedsight.experiments.fedq.methods import CLASSIFYING_READOUTS, own_heads
 from fedsight.experiments.fedq.trial import EmbeddedFederation, Embedder
-from fedsight.quotient import leave_out
 from fedsight.quotient.options import Readout
-from fedsight.quotient.readout import LinearReadout, fit_readout
-from fedsight.quotient.summary import summarise
 
 
 def errors(trial: EmbeddedFederation, readout: Readout) -> Iterator[float]:
     """Yield the accuracy, and then the expected calibration error under each temperature."""
     sites, first = trial.sites, trial.sites[0]
-    summaries = [
-        summarise(s.train, s.labels, s.anchors, trial.num_classes, 1, readout) for s in sites
-    ]
-    model, statistics = fit_readout(summaries, readout), leave_out.statistics(summaries, readout)
-    score = LinearReadout.of(model, first.anchors)
+    heads, _ = own_heads(trial, readout)
+    score = heads[0].candidates["shared"]
     seen = (loss_curve(score(s.train), s.labels) for s in sites)
-    left_out = (
-        loss_curve(*leave_out.left_out_scores(s.train, s.labels, model, statistics, s.anchors))
-        for s in sites
-    )
+    left_out = (head.shared_loss_curve for head in heads if head.shared_loss_curve is not None)
     table = confidence_table(score(first.test), first.test_labels)
     yield table[0, :, 2].sum() / len(first.test)
     for temperature in (None, fit_temperature(seen), fit_temperature(left_out)):
@@ -58,7 +49,7 @@ def main() -> None:
         EmbeddedFederation.plan(Settings.parse(common | {"seed": n}), embed)
         for n in range(flags.seeds)
     ]
-    print("| Read-out | Accuracy | Uncalibrated | Training images as seen | Each left out |")
+    print("| Read-out | Accuracy | Uncalibrated | Training images as seen | Cross-validated |")
     print("|---|---:|---:|---:|---:|")
     for readout in CLASSIFYING_READOUTS:
         means = np.mean([list(errors(trial, readout)) for trial in trials], axis=0)

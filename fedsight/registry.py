@@ -1,7 +1,7 @@
 """The choices of `--method` and `--base`. CONTRIBUTING.md shows how to add one.
 
 Code is named here as module:name and not imported, so that reading the settings loads neither
-torch nor Flower. A partner site, which starts a process for each message, loads only what it needs.
+torch nor Flower.
 """
 
 from collections.abc import Mapping

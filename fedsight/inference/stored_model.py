@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from fedsight import own_head
 from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import ModelCard, QuotientCard, TrainedCard
@@ -19,6 +20,7 @@ from fedsight.artifacts.reading import (
     damaged,
     read_model,
     read_own_head,
+    read_result,
     read_tensors,
 )
 from fedsight.config import Device
@@ -32,6 +34,7 @@ from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.models.loading import load_choice, make_comparable
 from fedsight.models.lora import merge_adapters
 from fedsight.models.weights import WrongEncoderError
+from fedsight.names import composed
 from fedsight.quotient.moments import Gaussians
 from fedsight.quotient.readout import LinearReadout
 from fedsight.site_file import OWN_MODEL, EncoderChoice
@@ -127,6 +130,9 @@ def load_stored_model(
         tensors |= read_own_head(folder, site)
         if isinstance(card, TrainedCard):
             card.temperature, card.threshold = card.own_temperature, None
+        else:  # The site's own encoder becomes the default.
+            sent = read_result(folder).per_site[composed(site)]
+            card.encoders.sort(key=lambda name: name != sent.encoder)
     if isinstance(card, QuotientCard) and card.readout == "none":
         raise InputError(
             f"{folder} was made with --readout none, so it has no classifier. "
@@ -210,6 +216,9 @@ def _quotient_model(
     readout = LinearReadout.of(tensors, anchors)
     if len(readout.biases) != len(card.classes):
         raise damaged(folder / layout.MODEL_CARD)
+    if own_head.TEMPERATURE in tensors:  # The run's threshold is for the shared model.
+        card.temperatures = {encoder.fingerprint: tensors[own_head.TEMPERATURE].item()}
+        card.thresholds = {}
     temperature = card.temperatures.get(encoder.fingerprint)
     return StoredModel(card, encoder, encoder, _QuotientHead(readout), temperature)
 

@@ -160,7 +160,7 @@ def _site_cautions(result: RunResult) -> Iterator[Caution]:
     for site, reason in (result.refused or {}).items():
         yield Caution(kind="left-out", text=f"The summary of {quoted(site)} was refused: {reason}.")
     for sites, text in (
-        (result.outliers, "Left out as an outlier"),
+        (result.outliers or [], "Left out as an outlier"),
         (result.empty_sites, "Left out for having no training images"),
     ):
         if sites:

@@ -10,11 +10,9 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
 from pydantic import ConfigDict, TypeAdapter
 
 from fedsight.arrays import Arrays
@@ -87,18 +85,20 @@ class OwnFindings(Versioned):
     head: bytes | None
     cautions: list[Caution]
 
-    def store(self, home: Path, class_means: NDArray[Any]) -> None:
-        """Keep them for the run that has these class means."""
-        path = _findings_path(home, class_means)
+    def store(self, home: Path, key: Arrays) -> None:
+        """Keep them for the run that has these arrays: its class means, or FedQ's whole model."""
+        path = _path_for(home / OWN_HEADS, key)
         path.parent.mkdir(mode=0o700, exist_ok=True)
         write_whole(path, self.model_dump_json().encode())
 
 
 def with_own_findings(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Return the files of the site's copy of a run, with all that the site kept for it."""
-    if layout.STATISTICS not in files:
-        return dict(files)
-    path = _findings_path(home, safetensors.numpy.load(files[layout.STATISTICS])["means"])
+    if layout.STATISTICS in files:
+        key = {"means": safetensors.numpy.load(files[layout.STATISTICS])["means"]}
+    else:
+        key = safetensors.numpy.load(files[layout.MODEL])
+    path = _path_for(home / OWN_HEADS, key)
     if not path.exists():  # The site missed that part of the run.
         return dict(files)
     own = OwnFindings.model_validate_json(path.read_bytes())
@@ -118,14 +118,14 @@ def store_split(
         "images": images,
         "test": test and test._asdict() | {"logits": test.logits.tolist()},
     }
-    path = _split_path(home, model)
+    path = _path_for(home / OWN_SPLITS, model)
     path.parent.mkdir(mode=0o700, exist_ok=True)
     write_whole(path, json.dumps(document).encode())
 
 
 def with_split_list(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Return the files of the site's copy of a run, with the list of its own images."""
-    path = _split_path(home, safetensors.numpy.load(files[layout.MODEL]))
+    path = _path_for(home / OWN_SPLITS, safetensors.numpy.load(files[layout.MODEL]))
     if not path.exists():  # The site missed the test.
         return dict(files)
     kept = json.loads(path.read_bytes())
@@ -138,12 +138,8 @@ def with_split_list(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
     return {**files, layout.SPLIT_LIST: content}
 
 
-def _split_path(home: Path, model: Arrays) -> Path:
+def _path_for(folder: Path, arrays: Arrays) -> Path:
     digest = hashlib.sha256()
-    for name in sorted(model):
-        digest.update(model[name].tobytes())
-    return home / OWN_SPLITS / f"{digest.hexdigest()[:32]}.json"
-
-
-def _findings_path(home: Path, class_means: NDArray[Any]) -> Path:
-    return home / OWN_HEADS / f"{hashlib.sha256(class_means.tobytes()).hexdigest()[:32]}.json"
+    for name in sorted(arrays):
+        digest.update(arrays[name].tobytes())
+    return folder / f"{digest.hexdigest()[:32]}.json"

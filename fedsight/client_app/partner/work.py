@@ -8,6 +8,7 @@ from pathlib import Path
 from flwr.app import MessageType, RecordDict
 
 from fedsight import protocol
+from fedsight.arrays import Arrays
 from fedsight.artifacts.split_list import TestLogits, list_images
 from fedsight.artifacts.writing import own_heads_to_bytes
 from fedsight.client_app.handlers import handle, introduction_of
@@ -96,9 +97,13 @@ def work(
         return protocol.pack_contribution(summary)
     reply = handle(site, kind, request, state)
     if kind == protocol.ASK_REVIEW:
-        _keep_own_findings(home, site, catalogue, request, reply)
+        means = request.array_records[protocol.STATISTICS]["means"].numpy()
+        _keep_own_findings(home, site, catalogue, {"means": means}, reply)
     elif kind == MessageType.EVALUATE:
         _keep_split_list(home, site, catalogue, request, reply)
+        if protocol.OWN_HEAD in reply:  # FedQ has no review.
+            model = protocol.from_record(request.array_records[protocol.ARRAYS])
+            _keep_own_findings(home, site, catalogue, model, reply)
     return protocol.without_own(reply)
 
 
@@ -121,7 +126,7 @@ def _keep_split_list(
 
 
 def _keep_own_findings(
-    home: Path, site: Site, catalogue: Catalogue, request: RecordDict, reply: RecordDict
+    home: Path, site: Site, catalogue: Catalogue, key: Arrays, reply: RecordDict
 ) -> None:
     """Keep the site's own head and its warnings for its copy of the run."""
     head = reply.array_records.get(protocol.OWN_HEAD)
@@ -129,7 +134,7 @@ def _keep_own_findings(
         head=own_heads_to_bytes({site.data.name: protocol.from_record(head)}) if head else None,
         cautions=about_the_data(data_warnings(_as_federation(site, catalogue)), site.settings),
     )
-    findings.store(home, request.array_records[protocol.STATISTICS]["means"].numpy())
+    findings.store(home, key)
 
 
 def _profile(file: PartnerFile, settings: Settings) -> Profile:
