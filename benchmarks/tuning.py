@@ -34,6 +34,7 @@ SITES = {
 }
 # The most images that a site keeps of each split.
 TRAIN, VALIDATION, TEST = 96, 24, 200
+SEEDS = 1
 
 COMMON = "model=facebook/dinov2-small image-size=84 validation-fraction=0.25 device=cpu"
 AUGMENT = {"blood-cells": "flip,rotate,zoom,stain", "pacs": "flip"}
@@ -56,7 +57,7 @@ def folds_of(study: str) -> Iterator[Fold]:
         rates = tuple(f"tune=lora rounds=3 learning-rate={rate}" for rate in (0.0003, 0.001))
         yield from (Fold(data, sites[2], 0, rates) for data, sites in SITES.items())
         return
-    for seed, data in product(range(2), SITES):
+    for seed, data in product(range(SEEDS), SITES):
         recipes = (HEAD, LORA, f"{LORA} {EQUAL}") if data == "blood-cells" else (HEAD, LORA)
         yield from (Fold(data, site, seed, recipes) for site in SITES[data])
 
