@@ -33,6 +33,7 @@ def model_card(
     facts = {
         "Classes": listed(card.classes, _MOST_NAMES),
         "Encoder": listed(map(_without_path, [encoder] if encoder else encoders)) or "unnamed",
+        "Tuned": _tuned(card),
         "Method": result.method + (", adapted to one site" if result.made_by == "adapt" else ""),
         "Trained at": listed(result.sites_in_model, _MOST_NAMES),
         "Date": result.date or "not recorded",
@@ -56,6 +57,12 @@ def public_cautions(result: RunResult) -> list[str]:
     if withheld := len(cautions) - len(texts):
         texts.append(f"The run's report has warnings about the data ({withheld}).")
     return texts
+
+
+def _tuned(card: ModelCard) -> str:
+    if isinstance(card, QuotientCard) or card.classifier.frozen:
+        return "only a head, on the frozen encoder"
+    return "LoRA's adapters and a head" if card.classifier.lora_rank else "the whole model"
 
 
 def _test(result: RunResult, fingerprint: str | None) -> Iterator[tuple[str, str]]:

@@ -22,6 +22,7 @@ from fedsight.errors import InputError, listed
 ADDED_SETTINGS: dict[str, Any] = {
     "step-damping": False,
     "secure-aggregation": False,
+    "validation-fraction": 0.15,  # Under fedq.
     **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),
     **dict.fromkeys(("image-root", "encoding", "rename-classes", "drop-classes")),
     **dict.fromkeys(("positive", "specificity", "sensitivity", "tune", "keep-sites")),

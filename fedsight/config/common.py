@@ -163,6 +163,8 @@ class CommonSettings(ManifestSettings, _SourceSettings):
     """Dirichlet concentration of that partition. Lower gives each site fewer classes."""
     test_fraction: float = Field(0.2, gt=0, lt=1)
     """Share of the images kept for the test when no site is held out and the data brings none."""
+    validation_fraction: float = Field(0.15, gt=0, lt=1)
+    """Share of each site's images that is kept for validation. Under fedq, only with --positive."""
     positive: str | None = None
     """The class to detect. The model then answers it wherever its confidence passes a threshold."""
     specificity: _Target | None = None

@@ -156,6 +156,7 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
             (SGD, self.closed_form, "with --base discriminant"),
             (("proximal_mu",), self.base != "fedprox", "unless the base is fedprox"),
             (("select_by",), self.average_rounds > 1, "with --average-rounds"),
+            (("validation_fraction",), self.one_shot and not self.positive, "without --positive"),
             (("test_fraction",), self.holdout is not None, "when a site is held out"),
         ):
             for name in names if idle else ():

@@ -92,8 +92,6 @@ class TrainingSettings(Group):
     """While fine-tuning: any of crop,flip,jitter,greyscale,rotate,zoom,stain, or none."""
     class_weighted: bool = False
     """Weight the loss so that each of a site's classes counts alike, however rare."""
-    validation_fraction: float = Field(0.15, gt=0, lt=1)
-    """Share of each site's images that is kept for validation."""
     select_by: Literal["accuracy", "balanced-accuracy"] = "accuracy"
     """The validation score that chooses the round to keep."""
     average_rounds: int = Field(1, ge=1)

@@ -1,6 +1,6 @@
 """Encoders that are loaded only once an image needs them, and then stay loaded.
 
-A deployed site starts a process for each message, and after the first its features are cached.
+A later run usually finds its features cached, and then needs no model.
 Their keys depend on the model, though, so the model's metadata is cached on disk too.
 """
 
