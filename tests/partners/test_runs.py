@@ -66,7 +66,7 @@ def test_each_site_gets_the_model_and_no_other_sites_figures(
         private = sorted(path.name for path in (copy / "private").iterdir())
         listed = (copy / "private/split.csv").read_text()
         assert [name for name in partners.names if f"/{name}/" in listed] == [site]
-        if method == "ga" and site in result["sites"]:
+        if site in result["sites"]:
             assert private == ["own-heads.safetensors", "split.csv"]
             heads = safetensors.torch.load_file(copy / "private/own-heads.safetensors")
             assert {name.split("/")[0] for name in heads} == {site}

@@ -149,7 +149,7 @@ def _store_model(file: PartnerFile, path: Path, run: str, request: RecordDict) -
     sent = protocol.unpack_files(request.array_records[protocol.FILES])
     files = {name: content for name, content in sent.items() if name.split("/")[0] in _DELIVERED}
     # A run folder can name an encoder, but neither a factory nor changes to one.
-    needs_file = file.factory or file.weights or file.image_size
+    needs_file = file.factory or file.weights or file.image_size or file.options
     if file.encoder and not needs_file:
         files = with_encoder(files, file.encoder)
     files = storage.with_split_list(path.parent, storage.with_own_findings(path.parent, files))
