@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import softmax
 
 import fedsight
 from fedsight.artifacts.reading import read_evaluation
@@ -57,7 +58,7 @@ def test_calibration_corrects_a_timid_model(runs, shapes):
     model, images = load_stored_model(folder, None, "cpu"), sorted(shapes.glob("oslo/*/*"))
 
     def error():
-        claimed = [answer.confidences.max() for _, answer in classify(model, images)]
+        claimed = [softmax(answer.logits).max() for _, answer in classify(model, images)]
         return abs(np.mean(claimed) - result.accuracy)
 
     calibrated = error()

@@ -30,7 +30,8 @@ def test_the_training_sites_are_shown_by_their_validation_images(runs):
     assert right / sum(site.images for site in sites.values()) == pytest.approx(
         result.validation_accuracy
     )
-    assert (folder / "report.html").read_text().count(">validation</span>") == 2 * 2  # Two tables.
+    # Two tables have a row for each site, and one has a row for each of its three classes.
+    assert (folder / "report.html").read_text().count(">validation</span>") == 2 * (2 + 3)
 
 
 @pytest.mark.parametrize("name", ["evaluation.json", "rounds.jsonl", "settings.json"])

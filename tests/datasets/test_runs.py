@@ -31,9 +31,9 @@ def test_a_site_that_only_tests_gives_the_accuracy(shapes, tmp_path, method):
     assert result.accuracy > 0.6
 
 
-@pytest.mark.parametrize(("validated", "calibrated"), [("", False), ("001", True)])
-def test_fedq_calibrates_grouped_data_only_on_validation_images(
-    shapes, tmp_path, validated, calibrated
+@pytest.mark.parametrize("validated", ["", "001"])
+def test_fedq_calibrates_grouped_data_with_or_without_validation_images(
+    shapes, tmp_path, validated
 ):
     splits = {"000": "test", validated: "val"}
     rows = [
@@ -44,7 +44,7 @@ def test_fedq_calibrates_grouped_data_only_on_validation_images(
     (tmp_path / "labels.csv").write_text("".join(["path,label,site,split,group\n", *rows]))
     config = {"data": tmp_path / "labels.csv", "image-size": 32, "out": tmp_path / "run"}
     result, _ = run_in_process(config | {"method": "fedq", "anchor-count": 6} | METHODS["fedq"])
-    assert result.calibrated == calibrated
+    assert result.calibrated
 
 
 def test_the_report_counts_test_images_that_were_trained_on(shapes, tmp_path):

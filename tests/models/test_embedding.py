@@ -7,8 +7,8 @@ from numpy.testing import assert_array_equal
 from fedsight.models.embedding import embed
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_encoder
-from fedsight.quotient.readout import group_by_space
 from fedsight.quotient.summary import summarise
+from fedsight.quotient.transport import group_by_encoder
 from tests.support.images import DINO, RESNET
 
 
@@ -38,8 +38,8 @@ def test_fedq_knows_an_encoder_in_either_precision(name, real_data, cache):
         summaries.append(
             summarise(features, np.arange(len(paths)) % 2, features, 2, 4, "transport")
         )
-    assert not np.array_equal(*(summary.own_anchors for summary in summaries))
-    assert len(group_by_space(summaries)) == 1
+    assert not np.array_equal(*(summary.signature for summary in summaries))
+    assert len(group_by_encoder(summaries)) == 1
 
 
 def test_no_image_is_encoded_twice(paths, cache):

@@ -185,7 +185,7 @@ def test_the_budget_is_spent_once_for_each_summary_and_then_refused(partners, fe
     def run(name, **changes):
         out = tmp_path / name
         partners.submit(fedq | {"readout": "prototype", "out": out} | changes)
-        return read_private_summaries(out)["lyon"].contribution.arrays["noised_sums"]
+        return read_private_summaries(out)["lyon"].contribution.arrays["noised_mixes"]
 
     partners.write_file("lyon", epsilon=2, epsilon_budget=3)
     assert (run("first") == run("again")).all()
