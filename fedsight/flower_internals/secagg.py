@@ -10,6 +10,7 @@ three things around them:
 """
 
 import importlib
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, cast
@@ -18,8 +19,19 @@ import numpy as np
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Message,
+    MessageType,
+    Metadata,
+    RecordDict,
+)
+from flwr.app.message import make_message
 from flwr.common import (
+    DEFAULT_TTL,
     Code,
     FitIns,
     FitRes,
@@ -174,7 +186,9 @@ def answer_stage(
         {RECORD_KEY_CONFIGS: ConfigRecord(dict(request.config_records[RECORD_KEY_CONFIGS]))}
     )
     context = Context(0, party, {}, state, {})
-    reply = _mod.secaggplus_mod(Message(stage, party, MessageType.TRAIN), context, contribute)
+    # Flower lets a simulated site build only replies, unless it is given the whole envelope.
+    envelope = Metadata(0, "", 0, party, "", "", time.time(), DEFAULT_TTL, MessageType.TRAIN)
+    reply = _mod.secaggplus_mod(make_message(envelope, stage), context, contribute)
     answer = reply.content[RECORD_KEY_CONFIGS]
     if Key.MASKED_PARAMETERS not in answer:
         return RecordDict({RECORD_KEY_CONFIGS: answer})
