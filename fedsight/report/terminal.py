@@ -131,7 +131,10 @@ def _outcome(result: RunResult) -> list[str]:
         images = [site.kept_back_images or 0 for site in members]
         own = fmean([site.own_accuracy or 0 for site in members], images)
         alone = fmean([site.alone_accuracy or 0 for site in members], images)
-        lines.append(f"With each site's own model (predict --site): {own:.3f}. Alone: {alone:.3f}")
+        lines.append(
+            f"With each site's own model (predict --site): {own:.3f}. Alone: {alone:.3f}. "
+            "Both are on the images that the sites kept back."
+        )
     elif result.local_only_accuracy is not None:
         lines.append(f"Each site alone, on the same images: {result.local_only_accuracy:.3f}")
     if result.kept_round is not None:

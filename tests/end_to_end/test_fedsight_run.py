@@ -52,6 +52,12 @@ def test_both_methods_at_once_give_what_each_gives_alone(shapes, tmp_path):
             assert_allclose(through_ray[name], array, atol=1e-3, strict=True)
 
 
+def test_sites_on_ray_keep_their_secrets_between_the_stages_of_a_secure_sum(small, tmp_path):
+    with fedsight_run(*small, "--secure-aggregation", "--rounds", 1, "--out", tmp_path) as run:
+        assert run.finish() == 0, run.output
+    assert result_in(tmp_path)["missed"] == {}
+
+
 def test_a_failed_run_exits_with_1_and_keeps_flowers_log(small, tmp_path):
     with fedsight_run(*small, "--learning-rate", 1e12, "--out", tmp_path) as run:
         assert run.finish() == 1
