@@ -106,9 +106,11 @@ class Counts:
     def auroc(self, value: float) -> Estimate:
         """Return the interval of an AUROC, if these are the sums of its images' placements."""
         deviations = np.sum([_ratio(self.right[:, k], self.images[:, k])[1] for k in (0, 1)], 0)
-        # Few groups often hold no badly ranked one, and then the replicates vary too little.
+        # Few groups often hold no badly ranked one, and then the replicates vary too little. So
+        # the size may rise only part of the way from that of the groups to that of the images.
         images, groups = (_auroc_size(value, *sizes) for sizes in (self.images[0], self.groups))
-        return wilson(value, _effective_size(value, deviations, images, groups, self.groups.min()))
+        most = np.sqrt(images * groups)
+        return wilson(value, _effective_size(value, deviations, most, groups, self.groups.min()))
 
     def gain_over(self, other: "Counts") -> Estimate:
         """Return the paired difference from another model's share on the same replicates."""

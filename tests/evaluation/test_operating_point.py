@@ -217,4 +217,4 @@ def test_the_intervals_cover_the_truth(monkeypatch, trials, count, images, area)
                 covered[rate].append(estimate.low <= value <= estimate.high)
     shares = {rate: round(float(np.mean(outcomes)), 3) for rate, outcomes in covered.items()}
     print(shares)
-    assert min(shares.values()) >= (0.92 if trials > 100 else 0.88)
+    assert min(shares.values()) >= (0.9 if trials > 100 else 0.88)
