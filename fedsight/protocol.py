@@ -72,7 +72,6 @@ CLASS_COUNTS = "class-counts"
 LOSS_BEFORE = "loss-before"
 LOSS_AFTER = "loss-after"
 GAP_ERROR = "gap-error"
-RUN_NAME = "run-name"
 
 # Message types beyond Flower's plain query, train and evaluate. Each is CATEGORY.ACTION.
 PREPARE, DELIVER, MASKED = "prepare", "deliver", "masked"

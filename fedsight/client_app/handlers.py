@@ -13,15 +13,11 @@ from fedsight.registry import METHODS
 
 
 def handle(
-    site: Site,
-    message_type: str,
-    request: RecordDict,
-    state: RecordDict | None = None,
-    least_sites: int | None = None,
+    site: Site, message_type: str, request: RecordDict, state: RecordDict | None = None
 ) -> RecordDict:
     """Return the site's signed answer to a message, under the run's method.
 
-    Only secure aggregation needs the node's `state`, and the `least_sites` that a partner demands.
+    Only secure aggregation needs the node's `state`.
     """
     if protocol.THRESHOLD in request:  # A stored model predicts in fp32, so it is set there too.
         site = replace(site, settings=site.settings.model_copy(update={"precision": "fp32"}))
@@ -33,7 +29,7 @@ def handle(
         if state is None:
             raise InputError("A sweep looks at each site's model. Leave --secure-aggregation out.")
         if message_type == protocol.ADD_MASKED:
-            content = masking.on_sum(request, state, least_sites or 2)
+            content = masking.on_sum(request, state)
         else:
             content = masking.withhold(request, _answer(site, message_type, request), state)
     else:

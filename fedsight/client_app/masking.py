@@ -32,17 +32,20 @@ def withhold(request: RecordDict, reply: RecordDict, state: RecordDict) -> Recor
     return reply
 
 
-def on_sum(request: RecordDict, state: RecordDict, least_sites: int) -> RecordDict:
-    """Answer one of the four stages of a sum, unless it could isolate this site."""
-    asked = SumRequest.unpack(request[protocol.CONFIG])
-    if asked.of not in state and secagg.parties_to_unmask(request) is None:
+def on_sum(request: RecordDict, state: RecordDict, demanded: int | None = None) -> RecordDict:
+    """Answer one of the four stages of a sum, unless it could isolate this site.
+
+    `demanded` is the least number of sites that a partner's file sets.
+    """
+    asked, least_sites = SumRequest.unpack(request[protocol.CONFIG]), demanded or 2
+    counted = secagg.parties_to_unmask(request)
+    if asked.of not in state and counted is None:
         raise RunError("it no longer has this round's update, as happens after a restart.")
     if (threshold := secagg.threshold_in(request)) is not None and threshold < least_sites:
         raise RefusalError(
             f"it adds its update only among {least_sites} sites or more, and the run would go on "
             f"with {threshold}. Raise --quorum, or bring more sites."
         )
-    counted = secagg.parties_to_unmask(request)
     _require_company(
         asked, range(1, len(asked.weights) + 1) if counted is None else counted, least_sites
     )

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedsight import protocol
@@ -291,8 +291,7 @@ class Partners:
 
 def _copy_for(site: str, folder: Path, result: RunResult) -> RecordDict:
     files = protocol.pack_files(site_copy(folder, result, site))
-    config = ConfigRecord({protocol.RUN_NAME: folder.name})
-    return RecordDict({protocol.FILES: files, protocol.CONFIG: config})
+    return RecordDict({protocol.FILES: files})
 
 
 def _require_two_trainers(trainers: Collection[str]) -> None:

@@ -61,7 +61,7 @@ def work(
     if kind == protocol.ADD_MASKED:  # This needs neither the images nor the encoder.
         from fedsight.client_app.masking import on_sum  # It needs a current Flower.
 
-        return on_sum(request, state, file.secure_aggregation or 2)
+        return on_sum(request, state, file.secure_aggregation)
     if settings.one_shot and kind == MessageType.TRAIN:
         require_the_runs_readout(settings, protocol.SummaryRequest.unpack(request[protocol.CONFIG]))
     is_preparing = kind == protocol.PREPARE_RUN
