@@ -16,6 +16,8 @@ from fedsight.quotient.linalg import pack_symmetric, unpack_symmetric
 SHRINKAGE = 0.5
 # Keeps the covariance invertible when no class has two different images.
 _LEAST_VARIANCE = 1e-9
+# A covariance leaves a site with one direction for this many of its images.
+IMAGES_PER_DIRECTION = 20
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,23 @@ def shrunk(covariance: Matrix, shrinkage: float = SHRINKAGE) -> Matrix:
     covariance = covariance * (1 - shrinkage)
     covariance[np.diag_indices_from(covariance)] += shrinkage * mean_variance
     return covariance
+
+
+def low_rank(covariance: Matrix, images: int) -> Matrix:
+    """Keep a (d, d) covariance's main directions, and give all others their mean variance.
+
+    A full covariance of fewer images than features spans exactly those images, and so tells
+    whether any known image was among them.
+    """
+    width, rank = len(covariance), images // IMAGES_PER_DIRECTION
+    if rank >= width:
+        return covariance
+    values, vectors = np.zeros(0), np.zeros((width, 0))
+    if rank:
+        values, vectors = scipy.linalg.eigh(covariance, subset_by_index=(width - rank, width - 1))
+    rest = max(np.trace(covariance) - values.sum(), 0) / (width - rank)
+    kept: Matrix = (vectors * (values - rest)) @ vectors.T + rest * np.eye(width)
+    return kept
 
 
 def evened(discriminant: Matrix) -> Matrix:
