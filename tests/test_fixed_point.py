@@ -1,12 +1,15 @@
 """Real numbers through integers and Flower's SecAgg+, and back."""
 
+import runpy
 from itertools import pairwise
 
 import numpy as np
 import pytest
 from flwr.app import RecordDict
+from flwr.common.secure_aggregation.secaggplus_utils import pseudo_rand_gen as flowers_masks
 from numpy.testing import assert_allclose, assert_array_equal
 
+from fedsight.errors import RunError
 from fedsight.fixed_point import Layout, from_integers, to_integers
 from fedsight.flower_internals import secagg
 from fedsight.flower_internals.apps import act_as_node
@@ -71,6 +74,18 @@ def test_a_mask_depends_on_all_of_its_seed():
     # Flower's own generator gives these two the same mask.
     first, second = (pseudo_rand_gen(seed, 2**32, [(4,)]) for seed in (bytes(32), b"\x01" * 32))
     assert (first[0] != second[0]).all()
+
+
+@pytest.mark.parametrize("side", [secagg._mod, secagg.secaggplus_workflow], ids=["site", "server"])
+def test_a_flower_that_would_use_its_own_masks_is_refused(side, monkeypatch):
+    monkeypatch.setattr(side, "pseudo_rand_gen", flowers_masks)
+    with pytest.raises(RunError, match="does not use fedsight's masks"):
+        add({1: np.array([1]), 2: np.array([2])}, threshold=2)
+    monkeypatch.delattr(side, "pseudo_rand_gen")
+    for other in {secagg._mod, secagg.secaggplus_workflow} - {side}:
+        monkeypatch.setattr(other, "pseudo_rand_gen", other.pseudo_rand_gen)  # To restore it.
+    with pytest.raises(RunError, match="does not use fedsight's masks"):
+        runpy.run_path(secagg.__file__)
 
 
 @pytest.mark.parametrize("stage", range(4))

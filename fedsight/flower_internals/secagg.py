@@ -6,14 +6,16 @@ three things around them:
 - The numbers are whole and fit the range, so Flower's clipping and random rounding do nothing.
 - A masked vector travels as 32-bit arrays, which Flower sends in chunks, not as one 64-bit value.
 - The masks come from ChaCha20. Flower folds each seed into 32 bits for a Mersenne Twister, and a
-  curious server could try all of those.
+  curious server could try all of those. Both sides count their masks, and fail if one is missing.
 """
 
 import importlib
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import ContextVar
+from importlib.metadata import version
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes
@@ -29,7 +31,6 @@ from flwr.app import (
     Metadata,
     RecordDict,
 )
-from flwr.app.message import make_message
 from flwr.common import (
     DEFAULT_TTL,
     Code,
@@ -42,27 +43,55 @@ from flwr.common import (
     parameters_to_ndarrays,
 )
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
-from flwr.compat.common.recorddict_compat import fitres_to_recorddict
 from flwr.server.workflow import constant
 from flwr.server.workflow.secure_aggregation import secaggplus_workflow
 from numpy.typing import NDArray
 
+from fedsight.errors import RunError
+
 # Sends each party its records, and returns those of the parties that answered.
 Exchange = Callable[[Mapping[int, RecordDict]], Mapping[int, RecordDict]]
 
+_T = TypeVar("_T")
 _MASKED = "masked"
+_WEAK_MASKS = (
+    f"Flower {version('flwr')} does not use fedsight's masks, and its own are too weak to hide a "
+    "site's values. Install a release that fedsight supports: pip install 'flwr==1.42.*'"
+)
 # The package gives this name to the module's function.
 _mod = importlib.import_module("flwr.client.mod.secure_aggregation.secaggplus_mod")
+# These two have another home in Flower 1.26.1 than in 1.42.
+_make_message = importlib.import_module(Message.__module__).make_message
+_fitres_to_recorddict = _mod.compat.fitres_to_recorddict
+_seeds: ContextVar[set[bytes]] = ContextVar("seeds")
 
 
 def _masks(seed: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[NDArray[np.int64]]:
+    if modulus != 2**32:
+        raise RunError("Secure aggregation works only modulo 2³².")
+    _seeds.get(set()).add(seed)
     key = HKDF(hashes.SHA256(), 32, salt=None, info=b"fedsight mask").derive(seed)
     stream = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor()
     words = (np.frombuffer(stream.update(bytes(4 * int(np.prod(s)))), "<u4") for s in shapes)
     return [part.astype(np.int64).reshape(shape) for part, shape in zip(words, shapes, strict=True)]
 
 
-vars(_mod)["pseudo_rand_gen"] = vars(secaggplus_workflow)["pseudo_rand_gen"] = _masks
+for _names in (vars(_mod), vars(secaggplus_workflow)):
+    if "pseudo_rand_gen" not in _names:
+        raise RunError(_WEAK_MASKS)
+    _names["pseudo_rand_gen"] = _masks
+
+
+def _drawing(masks: int, step: Callable[[], _T]) -> _T:
+    """Take one of Flower's steps, whose result stands only if it drew this many of our masks."""
+    token = _seeds.set(seeds := set())
+    try:
+        result = step()
+    finally:
+        _seeds.reset(token)
+    if result and len(seeds) < masks:
+        raise RunError(_WEAK_MASKS)
+    return result
 
 
 def bits_for(parties: int) -> int:
@@ -105,7 +134,7 @@ def secure_sum(
     if not workflow.collect_masked_vectors_stage(*arguments):
         return None
     counted = set(state.active_node_ids)
-    if not workflow.unmask_stage(*arguments):
+    if not _drawing(len(counted), lambda: workflow.unmask_stage(*arguments)):
         return None
     ((mean, count),) = results
     return np.rint(mean * count).astype(np.int64), counted
@@ -140,7 +169,7 @@ def _for_flower(reply: RecordDict) -> RecordDict:
 
 def _as_fit_result(arrays: list[NDArray[Any]]) -> RecordDict:
     result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters(arrays), num_examples=1, metrics={})
-    return fitres_to_recorddict(result, keep_input=False)
+    return cast(RecordDict, _fitres_to_recorddict(result, keep_input=False))
 
 
 def check_reply(request: RecordDict, reply: RecordDict, length: int) -> None:
@@ -207,7 +236,12 @@ def answer_stage(
     context = Context(0, party, {}, state, {})
     # Flower lets a simulated site build only replies, unless it is given the whole envelope.
     envelope = Metadata(0, "", 0, party, "", "", time.time(), DEFAULT_TTL, MessageType.TRAIN)
-    reply = _mod.secaggplus_mod(make_message(envelope, stage), context, contribute)
+    # The vector gets a mask of its own, and one for each other party.
+    others = cast(list[int] | None, stage[RECORD_KEY_CONFIGS].get(Key.SOURCE_LIST))
+    reply = _drawing(
+        0 if others is None else 1 + len(others),
+        lambda: _mod.secaggplus_mod(_make_message(envelope, stage), context, contribute),
+    )
     answer = reply.content[RECORD_KEY_CONFIGS]
     if Key.MASKED_PARAMETERS not in answer:
         return RecordDict({RECORD_KEY_CONFIGS: answer})

@@ -15,7 +15,6 @@ from fedsight.bases.fedavg import Averaging, SiteState
 from fedsight.config import Settings
 from fedsight.errors import RunError
 from fedsight.fixed_point import Layout, from_integers
-from fedsight.launch.flower_version import require_current_flower
 from fedsight.protocol import Introduction, Summand, SumRequest
 from fedsight.quotient.linalg import unpack_symmetric
 from fedsight.quotient.moments import Gaussians
@@ -38,7 +37,7 @@ class SecureMean:
         self, of: Summand, layout: Layout, given: Arrays | None = None
     ) -> tuple[Arrays, dict[str, float]]:
         """Return the mean of what the sites have kept, and the shares of those that are in it."""
-        from fedsight.flower_internals import secagg  # An open run works with an older Flower.
+        from fedsight.flower_internals import secagg  # Importing it replaces Flower's masks.
 
         sites = dict(enumerate(sorted(self.weights), start=1))
         largest = max(self.weights.values())
@@ -111,7 +110,6 @@ class SecureAveraging(Averaging):
     def __init__(
         self, settings: Settings, parameter_names: Collection[str], site_grid: SiteGrid
     ) -> None:
-        require_current_flower("--secure-aggregation")
         super().__init__(settings, parameter_names)
         self.stage = ""
         self.terms: Arrays = {}

@@ -39,9 +39,10 @@ def checkout(environment, tmp_path):
         yield folder
 
 
-def test_the_strategies_pass_their_tests(environment):
+def test_the_strategies_and_the_masks_pass_their_tests(environment):
     command = [environment / "bin/python", "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    done = subprocess.run([*command, "tests/strategies"], cwd=ROOT, capture_output=True, text=True)
+    command += ["tests/strategies", "tests/test_fixed_point.py"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
 
@@ -53,7 +54,7 @@ def test_an_example_learns(checkout, tmp_path):
 
 
 def test_the_federation_flag_runs_the_app_under_the_guards(checkout, shapes, tmp_path):
-    recipe = f'model="{RESNET}" image-size=32 freeze-encoder=true rounds=2'
+    recipe = f'model="{RESNET}" image-size=32 freeze-encoder=true rounds=2 secure-aggregation=true'
     config = f'data="{shapes}" {recipe} out="~/run"'
     command = f"flwr run . --federation local-sim --run-config '{config}'"
     with shell(checkout, command, home=tmp_path) as run:
