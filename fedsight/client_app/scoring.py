@@ -75,10 +75,7 @@ def scores_reply(
         losses = loss_curve(validation.logits, validation.labels)
     asked = request.config_records.get(protocol.THRESHOLD)
     scores = SiteScores.of(
-        validation,
-        test,
-        ThresholdRequest.model_validate(dict(asked)) if asked else None,
-        by_class=site.settings.min_class_images == 1,
+        validation, test, ThresholdRequest.model_validate(dict(asked)) if asked else None
     )
     arrays = replace(scores, loss_curve=losses, classifier=classifier).arrays()
     own = protocol.own_test_logits(model, test.logits) if test else {}

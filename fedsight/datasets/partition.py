@@ -41,8 +41,7 @@ def split_sites(
         sites = draw_split(sites, "test", catalogue, settings)
     else:
         sites = [replace(site, test=ImageSet()) for site in sites]
-    sends_classes = settings.epsilon is None and settings.min_class_images == 1
-    if not settings.one_shot or (settings.positive is not None and sends_classes):
+    if not settings.one_shot or (settings.positive is not None and settings.epsilon is None):
         sites = draw_split(sites, "validation", catalogue, settings)
     return sites
 

@@ -130,5 +130,4 @@ def test_a_site_that_withholds_every_class_is_refused_and_the_rest_go_on(config)
     assert list(result.refused) == ["pune"]
     assert result.per_site["pune"].accuracy is None
     assert result.accuracy > 0.6
-    assert result.balanced_accuracy is None
-    assert "sent no scores by class" in (config["out"] / "report.html").read_text()
+    assert result.balanced_accuracy > 0.6
