@@ -27,8 +27,16 @@ from fedsight.launch.environment import LOOPBACK, free_port
 from fedsight.tables import format_table
 
 FEDSIGHT = [sys.executable, "-m", "fedsight"]
-FROZEN = ["--model", "facebook/dinov2-small", "--freeze-encoder"]
-FINE_TUNED = ["--model", "timm/resnet18.a1_in1k", "--image-size", "96", "--head-rounds", "0"]
+FROZEN = ["--model", "facebook/dinov2-small", "--tune", "head", "--base", "fedavg"]
+FINE_TUNED = [
+    "--model",
+    "timm/resnet18.a1_in1k",
+    "--tune=full",
+    "--image-size",
+    "96",
+    "--head-rounds",
+    "0",
+]
 SECURE = "--secure-aggregation"
 RUNS = {
     "default": [],

@@ -23,7 +23,7 @@ COLUMNS = ("search", "candidate", "holdout", "seed", "validation accuracy", "val
 REFERENCE = (
     "validation-fraction=0.3 learning-rate=0.01 learning-rate-drop=1 freeze-batchnorm=true "
     "augment=flip head-rounds=0 whole-image=false average-rounds=1 gap-images=validation "
-    "base=fedavg freeze-encoder=false step-damping=false"
+    "base=fedavg tune=full step-damping=false"
 )
 
 
@@ -39,7 +39,7 @@ class Search:
 
 SEARCHES = {
     "frozen": Search(
-        "model=facebook/dinov2-small freeze-encoder=true rounds=20",
+        "model=facebook/dinov2-small tune=head rounds=20",
         (
             "",
             "learning-rate=0.003",

@@ -50,7 +50,7 @@ def demo_settings(overrides: Mapping[str, Any]) -> Settings:
     chosen = {key: value for key, value in overrides.items() if value != ""}
     preset = _FEDQ if method_named(chosen.get("method")).one_shot else _FROZEN
     settings = Settings.parse(preset | chosen | _COMMON)
-    if settings.one_shot or settings.freeze_encoder:
+    if settings.one_shot or settings.frozen:
         return settings
     return Settings.parse(_FINE_TUNING | chosen | _COMMON)
 

@@ -36,7 +36,7 @@ def test_a_base_a_method_and_a_source_each_take_one_file_and_one_line(shapes, ti
     for number, image in enumerate(sorted(shapes.glob("*/*/*"))):
         shutil.copy(image, flat / f"{image.parts[-3]}_{image.parts[-2]}_{number}.png")
     config = {"data": str(flat), "model": str(tiny_model), "out": str(out)}
-    config |= {"method": "equal", "base": "clipped", "rounds": 2}
+    config |= {"method": "equal", "base": "clipped", "tune": "full", "rounds": 2}
     subprocess.run(
         [sys.executable, "-c", RUN, json.dumps(config)],
         cwd=tmp_path,

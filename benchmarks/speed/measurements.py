@@ -21,8 +21,8 @@ _FROZEN_ROUNDS = 20
 _MANY_SITES_ROUNDS = 5
 # Spelled out, so that our side does the stock app's work whatever the defaults are.
 _FEDAVG = ("--model", MODEL, "--base", "fedavg")
-_FINE_TUNING = (*_FEDAVG, "--no-freeze-encoder")
-_FROZEN = (*_FEDAVG, "--freeze-encoder", "--rounds", _FROZEN_ROUNDS)
+_FINE_TUNING = (*_FEDAVG, "--tune", "full")
+_FROZEN = (*_FEDAVG, "--tune", "head", "--rounds", _FROZEN_ROUNDS)
 # Tiny inputs leave the least work to hide the costs that grow with sites or images.
 _TINY = ("--image-size", 32)
 
@@ -30,7 +30,7 @@ _TINY = ("--image-size", 32)
 def second_run(bench: Bench) -> Iterator[Row]:
     """Time whole commands whose features are all in the cache."""
     data = bench.images()
-    closed_form = ("--model", MODEL, "--freeze-encoder")
+    closed_form = ("--model", MODEL, "--tune", "head")
     sides = {name: (_FROZEN, released) for name, released in bench.versions.items()}
     caches = {released: bench.new_folder() for released in bench.versions.values()}
     seconds = defaultdict(list)
@@ -47,7 +47,7 @@ def predict(bench: Bench) -> Iterator[Row]:
     """Time the whole command on one image, with the default encoder."""
     data, runs = bench.images(share=0), {}
     for name, released in bench.versions.items():
-        flags = ("--model", ENCODERS["SigLIP"], "--freeze-encoder", "--rounds", 1)
+        flags = ("--model", ENCODERS["SigLIP"], "--tune", "head", "--base", "fedavg", "--rounds", 1)
         runs[name] = bench.ours(data, *flags, released=released)[1]["out"]
     image, seconds = min(data.glob("*/*/*")), defaultdict(list)
     for _ in range(4):
@@ -104,7 +104,7 @@ def frozen(bench: Bench) -> Iterator[Row]:
         return bench.ours(data, *flags, "--holdout", bench.sites[-1])[0]
 
     seen = {"fedsight": [ours(*_FROZEN)]}
-    seen["closed form"] = [ours("--model", MODEL, "--freeze-encoder")]
+    seen["closed form"] = [ours("--model", MODEL, "--tune", "head")]
     seen["stock"] = [bench.stock(data, rounds, frozen=True)]
     if bench.peers and _has_bf16():
         seen["stock in bf16"] = [bench.stock(data, rounds, frozen=True, bf16=True)]

@@ -25,7 +25,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "validation-fraction": 0.15,  # Under fedq.
     **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),
     **dict.fromkeys(("image-root", "encoding", "rename-classes", "drop-classes")),
-    **dict.fromkeys(("positive", "specificity", "sensitivity", "tune", "keep-sites")),
+    **dict.fromkeys(("positive", "specificity", "sensitivity", "keep-sites")),
 }
 
 # These may change when a run is resumed. The data counts by its content, so it may move.
@@ -132,6 +132,10 @@ class DataWatch:
 
 def with_added_settings(stored: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
     """Return stored settings, with those of `keys` that did not exist when they were stored."""
+    if "freeze-encoder" in stored:  # Up to version 0.2, this decided where --tune was unset.
+        stored = dict(stored)
+        implied = "head" if stored.pop("freeze-encoder") else "full"
+        stored["tune"] = stored.get("tune") or implied
     lacking = (key for key in ADDED_SETTINGS if key in keys and key not in stored)
     return {**stored, **{key: ADDED_SETTINGS[key] for key in lacking}}
 

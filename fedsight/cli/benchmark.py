@@ -64,7 +64,8 @@ def add_benchmark_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--bases",
         metavar="LIST",
-        help="For ga: names, or all that can work. Default: as in a run, or all with a preset.",
+        help="For ga: names, or all that can work. Default: all with a preset, else those that "
+        "the folder holds, else as in a run.",
         default=argparse.SUPPRESS,
     )
     parser.add_argument(
@@ -117,29 +118,32 @@ def _sweep_ga(
     from fedsight.launch.flower_version import require_current_flower
 
     require_current_flower("fedsight benchmark")
-    values = (PRESETS[preset] if preset else {}) | flags
+    values = _as_it_was_begun(out, "ga") | (PRESETS[preset] if preset else {}) | flags
+    # Any setting suits fedavg. Each run takes its own base.
+    settings = Settings.parse(values | {"base": "fedavg"})
     every_base = bases == "all" or (bases is None and preset is not None)
-    asked = [] if every_base or bases is None else _chosen_from(bases, BASES, "base")
-    inherited = {key: value for key, value in _as_it_was_begun(out).items() if key not in values}
-    settings = _for_the_bases(inherited | values, asked)
-    if settings.rounds < 2 or settings.step_size == 0:
+    if every_base:
+        frozen = settings.frozen
+        names = [n for n, base in BASES.items() if not (base.needs if frozen else base.closed_form)]
+    elif bases is None:
+        names = _bases_in(out) or [Settings.parse(values).base]
+    else:
+        names = _chosen_from(bases, BASES, "base")
+    if max(settings.changed(base=name).rounds for name in names) < 2 or settings.step_size == 0:
         raise InputError(
             "GA would be the same as equal weights. "
             "Give it at least 2 --rounds, and a --step-size above 0."
         )
-    names = asked or [settings.base]
-    if every_base:
-        frozen = settings.freeze_encoder
-        names = [n for n, base in BASES.items() if not (base.needs if frozen else base.closed_form)]
     sweep = plan.Plan(settings, names, _sites_to_hold_out(settings), seeds, studies)
     by_base = [settings.changed(holdout=sweep.holdouts[0], base=name) for name in names]
+    unused = set.intersection(*({key for key, _ in each.without_effect()} for each in by_base))
+    by_base[0].refuse_those_without_effect(but=values.keys() - (unused & flags.keys()))
     federation = plan_federation(by_base[0])
     settings.check_weight_limits(len(federation.training_sites))
     for line in federation.columns:
         logger.info("%s", line)
     require_readable(federation)
-    unused = set.intersection(*(set(each.without_effect(inherited)) for each in by_base))
-    for warning in (*sorted(unused), *data_warnings(federation)):
+    for warning in data_warnings(federation):
         logger.warning("Warning: %s", warning)
 
     from fedsight.experiments.ga.report import write_report
@@ -149,25 +153,26 @@ def _sweep_ga(
     return write_report(*run_sweep(sweep, out), out)
 
 
-def _as_it_was_begun(folder: Path) -> dict[str, Any]:
-    """Return the settings of a sweep of version 0.1, where its defaults differ from today's."""
-    from fedsight.artifacts.resume_key import ADDED_SETTINGS
+def _as_it_was_begun(folder: Path, method: str) -> dict[str, Any]:
+    """Return the settings of the sweep in a folder, where they are not today's defaults."""
+    from fedsight.artifacts.resume_key import with_added_settings
     from fedsight.experiments.sweep_folder import stored_settings
 
     stored = stored_settings(folder)
-    if not stored or "step-damping" in stored or "rounds" not in stored:
-        return {}
-    changed_defaults = {
-        key: stored[key] for key in ("model", "freeze-encoder", "head-rounds", "rounds")
+    defaults = Settings.parse({"method": method, "data": "."}).resolved()
+    return {
+        key: value
+        for key, value in (with_added_settings(stored, defaults) if stored else {}).items()
+        # The default model changes with --tune.
+        if key in defaults and (value != defaults[key] or key == "model")
     }
-    return changed_defaults | {"step-damping": ADDED_SETTINGS["step-damping"]}
 
 
-def _for_the_bases(values: dict[str, Any], bases: list[str]) -> Settings:
-    """Give all the bases one model, frozen or not, though each alone might choose another."""
-    each = [Settings.parse(values | {"base": name}) for name in bases] or [Settings.parse(values)]
-    lead = min(each, key=lambda settings: settings.freeze_encoder)
-    return Settings.parse(values | {"model": lead.model, "freeze-encoder": lead.freeze_encoder})
+def _bases_in(folder: Path) -> list[str]:
+    """Return the bases of which a folder holds runs."""
+    from fedsight.experiments.sweep_folder import cell_files
+
+    return [name for name in BASES if any(cell_files(folder, f"{name}_*"))]
 
 
 def _suited_to_the_model(names: list[str], settings: Settings, may_drop: bool) -> list[str]:
@@ -210,6 +215,7 @@ def _sweep_fedq(
     """Return the report on all the cells that the folder holds in the end."""
     from fedsight.datasets.federation import plan_federation
 
+    flags = _as_it_was_begun(out, "fedq") | flags
     common = {"method": "fedq", "sites": DEFAULT_SITES, **flags}
     kinds = [common | {"alpha": alpha} for alpha in alphas.split(",")]
     if alphas == "none":

@@ -229,11 +229,12 @@ def execute_submit(kit: Path, **flags: Any) -> None:
     """
     kit = _server_kit(kit, "fedsight submit")
 
-    from fedsight.artifacts.resuming import parse_resumed, submitted_to
+    from fedsight.artifacts.resuming import parse_resumed, submitted_to, unchanged_since_stored
     from fedsight.artifacts.writing import choose_run_folder
     from fedsight.deployment.control import submit
 
     settings = parse_resumed(flags, submitted_to(kit, flags))
+    settings.refuse_those_without_effect(but=unchanged_since_stored(settings))
     run_config = {key: value for key, value in settings.to_run_config().items() if key != "data"}
     submit(kit, run_config, choose_run_folder(settings), show=show)
 

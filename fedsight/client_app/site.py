@@ -54,13 +54,13 @@ class Site:
 
     def features(self, images: ImageSet, role: str, model: ArrayRecord | None = None) -> Features:
         """Return the encoder's (n, d) features: in a trained model, or as it was published."""
-        if model is None or self.settings.freeze_encoder:
+        if model is None or self.settings.frozen:
             return self.embed(images.paths, role)
         return _tuned_features(self, images, model)
 
     def blank_point(self, model: ArrayRecord) -> Matrix:
         """Return the (1, d) input of the head for a blank page."""
-        if self.settings.freeze_encoder:  # As a view of any image, so that it is cached.
+        if self.settings.frozen:  # As a view of any image, so that it is cached.
             features = self.embed(self.data.train.paths[:1], "blank page", blank_view)
         else:
             preprocessing = self.encoder(frozen=False).preprocessing
@@ -73,7 +73,7 @@ class Site:
         self, images: ImageSet, role: str, augment: Collection[Augmentation] = ()
     ) -> Examples:
         """Return images as the trained network takes them. Features cannot be augmented."""
-        if self.settings.freeze_encoder:
+        if self.settings.frozen:
             return Examples.of_features(self.embed(images.paths, role), images.labels)
         return Examples.of_images(images, self.encoder(frozen=False).preprocessing, augment)
 

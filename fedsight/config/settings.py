@@ -9,13 +9,7 @@ from pydantic import ValidationError, model_validator
 from fedsight.config.common import READING_SETTINGS, CommonSettings, SiteSettings
 from fedsight.config.fields import key_of
 from fedsight.config.quotient import QuotientSettings
-from fedsight.config.training import (
-    FINE_TUNING,
-    FOUNDATION_MODEL,
-    LORA_MODEL,
-    SGD,
-    TrainingSettings,
-)
+from fedsight.config.training import DEFAULT_MODELS, FINE_TUNING, SGD, TrainingSettings
 from fedsight.errors import InputError, did_you_mean
 from fedsight.registry import BASES
 
@@ -53,7 +47,7 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
 
     @model_validator(mode="after")
     def _complete_the_recipe(self) -> Self:
-        """Fill in the best recipe that leaves each given setting its meaning."""
+        """Fill in the defaults that follow from --tune and from --base."""
         if self.one_shot:
             return self
         given = self.model_fields_set
@@ -62,26 +56,13 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
             if name not in given:
                 self.__dict__[name] = value  # It stays unset, as `to_run_config` needs.
 
-        # Weights belong to one architecture, so they name a model too.
-        names_a_model = bool(given & {"model", "weights"})
-        fine_tunes = (
-            names_a_model or BASES[self.base].needs or any(map(self._asks_for, FINE_TUNING))
-        )
-        frozen = self.tune == "head" if self.tune else self.closed_form or not fine_tunes
-        default("freeze_encoder", frozen)
-        if self.tuning != "full" and not names_a_model:
-            default("model", FOUNDATION_MODEL if self.freeze_encoder else LORA_MODEL)
-        if self.freeze_encoder and not given & {*SGD, "rounds", "average_rounds"}:
+        default("model", DEFAULT_MODELS[self.tune])
+        if self.frozen:
             default("base", "discriminant")
         if self.closed_form:
             reweights = self.uses_ga and not self.secure_aggregation
             default("rounds", _CLOSED_FORM_ROUNDS_WITH_GA if reweights else 1)
 
-        if self.closed_form and not self.freeze_encoder:
-            raise ValueError(
-                "--base discriminant fits a head to a frozen encoder. "
-                f"Leave {self.tuning_flag} out, or choose another base."
-            )
         if self.average_rounds > self.rounds:
             raise ValueError(
                 f"--average-rounds cannot be {self.average_rounds} in a run of {self.rounds} "
@@ -146,28 +127,38 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
     @property
     def only_encodes(self) -> bool:
         """Whether no site trains its encoder, so that features are all that a run needs of it."""
-        return self.freeze_encoder or self.one_shot
+        return self.frozen or self.one_shot
 
     @property
     def _unused_fields(self) -> set[str]:
         return set((TrainingSettings if self.one_shot else QuotientSettings).model_fields)
 
-    def without_effect(self, inherited: Container[str] = ()) -> Iterator[str]:
-        """Yield a warning for each setting that was changed in vain, but for `inherited` keys."""
+    def without_effect(self) -> Iterator[tuple[str, str]]:
+        """Yield the key of each setting that was given in vain, with what would make it apply."""
         ga = ("step_size", "step_decay", "step_damping", "min_weight", "max_weight", "gap_images")
-        for names, idle, reason in (
-            (ga, not self.uses_ga, f"with --method {self.method}"),
-            (FINE_TUNING, self.freeze_encoder, f"with {self.tuning_flag}"),
-            (SGD, self.closed_form, "with --base discriminant"),
-            (("proximal_mu",), self.base != "fedprox", "unless the base is fedprox"),
-            (("select_by",), self.average_rounds > 1, "with --average-rounds"),
-            (("validation_fraction",), self.one_shot and not self.positive, "without --positive"),
-            (("test_fraction",), self.holdout is not None, "when a site is held out"),
+        for names, idle, remedy in (
+            (ga, not self.uses_ga, "with --method ga"),
+            (FINE_TUNING, self.frozen, "with --tune lora or --tune full"),
+            (SGD, self.closed_form, "with a base that trains by SGD, such as --base fedavg"),
+            (("proximal_mu",), self.base != "fedprox", "with --base fedprox"),
+            (("select_by",), self.average_rounds > 1, "without --average-rounds"),
+            (("validation_fraction",), self.one_shot and not self.positive, "with --positive"),
+            (("test_fraction",), self.holdout is not None, "without --holdout"),
         ):
-            for name in names if idle else ():
-                is_changed = getattr(self, name) != Settings.model_fields[name].default
-                if is_changed and self._asks_for(name) and key_of(name) not in inherited:
-                    yield f"--{key_of(name)} has no effect {reason}."
+            if idle:
+                yield from ((key_of(name), remedy) for name in names if self._asks_for(name))
+
+    def refuse_those_without_effect(self, but: Container[str] = ()) -> None:
+        """Refuse a setting that does not apply, unless its key is in `but`.
+
+        Parsing cannot do this, since a stored run has a value for every setting.
+        """
+        for key, remedy in self.without_effect():
+            if key not in but:
+                raise InputError(
+                    f"--{key} has no effect here. It applies only {remedy}. "
+                    f"Run it that way, or leave --{key} out."
+                )
 
     def to_run_config(self) -> RunConfig:
         """Return what the user set, in the form that Flower carries and `parse` reads."""

@@ -12,8 +12,11 @@ Augmentation = Literal["crop", "flip", "jitter", "greyscale", "rotate", "zoom", 
 HeadKind = Literal["scaled", "linear"]
 Tuning = Literal["head", "lora", "full"]
 
-FOUNDATION_MODEL, FINE_TUNED_MODEL = "google/siglip-base-patch16-224", "timm/resnet18.a1_in1k"
-LORA_MODEL = "facebook/dinov2-small"
+DEFAULT_MODELS: dict[str, str] = {
+    "head": "google/siglip-base-patch16-224",
+    "lora": "facebook/dinov2-small",
+    "full": "timm/resnet18.a1_in1k",
+}
 # Settings that only fine-tuning uses, and those that any training by SGD does.
 FINE_TUNING = ("augment", "head_rounds", "freeze_batchnorm")
 SGD = (
@@ -36,17 +39,15 @@ class TrainingSettings(Group):
     """Methods ga and plain."""
 
     model: ModelName = Field(
-        FINE_TUNED_MODEL,
+        DEFAULT_MODELS["head"],
         description="The pretrained model: timm/NAME, torchvision/NAME, a Hugging Face id, "
-        f"./FOLDER or FILE.toml. Unset: {FOUNDATION_MODEL} for a head alone, {LORA_MODEL} for "
-        f"LoRA, and {FINE_TUNED_MODEL} to tune in full.",
+        "./FOLDER or FILE.toml. Unset: {head} for a head alone, {lora} for LoRA, and {full} to "
+        "tune in full.".format_map(DEFAULT_MODELS),
     )
     weights: AbsolutePath | None = None
     """A file of weights for that model, to start from in place of its published ones."""
-    tune: Tuning | None = None
-    """Train the head alone, LoRA adapters too, or the full model. Unset: by freeze-encoder."""
-    freeze_encoder: bool = False
-    """Fit only a linear head on the model's features. Unset: only if no model is named."""
+    tune: Tuning = "head"
+    """What the sites train: the head alone, LoRA adapters too, or the full model."""
     head: HeadKind = "scaled"
     """The linear head sees features that are scaled to one length, or as they are."""
     whole_image: bool = False
@@ -54,7 +55,7 @@ class TrainingSettings(Group):
     base: Annotated[str, AfterValidator(_known_base)] = Field(
         "fedavg",
         description=f"The method that GA wraps, or that runs alone: {', '.join(BASES)}. "
-        "Unset: discriminant for a frozen encoder with no setting of SGD, and else fedavg.",
+        "Unset: discriminant under --tune head, and else fedavg.",
     )
     proximal_mu: float = Field(0.01, ge=0)
     """How strongly fedprox pulls a site's model towards the global one."""
@@ -101,14 +102,15 @@ class TrainingSettings(Group):
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
-        says_both = self.tune and "freeze_encoder" in self.model_fields_set
-        if says_both and self.freeze_encoder != (self.tune == "head"):
-            flag = "--freeze-encoder" if self.freeze_encoder else "--no-freeze-encoder"
-            raise ValueError(f"--tune {self.tune} contradicts {flag}. Leave one of them out.")
-        if self.tuning == "head" and (need := BASES[self.base].needs):
+        if self.frozen and (need := BASES[self.base].needs):
             raise ValueError(
-                f"--base {self.base} cannot work with {self.tuning_flag}: it {need}. "
-                "Fine-tune the model, or choose another base."
+                f"--base {self.base} cannot work with --tune head: it {need}. "
+                "Use --tune full, or choose another base."
+            )
+        if self.closed_form and not self.frozen:
+            raise ValueError(
+                f"--base {self.base} fits a head to a frozen encoder. "
+                "Use --tune head, or choose another base."
             )
         if self.batch_size < (fewest := BASES[self.base].smallest_batch):
             raise ValueError(
@@ -118,16 +120,9 @@ class TrainingSettings(Group):
         return self
 
     @property
-    def tuning(self) -> Tuning:
-        """What the sites train, whichever setting said so."""
-        return self.tune or ("head" if self.freeze_encoder else "full")
-
-    @property
-    def tuning_flag(self) -> str:
-        """What a message calls that choice."""
-        if self.tune:
-            return f"--tune {self.tune}"
-        return "--freeze-encoder" if self.freeze_encoder else "--no-freeze-encoder"
+    def frozen(self) -> bool:
+        """Whether the sites train the head alone."""
+        return self.tune == "head"
 
     @property
     def closed_form(self) -> bool:
@@ -137,19 +132,19 @@ class TrainingSettings(Group):
     @property
     def uses_adam(self) -> bool:
         """Whether the steps are AdamW's, with which adapters learn faster than with SGD."""
-        return self.tuning == "lora" and not BASES[self.base].needs_sgd
+        return self.tune == "lora" and not BASES[self.base].needs_sgd
 
     def learning_rate_in(self, server_round: int) -> float:
         """Return the learning rate of a round, counted from 1."""
         dropped = (server_round - 1) / self.rounds >= self.learning_rate_drop
-        usual = _HEAD_LEARNING_RATE if self.freeze_encoder else _FINE_TUNING_LEARNING_RATE
+        usual = _HEAD_LEARNING_RATE if self.frozen else _FINE_TUNING_LEARNING_RATE
         usual = _ADAM_LEARNING_RATE if self.uses_adam else usual
         return (self.learning_rate or usual) * (_LEARNING_RATE_DROP if dropped else 1)
 
     @property
     def fits_the_head_first(self) -> bool:
         """Whether rounds of the head alone come before round 1."""
-        return self.head_rounds != 0 and not self.freeze_encoder
+        return self.head_rounds != 0 and not self.frozen
 
     def for_fitting_the_head(self, from_sums: bool) -> Self:
         """Return the settings of the rounds that come before fine-tuning."""
@@ -157,8 +152,7 @@ class TrainingSettings(Group):
             update={
                 "method": "plain",
                 "base": "discriminant" if from_sums else "fedavg",
-                "tune": None,
-                "freeze_encoder": True,
+                "tune": "head",
                 "rounds": 1 if from_sums else self.head_rounds or _HEAD_ROUNDS_WITHOUT_SUMS,
                 "head_rounds": 0,
                 "average_rounds": 1,

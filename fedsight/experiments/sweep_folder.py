@@ -34,7 +34,7 @@ def open_sweep(folder: Path, key: ResumeKey) -> Iterator[Path]:
         # The key is fixed only once there is a cell, so that a failed call can be corrected.
         if not _has_cells(folder):
             store(folder / _SWEEP, key)
-        elif difference := load(folder / _SWEEP, ResumeKey).difference_from(key):
+        elif difference := _stored_key(folder).difference_from(key):
             raise InputError(f"{folder} holds a sweep {difference}. Choose another --out.")
         yield folder / _CELLS
     finally:
@@ -45,7 +45,12 @@ def stored_settings(folder: Path) -> dict[str, Any]:
     """Return the settings with which a sweep's cells were made, if the folder has any."""
     if not (_holds_a_sweep(folder) and _has_cells(folder)):
         return {}
-    return load(folder / _SWEEP, ResumeKey).terms
+    return _stored_key(folder).terms
+
+
+def cell_files(folder: Path, pattern: str = "*") -> Iterator[Path]:
+    """Yield the files of a sweep's cells."""
+    return folder.glob(f"{_CELLS}/{pattern}.json")
 
 
 def store(path: Path, document: Versioned) -> None:
@@ -66,6 +71,12 @@ def load(path: Path, kind: type[Document]) -> Document:
     return document
 
 
+def _stored_key(folder: Path) -> ResumeKey:
+    key = load(folder / _SWEEP, ResumeKey)
+    key.terms.pop("rounds", None)  # Older keys have them, but each cell tells its own.
+    return key
+
+
 def _holds_a_sweep(folder: Path) -> bool:
     """Tell a sweep, even a damaged one, from a folder with someone else's sweep.json."""
     with suppress(OSError, ValidationError):
@@ -74,7 +85,7 @@ def _holds_a_sweep(folder: Path) -> bool:
 
 
 def _has_cells(folder: Path) -> bool:
-    return any(folder.glob(f"{_CELLS}/*.json"))
+    return any(cell_files(folder))
 
 
 @contextmanager

@@ -34,11 +34,11 @@ class ClassifierSpec(BaseModel):
     def of(cls, settings: TrainingSettings) -> Self:
         """Return the classifier that a run trains."""
         return cls(
-            frozen=settings.freeze_encoder,
+            frozen=settings.frozen,
             head=settings.head,
             whole_image=settings.whole_image,
             harmonised=BASES[settings.base].harmonises,
-            lora_rank=_LORA_RANK if settings.tuning == "lora" else None,
+            lora_rank=_LORA_RANK if settings.tune == "lora" else None,
         )
 
     def on(self, choice: EncoderChoice) -> Self:

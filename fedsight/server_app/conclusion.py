@@ -92,7 +92,7 @@ def conclude(
         temperature=assessment.temperatures.get(""),
         own_temperature=found.own_temperature,
         # It was found on the frozen encoder's features, and fits no others.
-        adapted_temperature=found.adapted_temperature if settings.freeze_encoder else None,
+        adapted_temperature=found.adapted_temperature if settings.frozen else None,
         familiar_distance=found.familiar_distance,
         positive=assessment.operating_point and assessment.operating_point.positive,
         threshold=assessment.thresholds.get(""),
@@ -197,7 +197,7 @@ def _statistics(rounds: Rounds, model: ArrayRecord, frozen: Pool | None) -> Arra
     site_grid, settings = rounds.site_grid, rounds.settings
     if not settings.secure_aggregation:
         final = frozen
-        if not settings.freeze_encoder:
+        if not settings.frozen:
             sums = _ask_for_sums(site_grid, ReplyValidator.of(settings, model), model)
             final = _pooled(sums, settings)
         return to_arrays(final.classes()) if final else None
@@ -205,7 +205,7 @@ def _statistics(rounds: Rounds, model: ArrayRecord, frozen: Pool | None) -> Arra
         return rounds.secure.statistics
     if not all(site_grid.sites[name].sends_sums for name in site_grid.training_sites):
         return None  # A sum over fewer sites might be too few for the limits of one.
-    sites = _have_sums_made(site_grid, lambda *_: None, None if settings.freeze_encoder else model)
+    sites = _have_sums_made(site_grid, lambda *_: None, None if settings.frozen else model)
     weights = {s: 1 if settings.uses_ga else site_grid.sites[s].train_images or 0 for s in sites}
     mean = SecureMean(site_grid, settings.quorum, _THE_SUMS, weights)
     return to_arrays(mean.pool(*model["head.weight"].shape)[0])

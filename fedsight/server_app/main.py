@@ -88,8 +88,7 @@ def _run_unless_finished(
         logger.info("This run has finished already.")
         return finished
     require_tensorboard(settings)
-    for doubt in settings.without_effect(inherited=unchanged_since_stored(settings)):
-        logger.warning("Warning: %s", doubt)
+    settings.refuse_those_without_effect(but=unchanged_since_stored(settings))
     with claim(folder, settings.overwrite, settings.resume, check_data) as writer:
         conduct = pkgutil.resolve_name(METHODS[settings.method].server)
         result: RunResult = conduct(site_source, settings, writer)

@@ -55,7 +55,7 @@ class _HeadSgd:
 
 def _optimiser(network: nn.Module, recipe: TrainingSettings, rate: float) -> Any:
     parameters, decay = list(trained_parameters(network).values()), recipe.weight_decay
-    if recipe.freeze_encoder:
+    if recipe.frozen:
         return _HeadSgd(parameters, recipe, rate)
     if recipe.uses_adam:
         betas = recipe.momentum, 0.999

@@ -16,9 +16,9 @@ def runs(shapes, tmp_path_factory):
     data = shutil.copytree(shapes, tmp_path_factory.mktemp("gone") / "data")
     tiny = write_tiny_model(tmp_path_factory.mktemp("model"))
     kinds = {
-        "frozen": {"model": RESNET, "freeze-encoder": True, "rounds": 2, "learning-rate": 0.001},
-        "fine-tuned": {"model": tiny, "rounds": 1},
-        "harmofl": {"model": RESNET, "base": "harmofl", "rounds": 1, "whole-image": True},
+        "frozen": {"model": RESNET, "base": "fedavg", "rounds": 2, "learning-rate": 0.001},
+        "fine-tuned": {"model": tiny, "tune": "full", "rounds": 1},
+        "harmofl": {"model": RESNET, "tune": "full", "base": "harmofl", "rounds": 1},
         "fedq": {"method": "fedq", "encoders": f"{RESNET},{DINO}"},
         "prototype": {"method": "fedq", "encoders": RESNET, "readout": "prototype"},
     }

@@ -48,7 +48,7 @@ def test_a_sweep_gives_what_single_runs_give_and_encodes_each_image_once(
     write_sites(data, {"$1 | a": 5, "=b": 4, "ç": 3})
     encoded, encode = [], embedding.encode_batch
     monkeypatch.setattr(embedding, "encode_batch", lambda *a: encoded.extend(a[1]) or encode(*a))
-    options = ["--freeze-encoder", "--bases", "fedavg,scaffold", "--seeds", 2]
+    options = ["--bases", "fedavg,scaffold", "--seeds", 2]
     assert sweep(*options, data=data)[0] == 0
     assert len(encoded) == 36 + 3  # The images, and three blank pages that must be unfamiliar.
     cells = cells_in(tmp_path)
@@ -59,7 +59,7 @@ def test_a_sweep_gives_what_single_runs_give_and_encodes_each_image_once(
         "equal": {"step-size": 0},
         "GA 0.05": {},
     }.items():
-        fold = {"base": "scaffold", "holdout": "ç", "seed": 1, "freeze-encoder": True}
+        fold = {"base": "scaffold", "holdout": "ç", "seed": 1}
         out = tmp_path / name
         result, _ = run_in_process(RECIPE | fold | change | {"data": data, "out": out})
         cell = cells["scaffold", name, "ç", 1]
@@ -75,7 +75,7 @@ def test_a_sweep_gives_what_single_runs_give_and_encodes_each_image_once(
 
 
 def test_a_sweep_of_the_closed_form_tells_of_new_sites_and_of_members(sweep, shapes, tmp_path):
-    options = ["--freeze-encoder", "--bases", "discriminant", "--holdout", "oslo", "--seeds", 1]
+    options = ["--bases", "discriminant", "--holdout", "oslo", "--seeds", 1]
     assert sweep(*options, "--studies", "bases,joining")[0] == 0
     fold = {"base": "discriminant", "holdout": "oslo", "data": shapes, "out": tmp_path / "run"}
     result, _ = run_in_process(RECIPE | fold)
@@ -111,7 +111,7 @@ def test_a_stopped_sweep_continues_but_only_on_the_same_terms(sweep, tmp_path, m
         return run_trial(*arguments)
 
     monkeypatch.setattr(ga_sweep, "run_trial", stop_at_the_third)
-    recipe = ["--freeze-encoder", "--no-step-damping"]
+    recipe = ["--bases=fedavg", "--no-step-damping"]
     options = [*recipe, "--holdout", "oslo", "--seeds", 1, "--studies"]
     assert sweep(*options, "bases")[0] == 130
     assert sweep(*options, "bases")[0] == 0
@@ -136,7 +136,7 @@ def test_other_splits_or_weights_are_refused_but_a_failed_call_binds_nothing(
 ):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     options = [
-        "--freeze-encoder",
+        "--bases=fedavg",
         "--model",
         model,
         "--holdout=oslo",
@@ -167,7 +167,7 @@ def test_other_splits_or_weights_are_refused_but_a_failed_call_binds_nothing(
 
 
 def test_a_base_that_does_not_suit_the_model_is_refused_before_any_run(sweep, tmp_path):
-    status, errors = sweep("--model", DINO, "--bases", "fedavg,rsc")
+    status, errors = sweep("--model", DINO, "--tune=full", "--bases", "fedavg,rsc")
     assert (status, "needs a convolutional model" in errors) == (2, True)
     assert not (tmp_path / "sweep").exists()
 
@@ -182,7 +182,7 @@ def test_a_failure_in_training_is_a_message(sweep, monkeypatch):
 
 
 def test_a_run_that_diverges_is_reported_and_the_sweep_goes_on(sweep, tmp_path):
-    options = ["--freeze-encoder", "--seeds", 1, "--holdout", "oslo", "--learning-rate", 1e30]
+    options = ["--bases=fedavg", "--seeds", 1, "--holdout", "oslo", "--learning-rate", 1e30]
     assert sweep(*options)[0] == 0
     assert "| fedavg, plain | diverged |" in unpadded(tmp_path / "sweep/report.md")
     assert [row["accuracy"] for row in rows_of(tmp_path / "sweep/runs.csv")] == [""] * 3
@@ -192,7 +192,9 @@ def test_a_run_that_diverges_is_reported_and_the_sweep_goes_on(sweep, tmp_path):
     ("options", "message"),
     [
         (["--bases", "fedavg,scafold"], 'Did you mean "scaffold"'),
-        (["--bases", "rsc", "--freeze-encoder"], "cannot work with --freeze-encoder"),
+        (["--bases", "rsc"], "cannot work with --tune head"),
+        (["--momentum", "0.5"], "such as --base fedavg"),
+        (["--bases=fedavg,discriminant", "--proximal-mu=1"], "only with --base fedprox"),
         (["--studies", "gate"], 'There is no study "gate"'),
         (["--alphas", "0.1"], "--alphas does not apply to --method ga"),
         (["--holdout", "olso"], 'Did you mean "oslo"'),
@@ -221,5 +223,5 @@ def test_a_preset_runs_when_it_is_scaled_down(sweep, tmp_path, tiny_model):
     part = ["--bases", "fedavg", "--holdout", "c", "--studies", "bases"]
     assert sweep("--preset", "pacs", *smaller, *part, data=tmp_path / "data")[0] == 0
     terms = json.loads((tmp_path / "sweep/sweep.json").read_text())["terms"]
-    assert (terms["head"], terms["gap-images"], terms["rounds"]) == ("linear", "training", 2)
+    assert (terms["head"], terms["gap-images"], terms["tune"]) == ("linear", "training", "full")
     assert all(cell["accuracy"] is not None for cell in cells_in(tmp_path).values())

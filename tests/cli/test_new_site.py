@@ -17,7 +17,7 @@ from tests.support.in_process import run_in_process
 @pytest.fixture(scope="module")
 def run(shapes, tmp_path_factory):
     out = tmp_path_factory.mktemp("closed-form") / "run"
-    recipe = {"model": RESNET, "freeze-encoder": True, "image-size": 32, "holdout": "oslo"}
+    recipe = {"model": RESNET, "image-size": 32, "holdout": "oslo"}
     run_in_process(recipe | {"data": shapes, "out": out})
     return out
 
@@ -81,7 +81,7 @@ def test_evaluate_takes_sites_manifests_and_some_of_the_classes(run, shapes, fed
 
 def test_adapting_without_labels_helps_a_real_lab_as_the_run_said(real_data, fedsight, tmp_path):
     cells, run, adapted = real_data / "blood-cells", tmp_path / "run", tmp_path / "adapted"
-    recipe = {"model": RESNET, "freeze-encoder": True, "image-size": 64, "method": "plain"}
+    recipe = {"model": RESNET, "image-size": 64, "method": "plain"}
     result, _ = run_in_process(recipe | {"data": cells, "holdout": "jiangxi", "out": run})
     images = without_labels(sorted(cells.glob("jiangxi/*/*.png")), tmp_path / "images")
     assert fedsight("adapt", run, images, "--out", adapted)[0] == 0

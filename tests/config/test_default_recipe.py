@@ -2,6 +2,7 @@
 
 import pytest
 
+from fedsight.artifacts.resuming import complete
 from fedsight.cli import main
 from fedsight.config import Settings
 from fedsight.demo import demo_settings
@@ -12,33 +13,23 @@ DINO = "facebook/dinov2-small"
 
 
 def recipe(settings):
-    return settings.model, settings.freeze_encoder, settings.base, settings.rounds
+    return settings.model, settings.tune, settings.base, settings.rounds
 
 
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, (SIGLIP, True, "discriminant", 5)),
-        ({"method": "plain"}, (SIGLIP, True, "discriminant", 1)),
-        ({"step-size": 0.1, "augment": "none"}, (SIGLIP, True, "discriminant", 5)),
-        ({"model": "a/b", "freeze-encoder": True}, ("a/b", True, "discriminant", 5)),
-        ({"model": "a/b", "base": "discriminant", "rounds": 3}, ("a/b", True, "discriminant", 3)),
-        # A setting of SGD keeps its meaning.
-        ({"rounds": 7}, (SIGLIP, True, "fedavg", 7)),
-        ({"freeze-encoder": True, "learning-rate": 0.1}, (SIGLIP, True, "fedavg", 20)),
-        ({"base": "scaffold"}, (SIGLIP, True, "scaffold", 20)),
-        # So does each way of asking for fine-tuning.
-        ({"model": "a/b"}, ("a/b", False, "fedavg", 20)),
-        ({"freeze-encoder": False}, (RESNET, False, "fedavg", 20)),
-        ({"augment": "stain"}, (RESNET, False, "fedavg", 20)),
-        ({"freeze-batchnorm": False}, (RESNET, False, "fedavg", 20)),
-        ({"base": "harmofl"}, (RESNET, False, "harmofl", 20)),
-        ({"weights": "r18.pt"}, (RESNET, False, "fedavg", 20)),
-        ({"weights": "r18.pt", "freeze-encoder": True}, (RESNET, True, "discriminant", 5)),
-        ({"tune": "head", "model": "a/b"}, ("a/b", True, "discriminant", 5)),
-        ({"tune": "lora"}, (DINO, False, "fedavg", 20)),
-        ({"tune": "lora", "freeze-encoder": False, "model": "a/b"}, ("a/b", False, "fedavg", 20)),
-        ({"tune": "full"}, (RESNET, False, "fedavg", 20)),
+        ({}, (SIGLIP, "head", "discriminant", 5)),
+        ({"method": "plain"}, (SIGLIP, "head", "discriminant", 1)),
+        ({"model": "a/b"}, ("a/b", "head", "discriminant", 5)),
+        ({"weights": "siglip.pt"}, (SIGLIP, "head", "discriminant", 5)),
+        ({"rounds": 7}, (SIGLIP, "head", "discriminant", 7)),
+        ({"average-rounds": 2, "augment": "none"}, (SIGLIP, "head", "discriminant", 5)),
+        ({"base": "scaffold", "learning-rate": 0.1}, (SIGLIP, "head", "scaffold", 20)),
+        ({"tune": "lora"}, (DINO, "lora", "fedavg", 20)),
+        ({"tune": "lora", "model": "a/b"}, ("a/b", "lora", "fedavg", 20)),
+        ({"tune": "full", "augment": "stain"}, (RESNET, "full", "fedavg", 20)),
+        ({"tune": "full", "base": "harmofl"}, (RESNET, "full", "harmofl", 20)),
     ],
 )
 def test_the_recipe_follows_from_what_is_given_and_survives_storing(given, expected):
@@ -46,16 +37,15 @@ def test_the_recipe_follows_from_what_is_given_and_survives_storing(given, expec
     assert recipe(settings) == expected
     assert recipe(Settings.parse(settings.to_run_config())) == expected
     assert recipe(Settings.parse(settings.resolved())) == expected
-    assert not list(Settings.parse(settings.resolved()).without_effect())
+    assert not list(settings.without_effect())
 
 
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"tune": "lora", "freeze-encoder": True}, "--tune lora contradicts --freeze-encoder"),
-        ({"tune": "head", "freeze-encoder": False}, "--tune head contradicts --no-freeze-encoder"),
-        ({"tune": "lora", "base": "discriminant"}, "Leave --tune lora out"),
-        ({"tune": "head", "base": "rsc"}, "--base rsc cannot work with --tune head"),
+        ({"freeze-encoder": True}, 'There is no setting "freeze-encoder"'),
+        ({"tune": "lora", "base": "discriminant"}, "Use --tune head"),
+        ({"base": "rsc"}, "--base rsc cannot work with --tune head.* Use --tune full"),
         ({"tune": "lora", "method": "fedq"}, "--tune does not apply to --method fedq"),
     ],
 )
@@ -79,18 +69,34 @@ def test_the_demo_runs_the_default_recipe():
     assert recipe(demo_settings({})) == recipe(Settings.parse({"data": "images"}))
 
 
-def test_the_closed_form_refuses_fine_tuning_and_warns_of_sgds_settings():
-    given = {"data": "images", "base": "discriminant"}
-    with pytest.raises(InputError, match="Leave --no-freeze-encoder out"):
-        Settings.parse(given | {"freeze-encoder": False})
-    assert list(Settings.parse(given | {"momentum": 0.5}).without_effect()) == [
-        "--momentum has no effect with --base discriminant."
-    ]
+@pytest.mark.parametrize(
+    ("flag", "remedy", "with_others"),
+    [
+        ("--augment flip", "--tune full", ""),
+        ("--head-rounds 3", "--tune lora", ""),
+        ("--learning-rate 0.1", "--base fedavg", ""),
+        ("--batch-size 16", "--base fedavg", ""),
+        ("--proximal-mu 1", "--base fedprox", ""),
+        ("--min-weight 0.4", "--method ga", "--method plain"),
+        ("--validation-fraction 0.3", "--positive", "--method fedq"),
+    ],
+)
+def test_a_flag_without_effect_is_refused_with_the_one_that_makes_it_apply(
+    capsys, flag, remedy, with_others
+):
+    assert main(["run", "--data", "nowhere", *f"{flag} {with_others}".split()]) == 2
+    error = capsys.readouterr().err
+    assert f"{flag.split()[0]} has no effect" in error
+    assert remedy in error
+    words = f"{flag} {with_others} {remedy} disc".replace("--", "").split()
+    mended = Settings.parse({"data": "images", **dict(zip(words[::2], words[1::2], strict=False))})
+    assert not list(mended.without_effect())
 
 
-def test_a_floor_that_plain_does_not_use_is_a_warning():
-    settings = Settings.parse({"data": "images", "method": "plain", "min-weight": 0.4})
-    settings.check_weight_limits(num_sites=3)
-    assert list(settings.without_effect()) == ["--min-weight has no effect with --method plain."]
-    with pytest.raises(InputError, match="must be below 1/3"):
-        settings.changed(method="ga").check_weight_limits(num_sites=3)
+@pytest.mark.parametrize(
+    ("tune", "froze", "expected"),
+    [(None, True, "head"), (None, False, "full"), ("lora", False, "lora")],
+)
+def test_a_stored_run_keeps_what_it_trained(tune, froze, expected):
+    stored = {"method": "ga", "data": "images", "tune": tune, "freeze-encoder": froze}
+    assert Settings.parse(complete(stored)).tune == expected

@@ -9,7 +9,7 @@ from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 
 METHODS = {
-    "ga": {"model": RESNET, "freeze-encoder": True, "rounds": 2},
+    "ga": {"model": RESNET, "base": "fedavg", "rounds": 2},
     "fedq": {"encoders": RESNET},
 }
 

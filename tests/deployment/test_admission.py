@@ -104,7 +104,7 @@ def test_a_worker_that_dies_is_replaced_and_the_site_stays_connected(consortium,
     server.find("server_app.worker").kill()
     lyon.find("partner.worker").kill()
     lyon.wait_for_text("The worker has crashed")
-    assert_ends(consortium.submit(ga | {"freeze-encoder": True}), 0, "Round 2/2")
+    assert_ends(consortium.submit(ga | {"tune": "head", "base": "fedavg"}), 0, "Round 2/2")
     assert lyon.output.count(CONNECTED) == 1
 
 

@@ -106,7 +106,7 @@ def test_a_run_that_falls_below_its_quorum_or_is_stopped_resumes_as_if_unbroken(
 
 @pytest.mark.parametrize("base", BASES)
 def test_a_run_resumes_bit_for_bit_after_the_server_is_killed(consortium, ga, base):
-    ga |= {"base": base, "rounds": 3}
+    ga |= {"base": base, "rounds": 3, "tune": "head" if BASES[base].closed_form else "full"}
     at_work = consortium.plan("pune", 3, "hang")
     run = consortium.submit(ga)
     wait_while_running(run, at_work.exists)
@@ -123,7 +123,7 @@ def test_a_run_resumes_bit_for_bit_after_the_server_is_killed(consortium, ga, ba
 
 
 def test_a_cancelled_run_frees_its_sites_and_resumes_as_if_unbroken(consortium, ga):
-    ga |= {"rounds": 3, "freeze-encoder": True}
+    ga |= {"rounds": 3, "tune": "head", "base": "fedavg"}
     at_work, lyon = consortium.plan("lyon", 2, "hang"), consortium.sites["lyon"]
     run = consortium.submit(ga)
     wait_while_running(run, at_work.exists)
@@ -145,7 +145,7 @@ def test_a_cancelled_run_frees_its_sites_and_resumes_as_if_unbroken(consortium, 
 
 def test_a_secure_run_gives_the_simulations_model(consortium, ga):
     edit(consortium.kit("lyon") / "site.toml", "# secure-aggregation", "secure-aggregation")
-    ga |= {"freeze-encoder": True, "secure-aggregation": True}
+    ga |= {"tune": "head", "base": "fedavg", "secure-aggregation": True}
     assert_ends(consortium.submit(ga), 0, "Round 2/2")
     assert "secure aggregation: sent masked values" in consortium.sites["lyon"].output
     consortium.assert_same_as_simulated(ga)

@@ -162,7 +162,7 @@ def test_a_run_is_seen_approved_and_gives_the_simulations_model(consortium, ga):
     kit, lyon = consortium.kit("lyon"), consortium.sites["lyon"]
     edit(kit / "site.toml", "# approve-runs", "approve-runs")
     # Flower makes a dozen requests for each tensor, so the slow tests do the fine-tuning.
-    ga |= {"out": ga["out"].with_name("skin-march"), "freeze-encoder": True}
+    ga |= {"out": ga["out"].with_name("skin-march"), "tune": "head", "base": "fedavg"}
     run = consortium.submit(ga)
     run.wait_for_text('Waiting for the administrator of "lyon"')
     worker = lyon.find("partner.worker")

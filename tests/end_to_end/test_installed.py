@@ -84,7 +84,7 @@ def test_a_run_works_from_a_folder_of_another_project(installed, shapes, tmp_pat
     shutil.copytree(shapes, here / "photos")
     (here / "pyproject.toml").write_text('[project]\nname = "other"')
     command = [installed[0] / "bin/fedsight", "run", "--data", "photos", "--out", "out"]
-    command += ["--model", RESNET, "--freeze-encoder", "--image-size", 32]
+    command += ["--model", RESNET, "--base=fedavg", "--image-size", 32]
     command += ["--rounds", 2, "--tensorboard", *ON_RAY]
     with Watched(*command, cwd=here, env=environment()) as run:
         assert run.finish() == 0, run.output

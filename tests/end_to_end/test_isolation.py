@@ -69,7 +69,7 @@ def start(small, tmp_path):
         *("env", *(f"--unset={name}" for name in SANDBOX_VARIABLES)),
         *(f"HOME={home}", f"HF_HOME={HF_HOME}", f"PYTHONPATH={recorder}"),
     ]
-    command = [FEDSIGHT, "run", *small, "--freeze-encoder", "--out", tmp_path / "run"]
+    command = [FEDSIGHT, "run", *small, "--out", tmp_path / "run"]
     yield partial(Watched, "bash", SANDBOX, *as_a_user, *command, env=sandbox_environment)
     assert list(home.iterdir()) == []
 
@@ -81,7 +81,7 @@ def test_a_run_in_one_process_contacts_nothing(start, tmp_path):
 
 
 def test_a_run_on_ray_contacts_only_loopback(start, tmp_path):
-    with start("--rounds", 40, *ON_RAY) as run:
+    with start("--tune=full", "--rounds", 40, *ON_RAY) as run:
         run.wait_for_text("Round 1/")
         for name in ("gcs_server", "raylet/raylet", "dashboard/dashboard.py"):
             environment = run.find(name).environ()

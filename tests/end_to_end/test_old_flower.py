@@ -54,7 +54,7 @@ def test_an_example_learns(checkout, tmp_path):
 
 
 def test_the_federation_flag_runs_the_app_under_the_guards(checkout, shapes, tmp_path):
-    recipe = f'model="{RESNET}" image-size=32 freeze-encoder=true rounds=2 secure-aggregation=true'
+    recipe = f'model="{RESNET}" image-size=32 base="fedavg" rounds=2 secure-aggregation=true'
     config = f'data="{shapes}" {recipe} out="~/run"'
     command = f"flwr run . --federation local-sim --run-config '{config}'"
     with shell(checkout, command, home=tmp_path) as run:

@@ -62,7 +62,7 @@ def test_sites_run_on_both_nodes_and_leave_the_cluster_running(cluster, caches, 
     config = {"data": shapes, "model": RESNET, "image-size": 32, "rounds": 3, "device": "cpu"}
     flags = [f"--{key}={value}" for key, value in config.items()]
     out = tmp_path / "run"
-    with fedsight_run(*flags, "--freeze-encoder", "--ray-address", address, "--out", out) as run:
+    with fedsight_run(*flags, "--base=fedavg", "--ray-address", address, "--out", out) as run:
         assert run.finish() == 0, run.output
         assert "Ray nodes: 2. Sites at once: 2." in run.output
         assert run.survivors() == []
@@ -71,7 +71,7 @@ def test_sites_run_on_both_nodes_and_leave_the_cluster_running(cluster, caches, 
         (path,) = cache.glob("features-*")
         assert FeatureCache(path).usage()[0] > 0
     assert len(survey_cluster(address, use_gpus=False)) == 2
-    alone, _ = run_in_process(config | {"freeze-encoder": True, "out": tmp_path / "alone"})
+    alone, _ = run_in_process(config | {"base": "fedavg", "out": tmp_path / "alone"})
     assert result_in(out)["accuracy"] == alone.accuracy
     for site, weights in result_in(out)["weights"].items():
         assert weights == pytest.approx(alone.weights[site], abs=1e-3)

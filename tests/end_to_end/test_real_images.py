@@ -16,7 +16,7 @@ def test_ga_holds_up_on_sketches_that_it_never_saw(real_data, tmp_path):
     with (tmp_path / "pacs.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
     data = ["--data", tmp_path / "pacs.csv", "--holdout", "sketch", "--image-size", 112]
-    recipe = ["--model", DINO, "--freeze-encoder", "--base", "fedavg", "--no-step-damping"]
+    recipe = ["--model", DINO, "--base", "fedavg", "--no-step-damping"]
     with fedsight_run(*data, *recipe, "--out", tmp_path / "run") as run:
         assert run.finish() == 0, run.output
     result = result_in(tmp_path / "run")

@@ -60,7 +60,7 @@ def test_the_plane_holds_three_models_around_their_mean_and_a_line_holds_two():
 @pytest.fixture
 def settings(tmp_path):
     write_sites(tmp_path, {"a": 5, "b": 4, "c": 3, "d": 2})
-    recipe = {"model": RESNET, "image-size": 32, "rounds": 2, "freeze-encoder": True}
+    recipe = {"model": RESNET, "image-size": 32, "rounds": 2, "base": "fedavg"}
     return Settings.parse({"data": tmp_path, "holdout": "d", **recipe})
 
 

@@ -38,12 +38,12 @@ def test_a_machine_is_shared_among_the_sites(machine, sites, at_once, share):
 @pytest.mark.parametrize(
     ("cores", "flags", "on_ray"),
     [
-        (2, "", False),
-        (8, "", True),
-        (8, "--sites-at-once 1", False),
-        (16, "--freeze-encoder", False),
-        (17, "--freeze-encoder", True),
-        (8, "--freeze-encoder --sites-at-once 2", True),
+        (2, "--tune full", False),
+        (8, "--tune full", True),
+        (8, "--tune full --sites-at-once 1", False),
+        (16, "--tune head", False),
+        (17, "--tune head", True),
+        (8, "--tune head --sites-at-once 2", True),
         (2, "--quorum 2", True),
         (2, "--round-timeout 60", True),
     ],

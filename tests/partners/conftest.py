@@ -40,7 +40,7 @@ def model(tiny_model, partners):
 
 @pytest.fixture
 def ga(model, tmp_path):
-    recipe = {"model": model, "freeze-encoder": True, "image-size": 32, "rounds": 3}
+    recipe = {"model": model, "base": "fedavg", "image-size": 32, "rounds": 3}
     return recipe | {"holdout": "rome", "out": tmp_path / "run"}
 
 

@@ -15,7 +15,7 @@ from tests.support.in_process import run_in_process
 
 @pytest.fixture
 def config(shapes, tmp_path):
-    recipe = {"model": RESNET, "freeze-encoder": True, "image-size": 32, "device": "cpu"}
+    recipe = {"model": RESNET, "image-size": 32, "device": "cpu"}
     return recipe | {"data": shapes, "out": tmp_path / "run", "overwrite": True}
 
 
@@ -107,7 +107,7 @@ def test_the_held_out_labels_choose_nothing(config, shapes, tmp_path):
 
 
 def test_fine_tuning_starts_from_one_exchange_and_names_its_forecast_a_stand_in(config):
-    config |= {"freeze-encoder": False, "rounds": 1, "learning-rate": 1e-9, "holdout": "oslo"}
+    config |= {"tune": "full", "rounds": 1, "learning-rate": 1e-9, "holdout": "oslo"}
     result, grid = run_in_process(config)
     assert grid.exchanges.count("train") == 2
     assert result.accuracy > 0.9  # At that learning rate, the first head did it all.

@@ -28,7 +28,8 @@ def few(tmp_path_factory):
 def run(few, tmp_path):
     def call(**changes):
         config = {"data": few, "holdout": "pune", "image-size": 32, "rounds": 2, "device": "cpu"}
-        config |= {"model": RESNET, "out": tmp_path / "run", "overwrite": True}
+        config |= {"model": RESNET, "tune": "full", "base": "fedavg"}
+        config |= {"out": tmp_path / "run", "overwrite": True}
         result, grid = run_in_process(config | {k.replace("_", "-"): v for k, v in changes.items()})
         return result, safetensors.numpy.load_file(tmp_path / "run/model.safetensors"), grid
 
@@ -38,8 +39,9 @@ def run(few, tmp_path):
 def test_every_base_makes_a_model_of_its_own_and_ga_changes_each(run, tiny_model):
     heads = set()
     for base in BASES:
-        recipe = {"model": tiny_model, "freeze_batchnorm": False, "image_size": 40, "batch_size": 8}
-        recipe |= {"head_rounds": 0, "step_damping": False}
+        recipe = {"model": tiny_model, "image_size": 40, "head_rounds": 0, "step_damping": False}
+        by_sgd = {"freeze_batchnorm": False, "batch_size": 8}
+        recipe |= {"tune": "head"} if BASES[base].closed_form else by_sgd
         for weighting in ({"step_size": 0}, {"step_size": 0.05}):
             _, model, _ = run(base=base, average_rounds=2, **recipe, **weighting)
             assert all(np.isfinite(array).all() for array in model.values())
@@ -62,8 +64,8 @@ def test_server_rules_leave_a_resnets_batchnorm_statistics_to_plain_averaging(
 
 @pytest.mark.parametrize("base", [name for name, base in BASES.items() if base.needs])
 def test_a_base_that_cannot_work_with_a_frozen_encoder_says_so(base):
-    with pytest.raises(InputError, match=f"--base {base} cannot work with --freeze-encoder: it "):
-        Settings.parse({"data": "images", "base": base, "freeze-encoder": True})
+    with pytest.raises(InputError, match=f"--base {base} cannot work with --tune head: it "):
+        Settings.parse({"data": "images", "base": base})
 
 
 def test_a_misspelt_base_is_refused_with_the_nearest():
@@ -72,7 +74,7 @@ def test_a_misspelt_base_is_refused_with_the_nearest():
 
 
 def test_fine_tuning_starts_from_the_head_that_was_fitted_first(run):
-    _, fitted, _ = run(method="plain", freeze_encoder=True, rounds=1)
+    _, fitted, _ = run(method="plain", tune="head", rounds=1)
     _, model, grid = run(head_rounds=1, rounds=1, learning_rate=1e-9)
     ending = ["query.sums", "evaluate", "query.sums", "evaluate.review"]
     assert grid.exchanges == ["query", "train", "train", *ending]
@@ -81,7 +83,7 @@ def test_fine_tuning_starts_from_the_head_that_was_fitted_first(run):
 
 
 def test_averaging_keeps_the_mean_of_the_last_models(run):
-    recipe = {"method": "plain", "freeze_encoder": True, "learning_rate": 0.001}
+    recipe = {"method": "plain", "tune": "head", "learning_rate": 0.001}
     singles = [run(rounds=rounds, **recipe) for rounds in (2, 3)]
     assert [result.kept_round for result, _, _ in singles] == [2, 3]
     result, model, _ = run(rounds=3, average_rounds=2, **recipe)
@@ -91,14 +93,14 @@ def test_averaging_keeps_the_mean_of_the_last_models(run):
 
 
 def test_gaps_can_be_measured_on_training_images(run):
-    recipe = {"freeze_encoder": True, "validation_fraction": 0.5}
+    recipe = {"tune": "head", "validation_fraction": 0.5}
     by_default, on_training = run(**recipe)[0], run(gap_images="training", **recipe)[0]
     assert on_training.gaps["lyon"][1] != by_default.gaps["lyon"][1]
 
 
 def test_plain_measures_no_loss_for_ga_and_only_fedcsa_tells_its_class_counts(run):
     for base, extra in (("fedavg", set()), ("fedcsa", {"class-counts"})):
-        _, _, grid = run(method="plain", base=base, freeze_encoder=True)
+        _, _, grid = run(method="plain", base=base, tune="head")
         sent = {key for r in grid.replies if "arrays" in r.content for key in r.content["metrics"]}
         assert sent == extra | {"num-examples", "local-steps", "train-loss"} | {
             *("validation-loss", "validation-images", "validation-correct")
@@ -106,7 +108,7 @@ def test_plain_measures_no_loss_for_ga_and_only_fedcsa_tells_its_class_counts(ru
 
 
 def test_the_floor_the_cap_and_the_decay_reach_the_strategy(run):
-    recipe = {"freeze_encoder": True, "step_size": 0.2, "step_damping": False}
+    recipe = {"tune": "head", "step_size": 0.2, "step_damping": False}
     for option, largest in (({"step_decay": False}, 0.7), ({"min_weight": 0.45}, 0.55)):
         weights = run(**recipe, **option)[0].weights
         assert max(values[-1] for values in weights.values()) == pytest.approx(largest)
@@ -140,7 +142,7 @@ def test_rare_classes_options_reach_the_run(run, shapes, tmp_path):
     for path in data.glob("*/ring/*.png"):
         if int(path.stem) >= 4:
             path.unlink()
-    recipe = {"data": data, "freeze_encoder": True, "rounds": 4, "validation_fraction": 0.3}
+    recipe = {"data": data, "tune": "head", "rounds": 4, "validation_fraction": 0.3}
     result, model, _ = run(class_weighted=True, select_by="balanced-accuracy", **recipe)
     lines = (tmp_path / "run/rounds.jsonl").read_text().splitlines()
     scores = [json.loads(line)["validation_balanced_accuracy"] for line in lines]
@@ -149,26 +151,14 @@ def test_rare_classes_options_reach_the_run(run, shapes, tmp_path):
 
 
 def test_a_linear_head_starts_the_same_whether_or_not_the_encoder_was_loaded(run):
-    recipe = {"head": "linear", "freeze_encoder": True, "rounds": 1, "image_size": 33}
+    recipe = {"head": "linear", "tune": "head", "rounds": 1, "image_size": 33}
     cold, warm = run(**recipe)[1], run(**recipe)[1]
     assert np.array_equal(cold["head.weight"], warm["head.weight"])
 
 
-@pytest.mark.parametrize(
-    ("changes", "warnings"),
-    [
-        ({"method": "plain", "step-size": 0}, ["--step-size has no effect with --method plain."]),
-        ({"proximal-mu": 1}, ["--proximal-mu has no effect unless the base is fedprox."]),
-        (
-            {"freeze-encoder": 1, "augment": "crop"},
-            ["--augment has no effect with --freeze-encoder."],
-        ),
-        ({"freeze-encoder": 1, "augment": "none"}, []),
-        ({"base": "fedprox", "proximal-mu": 1, "step-size": 0}, []),
-    ],
-)
-def test_a_setting_that_is_changed_in_vain_is_named(changes, warnings):
-    assert list(Settings.parse({"data": "images", **changes}).without_effect()) == warnings
+def test_the_server_refuses_a_setting_without_effect_too(run):
+    with pytest.raises(InputError, match="--proximal-mu has no effect"):
+        run(proximal_mu=1)
 
 
 @pytest.mark.parametrize("method", ["ga", "plain"])
@@ -188,7 +178,7 @@ def test_a_site_that_sends_nan_is_left_out_of_that_round_by_name(
         return reply
 
     monkeypatch.setattr(supervised, "on_train", break_it)
-    result, model, _ = run(method=method, freeze_encoder=True, rounds=3, average_rounds=3)
+    result, model, _ = run(method=method, tune="head", rounds=3, average_rounds=3)
     assert np.isfinite(model["head.bias"]).all()
     assert [value is None for value in (result.gaps or result.weights)["oslo"]] == [0, 1, 0]
     lines = (tmp_path / "run/rounds.jsonl").read_text().splitlines()
@@ -217,4 +207,4 @@ def test_a_kept_model_that_gives_nan_at_a_site_fails_by_its_name(run, monkeypatc
 
     monkeypatch.setattr(scoring, "evaluate", break_it)
     with pytest.raises(RunError, match='gives NaN at site "pune"'):
-        run(freeze_encoder=True)
+        run(tune="head")

@@ -10,7 +10,7 @@ from fedsight.errors import InputError
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 
-CLOSED_FORM = {"model": RESNET, "freeze-encoder": True, "image-size": 32}
+CLOSED_FORM = {"model": RESNET, "image-size": 32}
 
 
 def both(config, shapes, folder):
@@ -45,7 +45,13 @@ def test_the_closed_form_is_that_of_the_open_sums(shapes, tmp_path, method):
 
 def test_fine_tuning_under_ga_gives_the_open_runs_weights_and_model(shapes, tiny_model, tmp_path):
     # A steep first head would magnify each rounding, as it does that of another CPU.
-    recipe = {"model": tiny_model, "rounds": 3, "step-damping": False, "head-rounds": 0}
+    recipe = {
+        "model": tiny_model,
+        "tune": "full",
+        "rounds": 3,
+        "step-damping": False,
+        "head-rounds": 0,
+    }
     plain, secure = both(recipe | {"image-size": 32, "average-rounds": 2}, shapes, tmp_path)
     assert secure.weights["lyon"] == pytest.approx(plain.weights["lyon"], abs=0.005)
     assert abs(secure.weights["lyon"][-1] - 1 / 3) > 0.005
@@ -53,7 +59,13 @@ def test_fine_tuning_under_ga_gives_the_open_runs_weights_and_model(shapes, tiny
 
 
 def test_the_first_head_and_batchnorms_statistics_are_the_open_runs(shapes, tiny_model, tmp_path):
-    recipe = {"model": tiny_model, "rounds": 1, "freeze-batchnorm": False, "method": "plain"}
+    recipe = {
+        "model": tiny_model,
+        "tune": "full",
+        "rounds": 1,
+        "freeze-batchnorm": False,
+        "method": "plain",
+    }
     both(recipe | {"image-size": 32}, shapes, tmp_path)
     # Training magnifies the rounding of the first head, by how much depends on the CPU.
     assert_same(tmp_path, "model.safetensors", 1e-4)

@@ -30,7 +30,7 @@ def rounds_of(config):
 
 
 def test_a_round_is_one_exchange_and_the_sums_the_test_and_the_review_end_the_run(config):
-    config |= {"freeze-encoder": True, "holdout": "oslo", "step-damping": False}
+    config |= {"base": "fedavg", "holdout": "oslo", "step-damping": False}
     result, grid = run_in_process(config)
     assert grid.exchanges == ["query", *["train"] * 3, "query.sums", "evaluate", "evaluate.review"]
     assert result.sites == list(result.weights) == list(result.gaps) == ["lyon", "pune"]
@@ -42,7 +42,7 @@ def test_a_round_is_one_exchange_and_the_sums_the_test_and_the_review_end_the_ru
 
 
 def test_a_frozen_encoder_stays_off_the_wire(config):
-    result, grid = run_in_process(config | {"freeze-encoder": True})
+    result, grid = run_in_process(config | {"base": "fedavg"})
     head_bytes = 4 * 3 * (512 + 1)
     updates = [reply.content for reply in grid.replies if reply.metadata.message_type == "train"]
     sizes = [sum(record.count_bytes() for record in update.values()) for update in updates]
@@ -52,7 +52,7 @@ def test_a_frozen_encoder_stays_off_the_wire(config):
 
 
 def test_plain_weights_the_sites_by_their_images(config):
-    result, _ = run_in_process(config | {"method": "plain", "freeze-encoder": True})
+    result, _ = run_in_process(config | {"method": "plain", "base": "fedavg"})
     assert result.gaps is None
     assert result.weights == {
         name: [pytest.approx(images / 93)] * 3
@@ -64,7 +64,13 @@ def test_plain_weights_the_sites_by_their_images(config):
 def test_the_same_seed_gives_the_same_model_whatever_the_order_of_replies(
     config, method, tiny_model
 ):
-    config |= {"method": method, "model": tiny_model, "rounds": 2, "overwrite": True}
+    config |= {
+        "method": method,
+        "model": tiny_model,
+        "tune": "full",
+        "rounds": 2,
+        "overwrite": True,
+    }
     models = []
     for seed, shuffle in ((0, 1), (0, 4), (1, 1)):
         run_in_process(config | {"seed": seed}, shuffle=shuffle, spare_nodes=shuffle)
@@ -74,7 +80,9 @@ def test_the_same_seed_gives_the_same_model_whatever_the_order_of_replies(
 
 @pytest.mark.parametrize(("method", "freeze"), [("ga", False), ("plain", False), ("ga", True)])
 def test_a_batchnorm_model_keeps_every_dtype_and_shape(config, method, freeze):
-    run_in_process(config | {"method": method, "rounds": 1, "freeze-batchnorm": freeze})
+    run_in_process(
+        config | {"method": method, "tune": "full", "rounds": 1, "freeze-batchnorm": freeze}
+    )
     stored = safetensors.numpy.load(model_bytes(config))
     original = {
         f"encoder.{name}": tensor.numpy()
@@ -95,7 +103,7 @@ def test_a_batchnorm_model_keeps_every_dtype_and_shape(config, method, freeze):
 
 def test_the_kept_round_is_the_best_on_validation_and_not_the_last(config):
     # This learning rate overshoots, so that later rounds are worse.
-    config |= {"method": "plain", "freeze-encoder": True, "learning-rate": 30, "weight-decay": 0.2}
+    config |= {"method": "plain", "base": "fedavg", "learning-rate": 30, "weight-decay": 0.2}
     result, _ = run_in_process(config | {"rounds": 5})
     best = max(rounds_of(config), key=lambda r: (r["validation_accuracy"], -r["validation_loss"]))
     assert result.kept_round == best["round"] < 5
@@ -107,7 +115,7 @@ def test_the_kept_round_is_the_best_on_validation_and_not_the_last(config):
 
 
 def test_the_held_out_site_has_no_say_in_the_model(config, shapes, tmp_path):
-    config |= {"freeze-encoder": True, "holdout": "oslo", "overwrite": True}
+    config |= {"base": "fedavg", "holdout": "oslo", "overwrite": True}
     honest, _ = run_in_process(config)
     model = model_bytes(config)
 
@@ -123,14 +131,14 @@ def test_an_empty_site_and_a_site_of_one_image_are_handled(config, shapes, tmp_p
     data = shutil.copytree(shapes, tmp_path / "data")
     (data / "empty").mkdir()
     write_classes(data / "tiny", per_class=1, classes=["ring"])
-    result, _ = run_in_process(config | {"data": data, "freeze-encoder": True})
+    result, _ = run_in_process(config | {"data": data, "base": "fedavg"})
     assert result.empty_sites == ["empty"]
     assert result.per_site["tiny"].accuracy is None
     assert result.gaps["tiny"][1] > 0
 
 
 def test_divergence_fails_the_run_and_leaves_the_earlier_one_whole(config):
-    run_in_process(config | {"freeze-encoder": True})
+    run_in_process(config | {"base": "fedavg"})
     earlier = model_bytes(config)
     with pytest.raises(RunError, match=r"diverged\. Lower --learning-rate"):
         run_in_process(config | {"learning-rate": 1e12, "overwrite": True})
@@ -147,7 +155,7 @@ def test_corrupt_test_images_are_all_named_before_any_training(config, shapes, t
 
 
 def test_bf16_gives_nearly_the_same_model_and_stores_float32(config):
-    config |= {"freeze-encoder": True, "overwrite": True}
+    config |= {"base": "fedavg", "overwrite": True}
     heads = []
     for precision in ("fp32", "bf16"):
         run_in_process(config | {"precision": precision})
@@ -157,9 +165,9 @@ def test_bf16_gives_nearly_the_same_model_and_stores_float32(config):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("frozen", [True, False])
-def test_sites_train_on_cuda_where_there_is_one(config, frozen):
-    result, _ = run_in_process(config | {"freeze-encoder": frozen, "device": "auto"})
+@pytest.mark.parametrize("tune", ["head", "full"])
+def test_sites_train_on_cuda_where_there_is_one(config, tune):
+    result, _ = run_in_process(config | {"tune": tune, "base": "fedavg", "device": "auto"})
     assert {site.device for site in result.per_site.values()} == {"cuda"}
     assert result.accuracy > 0.6
 
@@ -168,5 +176,5 @@ def test_the_finished_model_encodes_each_image_once(shapes, tiny_model, tmp_path
     encoded, encode = [], site.features_of
     monkeypatch.setattr(site, "features_of", lambda *a: encoded.append(len(a[1])) or encode(*a))
     config = {"data": shapes, "model": tiny_model, "image-size": 24, "holdout": "pune"}
-    run_in_process(config | {"rounds": 1, "out": tmp_path})
+    run_in_process(config | {"tune": "full", "rounds": 1, "out": tmp_path})
     assert sum(encoded) == 135 + 2  # Each training site also encodes a blank page.

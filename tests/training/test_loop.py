@@ -27,7 +27,12 @@ def only(head):
 
 def test_one_step_by_hand():
     head = ScaledHead(2, 2)
-    effort = train(only(head), examples([[3, 4]], [0]), TrainingSettings(learning_rate=0.1), seed=0)
+    effort = train(
+        only(head),
+        examples([[3, 4]], [0]),
+        TrainingSettings(tune="full", learning_rate=0.1),
+        seed=0,
+    )
     # The features become (4.8, 6.4), and the logits' gradient is (-0.5, 0.5).
     assert effort == TrainingOutcome(steps=1, loss=pytest.approx(np.log(2)))
     assert_allclose(head.weight.detach(), [[0.24, 0.32], [-0.24, -0.32]], rtol=1e-6)
@@ -39,7 +44,7 @@ def test_one_step_by_hand():
 )
 def test_a_class_weighted_loss_counts_the_sites_classes_alike(weighted, shares):
     head = ScaledHead(2, 3)
-    recipe = TrainingSettings(learning_rate=1, class_weighted=weighted)
+    recipe = TrainingSettings(tune="full", learning_rate=1, class_weighted=weighted)
     train(only(head), examples([[1, 0]] * 4, [0, 0, 0, 1]), recipe, seed=0)
     assert_allclose(head.bias.detach(), np.array(shares) - 1 / 3, atol=1e-6)
 
@@ -48,8 +53,8 @@ def test_the_learning_rate_falls_to_a_tenth_after_its_share_of_the_rounds():
     recipe = TrainingSettings(rounds=40, learning_rate=0.001, learning_rate_drop=0.8)
     rates = [recipe.learning_rate_in(number) for number in range(1, 41)]
     assert rates == pytest.approx([0.001] * 32 + [0.0001] * 8)
-    assert TrainingSettings().learning_rate_in(1) == 0.01
-    assert TrainingSettings(freeze_encoder=True).learning_rate_in(1) == 0.03
+    assert TrainingSettings(tune="full").learning_rate_in(1) == 0.01
+    assert TrainingSettings().learning_rate_in(1) == 0.03
 
 
 def test_answers_by_hand():

@@ -20,7 +20,7 @@ def recipe(base, **changes):
     """Three steps, each on all the images, so that their order does not matter."""
     sgd = {"learning_rate": RATE, "momentum": MOMENTUM, "weight_decay": DECAY}
     usual = {"local_epochs": 3, "freeze_batchnorm": False, "head": "linear"}
-    return TrainingSettings(base=base, **sgd | usual | changes)
+    return TrainingSettings(base=base, **{"tune": "full"} | sgd | usual | changes)
 
 
 def network(base="fedavg"):

@@ -166,7 +166,7 @@ def what_is_sent(file: PartnerFile, settings: Settings) -> Iterator[str]:
         yield f"- {_SUMMARIES[settings.readout]};"
     elif is_training:
         rounds = f"{settings.rounds} round{'s' * (settings.rounds > 1)}"
-        yield f"- the weights of {_TUNED[settings.tuning]}, trained on its images, in {rounds};"
+        yield f"- the weights of {_TUNED[settings.tune]}, trained on its images, in {rounds};"
         if sends_sums(file):
             yield "- its number of images and sum of features for each class, and a covariance;"
         if settings.secure_aggregation:

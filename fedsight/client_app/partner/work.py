@@ -78,7 +78,7 @@ def work(
         )
     site = _build_site(file, home, settings, assignment, catalogue)
     # Only full tuning replaces all the encoder's weights in each round.
-    if is_preparing or settings.tuning != "full":
+    if is_preparing or settings.tune != "full":
         _require_the_runs_encoder(site, assignment)
 
     private = None

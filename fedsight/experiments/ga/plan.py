@@ -11,6 +11,7 @@ from fedsight.config import RunConfig, Settings
 from fedsight.evaluation.figures import Forecast, Member
 
 _PROTOCOL: RunConfig = {
+    "tune": "full",
     "rounds": 40,
     "local-epochs": 5,
     "batch-size": 16,

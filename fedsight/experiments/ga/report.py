@@ -183,7 +183,7 @@ def _describe(plan: Plan) -> str:
     settings = plan.settings
     counts = sorted({settings.changed(base=base).rounds for base in plan.bases})
     rounds = " or ".join(map(str, counts))
-    how = {"head": "A head on frozen", "lora": "LoRA on", "full": "Fine-tuning"}[settings.tuning]
+    how = {"head": "A head on frozen", "lora": "LoRA on", "full": "Fine-tuning"}[settings.tune]
     return (
         f"{how} {as_text(settings.model)} for {rounds} rounds, leaving one site "
         f"out. Seeds: {plan.seeds}. Figures are the mean ± the standard deviation over seeds. "

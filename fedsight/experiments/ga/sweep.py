@@ -29,7 +29,7 @@ _POINTS_A_SIDE = 11
 _MOST_IMAGES = 256
 _MARGIN = 0.35
 
-_VARYING = {"method", "base", "step-size", "step-decay", "holdout", "seed"}
+_VARYING = {"method", "base", "step-size", "step-decay", "holdout", "seed", "rounds"}
 
 logger = logging.getLogger(__name__)
 
