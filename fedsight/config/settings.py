@@ -91,7 +91,6 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
     def _require_scores_for_a_threshold(self) -> Self:
         for flag, withholds in (
             ("--epsilon", self.epsilon is not None),
-            ("--min-class-images", self.min_class_images > 1),
             ("--readout none", self.readout == "none"),
         ):
             if withholds and self.positive is not None:

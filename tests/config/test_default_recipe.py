@@ -54,7 +54,7 @@ def test_a_way_of_tuning_that_contradicts_another_setting_is_refused(given, mess
         Settings.parse({"data": "images", **given})
 
 
-@pytest.mark.parametrize("limit", [{"epsilon": 1}, {"min-class-images": 2}, {"readout": "none"}])
+@pytest.mark.parametrize("limit", [{"epsilon": 1}, {"readout": "none"}])
 def test_a_threshold_is_refused_where_sites_send_no_scores_by_class(limit):
     with pytest.raises(InputError, match=f"--positive cannot work with --{min(limit)}"):
         Settings.parse({"data": "images", "method": "fedq", "positive": "malignant", **limit})
