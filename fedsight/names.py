@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 Split = Literal["train", "validation", "test"]
@@ -50,10 +50,16 @@ def usual_spellings(names: Iterable[str]) -> dict[str, str]:
     return {name: usual[identity(name)] for name in counts}
 
 
+def spelled_as(name: str, known: Collection[str]) -> str:
+    """Return a name as it is spelled among the known ones, or as it is if it is not there."""
+    same = (other for other in known if identity(other) == identity(name))
+    return composed(name) if composed(name) in known else next(same, composed(name))
+
+
 def split_named(name: str) -> Split | None:
-    """Return the split that a name such as "val" or "Training set" stands for, if any."""
+    """Return the split that a name such as "Training set" or WILDS's "id_val" stands for."""
     for split, pattern in _SPLIT_PATTERNS.items():
-        if re.fullmatch(f"({pattern})([ _-]?(set|data|images))?", identity(name)):
+        if re.fullmatch(f"((id|ood)[ _-])?({pattern})([ _-]?(set|data|images))?", identity(name)):
             return split
     return None
 

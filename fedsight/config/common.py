@@ -22,7 +22,7 @@ from fedsight.names import identity
 from fedsight.registry import METHODS
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
-Layout = Literal["auto", "classes"]
+Layout = Literal["auto", "classes", "sites"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 if TYPE_CHECKING:  # A type checker cannot read a Literal that is computed.
     MethodName = str

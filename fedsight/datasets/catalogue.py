@@ -42,7 +42,8 @@ class Listing:
 
     `sites` adds those that may have no image. `notes` are warnings about how the source was read,
     and `columns` are sentences that say which of a table's columns were taken for what. If it
-    combines several sources, those are its `parts`.
+    combines several sources, those are its `parts`. A table's rows that have no label are not among
+    the `entries`, but in `unlabelled`.
     """
 
     source: Path
@@ -51,6 +52,7 @@ class Listing:
     notes: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     parts: tuple[Path, ...] = ()
+    unlabelled: tuple[Entry, ...] = ()
 
 
 def _no_indices() -> Indices:
@@ -107,7 +109,7 @@ class Catalogue:
 
     `sites` is empty when the data names none; `images` holds them all either way. `splits` has
     the split of each image that the data gives one, and `group_names` likewise its group. `notes`,
-    `columns` and `parts` are as in a `Listing`.
+    `columns`, `parts` and `unlabelled` are as in a `Listing`.
     """
 
     classes: tuple[str, ...]
@@ -119,6 +121,7 @@ class Catalogue:
     columns: tuple[str, ...] = ()
     parts: tuple[Path, ...] = ()
     group_names: Mapping[Path, str] = field(default_factory=dict)
+    unlabelled: tuple[Entry, ...] = ()
 
     def part(self, images: ImageSet, split: Split) -> ImageSet:
         """Return those of the images that the data puts in a split. The default is "train"."""
@@ -157,6 +160,8 @@ def build_catalogue(
     listing: Listing, skipped: Collection[Path] = (), classes: Sequence[str] | None = None
 ) -> Catalogue:
     """Label the entries but the skipped ones, by a federation's class list or by their own."""
+    if not listing.entries:
+        raise InputError(f"No image of {listing.source} has a label. Fill in its column of labels.")
     entries = [entry for entry in listing.entries if entry.path not in skipped]
     if not entries:
         raise InputError(
@@ -196,6 +201,7 @@ def build_catalogue(
         listing.columns,
         listing.parts,
         {entry.path: entry.group for entry in entries if entry.group},
+        listing.unlabelled,
     )
 
 
@@ -249,6 +255,7 @@ def _require_whole_groups(entries: list[Entry], source: Path) -> None:
             raise InputError(
                 f'In {source}, the group "{entry.group}" spans two splits, which inflates the '
                 f"score: {first.path} is in {first.split or 'none'} and {entry.path} in "
-                f"{entry.split or 'none'}. Move the group to one split, or set the split "
-                "column to none. If they are two groups, give them two names."
+                f"{entry.split or 'none'}. Move the group to one split, or set a manifest's "
+                "--split-column to none. If they are not one group, give them two names, or set "
+                "--group-column to none."
             )

@@ -20,7 +20,7 @@ def relabelled(listing: Listing, settings: ClassSettings) -> Listing:
         for entry in listing.entries
         if identity(entry.label) not in dropped
     ]
-    if not entries:
+    if listing.entries and not entries:
         raise InputError(
             f"{settings.option('drop_classes')} leaves no image of {listing.source}. Drop fewer."
         )

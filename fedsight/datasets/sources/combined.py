@@ -75,6 +75,7 @@ def list_combined(data: Path, settings: ManifestSettings) -> Listing | None:
         (*(f"{p.source.name}: {note}" for p in parts for note in p.notes), *_shared_groups(parts)),
         tuple(f"{part.source.name}: {line}" for part in parts for line in part.columns),
         tuple(part.source for part in parts),
+        tuple(entry for part in parts for entry in part.unlabelled),
     )
 
 
@@ -105,7 +106,12 @@ def _list_source(source: _Source, file: Path) -> Listing:
         group = entry.group and f"{source.site}/{entry.group}"
         return entry._replace(site=source.site or "", group=group)
 
-    return replace(listing, entries=list(map(at_the_site, listing.entries)), sites=(source.site,))
+    return replace(
+        listing,
+        entries=list(map(at_the_site, listing.entries)),
+        sites=(source.site,),
+        unlabelled=tuple(map(at_the_site, listing.unlabelled)),
+    )
 
 
 def _shared_groups(parts: list[Listing]) -> Iterator[str]:

@@ -13,6 +13,7 @@ from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter
 from fedsight.datasets.sources import spreadsheets
 from fedsight.datasets.sources.columns import REQUIRED_ROLES, ROLES, Columns, TableHeader
+from fedsight.datasets.sources.labels import label_notes, require_one_finding, without_placeholders
 from fedsight.datasets.sources.locating import in_folder_order, locate
 from fedsight.datasets.sources.spreadsheets import Row
 from fedsight.datasets.spellings import spelling_notes
@@ -28,10 +29,6 @@ _WITHOUT_LABELS = ("path", "site", "group")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 _WORDS_FOR_NOTHING = {"na", "n/a", "nan", "none", "null", "unknown", "-"}
 _FORMULA_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
-# Labels that hardly ever repeat are more likely ids, measurements or notes than classes.
-_FRACTION_OF_NEW_LABELS = 0.9
-_NEW_LABELS_WARNED = 20
-_NEW_LABELS_REFUSED = 1000
 # A column such as is_test holds yes and no. Its title says which split the yes stands for.
 _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
 _YES_OR_NO_TITLE = re.compile(r"(?:is|in)?[\W_]*(?:(train)|test|hold[\W_]?out).*")
@@ -69,15 +66,25 @@ def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listi
     try:
         if not records:
             raise InputError(f"{path} has a header but no rows. Add a row for each image.")
-        warnings = [*_label_notes(records, path, settings), *_value_notes(records)]
         written = [record.path for record in records]
+        warnings = list(_value_notes(records))
+        labels = [record.label for record in records if record.label]
+        require_one_finding(set(labels), path, settings)
+        warnings += label_notes(labels, path, settings)
         files = locate(written, path, settings.image_root, settings.option("image_root"))
-        entries = in_folder_order(_entries(records, files, path))
+        found = without_placeholders(in_folder_order(_entries(records, files, path)), settings)
     except InputError as error:
         # The cause is often a column that was taken for the wrong thing, or a wrong encoding.
         raise InputError("\n".join([str(error), *columns.description, *notes])) from None
+    entries = [entry for entry in found if entry.label]
+    if unlabelled := tuple(entry for entry in found if not entry.label):
+        warnings.append(
+            f"{len(unlabelled):,} of {len(found):,} rows have no label: it is empty or -1. "
+            "Only `fedsight adapt` uses such rows."
+        )
     sites = tuple({entry.site for entry in entries if entry.site})
-    return Listing(path, entries, sites, (*notes, *columns.notes, *warnings), columns.description)
+    notes += [*columns.notes, *warnings]
+    return Listing(path, entries, sites, tuple(notes), columns.description, unlabelled=unlabelled)
 
 
 def list_unlabelled(path: Path, settings: ManifestSettings) -> Listing:
@@ -249,25 +256,11 @@ def _require_values(values: dict[str, str], titles: dict[str, str], source: Path
             fix = "Remove it"
         elif value in _FORMULA_ERRORS:
             problem, fix = f"the {role} is the error {value}", "Correct its formula"
-        elif not value and role in REQUIRED_ROLES:
+        elif not value and role == "path":
             problem, fix = f"it has no {role}", "Fill it in, or delete the row"
         else:
             continue
         raise InputError(f'{source}, row {row}: {problem} in the column "{titles[role]}". {fix}.')
-
-
-def _label_notes(records: list[_Record], source: Path, settings: ManifestSettings) -> Iterator[str]:
-    """Yield a warning if nearly every row has a label of its own, or refuse many such rows."""
-    labels = len({record.label for record in records})
-    if labels > max(_FRACTION_OF_NEW_LABELS * len(records), _NEW_LABELS_WARNED):
-        finding = (
-            f'has {labels:,} labels in {len(records):,} rows, such as "{records[0].label[:80]}", '
-            f"so they are hardly classes. Name the column of classes with "
-            f"{settings.option('label_column')}."
-        )
-        if labels > _NEW_LABELS_REFUSED:
-            raise InputError(f"{source} {finding}")
-        yield f"{source.name} {finding}"
 
 
 def _value_notes(records: list[_Record]) -> Iterator[str]:
@@ -295,9 +288,10 @@ def _entries(records: list[_Record], files: list[Path], source: Path) -> list[En
     seen: dict[Path, tuple[int, Entry]] = {}
     for record, file in zip(records, files, strict=True):
         where = f"{source}, row {record.row}"
-        if has_sites and not record.site:
+        if has_sites and record.label and not record.site:
             raise InputError(f"{where}: it has no site, though other rows do. Fill it in.")
-        if record.split and not split_of(record.split):
+        # WILDS gives the rows without a label splits of their own, such as train_unlabeled.
+        if record.split and record.label and not split_of(record.split):
             raise InputError(f'{where}: "{record.split}" is no split. Write train, val or test.')
         entry = Entry(
             file,

@@ -139,7 +139,7 @@ def test_a_misspelt_column_draws_a_warning(manifest):
         (CLEAN.replace('"', ""), "row 2: it has more cells than the header"),
         (CLEAN.replace(",7,", ',"7,'), "row 4: a quotation mark is not closed"),
         (CLEAN.replace(",7,", ',"7\n8",'), "row 4: the label .* has a line break"),
-        (CLEAN.replace(",7,", ",,"), "row 4: it has no label"),
+        (CLEAN.replace("scans/3.png", ""), "row 4: it has no path"),
         (CLEAN.replace(",7,", ",#N/A,"), "row 4: the label is the error #N/A"),
         (CLEAN.replace("7,Oslo", "7,"), "row 4: it has no site"),
         (CLEAN.replace("val", "fold 2"), 'row 4: "fold 2" is no split'),

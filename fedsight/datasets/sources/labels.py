@@ -1,0 +1,86 @@
+"""The cells of a label column that are not one class: no label, several findings, or free text."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from fedsight.config.common import ClassSettings, SiteSettings
+from fedsight.datasets.catalogue import Entry
+from fedsight.errors import InputError
+from fedsight.names import identity
+
+_MINUS_ONE = {"-1", "\N{MINUS SIGN}1"}
+_LIST = re.compile(r".+\|.+|[\[{(].+[,;].+[\]})]")
+_PUNCTUATION = re.compile(r"\s*(?:[^\w\s.-]+|\band\b)\s*")
+_ANY_SEPARATOR = re.compile(r"(?:[\W_]|\band\b)+")
+# One "baseball bat" among hundreds of classes is no baseball and a bat.
+_SHARE_OF_COMPOUNDS = 0.1
+# Labels that hardly ever repeat are more likely ids, measurements or notes than classes.
+_FRACTION_OF_NEW_LABELS = 0.9
+_NEW_LABELS_WARNED = 20
+_NEW_LABELS_REFUSED = 1000
+
+
+def without_placeholders(entries: list[Entry], settings: ClassSettings) -> list[Entry]:
+    """Empty each label of -1, with which data sets mark what is withheld or uncertain.
+
+    It stays a class if the settings name it, or if the only other class is 1.
+    """
+    labels = {label: identity(label) for label in {entry.label for entry in entries}}
+    placeholders = {label for label, name in labels.items() if name in _MINUS_ONE}
+    if not placeholders:
+        return entries
+    others = set(labels.values()) - _MINUS_ONE - {""}
+    is_class = others in ({"1"}, {"+1"}) or bool(_named_classes(settings) & _MINUS_ONE)
+    is_withheld = {entry.label for entry in entries if entry.split == "test"} <= placeholders
+    return [
+        entry._replace(label="")
+        if entry.label in placeholders and (not is_class or (is_withheld and entry.split == "test"))
+        else entry
+        for entry in entries
+    ]
+
+
+def require_one_finding(labels: Collection[str], source: Path, settings: ClassSettings) -> None:
+    """Refuse a label that is written as a list, or that joins other labels."""
+    names = {identity(label): label for label in sorted(labels)}
+
+    def joining(separator: re.Pattern[str]) -> list[str]:
+        parts = {name: set(separator.split(name)) for name in names if not _is_number(name)}
+        return [name for name, own in parts.items() if len(own) > 1 and own <= names.keys()]
+
+    several = [*filter(_LIST.fullmatch, names), *joining(_PUNCTUATION)]
+    if len(compounds := joining(_ANY_SEPARATOR)) >= _SHARE_OF_COMPOUNDS * len(names):
+        several += compounds
+    meant = _named_classes(settings)
+    for name in (name for name in several if name not in meant):
+        raise InputError(
+            f'{source} has the label "{names[name][:80]}", which names several findings, and an '
+            f"image can have only one class. Name a column for one finding with "
+            f"{settings.option('label_column')}. If it is one class, give it a name with "
+            f"{settings.option('rename_classes')}."
+        )
+
+
+def label_notes(labels: Sequence[str], source: Path, settings: ClassSettings) -> Iterator[str]:
+    """Yield a warning if nearly every row has a label of its own, or refuse many such rows."""
+    count = len(set(labels))
+    if count > max(_FRACTION_OF_NEW_LABELS * len(labels), _NEW_LABELS_WARNED):
+        finding = (
+            f'has {count:,} labels in {len(labels):,} rows, such as "{labels[0][:80]}", '
+            f"so they are hardly classes. Name the column of classes with "
+            f"{settings.option('label_column')}."
+        )
+        if count > _NEW_LABELS_REFUSED:
+            raise InputError(f"{source} {finding}")
+        yield f"{source.name} {finding}"
+
+
+def _is_number(name: str) -> bool:
+    return bool(re.fullmatch(r"\d+\.\d+", name))
+
+
+def _named_classes(settings: ClassSettings) -> set[str]:
+    """Return the labels that the user has called classes, or that a model has."""
+    listed = settings.classes if isinstance(settings, SiteSettings) else None
+    return set(map(identity, [*settings.changed_classes, *(listed or ())]))
