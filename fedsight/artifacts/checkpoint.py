@@ -88,9 +88,15 @@ class Checkpoint:
             yield bytes_of(array)
 
 
+def checkpoint_places(folder: Path) -> list[Path]:
+    """Return where a run keeps its checkpoint, and then where one of format 1 did."""
+    homes = (layout.private_folder(folder), folder)
+    return [home / layout.DRAFT / layout.CHECKPOINT for home in homes]
+
+
 def has_checkpoint(folder: Path) -> bool:
     """Tell whether a run folder holds a run that can be resumed."""
-    return os.path.exists(folder / layout.DRAFT / layout.CHECKPOINT)  # noqa: PTH110 (never raises)
+    return any(map(os.path.exists, checkpoint_places(folder)))  # This never raises.
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

@@ -21,7 +21,7 @@ from fedsight.models.spec import ClassifierSpec
 from fedsight.quotient.options import Readout
 from fedsight.registry import method_named
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The kind of the cautions that may name an image or a patient.
 DATA_CAUTION = "data"
 
@@ -36,10 +36,12 @@ class StoredSettings(Versioned):
     """settings.json: the settings by run-config key, with the defaults; and a hash of the data.
 
     A finished run lists the `files` that it wrote, which are all that a later run may replace.
+    The private folder has a settings.json too, and the same `run_id` shows that they are a pair.
     """
 
     settings: dict[str, Any]
     data_id: str | None = None
+    run_id: str | None = None
     files: list[str] | None = None
 
 

@@ -1,4 +1,7 @@
-"""The names of the files in a run folder."""
+"""The names of the files in a run folder, and in the private folder beside it."""
+
+import os
+from pathlib import Path
 
 RESULT = "result.json"
 SETTINGS = "settings.json"
@@ -13,11 +16,16 @@ STATISTICS = "statistics.safetensors"
 EXPORT = "model.onnx"
 CARD_TEXT = "model-card.txt"
 ANCHORS = "anchors"
+# Where format 1 has its private files.
 PRIVATE = "private"
-OWN_HEADS = f"{PRIVATE}/own-heads.safetensors"
-SPLIT_LIST = f"{PRIVATE}/split.csv"
+
+# RUN.private/ has all that names an image, a patient or a path, or that one site alone computed.
+PRIVATE_SUFFIX = ".private"
+OWN_HEADS = "own-heads.safetensors"
+SPLIT_LIST = "split.csv"
 
 # A run keeps its files here until it has finished, so a failure leaves an earlier run whole.
+# Each of the two folders has one. The checkpoint and the log are in the private folder's.
 DRAFT = "unfinished-run"
 CHECKPOINT = "checkpoint.safetensors"
 FLOWER_LOG = "flower.log"
@@ -31,3 +39,13 @@ RUN_FILES = (
     *(RESULT, REPORT, EVALUATION, ROUNDS, TENSORBOARD),
     *(MODEL_CARD, CARD_TEXT, MODEL, ENCODER, STATISTICS, EXPORT, ANCHORS, PRIVATE, SETTINGS),
 )
+
+
+def private_folder(folder: Path) -> Path:
+    """Return the place of a run's private folder. To read from it, use `reading.find_private`."""
+    return Path(os.path.realpath(folder) + PRIVATE_SUFFIX)
+
+
+def failure_log(folder: Path) -> Path:
+    """Return where a failed run leaves Flower's log."""
+    return private_folder(folder) / DRAFT / FLOWER_LOG

@@ -1,9 +1,11 @@
 """Which files a run may replace: those that an earlier run wrote, and never the user's own."""
 
 import json
+import logging
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 from fedsight.artifacts import layout
@@ -13,6 +15,8 @@ from fedsight.artifacts.reading import stored_settings_in
 from fedsight.config import Settings
 from fedsight.errors import InputError
 from fedsight.registry import method_named
+
+logger = logging.getLogger(__name__)
 
 
 def refuse_occupied(folder: Path, overwrite: bool, resume: bool) -> None:
@@ -24,15 +28,60 @@ def refuse_occupied(folder: Path, overwrite: bool, resume: bool) -> None:
             f"{folder} holds an unfinished run. Go on with --resume, replace it "
             "with --overwrite, or choose another --out."
         )
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    if all(name == layout.DRAFT or name.startswith(".") for name in names):
-        return
-    if stored_settings_in(folder) is None:
-        raise InputError(f"{folder} holds files that are not a run. Choose a new or empty --out.")
-    if not overwrite and not (resume and layout.RESULT not in names):
+    for place in (folder, layout.private_folder(folder)):
+        if _holds_files(place) and stored_settings_in(place) is None:
+            raise InputError(
+                f"{place} holds files that are not a run. Choose a new or empty --out."
+            )
+    is_half_moved = resume and not (folder / layout.RESULT).exists()
+    if _holds_files(folder) and not overwrite and not is_half_moved:
         raise InputError(
             f"{folder} already holds a run. Choose another --out, or replace it with --overwrite."
         )
+
+
+def refuse_mixing_private_and_shared(folder: Path) -> None:
+    """Refuse a run folder that is a private one, or whose private one would be in a shared one."""
+    real = Path(os.path.realpath(folder))
+    if real.name.endswith(layout.PRIVATE_SUFFIX):
+        raise InputError(
+            f"{folder} ends in {layout.PRIVATE_SUFFIX}, as the private folder of another run "
+            "would. Choose another --out."
+        )
+    for outer in real.parents:
+        if os.path.exists(outer / layout.RESULT) and stored_settings_in(outer):  # noqa: PTH110
+            raise InputError(
+                f"{folder} lies inside the run folder {outer}, so its private folder would be "
+                "sent along with that run. Choose an --out elsewhere."
+            )
+
+
+def set_aside_stray_private(folder: Path, resume: bool) -> None:
+    """Rename a private folder whose run was moved or deleted, since that run may still need it."""
+    if not _has_stray_private(folder) or (resume and has_checkpoint(folder)):
+        return
+    private = layout.private_folder(folder)
+    names = (private.with_suffix(f".{number}{layout.PRIVATE_SUFFIX}") for number in count(1))
+    free = next(name for name in names if not os.path.lexists(name))
+    private.rename(free)
+    logger.warning(
+        "Warning: %s was left by a run that has been moved or deleted. It is now %s.", private, free
+    )
+
+
+def _has_stray_private(folder: Path) -> bool:
+    ids = _run_ids(layout.private_folder(folder))
+    return bool(ids) and ids.isdisjoint(_run_ids(folder))
+
+
+def _run_ids(folder: Path) -> set[str | None]:
+    found = map(stored_settings_in, (folder / layout.DRAFT, folder))  # In the order that it moves.
+    return {stored.run_id for stored in found if stored}
+
+
+def _holds_files(folder: Path) -> bool:
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    return any(name != layout.DRAFT and not name.startswith(".") for name in names)
 
 
 def refuse_foreign_files(folder: Path, paths: Iterable[Path]) -> None:
@@ -48,10 +97,12 @@ def refuse_foreign_files(folder: Path, paths: Iterable[Path]) -> None:
 
 def refuse_inputs_in(folder: Path, inputs: Iterable[Path]) -> None:
     """Refuse a run folder in which an input would be replaced, or mixed with the run's files."""
-    if not os.path.exists(folder):  # noqa: PTH110 (never raises)
+    private = layout.private_folder(folder)
+    if not any(map(os.path.exists, (folder, private))):
         return
-    places = [os.path.realpath(folder / name) for name in (*layout.RUN_FILES, layout.DRAFT)]
-    prefixes = tuple(place + os.sep for place in places)
+    places = [folder / name for name in (*layout.RUN_FILES, layout.DRAFT)]
+    places += [private if _has_stray_private(folder) else private / layout.DRAFT]
+    prefixes = tuple(os.path.realpath(place) + os.sep for place in places + files_of_run(private))
     for path in inputs:
         if (os.path.realpath(path) + os.sep).startswith(prefixes):
             raise InputError(
@@ -76,7 +127,9 @@ def files_of_run(folder: Path) -> list[Path]:
     if stored is None:
         return []
     names = _unlisted_files(folder, stored) if stored.files is None else stored.files
-    paths = [folder / name for name in (layout.RESULT, *names, *layout.DERIVED_FILES)]
+    if not (stored.run_id and folder.name.endswith(layout.PRIVATE_SUFFIX)):
+        names = [layout.RESULT, *names, *layout.DERIVED_FILES]
+    paths = [folder / name for name in names]
     return [path for path in dict.fromkeys(paths) if path.is_file() and _lies_in(folder, path)]
 
 

@@ -1,6 +1,7 @@
 """Reading the files of a finished run."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +39,34 @@ def read_model(folder: Path) -> tuple[ModelCard, dict[str, NDArray[Any]]]:
     return card, read_tensors(folder / layout.MODEL)
 
 
+def find_private(folder: Path, name: str = "") -> Path | None:
+    """Return a file of a finished run's private folder, or that folder, if this user has it.
+
+    A private folder that another run left under the same name does not count.
+    """
+    stored, home = stored_settings_in(folder), folder / layout.PRIVATE
+    if stored and stored.run_id:
+        home = layout.private_folder(folder)
+        if not (own := stored_settings_in(home)) or own.run_id != stored.run_id:
+            return None
+    return home / name if os.access(home / name, os.R_OK) else None
+
+
+def where_private(folder: Path) -> str:
+    """Return the sentence for a user who lacks a run's private folder."""
+    place = layout.private_folder(folder)
+    return f"If the run was moved or renamed, move its private folder to {place}."
+
+
 def read_own_head(folder: Path, site: str) -> Arrays:
     """Return the head of a site that took part in a run."""
-    if not (folder / layout.OWN_HEADS).exists():
+    heads = read_own_heads(folder)
+    if not heads:
         raise InputError(
-            f"{folder} holds no site's own head. A simulation keeps them in "
-            f"{layout.PRIVATE}/, and a partner site has its own in its copy of the run. "
+            f"{folder} holds no site's own head. A simulation keeps them in its private folder, "
+            f"and a partner site has its own beside its copy of the run. {where_private(folder)} "
             "Leave the site out to use the shared model."
         )
-    heads = read_own_heads(folder)
     if composed(site) not in heads:
         raise InputError(
             f'{folder} has no head for the site "{site}", only for {listed(heads)}.'
@@ -56,9 +76,10 @@ def read_own_head(folder: Path, site: str) -> Arrays:
 
 
 def read_own_heads(folder: Path) -> dict[str, Arrays]:
-    """Return all the own heads in a run folder, by site."""
+    """Return the own heads in a run's private folder, by site. There may be none."""
     heads: dict[str, Arrays] = {}
-    for key, tensor in sorted(read_tensors(folder / layout.OWN_HEADS).items()):
+    path = find_private(folder, layout.OWN_HEADS)
+    for key, tensor in sorted(read_tensors(path).items()) if path else ():
         owner, _, name = key.rpartition("/")
         heads.setdefault(owner, {})[name] = tensor
     return heads

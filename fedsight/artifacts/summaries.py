@@ -1,4 +1,4 @@
-"""A site's FedQ summary as a file, which `fedsight summarise` writes and private/ keeps."""
+"""A site's FedQ summary as a file, which `fedsight summarise` writes and a run keeps."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import safetensors
 import safetensors.numpy
 
-from fedsight.artifacts import layout
+from fedsight.artifacts.reading import find_private
 from fedsight.errors import InputError
 from fedsight.quotient.summary import Contribution
 
@@ -54,6 +54,7 @@ def read_summary(path: Path) -> SiteSummary:
 
 
 def read_private_summaries(folder: Path) -> dict[str, SiteSummary]:
-    """Return the summaries that a run folder keeps, by site."""
-    summaries = map(read_summary, sorted((folder / layout.PRIVATE).glob(f"[0-9]*{SUFFIX}")))
+    """Return the summaries that a run's private folder keeps, by site."""
+    private = find_private(folder)
+    summaries = map(read_summary, sorted(private.glob(f"[0-9]*{SUFFIX}")) if private else ())
     return {summary.site: summary for summary in summaries}

@@ -1,6 +1,6 @@
-"""Writing a run folder: reserving it, filling a draft, and moving the draft into place.
+"""Writing a run folder and its private folder: reserving them, and moving their drafts into place.
 
-A run keeps its files in a draft folder until `RunWriter.finish`, so a run that fails leaves an
+A run keeps its files in draft folders until `RunWriter.finish`, so a run that fails leaves an
 earlier one whole, and can be resumed from its checkpoint.
 """
 
@@ -19,7 +19,12 @@ from numpy.typing import NDArray
 
 from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
-from fedsight.artifacts.checkpoint import Checkpoint, has_checkpoint, read_checkpoint
+from fedsight.artifacts.checkpoint import (
+    Checkpoint,
+    checkpoint_places,
+    has_checkpoint,
+    read_checkpoint,
+)
 from fedsight.artifacts.formats import (
     FORMAT_VERSION,
     Evaluation,
@@ -35,8 +40,11 @@ from fedsight.artifacts.ownership import (
     refuse_folder_among_images,
     refuse_foreign_files,
     refuse_inputs_in,
+    refuse_mixing_private_and_shared,
     refuse_occupied,
+    set_aside_stray_private,
 )
+from fedsight.artifacts.reading import stored_settings_in
 from fedsight.artifacts.split_list import ListedImage, TestLogits, split_list
 from fedsight.artifacts.summaries import SUFFIX, SiteSummary
 from fedsight.config import Settings
@@ -68,22 +76,23 @@ def claim(
     check_data: Callable[[], None] | None = None,
 ) -> Iterator["RunWriter"]:
     """Reserve a run folder, refusing one that is in use or that holds anything worth keeping."""
-    draft = folder / layout.DRAFT
+    refuse_mixing_private_and_shared(folder)
+    draft, private = folder / layout.DRAFT, layout.private_folder(folder)
     lock_file = draft / ".lock"
     lock = FileLock(lock_file, blocking=False)
-    try:
+    with _explaining_a_failure_to_make(folder):
+        set_aside_stray_private(folder, resume)
         refuse_occupied(folder, overwrite, resume)
-        made = [draft] if folder.exists() else [draft, folder]
+        made = [private / layout.DRAFT, private, draft, *([] if folder.exists() else [folder])]
         draft.mkdir(parents=True, exist_ok=True)
         lock.acquire()
-    except Timeout:
-        raise InputError(f"Another run is writing to {folder}. Choose another --out.") from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot make the run folder {folder}: {error.strerror}. Choose another --out."
-        ) from None
 
     try:
+        with _explaining_a_failure_to_make(private):
+            private.mkdir(0o700, exist_ok=True)
+            (private / layout.DRAFT).mkdir(0o700, exist_ok=True)
+        with suppress(OSError):  # A copy may have lost its mode, and some file systems have none.
+            private.chmod(0o700)
         # A run may have ended between the look and the lock.
         refuse_occupied(folder, overwrite, resume)
         # A run's folders may be shared with the user, file by file.
@@ -98,6 +107,20 @@ def claim(
                 path.rmdir()
 
 
+@contextmanager
+def _explaining_a_failure_to_make(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Timeout:
+        raise InputError(f"Another run is writing to {folder}. Choose another --out.") from None
+    except OSError as error:
+        kind = "private" if folder.suffix == layout.PRIVATE_SUFFIX else "run"
+        raise InputError(
+            f"Cannot make the {kind} folder {folder}: {error.strerror}. Choose another --out, "
+            "inside a folder that you may write to."
+        ) from None
+
+
 class RunWriter:
     """A run folder that this run alone may write to. Get one from `claim`.
 
@@ -107,6 +130,8 @@ class RunWriter:
     def __init__(self, folder: Path, check_data: Callable[[], None] | None = None) -> None:
         self.folder = folder
         self._draft = folder / layout.DRAFT
+        self._private = layout.private_folder(folder)
+        self._private_draft = self._private / layout.DRAFT
         self._check_data = check_data or (lambda: None)
         self._tensorboard = False
         self._stored = StoredSettings(settings={})
@@ -116,26 +141,33 @@ class RunWriter:
         """Store the settings, and clear away what an unfinished run left, unless it is resumed."""
         self._tensorboard = settings.tensorboard
         with self._writing():
-            if not settings.resume:
-                _remove(self._draft / layout.CHECKPOINT)
+            for path in () if settings.resume else checkpoint_places(self.folder):
+                _remove(path)
             for name in {*layout.RUN_FILES, layout.FLOWER_LOG} - {layout.SETTINGS}:
                 _remove(self._draft / name)
             for name in (*layout.RUN_FILES, layout.CHECKPOINT):
                 remove_drafts(self._draft / name)
+            for path in self._private_drafts():
+                _remove(path)
         resolved = settings.model_copy(update={"out": self.folder}).resolved()
-        self._stored = StoredSettings(settings=resolved, data_id=data_id)
-        self._write_json(layout.SETTINGS, self._stored)
+        # A run that begins again keeps its id, so that its two folders are a pair at every moment.
+        earlier = stored_settings_in(self._draft)
+        run_id = (earlier and earlier.run_id) or token_hex(8)
+        self._stored = StoredSettings(settings=resolved, data_id=data_id, run_id=run_id)
+        self._write_settings()
 
     def last_checkpoint(self) -> Checkpoint | None:
         """Return the checkpoint that an unfinished run left, if any."""
-        path = self._draft / layout.CHECKPOINT
-        return read_checkpoint(path) if path.exists() else None
+        path = next(filter(Path.exists, checkpoint_places(self.folder)), None)
+        return read_checkpoint(path) if path else None
 
     def record_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Replace the last checkpoint, but only by one that is whole and on the disk."""
         self._check_data()
         with self._writing():
-            write_whole(self._draft / layout.CHECKPOINT, checkpoint.to_parts())
+            path, former = checkpoint_places(self.folder)
+            write_whole(path, checkpoint.to_parts(), private=True)
+            _remove(former)
 
     def record_round(self, record: RoundRecord) -> None:
         """Append one round's metrics."""
@@ -157,10 +189,17 @@ class RunWriter:
                 shutil.copyfile(path, self._draft / layout.ANCHORS / name)
         return names
 
+    def record_private(self, name: str, content: bytes) -> None:
+        """Keep a file in the private folder. The name may have folders, as in "anchors/0.png"."""
+        path = self._private_draft / name
+        with self._writing():
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            write_whole(path, content, private=True)
+
     def record_summaries(self, summaries: Iterable[SiteSummary]) -> None:
         """Keep what the sites sent, where only this user can read it."""
         for number, summary in enumerate(summaries, start=1):
-            self._write_private(f"{layout.PRIVATE}/{number:04}{SUFFIX}", summary.to_bytes())
+            self.record_private(f"{number:04}{SUFFIX}", summary.to_bytes())
 
     def record_model(self, card: ModelCard, tensors: Mapping[str, NDArray[Any]]) -> None:
         """Store the model and its description."""
@@ -178,7 +217,7 @@ class RunWriter:
 
     def record_own_heads(self, heads: Mapping[str, Arrays]) -> None:
         """Keep the members' own heads, where only this user can read them."""
-        self._write_private(layout.OWN_HEADS, own_heads_to_bytes(heads))
+        self.record_private(layout.OWN_HEADS, own_heads_to_bytes(heads))
 
     def record_split(
         self,
@@ -186,10 +225,10 @@ class RunWriter:
         tests: Iterable[TestLogits],
         card: ModelCard | None = None,
     ) -> None:
-        """Keep the list of the images in private/, with this or the stored model's answers."""
+        """Keep the private list of the images, with this or the stored model's answers."""
         card = card or self._card
         assert card is not None
-        self._write_private(layout.SPLIT_LIST, split_list(images, tests, card))
+        self.record_private(layout.SPLIT_LIST, split_list(images, tests, card))
 
     def finish(self, result: RunResult, write_report: Callable[[Path], None]) -> None:
         """Store the result, and put this run's files in the place of any earlier run's.
@@ -202,44 +241,39 @@ class RunWriter:
         if self._card:
             with self._writing():
                 write_whole(self._draft / layout.CARD_TEXT, model_card(result, self._card).encode())
-        names = self._drafted_files()
-        self._write_json(layout.SETTINGS, self._stored.model_copy(update={"files": names}))
+        shared = _files_under(self._draft, (self._draft / name for name in layout.RUN_FILES))
+        private = [*_files_under(self._private_draft, self._private_drafts()), layout.SETTINGS]
+        self._write_settings(shared, private)
         with self._writing():
-            refuse_foreign_files(self.folder, (self.folder / name for name in names))
-            self._remove_earlier_run()
-            for name in reversed(names):
-                source, target = self._draft / name, self.folder / name
-                target.parent.mkdir(source.parent.stat().st_mode, parents=True, exist_ok=True)
-                source.rename(target)
-            for name in layout.RUN_FILES:  # Only empty folders are left.
-                _remove(self._draft / name)
+            for folder, names in ((self.folder, shared), (self._private, private)):
+                refuse_foreign_files(folder, (folder / name for name in names))
+            _remove_earlier_run(self.folder)
+            _remove_earlier_run(self._private)
+            _move_up(self._private, private)
+            _move_up(self.folder, shared)
+            for path in (*(self._draft / n for n in layout.RUN_FILES), *self._private_drafts()):
+                _remove(path)  # Only empty folders are left.
         write_report(self.folder)
         with self._writing():  # Last, so that a run which is killed before this can be resumed.
-            _remove(self._draft / layout.CHECKPOINT)
+            for path in checkpoint_places(self.folder):
+                _remove(path)
 
-    def _drafted_files(self) -> list[str]:
-        tops = (self._draft / name for name in layout.RUN_FILES)
-        paths = (path for top in tops for path in (top, *sorted(top.rglob("*"))))
-        return [path.relative_to(self._draft).as_posix() for path in paths if path.is_file()]
+    def _private_drafts(self) -> list[Path]:
+        """Return what the private draft holds besides all that it takes to resume."""
+        kept = (layout.SETTINGS, layout.CHECKPOINT)
+        return sorted(path for path in self._private_draft.iterdir() if path.name not in kept)
 
-    def _remove_earlier_run(self) -> None:
-        """Delete its files but for their list, which the new settings.json replaces."""
-        for path in files_of_run(self.folder):
-            if path != self.folder / layout.SETTINGS:
-                path.unlink()
-            with suppress(OSError):  # A folder that is not empty stays.
-                for parent in path.relative_to(self.folder).parents[:-1]:
-                    (self.folder / parent).rmdir()
+    def _write_settings(
+        self, shared: list[str] | None = None, private: list[str] | None = None
+    ) -> None:
+        """Write settings.json in each folder, with the list of that folder's files."""
+        self._write_json(layout.SETTINGS, self._stored.model_copy(update={"files": shared}))
+        whole = self._stored.model_copy(update={"files": private})
+        self.record_private(layout.SETTINGS, to_json(whole))
 
     def _write_json(self, name: str, document: Versioned, indent: int | None = 2) -> None:
-        text = document.model_dump_json(indent=indent) + "\n"
         with self._writing():
-            write_whole(self._draft / name, text.encode())
-
-    def _write_private(self, name: str, content: bytes) -> None:
-        with self._writing():
-            (self._draft / layout.PRIVATE).mkdir(mode=0o700, exist_ok=True)
-            write_whole(self._draft / name, content, private=True)
+            write_whole(self._draft / name, to_json(document, indent))
 
     def _write_tensors(self, name: str, tensors: Mapping[str, NDArray[Any]]) -> None:
         with self._writing():
@@ -261,6 +295,12 @@ def require_tensorboard(settings: Settings) -> None:
     """Refuse --tensorboard if its package is missing."""
     if settings.tensorboard:
         require_extra("tensorboard", "tensorboard", "--tensorboard")
+
+
+def to_json(document: Versioned, indent: int | None = 2) -> bytes:
+    """Return a document's file, in today's format even if it was read from an older one."""
+    current = document.model_copy(update={"format_version": FORMAT_VERSION})
+    return f"{current.model_dump_json(indent=indent)}\n".encode()
 
 
 def own_heads_to_bytes(heads: Mapping[str, Arrays]) -> bytes:
@@ -288,6 +328,28 @@ def _log_to_tensorboard(folder: Path, record: RoundRecord) -> None:
     folder.mkdir(exist_ok=True)
     with (folder / _EVENTS).open("ab") as file:
         RecordWriter(file).write(event.SerializeToString())
+
+
+def _files_under(draft: Path, tops: Iterable[Path]) -> list[str]:
+    paths = (path for top in tops for path in (top, *sorted(top.rglob("*"))))
+    return [path.relative_to(draft).as_posix() for path in paths if path.is_file()]
+
+
+def _remove_earlier_run(folder: Path) -> None:
+    """Delete its files but for their list, which the new settings.json replaces."""
+    for path in files_of_run(folder):
+        if path != folder / layout.SETTINGS:
+            path.unlink()
+        with suppress(OSError):  # A folder that is not empty stays.
+            for parent in path.relative_to(folder).parents[:-1]:
+                (folder / parent).rmdir()
+
+
+def _move_up(folder: Path, names: Sequence[str]) -> None:
+    for name in reversed(names):
+        source, target = folder / layout.DRAFT / name, folder / name
+        target.parent.mkdir(source.parent.stat().st_mode, parents=True, exist_ok=True)
+        source.rename(target)
 
 
 def _remove(path: Path) -> None:

@@ -103,7 +103,7 @@ def execute_summarise(
 
 def add_update_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of `fedsight update`."""
-    parser.add_argument("run", type=Path, metavar="RUN", help="The run folder, with its private/.")
+    parser.add_argument("run", type=Path, metavar="RUN", help="The run, beside its RUN.private.")
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     parser.add_argument(
         "--add",

@@ -92,7 +92,7 @@ def submit(kit: Path, run_config: RunConfig, folder: Path, show: Callable[[str],
     except httpx.HTTPStatusError as error:
         failure = RunError(f"Flower refused the run: {first_line(error)}. Restart the server.")
     if failure:
-        raise with_log(failure, log, folder / layout.DRAFT / layout.FLOWER_LOG)
+        raise with_log(failure, log, layout.failure_log(folder))
 
 
 def status(kit: Path) -> list[str]:

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fedsight.artifacts import layout
 from fedsight.artifacts.fedq_folder import (
     require_known_sites,
     run_figures,
@@ -17,6 +16,7 @@ from fedsight.artifacts.reading import (
     read_own_heads,
     read_quotient_card,
     read_result,
+    where_private,
 )
 from fedsight.artifacts.resuming import read_settings
 from fedsight.artifacts.summaries import SiteSummary, read_private_summaries, read_summary
@@ -46,7 +46,8 @@ def update(
     kept = read_private_summaries(folder)
     if kept.keys() != set(earlier.sites):
         raise InputError(
-            f"{folder / layout.PRIVATE} lacks the sites' summaries. Update the server's own copy."
+            f"{folder} lacks the sites' summaries, which are in the private folder of the server's "
+            f"own copy. {where_private(folder)}"
         )
     added = [read_summary(path) for path in add]
     summaries = _change_sites(kept, added, remove)
@@ -80,7 +81,7 @@ def update(
         **run_figures(findings),
     )
     changes = list(_changes_of_membership(earlier, result, remove))
-    own_heads = read_own_heads(folder) if (folder / layout.OWN_HEADS).exists() else {}
+    own_heads = read_own_heads(folder)
     if own_heads and (remove or set(earlier.sites_in_model) - set(result.sites_in_model)):
         own_heads = {}  # They hold what was learnt from a site that is gone.
         changes.append(f"The sites' own models are dropped, since a site has gone. {_ADAPT}")

@@ -55,7 +55,8 @@ def with_log(failure: FedsightError, log: list[str], path: Path) -> FedsightErro
     """Save Flower's log of a run that failed on good input, and return the error to raise."""
     if not isinstance(failure, InputError):
         with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parents[1].mkdir(0o700, parents=True, exist_ok=True)  # The private folder.
+            path.parent.mkdir(exist_ok=True)
             path.write_text("".join(log), encoding="utf-8")
             return RunError(f"{failure}\nFlower's log: {path}")
     return failure

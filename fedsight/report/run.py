@@ -1,4 +1,4 @@
-"""What the report may know of a run. Nothing in it comes from private/."""
+"""What the report may know of a run. Nothing in it comes from the private folder."""
 
 from dataclasses import dataclass
 from pathlib import Path

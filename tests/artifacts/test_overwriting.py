@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
+from fedsight.artifacts.reading import find_private
 from fedsight.cli import main
 from fedsight.errors import InputError
 from tests.support.images import touch_images, write_sites
@@ -110,10 +112,60 @@ def test_update_keeps_the_summary_that_it_adds(run, out, tmp_path, capsys):
     run("fedq")
     before = contents(out)
     assert command("update", out, "--remove", "lyon", "--out", tmp_path / "less") == 0
-    adding = ("--add", out / "private/0001.safetensors", "--out", out, "--overwrite")
+    adding = (
+        "--add",
+        out.with_suffix(".private") / "0001.safetensors",
+        "--out",
+        out,
+        "--overwrite",
+    )
     assert command("update", tmp_path / "less", *adding) == 2
     assert "0001.safetensors is an input" in capsys.readouterr().err
     assert contents(out) == before
+
+
+def test_the_private_folder_is_replaced_with_its_run_but_for_the_users_files(run, out):
+    run("fedq")
+    private = touch_images(out.with_suffix(".private"), "report.html")
+    private.chmod(0o755)
+    run("ga")
+    listed = json.loads((private / "settings.json").read_text())["files"]
+    assert contents(private).keys() == {*listed, "report.html"}
+    assert "0001.safetensors" not in listed
+    assert all(path.stat().st_mode & 0o077 == 0 for path in (private, private / "split.csv"))
+
+
+def test_a_renamed_run_never_loses_its_private_folder_or_gets_anothers(run, out, tmp_path):
+    run("fedq")
+    before, march = contents(tmp_path / "project.private"), out.rename(tmp_path / "march")
+    run("ga")
+    assert contents(tmp_path / "project.1.private") == before
+    other = shutil.copytree(tmp_path / "project.private", tmp_path / "march.private")
+    assert find_private(march, "split.csv") is None
+    shutil.rmtree(other)
+    (tmp_path / "project.1.private").rename(other)
+    assert find_private(march, "split.csv") == other / "split.csv"
+
+
+def test_the_private_folder_lies_beside_the_run_however_that_is_named(run, out, monkeypatch):
+    out.mkdir()
+    monkeypatch.chdir(out)
+    run("ga", out=".")
+    (link := out.with_name("latest")).symlink_to(out)
+    assert find_private(Path()) == find_private(link) == out.with_suffix(".private")
+
+
+def test_private_and_shared_folders_are_never_mixed(run, out, tmp_path):
+    run("ga")
+    before = contents(touch_images(tmp_path, "mine.private/a.txt"))
+    for name, message in (
+        ("project.private", "ends in .private"),
+        ("project/more", "lies inside the run folder"),
+        ("mine", "mine.private holds files that are not a run"),
+    ):
+        with pytest.raises(InputError, match=message):
+            run("ga", out=tmp_path / name)
+    assert contents(tmp_path) == before
 
 
 def test_a_report_replaces_no_file_that_the_runs_own_is_a_link_to(run, out, tmp_path):

@@ -36,10 +36,14 @@ def test_overwriting_replaces_the_run_and_keeps_the_users_own_files(config):
     assert run_in_process(training | {"overwrite": True})[0].method == "ga"
     assert names_in(config["out"]) == [
         *("evaluation.json", "model-card.txt", "model.json", "model.safetensors"),
-        *("notes.txt", "private"),
+        "notes.txt",
         *("report.html", "result.json", "rounds.jsonl", "settings.json", "statistics.safetensors"),
     ]
-    assert names_in(config["out"] / "private") == ["own-heads.safetensors", "split.csv"]
+    assert names_in(config["out"].with_suffix(".private")) == [
+        "own-heads.safetensors",
+        "settings.json",
+        "split.csv",
+    ]
 
 
 def test_tensorboard_reads_what_rounds_jsonl_holds(config):

@@ -24,7 +24,7 @@ def world(shapes, tmp_path_factory):
     write_classes(data / "zug", per_class=8, classes=["ring", "stripes"])
     (data / "zug/site.toml").write_text(f'encoder = "{DINO}"')
     run_in_process(common | {"out": root / "with"})
-    shutil.copytree(root / "without", root / "site-copy", ignore=shutil.ignore_patterns("private"))
+    shutil.copytree(root / "without", root / "site-copy")
     return root
 
 
@@ -51,12 +51,13 @@ def test_removing_a_site_gives_the_model_of_a_fresh_run_and_erases_its_summary(
     fedsight, world, tmp_path
 ):
     run = shutil.copytree(world / "with", tmp_path / "run")
+    shutil.copytree(world / "with.private", tmp_path / "run.private")
     assert fedsight("update", run, "--remove", "zug", "--out", run, "--overwrite")[0] == 0
     assert model_of(run) == model_of(world / "without")
     assert "zug" not in (run / "report.html").read_text()
     assert not (run / "evaluation.json").exists()
-    assert len(list((run / "private").iterdir())) == 2  # No own head either.
-    assert (run / "private").stat().st_mode & 0o777 == 0o700
+    assert len(list(run.with_suffix(".private").glob("*.safetensors"))) == 2  # No own head either.
+    assert run.with_suffix(".private").stat().st_mode & 0o777 == 0o700
 
 
 def share_right(rows):

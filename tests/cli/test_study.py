@@ -50,7 +50,7 @@ def run(data):
 
 
 def split_of(folder, split=None):
-    with (folder / "private/split.csv").open() as file:
+    with (folder.with_suffix(".private") / "split.csv").open() as file:
         return [row for row in csv.DictReader(file) if split in (None, row["split"])]
 
 
@@ -73,13 +73,13 @@ def test_the_result_is_that_of_the_listed_predictions(run):
     assert result.per_site["lyon"].by_class.keys() == {"+ring", "disc", "stripes"}
     page = (run / "report.html").read_text()
     assert all(text in page for text in ("ROC curve", "Precision-recall", "Accuracy by group"))
-    shared = (path for path in run.rglob("*.*") if "private" not in path.parts)
+    shared = run.rglob("*.*")
     assert not any(b"-P1" in path.read_bytes() for path in shared)
-    assert (run / "private/split.csv").stat().st_mode & 0o077 == 0
+    assert (run.with_suffix(".private") / "split.csv").stat().st_mode & 0o077 == 0
 
 
 def test_the_list_fed_back_gives_the_same_run(run, tmp_path):
-    config = {"data": run / "private/split.csv", "holdout": "oslo", "out": tmp_path}
+    config = {"data": run.with_suffix(".private") / "split.csv", "holdout": "oslo", "out": tmp_path}
     again, _ = run_in_process(RECIPE | TARGET | config | {"rename-classes": None, "seed": 5})
     assert again.operating_point.threshold == read_result(run).operating_point.threshold
     assert split_of(tmp_path) == split_of(run)
@@ -182,9 +182,9 @@ def test_partner_sites_find_what_a_simulation_finds_and_keep_their_rows(data, tm
     deployed = partners.submit(config | {"out": tmp_path / "run"})
     assert deployed.operating_point == simulated.operating_point
     assert deployed.group_accuracy == simulated.group_accuracy is not None
-    assert not (tmp_path / "run/private/split.csv").exists()
+    assert not (tmp_path / "run.private/split.csv").exists()
 
-    (copy,) = (partners.folder / "pune/models").iterdir()
+    (copy,) = partners.copies_at("pune")
     assert split_of(copy) == [r for r in split_of(tmp_path / "simulated") if r["site"] == "pune"]
     assert library.load(copy).threshold == deployed.operating_point.threshold
     assert "This site's figures by class" in (copy / "report.html").read_text().replace(
@@ -220,7 +220,12 @@ def test_a_wrong_target_is_refused_before_the_run(fedsight, shapes, tmp_path, fl
 
 
 def test_evaluate_scores_only_the_test_of_a_split_list(fedsight, run, tmp_path):
-    assert fedsight("evaluate", run, run / "private/split.csv", "--out", tmp_path / "out")[0] == 0
+    assert (
+        fedsight(
+            "evaluate", run, run.with_suffix(".private") / "split.csv", "--out", tmp_path / "out"
+        )[0]
+        == 0
+    )
     assert read_result(tmp_path / "out").accuracy == read_result(run).accuracy
 
 

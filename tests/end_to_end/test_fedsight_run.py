@@ -75,7 +75,7 @@ def test_a_failed_run_exits_with_1_and_keeps_flowers_log(small, tmp_path, where,
         assert "Traceback" not in run.output
         assert run.survivors() == []
     assert not (tmp_path / "result.json").exists()
-    assert logged in (tmp_path / "unfinished-run/flower.log").read_text()
+    assert logged in (tmp_path.with_suffix(".private") / "unfinished-run/flower.log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,9 @@ def test_an_interrupted_run_leaves_nothing_behind(small, tmp_path, ending):
         assert run.survivors() == []
         assert not scratch.exists()
     assert not (tmp_path / "result.json").exists()
-    assert read_checkpoint(tmp_path / "unfinished-run/checkpoint.safetensors").progress.latest.round
+    assert read_checkpoint(
+        tmp_path.with_suffix(".private") / "unfinished-run/checkpoint.safetensors"
+    ).progress.latest.round
 
 
 def test_a_run_in_one_process_stops_at_ctrl_c_and_resumes(small, tmp_path):

@@ -32,7 +32,7 @@ def sent_by(kit):
 def test_one_name_is_in_the_log_the_sent_file_and_both_folders(partners, ga, capsys):
     partners.submit(ga | {"out": ga["out"].with_name("skin-march")})
     assert {line["run_name"] for line in sent_by(partners.folder / "lyon")} == {"skin-march"}
-    assert len(list(partners.folder.glob("lyon/models/skin-march-*"))) == 1
+    assert len(list(partners.folder.glob("lyon/models/skin-march-*/model.json"))) == 1
     output = capsys.readouterr().out
     assert output.count("Run skin-march starts. Method: ga") == 4
     assert output.count("This site only tests.") == 1

@@ -214,10 +214,13 @@ def test_no_file_name_leaves_a_site(partners, ga):
 
 def test_received_files_stay_in_their_folder(tmp_path):
     (home := tmp_path / "kit").mkdir()
-    folder = storage.store_model(home, "../run", {"../../x": b"1", "/y": b"2"})
+    sent = {"../../x": b"1", "/y": b"2", "settings.json": b'{"settings": {}}'}
+    folder = storage.store_model(home, "../run", sent)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert len(files) == 2
-    assert all(path.is_relative_to(folder) for path in files)
+    assert len(files) == 4
+    assert {path for path in files if not path.is_relative_to(folder)} == {
+        folder.with_name(f"{folder.name}.private") / "settings.json"
+    }
     assert folder.parent == home / "models"
 
 

@@ -25,7 +25,7 @@ def sent(partners, site):
 
 
 def copy_at(partners, site):
-    (folder,) = (partners.folder / site / "models").iterdir()
+    (folder,) = partners.copies_at(site)
     return folder
 
 
@@ -38,7 +38,7 @@ def test_a_partner_keeps_the_head_that_a_simulation_gives_it(config, shapes, tmp
     assert deployed.adapted_accuracy == simulated.adapted_accuracy
     assert deployed.per_site["lyon"].gain == simulated.per_site["lyon"].gain
 
-    assert not (config["out"] / "private").exists()
+    assert not list(config["out"].with_suffix(".private").glob("*.safetensors"))
     assert not any("own-head" in records for records in sent(partners, "lyon"))
     assert sum("sums" in records for records in sent(partners, "lyon")) == 1
     assert not any("sums" in records for records in sent(partners, "oslo"))

@@ -60,18 +60,20 @@ def test_each_site_gets_the_model_and_no_other_sites_figures(
     expected = fedsight.load(config["out"]).confidences(images)
     shutil.rmtree(on_server)
     for site in partners.names:
-        (copy,) = (partners.folder / site / "models").iterdir()
+        (copy,) = partners.copies_at(site)
         result = json.loads((copy / "result.json").read_text())
         assert (list(result["per_site"]), result["weights"]) == ([site], None)
-        private = sorted(path.name for path in (copy / "private").iterdir())
-        listed = (copy / "private/split.csv").read_text()
+        private = sorted(path.name for path in copy.with_suffix(".private").iterdir())
+        listed = (copy.with_suffix(".private") / "split.csv").read_text()
         assert [name for name in partners.names if f"/{name}/" in listed] == [site]
         if site in result["sites"]:
-            assert private == ["own-heads.safetensors", "split.csv"]
-            heads = safetensors.torch.load_file(copy / "private/own-heads.safetensors")
+            assert private == ["own-heads.safetensors", "settings.json", "split.csv"]
+            heads = safetensors.torch.load_file(
+                copy.with_suffix(".private") / "own-heads.safetensors"
+            )
             assert {name.split("/")[0] for name in heads} == {site}
         else:
-            assert private == ["split.csv"]
+            assert private == ["settings.json", "split.csv"]
         page = (copy / "report.html").read_text()
         assert f"At “{site}”, the" in page
     np.testing.assert_array_equal(fedsight.load(copy).confidences(images), expected)
@@ -85,7 +87,7 @@ def test_a_site_that_missed_the_model_gets_it_on_resume(partners, ga, capsys):
     partners.connect("rome")
     partners.submit(ga | {"resume": True})
     assert not any(partners.trained.values())
-    assert [len(list(partners.folder.glob(f"{s}/models/*"))) for s in partners.names] == [1] * 4
+    assert [len(partners.copies_at(s)) for s in partners.names] == [1] * 4
 
 
 def test_the_log_has_every_message_with_its_kind_shapes_and_bytes(partners, ga):
@@ -114,7 +116,7 @@ def test_a_weights_file_reaches_the_sites_and_the_stored_model(partners, ga, mod
     result = assert_same_as_simulated(partners, ga | {"weights": weights})
     weights.unlink()
 
-    (copy,) = (partners.folder / "rome/models").iterdir()
+    (copy,) = partners.copies_at("rome")
     images = sorted(partners.data.glob("rome/*/*.png"))
     labels = fedsight.load(copy).predict(images)
     assert (

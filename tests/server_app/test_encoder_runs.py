@@ -156,7 +156,7 @@ def test_partner_sites_tune_by_lora_once_they_name_the_model_themselves(config, 
     for site in partners.names:
         partners.write_file(site, encoder=encoder, **OPTIONS)
     assert partners.submit(submitted(config)).gaps.keys() == {"lyon", "oslo"}
-    (copy,) = (partners.folder / "lyon/models").iterdir()
+    (copy,) = partners.copies_at("lyon")
     assert_predicts_as_it_scored(copy, few)
 
 

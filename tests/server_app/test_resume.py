@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from fedsight.artifacts import resume_key
+from fedsight.artifacts.reading import find_private
 from fedsight.artifacts.resuming import parse_resumed, parse_run_config
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
@@ -19,7 +20,7 @@ from tests.support.in_process import run_in_process
 
 STORED = (
     *("model.safetensors", "model.json", "rounds.jsonl", "result.json", "evaluation.json"),
-    *("statistics.safetensors", "private/own-heads.safetensors"),
+    *("statistics.safetensors", "own-heads.safetensors"),
 )
 
 
@@ -42,7 +43,7 @@ def config(few, tmp_path, tiny_model):
 
 
 def stored(folder):
-    return {name: (folder / name).read_bytes() for name in STORED}
+    return {name: (find_private(folder, name) or folder / name).read_bytes() for name in STORED}
 
 
 def fail(config, owner, name, call, error=Killed, expected=Killed):
@@ -67,7 +68,7 @@ def assert_resumes_as_if_unbroken(config, **changes):
     unbroken = config["out"].with_name("unbroken")
     run_in_process(config | {"out": unbroken, "resume": False})
     assert stored(config["out"]) == stored(unbroken)
-    assert not (config["out"] / "unfinished-run").exists()
+    assert not list(config["out"].parent.glob("*/unfinished-run"))
     return grid.exchanges.count("train")
 
 
@@ -94,6 +95,7 @@ def test_fine_tuning_in_bf16_resumes_bit_for_bit_too(config):
         (RunWriter, "record_model", 1),
         (Path, "rename", 1),
         (Path, "rename", 4),
+        (Path, "rename", 7),
     ],
 )
 def test_a_break_at_any_step_keeps_an_earlier_best_round(config, owner, name, call):
@@ -107,15 +109,15 @@ def test_a_break_at_any_step_keeps_an_earlier_best_round(config, owner, name, ca
 def test_a_full_disk_leaves_the_last_checkpoint_whole(config):
     config |= {"freeze-encoder": True}
     full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    # The settings are written first, and then a checkpoint in each round.
-    assert "No space left" in str(fail(config, os, "fsync", 4, full, expected=RunError))
+    # The settings are written first, in each folder, and then a checkpoint in each round.
+    assert "No space left" in str(fail(config, os, "fsync", 5, full, expected=RunError))
     assert assert_resumes_as_if_unbroken(config) == 1
 
 
 def test_only_the_same_run_is_resumed_and_a_refusal_loses_nothing(config, few, tmp_path):
     config |= {"freeze-encoder": True}
     fail(config, RunWriter, "record_checkpoint", call=3)
-    draft = {path: path.read_bytes() for path in (config["out"] / "unfinished-run").iterdir()}
+    draft = {path: path.read_bytes() for path in tmp_path.glob("*/unfinished-run/*")}
     moved = shutil.copytree(few, tmp_path / "moved")
     changed = shutil.copytree(few, tmp_path / "changed")
     shutil.copy(changed / "oslo/ring/000.png", changed / "lyon/ring/000.png")
@@ -154,7 +156,7 @@ def test_fedq_begins_again_after_a_break_while_its_files_moved(few, tiny_model, 
 def test_a_damaged_checkpoint_is_named_and_overwrite_starts_anew(config):
     config |= {"freeze-encoder": True}
     fail(config, RunWriter, "record_checkpoint", call=2)
-    checkpoint = config["out"] / "unfinished-run/checkpoint.safetensors"
+    checkpoint = config["out"].with_suffix(".private") / "unfinished-run/checkpoint.safetensors"
     checkpoint.write_bytes(checkpoint.read_bytes()[:-9])
     with pytest.raises(InputError, match=r"checkpoint\.safetensors is damaged"):
         run_in_process(config | {"resume": True})
@@ -165,7 +167,7 @@ def test_a_damaged_checkpoint_is_named_and_overwrite_starts_anew(config):
 def test_a_checkpoint_that_still_parses_is_known_by_its_checksum(config, part):
     config |= {"freeze-encoder": True}
     fail(config, RunWriter, "record_checkpoint", call=2)
-    checkpoint = config["out"] / "unfinished-run/checkpoint.safetensors"
+    checkpoint = config["out"].with_suffix(".private") / "unfinished-run/checkpoint.safetensors"
     content = checkpoint.read_bytes()
     zeroed, edited = content[:-400] + bytes(400), content.replace(b'round\\":1', b'round\\":2')
     checkpoint.write_bytes(zeroed if part == "arrays" else edited)

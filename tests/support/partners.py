@@ -47,6 +47,9 @@ class Partners:
         text = tomli_w.dumps({key.replace("_", "-"): value for key, value in values.items()})
         (self.folder / site / "site.toml").write_text(text)
 
+    def copies_at(self, site):
+        return [path.parent for path in self.folder.glob(f"{site}/models/*/result.json")]
+
     def connect(self, site):
         self.nodes[site] = next(self._numbers)
 

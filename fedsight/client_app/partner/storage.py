@@ -17,8 +17,16 @@ from pydantic import ConfigDict, TypeAdapter
 
 from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
-from fedsight.artifacts.formats import FORMAT_VERSION, Caution, ModelCard, RunResult, Versioned
+from fedsight.artifacts.formats import (
+    FORMAT_VERSION,
+    Caution,
+    ModelCard,
+    RunResult,
+    StoredSettings,
+    Versioned,
+)
 from fedsight.artifacts.split_list import ListedImage, TestLogits, split_list
+from fedsight.artifacts.writing import to_json
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.errors import RefusalError
 from fedsight.outputs import write_whole, write_whole_folder
@@ -53,8 +61,17 @@ def store_model(home: Path, run_name: str, files: Mapping[str, bytes]) -> Path:
     for name in sorted(files):
         digest.update(files[name])
     folder = home / MODELS / f"{_safe_name(run_name)}-{digest.hexdigest()[:8]}"
+    private = {name: files[name] for name in (layout.OWN_HEADS, layout.SPLIT_LIST) if name in files}
+    shared = {name: content for name, content in files.items() if name not in private}
+    stored = StoredSettings.model_validate_json(files[layout.SETTINGS])
+    stored.run_id = stored.run_id or digest.hexdigest()[:16]  # Format 1 has none.
+    shared[layout.SETTINGS] = to_json(stored)
+    if not layout.private_folder(folder).exists():
+        stored.files = [*private, layout.SETTINGS]
+        private[layout.SETTINGS] = to_json(stored)
+        _write_folder(layout.private_folder(folder), private, private=True)
     if not folder.exists():
-        _write_folder(folder, files)
+        _write_folder(folder, shared)
     return folder
 
 
@@ -63,10 +80,10 @@ def _files_if_intact(folder: Path, files_id: str) -> tuple[Path, ...] | None:
     return paths if identify_images(paths) == files_id else None
 
 
-def _write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+def _write_folder(folder: Path, files: Mapping[str, bytes], private: bool = False) -> None:
     folder.parent.mkdir(mode=0o700, exist_ok=True)
     safe = {"/".join(map(_safe_name, name.split("/"))): content for name, content in files.items()}
-    write_whole_folder(folder, safe)
+    write_whole_folder(folder, safe, private=private)
 
 
 def _safe_name(name: str) -> str:
