@@ -82,7 +82,7 @@ def execute_run(
         require_readable(federation)
 
     settings = settings.model_copy(update={"out": folder})
-    num_nodes, failure_log = len(federation.sites), folder / layout.DRAFT / layout.FLOWER_LOG
+    num_nodes, failure_log = len(federation.sites), layout.failure_log(folder)
     if needs_ray:
         print("Starting Flower.", flush=True)
         simulate(
