@@ -55,9 +55,9 @@ class _Supervisor:
         self._waiting: tuple[Cause, float] | None = None
         self._worker = WorkerWatch(service.kit)
         self._run: _Run | None = None
-        # These two describe the SuperNode that is running.
+        # These three describe the SuperNode that is running.
         self._node_id: int | None = None
-        self._was_refused = False
+        self._was_refused = self._has_given_up = False
 
     def run(self) -> None:
         while True:
@@ -90,12 +90,12 @@ class _Supervisor:
             raise InputError(problem.message)
 
     def _run_supernode(self) -> ConnectionProblem | None:
-        """Run one SuperNode to its end."""
-        self._node_id, self._was_refused = None, False
+        """Run one SuperNode until it ends or drops a message. Leaving is what tells the server."""
+        self._node_id, self._was_refused, self._has_given_up = None, False, False
         next_look = 0.0
         try:
             with self._start_supernode() as process:
-                while process.is_running:
+                while process.is_running and not self._has_given_up:
                     self._read_log(process.new_lines(0.5))
                     if self._run and self._node_id and time.monotonic() >= next_look:
                         if self._connection.has_ended(self._node_id, run_id := self._run.id):
@@ -183,3 +183,5 @@ class _Supervisor:
                     say("In contact with the server again.")
                 elif supernode.LOG_REFUSED in line:
                     self._was_refused = True
+                elif supernode.LOG_GAVE_UP.search(line):
+                    self._has_given_up = True

@@ -168,12 +168,13 @@ def _serve() -> None:
     from flwr.superlink.cli.flower_superlink import flower_superlink
     from starlette.middleware import Middleware
 
+    from fedsight.flower_internals.repeats import SameAnswers
     from fedsight.flower_internals.workers import start_worker
 
     # Should Flower rename this function, the server fails to start rather than start unguarded.
     flowers_own = main._get_middleware
     guard = Middleware(_RequireSecret, secret=start_worker().secret_file.read_bytes())
-    main._get_middleware = lambda: [guard, *flowers_own()]
+    main._get_middleware = lambda: [guard, Middleware(SameAnswers), *flowers_own()]
     flower_superlink()
 
 

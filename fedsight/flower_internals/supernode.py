@@ -37,6 +37,8 @@ SECONDS_UNTIL_DROPPED = HEARTBEAT_PATIENCE * HEARTBEAT_DEFAULT_INTERVAL
 LOG_JOINED = re.compile(r"SuperNode ID: (\d+)")
 LOG_LOST_CONTACT = "Connection attempt failed"
 LOG_REGAINED_CONTACT = "Connection successful after"
+# It drops a message and goes on, so the server would wait until its time limit.
+LOG_GAVE_UP = re.compile(r"Failed to (receive|send) message \w+: ")
 LOG_REFUSED = f"[code: {ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED.value}]"
 
 _SECONDS_TO_ANSWER = 10
@@ -132,11 +134,14 @@ class _Pauses:
 
 
 if __name__ == "__main__":
-    from flwr.supernode import start_client_internal
+    from flwr.supernode import fleet_http_connection, start_client_internal
     from flwr.supernode.cli import flower_supernode
+
+    from fedsight.flower_internals.repeats import KeyedRequests
 
     try:
         vars(start_client_internal)["time"] = _Pauses()
+        vars(fleet_http_connection)["NodeAuthHttpInterceptor"] = KeyedRequests
         retry_pulls_sooner()
         start_worker()
         flower_supernode()
