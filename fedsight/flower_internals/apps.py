@@ -66,4 +66,9 @@ def evaluate_at_clients(
 
     In the legacy API only the `Server` sends messages, so a strategy has no public way to.
     """
-    return evaluate_clients(instructions, max_workers=None, timeout=timeout, group_id=server_round)
+    results, failures = evaluate_clients(instructions, None, timeout, group_id=server_round)
+    for failure in failures:
+        # Flower's threads also catch what tells a strategy that its run was stopped.
+        if isinstance(failure, BaseException) and not isinstance(failure, Exception):
+            raise failure
+    return results, failures

@@ -14,6 +14,7 @@ import sysconfig
 import tomllib
 import zlib
 from pathlib import Path
+from typing import Any
 
 import psutil
 import tomli_w
@@ -31,14 +32,15 @@ def shell_exports(checkout: Path) -> str:
     home = _flower_home(checkout)
     (home / "bin").mkdir(parents=True, exist_ok=True)
     # A copy, not a link: Flower writes to this file, and flwr.toml is tracked.
-    (home / "config.toml").write_text(_connections(checkout), encoding="utf-8")
+    config, nodes = _connections(checkout)
+    (home / "config.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
+    _write_script(home / "bin" / "flwr", _flwr_with(nodes, config["superlink"].get("default")))
 
     # `flwr run` starts by name the program that starts Ray, so a wrapper on the PATH can guard it.
     program = "superlink" if has_local_superlink() else "simulation"
     wrapper = home / "bin" / f"flower-{program}"
     start = shlex.join([sys.executable, "-m", __spec__.name, str(checkout), program])
-    wrapper.write_text(f'#!/bin/sh\nexec {start} "$@"\n')
-    wrapper.chmod(0o755)
+    _write_script(wrapper, f'exec {start} "$@"')
 
     port = _FIRST_PORT + zlib.crc32(os.fsencode(checkout)) % _PORTS
     variables = {name: value for name, value in GUARDS.items() if name.startswith("FLWR_")} | {
@@ -76,17 +78,34 @@ def stop_superlink(checkout: Path) -> str:
     return "Stopped this checkout's SuperLink."
 
 
-def _connections(checkout: Path) -> str:
-    """Return flwr.toml in the form that the installed Flower reads."""
-    text = (checkout / "flwr.toml").read_text(encoding="utf-8")
-    if has_local_superlink():
-        return text
-    # Flower 1.26.1 would look for a host called ":local:". It simulates where there is no address.
-    config = tomllib.loads(text)
-    for connection in config["superlink"].values():
+def _connections(checkout: Path) -> tuple[dict[str, Any], dict[str, int]]:
+    """Return flwr.toml as the installed Flower wants it, and the counts of nodes taken out."""
+    config, nodes = tomllib.loads((checkout / "flwr.toml").read_text(encoding="utf-8")), {}
+    for name, connection in config["superlink"].items():
         if isinstance(connection, dict) and connection.get("address") == ":local:":
-            del connection["address"]
-    return tomli_w.dumps(config)
+            if not has_local_superlink():
+                del connection["address"]  # Flower 1.26.1 simulates where there is none.
+            elif connection.get("options", {}).keys() == {"num-supernodes"}:
+                nodes[name] = int(connection.pop("options")["num-supernodes"])
+    return config, nodes
+
+
+def _flwr_with(nodes: dict[str, int], default: str | None) -> str:
+    """Return a `flwr` that passes a connection's nodes by flag, as Flower deprecates `options`."""
+    real = shlex.quote(str(Path(sysconfig.get_path("scripts"), "flwr")))
+    cases = " ".join(f"{shlex.quote(name)}) nodes={count};;" for name, count in nodes.items())
+    return (
+        f'[ "$1" = run ] || exec {real} "$@"\n'
+        f"shift; nodes={nodes.get(default or '', '')}\n"
+        f"for word; do case $word in {cases} esac; done\n"
+        'case "$*" in *--federation-config*.toml*) nodes=;; esac\n'  # A file must stand alone.
+        f'exec {real} run ${{nodes:+--federation-config num-supernodes=$nodes}} "$@"'
+    )
+
+
+def _write_script(path: Path, body: str) -> None:
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
 
 
 def _flower_home(checkout: Path) -> Path:

@@ -11,13 +11,14 @@ from dataclasses import asdict, fields
 from logging import INFO, WARNING
 from typing import Any
 
+import numpy as np
 from flwr.app import ArrayRecord
 from flwr.common import log
 from pydantic import TypeAdapter, ValidationError
 
 from fedsight.errors import InputError, RunError, first_line, listed
 from fedsight.protocol import GAP_ERROR, LOSS_AFTER, LOSS_BEFORE
-from fedsight.strategies.ga_rule import GaState, Losses, decayed
+from fedsight.strategies.ga_rule import GaState, Losses, decayed, look_like_sums
 from fedsight.strategies.probing import BaseProbe, copy_of
 from fedsight.strategies.replies import (
     Aggregate,
@@ -39,6 +40,7 @@ from fedsight.strategies.screening import Screen, ScreenedUpdates, WarnOnce, lai
 _ROUNDS_OF_PATIENCE = 10
 # A weight below this part of an equal share has all but vanished.
 _VANISHED = 0.1
+_SUMS_KEY = "summed_losses"
 
 
 class Adjuster:
@@ -52,7 +54,7 @@ class Adjuster:
         state.add_sites(usable.updates, bounds)
 
         # 1. Measure how much worse the global model is, at each site, than the site's own was.
-        gaps = state.measure_gaps(losses)
+        gaps = state.measure_gaps(losses, self._are_sums(losses))
         # 2. Move weight towards the sites whose gap is large.
         state.adjust_weights(gaps, self._step(state.round), bounds)
         # 3. Let the base aggregate with these weights, in place of the counts of examples.
@@ -69,6 +71,7 @@ class Adjuster:
         min_weight: float,
         max_weight: float,
         validate: bool,
+        summed_losses: bool | None,
     ) -> None:
         _check_arguments(step_size, num_rounds, min_weight, max_weight)
         self.base = base
@@ -77,10 +80,12 @@ class Adjuster:
         self.decay = decay
         self.min_weight = min_weight
         self.max_weight = max_weight
+        self.summed_losses = summed_losses
         self._traits = traits_of(base, is_trusted=not validate)
         self._probe = BaseProbe.for_base(self._traits)
         self._site_of_node: dict[Hashable, str] = {}  # Only for the log.
         self._is_resuming = False
+        self._found_sums: bool | None = None
         self._begin_run()
 
     def __getattr__(self, name: str) -> Any:
@@ -103,9 +108,10 @@ class Adjuster:
         """Return a copy of GA's state after the latest round, in values that JSON can hold.
 
         Its keys are "weights", "gaps" and "local_losses", each by site, and "round", which counts
-        the rounds so far. It has neither the model nor any state of the base.
+        the rounds so far, and "summed_losses" if GA has found the losses to be sums. It has neither
+        the model nor any state of the base.
         """
-        return asdict(self._state)
+        return asdict(self._state) | ({_SUMS_KEY: True} if self._found_sums else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on a state from `state_dict`, so that the next round follows the state's last.
@@ -113,11 +119,12 @@ class Adjuster:
         The step goes on decaying from there, even if Flower counts the rounds from 1 again.
         """
         self._state = _parse_state(state)
+        self._found_sums = True if state.get(_SUMS_KEY) else None
         self._is_resuming = True
 
     def _begin_run(self) -> None:
         if not self._is_resuming:
-            self._state = GaState()
+            self._state, self._found_sums = GaState(), None
         # How far the round numbers of the loop that calls GA lag behind those of the whole run.
         self._round_offset = 0
         self._warn_once = WarnOnce()
@@ -153,6 +160,24 @@ class Adjuster:
         losses = self._collector.collect(replies, usable.updates, self._state.local_losses)
         self._screen.drop_diverged(usable, losses)
         return usable, losses
+
+    def _are_sums(self, losses: Losses) -> bool:
+        """Tell whether the losses are sums, whose gaps would only rank the sites by size.
+
+        The first round that can show it decides, as sites differ least before they have trained.
+        """
+        if self.summed_losses is not None or self._traits.is_trusted:
+            return bool(self.summed_losses)
+        sites = losses.before.keys() & losses.counts.keys()
+        if self._found_sums is None and len({losses.counts[site] for site in sites}) > 1:
+            before, counts = np.array([(losses.before[s], losses.counts[s]) for s in sites]).T
+            self._found_sums = look_like_sums(before, counts)
+        if self._found_sums:
+            self._warn_once(
+                "The sites' losses grow with their numbers of examples, so GA takes them for sums "
+                "and divides each gap by that number. If they are means, pass summed_losses=False."
+            )
+        return bool(self._found_sums)
 
     def _aggregate(
         self, replies: RoundReplies, usable: ScreenedUpdates, weights: Mapping[str, float]
@@ -256,11 +281,12 @@ class LossCollector:
 
         # A new site has no gap yet, so the global model's loss there would serve nothing.
         if returning := [site for site in unreported if site in known]:
-            self._ask(replies, dict.fromkeys(returning, replies.global_model), losses.before)
+            models = dict.fromkeys(returning, replies.global_model)
+            self._ask(replies, models, losses.before, losses.counts)
         if self._traits.is_custom:
             unreported = {s: laid_over(replies.global_model, m) for s, m in unreported.items()}
         # This comes last, so that a client which keeps a model in memory is left with its own.
-        has_answer = self._ask(replies, unreported, losses.after)
+        has_answer = self._ask(replies, unreported, losses.after, {})
         if not (has_answer or losses.after or known) and replies.knows_evaluate_config:
             raise RunError(
                 f"GA has no losses: none of {listed(unreported)} answered its evaluate "
@@ -291,6 +317,7 @@ class LossCollector:
         hint = "Report both losses, or neither."
         losses.before[site] = number_named(LOSS_BEFORE, update.metrics, site, hint)
         losses.after[site] = number_named(LOSS_AFTER, update.metrics, site, hint)
+        losses.counts[site] = update.weight
         if GAP_ERROR in update.metrics:
             losses.gap_errors[site] = number_named(GAP_ERROR, update.metrics, site, "")
         if losses.before[site] == losses.after[site] == 0:
@@ -300,20 +327,25 @@ class LossCollector:
             )
 
     def _ask(
-        self, replies: RoundReplies, models: Mapping[str, ArrayRecord], losses: dict[str, float]
+        self,
+        replies: RoundReplies,
+        models: Mapping[str, ArrayRecord],
+        losses: dict[str, float],
+        counts: dict[str, float],
     ) -> bool:
-        """Add each site's loss on its model to `losses`, and tell whether any site answered."""
+        """Note each site's loss on its model and its count, and tell whether any site answered."""
         answers = replies.evaluate(models)
         for site in models:
             if site not in answers:
                 log(WARNING, '"%s" did not answer an evaluate message, so GA lacks its loss.', site)
-            elif (loss := answers[site]) is None:
+            elif (score := answers[site]) is None:
                 self._warn_once(
                     f'"{site}" evaluated on no examples, so it has no gap and keeps its weight. '
                     "Give it validation images, or have it evaluate on its training images."
                 )
             else:
-                losses[site] = loss
+                losses[site] = score.loss
+                counts[site] = score.examples or replies.updates[site].weight
         return bool(answers)
 
 
@@ -338,7 +370,7 @@ def _check_arguments(
 def _parse_state(values: Mapping[str, Any]) -> GaState:
     advice = "Pass what state_dict returned."
     keys = [field.name for field in fields(GaState)]
-    if not isinstance(values, Mapping) or values.keys() != set(keys):
+    if not isinstance(values, Mapping) or values.keys() - {_SUMS_KEY} != set(keys):
         raise InputError(f"GA's state must be a dictionary with the keys {listed(keys)}. {advice}")
     try:
         state = TypeAdapter(GaState).validate_python(dict(values))

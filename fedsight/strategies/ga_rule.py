@@ -6,7 +6,7 @@ the round before. With μ the mean gap and d the step size, round r of R moves t
     aᵢ ← aᵢ + (Gᵢ − μ) / maxⱼ(Gⱼ − μ) · (1 − r/R) · d
 
 and then the weights are clipped at 0 and normalised. `adjust` and `decayed` are this formula.
-`reliability` and `confine` are optional, and are not in the paper.
+`reliability`, `confine` and `look_like_sums` are not in the paper.
 """
 
 from collections.abc import Iterable
@@ -22,6 +22,8 @@ Bounds = tuple[float, float]
 UNBOUNDED = (0.0, 1.0)
 # Sites compute losses in float32, so gaps closer than this share of a loss differ by rounding.
 _ROUNDING = 1e-6
+# Guessing among 22,000 classes costs this much cross-entropy for each image.
+_LARGEST_MEAN_LOSS = 10
 
 
 def adjust(weights: Vector, gaps: Vector, step: float, tolerance: float = _ROUNDING) -> Vector:
@@ -79,6 +81,19 @@ def confine(weights: Vector, floor: float, cap: float) -> Vector:
     return confined
 
 
+def look_like_sums(losses: Vector, counts: Vector) -> bool:
+    """Tell whether one model's losses at several sites are sums over examples, and not means.
+
+    They are if they are too large for means, and agree better once each is divided by its count.
+
+    >>> look_like_sums(losses=np.array([21.0, 170.0]), counts=np.array([10, 100]))
+    True
+    """
+    if losses.min() <= 0 or np.exp(np.log(losses).mean()) <= _LARGEST_MEAN_LOSS:
+        return False
+    return bool(np.log(losses / counts).std() < np.log(losses).std() - _ROUNDING)
+
+
 @dataclass
 class Losses:
     """One round's losses by site. A site whose evaluation failed lacks that loss.
@@ -89,11 +104,14 @@ class Losses:
         The loss of the global model, and of the model that the site trained from it.
     gap_errors
         The standard error of the gap, at the sites that report one.
+    counts
+        The number of examples that each site has reported with its losses.
     """
 
     before: dict[str, float] = field(default_factory=dict)
     after: dict[str, float] = field(default_factory=dict)
     gap_errors: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -130,18 +148,19 @@ class GaState:
     local_losses: dict[str, float] = field(default_factory=dict)
     round: int = 0
 
-    def measure_gaps(self, losses: Losses) -> Gaps:
-        """Return this round's gaps, and keep its local losses for the next round's."""
+    def measure_gaps(self, losses: Losses, are_sums: bool = False) -> Gaps:
+        """Return this round's gaps for one example, and keep its local losses for the next's."""
         sites = sorted(losses.before.keys() & self.local_losses.keys())
         self.gaps = {site: 0.0 for site in losses.after if site not in self.local_losses}
-        self.gaps |= {site: losses.before[site] - self.local_losses[site] for site in sites}
+        unit = {site: losses.counts.get(site, 1) if are_sums else 1 for site in sites}
+        self.gaps |= {s: (losses.before[s] - self.local_losses[s]) / unit[s] for s in sites}
         self.local_losses |= losses.after
-        errors = [losses.gap_errors[site] for site in sites if site in losses.gap_errors]
+        errors = [losses.gap_errors[s] / unit[s] for s in sites if s in losses.gap_errors]
         return Gaps(
             sites,
             np.array([self.gaps[site] for site in sites]),
             np.array(errors) if len(errors) == len(sites) else None,
-            _ROUNDING * max((abs(losses.before[site]) for site in sites), default=0),
+            _ROUNDING * max((abs(losses.before[site]) / unit[site] for site in sites), default=0),
         )
 
     def adjust_weights(self, gaps: Gaps, step: float, bounds: Bounds = UNBOUNDED) -> None:

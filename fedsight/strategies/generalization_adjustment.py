@@ -22,6 +22,7 @@ from fedsight.errors import InputError, RunError
 from fedsight.strategies.ga_round import Adjuster
 from fedsight.strategies.replies import (
     Aggregate,
+    Score,
     Update,
     by_site,
     common_items,
@@ -62,6 +63,9 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         A floor and a cap on each site's weight. The weights of all sites sum to 1.
     loss_key
         The name of the loss in the client's evaluate reply.
+    summed_losses
+        Whether the clients report sums over their examples, which GA then divides by the counts.
+        By default it tells from the first losses.
     validate
         Whether GA checks the replies, the aggregated model, and that the base follows the weights.
         Turn it off only if your app has made these checks itself.
@@ -86,6 +90,7 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         min_weight: float = 0.0,
         max_weight: float = 1.0,
         loss_key: str = "eval_loss",
+        summed_losses: bool | None = None,
         validate: bool = True,
     ) -> None:
         if not isinstance(base, Strategy):
@@ -93,7 +98,9 @@ class GeneralizationAdjustment(Adjuster, Strategy):
                 f"The base cannot be {base!r}: pass an instance of a flwr.serverapp.strategy, such "
                 "as FedAvg(). For flwr.server.strategy, use LegacyGeneralizationAdjustment."
             )
-        super().__init__(base, step_size, num_rounds, decay, min_weight, max_weight, validate)
+        super().__init__(
+            base, step_size, num_rounds, decay, min_weight, max_weight, validate, summed_losses
+        )
         self._evaluation = LossRequest(loss_key)
         self._requests: TrainRequests | None = None
         self._has_aggregated = self._has_model = False
@@ -276,22 +283,26 @@ class MessageRound:
         messages = base.configure_evaluate(number, self.global_model, config, grid)
         return self._evaluation.note(messages, self.global_model)
 
-    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, float | None]:
+    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, Score | None]:
         """Send each site a model, and return the losses: None where it was scored on nothing."""
         messages = [self._evaluate_message(self.nodes[site], m) for site, m in models.items()]
         replies = self._requests.grid.send_and_receive(messages, timeout=self._evaluation.timeout)
         site_at = {node: site for site, node in self.nodes.items()}
-        losses: dict[str, float | None] = {}
+        losses: dict[str, Score | None] = {}
         for reply in replies:
             site = site_at.get(reply.metadata.src_node_id, "A lost node")
             if reply.has_error():
                 log(WARNING, "%s failed to evaluate: %s", site, reply.error.reason)
-            elif 0 in map(metrics_of(reply).get, (self._weight_key, protocol.NUM_EXAMPLES)):
+                continue
+            metrics = metrics_of(reply)
+            counts = [metrics.get(key) for key in (protocol.NUM_EXAMPLES, self._weight_key)]
+            if 0 in counts:
                 losses[site] = None
             else:
                 hint = "Set GA's loss_key to the name of the loss in the client's evaluate reply."
-                losses[site] = number_named(
-                    self._evaluation.loss_key, metrics_of(reply), site, hint
+                losses[site] = Score(
+                    number_named(self._evaluation.loss_key, metrics, site, hint),
+                    next((count for count in counts if isinstance(count, int | float)), None),
                 )
         return losses
 

@@ -27,6 +27,7 @@ from fedsight.strategies.ga_round import Adjuster
 from fedsight.strategies.replies import (
     NUMPY,
     Aggregate,
+    Score,
     Update,
     add_once,
     common_items,
@@ -76,6 +77,7 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
         max_weight: float = 1.0,
         loss_key: str | None = None,
         timeout: float = 3600,
+        summed_losses: bool | None = None,
         validate: bool = True,
     ) -> None:
         if not isinstance(base, Strategy):
@@ -83,7 +85,9 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
                 f"The base cannot be {base!r}: pass an instance of a flwr.server.strategy, such "
                 "as FedAvg(). For flwr.serverapp.strategy, use GeneralizationAdjustment."
             )
-        super().__init__(base, step_size, num_rounds, decay, min_weight, max_weight, validate)
+        super().__init__(
+            base, step_size, num_rounds, decay, min_weight, max_weight, validate, summed_losses
+        )
         self._step(1)  # Fails if the step cannot be known.
         self._evaluation = LegacyLossRequest(loss_key, timeout)
         self._requests: FitRequests | None = None
@@ -214,7 +218,7 @@ class LegacyRound:
             base.configure_evaluate(number, self._requests.model, self._requests.clients)
         )
 
-    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, float | None]:
+    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, Score | None]:
         """Send each site a model, and return the losses: None where it was scored on nothing."""
         instructions = []
         for site, model in models.items():
@@ -228,13 +232,14 @@ class LegacyRound:
 
         site_at = {client.cid: site for site, client in self.clients.items()}
         key, hint = self._evaluation.loss_key, "Set GA's loss_key to one of them, or to None."
-        losses: dict[str, float | None] = {}
+        losses: dict[str, Score | None] = {}
         for client, result in results:
             site = site_at[client.cid]
             if result.num_examples == 0:
                 losses[site] = None
             else:
-                losses[site] = number_named(key, result.metrics, site, hint) if key else result.loss
+                loss = number_named(key, result.metrics, site, hint) if key else result.loss
+                losses[site] = Score(loss, result.num_examples)
         return losses
 
     def aggregate(self, base: Strategy, updates: Mapping[str, Update]) -> Aggregate:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from logging import WARNING
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, MetricRecord
@@ -51,6 +51,13 @@ class Aggregate:
     metrics: Metrics | None
 
 
+class Score(NamedTuple):
+    """A model's loss at a site, and on how many examples, if the site says."""
+
+    loss: float
+    examples: float | None
+
+
 class RoundReplies(Protocol):
     """The replies to one round's train messages, and the means to act on them."""
 
@@ -63,7 +70,7 @@ class RoundReplies(Protocol):
     def learn_evaluation(self, base: Any, number: int) -> bool:
         """Note the evaluate messages that a base writes for a round, and tell if it writes any."""
 
-    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, float | None]:
+    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, Score | None]:
         """Send each site a model, and return the losses: None where it was scored on nothing."""
 
     def aggregate(self, base: Any, updates: Updates) -> Aggregate:

@@ -18,6 +18,7 @@ def check_output(name, output):
         assert lines, output
         return [float(number) for number in lines[-1].split()]
 
+    assert "`options.`" not in output
     # A FedQ site holds half of the classes, so alone it could not pass a half.
     assert last("Accuracy")[0] > 0.7
     if name != "fedq":

@@ -29,6 +29,7 @@ def test_the_demo_runs_and_harms_nothing(checkout, tmp_path):
         assert run.finish() == 0, run.output
         assert "Round 2/2" in run.output
         assert "Installing application dependencies" not in run.output
+        assert "deprecated" not in run.output
         assert run.survivors()
         assert stop_superlink(checkout) == "Stopped this checkout's SuperLink."
         assert run.survivors() == []

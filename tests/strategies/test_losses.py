@@ -42,6 +42,42 @@ def test_asking_gives_what_the_rule_gives(api, reporting):
     assert list(strategy.weights.values()) == pytest.approx(weights)
 
 
+def summing(reporting, batch=1):
+    """The largest site has the smallest gap. Each adds up its examples' or its batches' losses."""
+    return Sites(
+        reporting=reporting,
+        size=lambda index: (100, 300, 2000)[index],
+        loss=lambda i, n, model: Sites().loss(i, n, model) * (100, 300, 2000)[i] / batch,
+    )
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+@pytest.mark.parametrize("reporting", ["abc", ""])
+def test_losses_that_are_sums_give_the_weights_of_means(api, reporting, batch, warnings):
+    by_means, by_sums = ga(api, rounds=4), ga(api, rounds=4)
+    api.run(by_means, Sites(reporting=reporting), 4)
+    assert "takes them for sums" not in warnings()
+    api.run(by_sums, summing(reporting, batch), 4)
+    assert by_sums.weights == pytest.approx(by_means.weights)
+    assert max(by_sums.weights, key=by_sums.weights.get) == "a"
+    assert warnings().count("takes them for sums") == 1
+
+
+def test_large_means_that_do_not_grow_with_the_sites_stay_means(api):
+    strategy = ga(api)
+    api.run(strategy, Sites(loss=lambda *arguments: 1000 * Sites().loss(*arguments)))
+    assert strategy.gaps == pytest.approx({"a": 300, "b": 100, "c": 50})
+
+
+def test_an_app_may_say_what_its_losses_are_and_a_checkpoint_remembers_sums(api):
+    told, found, resumed = ga(api, summed_losses=False), ga(api, rounds=4), ga(api, rounds=4)
+    api.run(told, summing("abc"))
+    assert told.gaps == pytest.approx({"a": 30, "b": 30, "c": 100})
+    api.run(found, summing("abc"))
+    resumed.load_state_dict(found.state_dict())
+    assert resumed.state_dict() == found.state_dict() | {"summed_losses": True}
+
+
 def test_only_sites_that_do_not_report_are_asked(api):
     sites = Sites(reporting="ab")
     api.run(ga(api, rounds=3), sites, 3)
