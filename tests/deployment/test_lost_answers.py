@@ -33,7 +33,7 @@ def start_behind(consortium, faults):
 def test_answers_that_are_dropped_cut_or_late_change_nothing_in_a_masked_run(
     tmp_path, shapes, tiny_model, ga
 ):
-    ga |= {"freeze-encoder": True, "secure-aggregation": True, "round-timeout": 120}
+    ga |= {"base": "fedavg", "secure-aggregation": True, "round-timeout": 120}
     with Consortium(tmp_path, shapes, tiny_model) as consortium:
         proxies = start_behind(consortium, {"lyon": "drop", "oslo": "cut", "pune": "delay"})
         assert_ends(consortium.submit(ga), 0, "Round 2/2")
