@@ -1,4 +1,4 @@
-"""What release 0.1.0 offered and stored. `make_stored.py` says how stored/ was made."""
+"""What the releases offered and stored. `make_stored.py` says how the examples were made."""
 
 import shutil
 from pathlib import Path
@@ -19,6 +19,15 @@ def stored(tmp_path):
     root = shutil.copytree(Path(__file__).with_name("stored"), tmp_path / "stored")
     relocate(root, PLACEHOLDER, root)
     return root
+
+
+@pytest.fixture
+def second(stored):
+    """A copy of the second release's files, which use the first's images and model."""
+    name = "stored-c20170e"
+    folder = shutil.copytree(Path(__file__).with_name(name), stored / name)
+    relocate(folder, PLACEHOLDER, stored)
+    return folder
 
 
 @pytest.fixture

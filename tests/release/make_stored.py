@@ -1,8 +1,9 @@
-"""Write tests/release/stored/ with the code of release 0.1.0, which is commit 5fb5bbc.
+"""Write the examples of a release with that release's code: 5fb5bbc or c20170e.
 
-    git worktree add ../fedsight-0.1.0 5fb5bbc
-    PYTHONPATH=../fedsight-0.1.0 python tests/release/make_stored.py
+    git worktree add ../released c20170e
+    PYTHONPATH=../released python tests/release/make_stored.py
 
+The first release's are in stored/. The second's, in stored-c20170e/, use its images and its model.
 The files stand for what users have on their disks. Never make them with later code, and never
 edit one to make a test pass.
 """
@@ -17,7 +18,6 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-RELEASE = "5fb5bbc"
 STORED = Path(__file__).with_name("stored")
 RESNET = "timm/resnet18.a1_in1k"
 SITES = {"lyon": (230, 200, 200), "oslo": (190, 220, 230), "pune": (220, 220, 170)}
@@ -28,29 +28,134 @@ class Killed(BaseException):
 
 
 def main():
-    import interface
     from relocation import PLACEHOLDER, relocate
 
     import fedsight
 
     checkout = Path(fedsight.__file__).parents[1]
-    commit = subprocess.check_output(["git", "-C", checkout, "rev-parse", "HEAD"], text=True)
-    if not commit.startswith(RELEASE):
-        raise SystemExit(f"Put a checkout of {RELEASE} on PYTHONPATH.")
+    commit = subprocess.check_output(["git", "-C", checkout, "rev-parse", "HEAD"], text=True)[:7]
+    releases = {"5fb5bbc": write_first_release, "c20170e": write_second_release}
+    if commit not in releases:
+        raise SystemExit(f"Put a checkout of {' or '.join(releases)} on PYTHONPATH.")
 
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"FEDSIGHT_CACHE": f"{scratch}/cache", "FEDSIGHT_AUTO_PRECISION": "fp32"}
         root = Path(scratch, "stored").resolve()
-        write_images(root / "images")
-        write_model(root / "model", root / "images")
-        write_finished_runs(root)
-        write_unfinished_runs(root)
-        write_partners(root)
-        write_kits(root / "kits")
-        (root / "interface.json").write_text(as_lines(interface.describe()))
-        relocate(root, root, PLACEHOLDER)
-        shutil.rmtree(STORED, ignore_errors=True)
-        shutil.copytree(root, STORED)
+        written = releases[commit](root)
+        relocate(written, root, PLACEHOLDER)
+        shutil.rmtree(STORED.with_name(written.name), ignore_errors=True)
+        shutil.copytree(written, STORED.with_name(written.name))
+
+
+def write_first_release(root):
+    import interface
+
+    write_images(root / "images")
+    write_model(root / "model", root / "images")
+    write_finished_runs(root)
+    write_unfinished_runs(root)
+    write_partners(root)
+    write_kits(root / "kits")
+    (root / "interface.json").write_text(as_lines(interface.describe()))
+    return root
+
+
+def write_second_release(root):
+    for name in ("images", "model"):
+        shutil.copytree(STORED / name, root / name)
+    (folder := root / "stored-c20170e").mkdir()
+    write_second_runs(folder, root / "images", root / "model")
+    write_second_checkpoints(folder, root / "images", root / "model")
+    write_second_partners(folder, root / "images", root / "model")
+    write_kits(folder / "kits")
+    # These are rebuilt from the other files, and are large.
+    for path in {*folder.rglob("report.html")} - {folder / "threshold/report.html"}:
+        path.unlink()
+    return folder
+
+
+def write_second_runs(folder, images, model):
+    from safetensors.numpy import load_file, save_file
+
+    from tests.support.in_process import run_in_process
+
+    sources = (f'[[source]]\nsite = "{site}"\ndata = "../images/{site}"\n' for site in SITES)
+    (folder / "sources.toml").write_text("\n".join(["format-version = 1\n", *sources]))
+    (folder / "model.toml").write_text(
+        'format-version = 1\nencoder = "../model"\nmean = [0.6, 0.6, 0.6]\nstd = [0.4, 0.4, 0.4]\n'
+    )
+    weights = load_file(model / "model.safetensors")
+    weights["conv1.0.weight"] = 1.1 * weights["conv1.0.weight"]
+    save_file(weights, other := model.with_name("weights.safetensors"))
+
+    common = {"data": images, "holdout": "pune", "image-size": 32}
+    head = {"model": str(model), "tune": "head", "rounds": 2}
+    threshold = {"positive": "line", "sensitivity": 0.5, "validation-fraction": 0.5}
+    fedq = {"method": "fedq", "encoders": str(model), "anchor-count": 4}
+    for name, flags in {
+        "closed-form": head | {"data": folder / "sources.toml", "model": f"{folder}/model.toml"},
+        "threshold": head | threshold,
+        "weights": head | {"weights": other},
+        "tuned": head | {"tune": "full", "whole-image": True},
+        "fedq": fedq,
+        "fedq-transport": fedq | {"readout": "transport", "positive": "line"},
+    }.items():
+        run_in_process(common | flags | {"out": folder / name})
+    command("export", folder / "threshold")
+    command("evaluate", folder / "threshold", images / "pune", "--out", folder / "evaluated")
+    for run in ("closed-form", "fedq"):
+        command("adapt", folder / run, images / "pune", "--out", folder / f"{run}-adapted")
+        own = command("predict", folder / run, images / "lyon", "--site", "lyon")
+        (folder / f"{run}-lyon.csv").write_text(own)
+    for path in folder.glob("*/model.json"):
+        path.parent.with_suffix(".csv").write_text(command("predict", path.parent, images / "pune"))
+    summary = ("--data", images / "pune", "--out", folder / "pune.safetensors")
+    command("summarise", folder / "fedq", "--encoder", model, *summary)
+    command("update", folder / "fedq", "--add", summary[-1], "--out", folder / "fedq-updated")
+    updated = command("predict", folder / "fedq-updated", images / "pune")
+    (folder / "fedq-updated.csv").write_text(updated)
+
+
+def write_second_checkpoints(folder, images, model):
+    from tests.support.in_process import run_in_process
+
+    common = {"data": images, "model": str(model), "image-size": 32, "rounds": 3}
+    for name, flags in {
+        "closed-form": {"tune": "head"},
+        "fine-tuned": {"tune": "full", "holdout": "pune"},
+        "masked": {"tune": "head", "secure-aggregation": True},
+    }.items():
+        write_unfinished(folder / f"unfinished-{name}", run_in_process, common | flags)
+
+
+def write_second_partners(folder, images, model):
+    from fedsight.client_app.partner.approval import Approval, decide
+    from tests.support.partners import Partners
+
+    partners = Partners(folder / "partners", images)
+    lyon = partners.folder / "lyon"
+    for site in SITES:
+        partners.write_file(site, encoder=str(model), evaluation_only=site == "pune")
+    config = {"model": str(model), "tune": "head", "rounds": 3, "image-size": 32}
+    write_unfinished(folder / "unfinished-partners", partners.submit, config)
+    (copy,) = (lyon / "models").iterdir()
+    (folder / "copy.csv").write_text(command("predict", copy, images / "lyon", "--site", "lyon"))
+    for site in ("oslo", "pune"):
+        shutil.rmtree(partners.folder / site / "models")
+        (partners.folder / site / "sent.jsonl").unlink()
+
+    # Another federation, in which lyon approves a run that spends some of its privacy budget.
+    partners = Partners(folder.with_name("noised"), images)
+    lyon, limits = partners.folder / "lyon", {"epsilon": 4.0, "epsilon_budget": 6.0}
+    for site in SITES:
+        partners.write_file(site, encoder=str(model), approve_runs=site == "lyon", **limits)
+    partners.faults["lyon", "query"] = lambda reply: (
+        decide(lyon, Approval.read(lyon).code, False) and reply
+    )
+    fedq = {"method": "fedq", "encoders": str(model), "readout": "prototype", "epsilon": 4}
+    fedq |= {"anchors": folder / "fedq/anchors", "classes": "ellipse,line,rectangle"}
+    partners.submit(fedq | {"image-size": 32, "out": folder.with_name("noised-run")})
+    shutil.copytree(lyon, folder / "approving", ignore=shutil.ignore_patterns("models", "received"))
 
 
 def write_images(folder):
@@ -142,7 +247,7 @@ def write_unfinished(out, start, config):
     start(config | {"out": resumed, "resume": True})
     for path in resumed.iterdir():
         if path.name not in ("result.json", "rounds.jsonl", "model.safetensors"):
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def write_partners(root):

@@ -1,4 +1,4 @@
-"""The release's kits and site files. They are stored without their private keys."""
+"""The releases' kits and site files. They are stored without their private keys."""
 
 import tomllib
 
@@ -10,10 +10,10 @@ from fedsight.deployment.kits import FederationFile, read_members
 from fedsight.site_file import read_partner_file
 
 
-@pytest.fixture
-def kits(stored):
+@pytest.fixture(params=["stored", "second"])
+def kits(request):
     """The kits with a fresh authority, and a fresh key in lyon's."""
-    root = stored / "kits"
+    root = request.getfixturevalue(request.param) / "kits"
     (root / "gitignore").rename(root / ".gitignore")
     authority = credentials.new_authority()
     for path in root.rglob("ca.crt"):
@@ -46,6 +46,6 @@ def test_a_site_file_keeps_its_limits(stored):
     assert limits == (("ga", "fedq"), ("prototype",), 2)
 
 
-def test_no_private_key_is_stored(stored):
+def test_no_private_key_is_stored(stored, second):
     files = filter(lambda path: path.is_file(), stored.rglob("*"))
     assert [path for path in files if b"PRIVATE KEY" in path.read_bytes()] == []
