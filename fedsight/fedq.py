@@ -13,7 +13,7 @@ from fedsight.quotient.analysis import (
     nearest_classes,
     transfer_labels,
 )
-from fedsight.quotient.options import DEFAULT_DELTA, Disclosure
+from fedsight.quotient.options import DEFAULT_DELTA, DEFAULT_MIN_CLASS_IMAGES, Disclosure
 from fedsight.quotient.readout import QuotientClassifier
 from fedsight.quotient.summary import contribute
 
@@ -38,7 +38,7 @@ def summary_reply(
     site: str | None = None,
     epsilon: float | None = None,
     delta: float = DEFAULT_DELTA,
-    min_class_images: int = 1,
+    min_class_images: int = DEFAULT_MIN_CLASS_IMAGES,
 ) -> Message:
     """Answer the train message of `QuotientOneShot`.
 
@@ -60,7 +60,7 @@ def summary_reply(
     epsilon, delta
         Send only class sums, with noise that makes them (ε, δ)-differentially private.
     min_class_images
-        Withhold the classes that have fewer images.
+        Withhold the classes that have fewer images. With `epsilon`, the noise hides them instead.
     """
     request = protocol.SummaryRequest.unpack(message.content[protocol.CONFIG])
     contribution = contribute(

@@ -11,8 +11,9 @@ from fedsight.errors import InputError
 from fedsight.quotient.summary import Contribution
 
 SUFFIX = ".safetensors"
-# Format 2 has the small form of `transport`, and noise on other sums. The arrays' names tell which.
-FORMAT_VERSION = 2
+# Format 2 has the small form of `transport` and noise on other sums, and format 3 has covariances
+# of low rank. The arrays' names tell which.
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""Moments in an encoder's own space, without the d × d matrix that would make them large.
+"""Moments at the low rank in which they may leave a site.
 
-The scatter within the classes is kept as its leading axes, plus the diagonal of what they leave.
+The scatter within the classes keeps its main axes, and every other direction gets the same
+variance. This is `moments.low_rank` as factors, which need no d × d matrix.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,8 @@ import numpy as np
 import scipy.linalg
 
 from fedsight.arrays import Arrays, Integers, Matrix, Vector
-from fedsight.quotient.moments import Moments, class_sums
+from fedsight.quotient.linalg import unit_rows
+from fedsight.quotient.moments import IMAGES_PER_DIRECTION, Moments, class_sums
 
 # The axes hold at most this many numbers, which is 32 axes of 2,048 features or 170 of 384.
 _NUMBERS_IN_AXES = 2**16
@@ -20,7 +22,10 @@ _LARGEST_CODE = 127
 
 @dataclass(frozen=True)
 class CompactMoments:
-    """(C,) counts, (C, d) class means, and their scatter as axesᵀ axes + diag(diagonal)."""
+    """(C,) counts, (C, d) class means, and their scatter as axesᵀ axes + diag(diagonal).
+
+    The diagonal is one value throughout, except in what earlier releases stored.
+    """
 
     counts: Vector
     means: Matrix
@@ -36,9 +41,9 @@ class CompactMoments:
         if len(points) > points.shape[1]:
             return cls._of_scatter(counts, means, residuals.T @ residuals)
         # With few points, the n × n matrix gives the same axes sooner.
-        _, vectors = _leading(residuals @ residuals.T, _rank(counts, points.shape[1]))
-        axes = vectors.T @ residuals
-        return cls(counts, means, axes, _left_over(np.sum(residuals**2, axis=0), axes))
+        values, vectors = _leading(residuals @ residuals.T, _rank(counts, points.shape[1]))
+        directions = unit_rows(vectors.T @ residuals)
+        return cls._of_eigenpairs(counts, means, values, directions, np.sum(residuals**2))
 
     @classmethod
     def of_moments(cls, moments: Moments) -> Self:
@@ -49,8 +54,16 @@ class CompactMoments:
     @classmethod
     def _of_scatter(cls, counts: Vector, means: Matrix, scatter: Matrix) -> Self:
         values, vectors = _leading(scatter, _rank(counts, len(scatter)))
-        axes = (vectors * np.sqrt(values.clip(min=0))).T
-        return cls(counts, means, axes, _left_over(scatter.diagonal(), axes))
+        return cls._of_eigenpairs(counts, means, values, vectors.T, np.trace(scatter))
+
+    @classmethod
+    def _of_eigenpairs(
+        cls, counts: Vector, means: Matrix, values: Vector, directions: Matrix, trace: float
+    ) -> Self:
+        rank, width = directions.shape
+        rest = max(trace - values.sum(), 0) / (width - rank) if rank < width else 0.0
+        axes = np.sqrt((values - rest).clip(min=0))[:, None] * directions
+        return cls(counts, means, axes, np.full(width, rest))
 
     @classmethod
     def total(cls, parts: Sequence["CompactMoments"]) -> Self:
@@ -67,6 +80,12 @@ class CompactMoments:
     def sums(self) -> Matrix:
         """The (C, d) class sums."""
         return self.counts[:, None] * self.means
+
+    def mapped(self, linear_map: Matrix) -> Self:
+        """Return those of the points x @ linear_map, with the same axes and so no new ones."""
+        rest = np.mean(self.diagonal @ linear_map**2)
+        means, axes = self.means @ linear_map, self.axes @ linear_map
+        return type(self)(self.counts, means, axes, np.full(linear_map.shape[1], rest))
 
     def as_sent(self) -> Self:
         """Return these with the means rounded to 8 bits, as they reach the server."""
@@ -92,7 +111,8 @@ class CompactMoments:
 
 def _rank(counts: Vector, width: int) -> int:
     """Return how many axes to keep. A class of n points spreads in at most n − 1 directions."""
-    return int(min(max(_NUMBERS_IN_AXES // width, 1), width, (counts - 1).clip(min=0).sum()))
+    private = min(counts.sum() // IMAGES_PER_DIRECTION, (counts - 1).clip(min=0).sum())
+    return int(min(private, max(_NUMBERS_IN_AXES // width, 1), width))
 
 
 def _leading(symmetric: Matrix, count: int) -> tuple[Vector, Matrix]:
@@ -102,11 +122,6 @@ def _leading(symmetric: Matrix, count: int) -> tuple[Vector, Matrix]:
         return np.zeros(0), np.zeros((size, 0))
     values, vectors = scipy.linalg.eigh(symmetric, subset_by_index=(size - count, size - 1))
     return values, vectors
-
-
-def _left_over(diagonal: Vector, axes: Matrix) -> Vector:
-    left: Vector = (diagonal - np.sum(axes**2, axis=0)).clip(min=0)
-    return left
 
 
 def quantise(rows: Matrix) -> tuple[Matrix, Vector]:

@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
+from fedsight.arrays import Integers, Mask
 from fedsight.errors import InputError
 
 Readout = Literal["none", "prototype", "moments", "transport"]
@@ -11,6 +14,7 @@ Readout = Literal["none", "prototype", "moments", "transport"]
 DEFAULT_READOUT: Readout = "moments"
 DEFAULT_RANK = 32
 DEFAULT_DELTA = 1e-5
+DEFAULT_MIN_CLASS_IMAGES = 5
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,10 @@ class Disclosure:
     epsilon: float | None = None
     delta: float = DEFAULT_DELTA
     min_class_images: int = 1
+
+    def allows(self, labels: Integers) -> Mask:
+        """Mark the images that a summary without noise may count."""
+        return np.asarray(np.bincount(labels)[labels] >= self.min_class_images)
 
     def check(self, readout: Readout) -> None:
         """Refuse limits that cannot be kept."""
@@ -32,7 +40,8 @@ class Disclosure:
                 f'epsilon protects only the "prototype" read-out, and this run uses "{readout}". '
                 "Set the read-out to prototype."
             )
-        if self.min_class_images > 1:
+        # The noise takes the place of the default, and hides small classes as it does all others.
+        if self.min_class_images not in (1, DEFAULT_MIN_CLASS_IMAGES):
             raise InputError(
                 "Withholding small classes would break the guarantee of epsilon, since one image "
                 "could then add a whole class. Set only one of the two."

@@ -259,7 +259,7 @@ class _Prototypes(Pooled):
 class _Profiles(Pooled):
     def sent(self, embeddings: Matrix, labels: Integers) -> Moments:
         profiles = self.space.place(embeddings) @ self.space.profile_map
-        return Moments.of(profiles, labels, len(self.moments.counts))
+        return CompactMoments.of(profiles, labels, len(self.moments.counts)).expanded()
 
     def readout(self) -> LinearReadout:
         discriminant = _discriminant(self.moments)

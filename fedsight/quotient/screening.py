@@ -14,17 +14,26 @@ from fedsight.quotient.summary import Contribution, Summary
 _OTHER_CLASSES = "it was made with another class list; give every site the same, in the same order"
 _OTHER_ANCHORS = "it was made with other anchors; give every site the same, in the same order"
 
+_VARIANCES = ("anchor_rest", "own_rest", "own_diagonal")
 _SLACK = 1e-3
 _ROUNDING = 0.05  # Of means in 8 bits.
 
 # The axes of each array. M, N and D stand for a packed square of side m, m + 1 or d.
 _GEOMETRY = {"counts": "C", "eigenvalues": "r", "eigenvectors": "Cr"}
 _PROTOTYPE = _GEOMETRY | {"profiles": "Cm", "coverage": ""}
-_MOMENTS = _PROTOTYPE | {"anchor_sums": "Cm", "anchor_squares": "M"}
-_OWN_MOMENTS = {"own_means": "Cd", "own_steps": "C", "own_axes": "kd", "own_diagonal": "d"}
-_TRANSPORT = _MOMENTS | _OWN_MOMENTS | {"signature": "sd", "origin": "d", "anchor_kernel": "N"}
-_TRANSPORT_OF_FORMAT_1 = _MOMENTS | {"own_sums": "Cd", "own_squares": "D", "own_anchors": "md"}
+_MOMENTS = _PROTOTYPE | {"anchor_sums": "Cm", "anchor_axes": "km", "anchor_rest": ""}
+_OWN = {"own_means": "Cd", "own_steps": "C", "own_axes": "kd"}
+_ENCODER = {"signature": "sd", "origin": "d", "anchor_kernel": "N"}
+_TRANSPORT = _MOMENTS | _OWN | {"own_rest": ""} | _ENCODER
 _AXES = {"none": _GEOMETRY, "prototype": _PROTOTYPE, "moments": _MOMENTS, "transport": _TRANSPORT}
+_WHOLE = _PROTOTYPE | {"anchor_sums": "Cm", "anchor_squares": "M"}
+_FORMAT_1 = _WHOLE | {"own_sums": "Cd", "own_squares": "D", "own_anchors": "md"}
+_FORMAT_2 = _WHOLE | _OWN | {"own_diagonal": "d"} | _ENCODER
+_OTHER_FORMS = {
+    "prototype": [_PROTOTYPE | {"profile_squares": ""}],
+    "moments": [_WHOLE],
+    "transport": [_FORMAT_1, _FORMAT_2],
+}
 _NOISED = {NOISED_MIXES: "Cm", NOISED_PROFILES: "Cm"}
 
 
@@ -60,7 +69,7 @@ def _fingerprints(contribution: Contribution) -> tuple[tuple[str, int], tuple[st
 def _sizes(arrays: Arrays) -> dict[str, int]:
     """Return the length of each axis as the arrays first give it."""
     sizes: dict[str, int] = {}
-    for name, axes in (_TRANSPORT | _TRANSPORT_OF_FORMAT_1 | _NOISED).items():
+    for name, axes in (_TRANSPORT | _FORMAT_1 | _NOISED).items():
         if name in arrays:
             sizes = dict(zip(axes, arrays[name].shape, strict=False)) | sizes
     sides = {"M": sizes.get("m", 0), "N": sizes.get("m", 0) + 1, "D": sizes.get("d", 0)}
@@ -74,12 +83,10 @@ def _malformed(arrays: Arrays, readout: Readout) -> str | None:
         if not np.isfinite(array).all():
             return f'its "{name}" holds NaN or infinity; check the encoder'
     is_noised = readout == "prototype" and len(arrays) == 1 and arrays.keys() < _NOISED.keys()
-    expected = {name: _NOISED[name] for name in arrays} if is_noised else _AXES[readout]
-    if readout == "prototype" and "profile_squares" in arrays:  # Format 1 lacks it.
-        expected = expected | {"profile_squares": ""}
-    if readout == "transport" and "own_squares" in arrays:
-        expected = _TRANSPORT_OF_FORMAT_1
-    if arrays.keys() != expected.keys():
+    forms = [_AXES[readout], *_OTHER_FORMS.get(readout, ())]
+    forms = [{name: _NOISED[name] for name in arrays}] if is_noised else forms
+    expected = next((form for form in forms if form.keys() == arrays.keys()), None)
+    if expected is None:
         return f'it does not hold the arrays of the read-out "{readout}"; make it for that one'
     sizes = _sizes(arrays)
     for name, axes in expected.items():
@@ -101,8 +108,13 @@ def _is_possible(arrays: Arrays) -> bool:
             moments = Moments.from_arrays(arrays | {f"{space}_counts": arrays["counts"]}, space)
             if np.sum(moments.means * moments.sums) > np.trace(moments.squares) * (1 + _SLACK):
                 return False
-    if "own_means" not in arrays:
+    if any(arrays.get(name, np.zeros(1)).min() < 0 for name in _VARIANCES):
+        return False
+    if "anchor_sums" not in arrays:
         return True
-    own = Summary(**arrays).own_moments()
-    squares = np.sum(own.means * own.sums) + np.sum(own.axes**2) + own.diagonal.sum()
-    return bool(own.diagonal.min() >= 0 and squares <= own.counts.sum() * (1 + _ROUNDING))
+    summary = Summary.read(arrays)
+    squares = [np.trace(summary.anchor_moments().squares)]
+    if summary.own_means is not None:
+        own = summary.own_moments()
+        squares.append(np.sum(own.means * own.sums) + np.sum(own.axes**2) + own.diagonal.sum())
+    return bool(max(squares) <= summary.counts.sum() * (1 + _ROUNDING))

@@ -51,9 +51,10 @@ class Summary:
         Sent for every read-out but `none`.
     profile_squares : a scalar
         For `prototype`: the sum of the profiles' squared lengths. Summaries of format 1 lack it.
-    anchor_sums, anchor_squares : (C, m) and a packed (m, m)
-        Moments of the centred profiles φ for `moments`, or of the mixes c for `transport`.
-    own_means, own_steps, own_axes, own_diagonal : (C, d) in 8 bits, (C,), (k, d) in 16, and (d,)
+    anchor_sums, anchor_axes, anchor_rest : (C, m), (k, m) and a scalar
+        The `CompactMoments` of the centred profiles φ for `moments`, or of the mixes c for
+        `transport`. The scalar is their diagonal.
+    own_means, own_steps, own_axes, own_rest : (C, d) in 8 bits, (C,), (k, d) in 16, and a scalar
         For `transport`: the `CompactMoments` in the encoder's own centred space.
     signature, origin, anchor_kernel : (4, d), (d,) and a packed (m + 1, m + 1)
         For `transport`: what identifies the encoder; the point on which its space is centred, in
@@ -67,27 +68,33 @@ class Summary:
     coverage: Vector | None = None
     profile_squares: Vector | None = None
     anchor_sums: Matrix | None = None
-    anchor_squares: Vector | None = None
+    anchor_axes: Matrix | None = None
+    anchor_rest: Vector | None = None
     own_means: Matrix | None = None
     own_steps: Vector | None = None
     own_axes: Matrix | None = None
-    own_diagonal: Vector | None = None
+    own_rest: Vector | None = None
     signature: Matrix | None = None
     origin: Vector | None = None
     anchor_kernel: Vector | None = None
 
     @classmethod
     def read(cls, arrays: Arrays) -> Self:
-        """Return the summary that a site sent, also in the large form of format 1's `transport`."""
-        if "own_squares" not in arrays:
+        """Return the summary that a site sent. Those of formats 1 and 2 are brought to low rank."""
+        if "anchor_squares" not in arrays:
             return cls(**arrays)
-        anchors = arrays["own_anchors"].astype(np.float64)
-        own = Moments.from_arrays(arrays | {"own_counts": arrays["counts"]}, "own")
-        mixes = own.mapped(coefficient_map(anchors))
-        # Format 1 lacks the origin, so `fused_geometry` cannot use the summary.
-        converted = _anchor_arrays(mixes) | _own_arrays(CompactMoments.of_moments(own), anchors)
-        kept = {name: array for name, array in arrays.items() if not name.startswith("own_")}
-        return cls(**kept | converted)
+        kept = {field.name: arrays[field.name] for field in fields(cls) if field.name in arrays}
+        counted = arrays | {f"{space}_counts": arrays["counts"] for space in ("anchor", "own")}
+        if "own_squares" in arrays:  # Format 1 lacks the origin, so `fused_geometry` cannot use it.
+            anchors = arrays["own_anchors"].astype(np.float64)
+            own = CompactMoments.of_moments(Moments.from_arrays(counted, "own"))
+            return cls(**kept | _transport_arrays(own, anchors))
+        if "own_axes" in arrays:
+            counted["own_means"] = arrays["own_means"] * arrays["own_steps"][:, None]
+            whole = CompactMoments.from_arrays(counted, "own").expanded()
+            kept |= _own_arrays(CompactMoments.of_moments(whole))
+        mixes = CompactMoments.of_moments(Moments.from_arrays(counted, "anchor"))
+        return cls(**kept | _anchor_arrays(mixes))
 
     def arrays(self) -> Arrays:
         """Return the arrays that are sent, by name."""
@@ -122,12 +129,16 @@ class Summary:
 
     def anchor_moments(self) -> Moments:
         """Return the moments in anchor coordinates."""
-        return Moments.from_arrays(self.arrays() | {"anchor_counts": self.counts}, "anchor")
+        means = present(self.anchor_sums) / self.counts.clip(min=1)[:, None]
+        return self._compact(means, self.anchor_axes, self.anchor_rest).expanded()
 
     def own_moments(self) -> CompactMoments:
         """Return the moments in the encoder's own space."""
         means = present(self.own_means) * present(self.own_steps)[:, None]
-        parts = self.counts, means, present(self.own_axes), present(self.own_diagonal)
+        return self._compact(means, self.own_axes, self.own_rest)
+
+    def _compact(self, means: Matrix, axes: Matrix | None, rest: Vector | None) -> CompactMoments:
+        parts = self.counts, means, present(axes), np.full(means.shape[1], present(rest))
         return CompactMoments(*(part.astype(np.float64) for part in parts))
 
 
@@ -158,28 +169,34 @@ def summarise(
     if readout in ("moments", "transport"):
         space = CentredSpace(anchors)
         points = space.place(embeddings)
-        to_anchors = space.profile_map if readout == "moments" else coefficient_map(space.anchors)
-        arrays |= _anchor_arrays(Moments.of(points @ to_anchors, labels, num_classes))
+    if readout == "moments":
+        arrays |= _anchor_arrays(CompactMoments.of(points @ space.profile_map, labels, num_classes))
     own = {}
     if readout == "transport":
-        own = _own_arrays(CompactMoments.of(points, labels, num_classes), space.anchors)
+        own = _transport_arrays(CompactMoments.of(points, labels, num_classes), space.anchors)
         arrays["origin"] = space.origin / space.radius
         with_origin = np.vstack([space.anchors, arrays["origin"]])
         arrays["anchor_kernel"] = pack_symmetric(with_origin @ with_origin.T)
     return Summary(counts.astype(np.int32), **_in_32_bits(arrays), **own)
 
 
-def _anchor_arrays(moments: Moments) -> Arrays:
+def _anchor_arrays(moments: CompactMoments) -> Arrays:
+    rest = np.array(moments.diagonal.mean())
     return _in_32_bits(
-        {"anchor_sums": moments.sums, "anchor_squares": pack_symmetric(moments.squares)}
+        {"anchor_sums": moments.sums, "anchor_axes": moments.axes, "anchor_rest": rest}
     )
 
 
-def _own_arrays(own: CompactMoments, anchors: Matrix) -> Arrays:
+def _own_arrays(own: CompactMoments) -> Arrays:
     codes, steps = quantise(own.means)
-    exact = {"own_steps": steps, "own_diagonal": own.diagonal, "signature": signature(anchors)}
+    exact = {"own_steps": steps, "own_rest": np.array(own.diagonal.mean())}
     rounded = {"own_means": codes, "own_axes": own.axes.astype(np.float16, order="C")}
     return _in_32_bits(exact) | rounded
+
+
+def _transport_arrays(own: CompactMoments, anchors: Matrix) -> Arrays:
+    mixes = _anchor_arrays(own.mapped(coefficient_map(anchors)))
+    return mixes | _own_arrays(own) | _in_32_bits({"signature": signature(anchors)})
 
 
 def _in_32_bits(arrays: Arrays) -> Arrays:
@@ -247,7 +264,7 @@ def contribute(
         sums = unit_mix_sums(embeddings, labels, present(anchor_embeddings), len(classes))
         sigma = gaussian_sigma(disclosure.epsilon, disclosure.delta)
         return Contribution(*ids, {NOISED_MIXES: add_noise(sums, sigma)}, sigma)
-    shared = np.bincount(labels)[labels] >= disclosure.min_class_images
+    shared = disclosure.allows(labels)
     summary = summarise(
         embeddings[shared], labels[shared], anchor_embeddings, len(classes), rank, readout
     )

@@ -81,8 +81,8 @@ def test_coverage_is_full_for_images_like_the_anchors_and_low_for_others():
     [
         ("none", 100 + 32 + 100 * 32),
         ("prototype", 3332 + 100 * 256 + 2),
-        ("moments", 28933 + 100 * 256 + 256 * 257 // 2),
-        ("transport", 87429 + 100 * 384 // 4 + 100 + 100 * 384 // 2 + 6 * 384 + 257 * 258 // 2),
+        ("moments", 28933 + 100 * 256 + 10 * 256 + 1),
+        ("transport", 57094 + 100 * 384 // 4 + 100 + 10 * 384 // 2 + 5 * 384 + 1 + 257 * 258 // 2),
     ],
 )
 def test_the_size_of_each_readouts_summary(readout, floats):

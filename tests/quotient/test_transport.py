@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from fedsight.quotient.anchors import CentredSpace, whitening
 from fedsight.quotient.compression import CompactMoments
 from fedsight.quotient.linalg import cosines, pack_symmetric, unit_rows
-from fedsight.quotient.moments import Moments
+from fedsight.quotient.moments import Moments, low_rank
 from fedsight.quotient.readout import LinearReadout, own_discriminant, pooled_in
 from fedsight.quotient.server import federate
 from fedsight.quotient.summary import summarise
@@ -22,24 +22,30 @@ from fedsight.quotient.transport import (
 from tests.support.embeddings import federate_sites, make_sites
 
 
-def test_compression_by_hand(monkeypatch):
-    # The scatter is [[10, 6], [6, 10]], whose leading axis has the eigenvalue 16 along (1, 1).
-    monkeypatch.setattr("fedsight.quotient.compression._NUMBERS_IN_AXES", 2)
-    points = np.array([[7.0, 2], [3, -2], [6, -1], [4, 1]])
-    compact = CompactMoments.of(points, np.zeros(4, int), 1)
-    assert_allclose(compact.axes.T @ compact.axes, np.full((2, 2), 8))
-    assert_allclose(compact.expanded().squares, [[10 + 4 * 25, 8], [8, 10]])
+def test_compression_by_hand():
+    # The scatter is diag(72, 16, 4, 0). Of 24 points, one axis is kept.
+    points = np.tile(np.vstack([np.diag([3, 2, 1, 0]), [-3, 0, 0, 0]]), (2, 1))
+    points = np.vstack([points, -points, np.zeros((4, 4))])
+    compact = CompactMoments.of(points + 5, np.zeros(24, int), 1)
+    assert compact.axes.shape == (1, 4)
+    scatter = compact.expanded().squares - 24 * 25
+    assert_allclose(scatter, np.diag([72, 20 / 3, 20 / 3, 20 / 3]), atol=1e-9)
 
 
-@given(st.integers(0, 10**6), st.integers(2, 30))
-def test_with_axes_enough_compact_moments_add_up_to_the_whole(seed, count):
+@given(st.integers(0, 10**6), st.integers(2, 150), st.sampled_from([3, 60]))
+def test_compact_moments_are_each_sites_at_low_rank_and_add_up_with_no_more_loss(
+    seed, count, width
+):
     generator = np.random.default_rng(seed)
-    points, labels = generator.normal(size=(count, 6)), generator.integers(4, size=count)
-    parts = [CompactMoments.of(points[i::2], labels[i::2], 4) for i in (0, 1)]
-    total, whole = CompactMoments.total(parts), Moments.of(points, labels, 4)
-    assert len(total.axes) <= 6
-    for name, array in vars(whole).items():
-        assert_allclose(getattr(total.expanded(), name), array, atol=1e-9)
+    points, labels = generator.normal(size=(count, width)), generator.integers(4, size=count)
+    halves = [(points[i::2], labels[i::2], 4) for i in (0, 1)]
+    parts = [CompactMoments.of(*half) for half in halves]
+    for part, half in zip(parts, halves, strict=True):
+        expected = low_rank(Moments.of(*half).covariance(shrinkage=0), len(half[0]))
+        assert_allclose(part.expanded().covariance(shrinkage=0), expected, atol=1e-9)
+    total = CompactMoments.total(parts).expanded()
+    for name, array in vars(Moments.total(part.expanded() for part in parts)).items():
+        assert_allclose(getattr(total, name), array, atol=1e-9)
 
 
 def test_the_factor_by_hand():
@@ -49,16 +55,19 @@ def test_the_factor_by_hand():
     assert length_factor(own, mixes, np.array([[1.0, 0]])) == pytest.approx((0.25 + 5) / 6)
 
 
-def test_a_summary_is_under_a_megabyte_and_holds_no_embedding_of_an_anchor():
+def test_a_summary_is_small_and_holds_no_embedding_of_an_anchor():
     points = np.random.default_rng(0).normal(size=(456, 2048))
     summary = summarise(points[:200], np.arange(200) % 100, points[200:], 100, 32, "transport")
-    assert summary.own_axes.shape == (32, 2048)
-    assert sum(array.nbytes for array in summary.arrays().values()) < 900_000
+    assert summary.own_axes.shape == (10, 2048)
+    assert sum(array.nbytes for array in summary.arrays().values()) < 700_000
     rows = [np.atleast_2d(a) for a in summary.arrays().values() if a.shape[-1:] == (2048,)]
     assert np.abs(unit_rows(np.vstack(rows)) @ CentredSpace(points[200:]).anchors.T).max() < 0.3
 
 
-def test_sites_of_one_encoder_get_the_discriminant_of_their_pooled_images():
+def test_with_axes_enough_sites_of_one_encoder_get_the_discriminant_of_all_their_images(
+    monkeypatch,
+):
+    monkeypatch.setattr("fedsight.quotient.compression.IMAGES_PER_DIRECTION", 1)
     site = make_sites(0)[0]["site-0"]
     halves = [replace(site, train=site.train[i::2], labels=site.labels[i::2]) for i in (0, 1)]
     model = fit_transport([half.summary(readout="transport") for half in halves])
@@ -109,7 +118,8 @@ def test_the_server_finds_the_geometry_of_the_class_means_that_only_the_sites_ca
 
 def in_format_1(site):
     """Return the site's summary as release 0.1 made it."""
-    sent, space = site.contribution("moments"), CentredSpace(site.anchors)
+    sent, space = site.contribution("prototype"), CentredSpace(site.anchors)
+    del sent.arrays["profile_squares"]
     own = Moments.of(space.place(site.train), site.labels, site.num_classes)
     root = whitening(space.anchors @ space.anchors.T, 0.1)
     mixes = own.mapped(space.anchors.T @ root @ root)

@@ -17,9 +17,8 @@ def run(sites, shuffle=0, readout="moments", by_site=None, **options):
         if site is None:
             return Message(Error(0, "broken"), reply_to=message)
         if message.metadata.message_type == "train":
-            arguments = {"classes": list("abcdefghijkl"), "site": name} | (by_site or {}).get(
-                name, {}
-            )
+            arguments = {"classes": list("abcdefghijkl"), "site": name, "min_class_images": 1}
+            arguments |= (by_site or {}).get(name, {})
             return summary_reply(message, site.train, site.labels, site.anchors, **arguments)
         accuracy = site.accuracy(from_record(message.content["arrays"]))
         content = {
@@ -43,6 +42,25 @@ def test_two_exchanges_give_a_result_that_random_rotations_do_not_change(readout
     assert turned.evaluate_metrics_clientapp == plain.evaluate_metrics_clientapp
     geometries = (result.arrays["geometry"].numpy() for result in (turned, plain))
     assert_allclose(*geometries, atol=0.01 if readout == "transport" else 1e-5)  # It has 8 bits.
+
+
+def test_by_default_a_site_withholds_small_classes_unless_it_adds_noise():
+    site = make_sites(0)[0]["site-0"]
+    counts = np.bincount(site.labels, minlength=12)
+
+    def sent(readout, **limits):
+        def app(message, context):
+            if message.metadata.message_type != "train":
+                return Message(RecordDict(), reply_to=message)
+            embedded = site.train, site.labels, site.anchors
+            return summary_reply(message, *embedded, classes=list("abcdefghijkl"), **limits)
+
+        strategy = QuotientOneShot(readout=readout, min_available_nodes=1)
+        return from_record(strategy.start(LocalGrid(app, 1)).arrays)
+
+    assert np.isin(counts, [1, 2, 3, 4]).any()
+    assert sent("moments")["profile_counts"].tolist() == (counts * (counts >= 5)).tolist()
+    assert "mixes" in sent("prototype", epsilon=2)
 
 
 def test_the_order_of_replies_changes_no_bit():

@@ -31,7 +31,7 @@ class EmbeddedSite:
             anchors_id=anchors_id,
             rank=32,
             readout=readout,
-            disclosure=Disclosure(**limits),
+            disclosure=Disclosure(**{"min_class_images": 1} | limits),
         )
 
     def accuracy(self, model):
