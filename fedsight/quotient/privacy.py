@@ -7,6 +7,8 @@ so adding or removing an image leaves the other images' terms as they are. It ch
 vector of length 1 or 0. Nothing else that is sent depends on the images.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import scipy.linalg
 import scipy.optimize
@@ -30,12 +32,20 @@ def gaussian_sigma(epsilon: float, delta: float) -> float:
     >>> round(gaussian_sigma(8, 1e-5), 3), round(gaussian_sigma(2, 1e-5), 3)
     (0.6, 1.994)
     """
+    log_sigma = scipy.optimize.brentq(
+        lambda log: gaussian_delta(epsilon, [np.exp(log)]) - delta, -30, 30, xtol=1e-12
+    )
+    return float(np.exp(log_sigma))
 
-    def excess_delta(log_sigma: float) -> float:
-        shift, slack = 0.5 * np.exp(-log_sigma), epsilon * np.exp(log_sigma)
-        return float(ndtr(shift - slack) - np.exp(epsilon + log_ndtr(-shift - slack)) - delta)
 
-    return float(np.exp(scipy.optimize.brentq(excess_delta, -30, 30, xtol=1e-12)))
+def gaussian_delta(epsilon: float, sigmas: Iterable[float]) -> float:
+    """Return the δ at ε of several summaries together, given the σ of each one's noise.
+
+    Together they are exactly one Gaussian mechanism, whose 1/σ² is the sum of theirs.
+    """
+    sigma = sum(each**-2 for each in sigmas) ** -0.5
+    shift, slack = 0.5 / sigma, epsilon * sigma
+    return float(ndtr(shift - slack) - np.exp(epsilon + log_ndtr(-shift - slack)))
 
 
 def private_map(space: CentredSpace) -> Matrix:

@@ -3,15 +3,18 @@
 import hashlib
 import json
 import os
+from contextlib import nullcontext
 
 import pytest
 
 from fedsight import protocol
 from fedsight.artifacts.summaries import read_private_summaries
 from fedsight.client_app.partner import storage
-from fedsight.client_app.partner.limits import choose_encoder, settings_within
+from fedsight.client_app.partner.limits import PrivateSummary, choose_encoder, settings_within
 from fedsight.datasets.images import decoding
 from fedsight.errors import InputError, RefusalError
+from fedsight.quotient.privacy import gaussian_sigma
+from fedsight.quotient.summary import Contribution
 from fedsight.site_file import PartnerFile, read_partner_file
 
 
@@ -196,6 +199,25 @@ def test_the_budget_is_spent_once_for_each_summary_and_then_refused(partners, fe
     lines = map(json.loads, (partners.folder / "lyon/sent.jsonl").read_text().splitlines())
     sent = {key for line in lines for record in line.get("records", {}).values() for key in record}
     assert not sent & {"train-images", "data-id", "counts"}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "limits", "is_refused"),
+    [
+        ([], {"epsilon": 2}, False),
+        ([(2, 1e-5)] * 2, {"epsilon": 2, "epsilon-budget": 6}, False),
+        ([(1, 0.05)], {"epsilon": 1, "epsilon-budget": 2}, True),
+        ([(1e-4, 0.01)] * 3, {"epsilon": 1e-4, "epsilon-budget": 0.01, "delta": 0.01}, True),
+    ],
+)
+def test_the_budget_counts_delta_too(tmp_path, earlier, limits, is_refused):
+    file = PartnerFile(name="lyon", data="images", **limits)
+    for number, (epsilon, delta) in enumerate(earlier):
+        sent = Contribution("", "", {}, gaussian_sigma(epsilon, delta))
+        PrivateSummary.of(tmp_path, epsilon, delta, number).load_or_create(lambda sent=sent: sent)
+    refusal = pytest.raises(RefusalError, match="together would have δ")
+    with refusal if is_refused else nullcontext():
+        PrivateSummary.of(tmp_path, file.epsilon, file.delta, "new").require_within_budget(file)
 
 
 def test_a_private_site_is_not_held_out(partners, fedq):

@@ -15,12 +15,13 @@ from fedsight.errors import InputError, RefusalError
 from fedsight.names import composed
 from fedsight.outputs import write_whole
 from fedsight.protocol import SiteAssignment, SummaryRequest
+from fedsight.quotient.privacy import gaussian_delta, gaussian_sigma
 from fedsight.quotient.summary import Contribution
 from fedsight.site_file import FILE_NAME, EncoderChoice, PartnerFile
 
 PRIVATE_SUMMARIES = "private-summaries"
 
-_ROUNDING = 1e-9
+_ROUNDING, _DELTA_ROUNDING = 1e-9, 1e-6
 # Not a path, an address, or one of timm's spellings for either, such as local-dir:FOLDER.
 _PUBLISHED_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -167,23 +168,27 @@ def _require_listed(flag: str, value: str, key: str, allowed: tuple[str, ...]) -
 class PrivateSummary:
     """The site's copy of a differentially private summary, which may not exist yet.
 
-    Its file is named EPSILON_HASH, so the names in the folder add up to the budget spent.
+    Its file is named EPSILON_HASH, so the names in the folder add up to the ε spent. The noise
+    that each file records gives the δ.
     """
 
     path: Path
     epsilon: float
+    delta: float
 
     @classmethod
-    def of(cls, home: Path, epsilon: float, *inputs: object) -> Self:
+    def of(cls, home: Path, epsilon: float, delta: float, *inputs: object) -> Self:
         """Locate the summary of these inputs, which are all that decides it but the noise."""
-        digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
-        return cls(home / PRIVATE_SUMMARIES / f"{epsilon!r}_{digest}{SUFFIX}", epsilon)
+        digest = hashlib.sha256(repr((delta, *inputs)).encode()).hexdigest()[:32]
+        return cls(home / PRIVATE_SUMMARIES / f"{epsilon!r}_{digest}{SUFFIX}", epsilon, delta)
 
-    def require_within_budget(self, budget: float) -> None:
+    def require_within_budget(self, file: PartnerFile) -> None:
         """Refuse a new summary that would overspend. One that was sent before costs nothing."""
-        earlier = self.path.parent.glob(f"[0-9]*_*{SUFFIX}")
+        if file.epsilon is None or self.path.exists():
+            return
+        budget, earlier = file.budget, list(self.path.parent.glob(f"[0-9]*_*{SUFFIX}"))
         spent = sum(float(path.name.partition("_")[0]) for path in earlier)
-        if not self.path.exists() and spent + self.epsilon > budget + _ROUNDING:
+        if spent + self.epsilon > budget + _ROUNDING:
             hint = (
                 f"Set --epsilon to {budget - spent:g} or less, or ask"
                 if spent < budget - _ROUNDING
@@ -192,6 +197,14 @@ class PrivateSummary:
             raise RefusalError(
                 f"it has spent ε = {spent:g} of its budget of {budget:g}, and this run needs "
                 f"{self.epsilon:g}. {hint} the site to raise its epsilon-budget."
+            )
+        sigmas = [read_summary(path).contribution.noise_scale for path in earlier]
+        delta = gaussian_delta(budget, [*sigmas, gaussian_sigma(self.epsilon, self.delta)])
+        if delta > file.delta * (1 + _DELTA_ROUNDING):
+            raise RefusalError(
+                f"with this run, all its summaries together would have δ = {delta:.2g} at its "
+                f"budget of ε = {budget:g}, and it allows δ = {file.delta:g}. Ask the site to "
+                "raise its epsilon-budget or its delta."
             )
 
     def load_or_create(self, summarise: Callable[[], Contribution]) -> Contribution:

@@ -84,9 +84,9 @@ def work(
     private = None
     if settings.epsilon is not None and assignment.trains:
         encoder_id = site.encoder(frozen=True).fingerprint
-        inputs = (settings.delta, data_id, assignment.classes, assignment.files_id, encoder_id)
-        private = PrivateSummary.of(home, settings.epsilon, *inputs)
-        private.require_within_budget(file.budget)
+        inputs = (data_id, assignment.classes, assignment.files_id, encoder_id)
+        private = PrivateSummary.of(home, settings.epsilon, settings.delta, *inputs)
+        private.require_within_budget(file)
     if is_preparing:
         readiness = _prepare(site, catalogue, data_id, is_private=private is not None)
         return RecordDict({protocol.CONFIG: readiness.pack()})
