@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import PurePath
 from typing import TextIO
 
+from fedsight.terminal import for_data
+
 _FORMULA = re.compile(r"\s*[-=+@]")
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?")
 
@@ -16,6 +18,7 @@ def write_csv(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
 
     A cell that would be taken for a formula gets a leading apostrophe or, if it is a path, "./".
     """
+    file = for_data(file)
     for row in rows:
         # The writer quotes only the characters of its own line ending, so that ending has both.
         line = io.StringIO()

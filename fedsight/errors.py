@@ -1,6 +1,8 @@
 """Failures that are shown to the user as a message, without a traceback."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
 from importlib.util import find_spec
 
@@ -51,6 +53,27 @@ class UntestedError(RunError):
             "No site that has test images scored the model. Once one is back, --resume goes on "
             "with the run in --out."
         )
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Tell whether a full disk lies behind an error. Some libraries pass on only its words."""
+    if error is None:
+        return False
+    signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "database or disk is full")
+    return any(sign in str(error) for sign in signs) or is_disk_full(error.__context__)
+
+
+def explained(error: BaseException) -> FedsightError | None:
+    """Return an error as the user is told of it, or None if only a bug can have caused it."""
+    if isinstance(error, FedsightError):
+        return error
+    path = getattr(error, "filename", None)
+    if is_disk_full(error):
+        where = f"at {path}" if path else "for the output, or in the temporary folder"
+        return RunError(f"No space left on the disk {where}. Free some, and try again.")
+    if isinstance(error, OSError) and error.strerror and path:
+        return InputError(f"Cannot use {path}: {error.strerror}. Fix that, and try again.")
+    return None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

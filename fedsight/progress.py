@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fedsight.errors import FedsightError, InputError, RunError
+from fedsight.terminal import CONTROL, escaped, unescaping
 
 if TYPE_CHECKING:
     import rich.progress
@@ -62,8 +63,6 @@ class LogLine:
 
 _MARK = re.compile(rf"\[fedsight(?::({'|'.join(Outcome)})|:(\d+)/(\d+))?\] ")
 _ERRORS = {Outcome.BAD_INPUT: InputError, Outcome.FAILED: RunError}
-# Control characters, line breaks, changes of writing direction, and bytes that were not UTF-8.
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_STEPS = 2
 
 
@@ -71,7 +70,7 @@ def report_progress(task: str, done: int, total: int) -> None:
     """Move a task's progress bar, if there is a terminal. The bar goes once the task is done."""
     for handler in logger.handlers:
         if isinstance(handler, _FlowerHandler | _TerminalHandler):
-            handler.advance(Step(task, done, total))
+            handler.advance(Step(escaped(task), done, total))
 
 
 def report_success(folder: Path) -> None:
@@ -121,14 +120,14 @@ def show(line: str) -> None:
     """Print a line to standard output, above any progress bars."""
     for handler in logger.handlers:
         if isinstance(handler, _TerminalHandler) and handler.bars and sys.stdout.isatty():
-            handler.bars.console.out(line, highlight=False)
+            handler.bars.console.out(escaped(line), highlight=False)
             return
     print(line, flush=True)
 
 
 def printable(text: str) -> str:
     """Return another party's text as one line, with nothing in it that a terminal would obey."""
-    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
+    return re.sub(rf"[\t\n]|{CONTROL.pattern}", "\N{REPLACEMENT CHARACTER}", text)
 
 
 def _log_to(handler: logging.Handler) -> None:
@@ -163,7 +162,7 @@ class _FlowerHandler(logging.Handler):
 
     def _write(self, mark: str, *lines: str) -> None:
         # Flower forwards whatever is written to the stdout of the moment, so none is kept here.
-        sys.stdout.write("".join(f"{mark} {line}\n" for line in lines))
+        sys.stdout.write("".join(f"{mark} {escaped(line)}\n" for line in lines))
         sys.stdout.flush()
 
 
@@ -177,7 +176,7 @@ class _TerminalHandler(logging.StreamHandler):  # type: ignore[type-arg]
         if self.is_output:
             show(self.format(record))
         elif self.bars:
-            self.bars.console.out(self.format(record), highlight=False)
+            self.bars.console.out(escaped(self.format(record)), highlight=False)
         else:
             super().emit(record)
 
@@ -217,7 +216,7 @@ def _start_bars() -> "rich.progress.Progress":
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
         progress.TextColumn("left"),
-        console=Console(stderr=True),
+        console=Console(file=unescaping(sys.stderr)),
         refresh_per_second=2,
         speed_estimate_period=math.inf,  # One round may take hours.
         transient=True,

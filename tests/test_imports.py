@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "fedsight"
 
 # Each may import only those before it. docs/architecture.md lists the main ones in this order.
 LAYERS = [
-    *("errors", "arrays", "array_file", "seeds", "names", "locations"),
+    *("errors", "terminal", "arrays", "array_file", "seeds", "names", "locations"),
     *("registry", "flower_internals"),
     *("outputs", "text_files", "toml_files", "csv_output", "tables", "progress"),
     *("fixed_point", "quotient", "discriminant", "evaluation", "own_head"),

@@ -5,13 +5,19 @@ import gc
 import os
 from collections.abc import Sequence
 
-from fedsight.launch.environment import TUNING
+from fedsight.cli.ending import status_of
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The status is 0 for success, 2 for bad input and 1 for a failed run."""
+    return status_of(lambda: _start(argv), owns_process=argv is None)
+
+
+def _start(argv: Sequence[str] | None) -> None:
+    from fedsight.launch.environment import TUNING
+
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     for name, value in TUNING.items():
         os.environ.setdefault(name, value)
@@ -22,4 +28,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from fedsight.cli.entry import execute  # Only now, since NumPy reads the variables as it loads.
 
-    return execute(argv)
+    execute(argv)

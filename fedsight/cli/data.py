@@ -1,8 +1,6 @@
 """The commands that look after data: check and cache."""
 
 import argparse
-import io
-import sys
 
 from fedsight.cli.flags import add_data_flags, add_setting_flags
 from fedsight.config import Settings
@@ -28,8 +26,6 @@ def execute_check(**flags: str) -> None:
 
     settings = Settings.parse(flags)
     listing = list_data(settings.data, settings.layout, settings)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # File names need not be UTF-8.
     for line in listing.columns:
         print(line, flush=True)
     build_catalogue(listing)  # It refuses what a run would refuse.

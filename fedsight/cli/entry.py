@@ -1,21 +1,19 @@
-"""Parsing the command line, and turning what happens into an exit status.
+"""Parsing the command line, and running the command that it names.
 
 A command is two functions. One declares its arguments. The other is called with them, and the first
 line of its docstring is the command's help. It imports what is slow to load only when it runs.
 """
 
 import argparse
-import os
-import signal
-import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
 from fedsight.cli import benchmark, data, deployment, fedq, model, new_site, predict, run
-from fedsight.errors import FedsightError, InputError
+from fedsight.errors import InputError
 from fedsight.models.memory import memory_guard
 from fedsight.progress import logging_to_terminal
+from fedsight.terminal import escaping_output
 
 _COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], None], Callable[..., None]]] = {
     "check": (data.add_check_arguments, data.execute_check),
@@ -39,7 +37,6 @@ _COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], None], Callable[.
     "benchmark": (benchmark.add_benchmark_arguments, benchmark.execute_benchmark),
     "cache": (data.add_cache_arguments, data.execute_cache),
 }
-_EXIT_ON_SIGNAL = 128
 
 
 class _Parser(argparse.ArgumentParser):
@@ -65,20 +62,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def execute(argv: Sequence[str] | None) -> int:
-    """Run a command, and return its exit status."""
-    try:
-        with logging_to_terminal(), memory_guard():
-            arguments = vars(build_parser().parse_args(argv))
-            arguments.pop("execute")(**arguments)
-    except FedsightError as error:
-        print(f"fedsight: {error}", file=sys.stderr)
-        return error.exit_status
-    except KeyboardInterrupt:
-        print("fedsight: interrupted.", file=sys.stderr)
-        return _EXIT_ON_SIGNAL + signal.SIGINT
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _EXIT_ON_SIGNAL + signal.SIGPIPE
-    return 0
+def execute(argv: Sequence[str] | None) -> None:
+    """Run a command."""
+    arguments = vars(build_parser().parse_args(argv))
+    with escaping_output(), logging_to_terminal(), memory_guard():
+        arguments.pop("execute")(**arguments)

@@ -1,7 +1,6 @@
 """`fedsight predict`, which classifies images, or groups of them, with a finished run."""
 
 import argparse
-import io
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -121,8 +120,6 @@ def execute_predict(
     titles += ["unfamiliar"] * flag_unfamiliar
     answers = _answers(model, entries, flag_unfamiliar, report_error)
     subjects = _groups(answers) if by_group else (({"path": e.path}, a) for e, a in answers)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="surrogateescape")  # File names need not be UTF-8.
     write_csv(sys.stdout, [titles])
     for subject, answer in subjects:
         rows = (subject | row for row in _rows(model, answer, top_k))

@@ -9,7 +9,7 @@ import tomli_w
 
 from fedsight import progress
 from fedsight.config import RunConfig
-from fedsight.errors import FedsightError, InputError, RunError
+from fedsight.errors import FedsightError, InputError, RunError, is_disk_full
 
 COMPONENTS = {"serverapp": "fedsight.server_app:app", "clientapp": "fedsight.client_app:app"}
 
@@ -53,7 +53,7 @@ def follow(
 
 def with_log(failure: FedsightError, log: list[str], path: Path) -> FedsightError:
     """Save Flower's log of a run that failed on good input, and return the error to raise."""
-    if not isinstance(failure, InputError):
+    if not isinstance(failure, InputError) and not is_disk_full(failure):
         with suppress(OSError):
             path.parents[1].mkdir(0o700, parents=True, exist_ok=True)  # The private folder.
             path.parent.mkdir(exist_ok=True)

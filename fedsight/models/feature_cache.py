@@ -37,7 +37,8 @@ _FILE_NAME = "features-v1.sqlite"
 # Entries without this prefix have no checksum. They are never read, and are dropped first.
 _CHECKED = b"crc32:"
 _CHECKSUM_BYTES = 4
-_LOCK_WAIT_SECONDS = 60
+# Writers hold the lock for milliseconds, and Ctrl-C cannot cut this wait short.
+_LOCK_WAIT_SECONDS = 5
 _HINT = "Run `fedsight cache --clear`, or set FEDSIGHT_CACHE to a writable folder."
 # The usual 4 KB page would hold one vector of 512 numbers, and be half empty.
 _PAGES = "PRAGMA page_size = 32768"
@@ -52,6 +53,8 @@ _DROP_OLDEST_TENTH = """
 """
 
 logger = logging.getLogger(__name__)
+# The caches that have failed in this process. It says so once, and waits for their locks no more.
+_failed: set[Path] = set()
 
 
 @cache
@@ -73,7 +76,6 @@ class FeatureCache:
 
     path: Path
     max_bytes: int = _USUAL_GIGABYTES * GIGABYTE
-    _broken: bool = False
 
     @classmethod
     def default(cls) -> "FeatureCache":
@@ -130,7 +132,8 @@ class FeatureCache:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         # Features say much about their images, so other users may not read them.
         os.close(os.open(self.path, os.O_CREAT, 0o600))
-        with closing(sqlite3.connect(self.path, _LOCK_WAIT_SECONDS)) as database, database:
+        patience = 0 if self.path in _failed else _LOCK_WAIT_SECONDS
+        with closing(sqlite3.connect(self.path, patience)) as database, database:
             database.execute(_PAGES)
             database.execute(_SCHEMA)
             yield database
@@ -149,14 +152,14 @@ class FeatureCache:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            if not self._broken:
+            if self.path not in _failed:
                 logger.warning(
                     "Cannot use the feature cache %s (%s), so images are encoded every time. %s",
                     self.path,
                     error,
                     _HINT,
                 )
-            self._broken = True
+            _failed.add(self.path)
 
 
 def _with_checksum(key: bytes, content: bytes) -> bytes:

@@ -24,7 +24,7 @@ from fedsight.artifacts.writing import choose_run_folder, claim, require_tensorb
 from fedsight.config import Settings
 from fedsight.demo import asks_for_demo, prepare_demo
 from fedsight.deployment.kits import SERVER_KIT_VARIABLE
-from fedsight.errors import FedsightError, RunError, first_line
+from fedsight.errors import FedsightError, RunError, explained, first_line
 from fedsight.registry import METHODS
 from fedsight.report.page import write_report_or_warn
 from fedsight.report.terminal import summary_lines
@@ -56,9 +56,11 @@ def main(grid: Grid, context: Context) -> None:
         raise
 
 
-def unexpected(error: BaseException) -> RunError:
+def unexpected(error: BaseException) -> FedsightError:
     """Return what the user is told of an error that the server has no words for."""
-    return RunError(f"The server met an unexpected {type(error).__name__}: {first_line(error)}.")
+    return explained(error) or RunError(
+        f"The server met an unexpected {type(error).__name__}: {first_line(error)}."
+    )
 
 
 def run(grid: Grid, settings: Settings) -> None:

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord
-from flwr.common import log
 from pydantic import TypeAdapter, ValidationError
 
 from fedsight.errors import InputError, RunError, first_line, listed
 from fedsight.protocol import GAP_ERROR, LOSS_AFTER, LOSS_BEFORE
 from fedsight.strategies.ga_rule import GaState, Losses, decayed, look_like_sums
+from fedsight.strategies.log import log
 from fedsight.strategies.probing import BaseProbe, copy_of
 from fedsight.strategies.replies import (
     Aggregate,

@@ -13,13 +13,13 @@ from logging import INFO, WARNING
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
-from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedsight import protocol
 from fedsight.errors import InputError, RunError
 from fedsight.strategies.ga_round import Adjuster
+from fedsight.strategies.log import log
 from fedsight.strategies.replies import (
     Aggregate,
     Score,

@@ -15,7 +15,6 @@ from flwr.common import (
     FitRes,
     Parameters,
     Scalar,
-    log,
 )
 from flwr.server import ClientManager
 from flwr.server.strategy import Strategy
@@ -24,6 +23,7 @@ from fedsight import protocol
 from fedsight.errors import InputError
 from fedsight.flower_internals.apps import ClientProxy, evaluate_at_clients
 from fedsight.strategies.ga_round import Adjuster
+from fedsight.strategies.log import log
 from fedsight.strategies.replies import (
     NUMPY,
     Aggregate,

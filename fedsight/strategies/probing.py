@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 from flwr.app import ArrayRecord
-from flwr.common import log
 
 from fedsight.errors import InputError, first_line
 from fedsight.protocol import to_record
+from fedsight.strategies.log import log
 from fedsight.strategies.replies import (
     Aggregate,
     Metrics,

@@ -6,7 +6,6 @@ from logging import INFO, WARNING
 from typing import get_args
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
-from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
@@ -15,6 +14,7 @@ from fedsight.errors import InputError
 from fedsight.flower_internals.apps import average_metrics
 from fedsight.quotient.options import DEFAULT_RANK, DEFAULT_READOUT, Readout
 from fedsight.quotient.server import Findings, federate
+from fedsight.strategies.log import log
 from fedsight.strategies.replies import by_site, metrics_of, number_in
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, MetricRecord
-from flwr.common import log
 from numpy.typing import NDArray
 
 from fedsight.errors import RunError, did_you_mean
 from fedsight.protocol import LOSS_AFTER, LOSS_BEFORE, site_name
+from fedsight.strategies.log import log
 
 Metrics = Mapping[str, Any]
 

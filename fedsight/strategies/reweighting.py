@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord
-from flwr.common import log
 from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp.strategy import Strategy
 from numpy.typing import NDArray
@@ -23,6 +22,7 @@ from numpy.typing import NDArray
 from fedsight.arrays import Vector
 from fedsight.errors import InputError
 from fedsight.protocol import from_record, to_record
+from fedsight.strategies.log import log
 from fedsight.strategies.replies import (
     Update,
     Updates,

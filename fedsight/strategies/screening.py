@@ -13,11 +13,11 @@ from logging import WARNING
 
 import numpy as np
 from flwr.app import ArrayRecord
-from flwr.common import log
 
 from fedsight.errors import InputError, RunError, first_line, listed
 from fedsight.protocol import restore_dtypes, to_record
 from fedsight.strategies.ga_rule import Losses
+from fedsight.strategies.log import log
 from fedsight.strategies.probing import adds_replies_to_model
 from fedsight.strategies.replies import RoundReplies, Update, Updates, counterpart, numbers_in
 from fedsight.strategies.reweighting import VARIANCE, BaseTraits

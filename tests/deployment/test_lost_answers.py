@@ -31,21 +31,22 @@ def start_behind(consortium, faults):
 
 
 def test_answers_that_are_dropped_cut_or_late_change_nothing_in_a_masked_run(
-    tmp_path, shapes, tiny_model, ga
+    tmp_path, shapes, tiny_model, ga, caplog
 ):
-    ga |= {"base": "fedavg", "secure-aggregation": True, "round-timeout": 120}
+    ga |= {"tune": "head", "base": "fedavg", "secure-aggregation": True, "round-timeout": 120}
     with Consortium(tmp_path, shapes, tiny_model) as consortium:
         proxies = start_behind(consortium, {"lyon": "drop", "oslo": "cut", "pune": "delay"})
         assert_ends(consortium.submit(ga), 0, "Round 2/2")
         consortium.assert_same_as_simulated(ga)
+        sums = caplog.text.count("aggregate_fit: received 3 results")  # In the simulation.
         for name, site in consortium.sites.items():
             assert site.output.count(CONNECTED) == 1
-            assert site.output.count("sent masked values") == 2  # Once in each round.
+            assert site.output.count("sent masked values") == sums >= 2
             assert "push-object" in proxies[name].output
         for name in ("lyon", "oslo"):
             for route in ("pull-messages", "push-messages"):
-                # The answer was lost in each of the four stages of both sums.
-                assert proxies[name].output.count(route) > 8
+                # The answer was lost in each of the four stages of each sum.
+                assert proxies[name].output.count(route) > 4 * sums
         assert "delay pull-messages" in proxies["pune"].output
 
 

@@ -195,7 +195,7 @@ def test_a_command_cut_short_by_a_full_disk_can_be_repeated(fedsight, tmp_path, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", fsync)
         status, output = fedsight(line)
-    assert (status, "No space left" in output) == (2, True)
+    assert (status, "No space left" in output) == (1, True)
     assert fedsight(line)[0] == 0
     sites = list((tmp_path / "kits/sites").iterdir())
     assert [len(list(kit.iterdir())) for kit in sites] == [5, 5]

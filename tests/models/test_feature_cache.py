@@ -52,6 +52,19 @@ def test_writers_that_meet_and_are_killed_leave_only_whole_entries(cache, caplog
     assert not caplog.text
 
 
+def test_a_locked_cache_is_waited_for_once_and_named_once(cache, caplog, monkeypatch):
+    fill(cache, 2)
+    waits, connect = [], sqlite3.connect
+    with closing(connect(cache.path)) as holder:
+        holder.execute("BEGIN EXCLUSIVE")
+        monkeypatch.setattr(
+            sqlite3, "connect", lambda path, seconds: waits.append(seconds) or connect(path, 0)
+        )
+        assert [FeatureCache.default().get([b"0"]) for _ in range(3)] == [{}] * 3
+    assert (waits, caplog.text.count("database is locked")) == ([5, 0, 0], 1)
+    assert list(cache.get([b"0"])) == [b"0"]
+
+
 def test_a_lowered_limit_holds_from_the_next_entry(cache, monkeypatch):
     fill(cache, 200)
     for gigabytes, fewest, most in (("0.0004", 50, 100), ("0", 0, 0)):

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from PIL import Image
 
 from fedsight.config.common import MANIFEST_SETTINGS, ManifestSettings, named_source
@@ -97,7 +97,13 @@ def unpack_once(name: str, state: str, samples: Callable[[], Iterable[Sample | C
         return folder / _MANIFEST
     try:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
+        lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+        try:
+            held = lock.acquire(blocking=False)
+        except Timeout:
+            logger.info("Waiting for another fedsight that unpacks %s into %s.", name, folder)
+            held = lock.acquire()
+        with held:
             if not (folder / _MANIFEST).exists():  # Whoever held the lock may have written it.
                 _write_whole(folder, samples())
                 logger.info("Unpacked %s into %s.", name, folder)
