@@ -12,7 +12,7 @@ LAYERS = [
     *("errors", "terminal", "arrays", "array_file", "seeds", "names", "locations"),
     *("registry", "flower_internals"),
     *("outputs", "text_files", "toml_files", "csv_output", "tables", "progress"),
-    *("fixed_point", "quotient", "discriminant", "evaluation", "own_head"),
+    *("fixed_point", "quotient", "adaptation", "discriminant", "evaluation", "own_head"),
     *("config", "site_file", "protocol"),
     *("strategies", "ga", "fedq", "datasets", "demo", "models", "training", "bases"),
     *("artifacts", "report", "inference", "launch", "deployment", "client_app", "server_app"),
