@@ -21,6 +21,7 @@ from fedsight.errors import InputError, listed
 # such a run did. Write the value as settings.json would hold it.
 ADDED_SETTINGS: dict[str, Any] = {
     "step-damping": False,
+    "split-by": "order",
     "secure-aggregation": False,
     "validation-fraction": 0.15,  # Under fedq.
     **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),

@@ -143,11 +143,12 @@ class _NewSiteJob:
         return any(identity(folder.name) in classes for folder in folders)
 
     def read_labelled(self) -> "Catalogue":
-        """Return the images, labelled by the run's class list."""
+        """Return the images, labelled by the run's class list, with copies in one group."""
+        from fedsight.datasets.copies import with_copies_joined
         from fedsight.datasets.sources.reading import read_data
 
         changes = {"layout": "classes"} if self.has_class_folders() else {}
-        catalogue = read_data(self.settings.model_copy(update=changes))
+        catalogue = with_copies_joined(read_data(self.settings.model_copy(update=changes)))
         for line in catalogue.columns:
             logger.info("%s", line)
         if skipped := len(catalogue.skipped):

@@ -15,7 +15,6 @@ from fedsight.evaluation.review import SiteReview
 from fedsight.own_head import FOLDS, OwnHead, choose_own_head
 from fedsight.quotient.readout import LinearReadout, Scorer, has_sums, own_prototypes, pooled_in
 from fedsight.quotient.summary import contribute
-from fedsight.seeds import derive_generator
 
 
 def on_train(site: Site, request: RecordDict) -> RecordDict:
@@ -79,7 +78,7 @@ def _own_head(site: Site, model: Arrays, anchors: Matrix, in_model: bool) -> Own
     train = site.data.train
     shared = np.bincount(train.labels)[train.labels] >= site.settings.min_class_images
     embeddings, train = site.embed(train.paths, "training images")[shared], train.where(shared)
-    folds = assign_folds(train, FOLDS, derive_generator(site.settings.seed, "folds"))
+    folds = assign_folds(train, FOLDS, site.settings.seed)
     return choose_own_head(pooled_in(model, anchors), embeddings, train.labels, folds, in_model)
 
 

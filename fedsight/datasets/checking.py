@@ -13,6 +13,7 @@ from typing import get_args
 import numpy as np
 
 from fedsight.datasets.catalogue import Entry, ImageSet, Listing
+from fedsight.datasets.copies import are_copies
 from fedsight.datasets.federation import Federation
 from fedsight.datasets.images.inspection import find_unreadable, inspect_images
 from fedsight.datasets.sources.folders import NO_SHARED_CLASS
@@ -45,14 +46,10 @@ def require_readable_files(paths: Sequence[Path]) -> None:
 
 
 def count_test_copies(federation: Federation) -> int:
-    """Return how many test images have the same pixels as a training or validation image."""
-
-    def pixels(splits: Iterable[ImageSet]) -> list[bytes | str]:
-        paths = dict.fromkeys(path for split in splits for path in split.paths)
-        return [digest for _, digest in inspect_images(list(paths))]
-
-    seen = set(pixels(part for site in federation.sites for part in (site.train, site.validation)))
-    return sum(digest in seen for digest in pixels(site.test for site in federation.sites))
+    """Return how many test images are copies or near copies of a training or validation image."""
+    seen = [path for site in federation.sites for path in site.train.paths + site.validation.paths]
+    tests = dict.fromkeys(path for site in federation.sites for path in site.test.paths)
+    return int(are_copies(list(tests), seen).sum())
 
 
 def data_warnings(federation: Federation) -> Iterator[str]:
@@ -89,13 +86,13 @@ def _class_warnings(federation: Federation) -> Iterator[str]:
 
 
 def _copy_warnings(federation: Federation) -> Iterator[str]:
-    """Yield a warning for identical images that the plan has parted, and one for the rest."""
+    """Yield a warning for identical images that the plan has parted."""
     entries = {
-        path: Entry(path, federation.classes[label], site.name, split, str(group))
+        path: Entry(path, federation.classes[label], site.name, split)
         for site in federation.sites
         for split in get_args(Split)
         for images in [getattr(site, split)]
-        for path, label, group in zip(images.paths, images.labels, images.groups, strict=True)
+        for path, label in zip(images.paths, images.labels, strict=True)
     }
     _, copies = inspect_entries(list(entries.values()))
     if parted := [same for same in copies if _spanned_by(same)]:
@@ -103,12 +100,6 @@ def _copy_warnings(federation: Federation) -> Iterator[str]:
         yield (
             f"Identical images are in different {' and '.join(kinds)}, which can distort the "
             f"score: {_example(parted)}. `fedsight check` lists them."
-        )
-    others = [s for s in copies if not _spanned_by(s) and len({copy.group for copy in s}) > 1]
-    if others:
-        yield (
-            f"Identical images count as separate ones, and another seed may part them: "
-            f"{_example(others)}. Keep one of each."
         )
 
 
@@ -174,8 +165,8 @@ class Survey:
             [self._describe(same) for same in self.copies if _spanned_by(same)],
         )
         yield from _section(
-            "Other identical images, which a random split may part",
-            [self._describe(same) for same in self.copies if _may_be_parted(same)],
+            "Other identical images, which a split keeps together",
+            [self._describe(same) for same in self.copies if not _spanned_by(same)],
         )
 
     def _describe(self, copies: list[Entry]) -> str:
@@ -201,7 +192,7 @@ def inspect_entries(entries: Sequence[Entry]) -> tuple[dict[Path, str], list[lis
         if isinstance(result, str):
             unreadable[path] = result
         else:
-            by_pixels.setdefault(result, []).append(entry)
+            by_pixels.setdefault(result.pixels, []).append(entry)
     return unreadable, [same for same in by_pixels.values() if len(same) > 1]
 
 
@@ -210,11 +201,6 @@ def _spanned_by(copies: Iterable[Entry]) -> list[str]:
     places = [(copy.site, copy.split, identity(copy.label)) for copy in copies]
     kinds = zip(("sites", "splits", "classes"), zip(*places, strict=True), strict=True)
     return [kind for kind, values in kinds if len(set(values)) > 1]
-
-
-def _may_be_parted(copies: list[Entry]) -> bool:
-    groups = {copy.group or copy.path for copy in copies}
-    return not _spanned_by(copies) and copies[0].split in (None, "train") and len(groups) > 1
 
 
 def _section(title: str, findings: list[str]) -> Iterator[str]:

@@ -6,14 +6,16 @@ separately and agree.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import cycle, islice
+from itertools import compress, cycle
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from fedsight.config import DEFAULT_SITES, Settings
+from fedsight.datasets import stored_draws
 from fedsight.datasets.catalogue import Catalogue, ImageSet
+from fedsight.datasets.copies import are_copies
 from fedsight.datasets.images.decoding import content_digest
 from fedsight.datasets.images.files import images_under, list_folder, require_folder
 from fedsight.datasets.images.inspection import find_unreadable
@@ -23,13 +25,14 @@ from fedsight.datasets.partition import (
     draw_split,
     given_splits,
     held_out_images,
+    ready_to_split,
     split_sites,
     withhold_small_classes,
 )
 from fedsight.datasets.sources.reading import read_data
 from fedsight.errors import InputError, did_you_mean, listed
-from fedsight.names import composed, identity
-from fedsight.seeds import derive_generator
+from fedsight.names import identity, spelled_as
+from fedsight.seeds import derive_seed
 from fedsight.site_file import FILE_NAME, EncoderChoice, read_site_file
 
 TEST_SPLIT = "test split"
@@ -90,7 +93,7 @@ def plan_federation(settings: Settings) -> Federation:
             "Add --sites to pool their images and partition them again, or leave --alpha out."
         )
 
-    catalogue = _without_secret_classes(catalogue, settings)
+    catalogue = ready_to_split(_without_secret_classes(catalogue, settings), settings)
     divide = _artificial_sites if partitioned else _natural_sites
     sites, common_test, anchors = divide(catalogue, settings)
     training = [site for site in sites if _has_training_images(site, catalogue)]
@@ -120,7 +123,10 @@ def plan_federation(settings: Settings) -> Federation:
         empty_sites=tuple(site.name for site in others if not site.test),
         anchors=anchors.paths,
         skipped=tuple(dict.fromkeys(catalogue.skipped + anchors.skipped)),
-        notes=(*catalogue.notes, *_notes_on_splits(training, others, catalogue, settings)),
+        notes=(
+            *catalogue.notes,
+            *_notes_on_splits(training, others, common_test, catalogue, settings),
+        ),
         columns=catalogue.columns,
         partitioned=partitioned,
         splits=(*disclosed, *scoring),
@@ -160,8 +166,10 @@ def _artificial_sites(
             "Rename the held-out site."
         )
     pool = ImageSet.join(part for site in sources for part in (site.train, site.validation))
-    generator = derive_generator(settings.seed, "deal")  # Another label would give other sites.
-    parts = dirichlet_partition(pool, count, settings.alpha, generator)
+    if settings.split_by == "order":
+        parts = stored_draws.dirichlet_partition(pool, count, settings.alpha, settings.seed)
+    else:
+        parts = dirichlet_partition(pool, catalogue.classes, count, settings.alpha, settings.seed)
     sites = split_sites(dict(zip(names, parts, strict=True)), catalogue, settings, keeps_test=False)
     return sites, test, anchors
 
@@ -170,7 +178,7 @@ def _hold_out(catalogue: Catalogue, settings: Settings) -> tuple[dict[str, Image
     """Return the images of the sites that take part, and the test images of `--holdout`."""
     if settings.holdout is None:
         return catalogue.sites, ImageSet()
-    name = composed(settings.holdout)
+    name = spelled_as(settings.holdout, catalogue.sites)
     if not catalogue.sites:
         raise InputError(
             f'There is no site "{name}" to hold out: {settings.data} has classes but no sites. '
@@ -187,18 +195,26 @@ def _hold_out(catalogue: Catalogue, settings: Settings) -> tuple[dict[str, Image
     test = held_out_images(catalogue, catalogue.sites[name])
     others = {other: images for other, images in catalogue.sites.items() if other != name}
     splits = (given_splits(other, images, catalogue) for other, images in others.items())
-    _require_apart(test, ImageSet.join(part for s in splits for part in (s.train, s.validation)))
-    return others, test
-
-
-def _require_apart(test: ImageSet, others: ImageSet) -> None:
-    _, in_test, in_others = np.intersect1d(test.groups, others.groups, return_indices=True)
-    if len(in_test):
+    seen = ImageSet.join(part for s in splits for part in (s.train, s.validation))
+    _require_apart(test, seen, catalogue.group_names)
+    # The test gives way, so that the model is the one that partner sites would train.
+    unseen = test.where(~np.isin(test.groups, seen.groups))
+    if not unseen:
         raise InputError(
-            f"A group spans the held-out site and another, which inflates the score: it has both "
-            f"{test.paths[in_test[0]]} and {others.paths[in_others[0]]}. If each site numbers its "
-            "own groups, put the site's name before the number. Otherwise keep the group at one."
+            f'Other sites have copies of all the images of "{name}". Hold out another site.'
         )
+    return others, unseen
+
+
+def _require_apart(test: ImageSet, others: ImageSet, names: Mapping[Path, str]) -> None:
+    held_out = {identity(names[path]): path for path in test.paths if path in names}
+    for path in others.paths:
+        if path in names and (twin := held_out.get(identity(names[path]))):
+            raise InputError(
+                f"A group spans the held-out site and another, which inflates the score: it has "
+                f"both {twin} and {path}. If each site numbers its own groups, put the site's "
+                "name before the number. Otherwise keep the group at one."
+            )
 
 
 def _require_images_for_the_target(
@@ -324,7 +340,7 @@ def anchors_in_folder(folder: Path, test: ImageSet, settings: Settings) -> Ancho
     files = list(images_under(folder))
     skipped = find_unreadable(files) if settings.skip_unreadable else {}
     files = [path for path in files if path not in skipped]
-    anchors = _draw_anchors(files, settings.anchor_count, test, settings.seed)
+    anchors = _draw_anchors(files, settings.anchor_count, test, settings)
     if len(anchors) < _FEWEST_ANCHORS:
         raise InputError(
             f"{folder} holds fewer than {_FEWEST_ANCHORS} images that are not test "
@@ -336,7 +352,7 @@ def anchors_in_folder(folder: Path, test: ImageSet, settings: Settings) -> Ancho
 def _anchors_in_data(candidates: ImageSet, test: ImageSet, settings: Settings) -> AnchorFiles:
     """Draw the anchors from the training images, leaving three quarters to the sites."""
     count = min(settings.anchor_count, int(_LARGEST_ANCHOR_FRACTION * len(candidates)))
-    anchors = _draw_anchors(candidates.paths, count, test, settings.seed)
+    anchors = _draw_anchors(candidates.paths, count, test, settings)
     if len(anchors) < _FEWEST_ANCHORS:
         raise InputError(
             f"{len(candidates)} training images leave too few that differ from the test images "
@@ -346,19 +362,32 @@ def _anchors_in_data(candidates: ImageSet, test: ImageSet, settings: Settings) -
 
 
 def _draw_anchors(
-    candidates: Sequence[Path], count: int, test: ImageSet, seed: int
+    candidates: Sequence[Path], count: int, test: ImageSet, settings: Settings
 ) -> tuple[Path, ...]:
-    # Contents are compared, so that a renamed copy of a test image is caught too.
-    test_contents = {content_digest(path) for path in test.paths}
-    order = derive_generator(seed, "anchors").permutation(len(candidates))
-    shuffled = (candidates[index] for index in order)
-    allowed = (path for path in shuffled if content_digest(path) not in test_contents)
-    return tuple(islice(allowed, count))
+    if settings.split_by == "order":
+        return stored_draws.anchors(candidates, count, test, settings.seed)
+    allowed = compress(candidates, ~are_copies(candidates, test.paths))
+
+    def draw(path: Path) -> int:
+        return derive_seed(settings.seed, "anchor", content_digest(path).hex())
+
+    return tuple(sorted(allowed, key=draw)[:count])
 
 
 def _notes_on_splits(
-    training: list[SiteSplits], others: list[SiteSplits], catalogue: Catalogue, settings: Settings
+    training: list[SiteSplits],
+    others: list[SiteSplits],
+    common_test: ImageSet,
+    catalogue: Catalogue,
+    settings: Settings,
 ) -> Iterator[str]:
+    if settings.holdout is not None:
+        site = catalogue.sites[spelled_as(settings.holdout, catalogue.sites)]
+        if seen := len(held_out_images(catalogue, site)) - len(common_test):
+            yield (
+                f"The test leaves out {seen:,} of the held-out site's images, because another "
+                "site has a copy of them, or of an image of their group."
+            )
     given = set(catalogue.splits.values())
     if given and "test" not in given and settings.holdout is None:
         yield "The data brings no test split, so one is taken from its training images."

@@ -8,6 +8,7 @@ from fedsight.datasets.catalogue import Catalogue, Listing
 from fedsight.datasets.partition import (
     SiteSplits,
     held_out_images,
+    ready_to_split,
     split_sites,
     withhold_small_classes,
 )
@@ -45,6 +46,7 @@ def split_own_images(
     catalogue: Catalogue, name: str, settings: Settings, trains: bool, keeps_test: bool
 ) -> SiteSplits:
     """Split a site's images as a simulation does. Without `keeps_test`, other sites test."""
+    catalogue = ready_to_split(catalogue, settings)
     if not trains:
         return SiteSplits(name, test=held_out_images(catalogue, catalogue.images))
     (site,) = split_sites({name: catalogue.images}, catalogue, settings, keeps_test)

@@ -1,19 +1,23 @@
-"""Dividing images among splits and among sites. The draws are seeded, and never part a group.
+"""Dividing images among splits, folds and sites, without ever parting a group.
 
-`split_sites` makes the training, validation and test splits. A simulation calls it for all its
-sites and a partner site for itself alone, so that both get the same splits from the same seed.
+Each group draws a number from the seed and its own name or content, and that number alone places
+it, except in a class that would otherwise miss a split. So other files move nothing, and a partner
+site, which calls `split_sites` for itself alone, gets the splits that a simulation gives it.
 """
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsight.config import Settings
+from fedsight.datasets import stored_draws
 from fedsight.datasets.catalogue import Catalogue, ImageSet, Indices
-from fedsight.names import Split
-from fedsight.seeds import derive_generator
+from fedsight.datasets.copies import DRAWN_NUMBERS, with_copies_joined
+from fedsight.names import Split, identity
+from fedsight.seeds import derive_generator, derive_seed
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class SiteSplits:
     train: ImageSet = field(default_factory=ImageSet)
     validation: ImageSet = field(default_factory=ImageSet)
     test: ImageSet = field(default_factory=ImageSet)
+
+
+def ready_to_split(catalogue: Catalogue, settings: Settings) -> Catalogue:
+    """Return the catalogue with the groups that the draws need. This opens each image once."""
+    return catalogue if settings.split_by == "order" else with_copies_joined(catalogue)
 
 
 def split_sites(
@@ -65,23 +74,28 @@ def draw_split(
     fraction = settings.test_fraction if split == "test" else settings.validation_fraction
     # One site's test split serves all, but each site measures its gap on validation of its own.
     has_test = split == "test" and any(site.test for site in sites)
+    # A copy of an image that the data has placed follows it, unless the data placed that too.
+    given = {group for site in sites for group in getattr(site, split).groups.tolist()}
     # A group that several sites hold goes where the first of them puts it.
-    decided: set[int] = set()
+    decided = given.union(*(site.validation.groups.tolist() for site in sites))
     chosen: set[int] = set()
+
+    def sample(free: ImageSet, name: str) -> NDArray[np.bool_]:
+        if settings.split_by == "order":
+            return stored_draws.sample_groups(free, fraction, settings.seed, split, name)
+        seed, least = derive_seed(settings.seed, split), settings.min_class_images
+        return sample_groups(free, fraction, seed, least, leaves_one=split == "test")
 
     def draw(site: SiteSplits) -> SiteSplits:
         groups = site.train.groups.tolist()
         is_given = has_test or bool(getattr(site, split))
-        free = site.train.where(
-            [
-                group not in decided and not (is_given and path in catalogue.splits)
-                for path, group in zip(site.train.paths, groups, strict=True)
-            ]
+        may_move = np.array(
+            [not (is_given and p in catalogue.splits) for p in site.train.paths], bool
         )
-        _, sample = split_off(free, fraction, derive_generator(settings.seed, split, site.name))
+        free = site.train.where(may_move & ~_among(groups, decided))
+        chosen.update(free.groups[sample(free, site.name)].tolist())
         decided.update(groups)
-        chosen.update(sample.groups.tolist())
-        moves = np.array([group in chosen for group in groups], dtype=bool)
+        moves = _among(groups, chosen) | (may_move & _among(groups, given))
         rest, moved = site.train.where(~moves), site.train.where(moves)
         if split == "test":
             return replace(site, train=rest, test=ImageSet.join([site.test, moved]))
@@ -106,44 +120,51 @@ def withhold_small_classes(site: SiteSplits, catalogue: Catalogue, least: int) -
 
 
 def dirichlet_partition(
-    images: ImageSet, num_sites: int, alpha: float, generator: np.random.Generator
+    images: ImageSet, classes: Sequence[str], num_sites: int, alpha: float, seed: int
 ) -> list[ImageSet]:
-    """Divide each class's groups among the sites in proportions drawn from Dirichlet(alpha).
+    """Divide each class's groups among the sites with chances drawn from Dirichlet(alpha).
 
-    A site may receive nothing.
+    A site may receive nothing. A group of several classes goes by the rarest.
     """
-    labels, group_of = _label_groups(images)
-    site_of: Indices = np.empty(len(labels), dtype=np.int64)
-    for label in np.unique(labels):
-        members = generator.permutation(np.flatnonzero(labels == label))
-        shares = generator.dirichlet(np.full(num_sites, alpha))
-        ends = np.round(np.cumsum(shares) * len(members))
-        site_of[members] = np.searchsorted(ends, np.arange(len(members)), side="right")
-    site_of_image = site_of[group_of]
-    return [images.where(site_of_image == site) for site in range(num_sites)]
+    draws, group_of = _draws(images, derive_seed(seed, "site"))
+    site_of: Indices = np.empty(len(draws), dtype=np.int64)
+    for label, members, _ in _groups_by_class(images, draws, group_of):
+        generator = derive_generator(seed, "shares", identity(classes[label]))
+        ends = np.cumsum(generator.dirichlet(np.full(num_sites, alpha)))
+        site_of[members] = np.searchsorted(ends[:-1], draws[members], side="right")
+    return [images.where(site_of[group_of] == site) for site in range(num_sites)]
 
 
-def assign_folds(images: ImageSet, count: int, generator: np.random.Generator) -> Indices:
-    """Return each image's fold of a cross-validation. A class's groups go to the folds in turn."""
-    labels, group_of = _label_groups(images)
-    turns: Indices = np.lexsort((generator.random(len(labels)), labels)).argsort()
-    return turns[group_of] % count
-
-
-def split_off(
-    images: ImageSet, fraction: float, generator: np.random.Generator
-) -> tuple[ImageSet, ImageSet]:
-    """Return the rest, and a sample of the groups in the classes' proportions."""
-    sampled = sample_groups(images, fraction, generator)
-    return images.where(~sampled), images.where(sampled)
+def assign_folds(images: ImageSet, count: int, seed: int) -> Indices:
+    """Return each image's fold of a cross-validation. A class of two groups or more is in two."""
+    draws, group_of = _draws(images, derive_seed(seed, "fold"))
+    folds = (draws * count).astype(np.int64)
+    by_class = [members for _, members, _ in _groups_by_class(images, draws, group_of)]
+    for members in (*by_class, np.argsort(draws)):
+        if len(members) > 1 and np.ptp(folds[members]) == 0:
+            folds[members[-1]] = (folds[members[-1]] + 1) % count
+    return folds[group_of]
 
 
 def sample_groups(
-    images: ImageSet, fraction: float, generator: np.random.Generator
+    images: ImageSet, fraction: float, seed: int, least: int = 1, leaves_one: bool = False
 ) -> NDArray[np.bool_]:
-    """Mark the images of a sample of the groups, in the classes' proportions."""
-    labels, group_of = _label_groups(images)
-    return np.isin(group_of, sample_in_proportion(labels, fraction, generator))
+    """Mark the images of the groups whose draw is below `fraction`, but for small classes.
+
+    A class that has `least` images keeps as many unmarked, and any class keeps one. Of the groups
+    that it can spare, one or more are marked, and with `leaves_one` a second is left for later.
+    """
+    draws, group_of = _draws(images, seed)
+    sampled = draws < fraction
+    for _, members, sizes in _groups_by_class(images, draws, group_of):
+        kept = least if sizes.sum() >= least else 1
+        spare = int(np.sum(sizes.sum() - np.cumsum(sizes) >= kept))
+        if leaves_one and spare > 1:
+            spare -= 1
+        sampled[members[spare:]] = False
+        if spare and not sampled[members].any():
+            sampled[members[0]] = True
+    return sampled[group_of]
 
 
 def sample_in_proportion(
@@ -157,15 +178,30 @@ def sample_in_proportion(
     return np.sort(by_class[steps.astype(np.int64)])
 
 
-def _label_groups(images: ImageSet) -> tuple[Indices, Indices]:
-    """Return a label for each group, and for each image the position of its group.
+def _among(groups: list[int], wanted: set[int]) -> NDArray[np.bool_]:
+    return np.array([group in wanted for group in groups], dtype=bool)
 
-    A group counts as its rarest class, which is the one that a split could most easily miss.
-    Groups are in the order of the images, so the values of their ids change no draw.
+
+def _draws(images: ImageSet, seed: int) -> tuple[NDArray[np.float64], Indices]:
+    """Return a uniform number in [0, 1) for each group, and each image's place in that list."""
+    groups, group_of = np.unique(images.groups, return_inverse=True)
+    digests = b"".join(
+        hashlib.blake2b(b"%d %d" % (seed, group % DRAWN_NUMBERS), digest_size=8).digest()
+        for group in groups.tolist()
+    )
+    return (np.frombuffer(digests, ">u8") >> 11) / 2.0**53, group_of
+
+
+def _groups_by_class(
+    images: ImageSet, draws: NDArray[np.float64], group_of: Indices
+) -> Iterator[tuple[int, Indices, Indices]]:
+    """Yield each class, its groups by rising draw, and how many of its images each one has.
+
+    The rarest class comes last, so that it has the last word on a group of several classes.
     """
-    rarest_first = np.lexsort((np.bincount(images.labels)[images.labels], images.groups))
-    ids, starts = np.unique(images.groups[rarest_first], return_index=True)
-    leaders = rarest_first[starts]
-    ordered = np.sort(leaders)
-    leader_of_image = leaders[np.searchsorted(ids, images.groups)]
-    return images.labels[ordered], np.searchsorted(ordered, leader_of_image)
+    labels, counts = np.unique(images.labels, return_counts=True)
+    by_class = np.split(group_of[np.argsort(images.labels)], np.cumsum(counts)[:-1])
+    for index in np.argsort(-counts, kind="stable"):
+        members, sizes = np.unique(by_class[index], return_counts=True)
+        rising = np.argsort(draws[members])
+        yield int(labels[index]), members[rising], sizes[rising]

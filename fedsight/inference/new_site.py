@@ -37,7 +37,7 @@ from fedsight.report.page import write_report_or_warn
 from fedsight.report.run import Run
 from fedsight.report.threshold import UNTESTED_THRESHOLD
 from fedsight.report.wording import counted, percent, quoted
-from fedsight.seeds import derive_generator, derive_seed
+from fedsight.seeds import derive_seed
 
 _FOLDS, _FEWEST_GROUPS = 5, 4
 _ENOUGH_UNLABELLED = 100
@@ -114,7 +114,7 @@ class NewSite:
         points = head_input(features)
 
         after = np.empty((len(images), len(card.classes)))
-        folds = assign_folds(images, _FOLDS, derive_generator(0, "folds"))
+        folds = assign_folds(images, _FOLDS, seed=0)
         for fold in np.unique(folds):
             rest = folds != fold
             head = as_head(discriminant.fit_to_labels(federation, points[rest], labels[rest]))

@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.own_images import read_own_images, split_own_images
-from fedsight.datasets.partition import dirichlet_partition, split_off
+from fedsight.datasets.partition import assign_folds, dirichlet_partition, sample_groups
 from fedsight.errors import InputError
 from fedsight.site_file import PartnerFile
 from tests.datasets.helpers import paths, plan, sizes
 from tests.support.images import touch_images
 
 class_sizes = st.lists(st.integers(0, 30), min_size=1, max_size=8)
-generators = st.integers(0, 10**6).map(np.random.default_rng)
+seeds = st.integers(0, 10**6)
+CLASSES = [f"class {number}" for number in range(300)]
 
 SPLITS = {"train": 10, "validation": 2, "test": 3}
 LAYOUTS = [{}, {"holdout": "c"}, {"sites": 3}, {"sites": 3, "holdout": "c"}]
@@ -35,20 +36,53 @@ def assert_partition(parts, whole):
     assert [int(path.parent.name) for path in joined.paths] == joined.labels.tolist()
 
 
-@given(class_sizes, st.floats(0.01, 0.99), generators)
-def test_a_split_takes_each_class_in_proportion(sizes, fraction, generator):
-    images = image_set(sizes)
-    rest, sample = split_off(images, fraction, generator)
-    assert_partition([rest, sample], images)
-    assert len(sample) == int(fraction * len(images))
-    due = np.array(sizes) * len(sample) / max(len(images), 1)
-    assert np.abs(np.bincount(sample.labels, minlength=len(sizes)) - due).max() < 1
+def test_a_split_takes_its_fraction_of_each_class():
+    images = image_set([4000, 1000])
+    counts = np.bincount(images.labels[sample_groups(images, 0.2, seed=0)])
+    assert counts / [4000, 1000] == pytest.approx(0.2, abs=0.03)
 
 
-@given(class_sizes, st.integers(2, 12), st.sampled_from([1e-4, 0.1, 1, 1e4]), generators)
-def test_a_partition_gives_each_image_to_one_site(sizes, num_sites, alpha, generator):
+@given(class_sizes, st.floats(0.01, 0.99), st.sampled_from([1, 5]), seeds)
+def test_a_class_keeps_its_least_for_training_and_then_reaches_each_split(
+    sizes, fraction, least, seed
+):
     images = image_set(sizes)
-    sites = dirichlet_partition(images, num_sites, alpha, generator)
+    tested = sample_groups(images, fraction, seed, least, leaves_one=True)
+    rest = images.where(~tested)
+    validates = sample_groups(rest, fraction, seed + 1, least)
+    for label, size in enumerate(sizes):
+        kept = least if size >= least else min(size, 1)
+        assert np.sum(rest.labels[~validates] == label) >= kept
+        assert (label in images.labels[tested]) == (size > kept)
+        assert (label in rest.labels[validates]) == (size > kept + 1)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda images: sample_groups(images, 0.2, seed=1),
+        lambda images: assign_folds(images, 5, seed=1),
+    ],
+)
+def test_other_images_and_their_order_move_nothing(place):
+    images = image_set([200, 100])
+    some = np.random.default_rng(0).permutation(300)[:150]
+    assert place(images.take(some)).tolist() == place(images)[some].tolist()
+
+
+@given(class_sizes, seeds)
+def test_no_fold_has_all_of_a_class_that_has_two_groups(sizes, seed):
+    images = image_set(sizes)
+    folds = assign_folds(images, 5, seed)
+    assert len(set(folds)) >= min(len(images), 2)
+    for label, size in enumerate(sizes):
+        assert len(set(folds[images.labels == label])) >= min(size, 2)
+
+
+@given(class_sizes, st.integers(2, 12), st.sampled_from([1e-4, 0.1, 1, 1e4]), seeds)
+def test_a_partition_gives_each_image_to_one_site(sizes, num_sites, alpha, seed):
+    images = image_set(sizes)
+    sites = dirichlet_partition(images, CLASSES, num_sites, alpha, seed)
     assert len(sites) == num_sites
     assert_partition(sites, images)
 
@@ -64,13 +98,13 @@ def test_a_rare_class_reaches_the_sample_though_its_groups_are_mostly_another():
     labels = np.array([[0, 0, 1]] * 4 + [[0, 0, 0]] * 16).ravel()
     images = ImageSet(image_set([60]).paths, labels, np.repeat(np.arange(20), 3))
     for seed in range(10):
-        _, sample = split_off(images, 0.25, np.random.default_rng(seed))
-        assert np.bincount(sample.labels).tolist() == [14, 1]
+        sampled = sample_groups(images, 0.05, seed)
+        assert set(labels[sampled]) == set(labels[~sampled]) == {0, 1}
 
 
 @pytest.mark.parametrize("alpha", [0.1, 0.5, 10])
 def test_shares_have_the_variance_of_a_dirichlet(alpha):
-    sites = dirichlet_partition(image_set([100] * 300), 4, alpha, np.random.default_rng(0))
+    sites = dirichlet_partition(image_set([100] * 300), CLASSES, 4, alpha, 0)
     proportions = np.array([np.bincount(site.labels, minlength=300) for site in sites]) / 100
     assert proportions.var() == pytest.approx(0.25 * 0.75 / (4 * alpha + 1), rel=0.15)
 

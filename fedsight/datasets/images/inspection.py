@@ -1,4 +1,4 @@
-"""Decoding every image once, and remembering those that could be read."""
+"""Decoding every image once, and remembering the look of those that could be read."""
 
 import hashlib
 import logging
@@ -9,28 +9,50 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
+import imagehash
+import numpy as np
 from PIL import Image
 
-from fedsight.datasets.images.decoding import DECODING_VERSION, file_state, with_image
+from fedsight.datasets.images.decoding import (
+    DECODING_VERSION,
+    content_digest,
+    file_state,
+    with_image,
+)
 from fedsight.errors import InputError, MissingExtraError
 from fedsight.locations import cache_folder
 
-# The hash of an image's pixels, or why it has none.
-DigestOrProblem = bytes | str
-
-_FILE_NAME = f"images-v{DECODING_VERSION}.sqlite"
-_SCHEMA = "CREATE TABLE IF NOT EXISTS sound (file BLOB PRIMARY KEY, state, pixels) WITHOUT ROWID"
+_FILE_NAME = f"looks-v{DECODING_VERSION}.sqlite"
+_SCHEMA = (
+    "CREATE TABLE IF NOT EXISTS sound (file BLOB PRIMARY KEY, state, "
+    "content, pixels, area, perceptual_hash, colours) WITHOUT ROWID"
+)
 _LOCK_WAIT_SECONDS = 60
 _BATCH = 1000
 _BATCHES_PER_LOG_LINE = 20
 _MOST_THREADS = 8
+_HASH_SIDE, _COLOURS_SIDE = 16, 8
 
 logger = logging.getLogger(__name__)
 
 
-def inspect_images(paths: Sequence[Path]) -> Iterator[tuple[Path, DigestOrProblem]]:
-    """Yield each file's pixel hash, or why it has none. A thread holds one image at a time.
+class Look(NamedTuple):
+    """Hashes of a file's bytes and of its pixels, and what near copies have in common.
+
+    `colours` is a tiny RGB picture. A blank image has no perceptual hash, since it shows nothing.
+    """
+
+    content: bytes
+    pixels: bytes
+    area: int
+    perceptual_hash: bytes
+    colours: bytes
+
+
+def inspect_images(paths: Sequence[Path]) -> Iterator[tuple[Path, Look | str]]:
+    """Yield each file's look, or why it has none. A thread holds one image at a time.
 
     A file that could be read is not decoded again until it changes, so a simulation's nodes do not
     repeat the work. One that could not is always tried again.
@@ -54,19 +76,25 @@ def find_unreadable(paths: Sequence[Path]) -> dict[Path, str]:
     return {path: result for path, result in inspect_images(paths) if isinstance(result, str)}
 
 
-def _inspect(path: Path) -> DigestOrProblem:
+def _inspect(path: Path) -> Look | str:
     try:
-        return with_image(path, _pixel_digest)
+        content = content_digest(path)
+        return with_image(path, lambda image: _look(image, content))
     except MissingExtraError:
         raise  # Intact images must not be skipped for want of a library.
     except InputError as error:
         return str(error)
 
 
-def _pixel_digest(image: Image.Image) -> bytes:
-    digest = hashlib.sha256(str(image.size).encode())
-    digest.update(image.tobytes())
-    return digest.digest()
+def _look(image: Image.Image, content: bytes) -> Look:
+    pixels = hashlib.sha256(str(image.size).encode())
+    pixels.update(image.tobytes())
+    side = 4 * _HASH_SIDE  # What the hash scales an image to, which is quicker in two steps.
+    small = image.resize((side, side), Image.Resampling.LANCZOS, reducing_gap=3)
+    is_blank = np.asarray(small).std(axis=(0, 1)).max() < 1
+    bits = b"" if is_blank else np.packbits(imagehash.phash(small, _HASH_SIDE).hash).tobytes()
+    colours = small.reduce(side // _COLOURS_SIDE).tobytes()
+    return Look(content, pixels.digest(), image.width * image.height, bits, colours)
 
 
 def _key(path: Path) -> bytes:
@@ -74,25 +102,25 @@ def _key(path: Path) -> bytes:
     return hashlib.sha256(str(path.absolute()).encode(errors="surrogatepass")).digest()
 
 
-def _recall(states: dict[Path, str | None]) -> dict[Path, bytes]:
+def _recall(states: dict[Path, str | None]) -> dict[Path, Look]:
     known = {}
-    query = "SELECT pixels FROM sound WHERE file = ? AND state = ?"
+    query = f"SELECT {', '.join(Look._fields)} FROM sound WHERE file = ? AND state = ?"
     # A cache that cannot be used costs time and nothing else.
     with suppress(OSError, sqlite3.Error), _transaction() as database:
         for path, state in states.items():
             if row := database.execute(query, (_key(path), state)).fetchone():
-                known[path] = row[0]
+                known[path] = Look(*row)
     return known
 
 
-def _remember(results: dict[Path, DigestOrProblem], states: dict[Path, str | None]) -> None:
+def _remember(results: dict[Path, Look | str], states: dict[Path, str | None]) -> None:
     rows = [
-        (_key(path), states[path], result)
+        (_key(path), states[path], *result)
         for path, result in results.items()
-        if isinstance(result, bytes)
+        if isinstance(result, Look)
     ]
     with suppress(OSError, sqlite3.Error), _transaction() as database:
-        database.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?)", rows)
+        database.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
 
 @contextmanager

@@ -71,7 +71,7 @@ def own_heads(trial: EmbeddedFederation, readout: Readout) -> tuple[list[OwnHead
             pooled_in(model, site.anchors),
             site.train,
             site.labels,
-            assign_folds(images, FOLDS, derive_generator(trial.settings.seed, "folds")),
+            assign_folds(images, FOLDS, trial.settings.seed),
             in_model=site.name not in findings.outliers,
         )
         for site, images in zip(trial.sites, trial.site_images, strict=True)

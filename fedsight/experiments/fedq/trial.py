@@ -25,7 +25,7 @@ from fedsight.quotient.analysis import neighbour_overlap
 from fedsight.quotient.linalg import cosines, off_diagonal, standardise
 from fedsight.quotient.readout import Scorer
 from fedsight.quotient.summary import class_means
-from fedsight.seeds import derive_generator
+from fedsight.seeds import derive_seed
 from fedsight.site_file import EncoderChoice
 
 # Figures by column name.
@@ -100,8 +100,8 @@ class EmbeddedFederation:
         """The trial in which each site scores a fifth of its training images, and no test image."""
         sites, kept = [], []
         for site, images in zip(self.sites, self.site_images, strict=True):
-            generator = derive_generator(self.settings.seed, "validation", site.name)
-            held = np.asarray(sample_groups(images, _VALIDATION_FRACTION, generator))
+            seed = derive_seed(self.settings.seed, "validation")
+            held = sample_groups(images, _VALIDATION_FRACTION, seed)
             rest = replace(site, train=site.train[~held], labels=site.labels[~held])
             sites.append(replace(rest, test=site.train[held], test_labels=site.labels[held]))
             kept.append(images.where(~held))
