@@ -18,8 +18,15 @@ from torch import Tensor, nn
 
 from fedsight.errors import InputError, listed
 
-# Where training scripts put the state dict in a checkpoint.
-_WRAPPERS = ("state_dict", "model", "model_state_dict", "teacher")
+# Of several state dicts in a checkpoint that fit alike, the first of these is taken.
+_USUAL_KEYS = ("state_dict", "model", "model_state_dict", "teacher", "net")
+# What NumPy's numbers and arrays are pickled as, before and since its version 2.
+_NUMPY_NAMES = (
+    *("numpy.dtype", "numpy.ndarray"),
+    *(f"numpy.{c}.multiarray.{f}" for c in ("core", "_core") for f in ("scalar", "_reconstruct")),
+)
+# DenseNet's "norm1" was "norm.1" while PyTorch allowed a dot in a layer's name.
+_OLD_DENSENET_NAME = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12]\.)")
 # What follows an encoder: a classifier, or what served only in pretraining.
 _HEAD = re.compile(
     r"(fc|heads?|head_\w+|\w+_head|\w*classif\w*|last_linear|logits|aux\w*|pooler"
@@ -46,10 +53,12 @@ def load_weights(network: nn.Module, path: Path, width: int | None = None) -> No
 
     With the `width` of the features, a linear classifier is known whatever its name.
     """
-    stored, wanted = _read(path), network.state_dict()
+    found, wanted = _read(path), network.state_dict()
     if not wanted:
         raise InputError(f"The model has no tensors to load {path} into. Leave weights out.")
-    prefix = _best_prefix(stored, wanted)
+    fits = {place: _best_prefix(tensors, wanted) for place, tensors in found.items()}
+    place = max(fits, key=lambda place: fits[place][1])
+    stored, (prefix, fitting) = found[place], fits[place]
     own = {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
     # Files from before BatchNorm counted its batches lack the count, which nothing reads.
     missing = [key for key in wanted if key not in own and not key.endswith("num_batches_tracked")]
@@ -60,6 +69,8 @@ def load_weights(network: nn.Module, path: Path, width: int | None = None) -> No
     require_fit(f"The weights {path}", missing, unused, misshapen)
     network.load_state_dict(wanted | {key: own[key] for key in wanted if key in own})
 
+    if place not in _USUAL_KEYS and sum(count == fitting for _, count in fits.values()) > 1:
+        logger.warning('Warning: %s has several models that fit, and "%s" is used.', path, place)
     beside = _beyond_the_head({k: t for k, t in stored.items() if not k.startswith(prefix)}, width)
     if beside and not prefix.endswith(_IMAGE_HALVES):
         logger.warning(
@@ -123,25 +134,57 @@ def strictly(subject: str) -> Iterator[None]:
     check(())
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+class _Unread:
+    """Stands in for a score or the like beside the weights, so that none of its code is run."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def _read(path: Path) -> dict[str, dict[str, Tensor]]:
+    """Return each state dict in a file, by its key."""
+    cause = "it is not a plain state dict" if path.exists() else "it does not exist"
+    refusal = InputError(
+        f"Cannot read the weights {path}: {cause}. Save the model's state_dict() there, "
+        "with safetensors or torch.save."
+    )
     try:
         if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        # Many scripts store their options beside the weights. A Namespace runs no code.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            stored = torch.load(path, map_location="cpu", weights_only=True)
-        inner = (stored[key] for key in _WRAPPERS if isinstance(stored.get(key), Mapping))
-        return {k: value for k, value in next(inner, stored).items() if isinstance(value, Tensor)}
+            stored = safetensors.torch.load_file(path)
+        else:
+            # Many scripts store their options beside the weights. A Namespace runs no code.
+            unread = ((_Unread, name) for name in _NUMPY_NAMES)
+            with torch.serialization.safe_globals([argparse.Namespace, *unread]):
+                stored = torch.load(path, map_location="cpu", weights_only=True)
+        found = dict(_state_dicts(stored))
     except Exception as error:
-        cause = "it does not exist" if not path.exists() else "it is not a plain state dict"
-        raise InputError(
-            f"Cannot read the weights {path}: {cause}. Save the model's state_dict() there, "
-            "with safetensors or torch.save."
-        ) from error
+        raise refusal from error
+    if not found:
+        raise refusal
+    return {key: found[key] for key in (*_USUAL_KEYS, *found) if key in found}
 
 
-def _best_prefix(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> str:
-    """Return the first prefix under which most of the wanted tensors are, in their shapes."""
+def _state_dicts(
+    stored: Mapping[Any, Any], place: str = ""
+) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    named = {key: value for key, value in stored.items() if isinstance(key, str)}
+    tensors = {
+        _OLD_DENSENET_NAME.sub(r"\1\2", key): value
+        for key, value in named.items()
+        if isinstance(value, Tensor)
+    }
+    if tensors:
+        yield place, tensors
+    for key, value in named.items():
+        if isinstance(value, Mapping):
+            yield from _state_dicts(value, f"{place}/{key}" if place else key)
+
+
+def _best_prefix(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> tuple[str, int]:
+    """Return the first prefix with the most wanted tensors in their shapes, and their number."""
 
     def fitting(prefix: str) -> int:
         found = (name for name in wanted if prefix + name in stored)
@@ -150,7 +193,8 @@ def _best_prefix(stored: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> 
     names = list(wanted)
     ends = (names[0], names[-1])
     prefixes = [key.removesuffix(end) for end in ends for key in stored if key.endswith(end)]
-    return max(dict.fromkeys([*prefixes, ""]), key=fitting)
+    best = max(dict.fromkeys([*prefixes, ""]), key=fitting)
+    return best, fitting(best)
 
 
 def _beyond_the_head(tensors: Mapping[str, Tensor], width: int | None) -> list[str]:
