@@ -5,6 +5,7 @@ processes, which serve one file after another and end when their input closes.
 """
 
 import atexit
+import io
 import os
 import pickle
 import subprocess
@@ -12,7 +13,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from PIL import JpegImagePlugin
 from pydicom import Dataset, uid
+from pydicom.encaps import get_frame
 from pydicom.pixels.decoders.base import get_decoder
 from pydicom.pixels.utils import as_pixel_options
 
@@ -39,9 +42,10 @@ def stored_values(scan: Dataset) -> Pixels:
         raise refusal from None
     if decoder.is_native:
         return decoder.as_array(scan)[0]
+    is_rgb = _settle_jpeg_colours(scan)
     for plugin in set(_SAFE_PLUGINS) & set(decoder.available_plugins):
         with suppress(RuntimeError):
-            return decoder.as_array(scan, decoding_plugin=plugin)[0]
+            return decoder.as_array(scan, decoding_plugin=plugin, as_rgb=not is_rgb)[0]
     # pydicom keeps 12-bit JPEG from GDCM, which tells the kinds of JPEG apart by their own bytes.
     is_12_bit = syntax == uid.JPEGExtended12Bit and scan.BitsStored > 8
     offered_as = uid.JPEGLossless if is_12_bit else syntax
@@ -54,6 +58,25 @@ def stored_values(scan: Dataset) -> Pixels:
     if (values := _ask_helper(offered_as, scan.PixelData, options)) is None:
         raise refusal
     return values
+
+
+def _settle_jpeg_colours(scan: Dataset) -> bool:
+    """Believe a colour JPEG rather than its tag, and tell whether Pillow will give RGB already.
+
+    pydicom heeds a JFIF marker and the components' names, but not these two signs.
+    """
+    syntax = scan.file_meta.TransferSyntaxUID
+    if scan.SamplesPerPixel != 3 or syntax not in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit):
+        return False
+    try:
+        frame = get_frame(scan.PixelData, 0, number_of_frames=1)
+        jpeg = JpegImagePlugin.JpegImageFile(io.BytesIO(frame))
+    except (OSError, SyntaxError):  # The decoders will judge it.
+        return False
+    # Red, green and blue are never stored at different resolutions.
+    if len({(across, down) for _, across, down, _ in jpeg.layer}) > 1:
+        scan.PhotometricInterpretation = "YBR_FULL_422"
+    return "adobe_transform" in jpeg.info
 
 
 def _ask_helper(syntax: str, data: bytes, options: dict[str, Any]) -> Pixels | None:
