@@ -3,6 +3,8 @@ from fedsight.datasets.federation import plan_federation
 from fedsight.datasets.images.decoding import with_image
 from fedsight.datasets.sources.reading import read_data
 
+SPLITS = ("train", "validation", "test")
+
 
 def read(data, **settings):
     return read_data(Settings.parse({"data": data, **settings}))
@@ -18,6 +20,14 @@ def paths(federation, split):
 
 def sizes(federation):
     return {s.name: (len(s.train), len(s.validation), len(s.test)) for s in federation.sites}
+
+
+def uses(federation):
+    """Return the splits in which each site has images, and the number of those."""
+    return {
+        name: (*(split for split, size in zip(SPLITS, counts, strict=True) if size), sum(counts))
+        for name, counts in sizes(federation).items()
+    }
 
 
 def rows(catalogue):

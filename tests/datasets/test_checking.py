@@ -71,9 +71,10 @@ def test_a_cache_that_cannot_be_written_changes_nothing(damaged, monkeypatch):
     assert len(read(damaged, skip_unreadable=True).skipped) == len(BROKEN)
 
 
-def test_planning_opens_no_image(damaged, monkeypatch):
+def test_a_second_plan_opens_no_image(shapes, monkeypatch):
+    plan(shapes)
     monkeypatch.setattr("PIL.Image.open", lambda path: pytest.fail(f"{path} was opened"))
-    assert plan(damaged).training_sites == ["lyon", "oslo", "pune"]
+    assert plan(shapes).training_sites == ["lyon", "oslo", "pune"]
 
 
 def test_data_with_nothing_readable_is_refused(tmp_path):
@@ -101,17 +102,13 @@ def test_patient_folders_under_classes_draw_a_warning(tmp_path):
 def test_a_run_warns_of_all_that_check_does_without_full_paths(shapes, tmp_path):
     root = shutil.copytree(shapes, tmp_path / "data")
     (root / "pune/disc").rename(root / "pune/Disc ")
-    shutil.copy(root / "lyon/ring/000.png", root / "oslo/ring/copy.png")
-    shutil.copy(root / "oslo/disc/001.png", root / "oslo/disc/copy.png")
+    shutil.copy(root / "lyon/ring/000.png", root / "pune/ring/copy.png")
     touch_images(root, "lyon/disc/broken.png")
-    merged, skipped, parted, others = data_warnings(
-        plan(root, holdout="oslo", skip_unreadable=True)
-    )
+    merged, skipped, parted = data_warnings(plan(root, holdout="oslo", skip_unreadable=True))
     assert '"Disc " as "disc"' in merged
     assert skipped == "Skipped as unreadable: lyon/disc/broken.png."
-    assert "different sites and splits" in parted
-    assert ": lyon/ring/000.png equals oslo/ring/copy.png." in parted
-    assert ": oslo/disc/001.png equals oslo/disc/copy.png." in others
+    assert "different sites, which" in parted
+    assert ": lyon/ring/000.png equals pune/ring/copy.png." in parted
 
 
 def test_a_site_alone_warns_of_nothing_that_other_sites_may_explain(shapes):

@@ -75,8 +75,9 @@ def test_a_copy_joins_two_patients_and_a_blank_image_does_not(root):
     rows = [(first, 1), (copy(first, "saved.jpg"), 2), (second, 2), ("x.png", 2), ("y.png", 3)]
     lines = [f"{path},cat,{patient}" for path, patient in rows] + [f"{third},dog,3"]
     (root / "sheet.csv").write_text("\n".join(["path,label,group", *lines]))
-    groups = with_copies_joined(read(root / "sheet.csv")).images.groups
-    assert (groups == groups[0]).tolist() == [True] * 4 + [False] * 2
+    images = with_copies_joined(read(root / "sheet.csv")).images
+    apart = images.where(images.groups != images.groups[images.paths.index(first)])
+    assert set(apart.paths) == {root / "y.png", third}
 
 
 def test_the_held_out_site_is_not_tested_on_what_others_train_on(root):

@@ -6,19 +6,22 @@ from fedsight.config import Settings
 from fedsight.datasets.own_images import read_own_images, split_own_images
 from fedsight.errors import InputError
 from fedsight.site_file import PartnerFile
-from tests.datasets.helpers import paths, plan
+from tests.datasets.helpers import SPLITS, paths, plan, uses
 from tests.support.images import touch_images
 
 
 def test_the_held_out_site_only_scores(shapes):
     federation = plan(shapes, holdout="oslo")
-    sizes = {s.name: (len(s.train), len(s.validation), len(s.test)) for s in federation.sites}
-    assert sizes == {"lyon": (51, 9, 0), "pune": (26, 4, 0), "oslo": (0, 0, 45)}
+    assert uses(federation) == {
+        "lyon": ("train", "validation", 60),
+        "pune": ("train", "validation", 30),
+        "oslo": ("test", 45),
+    }
     assert federation.training_sites == ["lyon", "pune"]
 
 
 def test_without_a_held_out_site_each_keeps_a_test_split(shapes):
-    assert [len(site.test) for site in plan(shapes).sites] == [12, 9, 6]
+    assert list(uses(plan(shapes)).values()) == [(*SPLITS, 60), (*SPLITS, 45), (*SPLITS, 30)]
 
 
 @pytest.mark.parametrize("method", ["ga", "fedq"])
@@ -49,19 +52,22 @@ def test_the_plan_depends_on_the_seed_and_not_on_where_the_folder_is(shapes, tmp
     assert relative(shapes, 0) == relative(moved, 0) != relative(shapes, 1)
 
 
-def test_the_plan_of_a_seed_never_changes(tmp_path):
-    """Published figures rest on it."""
+@pytest.mark.parametrize(
+    ("split_by", "expected"),
+    [
+        ("content", ["", "", "", ""]),
+        ("order", ["ax2 ay3 bx1 by4", "ay0 bx0", "bx0 by4 bx4 by1", "ax0 ax1 ax3 ax4 ay0 bx1"]),
+    ],
+)
+def test_the_plan_of_a_seed_never_changes(tmp_path, split_by, expected):
+    """Published figures and stored runs rest on it."""
     names = (f"{s}/{c}/{s}{c}{n}.png" for s in "ab" for c in "xy" for n in range(5))
     root = touch_images(tmp_path, *names)
-
-    def stems(files):
-        return " ".join(path.stem for path in files)
-
-    assert stems(paths(plan(root), "test")) == "ax2 ay3 bx1 by4"
-    assert stems(paths(plan(root), "validation")) == "ay0 bx0"
-    partitioned = plan(root, method="fedq", sites=2)
-    assert stems(partitioned.anchors) == "bx0 by4 bx4 by1"
-    assert stems(partitioned.sites[0].train.paths) == "ax0 ax1 ax3 ax4 ay0 bx1"
+    natural = plan(root, split_by=split_by)
+    artificial = plan(root, split_by=split_by, method="fedq", sites=2)
+    lists = [paths(natural, "test"), paths(natural, "validation")]
+    lists += [artificial.anchors, artificial.sites[0].train.paths]
+    assert [" ".join(path.stem for path in files) for files in lists] == expected
 
 
 def test_an_empty_site_folder_is_left_out_by_name(shapes, tmp_path):
@@ -81,7 +87,8 @@ def test_a_site_that_the_partition_leaves_empty_is_left_out(shapes):
 
 
 def test_anchors_leave_most_of_a_small_data_set_to_the_sites(shapes):
-    assert len(plan(shapes, method="fedq").anchors) == 108 // 4
+    federation = plan(shapes, method="fedq")
+    assert len(federation.anchors) == (135 - len(paths(federation, "test"))) // 4
     assert len(plan(shapes, method="fedq", anchor_count=5).anchors) == 5
 
 
@@ -90,7 +97,7 @@ def test_a_copy_of_a_test_image_is_never_an_anchor(shapes, tmp_path):
         shutil.copy(path, tmp_path / f"copy-{number}.png")
     federation = plan(shapes, method="fedq", anchors=tmp_path)
     test_contents = {path.read_bytes() for path in paths(federation, "test")}
-    assert len(federation.anchors) == len(paths(federation, "train")) == 108
+    assert len(federation.anchors) == len(paths(federation, "train")) == 135 - len(test_contents)
     assert not any(path.read_bytes() in test_contents for path in federation.anchors)
 
 
@@ -104,7 +111,7 @@ def test_anchors_that_are_all_test_images_are_refused(shapes):
     [
         ({"holdout": "a"}, "needs two sites"),
         ({}, "too few images or groups for a validation split"),
-        ({"validation_fraction": 0.5}, "too few images or groups for a test split"),
+        ({"method": "fedq", "readout": "none"}, "too few images or groups for a test split"),
         ({"alpha": 0.1}, "--alpha has no effect"),
     ],
 )

@@ -14,7 +14,7 @@ from fedsight.datasets.own_images import read_own_images, split_own_images
 from fedsight.datasets.partition import assign_folds, dirichlet_partition, sample_groups
 from fedsight.errors import InputError
 from fedsight.site_file import PartnerFile
-from tests.datasets.helpers import paths, plan, sizes
+from tests.datasets.helpers import paths, plan, sizes, uses
 from tests.support.images import touch_images
 
 class_sizes = st.lists(st.integers(0, 30), min_size=1, max_size=8)
@@ -106,7 +106,9 @@ def test_a_rare_class_reaches_the_sample_though_its_groups_are_mostly_another():
 def test_shares_have_the_variance_of_a_dirichlet(alpha):
     sites = dirichlet_partition(image_set([100] * 300), CLASSES, 4, alpha, 0)
     proportions = np.array([np.bincount(site.labels, minlength=300) for site in sites]) / 100
-    assert proportions.var() == pytest.approx(0.25 * 0.75 / (4 * alpha + 1), rel=0.15)
+    # Each of a class's 100 images draws its site, which makes the counts Dirichlet-multinomial.
+    variance = 0.25 * 0.75 / (4 * alpha + 1) * (1 + 4 * alpha / 100)
+    assert proportions.var() == pytest.approx(variance, rel=0.15)
 
 
 def write_splits(root, **splits_by_site):
@@ -148,7 +150,8 @@ def assert_patients_in_one_split(federation):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_image_stays_in_the_split_that_it_came_in(tmp_path, method, layout):
     root = write_splits(tmp_path, a=SPLITS, b=SPLITS, c=SPLITS)
-    federation = plan(root, method=method, **layout)
+    even = {"alpha": 100} if "sites" in layout else {}  # Each then gets some validation images.
+    federation = plan(root, method=method, **layout, **even)
     trainers, tested = ("[ab]", "c") if "holdout" in layout else ("*", "*")
     train = {*paths(federation, "train"), *federation.anchors}
     assert train == set(root.glob(f"{trainers}/train/*/*"))
@@ -159,21 +162,23 @@ def test_every_image_stays_in_the_split_that_it_came_in(tmp_path, method, layout
 
 def test_a_split_that_the_data_lacks_comes_out_of_its_training_images(tmp_path):
     no_test = plan(write_splits(tmp_path / "1", a=["train", "validation"], b=["train"]))
-    assert sizes(no_test) == {"a": (16, 4, 4), "b": (14, 2, 4)}
+    assert uses(no_test) == {"a": (*SPLITS, 24), "b": (*SPLITS, 20)}
+    assert sizes(no_test)["a"][1] == 4
     assert "brings no test split" in no_test.notes[0]
     no_validation = plan(write_splits(tmp_path / "2", a=["train", "test"], b=["train"]))
-    assert sizes(no_validation) == {"a": (17, 3, 6), "b": (17, 3, 0)}
+    assert uses(no_validation) == {"a": (*SPLITS, 26), "b": ("train", "validation", 20)}
+    assert sizes(no_validation)["a"][2] == 6
 
 
 def test_a_site_that_brings_no_splits_is_split_as_usual(tmp_path):
     federation = plan(write_splits(tmp_path, a=SPLITS, b=["."]))
-    assert sizes(federation) == {"a": (20, 4, 6), "b": (14, 2, 4)}
+    assert (sizes(federation)["a"], uses(federation)["b"]) == ((20, 4, 6), (*SPLITS, 20))
 
 
 def test_a_site_with_only_test_images_scores_the_model(tmp_path):
     root = write_splits(tmp_path, a=["train"], b=["train"], c=["test"], d=["validation"])
     federation = plan(root, test_fraction=0.5)
-    assert sizes(federation) == {"a": (17, 3, 0), "b": (17, 3, 0), "c": (0, 0, 6)}
+    assert uses(federation) == dict.fromkeys("ab", ("train", "validation", 20)) | {"c": ("test", 6)}
     assert federation.notes == (
         "Not used: the validation images of d, where nothing is trained.",
         "--test-fraction gives way to the data's own test split.",

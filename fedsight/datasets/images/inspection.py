@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 class Look(NamedTuple):
-    """Hashes of a file's bytes and of its pixels, and what near copies have in common.
+    """Hashes of a file's content and of its pixels, and what near copies have in common.
 
     `colours` is a tiny RGB picture. A blank image has no perceptual hash, since it shows nothing.
     """
@@ -78,7 +78,8 @@ def find_unreadable(paths: Sequence[Path]) -> dict[Path, str]:
 
 def _inspect(path: Path) -> Look | str:
     try:
-        content = content_digest(path)
+        # Decoders of a JPEG may differ in its pixels, and writers of a PNG in its bytes.
+        content = None if path.suffix.lower() == ".png" else content_digest(path)
         return with_image(path, lambda image: _look(image, content))
     except MissingExtraError:
         raise  # Intact images must not be skipped for want of a library.
@@ -86,15 +87,16 @@ def _inspect(path: Path) -> Look | str:
         return str(error)
 
 
-def _look(image: Image.Image, content: bytes) -> Look:
-    pixels = hashlib.sha256(str(image.size).encode())
-    pixels.update(image.tobytes())
+def _look(image: Image.Image, content: bytes | None) -> Look:
+    digest = hashlib.sha256(str(image.size).encode())
+    digest.update(image.tobytes())
+    pixels = digest.digest()
     side = 4 * _HASH_SIDE  # What the hash scales an image to, which is quicker in two steps.
     small = image.resize((side, side), Image.Resampling.LANCZOS, reducing_gap=3)
     is_blank = np.asarray(small).std(axis=(0, 1)).max() < 1
     bits = b"" if is_blank else np.packbits(imagehash.phash(small, _HASH_SIDE).hash).tobytes()
     colours = small.reduce(side // _COLOURS_SIDE).tobytes()
-    return Look(content, pixels.digest(), image.width * image.height, bits, colours)
+    return Look(content or pixels, pixels, image.width * image.height, bits, colours)
 
 
 def _key(path: Path) -> bytes:

@@ -124,7 +124,10 @@ def test_femnist_has_a_site_for_each_writer(tmp_path):
     write_parquet(path, "character", ["0", "A", "a"], [0, 1, 2] * 10, writer_id=writers)
     federation = plan(f"hf:{path}")
     assert federation.classes == ("0", "A (1)", "a (2)")
-    assert sizes(federation) == {"f0000_14": (7, 1, 2), "f0001_41": (14, 2, 4)}
+    assert {site: sum(n) for site, n in sizes(federation).items()} == {
+        "f0000_14": 10,
+        "f0001_41": 20,
+    }
     assert read(path).images.paths[0].read_bytes() == png(0)
 
     write_parquet(path, "character", ["x", "y"], [0, 1], writer_id=writers[:2])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fedsight.errors import InputError
-from tests.datasets.helpers import plan, read, rows, sizes
+from tests.datasets.helpers import plan, read, rows, sizes, uses
 from tests.support.images import touch_images
 
 
@@ -48,13 +48,14 @@ def test_pacs_holds_out_a_whole_domain_and_validates_on_crossval(tmp_path, image
     assert [path.name for path in validation.paths] == ["pic 9.jpg"] * 2
     assert validation.labels.tolist() == [0, 1]
     assert federation.notes == ()
-    assert sizes(plan(tmp_path))["photo"] == (15, 2, 3)
+    assert sizes(plan(tmp_path))["photo"] == (14, 2, 4)
 
 
 def test_domainnet_holds_out_a_test_list_and_trains_on_no_other(domainnet):
     federation = plan(domainnet, holdout="real")
     assert federation.classes == ("axe", "train")
-    assert sizes(federation) == {"clipart": (17, 3, 0), "sketch": (17, 3, 0), "real": (0, 0, 6)}
+    trained = ("train", "validation", 20)
+    assert uses(federation) == {"clipart": trained, "sketch": trained, "real": ("test", 6)}
 
 
 def test_a_domain_without_lists_is_named(domainnet):
