@@ -55,7 +55,10 @@ def test_the_plan_depends_on_the_seed_and_not_on_where_the_folder_is(shapes, tmp
 @pytest.mark.parametrize(
     ("split_by", "expected"),
     [
-        ("content", ["", "", "", ""]),
+        (
+            "content",
+            ["ax3 ay0 ay2 ay3 bx3 by1 by4", "ax2 ay1 bx2 by3", "bx1 by2 bx2", "ax0 by0 by3"],
+        ),
         ("order", ["ax2 ay3 bx1 by4", "ay0 bx0", "bx0 by4 bx4 by1", "ax0 ax1 ax3 ax4 ay0 bx1"]),
     ],
 )

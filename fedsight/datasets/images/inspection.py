@@ -29,7 +29,7 @@ _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS sound (file BLOB PRIMARY KEY, state, "
     "content, pixels, area, perceptual_hash, colours) WITHOUT ROWID"
 )
-_LOCK_WAIT_SECONDS = 60
+_LOCK_WAIT_SECONDS = 5  # Ctrl-C cannot cut this wait short.
 _BATCH = 1000
 _BATCHES_PER_LOG_LINE = 20
 _MOST_THREADS = 8
