@@ -18,6 +18,8 @@ RELEASED = json.loads((STORED / "interface.json").read_text())
 PASSED_ON = {
     "fedsight.strategies.GeneralizationAdjustment.start": "flwr.serverapp.strategy.FedAvg.start"
 }
+# The changelog has the step that restores each of these defaults.
+NEW_DEFAULTS = {("fedsight.fedq.summary_reply", "min_class_images"): "5"}
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +39,7 @@ def test_a_public_name_takes_the_calls_that_it_took(name):
     for parameter, kind, default in then or ():
         kind_now, default_now = by_name.pop(parameter)
         assert kind_now == kind or (kind_now == "POSITIONAL_OR_KEYWORD" and "VAR" not in kind)
-        assert default in (None, default_now), parameter
+        assert NEW_DEFAULTS.get((name, parameter), default) in (None, default_now), parameter
     assert all(default is not None or "VAR" in kind for kind, default in by_name.values())
 
 
