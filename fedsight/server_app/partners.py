@@ -1,6 +1,9 @@
 """Partner sites: checking before round 1 that they fit together, and delivering the model."""
 
 import logging
+import shutil
+import tempfile
+import weakref
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -13,6 +16,7 @@ from flwr.serverapp import Grid
 from fedsight import protocol
 from fedsight.artifacts.formats import RunResult
 from fedsight.config import Settings, key_of
+from fedsight.datasets.anchors import without_tags
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import anchors_in_folder
 from fedsight.datasets.images.decoding import identify_images
@@ -167,7 +171,9 @@ class Partners:
         anchors, _ = anchors_in_folder(self._settings.anchors, ImageSet(), self._settings)
         for reason in find_unreadable(anchors).values():
             raise InputError(f"{reason} --skip-unreadable leaves such files out.")
-        return anchors
+        copies = Path(tempfile.mkdtemp(prefix="fedsight-anchors-"))
+        weakref.finalize(self, shutil.rmtree, copies, ignore_errors=True)
+        return without_tags(anchors, copies)
 
     def _ask_for_profiles(self) -> dict[str, Profile]:
         members = self._transport.members()

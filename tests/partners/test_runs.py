@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.torch
+from PIL import ExifTags, Image
 
 import fedsight
 from fedsight.client_app.partner import answering
@@ -165,6 +166,20 @@ def test_another_encoder_is_refused(partners, ga):
     partners.write_file("oslo", image_size=40)
     with pytest.raises(InputError, match='"oslo": its encoder is not the server\'s'):
         partners.submit(ga)
+
+
+def test_sites_receive_the_anchors_pixels_and_not_their_tags(partners, fedq, tmp_path):
+    anchors, tags = tmp_path / "tagged", Image.Exif()
+    anchors.mkdir()
+    tags[ExifTags.Base.Artist] = "Okonkwo"
+    for number, path in enumerate(fedq["anchors"].rglob("*.png")):
+        tagged = anchors / f"Okonkwo{number}{('.png', '.jpg')[number % 2]}"
+        Image.open(path).convert("RGB").save(tagged, exif=tags, comment="Okonkwo")
+        assert b"Okonkwo" in tagged.read_bytes()
+    assert partners.submit(fedq | {"anchors": anchors}).accuracy > 0.7
+    files = [path for path in partners.folder.rglob("*") if path.is_file()]
+    assert {path.suffix for path in files if "received" in path.parts} == {".png", ".jpg"}
+    assert not [path for path in files if b"Okonkwo" in path.read_bytes() or "Okonkwo" in path.name]
 
 
 def test_anchors_that_change_at_a_site_are_refused_and_then_sent_again(partners, fedq):
