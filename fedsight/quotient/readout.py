@@ -41,6 +41,7 @@ TEMPERATURE = 0.05
 _FEWEST_CLASSES_TO_EVEN = 20
 # The start of the names of a site's own head, which takes the place of the model's classifier.
 _OWN = "own_head"
+_PARTS = ("origin", "weights", "biases")
 
 
 def fit_readout(summaries: Sequence[Summary], readout: Readout) -> Arrays:
@@ -95,6 +96,32 @@ class LinearReadout:
             if name.startswith("signature_") and same_encoder(space.anchors[: len(rows)], rows):
                 return cls.in_space(space, model[name.replace("signature", "discriminant")])
         return _Transported.of(model, space).readout()
+
+    @classmethod
+    def folded(cls, model: Arrays, anchor_embeddings: Matrix) -> "LinearReadout":
+        """Return `of` as one linear head, since a projection would show what the anchors span.
+
+        The answers are the same. Every image's projection is taken to have the anchors' length.
+        """
+        readout = cls.of(model, anchor_embeddings)
+        if readout.projection is None:
+            return readout
+        points = unit_rows(anchor_embeddings)
+        origin = points.mean(axis=0) * readout.origin.any()  # Only noised sums are centred.
+        length = np.linalg.norm(unit_rows(points - origin) @ readout.projection, axis=1).mean()
+        weights = readout.projection @ readout.weights / (length or 1)
+        return cls(None, origin, weights, readout.biases)
+
+    def tensors(self, fingerprint: str) -> Arrays:
+        """Return a head without a projection as a model's tensors, for the encoder of this hash."""
+        parts = {name: getattr(self, name).astype(np.float32, order="C") for name in _PARTS}
+        return {f"head_{fingerprint}_{name}": part for name, part in parts.items()}
+
+    @classmethod
+    def stored(cls, model: Arrays, fingerprint: str) -> Self | None:
+        """Undo `tensors`, if the model has a head for this encoder."""
+        names = [f"head_{fingerprint}_{name}" for name in _PARTS]
+        return cls(None, *(model[name] for name in names)) if model.keys() >= {*names} else None
 
     @classmethod
     def of_prototypes(cls, profiles: Matrix, projection: Matrix) -> Self:
@@ -171,6 +198,16 @@ def own_head_tensors(space: CentredSpace, classes: Gaussians | None) -> Arrays:
         discriminant = classes.discriminant()
         arrays |= {"weights": discriminant[:-1], "biases": discriminant[-1]}
     return {f"{_OWN}_{name}": a.astype(np.float32, order="C") for name, a in arrays.items()}
+
+
+def has_own_head(model: Arrays) -> bool:
+    """Tell whether a site's `own_head_tensors` are laid over a model."""
+    return f"{_OWN}_signature" in model
+
+
+def has_classifier(model: Arrays) -> bool:
+    """Tell whether `LinearReadout.of` can read a model."""
+    return bool(model.keys() & {"discriminant", "profiles", "mixes", "pooled_sums"})
 
 
 def _require_own_encoder(model: Arrays, space: CentredSpace) -> None:

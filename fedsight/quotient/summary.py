@@ -59,6 +59,8 @@ class Summary:
     signature, origin, anchor_kernel : (4, d), (d,) and a packed (m + 1, m + 1)
         For `transport`: what identifies the encoder; the point on which its space is centred, in
         that space's unit; and the inner products of the anchors and that point.
+    anchor_squares, own_diagonal : a packed (m, m), and (d,)
+        What formats 1 and 2 have in place of `anchor_axes` and `anchor_rest`, and of `own_rest`.
     """
 
     counts: Integers
@@ -77,24 +79,19 @@ class Summary:
     signature: Matrix | None = None
     origin: Vector | None = None
     anchor_kernel: Vector | None = None
+    anchor_squares: Vector | None = None
+    own_diagonal: Vector | None = None
 
     @classmethod
     def read(cls, arrays: Arrays) -> Self:
-        """Return the summary that a site sent. Those of formats 1 and 2 are brought to low rank."""
-        if "anchor_squares" not in arrays:
+        """Return the summary that a site sent, also in the large form of format 1's `transport`."""
+        if "own_squares" not in arrays:
             return cls(**arrays)
-        kept = {field.name: arrays[field.name] for field in fields(cls) if field.name in arrays}
-        counted = arrays | {f"{space}_counts": arrays["counts"] for space in ("anchor", "own")}
-        if "own_squares" in arrays:  # Format 1 lacks the origin, so `fused_geometry` cannot use it.
-            anchors = arrays["own_anchors"].astype(np.float64)
-            own = CompactMoments.of_moments(Moments.from_arrays(counted, "own"))
-            return cls(**kept | _transport_arrays(own, anchors))
-        if "own_axes" in arrays:
-            counted["own_means"] = arrays["own_means"] * arrays["own_steps"][:, None]
-            whole = CompactMoments.from_arrays(counted, "own").expanded()
-            kept |= _own_arrays(CompactMoments.of_moments(whole))
-        mixes = CompactMoments.of_moments(Moments.from_arrays(counted, "anchor"))
-        return cls(**kept | _anchor_arrays(mixes))
+        own = Moments.from_arrays(arrays | {"own_counts": arrays["counts"]}, "own")
+        anchors = arrays["own_anchors"].astype(np.float64)
+        # Format 1 lacks the origin, so `fused_geometry` cannot use the summary.
+        kept = {k: array for k, array in arrays.items() if not k.startswith(("own_", "anchor_"))}
+        return cls(**kept | _transport_arrays(CompactMoments.of_moments(own), anchors))
 
     def arrays(self) -> Arrays:
         """Return the arrays that are sent, by name."""
@@ -129,13 +126,16 @@ class Summary:
 
     def anchor_moments(self) -> Moments:
         """Return the moments in anchor coordinates."""
+        if self.anchor_squares is not None:
+            return Moments.from_arrays(self.arrays() | {"anchor_counts": self.counts}, "anchor")
         means = present(self.anchor_sums) / self.counts.clip(min=1)[:, None]
         return self._compact(means, self.anchor_axes, self.anchor_rest).expanded()
 
     def own_moments(self) -> CompactMoments:
         """Return the moments in the encoder's own space."""
         means = present(self.own_means) * present(self.own_steps)[:, None]
-        return self._compact(means, self.own_axes, self.own_rest)
+        rest = self.own_diagonal if self.own_rest is None else self.own_rest
+        return self._compact(means, self.own_axes, rest)
 
     def _compact(self, means: Matrix, axes: Matrix | None, rest: Vector | None) -> CompactMoments:
         parts = self.counts, means, present(axes), np.full(means.shape[1], present(rest))
@@ -187,16 +187,12 @@ def _anchor_arrays(moments: CompactMoments) -> Arrays:
     )
 
 
-def _own_arrays(own: CompactMoments) -> Arrays:
-    codes, steps = quantise(own.means)
-    exact = {"own_steps": steps, "own_rest": np.array(own.diagonal.mean())}
-    rounded = {"own_means": codes, "own_axes": own.axes.astype(np.float16, order="C")}
-    return _in_32_bits(exact) | rounded
-
-
 def _transport_arrays(own: CompactMoments, anchors: Matrix) -> Arrays:
-    mixes = _anchor_arrays(own.mapped(coefficient_map(anchors)))
-    return mixes | _own_arrays(own) | _in_32_bits({"signature": signature(anchors)})
+    codes, steps = quantise(own.means)
+    rest = np.array(own.diagonal.mean())
+    exact = {"own_steps": steps, "own_rest": rest, "signature": signature(anchors)}
+    rounded = {"own_means": codes, "own_axes": own.axes.astype(np.float16, order="C")}
+    return _anchor_arrays(own.mapped(coefficient_map(anchors))) | _in_32_bits(exact) | rounded
 
 
 def _in_32_bits(arrays: Arrays) -> Arrays:

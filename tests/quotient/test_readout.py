@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 
 from fedsight.errors import InputError
 from fedsight.quotient.moments import Gaussians, Moments, evened
-from fedsight.quotient.readout import QuotientClassifier, fit_readout, own_prototypes
+from fedsight.quotient.readout import LinearReadout, QuotientClassifier, fit_readout, own_prototypes
+from fedsight.quotient.server import federate
 from fedsight.quotient.summary import summarise
 from tests.support.embeddings import federate_sites, make_sites
 
@@ -97,3 +98,18 @@ def test_other_anchors_are_refused_by_the_classifier(readout):
     sites, _ = make_sites(0)
     with pytest.raises(InputError, match="built on 40 anchors, not 39"):
         QuotientClassifier(federate_sites(sites, readout)[0], sites["site-0"].anchors[1:])
+
+
+@pytest.mark.parametrize(
+    ("readout", "limits"),
+    [("prototype", {}), ("prototype", {"epsilon": 8}), ("moments", {}), ("transport", {})],
+)
+def test_a_stored_head_gives_the_models_answers_from_one_row_for_each_class(readout, limits):
+    sites, _ = make_sites(0)
+    sent = {name: site.contribution(readout, **limits) for name, site in sites.items()}
+    model, site = federate(sent, readout)[0], sites["site-0"]
+    tensors = LinearReadout.folded(model, site.anchors).tensors("one")
+    assert sorted(tensor.shape for tensor in tensors.values()) == [(12,), (20,), (20, 12)]
+    assert LinearReadout.stored(tensors, "another") is None
+    heads = LinearReadout.stored(tensors, "one"), LinearReadout.of(model, site.anchors)
+    assert np.array_equal(*(head(site.test).argmax(axis=1) for head in heads))

@@ -91,7 +91,10 @@ def test_a_fedq_run_takes_in_a_summary_of_either_version(stored, command):
     for name, summary in (("old", stored / "pune.safetensors"), ("new", new)):
         command("update", stored / "fedq", "--add", summary, "--out", stored / name)
     assert result_of(stored / "old")["sites"] == ["lyon", "oslo", "pune"]
-    assert_same_run(stored / "new", stored / "old")
+    # Only the covariance differs, which a summary now has at low rank.
+    new, old = (load_file(stored / name / "model.safetensors") for name in ("new", "old"))
+    assert_allclose(new["geometry"], old["geometry"], atol=TOLERANCE)
+    assert result_of(stored / "new")["sites"] == ["lyon", "oslo", "pune"]
 
 
 @pytest.mark.parametrize(
