@@ -1,7 +1,8 @@
 """Which column of a table says what.
 
 A column gets a role from a setting that names it, or else from a title that is recognised. A title
-that merely suggests a role is never taken. It draws a warning, which names the setting.
+that merely suggests a role is never taken. It draws a warning, which names the setting. A column
+that may name patients is a reason to stop, since they would land on both sides of the split.
 """
 
 import difflib
@@ -12,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from fedsight.config.common import NO_COLUMN, ManifestSettings
+from fedsight.datasets.sources.patients import has_digit, look_like_ids, mostly
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.names import identity, split_named, visible
 
@@ -28,13 +30,17 @@ OTHER_TITLES = {
 }
 # A manifest without a group column may have one of these. A patient holds lesions, and so on.
 LIKELY_GROUPS = (
-    *("patient_no", "patient_number", "patient_name", "subject_no", "participant_id"),
+    *("patient_no", "patient_number", "patient_name", "subject_no", "participant_id", "mrn"),
     *("case_id", "lesion_id", "burst", "burst_id"),
 )
 ROLES = tuple(OTHER_TITLES)
 REQUIRED_ROLES = ("path", "label")
 
 # Patterns for a title's words, in lower case and with spaces between them.
+_PERSON_WORDS = (
+    r"pa[tczs]i?ent|subject|participant|person|individual|donor|medical record"
+    r"|\b(mrn|pid|nhs|pat|pt|subj)(id|no|nr|uid)?\b|(hospital|unit) (no|number)\b"
+)
 _SUGGESTIVE_WORDS = {
     "path": r"file|\bpath\b|image|\bimg|photo|picture",
     "label": r"label|class|categor|diagnos|\bdx\b|target|pathology|histology|finding|outcome|truth",
@@ -46,16 +52,15 @@ _SUGGESTIVE_WORDS = {
         r"split|subset|partition|\b(k?fold|(is)?(train(ing)?|test|val|valid(ation)?|hold ?out))\b"
     ),
     "group": (
-        r"pa[tczs]i?ent|subject|participant|person|individual|donor|medical record|accession"
-        r"|\b(mrn|pid|nhs|pat|pt|subj|case|study|exam|record|chart)(id|no|nr|uid)?\b|encounter"
-        r"|group|lesion|series|visit|slide|specimen|burst|video|studyinstance"
-        r"|(hospital|unit) (no|number)\b"
+        rf"{_PERSON_WORDS}|accession|\b(case|study|exam|record|chart)(id|no|nr|uid)?\b|encounter"
+        r"|group|lesion|series|visit|slide|specimen|burst|video|studyinstance|^u?id$"
     ),
 }
 # "Patient age" and "biopsy site" describe a patient or a lesion, and do not say which it is.
 _DESCRIPTIVE_WORDS = re.compile(
     r"\b(age|sex|gender|date|time|weight|height|size|type|shape|position|description|notes?|result"
-    r"|count|blood|anatom\w*|body|biopsy|tumou?r|[xy])\b"
+    r"|count|blood|anatom\w*|body|biopsy|tumou?r|[xy]|width|year|race|ethnicity|status|history"
+    r"|loca[lt]\w*|orientation)\b(?!.*\b(id|no|nr|number)$)|^(sha|md|hash|checksum)$"
 )
 _CONSEQUENCES = {
     "site": "its values are not taken for sites",
@@ -72,13 +77,21 @@ _MOST_TITLES_SHOWN = 60
 _LONGEST_TITLE_SHOWN = 60
 
 
+class AmbiguousGroupError(InputError):
+    """A column that is not the group may name patients."""
+
+
 @dataclass(frozen=True)
 class Columns:
-    """Each role's position, sentences that say so, and warnings about the other columns."""
+    """Each role's position, sentences that say so, and warnings about the other columns.
+
+    Whoever splits the images must raise `doubt`, unless the patients are known in another way.
+    """
 
     positions: dict[str, int]
     description: tuple[str, ...]
     notes: tuple[str, ...]
+    doubt: AmbiguousGroupError | None
 
 
 @dataclass(frozen=True)
@@ -127,14 +140,14 @@ class TableHeader:
     ) -> Columns:
         """Give the columns their roles, and look at those that are left.
 
-        With `by_content`, a split and a group that the titles alone do not show are taken too.
+        With `by_content`, a split that the titles alone do not show is taken too.
         """
         positions = self.assign(roles)
         rest = [p for p in range(len(self.titles)) if p not in positions.values()]
         splits = self._holding_splits(values, rest) if by_content and "split" in roles else {}
         if "split" not in positions and list(splits.values()) == [True]:
             (positions["split"],) = splits
-        if by_content and "group" not in positions and not self._named("group"):
+        if "group" not in positions and not self._named("group"):
             likely = (p for title in LIKELY_GROUPS for p in self._titled([title]) if p in rest)
             # One or two values are a placeholder or a yes and no.
             for position in islice((p for p in likely if len(self._distinct(values, p)) > 2), 1):
@@ -142,7 +155,7 @@ class TableHeader:
 
         ignored = [p for p in rest if p not in positions.values()]
         notes = []
-        for role in roles:
+        for role in (role for role in roles if role != "group" or self._named(role)):
             taken = positions.get(role)
             if rivals := [
                 p
@@ -150,7 +163,50 @@ class TableHeader:
                 if (role == "split" and p in splits) or self._is_rival(role, p, taken, values)
             ]:
                 notes.append(self._warning(role, rivals, taken))
-        return Columns(positions, tuple(self._describe(positions, ignored)), tuple(notes))
+        doubt = None
+        if not self._named("group") and (ids := self._patients(values, positions, ignored)):
+            doubt = AmbiguousGroupError(
+                f"In {self.source}, the column {' or '.join(self._quoted(ids[:8]))} may name "
+                "patients, whose images must not be split between training and test. Name the "
+                f"column of patients with {self._option('group')}, or set that to {NO_COLUMN}."
+            )
+        return Columns(positions, tuple(self._describe(positions, ignored)), tuple(notes), doubt)
+
+    def _patients(self, values: Values, positions: dict[str, int], ignored: list[int]) -> list[int]:
+        """Return the ignored columns that may name patients whom the groups would part."""
+        taken = positions.get("group")
+        if not ignored or "label" not in positions:
+            return []
+        files = values(positions["path"]) if "path" in positions else None
+        count = len(values(positions["label"]))
+        rows = {file: row for row, file in enumerate(files or range(count)) if file != ""}.values()
+
+        def column(position: int) -> list[str]:
+            cells = values(position)
+            return ["" if cells[row] == self.titles[position] else cells[row] for row in rows]
+
+        groups = [""] * len(rows) if taken is None else column(taken)
+        if (
+            taken is not None
+            and any(groups)
+            and re.search(_PERSON_WORDS, _words(self.titles[taken]))
+        ):
+            return []
+        known = [column(positions[role]) for role in ("label", "site") if role in positions]
+
+        def may_be_patients(title: str, cells: list[str]) -> bool:
+            if _DESCRIPTIVE_WORDS.search(words := _words(title)) or not _spans(cells, groups):
+                return False
+            distinct = set(cells) - {""}
+            if _suggests(title, "group") and len(distinct) > 2:
+                if re.search(_PERSON_WORDS, words) or mostly(map(has_digit, distinct)):
+                    return True
+            elif any(_suggests(title, role) for role in ("label", "site", "split")):
+                return False
+            # A column that only repeats the class or the site says nothing of its own.
+            return all(_spans(other, cells) for other in known) and look_like_ids(cells, known[0])
+
+        return [p for p in ignored if may_be_patients(self.titles[p], column(p))]
 
     def _holding_splits(self, values: Values, positions: list[int]) -> dict[int, bool]:
         """Return the columns that name several splits, and whether each names nothing else."""
@@ -169,7 +225,7 @@ class TableHeader:
         is_alike = is_recognised or (role != "path" and _suggests(title, role))
         if named == NO_COLUMN or not is_alike or len(self._distinct(values, position)) < 2:
             return False
-        if role == "group" and taken is not None and (named or not is_recognised):
+        if role == "group" and taken is not None:
             # Series within a patient do no harm, but a patient with several cases does.
             return _spans(values(position), values(taken))
         return not named
@@ -233,18 +289,21 @@ class TableHeader:
         return InputError(f"Cannot use {self.source}. {problem} The columns are {found}.")
 
 
-def _suggests(title: str, role: str) -> bool:
+def _words(title: str) -> str:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", title)
-    words = " ".join(re.findall(r"[^\W\d_]+", identity(spaced)))
-    if re.search(_SUGGESTIVE_WORDS[role], words):
+    return " ".join(re.findall(r"[^\W\d_]+", identity(spaced)))
+
+
+def _suggests(title: str, role: str) -> bool:
+    if re.search(_SUGGESTIVE_WORDS[role], words := _words(title)):
         return role in REQUIRED_ROLES or not _DESCRIPTIVE_WORDS.search(words)
     return bool(difflib.get_close_matches(_bare(title), [role], cutoff=_CLOSE))
 
 
 def _spans(cells: Sequence[str], groups: Sequence[str]) -> bool:
-    """Tell whether rows that share a value are in different groups."""
-    first: dict[str, str] = {}
-    pairs = zip(cells, map(identity, groups), strict=True)
+    """Tell whether rows that share a value are in different groups. A row without one is alone."""
+    first: dict[str, str | int] = {}
+    pairs = zip(cells, (identity(group) or row for row, group in enumerate(groups)), strict=True)
     return any(first.setdefault(cell, group) != group for cell, group in pairs if cell)
 
 

@@ -16,6 +16,7 @@ from fedsight.config.common import (
 )
 from fedsight.config.fields import key_of
 from fedsight.datasets.catalogue import Entry, Listing
+from fedsight.datasets.sources.patients import group_at
 from fedsight.datasets.sources.reading import list_data
 from fedsight.errors import InputError
 from fedsight.names import identity, usual_spellings
@@ -65,7 +66,11 @@ def list_combined(data: Path, settings: ManifestSettings) -> Listing | None:
                 f"{settings.option(name)} cannot apply to all the sources in {data}. "
                 f"Set {key_of(name)} in the [[source]] that needs it."
             )
-    parts = [_list_source(s, data) for s in read_toml(data, _Sources, _Source, _HINTS).source]
+    sources = read_toml(data, _Sources, _Source, _HINTS).source
+    spelt = usual_spellings(source.site or "" for source in sources)
+    parts = [
+        _list_source(s.model_copy(update={"site": spelt[s.site or ""]}), data) for s in sources
+    ]
     _require_compatible(parts, data)
     site_of = usual_spellings(site for part in parts for site in part.sites) | {"": ""}
     return Listing(
@@ -74,7 +79,7 @@ def list_combined(data: Path, settings: ManifestSettings) -> Listing | None:
         tuple(dict.fromkeys(filter(None, site_of.values()))),
         (*(f"{p.source.name}: {note}" for p in parts for note in p.notes), *_shared_groups(parts)),
         tuple(f"{part.source.name}: {line}" for part in parts for line in part.columns),
-        tuple(part.source for part in parts),
+        tuple(path for part in parts for path in (part.source, *part.parts)),
         tuple(entry for part in parts for entry in part.unlabelled),
     )
 
@@ -103,8 +108,8 @@ def _list_source(source: _Source, file: Path) -> Listing:
 
     def at_the_site(entry: Entry) -> Entry:
         # Each hospital numbers its own patients.
-        group = entry.group and f"{source.site}/{entry.group}"
-        return entry._replace(site=source.site or "", group=group)
+        site = source.site or ""
+        return entry._replace(site=site, group=group_at(site, entry.group))
 
     return replace(
         listing,

@@ -8,17 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fedsight.config.common import ManifestSettings
+from fedsight.config.common import Layout, ManifestSettings
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.files import (
     Folder,
     dead_links,
-    is_clutter,
     list_folder,
     list_tree,
     name_of,
 )
-from fedsight.datasets.sources.manifests import is_manifest
+from fedsight.datasets.sources.masks import find_masks
+from fedsight.datasets.sources.patients import grouped_by_paths, has_digit, mostly, patient_in
+from fedsight.datasets.sources.sheets_in_folders import SHEET_SUFFIXES, compared_with_sheets
 from fedsight.errors import InputError, listed
 from fedsight.names import Split, identity, split_named, split_within, usual_spellings
 
@@ -30,9 +31,16 @@ _LAYOUTS = (
     "manifest that labels them."
 )
 _NO_CLASS_NAMES = {"image", "images", "img", "imgs", "data"}
-_UNLIKELY_CLASS = re.compile(r"(image|img|mask|label)s?|(19|20)\d\d([-_.]\d\d){0,2}|batch.?\d+")
-# What the archives of PACS, Office-Home, TerraIncognita and Tiny-ImageNet unpack into.
-_WRAPPERS = {"kfold", "OfficeHomeDataset_10072016", "terra_incognita", "tiny-imagenet-200"}
+_UNLIKELY_CLASS = re.compile(
+    r"(image|img|mask|label)s?|(19|20)\d\d([-_.]\d\d){0,2}|(batch|study|series|visit).?\d+"
+)
+_SITE = re.compile(r"(site|client|node|hospital|clinic|cent(re|er)|lab)[\W_]*(\d+|[a-z])")
+_NUMBERED = re.compile(r"[^\W\d]{0,3}[\W\d_]+")
+# What the archives of PACS, Office-Home, TerraIncognita, Tiny-ImageNet and BUSI unpack into.
+_WRAPPERS = {
+    *("kfold", "OfficeHomeDataset_10072016", "terra_incognita", "tiny-imagenet-200"),
+    "Dataset_BUSI_with_GT",
+}
 _DEEPEST_NAME = 2  # A site and a class. Folders below those only hold more of the class.
 _MOST_SUFFIXES = 12
 
@@ -47,22 +55,35 @@ class _PlacedFolder(NamedTuple):
 
 
 def list_any_folder(data: Path, settings: ManifestSettings) -> Listing | None:
-    """List a folder by its layout. Point out a manifest in it, which may know of patients."""
-    if not data.is_dir():
-        return None
-    listing = list_folders(unwrapped(data))
-    files = (path for path in sorted(listing.source.iterdir()) if not is_clutter(path.name))
-    notes = (
-        f"The folders give the labels. To use {path.name} instead, point --data at that file."
-        for path in files
-        if path.suffix.lower() != ".txt" and is_manifest(path)
-    )
-    return replace(listing, notes=(*listing.notes, *notes))
+    """List a folder by its layout."""
+    return list_folders(unwrapped(data), "auto", settings) if data.is_dir() else None
 
 
-def list_folders(root: Path, classes_on_top: bool = False) -> Listing:
-    """Label the images by their folders. The top ones may be known to be the classes."""
+def list_folders(root: Path, layout: Layout, settings: ManifestSettings) -> Listing:
+    """Label the images by their folders, without their masks, and find their patients."""
     tree = list_tree(root)
+    near = [f.path for f in (tree, *tree.subfolders) if SHEET_SUFFIXES & f.passed_over.keys()]
+    notes = []
+    if masks := find_masks([path for folder in tree.walk() for path in folder.images]):
+        notes.append(f"Left out as masks: {len(masks):,} files, such as {min(masks)}.")
+        _remove(masks, tree)
+        if not tree.images and [identity(f.path.name) for f in tree.subfolders] == ["images"]:
+            tree = tree.subfolders[0]
+    listing = grouped_by_paths(_labelled(tree, layout), settings)
+    listing = replace(listing, notes=(*notes, *listing.notes))
+    return compared_with_sheets(listing, near, settings, is_settled=layout != "auto")
+
+
+def _remove(files: set[Path], folder: Folder) -> bool:
+    """Take files out of a tree, and the folders that held only those. Tell whether it is empty."""
+    was_filled = bool(folder.images or folder.subfolders)
+    folder.images = [path for path in folder.images if path not in files]
+    folder.subfolders = [below for below in folder.subfolders if not _remove(files, below)]
+    return was_filled and not (folder.images or folder.subfolders)
+
+
+def _labelled(tree: Folder, layout: Layout) -> Listing:
+    root, classes_on_top = tree.path, layout == "classes"
     folders = list(_walk(tree, classes_on_top))
     filled = [folder for folder in folders if folder.images and folder.names]
     loose = [path for folder in folders if not folder.names for path in folder.images]
@@ -74,7 +95,7 @@ def list_folders(root: Path, classes_on_top: bool = False) -> Listing:
     if dead := [str(link) for f in folders if len(f.names) < 2 for link in dead_links(f.path)]:
         notes.append(f"Left out, as links that lead nowhere: {listed(dead, most=3)}.")
     notes += _notes_on_unread(tree)
-    if classes_on_top or not _has_sites(filled, root):
+    if classes_on_top or not _has_sites(filled, root, layout):
         if not classes_on_top and (nested := _only_nested(filled)):
             notes.append(f"Read as classes, with all the folders in them: {listed(nested)}.")
         filled = _each_once(filled, depth=1)
@@ -82,7 +103,9 @@ def list_folders(root: Path, classes_on_top: bool = False) -> Listing:
         return Listing(root, entries, notes=tuple(notes))
 
     filled = _each_once(filled, depth=2)
-    if all(_UNLIKELY_CLASS.fullmatch(identity(folder.names[1])) for folder in filled):
+    if layout == "auto" and all(
+        _UNLIKELY_CLASS.fullmatch(identity(folder.names[1])) for folder in filled
+    ):
         names = listed(sorted({folder.names[1] for folder in filled}), most=3)
         notes.append(f"The classes are read as {names}. {_IF_CLASSES_ARE_ON_TOP}")
     if suspect := sorted({f.names[0] for f in filled if split_within(f.names[0]) and not f.split}):
@@ -160,18 +183,31 @@ def _named_as_splits(folders: list[Folder]) -> dict[Folder, Split]:
     return next((same for same in by_rest.values() if len(set(same.values())) > 1), exact)
 
 
-def _has_sites(folders: list[_PlacedFolder], root: Path) -> bool:
+def _has_sites(folders: list[_PlacedFolder], root: Path, layout: Layout) -> bool:
     """Tell sites from classes that have folders in them, and refuse what could be either."""
     shallow = [folder for folder in folders if len(folder.names) == 1]
     deep = [folder for folder in folders if len(folder.names) > 1]
-    if not deep:
+    if layout == "sites":
+        if shallow:
+            raise InputError(f"{shallow[0].images[0]} is in no class folder of a site. {_LAYOUTS}")
+        return True
+    pairs = {(identity(folder.names[0]), identity(folder.names[1])) for folder in deep}
+    holders = Counter(sub for _, sub in pairs)
+    if not deep or mostly(map(patient_in, holders)):
         return False
     if not shallow:
-        return not {identity(folder.names[1]) for folder in deep} <= _NO_CLASS_NAMES
+        if holders.keys() <= _NO_CLASS_NAMES:
+            return False
+        if _may_be_patients(holders, {top for top, _ in pairs}):
+            raise InputError(
+                f"In {root}, folders such as {deep[0].path.relative_to(root)} may be the patients "
+                "of a class, or the classes of a site. Set --layout to classes if the top folders "
+                "are the classes, or else to sites."
+            )
+        return True
 
     with_images = {identity(folder.names[0]) for folder in shallow}
-    pairs = {(identity(folder.names[0]), identity(folder.names[1])) for folder in deep}
-    recurring = [name for name, count in Counter(sub for _, sub in pairs).items() if count > 1]
+    recurring = [name for name, count in holders.items() if count > 1]
     signs_of_sites = (
         len(_only_nested(folders)) >= len(with_images),
         any(sub in with_images and sub != top for top, sub in pairs),
@@ -184,6 +220,18 @@ def _has_sites(folders: list[_PlacedFolder], root: Path) -> bool:
             f"{_LAYOUTS} {_IF_CLASSES_ARE_ON_TOP}"
         )
     return False
+
+
+def _may_be_patients(holders: Counter[str], tops: set[str]) -> bool:
+    """Tell whether the second level may be patients. `holders` counts each name's top folders.
+
+    Sites share their classes. Classes share few patients, unless each numbers its own.
+    """
+    if len(tops) < 2 or all(map(_SITE.fullmatch, tops)):
+        return False
+    if 4 * sum(count > 1 for count in holders.values()) <= len(holders):
+        return len(holders) > 2 * len(tops) or all(map(has_digit, holders))
+    return len(holders) > 10 * len(tops) and mostly(map(_NUMBERED.fullmatch, holders))
 
 
 def _notes_on_unread(tree: Folder) -> Iterator[str]:

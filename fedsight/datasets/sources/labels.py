@@ -1,6 +1,7 @@
 """The cells of a label column that are not one class: no label, several findings, or free text."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -74,6 +75,15 @@ def label_notes(labels: Sequence[str], source: Path, settings: ClassSettings) ->
         if count > _NEW_LABELS_REFUSED:
             raise InputError(f"{source} {finding}")
         yield f"{source.name} {finding}"
+
+
+def folder_notes(entries: list[Entry]) -> Iterator[str]:
+    """Yield a warning if a table labels images otherwise than their class folders do."""
+    places = Counter((entry.path.parent.name, entry.label) for entry in entries)
+    classes = {identity(label) for _, label in places}
+    strays = (n for (at, label), n in places.items() if identity(label) != identity(at) in classes)
+    if count := sum(strays):
+        yield f"{count:,} images lie in the folder of another class. The sheet's labels are used."
 
 
 def _is_number(name: str) -> bool:

@@ -10,9 +10,10 @@ import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ from fedsight.names import identity, split_named
 from fedsight.outputs import remove_drafts, replacing
 
 _FOLDER = "datasets-v1"
+# Change this whenever a table would be unpacked in another way.
+_TABLE_VERSION = "2"
 _MANIFEST = "manifest.csv"
 _COLUMNS = "columns.json"
 _FILES_PER_FOLDER = 1000
@@ -69,7 +72,7 @@ def list_torchvision(data: Path, settings: ManifestSettings) -> Listing | None:
             f"Choose one of: {', '.join(_DATA_SETS)}."
         )
     samples = partial(_torchvision_samples, name)
-    return _list_unpacked(unpack_once(f"torchvision:{name}", "", samples))
+    return _list_unpacked(unpack_once(f"torchvision:{name}", "", samples), settings)
 
 
 def list_hugging_face(data: Path, settings: ManifestSettings) -> Listing | None:
@@ -82,7 +85,7 @@ def list_hugging_face(data: Path, settings: ManifestSettings) -> Listing | None:
         return None
     refuse_settings(settings, data, ["image_root", "encoding"])
     samples = partial(_hugging_face_samples, name, settings)
-    return _list_unpacked(unpack_once(f"hf:{name}", _state_of(name, settings), samples))
+    return _list_unpacked(unpack_once(f"hf:{name}", _state_of(name, settings), samples), settings)
 
 
 def unpack_once(name: str, state: str, samples: Callable[[], Iterable[Sample | Columns]]) -> Path:
@@ -115,9 +118,10 @@ def unpack_once(name: str, state: str, samples: Callable[[], Iterable[Sample | C
     return folder / _MANIFEST
 
 
-def _list_unpacked(manifest: Path) -> Listing:
+def _list_unpacked(manifest: Path, settings: ManifestSettings) -> Listing:
     """List an unpacked source. It reports the source's columns, not those of our manifest."""
-    listing, kept = list_manifest(manifest), manifest.with_name(_COLUMNS)
+    listing = list_manifest(manifest, settings.model_copy(update=dict.fromkeys(MANIFEST_SETTINGS)))
+    kept = manifest.with_name(_COLUMNS)
     columns, notes = json.loads(kept.read_bytes()) if kept.exists() else ((), ())
     return replace(listing, columns=tuple(columns), notes=(*notes, *listing.notes))
 
@@ -182,14 +186,15 @@ def _load_torchvision(name: str, train: bool) -> Any:
 
 def _state_of(name: str, settings: ManifestSettings) -> str:
     """Return a text that changes with the local files and with the choice of columns."""
-    local, state = Path(name), ""
+    local, state = Path(name), _TABLE_VERSION
     if local.is_absolute():
         if not local.exists():
             raise missing(local, "--data")
         files = sorted(local.rglob("*.parquet")) if local.is_dir() else [local]
         if not files:
             raise InputError(f"{local} holds no Parquet file. For image folders, leave out hf:.")
-        state = str([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+        files += local.glob("README.md")
+        state += str([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
     chosen = {role: getattr(settings, f"{role}_column") for role in ROLES}
     if any(chosen.values()):
         state += str(chosen)
@@ -199,79 +204,129 @@ def _state_of(name: str, settings: ManifestSettings) -> str:
 def _hugging_face_samples(name: str, settings: ManifestSettings) -> Iterator[Sample | Columns]:
     require_extra("hf", "flwr_datasets", f"Reading hf:{name}")
     with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
-        tables = _load_hugging_face(name, scratch)
+        try:
+            splits = _load_hugging_face(name, scratch)
+        except Exception as error:  # The hub, the builders and Arrow each fail in their own way.
+            raise InputError(
+                f"Cannot load hf:{name}: {first_line(error.__cause__ or error)}. "
+                "Check the name or the file, and the network."
+            ) from None
         # Other splits, such as "unlabeled" or "extra", count only where there is nothing else.
-        known = {split: table for split, table in tables.items() if split_named(split)} or tables
-        for split, table in known.items():
-            own_split = split if len(known) > 1 and split_named(split) else ""
-            yield from _table_samples(table, own_split, Path(f"hf:{name}"), settings)
+        known = {split: tables for split, tables in splits.items() if split_named(split)} or splits
+        tables = [
+            (table, split if len(known) > 1 and split_named(split) else "")
+            for split, own in known.items()
+            for table in own
+        ]
+        yield from _table_samples(tables, Path(f"hf:{name}"), settings)
 
 
-def _load_hugging_face(name: str, scratch: str) -> dict[str, Any]:
+def _load_hugging_face(name: str, scratch: str) -> dict[str, list[Any]]:
+    """Return the tables of each split."""
     import datasets
-    from flwr_datasets import FederatedDataset
 
     # It would report each use to Hugging Face, even that of a local file.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    where: dict[str, Any]
     if not Path(name).is_absolute():
-        repository, _, subset = name.partition(":")
-        where = {"dataset": repository, "subset": subset or None}
-    elif Path(name).is_dir():
-        where = {"dataset": name}
-    else:
-        where = {"dataset": "parquet", "data_files": glob.escape(name)}
+        return _load_from_hub(name, scratch)
+
+    def load(file: str, declared: Mapping[str, Any]) -> Any:
+        table = datasets.Dataset.from_parquet(glob.escape(file), cache_dir=scratch)
+        for title, feature in table.features.items():
+            # The folder's README may name the classes that a file only numbers.
+            if not hasattr(feature, "names") and hasattr(declared.get(title), "names"):
+                table = table.cast_column(title, declared[title])
+        return table
+
+    if not Path(name).is_dir():
+        return {"train": [load(name, {})]}
+    # Loaded together, all the files would get the first one's names for their classes' numbers.
+    builder = datasets.load_dataset_builder(name, cache_dir=scratch)
+    declared = builder.info.features or {}
+    splits = builder.config.data_files.items()
+    return {str(split): [load(file, declared) for file in files] for split, files in splits}
+
+
+def _load_from_hub(name: str, scratch: str) -> dict[str, list[Any]]:
+    from flwr_datasets import FederatedDataset
 
     # The preprocessor is the one public way to see every split, and it sends no telemetry.
-    tables: dict[str, Any] = {}
+    splits: dict[str, list[Any]] = {}
 
     def keep(loaded: Any) -> Any:
-        tables.update(loaded)
+        splits.update({split: [table] for split, table in loaded.items()})
         return loaded
 
-    federated = FederatedDataset(
-        **where, partitioners={}, preprocessor=keep, shuffle=False, cache_dir=scratch
-    )
-    try:
-        _ = federated.partitioners  # Loads the data set.
-    except Exception as error:  # The hub, the builders and Arrow each fail in their own way.
-        raise InputError(
-            f"Cannot load hf:{name}: {first_line(error.__cause__ or error)}. "
-            "Check the name or the file, and the network."
-        ) from None
-    return tables
+    repository, _, subset = name.partition(":")
+    _ = FederatedDataset(
+        dataset=repository,
+        subset=subset or None,
+        partitioners={},
+        preprocessor=keep,
+        shuffle=False,
+        cache_dir=scratch,
+    ).partitioners  # Loads the data set.
+    return splits
 
 
 def _table_samples(
-    table: Any, split: str, source: Path, settings: ManifestSettings
+    tables: list[tuple[Any, str]], source: Path, settings: ManifestSettings
 ) -> Iterator[Sample | Columns]:
+    """Yield the samples of some tables, each of which comes with its split."""
     import datasets
 
-    pictures = [title for title in table.column_names if _holds_images(table.features[title])]
-    titles = [title for title in table.column_names if title not in pictures]
+    features = {title: kind for table, _ in tables for title, kind in table.features.items()}
+    pictures = [title for title, kind in features.items() if _holds_images(kind)]
+    titles = [title for title in features if title not in pictures]
     if settings.path_column:
         pictures = [title for title in pictures if title == settings.path_column]
-    if len(pictures) != 1:
+    if len(pictures) != 1 or any(pictures[0] not in table.features for table, _ in tables):
         raise InputError(
-            f"{source} needs one column of images, and has: {listed(table.column_names)}. "
+            f"{source} needs one column of images, and has: {listed(features)}. "
             f"Name it with {settings.option('path_column')}."
         )
+    values = cache(lambda position: _column([t for t, _ in tables], titles[position], source))
     chosen = TableHeader(titles, source, settings).choose(
-        lambda position: list(map(str, table[titles[position]])),
-        roles=("label", "site", "split", "group"),
-        by_content=False,
+        values, roles=("label", "site", "split", "group"), by_content=False
     )
+    if chosen.doubt:
+        raise chosen.doubt
     yield chosen
-    columns = chosen.positions
-    if isinstance(table.features[pictures[0]], datasets.Image):
-        table = table.cast_column(pictures[0], datasets.Image(decode=False))
-    readers = {role: _reader(table.features[titles[column]]) for role, column in columns.items()}
-    for batch in table.iter(_ROWS_AT_ONCE):
-        for row, picture in enumerate(batch[pictures[0]]):
-            cells = {role: readers[role](batch[titles[i]][row]) for role, i in columns.items()}
-            if cells["label"]:  # Many data sets withhold their test labels.
-                content = _content(picture)
-                yield Sample(content, _suffix(content), **({"split": split} | cells))
+    rows = zip(*map(values, chosen.positions.values()), strict=True)
+    for table, split in tables:
+        column = table.select_columns(pictures)
+        if isinstance(column.features[pictures[0]], datasets.Image):
+            column = column.cast_column(pictures[0], datasets.Image(decode=False))
+        for batch in column.iter(_ROWS_AT_ONCE):
+            for picture in batch[pictures[0]]:
+                cells = {"split": split} | dict(zip(chosen.positions, next(rows), strict=True))
+                # Many data sets withhold their test labels.
+                if cells["label"] or split_named(split) != "test":
+                    content = _content(picture)
+                    yield Sample(content, _suffix(content), **cells)
+
+
+def _column(tables: list[Any], title: str, source: Path) -> list[str]:
+    """Return a column of all the tables as text. Each table names its own classes' numbers."""
+    lists = [getattr(table.features.get(title), "names", ()) for table in tables]
+    union = list(dict.fromkeys(chain(*lists)))
+    shown = dict(zip(union, _distinct_names(union), strict=True))
+    cells: list[str] = []
+    for table, names in zip(tables, lists, strict=True):
+        values = table[title][:] if title in table.features else [None] * len(table)
+        if names:
+            # One list may have a name twice, as ImageNet's has "crane".
+            own = (
+                [shown[n] for n in names] if len({*names}) == len(names) else _distinct_names(names)
+            )
+            values = [None if value is None or value < 0 else own[value] for value in values]
+        elif union and any(isinstance(value, int) and value >= 0 for value in values):
+            raise InputError(
+                f'In {source}, some files name the classes of "{title}" and others only number '
+                "them. Save them all with their names."
+            )
+        cells += ("" if value is None or value != value else str(value) for value in values)
+    return cells
 
 
 def _holds_images(feature: Any) -> bool:
@@ -280,13 +335,6 @@ def _holds_images(feature: Any) -> bool:
     if isinstance(feature, dict):
         return "bytes" in feature
     return isinstance(feature, datasets.Image) or "binary" in getattr(feature, "dtype", "")
-
-
-def _reader(feature: Any) -> Callable[[Any], str]:
-    """Return the function that turns a column's values into text, or "" for a missing one."""
-    if names := _distinct_names(getattr(feature, "names", ())):
-        return lambda value: "" if value is None or value < 0 else names[value]
-    return lambda value: "" if value is None else str(value)
 
 
 def _content(picture: dict[str, Any] | bytes | None) -> bytes:

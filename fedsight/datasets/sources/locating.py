@@ -19,7 +19,7 @@ Index = dict[str, list[Path]]
 def locate(
     written: Sequence[str], source: Path, root: Path | None = None, option: str | None = None
 ) -> list[Path]:
-    """Return the file for each path, which begins at `root` or in one folder near it.
+    """Return the file for each path, which begins at `root` or in any folders of one level near it.
 
     The default root is the folder of `source`, and `option` is the setting that gives another.
     A file that is missing keeps its path, and is named later with the other unreadable ones.
@@ -34,14 +34,17 @@ def locate(
     paths = [text.replace("\\", "/") for text in written]
     probes = paths[:: max(1, len(paths) // _PROBES)]
     for folders, cut in _attempts(start, _shared_folders(paths) if root and option else []):
-        roots = [at for at in folders if any(_find(at / p[cut:], index) for p in probes)]
-        if len(roots) > 1:
-            raise InputError(
-                f"The paths in {source} could start at {roots[0]} or at {roots[1]}. {fix}."
-            )
-        if roots:
-            files = (roots[0] / path[cut:] for path in paths)
-            return [_find(file, index) or file for file in files]
+        search = _searcher(folders, index)
+        if any(search(path[cut:]) for path in probes):
+            found = [search(path[cut:]) for path in paths]
+            for text, files in zip(written, found, strict=True):
+                if len(files) > 1:
+                    raise InputError(
+                        f'"{text}" in {source} could be {files[0]} or {files[1]}. {fix}, or write '
+                        "each path in full."
+                    )
+            usual = next(at for at in folders if any(_find(at / p[cut:], index) for p in probes))
+            return [(own or [usual / p[cut:]])[0] for p, own in zip(paths, found, strict=True)]
     raise InputError(
         f'Cannot find the images that {source} lists, such as "{written[0]}", in or near {start}. '
         f"{fix}."
@@ -80,15 +83,30 @@ def _attempts(start: Path, cuts: list[int]) -> Iterator[tuple[list[Path], int]]:
         yield level, 0
 
 
-def _find(path: Path, index: Callable[[Path], Index]) -> Path | None:
-    """Return the path, or the only one that differs in case, accents or a missing extension."""
+def _searcher(folders: list[Path], index: Callable[[Path], Index]) -> Callable[[str], list[Path]]:
+    """Return a function that finds a path below any of these folders, without trying them all."""
+    if len(folders) == 1:
+        return lambda path: _find(folders[0] / path, index)
+    holders: Index = {}
+    for folder in folders:
+        for name in index(folder):
+            holders.setdefault(name, []).append(folder)
+
+    def search(path: str) -> list[Path]:
+        first = identity(path.removeprefix("./").partition("/")[0])
+        return [file for folder in holders.get(first, ()) for file in _find(folder / path, index)]
+
+    return search
+
+
+def _find(path: Path, index: Callable[[Path], Index]) -> list[Path]:
+    """Return the path, or those that differ from it in case, accents or a missing extension."""
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-        return path
-    folder = _find(path.parent, index) if path.parent != path else None
-    matches = index(folder).get(identity(path.name), []) if folder else []
+        return [path]
+    folders = _find(path.parent, index) if path.parent != path else []
+    matches = [match for at in folders for match in index(at).get(identity(path.name), [])]
     # Where two differ only in case, the accents may still tell them apart.
-    matches = [match for match in matches if composed(match.name) == composed(path.name)] or matches
-    return matches[0] if len(matches) == 1 else None
+    return [match for match in matches if composed(match.name) == composed(path.name)] or matches
 
 
 def _index(folder: Path) -> Index:

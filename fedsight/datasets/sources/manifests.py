@@ -13,13 +13,19 @@ from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter
 from fedsight.datasets.sources import spreadsheets
 from fedsight.datasets.sources.columns import REQUIRED_ROLES, ROLES, Columns, TableHeader
-from fedsight.datasets.sources.labels import label_notes, require_one_finding, without_placeholders
+from fedsight.datasets.sources.labels import (
+    folder_notes,
+    label_notes,
+    require_one_finding,
+    without_placeholders,
+)
 from fedsight.datasets.sources.locating import in_folder_order, locate
+from fedsight.datasets.sources.patients import grouped_by_paths, rounded_number
 from fedsight.datasets.sources.spreadsheets import Row
 from fedsight.datasets.spellings import spelling_notes
 from fedsight.errors import InputError, listed
 from fedsight.names import identity, split_named, usual_spellings, visible
-from fedsight.text_files import read_text
+from fedsight.text_files import Text, read_text
 
 MANIFEST_SUFFIXES = spreadsheets.TEXT_SUFFIXES + spreadsheets.WORKBOOK_SUFFIXES
 NO_SETTINGS = ManifestSettings()
@@ -32,6 +38,10 @@ _FORMULA_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#N
 # A column such as is_test holds yes and no. Its title says which split the yes stands for.
 _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
 _YES_OR_NO_TITLE = re.compile(r"(?:is|in)?[\W_]*(?:(train)|test|hold[\W_]?out).*")
+
+
+# A sheet or a separator, the number of a row under it, and that row as a header.
+_Top = tuple[str, int, TableHeader]
 
 
 class _Manifest(NamedTuple):
@@ -64,15 +74,10 @@ def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listi
     """List the images of a CSV, TSV or xlsx file."""
     records, columns, notes = _read_records(path, settings)
     try:
-        if not records:
-            raise InputError(f"{path} has a header but no rows. Add a row for each image.")
-        written = [record.path for record in records]
-        warnings = list(_value_notes(records))
         labels = [record.label for record in records if record.label]
         require_one_finding(set(labels), path, settings)
-        warnings += label_notes(labels, path, settings)
-        files = locate(written, path, settings.image_root, settings.option("image_root"))
-        found = without_placeholders(in_folder_order(_entries(records, files, path)), settings)
+        warnings = [*label_notes(labels, path, settings), *_value_notes(records)]
+        found = without_placeholders(in_folder_order(_entries(records, path, settings)), settings)
     except InputError as error:
         # The cause is often a column that was taken for the wrong thing, or a wrong encoding.
         raise InputError("\n".join([str(error), *columns.description, *notes])) from None
@@ -83,26 +88,44 @@ def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listi
             "Only `fedsight adapt` uses such rows."
         )
     sites = tuple({entry.site for entry in entries if entry.site})
-    notes += [*columns.notes, *warnings]
-    return Listing(path, entries, sites, tuple(notes), columns.description, unlabelled=unlabelled)
+    notes += [*columns.notes, *warnings, *folder_notes(entries)]
+    listing = Listing(path, entries, sites, tuple(notes), columns.description, (), unlabelled)
+    if "group" not in columns.positions:
+        listing = grouped_by_paths(listing, settings)
+    if columns.doubt and (
+        "group" in columns.positions or not all(e.group for e in listing.entries)
+    ):
+        raise columns.doubt
+    return listing
 
 
 def list_unlabelled(path: Path, settings: ManifestSettings) -> Listing:
     """List the images of a table that need not have labels, in its order, with sites and groups."""
     records, columns, notes = _read_records(path, settings, _WITHOUT_LABELS)
-    if not records:
-        raise InputError(f"{path} has a header but no rows. Add a row for each image.")
-    written = [record.path for record in records]
-    files = locate(written, path, settings.image_root, settings.option("image_root"))
     notes += [*columns.notes, *_value_notes(records)]
-    return Listing(path, _entries(records, files, path), (), tuple(notes), columns.description)
+    listing = Listing(path, _entries(records, path, settings), (), (*notes,), columns.description)
+    return listing if "group" in columns.positions else grouped_by_paths(listing, settings)
 
 
-def is_manifest(path: Path) -> bool:
-    """Tell whether a file is a table with a manifest's header."""
+def is_manifest(path: Path, settings: ManifestSettings) -> bool:
+    """Tell whether a table has a manifest's header."""
     with suppress(InputError):
-        return path.suffix.lower() in MANIFEST_SUFFIXES and bool(_find_header(path, NO_SETTINGS))
+        return bool(_find_header(path, _tops(_open(path, settings), settings)))
     return False
+
+
+def likely_columns(path: Path, settings: ManifestSettings) -> list[dict[str, str]]:
+    """Return the ways in which a table's columns might be named to make it a manifest."""
+    headers = []
+    with suppress(InputError):
+        headers = [header for _, _, header in _tops(_open(path, settings), settings)]
+    for header in headers:
+        files = header.candidates("path") or header.suggestions("path")
+        labels = sorted({*header.candidates("label"), *header.suggestions("label")} - {*files})
+        if files and labels:
+            titles = header.titles
+            return [{"path_column": titles[files[0]], "label_column": titles[p]} for p in labels]
+    return []
 
 
 def refuse_settings(settings: ManifestSettings, data: Path, names: Iterable[str]) -> None:
@@ -123,35 +146,53 @@ def _read_records(
     columns = table.header.choose(table.values, roles)
     if table.delimiter:
         _require_whole_rows(table, table.delimiter, columns.positions)
-    return list(_records(table, columns.positions)), columns, table.notes
+    if not (records := list(_records(table, columns.positions))):
+        raise InputError(f"{path} has a header but no rows. Add a row for each image.")
+    for role in ("path", "site", "group"):
+        if value := rounded_number(getattr(record, role) for record in records):
+            row = next(record.row for record in records if getattr(record, role) == value)
+            raise InputError(
+                f'{path}, row {row}: a spreadsheet has rounded the {role} to "{value}", so two '
+                "may have become the same. Export the sheet again from its origin, with the "
+                f'column "{table.header.titles[columns.positions[role]]}" formatted as text.'
+            )
+    return records, columns, table.notes
 
 
 def _read_table(path: Path, settings: ManifestSettings, roles: Sequence[str]) -> _Manifest:
-    part, number, header = _find_header(path, settings, roles)
-    header.assign(roles)  # A wrong setting is refused before a large file is read.
-    option = settings.option("encoding")
-    if spreadsheets.is_workbook(path):
+    file = _open(path, settings)
+    part, number, header = _find_header(path, _tops(file, settings), roles)
+    header.assign(roles)  # A wrong setting is refused before a large file is parsed.
+    if isinstance(file, Path):
         width = max(position for position, title in enumerate(header.titles, 1) if title)
         header = TableHeader(header.titles[:width], path, settings)
         rows, delimiter = spreadsheets.workbook_rows(path, part, width), None
-        notes = [f"{option} has no effect on a workbook."] if settings.encoding else []
+        notes = [f"{settings.option('encoding')} has no effect on a workbook."]
+        notes = notes if settings.encoding else []
     else:
-        text = read_text(path, settings.encoding, option=option)
-        rows, delimiter, notes = spreadsheets.text_rows(text, part), part, list(text.notes(option))
+        rows, delimiter = spreadsheets.text_rows(file, part), part
+        notes = list(spreadsheets.encoding_notes(file, settings))
     return _Manifest(header, [row for row in rows if row[0] > number], delimiter, notes)
 
 
-def _find_header(
-    path: Path, settings: ManifestSettings, roles: Sequence[str] = ROLES
-) -> tuple[str, int, TableHeader]:
-    """Return the sheet or the separator under which there is a header, its row, and the header."""
-    required = [role for role in roles if role in REQUIRED_ROLES]
-    tried = [
+def _open(path: Path, settings: ManifestSettings) -> Text | Path:
+    return path if spreadsheets.is_workbook(path) else read_text(path, settings.encoding)
+
+
+def _tops(file: Text | Path, settings: ManifestSettings) -> list[_Top]:
+    """Return the rows that may be the header."""
+    path = file if isinstance(file, Path) else file.path
+    return [
         (part, number, TableHeader([visible(cell) for cell in cells], path, settings))
-        for part, rows in spreadsheets.preview(path, settings.encoding).items()
+        for part, rows in spreadsheets.preview(file).items()
         for number, cells in rows
     ]
-    found: dict[str, tuple[str, int, TableHeader]] = {}
+
+
+def _find_header(path: Path, tried: list[_Top], roles: Sequence[str] = ROLES) -> _Top:
+    """Return the row that has the titles which a manifest needs."""
+    required = [role for role in roles if role in REQUIRED_ROLES]
+    found: dict[str, _Top] = {}
     for part, number, header in tried:
         if part not in found and all(map(header.candidates, required)):
             found[part] = part, number, header
@@ -280,8 +321,10 @@ def _value_notes(records: list[_Record]) -> Iterator[str]:
         )
 
 
-def _entries(records: list[_Record], files: list[Path], source: Path) -> list[Entry]:
+def _entries(records: list[_Record], source: Path, settings: ManifestSettings) -> list[Entry]:
     """Return an entry for each file. Rows may repeat one, but not disagree about it."""
+    written = [record.path for record in records]
+    files = locate(written, source, settings.image_root, settings.option("image_root"))
     site_names = usual_spellings(record.site for record in records)
     group_names = usual_spellings(record.group for record in records)
     has_sites, split_of = any(site_names), cache(split_named)

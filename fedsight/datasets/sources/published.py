@@ -22,7 +22,7 @@ from fedsight.datasets.images.files import (
 )
 from fedsight.datasets.sources.folders import unwrapped
 from fedsight.datasets.sources.locating import in_folder_order, locate
-from fedsight.datasets.sources.spreadsheets import delimited_rows
+from fedsight.datasets.sources.spreadsheets import delimited_rows, encoding_notes
 from fedsight.errors import InputError, first_line, listed
 from fedsight.names import Split, identity, split_named
 from fedsight.text_files import Text, read_text
@@ -53,11 +53,9 @@ def list_from_lists(root: Path, settings: ManifestSettings) -> Listing | None:
     entries: list[Entry] = []
     notes: list[str] = []
     for site, own in lists.items():
-        texts = {
-            split: read_text(path, encoding, option="--encoding") for split, path in own.items()
-        }
+        texts = {split: read_text(path, encoding) for split, path in own.items()}
         entries += _site_entries(site, texts, root)
-        notes += [note for text in texts.values() for note in text.notes("--encoding")]
+        notes += [note for text in texts.values() for note in encoding_notes(text, settings)]
 
     named = {entry.path for entry in entries}
     unlisted = [str(path.relative_to(root)) for path in images_under(root) if path not in named]
@@ -72,7 +70,7 @@ def _lists_in(folders: list[Path], encoding: str | None) -> dict[str, dict[Split
         name = _FILE_NAME.fullmatch(name_of(path))
         if not name or is_clutter(path.name) or not (split := split_named(name["split"])):
             continue
-        start = read_text(path, encoding, preview=True).content
+        start = read_text(path, encoding).content
         if _IMAGE_LINE.search(start.replace("\r", "\n")):  # Otherwise a stray note.
             other = lists.setdefault(name["site"], {}).setdefault(split, path)
             if other != path:

@@ -17,6 +17,7 @@ from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.relabelling import relabelled, require_changed_classes
 from fedsight.datasets.sources.folders import list_folders
 from fedsight.datasets.sources.manifests import NO_SETTINGS, refuse_settings
+from fedsight.datasets.sources.sheets_in_folders import manifest_settings
 from fedsight.errors import InputError
 
 # As file:function, in the order in which they are tried. The last two take any folder and any
@@ -25,14 +26,13 @@ SOURCES = [
     "combined:list_combined",
     "libraries:list_torchvision",
     "libraries:list_hugging_face",
+    "sheets_in_folders:list_by_sheets",
     "published:list_from_lists",
     "published:list_tiny_imagenet",
     "published:list_terra_incognita",
     "folders:list_any_folder",
     "manifests:list_any_table",
 ]
-
-_COLUMN_SETTINGS = [name for name in ManifestSettings.model_fields if name.endswith("_column")]
 
 
 def list_data(
@@ -54,12 +54,11 @@ def list_data(
 def _list_as_it_is(data: Path, layout: Layout, settings: ManifestSettings) -> Listing:
     if not named_source(data) and not data.exists():
         raise missing(data, "--data")
-    if data.is_dir():
-        refuse_settings(settings, data, [*_COLUMN_SETTINGS, "image_root"])
-    if layout == "classes":
+    if layout != "auto":
         if not data.is_dir():
             raise InputError(f"--layout is for folders, and {data} is none. Leave it out.")
-        return list_folders(data, classes_on_top=True)
+        refuse_settings(settings, data, manifest_settings(settings))
+        return list_folders(data, layout, settings)
 
     for source in SOURCES:
         listing: Listing | None = pkgutil.resolve_name(f"{__package__}.{source}")(data, settings)

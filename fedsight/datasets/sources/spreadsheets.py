@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from fedsight.config.common import ManifestSettings
 from fedsight.errors import InputError, first_line
-from fedsight.text_files import MOST_BYTES, Text, read_text
+from fedsight.text_files import MOST_BYTES, Text
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
@@ -33,6 +34,7 @@ Row = tuple[int, list[str]]
 _Sheet = tuple[Any, zipfile.Path]
 
 _PREVIEW_ROWS = 50
+_FOREIGN = re.compile(r"\w{0,20}[^\x00-\x7f]\w{0,20}")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 _LINK_ID = "{http://schemas.openxmlformats.org/officeDocument/2006/relationships}id"
@@ -45,15 +47,25 @@ def is_workbook(path: Path) -> bool:
     return path.suffix.lower() in WORKBOOK_SUFFIXES
 
 
-def preview(path: Path, encoding: str | None) -> dict[str, list[Row]]:
-    """Return the first rows of each visible sheet by its name, or of a text by each separator."""
-    if is_workbook(path):
-        with _open_workbook(path) as sheets:
+def encoding_notes(text: Text, settings: ManifestSettings) -> Iterator[str]:
+    """Yield a warning if a code page was guessed, with a word that shows how good the guess is."""
+    if not (settings.encoding or text.is_unicode) and (word := _FOREIGN.search(text.content)):
+        yield (
+            f"{text.path.name} is not Unicode, and is read in the encoding {text.encoding}, which "
+            f'gives words such as "{word[0]}". They may be garbled. Save it as UTF-8, or set '
+            f"{settings.option('encoding')}: cp1252 for Western, cp1250 for Central European, "
+            "cp1251 for Cyrillic, gbk for Chinese."
+        )
+
+
+def preview(text: Text | Path) -> dict[str, list[Row]]:
+    """Return the first rows of a text by each separator, or of a workbook by each visible sheet."""
+    if isinstance(text, Path):
+        with _open_workbook(text) as sheets:
             return {
                 name: list(_sheet_rows(sheet, MOST_WORKBOOK_COLUMNS, _PREVIEW_ROWS))
                 for name, sheet in sheets.items()
             }
-    text = read_text(path, encoding, preview=True)
     tops: dict[str, list[Row]] = {delimiter: [] for delimiter in DELIMITERS}
     for delimiter, top in tops.items():
         with suppress(InputError):  # Under a wrong separator, quotation marks need not pair.

@@ -59,6 +59,15 @@ def test_folders_and_sheets_become_one_federation_with_the_runs_classes(read):
     assert len(set(catalogue.images.groups)) == 6
 
 
+def test_a_number_is_one_name_however_each_source_writes_it(read, tmp_path):
+    (tmp_path / "a.csv").write_text("path,label,patient\nscans/0.png,7,3\nscans/1.png,8,4\n")
+    (tmp_path / "b.csv").write_text("path,label,patient\nscans/2.png,7.0,3.0\n")
+    text = '[[source]]\nsite = 1\ndata = "a.csv"\n[[source]]\nsite = 1.0\ndata = "b.csv"\n'
+    catalogue = read(text, **{"rename-classes": "8.0=9"})
+    assert labels_by_site(catalogue) == {"1": {"0": "7", "1": "9", "2": "7"}}
+    assert list(catalogue.group_names.values()) == ["1/3", "1/3", "1/4"]
+
+
 def test_two_classes_can_swap_their_names(read):
     swapped = read(LYON, **{"rename-classes": "benign=normal,normal=benign"})
     assert [labels_by_site(swapped)["lyon"][name] for name in "12"] == ["normal", "benign"]

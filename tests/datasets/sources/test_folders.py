@@ -3,6 +3,7 @@ import sys
 from itertools import permutations, product
 
 import pytest
+from openpyxl import Workbook
 
 from fedsight.datasets.images.files import images_under
 from fedsight.errors import InputError
@@ -179,6 +180,92 @@ def test_a_stray_list_does_not_take_over_and_a_manifest_is_pointed_out(tmp_path)
     catalogue = read(tmp_path)
     assert len(catalogue.images) == 3
     assert "To use labels.csv instead" in catalogue.notes[-1]
+    assert catalogue.group_names == {tmp_path / "cat/1.png": "7"}
+
+
+def write_workbook(path, *table):
+    workbook = Workbook()
+    for row in table:
+        workbook.active.append(row)
+    workbook.save(path)
+    return path
+
+
+@pytest.mark.parametrize("labels", ["cat dog dog dog", "0 1 1 1", "dog dog cat cat"])
+def test_a_sheet_that_disagrees_with_the_folders_is_never_silent(tmp_path, labels):
+    touch_images(tmp_path, "cat/1.png", "cat/2.png", "dog/3.png", "dog/4.png")
+    table = zip("1234", labels.split(), strict=True)
+    sheet = write_workbook(tmp_path / "cases.xlsx", ["Image_filename", "Pathology"], *table)
+    with pytest.raises(InputError, match=r"cases\.xlsx disagrees with the folders.* --layout"):
+        read(tmp_path)
+    by_folders = read(tmp_path, layout="classes")
+    assert by_folders.images.labels.tolist() == [0, 0, 1, 1]
+    assert "disagrees" in by_folders.notes[-1]
+    by_sheet = read(sheet, path_column="Image_filename", label_column="Pathology")
+    assert [label for _, label, _, _ in sorted(rows(by_sheet))] == labels.split()
+    assert ("in the folder of another class" in "".join(by_sheet.notes)) == ("cat" in labels)
+
+
+@pytest.mark.parametrize("labels", ["Cat Cat Dog Dog", "0 0 1 1", "manx tabby pug pug"])
+def test_other_words_for_the_same_classes_are_no_disagreement(tmp_path, labels):
+    touch_images(tmp_path, "cat/1.png", "cat/2.png", "dog/3.png", "dog/4.png")
+    table = zip("1234", labels.split(), strict=True)
+    write_workbook(tmp_path / "cases.xlsx", ["file", "label"], *table)
+    assert read(tmp_path).classes == ("cat", "dog")
+
+
+def patients(catalogue):
+    """Return the sets of files that are kept together."""
+    groups = {}
+    for path, group in zip(catalogue.images.paths, catalogue.images.groups, strict=True):
+        groups.setdefault(group, []).append(path)
+    return list(groups.values())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "flags"),
+    [
+        ("{label}/patient{n}/{view}", {}),
+        ("{label}/P00{n}/{view}", {}),
+        ("{label}/Case {n}/study{view}/1", {}),
+        ("{label}/subject_{n}_{view}", {}),
+        ("{label}/100{n}/{view}", {"layout": "classes"}),
+        ("lyon/{label}/{name}/{view}", {}),
+        ("lyon/{label}/{view}00X/patient{n}/1", {}),
+        ("lyon/{label}/images/B_14-{n}AB/{view}00X/1", {}),
+    ],
+)
+def test_a_patient_in_the_path_is_a_group_and_no_class(tmp_path, pattern, flags):
+    for n, view in product(range(6), "12"):
+        file = pattern.format(label=("cat", "dog")[n % 2], n=n, name="uvwxyz"[n] * 3, view=view)
+        touch_images(tmp_path, f"{file}.png")
+    found = read(tmp_path, **flags)
+    assert (found.classes, list(map(len, patients(found)))) == (("cat", "dog"), [2] * 6)
+    assert len(patients(read(tmp_path, group_column="none", **flags))) == 12
+
+
+def test_a_patient_may_have_two_classes_and_each_site_numbers_its_own(tmp_path):
+    touch_images(tmp_path, *(f"{s}/{c}/patient1/1.png" for s in "ab" for c in ("cat", "dog")))
+    assert set(read(tmp_path).group_names.values()) == {"a/patient1", "b/patient1"}
+
+
+def test_a_patient_in_two_split_folders_is_refused(tmp_path):
+    touch_images(tmp_path, "train/cat/patient1/1.png", "test/dog/patient1/2.png")
+    with pytest.raises(InputError, match=r"spans two splits.* --group-column to none"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("Roux Berg Rao", "Li Cruz Kaya"), ("101 102", "103"), (" ".join(map(str, range(21))),) * 2],
+)
+def test_folders_that_may_be_patients_or_classes_need_the_layout(tmp_path, names):
+    for top, below in zip(("east", "west"), names, strict=True):
+        touch_images(tmp_path, *(f"{top}/{name}/x.png" for name in below.split()))
+    with pytest.raises(InputError, match=r"may be the patients of a class.* --layout"):
+        read(tmp_path)
+    assert read(tmp_path, layout="classes").classes == ("east", "west")
+    assert list(read(tmp_path, layout="sites").sites) == ["east", "west"]
 
 
 def test_a_folder_without_images_is_no_split(tmp_path):

@@ -122,8 +122,8 @@ def test_a_group_that_may_mean_none_draws_a_warning(manifest):
 
 
 def test_a_misspelt_column_draws_a_warning(manifest):
-    (note,) = read(manifest(CLEAN.replace("group", "gruop"))).notes
-    assert note.startswith('The column "gruop" looks like the group but is ignored')
+    (note,) = read(manifest(CLEAN.replace("site", "sitte"))).notes
+    assert note.startswith('The column "sitte" looks like the site but is ignored')
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_what_is_ambiguous_is_refused_with_its_cause(manifest, content, message)
 def test_bare_names_that_two_folders_have_are_refused(manifest):
     path = manifest(CLEAN.replace("scans/", ""))
     touch_images(path.parent, "masks/3.png")
-    with pytest.raises(InputError, match=r"could start at .*masks or at .*scans"):
+    with pytest.raises(InputError, match=r"3.png. in .* could be .*masks/3.png or .*scans/3.png"):
         read(path)
 
 

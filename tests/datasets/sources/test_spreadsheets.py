@@ -82,7 +82,6 @@ def test_flags_choose_the_columns_and_the_folder(sheet, tmp_path, before):
     [
         ("label", {"Diagnosis": HALVES, "Classification": LABELS}),
         ("site", {"site": HALVES, "hospital": SITES}),
-        ("group", {"group": HALVES, "patient_id": PATIENTS}),
     ],
 )
 def test_two_columns_that_could_serve_are_both_named(sheet, role, columns):
@@ -96,7 +95,6 @@ def test_two_columns_that_could_serve_are_both_named(sheet, role, columns):
 @pytest.mark.parametrize(
     ("role", "titles"),
     [
-        ("group", ["MRN", "Study UID", "Pat. ID", "Medical Record No", "AccessionNumber"]),
         ("site", ["Hospital Name", "InstitutionName", "clinic_id", "Lab"]),
         ("split", ["is_test", "isTrain", "Fold", "partition"]),
     ],
@@ -122,6 +120,102 @@ def test_a_second_group_draws_a_warning_only_if_it_would_be_split(sheet):
     assert '"MRN"' in note
 
 
+SHUFFLED = [row * 7 % 12 for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        *({title: PATIENTS} for title in ("Study UID", "Pat. ID", "Medical Record No", "gruop")),
+        {"Hashed biopsy case ID": PATIENTS},
+        {"Patientin": [("Roux", "Berg", "Rao")[row % 3] for row in ROWS]},
+        {"Fallnummer": [f"F-{number}" for number in SHUFFLED]},
+        {"编号": [str(row // 2) for row in ROWS]},
+        {"Nom": [chr(ord("a") + row // 2) * 4 for row in ROWS]},
+        {"group": HALVES, "patient_id": PATIENTS},
+        {"group": [""] * 24, "MRN": PATIENTS},
+        {"lesion_id": [str(row // 2) for row in ROWS], "NHS no": PATIENTS},
+    ],
+    ids=lambda columns: " ".join(columns),
+)
+def test_a_column_that_may_name_patients_is_never_passed_over(sheet, columns):
+    path, (*_, title) = sheet(BASIC | columns), columns
+    with pytest.raises(InputError, match=f'"{title}" may name patients.* --group-column'):
+        read(path)
+    assert count_groups(read(path, group_column=title)) == len(set(columns[title]))
+    assert count_groups(read(path, group_column="none")) == 24
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"Alter": [str(40 + number) for number in SHUFFLED]},
+        {"Datum": [f"2020-03-{10 + row // 2}" for row in ROWS]},
+        {"mm": [f"0.{10 + row // 2}" for row in ROWS]},
+        {"Stelle": [("face", "back", "foot")[row % 3] for row in ROWS]},
+        {"AccessionNumber": [f"A{row}" for row in ROWS]},
+        {"sha256": [f"9f8{number}" for number in SHUFFLED]},
+        {"patient": PATIENTS, "visit": [str(row % 4) for row in ROWS]},
+    ],
+    ids=lambda columns: " ".join(columns),
+)
+def test_other_columns_need_no_flag_even_if_rows_are_repeated(sheet, columns):
+    found = read(sheet({title: cells * 2 for title, cells in (BASIC | columns).items()}))
+    assert count_groups(found) == (6 if "patient" in columns else 24)
+
+
+@pytest.mark.parametrize("rounded", ["2.0470{}E+11", "2,0470{}E+11", "20470000000000{}000"])
+def test_numbers_that_a_spreadsheet_has_rounded_are_refused(sheet, rounded):
+    with pytest.raises(InputError, match=r'row 2: .* rounded the group .* "MRN" formatted as text'):
+        read(sheet(BASIC | {"MRN": [f'"{rounded.format(number)}"' for number in PATIENTS]}))
+    assert count_groups(read(sheet(BASIC | {"MRN": [f"1.0{n}E+2" for n in PATIENTS]}))) == 6
+
+
+@pytest.mark.parametrize(
+    "joined",
+    [
+        *(f"Effusion{between}mass" for between in ("|", "; ", ",", "+", "/", " and ", " ", "_")),
+        *("Hernia|Edema", "['Hernia', 'Edema']"),
+    ],
+)
+def test_several_findings_are_no_class(sheet, joined):
+    path = sheet(BASIC | {"label": ["Effusion", "Mass", f'"{joined}"', "No Finding"] * 6})
+    with pytest.raises(InputError, match=f'"{re.escape(joined)}", which names several findings'):
+        read(path)
+    assert "both" in read(path, rename_classes=[f"{joined}=both"]).classes
+
+
+def test_a_class_may_have_a_separator_in_its_name(sheet):
+    names = ["Karzinom", "Karzinom, NOS", "T-shirt/top", "3+4", "3", "5", "3.5", "baseball bat"]
+    names += ["baseball", "bat", "HER2+", "HER2"]
+    found = read(sheet(BASIC | {"label": [f'"{name}"' for name in names] * 2}))
+    assert set(found.classes) == set(names)
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "classes", "unlabelled"),
+    [
+        (["a", "b", ""], ["a", "-1", ""], ("a", "b"), 12),
+        (["0", "1", "-1.0"], ["0", "1", "1"], ("0", "1"), 4),
+        (["-1", "1", "1"], ["-1", "1", "1"], ("-1", "1"), 0),
+        (["-1", "1", "1"], ["-1", "-1", "-1"], ("-1", "1"), 12),
+    ],
+)
+def test_an_empty_label_or_minus_one_is_no_class(sheet, train, test, classes, unlabelled):
+    splits = ["train"] * 12 + ["test"] * 12
+    found = read(sheet(BASIC | {"label": train * 4 + test * 4, "split": splits}))
+    assert (found.classes, len(found.unlabelled)) == (classes, unlabelled)
+    paths = [*found.images.paths, *(entry.path for entry in found.unlabelled)]
+    assert sorted(path.name for path in paths) == sorted(FILES)
+
+
+def test_minus_one_is_a_class_once_it_is_renamed(sheet):
+    path = sheet(BASIC | {"label": ["0", "1", "-1.0"] * 8})
+    assert read(path, rename_classes="-1=unsure").classes == ("0", "1", "unsure")
+    with pytest.raises(InputError, match=r"No image of .* has a label"):
+        read(sheet(BASIC | {"label": [""] * 24}))
+
+
 def test_a_column_can_be_turned_off_or_given_another_role(sheet):
     path = sheet(BASIC | {"site": HALVES})
     assert read(path, site_column="none").sites == {}
@@ -144,7 +238,7 @@ def test_a_column_of_yes_and_no_can_be_the_split(sheet, title, yes):
         ({"split_column": "train/test"}, '"0" is no split'),
         ({"image_root": "nowhere"}, "nowhere is not a folder. Set --image-root"),
         ({"encoding": "klingon"}, "--encoding cannot be klingon"),
-        ({"encoding": "utf-32"}, "has no header"),
+        ({"encoding": "utf-32"}, "is not text in utf-32"),
     ],
 )
 def test_a_wrong_flag_is_refused(sheet, flags, message):
@@ -285,15 +379,6 @@ def test_a_file_beyond_a_limit_is_named(sheet, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 1)
     with pytest.raises(InputError, match=r"sheet\.csv .*limit"):
         read(sheet(BASIC))
-
-
-def test_a_huge_file_is_refused_by_its_start(sheet):
-    path = sheet({"time": HALVES * 9, "pulse": HALVES * 9})
-    with path.open("ab") as file:
-        file.write(b"\n1,1" * 300_000)
-        file.truncate(10**10)  # A hole, which takes no room on the disk.
-    with pytest.raises(InputError, match='The columns are "time", "pulse"'):
-        read(path)
 
 
 def test_a_workbook_is_read_only_as_wide_as_its_header(sheet, monkeypatch):

@@ -1,0 +1,135 @@
+"""A folder that holds manifests: read by them if columns are named, or else compared with them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from fedsight.config.common import NO_COLUMN, ManifestSettings
+from fedsight.datasets.catalogue import Entry, Listing
+from fedsight.datasets.images.files import is_clutter
+from fedsight.datasets.sources.columns import ROLES, AmbiguousGroupError
+from fedsight.datasets.sources.locating import in_folder_order
+from fedsight.datasets.sources.manifests import (
+    MANIFEST_SUFFIXES,
+    is_manifest,
+    likely_columns,
+    list_manifest,
+    refuse_settings,
+)
+from fedsight.errors import InputError, listed
+from fedsight.names import identity, split_within
+
+SHEET_SUFFIXES = {*MANIFEST_SUFFIXES} - {".txt"}
+
+
+def manifest_settings(settings: ManifestSettings) -> list[str]:
+    """Return the settings that are set, and that only a manifest can follow."""
+    names = [f"{role}_column" for role in ROLES] + ["image_root"]
+    if settings.group_column == NO_COLUMN:  # It also turns off the groups that folders name.
+        names.remove("group_column")
+    return [name for name in names if getattr(settings, name)]
+
+
+def list_by_sheets(data: Path, settings: ManifestSettings) -> Listing | None:
+    """List a folder by its one manifest, or by one for each split, if the settings name columns."""
+    if not data.is_dir() or not (names := manifest_settings(settings)):
+        return None
+    sheets = list(_sheets_in([data]))
+    sheets = [path for path in sheets if is_manifest(path, settings)] or sheets[:1]
+    if not sheets:
+        refuse_settings(settings, data, names)
+    if len(sheets) == 1:
+        return list_manifest(sheets[0], settings)
+    splits = {found[0]: path for path in sheets if (found := split_within(path.stem))}
+    if len(splits) < len(sheets):
+        raise InputError(
+            f"{data} holds several manifests: {listed(path.name for path in sheets)}. "
+            "Give one of them as the data."
+        )
+    parts = [list_manifest(path, settings) for path in splits.values()]
+    entries: dict[Path, Entry] = {}
+    for split, part in zip(splits, parts, strict=True):
+        for entry in (*part.entries, *part.unlabelled):
+            if entry.path in entries:
+                raise InputError(
+                    f"{entry.path} is in both {part.source.name} and another split's manifest, "
+                    "which inflates the score. Take it out of one."
+                )
+            entries[entry.path] = entry._replace(split=entry.split or split)
+    return Listing(
+        data,
+        in_folder_order([entry for entry in entries.values() if entry.label]),
+        tuple(dict.fromkeys(site for part in parts for site in part.sites)),
+        tuple(f"{part.source.name}: {note}" for part in parts for note in part.notes),
+        tuple(f"{part.source.name}: {line}" for part in parts for line in part.columns),
+        tuple(sheets),
+        tuple(entry for entry in entries.values() if not entry.label),
+    )
+
+
+def compared_with_sheets(
+    listing: Listing, folders: Iterable[Path], settings: ManifestSettings, is_settled: bool
+) -> Listing:
+    """Refuse class folders that a manifest contradicts, and take the patients that one names.
+
+    If the layout `is_settled`, the user has chosen the folders, and gets only a warning.
+    """
+    for sheet in _sheets_in(folders):
+        readings = list(_readings(sheet, settings))
+        conflicts = [_conflict(listing.entries, reading.entries) for reading in readings]
+        note = f"The folders give the labels. To use {sheet.name} instead, give it as the data."
+        if conflicts and (conflict := conflicts[0]) and all(conflicts):
+            if not is_settled:
+                raise InputError(
+                    f"{sheet} disagrees with the folders: it labels {conflict.path} as "
+                    f'"{conflict.label}". To use the sheet, give it as the data. To use the '
+                    f"folders, set {settings.option('layout')} to classes or sites."
+                )
+            note = f"{sheet.name} disagrees with the folders. {note}"
+        listing = replace(listing, notes=(*listing.notes, note))
+        if readings and settings.group_column != NO_COLUMN:
+            listing = _with_groups_of(readings[0], listing)
+    return listing
+
+
+def _sheets_in(folders: Iterable[Path]) -> Iterator[Path]:
+    for path in (path for folder in folders for path in sorted(folder.iterdir())):
+        is_lock = path.name.startswith("~$")  # Excel's, while the workbook is open.
+        if path.suffix.lower() in SHEET_SUFFIXES and not (is_lock or is_clutter(path.name)):
+            yield path
+
+
+def _readings(sheet: Path, settings: ManifestSettings) -> Iterator[Listing]:
+    """Yield the sheet as it reads with each column that may hold its labels."""
+    for columns in likely_columns(sheet, settings):
+        try:
+            yield list_manifest(sheet, settings.model_copy(update=columns))
+        except AmbiguousGroupError:
+            raise
+        except InputError:  # It need not be a manifest at all.
+            continue
+
+
+def _conflict(in_folders: list[Entry], in_sheet: list[Entry]) -> Entry | None:
+    """Return a row that contradicts the folders. Other words for the same classes do not.
+
+    Neither do finer classes, nor coarser ones.
+    """
+    folder_of = {entry.path: identity(entry.label) for entry in in_folders}
+    rows = [(e, identity(e.label), folder_of[e.path]) for e in in_sheet if e.path in folder_of]
+    classes = set(folder_of.values())
+    folders, labels = {row[1]: row[2] for row in rows}, {row[2]: row[1] for row in rows}
+    is_coarser = len(folders) > 1 and all(labels[folder] == label for _, label, folder in rows)
+    for entry, label, folder in rows:
+        if label != folder if label in classes else folders[label] != folder and not is_coarser:
+            return entry
+    return None
+
+
+def _with_groups_of(sheet: Listing, listing: Listing) -> Listing:
+    groups = {entry.path: entry.group for entry in sheet.entries if entry.group}
+    entries = [e._replace(group=groups.get(e.path, e.group)) for e in listing.entries]
+    if entries == listing.entries:
+        return listing
+    line = f"{sheet.source.name} names the patients or other groups, which are kept whole."
+    return replace(listing, entries=entries, columns=(*listing.columns, line))
