@@ -23,7 +23,7 @@ class Disclosure:
 
     epsilon: float | None = None
     delta: float = DEFAULT_DELTA
-    min_class_images: int = 1
+    min_class_images: int = DEFAULT_MIN_CLASS_IMAGES
 
     def allows(self, labels: Integers) -> Mask:
         """Mark the images that a summary without noise may count."""

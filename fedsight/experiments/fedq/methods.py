@@ -101,7 +101,7 @@ def contributions(
             anchors_id="",
             rank=rank or trial.settings.rank,
             readout=readout,
-            disclosure=Disclosure(epsilon),
+            disclosure=Disclosure(epsilon, min_class_images=1),  # The plan has withheld them.
         )
         for site in trial.sites
     }
