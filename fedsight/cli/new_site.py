@@ -87,13 +87,19 @@ def add_adapt_arguments(parser: argparse.ArgumentParser) -> None:
 def execute_adapt(run: Path, choice: EncoderChoice | None, device: Device, **flags: Any) -> None:
     """Adapt a run's model to a new site's images, with a few labels or none, as a new run."""
     from fedsight.artifacts.reading import require_statistics
+    from fedsight.datasets.partition import without_test_split
     from fedsight.report.terminal import print_summary
 
     job = _NewSiteJob.of(run, flags)
     require_statistics(run)
     data = job.settings.data
     if job.has_class_folders() or not data.is_dir():
-        catalogue = job.read_labelled()
+        catalogue = without_test_split(job.read_labelled())
+        if not catalogue.images:
+            raise InputError(
+                f"All the labelled images of {data} are in its test split, on which nothing is "
+                "fitted. Add training images, or set --split-column to none."
+            )
         if len(sites := [name for name, images in catalogue.sites.items() if images]) > 1:
             raise InputError(
                 f"{data} has {len(sites)} sites, and a model is adapted to one. Give it one site's "
@@ -187,9 +193,13 @@ class _NewSiteJob:
 def _unlabelled_images(job: _NewSiteJob) -> tuple[list[Path], list[str]]:
     from fedsight.datasets.images.files import images_under
     from fedsight.datasets.images.inspection import find_unreadable
+    from fedsight.datasets.partition import TEST_LEFT_OUT
+    from fedsight.names import split_named
 
     data = job.settings.data
-    paths, warnings = list(images_under(data)), []
+    found = list(images_under(data))
+    paths = [p for p in found if "test" not in map(split_named, p.relative_to(data).parent.parts)]
+    warnings = [TEST_LEFT_OUT] if len(paths) < len(found) else []
     if any(path.parent != data for path in paths):
         warnings.append(
             f"No labels were used, as no folder directly in {data} is named as one of the classes: "

@@ -19,6 +19,8 @@ from fedsight.datasets.copies import DRAWN_NUMBERS, with_copies_joined
 from fedsight.names import Split, identity
 from fedsight.seeds import derive_generator, derive_seed
 
+TEST_LEFT_OUT = "The data brings a test split, which is left out. `fedsight evaluate` scores it."
+
 
 @dataclass(frozen=True)
 class SiteSplits:
@@ -107,6 +109,25 @@ def draw_split(
 def held_out_images(catalogue: Catalogue, images: ImageSet) -> ImageSet:
     """Return what a held-out site is tested on: its test split, or else all of it."""
     return catalogue.part(images, "test") or images
+
+
+def without_test_split(catalogue: Catalogue) -> Catalogue:
+    """Leave out the test split that the data gives, with its images' groups and their copies."""
+    tested = catalogue.part(catalogue.images, "test")
+    unlabelled = tuple(entry for entry in catalogue.unlabelled if entry.split != "test")
+    if not tested and len(unlabelled) == len(catalogue.unlabelled):
+        return catalogue
+
+    def rest(images: ImageSet) -> ImageSet:
+        return images.where(~np.isin(images.groups, tested.groups))
+
+    return replace(
+        catalogue,
+        images=rest(catalogue.images),
+        sites={name: rest(images) for name, images in catalogue.sites.items()},
+        unlabelled=unlabelled,
+        notes=(*catalogue.notes, TEST_LEFT_OUT),
+    )
 
 
 def withhold_small_classes(site: SiteSplits, catalogue: Catalogue, least: int) -> SiteSplits:
