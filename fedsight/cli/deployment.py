@@ -180,9 +180,9 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute_serve(kit: Path, listen: str | None) -> None:
     """Run a real federation's server, until it is stopped."""
-    from fedsight.launch.flower_version import require_deployable_flower
+    from fedsight.launch.flower_version import require_current_flower
 
-    require_deployable_flower("fedsight serve")
+    require_current_flower("fedsight serve")
 
     from fedsight.deployment.proxy import ListenAddress
     from fedsight.deployment.server import serve
@@ -199,9 +199,9 @@ def add_join_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute_join(kit: Path) -> None:
     """Take part in a real federation as a site, until stopped."""
-    from fedsight.launch.flower_version import require_deployable_flower
+    from fedsight.launch.flower_version import require_current_flower
 
-    require_deployable_flower("fedsight join")
+    require_current_flower("fedsight join")
 
     from fedsight.datasets.own_images import describe_own_images
     from fedsight.deployment.connection_check import ConnectionCheck
@@ -241,9 +241,9 @@ def execute_submit(kit: Path, **flags: Any) -> None:
 
 def _server_kit(kit: Path, command: str) -> Path:
     from fedsight.deployment.kits import FederationFile
-    from fedsight.launch.flower_version import require_deployable_flower
+    from fedsight.launch.flower_version import require_current_flower
 
-    require_deployable_flower(command)
+    require_current_flower(command)
     kit = absolute(kit).resolve()
     FederationFile.read(kit)
     return kit

@@ -7,6 +7,7 @@ import pytest
 from fedsight.deployment.health import is_healthy
 from fedsight.deployment.kits import CONNECTED
 from fedsight.deployment.service import running_from
+from fedsight.errors import InputError
 from fedsight.launch import flower_version
 
 
@@ -37,8 +38,9 @@ def test_a_signal_is_a_clean_stop_unless_it_is_ignored(tmp_path, capsys, number,
     assert line.endswith(output)
 
 
-@pytest.mark.parametrize(("release", "warns"), [("1.42.3", False), ("1.43.0", True)])
-def test_a_newer_flower_gets_a_warning(monkeypatch, capsys, release, warns):
+@pytest.mark.parametrize("release", ["1.41.0", "1.43.0"])
+def test_another_flower_is_refused(monkeypatch, release):
+    flower_version.require_current_flower("fedsight serve")
     monkeypatch.setattr(flower_version, "version", lambda _: release)
-    flower_version.require_deployable_flower("fedsight serve")
-    assert ("flwr==1.42.*" in capsys.readouterr().err) == warns
+    with pytest.raises(InputError, match=f"needs Flower 1.42, and this is {release}"):
+        flower_version.require_current_flower("fedsight serve")

@@ -1,6 +1,7 @@
 """The strategies in apps that use no other part of fedsight."""
 
 import re
+import shlex
 import subprocess
 
 import pytest
@@ -57,7 +58,7 @@ def test_an_example_learns(name, checkout):
 def test_the_documented_install_needs_neither_torch_nor_ray(cache):
     guide = (ROOT / "docs/drop-in.md").read_text()
     recipe = re.search(r"^pip install (.*)\npip install --no-deps \S+$", guide, re.M)
-    environment = cached_environment(cache, recipe[1].split())
+    environment = cached_environment(cache, shlex.split(recipe[1]))
     pip_install(environment, "--no-deps", "--force-reinstall", ROOT)
     command = [environment / "bin/python", "-I", "-c", USE_ALONE, ROOT]
     done = subprocess.run(command, capture_output=True, text=True)

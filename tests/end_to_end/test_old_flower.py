@@ -71,5 +71,5 @@ def test_fedsight_run_says_that_it_needs_a_current_flower(checkout, shapes, tmp_
     command = f"python -m fedsight run --data '{shapes}' --model {RESNET} --image-size 32"
     with shell(checkout, command, home=tmp_path) as run:
         assert run.finish() == 2, run.output
-        assert f"needs Flower 1.42 or newer, and this is {OLDEST}" in run.output
+        assert f"needs Flower 1.42, and this is {OLDEST}" in run.output
         assert "Traceback" not in run.output
