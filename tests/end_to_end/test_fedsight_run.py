@@ -84,7 +84,7 @@ def test_a_failed_run_exits_with_1_and_keeps_flowers_log(small, tmp_path, where,
     ids=["ctrl-c", "kill"],
 )
 def test_an_interrupted_run_leaves_nothing_behind(small, tmp_path, ending):
-    flags = ["--freeze-encoder", "--rounds", 9999, "--out", tmp_path, *ON_RAY]
+    flags = ["--base=fedavg", "--rounds", 9999, "--out", tmp_path, *ON_RAY]
     with fedsight_run(*small, *flags) as run:
         run.wait_for_text("Round 1/")
         scratch = Path(run.find("raylet/raylet").environ()["RAY_TMPDIR"])
@@ -106,7 +106,7 @@ def test_an_interrupted_run_leaves_nothing_behind(small, tmp_path, ending):
 
 
 def test_a_run_in_one_process_stops_at_ctrl_c_and_resumes(small, tmp_path):
-    flags = [*small, "--freeze-encoder", "--rounds", 150, "--sites-at-once", 1, "--out", tmp_path]
+    flags = [*small, "--base=fedavg", "--rounds", 150, "--sites-at-once", 1, "--out", tmp_path]
     with fedsight_run(*flags) as run:
         run.wait_for_text("Round 1/")
         run.process.send_signal(signal.SIGINT)
@@ -143,7 +143,7 @@ def test_a_killed_run_resumes_bit_for_bit(shapes, tiny_model, tmp_path, monkeypa
 def test_a_run_whose_superlink_dies_fails_and_can_be_resumed(shapes, tmp_path):
     config = {"data": shapes, "model": RESNET, "image-size": 32, "device": "cpu"}
     config |= {"base": "scaffold", "rounds": 60}
-    flags = [*(f"--{key}={value}" for key, value in config.items()), "--freeze-encoder"]
+    flags = [*(f"--{key}={value}" for key, value in config.items()), "--base=fedavg"]
     with fedsight_run(*flags, "--out", tmp_path / "run", *ON_RAY) as run:
         run.wait_for_text("Round 2/")
         run.find("bin/flower-superlink").kill()
@@ -155,7 +155,7 @@ def test_a_run_whose_superlink_dies_fails_and_can_be_resumed(shapes, tmp_path):
         assert run.finish() == 0, run.output
         assert "Resuming after round" in run.output
         assert "Round 1/" not in run.output
-    run_in_process(config | {"freeze-encoder": True, "out": tmp_path / "unbroken"})
+    run_in_process(config | {"base": "fedavg", "out": tmp_path / "unbroken"})
     resumed, unbroken = (read_rounds(tmp_path / name) for name in ("run", "unbroken"))
     losses = [[record.validation_loss for record in rounds] for rounds in (resumed, unbroken)]
     assert_allclose(*losses, rtol=1e-4)
