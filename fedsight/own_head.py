@@ -12,13 +12,11 @@ import numpy as np
 
 from fedsight import discriminant
 from fedsight.arrays import Arrays, Integers, Matrix
-from fedsight.evaluation.calibration import fit_temperature, loss_curve
+from fedsight.evaluation.calibration import fit_calibration, margin_counts
 from fedsight.quotient.moments import Gaussians
 from fedsight.quotient.readout import LinearReadout, Pooled, own_head_tensors
 
 FOLDS = 5
-# An own head's tensor. Without it, the head is the shared classifier and has its temperature.
-TEMPERATURE = "own_head_temperature"
 
 Candidate = Literal["blend", "shared", "alone"]
 
@@ -32,15 +30,15 @@ class OwnHead:
     choice, candidates
         The winner's name, and each candidate as fitted to all the site's training images.
     tensors
-        The winner, as `LinearReadout.of` reads it.
-    shared_loss_curve
+        The winner, as `LinearReadout.of` reads it, and its calibration for this site.
+    shared_margins
         Calibrates the shared classifier, on images that were taken out of it.
     """
 
     choice: Candidate
     candidates: dict[Candidate, LinearReadout]
     tensors: Arrays
-    shared_loss_curve: Matrix | None
+    shared_margins: Integers | None
 
 
 def choose_own_head(
@@ -59,10 +57,9 @@ def choose_own_head(
         del right["alone"]
     choice = max(right, key=right.__getitem__)  # In a tie, the first.
     tensors = own_head_tensors(pooled.space, fitted.get(choice))
-    if choice != "shared":
-        temperature = fit_temperature([loss_curve(scores[choice], labels)])
-        tensors[TEMPERATURE] = np.array([temperature or 1], np.float32)
-    return OwnHead(choice, candidates, tensors, loss_curve(scores["shared"], labels))
+    if calibration := fit_calibration([margin_counts(scores[choice], labels)]):
+        tensors |= calibration.tensors()
+    return OwnHead(choice, candidates, tensors, margin_counts(scores["shared"], labels))
 
 
 def cross_validate(

@@ -12,8 +12,8 @@ train          `TrainRequest` and the model     `TrainReport` and its model or s
                or FedQ's `SummaryRequest`       or its summary
 ASK_SUMS       the model                        the sums of its features
 ADD_MASKED     `SumRequest`, in four stages     its keys, its shares or its masked vector
-evaluate       the models that may be kept      its scores for each
-evaluate       the model and `THRESHOLD`        its scores, twice, if a class is positive
+evaluate       the models that may be kept      the counts that calibrate each
+evaluate       the model and its `RULE`         its scores, twice if a class is positive
 ASK_REVIEW     the model and pooled statistics  its figures for the report
 DELIVER_MODEL  the site's copy of the run       nothing
 =============  ===============================  =========================================
@@ -52,7 +52,7 @@ SUMS = "sums"
 STATISTICS = "statistics"
 FORECAST = "forecast"
 REVIEW = "review"
-THRESHOLD = "threshold"
+RULE = "rule"
 HEADER = "summons"
 ASSIGNMENT = "brief"
 FILES = "files"
@@ -304,7 +304,7 @@ class CandidateReport(ValidationReport):
 
 
 class ScoreRequest(Record):
-    """Whether a site adds the counts for a report and for calibration, which a sweep need not."""
+    """Whether a site adds the counts for calibration, which a sweep need not."""
 
     record_type = ConfigRecord
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.special import softmax
 
 from fedsight.errors import InputError
-from fedsight.evaluation.calibration import fit_temperature, loss_curve
-from fedsight.own_head import TEMPERATURE, choose_own_head, cross_validate
+from fedsight.evaluation.calibration import fit_calibration, margin_counts
+from fedsight.evaluation.rule import Calibration, Rule
+from fedsight.own_head import choose_own_head, cross_validate
 from fedsight.quotient.readout import LinearReadout, fit_readout, pooled_in
 from tests.support.embeddings import EmbeddedSite, make_sites
 
@@ -67,11 +67,12 @@ def test_those_scores_calibrate_where_the_training_scores_mislead(readout):
     test = score(sites[0].test)
     accuracy = np.mean(test.argmax(axis=1) == sites[0].test_labels)
 
-    def error(curves):
-        return abs(softmax(test / fit_temperature(curves), axis=1).max(axis=1).mean() - accuracy)
+    def error(margins):
+        confidences = Rule(calibration=fit_calibration(margins)).confidences(test)
+        return abs(confidences[np.arange(len(test)), test.argmax(axis=1)].mean() - accuracy)
 
-    assert error(loss_curve(score(site.train), site.labels) for site in sites.values()) > 0.2
-    assert error(head_of(site, model).shared_loss_curve for site in sites.values()) < 0.1
+    assert error(margin_counts(score(site.train), site.labels) for site in sites.values()) > 0.2
+    assert error(head_of(site, model).shared_margins for site in sites.values()) < 0.1
 
 
 @pytest.mark.parametrize("readout", READOUTS)
@@ -84,13 +85,14 @@ def test_a_site_that_the_federation_misleads_is_no_worse_than_alone(readout, in_
     own = head_of(site, model, in_model)
     alone = np.mean(own.candidates["alone"](site.test).argmax(axis=1) == site.test_labels)
     assert site.accuracy(model) < 0.4 < 0.8 < alone <= site.accuracy(model | own.tensors)
-    assert TEMPERATURE in own.tensors
+    assert Calibration.take_from(own.tensors)
 
 
 def test_a_small_site_among_many_like_it_keeps_the_shared_model():
     sites = wide_sites(count=12, signal=0.3)
     model = model_of(sites, "transport")
     own = head_of(sites[0], model)
+    assert Calibration.take_from(own.tensors)
     assert (own.choice, list(own.tensors)) == ("shared", ["own_head_signature"])
     assert sites[0].accuracy(model | own.tensors) == sites[0].accuracy(model)
 

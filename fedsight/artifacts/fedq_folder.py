@@ -36,7 +36,7 @@ def store_model(
         encoders=[name for name in encoders if name != OWN_MODEL],
         readout=settings.readout,
         anchors=writer.record_anchors(anchors),
-        temperatures=dict(assessment.temperatures) if assessment else {},
+        calibrations=dict(assessment.calibrations) if assessment else {},
         positive=target.name if target else None,
         thresholds=dict(assessment.thresholds) if assessment else {},
     )

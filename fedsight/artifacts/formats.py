@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, PositiveFloat, model_validator
 
 from fedsight.config import Precision
 from fedsight.evaluation.figures import (
+    Baseline,
     ClassFigures,
     ClassifierFigures,
     Detection,
@@ -17,6 +18,7 @@ from fedsight.evaluation.figures import (
     OperatingPoint,
     Threshold,
 )
+from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.models.spec import ClassifierSpec
 from fedsight.quotient.options import Readout
 from fedsight.registry import method_named
@@ -134,7 +136,9 @@ class RunResult(Versioned):
     group_accuracy: float | None = None
     group_accuracy_interval: tuple[float, float] | None = None
     operating_point: OperatingPoint | None = None
+    baseline: Baseline | None = None
     calibrated: bool = False
+    class_shares: dict[str, float] | None = None
     bytes_per_site: int
     per_site: dict[str, SiteResult]
 
@@ -176,10 +180,34 @@ class _Card(Versioned):
     precision: Precision
     positive: str | None = None
 
-    def _threshold(self, confidence: float | None) -> Threshold | None:
+    def _rule(self, calibration: Calibration | None, confidence: float | None) -> Rule:
         if self.positive is None or confidence is None:
-            return None
-        return Threshold(self.classes.index(self.positive), confidence)
+            return Rule(calibration=calibration)
+        threshold = Threshold(self.classes.index(self.positive), confidence)
+        return Rule(calibration=calibration, threshold=threshold)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_temperatures(cls, fields: Any) -> Any:
+        """Format 1 has a bare temperature where there is now a calibration."""
+        for key in fields.copy() if isinstance(fields, dict) else ():
+            if "temperature" in key and (old := fields[key]) is not None:
+                new = {"temperature": old}
+                if isinstance(old, dict):
+                    new = {encoder: {"temperature": own} for encoder, own in old.items()}
+                fields = {key.replace("temperature", "calibration"): new, **fields}
+        return fields
+
+    @model_validator(mode="after")
+    def _require_an_intercept_for_each_class(self) -> Self:
+        for _, value in self:
+            for known in value.values() if isinstance(value, dict) else [value]:
+                if isinstance(known, Calibration) and len(known.shares) not in (
+                    0,
+                    len(self.classes),
+                ):
+                    raise ValueError("its calibration is of other classes")
+        return self
 
     @model_validator(mode="after")
     def _require_the_positive_class(self) -> Self:
@@ -192,7 +220,8 @@ class TrainedCard(_Card):
     """model.json of a `ga` or `plain` run.
 
     `fingerprint` identifies the pretrained encoder. If it was frozen, its weights are not stored.
-    The members' own heads, and a head that is adapted without labels, have their own temperatures.
+    A head that is adapted without labels has its own calibration. A member's own head brings one
+    with it, except in format 1, where they all share `own_calibration`.
     An image is unfamiliar beyond `familiar_distance` from the nearest class. The answer is the
     `positive` class from a confidence of `threshold`.
     """
@@ -201,25 +230,21 @@ class TrainedCard(_Card):
     encoder: str
     fingerprint: str
     classifier: ClassifierSpec
-    temperature: PositiveFloat | None = None
-    own_temperature: PositiveFloat | None = None
-    adapted_temperature: PositiveFloat | None = None
+    calibration: Calibration | None = None
+    own_calibration: Calibration | None = None
+    adapted_calibration: Calibration | None = None
     familiar_distance: PositiveFloat | None = None
     threshold: _Confidence | None = None
 
-    def temperature_for(self, fingerprint: str) -> float | None:
-        """Return the temperature, which is the same under any copy of the encoder."""
-        return self.temperature
-
-    def threshold_for(self, fingerprint: str) -> Threshold | None:
-        """Return the threshold, which is the same under any copy of the encoder."""
-        return self._threshold(self.threshold)
+    def rule_for(self, fingerprint: str) -> Rule:
+        """Return the rule, which is the same under any copy of the encoder."""
+        return self._rule(self.calibration, self.threshold)
 
 
 class QuotientCard(_Card):
     """model.json of a `fedq` run.
 
-    `anchors` are file names, in the order of the profiles. `temperatures`, and the `positive`
+    `anchors` are file names, in the order of the profiles. `calibrations`, and the `positive`
     class's `thresholds`, are by the fingerprints of the encoders that have one.
     """
 
@@ -227,16 +252,12 @@ class QuotientCard(_Card):
     encoders: list[str]
     readout: Readout
     anchors: list[str]
-    temperatures: dict[str, PositiveFloat] = {}
+    calibrations: dict[str, Calibration] = {}
     thresholds: dict[str, _Confidence] = {}
 
-    def temperature_for(self, fingerprint: str) -> float | None:
-        """Return an encoder's temperature."""
-        return self.temperatures.get(fingerprint)
-
-    def threshold_for(self, fingerprint: str) -> Threshold | None:
-        """Return an encoder's threshold."""
-        return self._threshold(self.thresholds.get(fingerprint))
+    def rule_for(self, fingerprint: str) -> Rule:
+        """Return an encoder's rule."""
+        return self._rule(self.calibrations.get(fingerprint), self.thresholds.get(fingerprint))
 
 
 ModelCard = Annotated[TrainedCard | QuotientCard, Field(discriminator="kind")]

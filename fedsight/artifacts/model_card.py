@@ -29,7 +29,6 @@ def model_card(
 ) -> str:
     """Describe a run's model, or only its part for one encoder or for one site's own head."""
     encoders = card.encoders if isinstance(card, QuotientCard) else [card.encoder]
-    temperature = card.temperature_for(fingerprint) if fingerprint else result.calibrated
     facts = {
         "Classes": listed(card.classes, _MOST_NAMES),
         "Encoder": listed(map(_without_path, [encoder] if encoder else encoders)) or "unnamed",
@@ -40,9 +39,7 @@ def model_card(
         "Made with": f"fedsight {result.fedsight_version}",
         **dict(_own_test(result, site) if site else _test(result, fingerprint)),
         "Threshold": _threshold(result, card, fingerprint),
-        "Confidences": "calibrated, which does not make them right at a new site"
-        if temperature
-        else "not calibrated, so they are not chances of being right",
+        "Confidences": _confidences(result, card, fingerprint),
     }
     lines = [f"Model card (format {FORMAT_VERSION})", ""]
     lines += [_wrapped(f"{title}: {text}") for title, text in facts.items()]
@@ -86,6 +83,8 @@ def _test(result: RunResult, fingerprint: str | None) -> Iterator[tuple[str, str
         return
     yield "Tested on", place + (", over all of the run's encoders" if result.one_shot else "")
     yield "Accuracy", _figure(result.accuracy, result.accuracy_interval)
+    if baseline := result.baseline:
+        yield f"Always answering {baseline.answer}", _figure(baseline.accuracy)
     if result.balanced_accuracy is not None:
         yield "Balanced accuracy", _figure(result.balanced_accuracy)
     if result.group_accuracy is not None:
@@ -109,14 +108,27 @@ def _rates(rates: Detection, suffix: str) -> Iterator[tuple[str, str]]:
             yield title + suffix, _figure(value, getattr(rates, f"{name}_interval"))
 
 
+def _confidences(result: RunResult, card: ModelCard, fingerprint: str | None) -> str:
+    calibrated, shares = result.calibrated, result.class_shares or {}
+    if fingerprint:
+        known = card.rule_for(fingerprint).calibration
+        calibrated = known is not None
+        shares = dict(zip(card.classes, known.shares if known else (), strict=False))
+    if not calibrated:
+        return "not calibrated, so they are not chances of being right"
+    assumed = listed((f"{name} {share:.1%}" for name, share in shares.items()), _MOST_NAMES)
+    where = f" for these shares of the classes: {assumed}" if shares else ""
+    return f"calibrated{where}. That does not make them right at a new site"
+
+
 def _threshold(result: RunResult, card: ModelCard, fingerprint: str | None) -> str:
     if not (point := result.operating_point):
-        return "none, so the answer is the likeliest class"
+        return "none, so the answer is the class with the highest score"
     if fingerprint is None:
         return point.rule(point.threshold) + " Each other encoder has its own." * bool(
             result.per_encoder
         )
-    found = card.threshold_for(fingerprint)
+    found = card.rule_for(fingerprint).threshold
     return point.rule(found.confidence if found else None)
 
 

@@ -12,7 +12,6 @@ from fedsight.arrays import Matrix
 from fedsight.artifacts.formats import FORMAT_VERSION, ModelCard, QuotientCard
 from fedsight.csv_output import write_csv
 from fedsight.datasets.partition import SiteSplits
-from fedsight.evaluation.operating_point import confidences_of, decide
 from fedsight.names import Split
 
 
@@ -70,8 +69,8 @@ def split_list(
 
 
 def _answers(test: TestLogits, card: ModelCard) -> Iterator[dict[str, object]]:
-    confidences = confidences_of(test.logits, card.temperature_for(test.classifier))
-    labels = decide(confidences, card.threshold_for(test.classifier))
+    rule = card.rule_for(test.classifier)
+    confidences, labels = rule.confidences(test.logits), rule.answers(test.logits)
     for row, label in zip(confidences.tolist(), labels, strict=True):
         yield {
             "prediction": card.classes[label],

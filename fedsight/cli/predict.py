@@ -116,7 +116,7 @@ def execute_predict(
     predictor.warn_of_what_it_lacks(model)
 
     titles = ["group" if by_group else "path", "label", "confidence"]
-    titles += ["positive_confidence"] * bool(model.threshold) + ["images"] * by_group
+    titles += ["positive_confidence"] * bool(model.rule.threshold) + ["images"] * by_group
     titles += ["unfamiliar"] * flag_unfamiliar
     answers = _answers(model, entries, flag_unfamiliar, report_error)
     subjects = _groups(answers) if by_group else (({"path": e.path}, a) for e, a in answers)
@@ -207,16 +207,13 @@ def _groups(
 
 
 def _rows(model: "StoredModel", answer: "Answer", count: int) -> Iterator[dict[str, object]]:
-    from fedsight.evaluation.operating_point import confidences_of, decide
-
-    (confidences,) = table = confidences_of(answer.logits[None])
-    ranked = dict.fromkeys(
-        [*decide(table, model.threshold), *(-confidences).argsort(kind="stable")]
-    )
+    rule, logits = model.rule, answer.logits[None]
+    (confidences,) = rule.confidences(logits)
+    ranked = dict.fromkeys([*rule.answers(logits), *(-confidences).argsort(kind="stable")])
     for label in list(ranked)[:count]:
         yield {
             "label": model.classes[label],
             "confidence": f"{confidences[label]:.4f}",
-            "positive_confidence": model.threshold and f"{confidences[model.threshold.label]:.8g}",
+            "positive_confidence": rule.threshold and f"{confidences[rule.threshold.label]:.8g}",
             "unfamiliar": str(answer.is_unfamiliar).lower(),
         }

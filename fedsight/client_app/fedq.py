@@ -42,7 +42,7 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
     anchors = site.embed(site.anchors, "anchors")
     classify = LinearReadout.of(model, anchors)
 
-    test = alone = validation = curve = None
+    test = alone = validation = margins = None
     if data.test:
         embeddings = site.embed(data.test.paths, "test images")
         test = classify(embeddings)
@@ -51,11 +51,11 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
         validation = classify(site.embed(data.validation.paths, "validation images"))
 
     about_own_head = RecordDict()
-    # The later messages, which set a threshold, are about the shared model only.
-    if data.train and has_sums(model) and protocol.THRESHOLD not in request:
+    # The later messages, which test under a rule, are about the shared model only.
+    if data.train and has_sums(model) and protocol.RULE not in request:
         asked = protocol.OwnHeadRequest.unpack(request[protocol.CONFIG])
         own = _own_head(site, model, anchors, asked.in_model)
-        curve = None if data.validation else own.shared_loss_curve
+        margins = None if data.validation else own.shared_margins
         about_own_head[protocol.OWN_HEAD] = protocol.to_record(own.tensors)
         if kept_back := (asked.has_own_test and data.test) or data.validation:
             review = _review(site, own, kept_back)
@@ -67,7 +67,7 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
         validation,
         test,
         test_logits_alone=alone,
-        losses=curve,
+        margins=margins,
         classifier=site.encoder(frozen=True).fingerprint,
     )
     return RecordDict({**scores, **about_own_head})

@@ -20,7 +20,7 @@ def handle(
 
     Only secure aggregation needs the node's `state`.
     """
-    if protocol.THRESHOLD in request:  # A stored model predicts in fp32, so it is set there too.
+    if protocol.RULE in request:  # A stored model predicts in fp32, so it is tested in fp32.
         site = replace(site, settings=site.settings.model_copy(update={"precision": "fp32"}))
     if message_type == MessageType.QUERY:
         content = RecordDict({protocol.CONFIG: introduction_of(site).pack()})

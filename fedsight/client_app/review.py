@@ -11,7 +11,7 @@ from fedsight.client_app.scoring import seed_of
 from fedsight.client_app.site import Site
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.discriminant import FEWEST_TO_ADAPT, as_head, distances, logits
-from fedsight.evaluation.calibration import loss_curve
+from fedsight.evaluation.calibration import fit_calibration, margin_counts
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.review import SiteReview, sum_distances
 from fedsight.quotient.moments import Gaussians
@@ -41,15 +41,14 @@ def _as_a_member(
     own = as_head(discriminant.fit_to_labels(federation, points, train.labels))
     points = site.points(validation, "validation images", model)
     (blank,) = distances(federation, site.blank_point(model))
-    review = SiteReview(
-        own_loss_curve=loss_curve(logits(own, points), validation.labels),
-        distances=sum_distances(distances(federation, points), blank),
-    )
+    review = SiteReview(distances=sum_distances(distances(federation, points), blank))
+    if calibration := fit_calibration([margin_counts(logits(own, points), validation.labels)]):
+        own |= calibration.tensors()
     if not (kept_back := test or validation):
         return review, own
 
     points = site.points(test, "test images", model) if test else points
-    shared = {name: model[name].numpy() for name in own}
+    shared = {name: model[name].numpy() for name in ("head.weight", "head.bias")}
     # Alone, a site would not have an encoder that the federation fine-tuned.
     frozen = site.points(train, "training images")
     alone = as_head(discriminant.fit_alone(frozen, train.labels, len(site.classes)))
@@ -85,7 +84,7 @@ def _with_forecast(review: SiteReview, site: Site, others: Gaussians) -> SiteRev
     return replace(
         review,
         forecast=np.array([len(labels), *right]),
-        forecast_loss_curve=loss_curve(np.where(others.held, adapted, -np.inf), labels),
+        forecast_margins=margin_counts(np.where(others.held, adapted, -np.inf), labels),
     )
 
 

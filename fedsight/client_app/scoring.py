@@ -7,14 +7,13 @@ from flwr.app import ArrayRecord, RecordDict
 from torch import nn
 
 from fedsight import protocol
-from fedsight.arrays import Matrix
+from fedsight.arrays import Integers, Matrix
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
-from fedsight.evaluation.calibration import loss_curve
-from fedsight.evaluation.operating_point import ThresholdRequest
-from fedsight.evaluation.site_scores import SiteScores, record_name
+from fedsight.evaluation.calibration import margin_counts
+from fedsight.evaluation.site_scores import SiteScores, TallyRequest, record_name
 from fedsight.evaluation.tally import Predictions
 from fedsight.seeds import derive_seed
 from fedsight.training.examples import Examples
@@ -54,31 +53,32 @@ def scores_reply(
     test_logits: Matrix | None,
     *,
     test_logits_alone: Matrix | None = None,
-    losses: Matrix | None = None,
+    margins: Integers | None = None,
     classifier: str = "",
 ) -> RecordDict:
     """Return the records with the counts of a model's (n, C) logits.
 
-    Unless `losses` gives another loss curve, the validation images calibrate the model.
+    Until the server has a rule, they are the `margins`, which by default are the validation's.
     """
+    data, scores = site.data, SiteScores(margins=margins)
 
     def predictions(
-        images: ImageSet, logits: Matrix | None, alone: Matrix | None = None
+        images: ImageSet, logits: Matrix | None, rival: Integers | None = None
     ) -> Predictions | None:
         if logits is None or not images:
             return None
-        return Predictions(logits, images.labels, images.groups, seed_of(images, site), alone)
+        return Predictions(logits, images.labels, images.groups, seed_of(images, site), rival)
 
-    validation = predictions(site.data.validation, validation_logits)
-    test = predictions(site.data.test, test_logits, test_logits_alone)
-    if validation and losses is None:
-        losses = loss_curve(validation.logits, validation.labels)
-    asked = request.config_records.get(protocol.THRESHOLD)
-    scores = SiteScores.of(
-        validation, test, ThresholdRequest.model_validate(dict(asked)) if asked else None
-    )
-    arrays = replace(scores, loss_curve=losses, classifier=classifier).arrays()
-    own = protocol.own_test_logits(model, test.logits) if test else {}
+    if record := request.config_records.get(protocol.RULE):
+        asked = TallyRequest.model_validate_json(str(record[protocol.RULE]))
+        # Alone, a site has no threshold, so the two would not aim at the same thing.
+        alone = None if asked.rule.threshold else test_logits_alone
+        test = predictions(data.test, test_logits, None if alone is None else alone.argmax(axis=1))
+        scores = SiteScores.of(predictions(data.validation, validation_logits), test, asked)
+    elif margins is None and validation_logits is not None and data.validation:
+        scores = SiteScores(margins=margin_counts(validation_logits, data.validation.labels))
+    arrays = replace(scores, classifier=classifier).arrays()
+    own = {} if test_logits is None else protocol.own_test_logits(model, test_logits)
     return RecordDict({record_name(model): protocol.to_record(arrays), **own})
 
 

@@ -45,7 +45,7 @@ def step_of(message: Message, settings: Settings) -> str:
     """Return the part of a run that a message belongs to, such as "round 3 of 5"."""
     kind = message.metadata.message_type
     if kind != MessageType.TRAIN:
-        is_threshold = protocol.THRESHOLD in message.content
+        is_threshold = protocol.RULE in message.content and settings.positive is not None
         return "the threshold" if is_threshold else _STEPS.get(kind, kind)
     if settings.one_shot:
         return "the summary"

@@ -1,6 +1,7 @@
 """The figures that evaluation.json and result.json hold. The field names are stored keys."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -55,6 +56,18 @@ class ByClass(BaseModel):
     balanced_accuracy: Estimate
     classes: list[ClassFigures]
     confusion: list[tuple[int, int, float]]
+
+    def baseline(self, names: Sequence[str]) -> "Baseline":
+        """Return the best that can be done without looking at the images."""
+        sizes = [row.images for row in self.classes]
+        return Baseline(answer=names[sizes.index(max(sizes))], accuracy=max(sizes) / sum(sizes))
+
+
+class Baseline(BaseModel):
+    """The test's commonest class, and the accuracy of always answering that."""
+
+    answer: str
+    accuracy: float
 
 
 class ByGroup(BaseModel):
@@ -163,7 +176,7 @@ class OperatingPoint(Detection):
     def rule(self, threshold: float | None) -> str:
         """Say what a model with this threshold answers, and where the threshold comes from."""
         if threshold is None:
-            return "The model has no threshold, so it answers the likeliest class."
+            return "The model has no threshold, so it answers the class with the highest score."
         origin = "No target was given for that"
         if self.target:
             images = (

@@ -1,25 +1,25 @@
 """Counts of right answers under a bootstrap of groups, and the intervals that they give.
 
-Each site resamples its own groups and sends sums, which add up over sites. The replicates give a
-variance, and the interval is Wilson's for as many independent images as would have that variance.
-Unlike the replicates' percentiles, it does not shrink to a point when every answer is right.
+Each site resamples its own groups and sends sums, which add up over sites and give a variance.
+A small test often lacks the rare patient whose images are all wrong, so the variance alone claims
+too much. Each limit therefore counts one more group, which is all wrong or all right. For
+independent images that is exactly the interval of Clopper and Pearson.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtri, stdtrit
+from scipy.special import betaincinv
 
 from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.evaluation.figures import Estimate
 
 REPLICATES = 400
-_QUANTILE = 0.975
-_Z = float(ndtri(_QUANTILE))
-_NO_VARIANCE = 1e-20
+_TAIL = 0.025
+_NOTHING = 1e-9
 
 
 def resample_groups(groups: Integers, seed: int) -> Iterator[Integers]:
@@ -68,7 +68,7 @@ class Counts:
 
     @classmethod
     def overall(cls, scores: Matrix, labels: Integers, groups: Integers, seed: int) -> Self:
-        """Count (n, C) logits as one part."""
+        """Count the (n, C) logits of a model without a threshold, as one part."""
         return cls.of(scores.argmax(axis=1) == labels, np.zeros_like(labels), 1, groups, seed)
 
     @classmethod
@@ -83,81 +83,66 @@ class Counts:
 
     def share(self, part: int = 0) -> Estimate:
         """Return the share of right answers in one part."""
-        value, deviations = _ratio(self.right[:, part], self.images[:, part])
-        images, groups = self.images[0, part], self.groups[part]
-        if groups == images:  # Each image is its own group, so the variance needs no estimate.
-            return wilson(value, images)
-        return wilson(value, _effective_size(value, deviations, images, groups, groups))
+        value, deviations, group = self._ratio(part)
+        variance, images = np.mean(deviations**2), self.images[0, part]
+        if self.groups[part] == images:  # Each image is its own group, so it needs no estimate.
+            variance = value * (1 - value) / images
+        return _interval(value, variance, value * group, (1 - value) * group)
 
-    def mean_share(self, all_groups: int) -> Estimate:
+    def mean_share(self) -> Estimate:
         """Return the mean of the shares of the parts that have images."""
         parts = np.flatnonzero(self.images[0])
-        values, deviations = zip(
-            *(_ratio(self.right[:, part], self.images[:, part]) for part in parts), strict=True
+        values, deviations, group = map(np.array, zip(*map(self._ratio, parts), strict=True))
+        # Each part's deviations are from its own mean, which hides one group's worth of them. A
+        # part with one group shows none at all, so it counts as a coin.
+        groups = self.groups[parts]
+        deviations = np.sqrt(groups / np.maximum(groups - 1, 1)) @ deviations
+        variance = (np.mean(deviations**2) + np.sum(groups <= 1) / 4) / len(parts) ** 2
+        # One more group weighs most in a rare part, or else if it has images in several.
+        spread = np.var(np.mean(self.images[1:, parts] / self.images[0, parts], axis=1))
+        fall, rise = (
+            max(np.max(room * group) / len(parts), room.mean() * spread / (1 + spread))
+            for room in (values, 1 - values)
         )
-        # A mean of shares is as precise as one share of this many, so the rarest part dominates.
-        images, groups = (
-            len(parts) ** 2 / np.sum(1 / sizes[parts]) for sizes in (self.images[0], self.groups)
-        )
-        value, deviation = float(np.mean(values)), np.mean(deviations, axis=0)
-        size = _effective_size(value, deviation, images, min(groups, all_groups), all_groups)
-        return wilson(value, size)
+        return _interval(float(values.mean()), variance, fall, rise)
 
     def auroc(self, value: float) -> Estimate:
         """Return the interval of an AUROC, if these are the sums of its images' placements."""
-        deviations = np.sum([_ratio(self.right[:, k], self.images[:, k])[1] for k in (0, 1)], 0)
-        # Few groups often hold no badly ranked one, and then the replicates vary too little. So
-        # the size may rise only part of the way from that of the groups to that of the images.
-        images, groups = (_auroc_size(value, *sizes) for sizes in (self.images[0], self.groups))
-        most = np.sqrt(images * groups)
-        return wilson(value, _effective_size(value, deviations, most, groups, self.groups.min()))
+        _, deviations, groups = zip(self._ratio(0), self._ratio(1), strict=True)
+        # A patient whom the model cannot read is ranked at random, so half of the pairs are wrong.
+        variance, group = np.mean(np.add(*deviations) ** 2), max(groups) / 2
+        return _interval(value, variance, value * group, (1 - value) * group)
 
     def gain_over(self, other: "Counts") -> Estimate:
         """Return the paired difference from another model's share on the same replicates."""
-        value, deviations = _ratio(1.0 * self.right[:, 0] - other.right[:, 0], self.images[:, 0])
-        groups = float(self.groups[0])
-        # The second term is one more disagreement, so that two models that always agree on a
-        # small test are not declared equal.
-        margin = _student(groups) * np.sqrt(np.mean(deviations**2) + 1 / groups**2)
-        return Estimate(value=value, low=max(value - margin, -1), high=min(value + margin, 1))
+        value, deviations, group = replace(self, right=1.0 * self.right - other.right)._ratio(0)
+        share = (1 + value) / 2  # A difference lies between −1 and 1.
+        half = _interval(share, np.mean(deviations**2) / 4, share * group, (1 - share) * group)
+        return Estimate(value=value, low=2 * half.low - 1, high=2 * half.high - 1)
+
+    def _ratio(self, part: int) -> tuple[float, Vector, float]:
+        """Return a share, how each replicate's differs from it, and the weight of one more group.
+
+        The differences are to first order, and so defined even if a replicate drew no image.
+        """
+        right, images = self.right[:, part], self.images[:, part]
+        value, size = float(right[0] / images[0]), images[0] / self.groups[part]
+        if size > 1:  # The size of an average image's group, which is more if the sizes differ.
+            size = max(size, np.mean((images[1:] - images[0]) ** 2) / images[0])
+        return value, (right[1:] - value * images[1:]) / images[0], size / (images[0] + size)
 
 
-def wilson(share: float, size: float) -> Estimate:
-    """Return Wilson's 95% interval for a share of `size` independent images."""
-    prior = _Z**2 / size
-    centre = (share + prior / 2) / (1 + prior)
-    margin = _Z * np.sqrt((max(share * (1 - share), 0) + prior / 4) / size) / (1 + prior)
-    low, high = np.clip(centre - margin, 0, share), np.clip(centre + margin, share, 1)
-    return Estimate(value=share, low=low, high=high)
+def _interval(share: float, variance: float, fall: float, rise: float) -> Estimate:
+    """Return the 95% interval of a share that one more group could move by `fall` or `rise`."""
+    low, high = _lower_limit(share, variance, fall), 1 - _lower_limit(1 - share, variance, rise)
+    return Estimate(value=share, low=min(low, share), high=max(high, share))
 
 
-def _ratio(right: NDArray[Any], images: NDArray[Any]) -> tuple[float, Vector]:
-    """Return a share, and how each replicate's differs from it, to first order.
-
-    To first order it is defined even for a replicate that drew no image of a rare class.
-    """
-    value = float(right[0] / images[0])
-    return value, (right[1:] - value * images[1:]) / images[0]
-
-
-def _effective_size(
-    share: float, deviations: Vector, images: float, groups: float, all_groups: float
-) -> float:
-    """Return the number of independent images that would give a share this variance."""
-    variance = float(np.mean(deviations**2))
-    if variance < _NO_VARIANCE:
-        return float(groups)
-    size = share * (1 - share) / variance * (_Z / _student(all_groups)) ** 2
-    return float(np.clip(size, 1, images))
-
-
-def _auroc_size(area: float, negatives: float, positives: float) -> float:
-    """Return the size of a share that varies as this area does, by Newcombe's formula (2006)."""
-    others = (negatives + positives) / 2 - 1
-    return negatives * positives / (1 + others * ((1 - area) / (2 - area) + area / (1 + area)))
-
-
-def _student(groups: float) -> float:
-    """Return the quantile that allows for a variance that was estimated from few groups."""
-    count = max(groups, 2)
-    return float(stdtrit(count - 1, _QUANTILE) * np.sqrt(count / (count - 1)))
+def _lower_limit(share: float, variance: float, fall: float) -> float:
+    """Add a group that is all wrong, and take the beta with the mean and variance that result."""
+    if share < _NOTHING:
+        return 0.0
+    mean, weight = share - fall, fall / share
+    variance = (variance * (1 - weight) + fall**2) * (1 - weight) / (1 + weight)
+    size = max(mean * (1 - mean) / variance - 1, 1)
+    return float(betaincinv(mean * size, (1 - mean) * size, _TAIL))

@@ -6,15 +6,17 @@ comparison with staying alone, and the distance beyond which an image is unfamil
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from fedsight.arrays import Arrays, Integers, Matrix, Vector
-from fedsight.evaluation.calibration import fit_temperature
+from fedsight.arrays import Arrays, Integers, Vector
+from fedsight.evaluation.calibration import fit_calibration
 from fedsight.evaluation.figures import Estimate, Forecast, Member
 from fedsight.evaluation.resampling import Counts
+from fedsight.evaluation.rule import Calibration
 from fedsight.evaluation.site_scores import flatten, nest, with_counts
 
 _USUAL_SHARE = 0.95
@@ -34,8 +36,8 @@ class SiteReview:
         fitted without the site; and how many once it is adapted without their labels.
     own, shared, alone
         On the images that the site kept back: its own head, the shared one, and its head alone.
-    forecast_loss_curve, own_loss_curve
-        These calibrate the adapted head and the site's own.
+    forecast_margins
+        These calibrate the adapted head.
     distances
         See `sum_distances`.
     adapted
@@ -43,11 +45,10 @@ class SiteReview:
     """
 
     forecast: Integers | None = None
-    forecast_loss_curve: Matrix | None = None
+    forecast_margins: Integers | None = None
     own: Counts | None = None
     shared: Counts | None = None
     alone: Counts | None = None
-    own_loss_curve: Matrix | None = None
     distances: Vector | None = None
     adapted: Counts | None = None
 
@@ -68,8 +69,7 @@ class Review:
     forecast: Forecast | None
     members: dict[str, Member]
     adapted: Estimate | None
-    own_temperature: float | None
-    adapted_temperature: float | None
+    adapted_calibration: Calibration | None
     familiar_distance: float | None
 
     @classmethod
@@ -81,8 +81,7 @@ class Review:
             _forecast(sites, stand_in),
             {name: member for name, site in sites.items() if (member := _member(site))},
             Counts.pool(adapted, np.ones(len(adapted))).share() if adapted else None,
-            fit_temperature(_present(site.own_loss_curve for site in parts)),
-            fit_temperature(_present(site.forecast_loss_curve for site in parts)),
+            fit_calibration(_present(site.forecast_margins for site in parts)),
             familiar_distance(_present(site.distances for site in parts)),
         )
 
@@ -135,5 +134,5 @@ def _member(site: SiteReview) -> Member | None:
     )
 
 
-def _present(arrays: Iterable[Matrix | None]) -> list[Matrix]:
+def _present(arrays: Iterable[NDArray[Any] | None]) -> list[NDArray[Any]]:
     return [array for array in arrays if array is not None]

@@ -83,8 +83,7 @@ def choose_threshold(histograms: Matrix, target: Target) -> float | None:
     Of n images of the kind that the target is about, ⌈target · (n + 1)⌉ end on the right side.
     A new image is as likely to have any of the n + 1 ranks, so on average it meets the target too.
     """
-    if target.share is None:
-        return 0.5
+    assert target.share
     others, own = histograms
     counts = others if target.specificity else own[::-1]
     if counts.sum() < target.fewest_images:

@@ -1,21 +1,24 @@
 """The message with a site's scores for a model, and the figures and thresholds from all sites'.
 
-`assess` needs the scores once. `assess_at_threshold` asks for them twice more, since a threshold
-needs the temperature, and the counts at the threshold need the threshold.
+A site's first scores only `calibrate` the model. `assess` then asks for the counts under the rule
+that results, and a second time if there is a threshold, which is set on the first counts.
 """
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
-from fedsight.arrays import Arrays, Integers, Matrix
+from fedsight.arrays import Arrays, Integers
 from fedsight.evaluation import roc
-from fedsight.evaluation.calibration import fit_temperature
+from fedsight.evaluation.calibration import class_sizes, fit_calibration
 from fedsight.evaluation.figures import (
+    Accuracy,
     ByClass,
     ByGroup,
     ClassifierFigures,
@@ -23,9 +26,11 @@ from fedsight.evaluation.figures import (
     Figures,
     OperatingPoint,
     Target,
+    Threshold,
 )
-from fedsight.evaluation.operating_point import ThresholdRequest, pool_detections, with_detections
+from fedsight.evaluation.operating_point import pool_detections
 from fedsight.evaluation.resampling import Counts
+from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.evaluation.tally import (
     Predictions,
     SiteTest,
@@ -44,12 +49,26 @@ def record_name(model: str) -> str:
     return f"{model}-scores"
 
 
+class TallyRequest(BaseModel):
+    """Asks a site to count its answers under a rule.
+
+    The histograms are the `positive` class's over the whole test, by image and by group, but flat.
+    """
+
+    rule: Rule
+    positive: int | None = None
+    test_histograms: list[float] | None = None
+    group_histograms: list[float] | None = None
+
+
 @dataclass(frozen=True)
 class SiteScores:
     """A site's test, and its measurements on images that are not test images.
 
     Attributes
     ----------
+    margins
+        See `margin_counts`. The first scores have these in place of any tally.
     by_group, mixed_groups
         If some test images share a group: the test with one answer for each group, and the number
         of groups that it leaves out because their images have different labels.
@@ -58,7 +77,7 @@ class SiteScores:
     """
 
     test: Tally | None = None
-    loss_curve: Matrix | None = None
+    margins: Integers | None = None
     validation: Tally | None = None
     by_group: Tally | None = None
     mixed_groups: Integers | None = None
@@ -66,25 +85,18 @@ class SiteScores:
 
     @classmethod
     def of(
-        cls,
-        validation: Predictions | None,
-        test: Predictions | None,
-        asked: ThresholdRequest | None = None,
-        by_class: bool = True,
+        cls, validation: Predictions | None, test: Predictions | None, asked: TallyRequest
     ) -> Self:
-        """Count a site's predictions. The caller adds the loss curve."""
+        """Count a site's predictions."""
 
         def count(images: Predictions | None, histograms: list[float] | None) -> Tally | None:
-            if not images:
-                return None
-            counts = tally(images, asked.temperature if asked else 1, by_class)
-            return with_detections(counts, images, asked, histograms) if asked else counts
+            return tally(images, asked.rule, asked.positive, histograms) if images else None
 
         groups, mixed = test.by_group() if test and test.has_groups else (None, None)
         return cls(
-            test=count(test, asked.test_histograms if asked else None),
+            test=count(test, asked.test_histograms),
             validation=count(validation, None),
-            by_group=count(groups, asked.group_histograms if asked else None),
+            by_group=count(groups, asked.group_histograms),
             mixed_groups=None if mixed is None else np.array([mixed]),
         )
 
@@ -110,7 +122,7 @@ class SiteScores:
 
 
 Scores = Mapping[str, SiteScores]
-Ask = Callable[[Mapping[str, ThresholdRequest]], Scores]
+Ask = Callable[[Mapping[str, TallyRequest]], Scores]
 
 
 @dataclass(frozen=True)
@@ -121,26 +133,33 @@ class Assessment:
     ----------
     figures
         The test's, if there was one.
-    temperatures, thresholds
+    calibrations, thresholds
         Those that were found, by classifier.
-    scored_on, by_class, detections
+    scored_on, accuracies, by_class, detections
         By site: which images are its own, and the figures on them.
+    validation
+        The figures of all the sites' validation images.
     by_classifier
         The tests of the classifiers, if there are several.
     """
 
     figures: Figures | None
-    temperatures: Mapping[str, float]
+    calibrations: Mapping[str, Calibration] = field(default_factory=dict)
     scored_on: Mapping[str, str] = field(default_factory=dict)
+    accuracies: Mapping[str, Accuracy] = field(default_factory=dict)
     by_classifier: Mapping[str, ClassifierFigures] = field(default_factory=dict)
     by_class: Mapping[str, ByClass] = field(default_factory=dict)
     thresholds: Mapping[str, float] = field(default_factory=dict)
     operating_point: OperatingPoint | None = None
     detections: Mapping[str, Detection] = field(default_factory=dict)
+    validation: Figures | None = None
 
-    def for_the_result(self) -> dict[str, Any]:
+    def for_the_result(self, classes: Sequence[str]) -> dict[str, Any]:
         """Return the fields of `RunResult` that come from the test."""
         fields: dict[str, Any] = {"accuracy": None, "operating_point": self.operating_point}
+        fields["calibrated"] = bool(self.calibrations)
+        if shares := next((known.shares for known in self.calibrations.values()), None):
+            fields["class_shares"] = dict(zip(classes, shares, strict=True))
         if test := self.figures:
             fields["per_encoder"] = self.by_classifier or None
             by_group = test.by_group.accuracy if test.by_group else None
@@ -148,6 +167,7 @@ class Assessment:
                 if share:
                     fields |= {name: share.value, f"{name}_interval": (share.low, share.high)}
             fields["balanced_accuracy"] = test.by_class and test.by_class.balanced_accuracy.value
+            fields["baseline"] = test.by_class and test.by_class.baseline(classes)
             fields["local_only_accuracy"] = test.overall.alone and test.overall.alone.value
         return fields
 
@@ -164,56 +184,108 @@ class Assessment:
         return fields
 
 
-def assess(
-    scores: Scores,
-    outliers: Container[str] = (),
-    temperatures: Mapping[str, float] | None = None,
-    one_scale: bool = False,
-) -> Assessment:
-    """Pool the tests. Unless `temperatures` are known, first calibrate without the outliers.
+def calibrate(scores: Scores, outliers: Container[str] = ()) -> dict[str, Calibration]:
+    """Calibrate each classifier without the outliers, for the classes' shares at all the sites."""
+    margins: dict[str, list[Integers]] = {}
+    for name, site in scores.items():
+        if site.margins is not None and name not in outliers:
+            margins.setdefault(site.classifier, []).append(site.margins)
+    return {
+        key: found.assuming(class_sizes(chain(*margins.values())))
+        for key, own in margins.items()
+        if (found := fit_calibration(own))
+    }
 
-    With `one_scale`, the sites' scores are calibrated, so that all classifiers are ranked as one.
+
+def assess(
+    ask: Ask,
+    classifiers: Mapping[str, str],
+    calibrations: Mapping[str, Calibration],
+    target: Target | None = None,
+    outliers: Container[str] = (),
+    thresholds: Mapping[str, float] | None = None,
+) -> Assessment:
+    """Test each classifier under its rule. `classifiers` has that of each site that is to be asked.
+
+    With a `target`, first set the thresholds on the validation images, unless they are known.
     """
-    if temperatures is None:
-        temperatures = _calibrate(scores, outliers)
+    rules = {key: Rule(calibration=calibrations.get(key)) for key in classifiers.values()}
+
+    def ask_under_the_rules(sites: Iterable[str], **more: Any) -> Scores:
+        return ask({site: TallyRequest(rule=rules[classifiers[site]], **more) for site in sites})
+
+    scores = ask_under_the_rules(classifiers)
+    if target is None:
+        return replace(pool_scores(scores), calibrations=calibrations)
+    validations: dict[str, list[Tally]] = {}
+    for site, counts in _with_classes(scores, "validation", but=outliers).items():
+        validations.setdefault(scores[site].classifier, []).append(counts)
+    if thresholds is None:
+        found = {key: _threshold(own, target, rules[key]) for key, own in validations.items()}
+        thresholds = {key: value for key, value in found.items() if value is not None}
+    for key, confidence in thresholds.items():
+        threshold = Threshold(target.label, confidence)
+        rules[key] = Rule(calibration=calibrations.get(key), threshold=threshold)
+    pooled = {
+        name: pool_histograms(tallies, target.label).ravel().tolist()
+        for name, part in (("test_histograms", "test"), ("group_histograms", "group_test"))
+        if (tallies := list(_with_classes(scores, part).values()))
+    }
+    scores = ask_under_the_rules(scores, positive=target.label, **pooled)
+    assessment = replace(
+        pool_scores(scores, True), calibrations=calibrations, thresholds=thresholds
+    )
+    set_on = min((_groups_for(target, own) for own in validations.values()), default=0)
+    return _with_rates(assessment, scores, target, outliers, set_on)
+
+
+def assess_here(
+    sites: Mapping[str, tuple[Predictions | None, Predictions | None]],
+    calibration: Calibration | None,
+    target: Target | None = None,
+    thresholds: Mapping[str, float] | None = None,
+) -> Assessment:
+    """Assess the validation and the test predictions of sites that are all on this machine."""
+    return assess(
+        lambda requests: {name: SiteScores.of(*sites[name], r) for name, r in requests.items()},
+        dict.fromkeys(sites, ""),
+        {"": calibration} if calibration else {},
+        target,
+        thresholds=thresholds,
+    )
+
+
+def pool_scores(scores: Scores, one_scale: bool = False) -> Assessment:
+    """Pool the tallies. With `one_scale`, the confidences of all classifiers are ranked as one."""
     tests = {
-        name: SiteTest(
-            site.test, "" if one_scale else site.classifier, temperatures.get(site.classifier, 1.0)
-        )
+        name: SiteTest(site.test, "" if one_scale else site.classifier)
         for name, site in scores.items()
         if site.test
     }
-    figures = pool_figures(tests) if tests else None
+    validations = {name: SiteTest(s.validation) for name, s in scores.items() if s.validation}
+    figures, validated = (pool_figures(part) if part else None for part in (tests, validations))
     if figures:
         figures.by_group = _by_group(scores)
-        figures.validation = {
-            name: accuracy_of(site.validation.overall)
-            for name, site in scores.items()
-            if site.validation
-        }
+        figures.validation = validated.per_site if validated else {}
     scored_on = _scored_on(scores)
-    by_class = {
-        name: found
-        for name, part in scored_on.items()
-        if (found := pool_by_class([SiteTest(getattr(scores[name], part))]))
-    }
+    own_tallies: dict[str, Tally] = {n: getattr(scores[n], part) for n, part in scored_on.items()}
     members: dict[str, dict[str, SiteTest]] = {}
     for name, test in tests.items():
         members.setdefault(scores[name].classifier, {})[name] = test
-    by_classifier = {
-        key: ClassifierFigures(sites=list(own), accuracy=pool_figures(own).overall.accuracy)
-        for key, own in members.items()
-        if len(members) > 1
-    }
-    return Assessment(figures, temperatures, scored_on, by_classifier, by_class)
-
-
-def _calibrate(scores: Scores, outliers: Container[str]) -> dict[str, float]:
-    curves: dict[str, list[Matrix]] = {}
-    for name, site in scores.items():
-        if site.loss_curve is not None and name not in outliers:
-            curves.setdefault(site.classifier, []).append(site.loss_curve)
-    return {key: found for key, own in curves.items() if (found := fit_temperature(own))}
+    return Assessment(
+        figures,
+        scored_on=scored_on,
+        accuracies={name: accuracy_of(own.overall) for name, own in own_tallies.items()},
+        by_class={
+            n: found for n, own in own_tallies.items() if (found := pool_by_class([SiteTest(own)]))
+        },
+        by_classifier={
+            key: ClassifierFigures(sites=list(own), accuracy=pool_figures(own).overall.accuracy)
+            for key, own in members.items()
+            if len(members) > 1
+        },
+        validation=validated,
+    )
 
 
 def _by_group(scores: Scores) -> ByGroup | None:
@@ -246,42 +318,16 @@ def _scored_on(scores: Scores) -> dict[str, str]:
     }
 
 
-def assess_at_threshold(
-    ask: Ask,
-    target: Target,
-    classifiers: Mapping[str, str],
-    temperatures: Mapping[str, float],
-    outliers: Container[str] = (),
-    thresholds: Mapping[str, float] | None = None,
+def _with_rates(
+    assessment: Assessment, scores: Scores, target: Target, outliers: Container[str], set_on: int
 ) -> Assessment:
-    """Set each classifier's threshold on validation images unless it is known, and test at it.
-
-    `classifiers` has the classifier of each site that is to be asked.
-    """
-
-    def request(site: str, **more: Any) -> ThresholdRequest:
-        temperature = temperatures.get(classifiers[site], 1.0)
-        return ThresholdRequest(positive=target.label, temperature=temperature, **more)
-
-    scores = ask({site: request(site) for site in classifiers})
-    validations: dict[str, list[Tally]] = {}
-    for site, counts in _with_classes(scores, "validation", but=outliers).items():
-        validations.setdefault(classifiers[site], []).append(counts)
-    if thresholds is None:
-        found = {key: _threshold(tallies, target) for key, tallies in validations.items()}
-        thresholds = {key: value for key, value in found.items() if value is not None}
-    by_site = {site: thresholds.get(classifiers[site]) for site in scores}
-    pooled = {
-        name: pool_histograms(tallies, target.label).ravel().tolist()
-        for name, part in (("test_histograms", "test"), ("group_histograms", "group_test"))
-        if (tallies := list(_with_classes(scores, part).values()))
-    }
-    scores = ask({site: request(site, threshold=by_site[site], **pooled) for site in scores})
+    """Add the rates at which the positive class is found: over all, by classifier and by site."""
 
     def rates(tallies: Mapping[str, Tally]) -> Detection | None:
         return pool_detections(list(tallies.values()), target.label)
 
-    assessment = assess(scores, temperatures=temperatures, one_scale=True)
+    thresholds = assessment.thresholds
+    by_site = {site: thresholds.get(own.classifier) for site, own in scores.items()}
     test, validation = _with_classes(scores, "test"), _with_classes(scores, "validation", outliers)
     if assessment.figures and test:
         assessment.figures.curve = roc.curve(pool_histograms(list(test.values()), target.label))
@@ -292,7 +338,7 @@ def assess_at_threshold(
         positive=target.name,
         target_specificity=target.specificity,
         target_sensitivity=target.sensitivity,
-        set_on=min((_groups_for(target, own) for own in validations.values()), default=0),
+        set_on=set_on,
         validation=rates(validation),
         by_group=rates(_with_classes(scores, "group_test")) if has_groups else None,
         left_out=[site for site in scores if site not in test | validation],
@@ -308,7 +354,7 @@ def assess_at_threshold(
         if (counts := getattr(scores[site], part)).by_class
         and (own := rates({site: replace(counts, placements=None)}))
     }
-    return replace(assessment, thresholds=thresholds, operating_point=point, detections=detections)
+    return replace(assessment, operating_point=point, detections=detections)
 
 
 def _with_classes(scores: Scores, part: str, but: Container[str] = ()) -> dict[str, Tally]:
@@ -321,7 +367,9 @@ def _with_classes(scores: Scores, part: str, but: Container[str] = ()) -> dict[s
     return {name: tally for name, tally in tallies.items() if tally.by_truth} or tallies
 
 
-def _threshold(tallies: Sequence[Tally], target: Target) -> float | None:
+def _threshold(tallies: Sequence[Tally], target: Target, rule: Rule) -> float | None:
+    if target.share is None:
+        return rule.even_odds(target.label)
     return roc.choose_threshold(pool_histograms(tallies, target.label), target)
 
 

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fedsight.arrays import Integers, Matrix, Vector
-from fedsight.evaluation.calibration import at_temperature, confidence_bands, confidence_table
+from fedsight.arrays import Integers, Mask, Matrix, Vector
+from fedsight.evaluation.calibration import confidence_bands, confidence_table
 from fedsight.evaluation.figures import Accuracy, ByClass, ClassFigures, Figures
 from fedsight.evaluation.resampling import Counts
-from fedsight.evaluation.roc import BINS, auroc, score_bins
+from fedsight.evaluation.roc import BINS, auroc, placements, score_bins
+from fedsight.evaluation.rule import Rule
 
 _Value = TypeVar("_Value")
 
@@ -25,14 +26,14 @@ class Predictions:
     """A model's (n, C) logits for some labelled images. They never leave the site.
 
     `seed` must follow from the images, and stay at the site too: whoever knew the replicates'
-    draws could solve their sums for each image's answer. `logits_alone` are those of a rival.
+    draws could solve their sums for each image's answer. `rival` has another model's answers.
     """
 
     logits: Matrix
     labels: Integers
     groups: Integers
     seed: int
-    logits_alone: Matrix | None = None
+    rival: Integers | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -55,7 +56,7 @@ class Predictions:
 def _mean_by_group(logits: Matrix, groups: Integers) -> tuple[Integers, Matrix]:
     """Return the position of each group's first image, in order, and the group's mean logits.
 
-    Unlike the mean confidence, this gives the same likeliest class at every temperature.
+    Unlike the mean confidence, this gives the same answer under every calibration.
     """
     _, firsts, index, sizes = np.unique(groups, True, True, True)
     sums = np.zeros((len(firsts), logits.shape[1]))
@@ -77,8 +78,7 @@ class Tally:
     confidence
         See `confidence_table`.
     by_class, confusion, histograms
-        The last two are sparse: a row of flat positions, and a row of counts. A site that
-        withholds its small classes sends none of the three, and none of those below.
+        The last two are sparse: a row of flat positions, and a row of counts.
     by_truth, by_answer
         The right answers at a threshold, among the negative and the positive images, and among
         the negative and the positive answers.
@@ -98,32 +98,45 @@ class Tally:
     placements: Counts | None = None
 
 
-def tally(images: Predictions, temperature: float = 1, by_class: bool = True) -> Tally:
-    """Count predictions. The histograms are of the confidences at this temperature."""
-    scores, labels, groups, seed = images.logits, images.labels, images.groups, images.seed
-    num_classes, predicted = scores.shape[1], scores.argmax(axis=1)
-    detail: dict[str, Any] = {}
-    if by_class:
-        detail["by_class"] = Counts.of(predicted == labels, labels, num_classes, groups, seed)
-        detail["confusion"] = _sparse(labels * num_classes + predicted)
-        detail["histograms"] = _sparse(_histogram_cells(scores / temperature, labels))
-    if images.logits_alone is not None:
-        detail["alone"] = Counts.overall(images.logits_alone, labels, groups, seed)
+def tally(
+    images: Predictions, rule: Rule, positive: int | None = None, pooled: list[float] | None = None
+) -> Tally:
+    """Count the answers under a rule. `pooled` are the `positive` class's whole histograms."""
+    labels, num_classes = images.labels, images.logits.shape[1]
+    answers, bins = rule.answers(images.logits), score_bins(rule.calibrated(images.logits))
+    right, is_positive, classes = answers == labels, labels == positive, np.arange(num_classes)
+
+    def count(values: Vector | Mask, part: Integers | Mask, parts: int = 2) -> Counts:
+        return Counts.of(values, part.astype(np.int64), parts, images.groups, images.seed)
+
+    more: dict[str, Any] = {}
+    if images.rival is not None:
+        more["alone"] = count(images.rival == labels, 0 * labels, 1)
+    if pooled:
+        by_cell = placements(np.reshape(pooled, (2, BINS)))
+        more["placements"] = count(by_cell[1 * is_positive, bins[:, positive]], is_positive)
+    if rule.threshold:
+        is_found = answers == positive
+        more["by_truth"] = count(is_found == is_positive, is_positive)
+        more["by_answer"] = count(is_found == is_positive, is_found)
+    confidence = rule.confidences(images.logits)[np.arange(len(images)), answers]
     return Tally(
-        sample=np.array(list(hashlib.sha256(str(seed).encode()).digest()[:16])),
-        confidence=confidence_table(scores, labels),
-        overall=Counts.overall(scores, labels, groups, seed),
-        **detail,
+        sample=np.array(list(hashlib.sha256(str(images.seed).encode()).digest()[:16])),
+        confidence=confidence_table(confidence, 1.0 * right),
+        overall=count(right, 0 * labels, 1),
+        by_class=count(right, labels, num_classes),
+        confusion=_sparse(labels * num_classes + answers),
+        histograms=_sparse((2 * classes + (labels[:, None] == classes)) * BINS + bins),
+        **more,
     )
 
 
 @dataclass(frozen=True)
 class SiteTest:
-    """A site's tally, which classifier it is of, and that classifier's temperature."""
+    """A site's tally, and which classifier it is of."""
 
     tally: Tally
     classifier: str = ""
-    temperature: float = 1.0
 
 
 def pool_figures(tests: Mapping[str, SiteTest]) -> Figures:
@@ -139,7 +152,7 @@ def pool_figures(tests: Mapping[str, SiteTest]) -> Figures:
         Counts.pool([tally.overall for tally in tallies], weights),
         Counts.pool(alone, weights) if alone else None,
     )
-    confidence = [at_temperature(site.tally.confidence, site.temperature) for site in sites]
+    confidence = [tally.confidence for tally in tallies]
     return Figures(
         overall=overall,
         per_site={name: accuracy_of(s.tally.overall, s.tally.alone) for name, s in tests.items()},
@@ -167,13 +180,12 @@ def accuracy_of(together: Counts, alone: Counts | None = None) -> Accuracy:
 
 
 def pool_by_class(sites: Sequence[SiteTest]) -> ByClass | None:
-    """Return the figures that tell classes apart, unless a site withholds its classes."""
+    """Return the figures that tell classes apart, unless a site sent none."""
     by_site = _all_or_none(site.tally.by_class for site in sites)
     if not by_site:
         return None
     weights = sample_weights([site.tally for site in sites])
     counts = Counts.pool(by_site, weights)
-    groups = round(weights @ [site.tally.overall.groups[0] for site in sites])
     images, size = counts.images[0], len(counts.groups)
     cells = _all_or_none(site.tally.confusion for site in sites)
     confusion = _add_sparse(cells, weights, size * size).reshape(size, size)
@@ -188,7 +200,7 @@ def pool_by_class(sites: Sequence[SiteTest]) -> ByClass | None:
         for index, area in enumerate(_mean_auroc(sites, weights, size))
     ]
     return ByClass(
-        balanced_accuracy=counts.mean_share(groups),
+        balanced_accuracy=counts.mean_share(),
         classes=classes,
         confusion=[(*cell, confusion[*cell].round(6)) for cell in np.argwhere(confusion)],
     )
@@ -209,13 +221,6 @@ def pool_histograms(tallies: Sequence[Tally], label: int) -> Matrix:
         positions, counts = own.histograms[:, own.histograms[0] // (2 * BINS) == label]
         total[positions % (2 * BINS)] += weight * counts
     return total.reshape(2, BINS)
-
-
-def _histogram_cells(scores: Matrix, labels: Integers) -> Integers:
-    """Return where each of (n, C) logits falls in the flat (C, 2, BINS) histograms."""
-    classes = np.arange(scores.shape[1])
-    cells: Integers = (2 * classes + (labels[:, None] == classes)) * BINS + score_bins(scores)
-    return cells
 
 
 def _mean_auroc(sites: Sequence[SiteTest], weights: Vector, size: int) -> Vector:

@@ -1,10 +1,11 @@
-"""A run's model as one ONNX file, from the pixels of an image of any size to confidences."""
+"""A run's model as one ONNX file, from the pixels of an image of any size to its answer."""
 
 import json
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import onnx
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from fedsight.artifacts.formats import FORMAT_VERSION
 from fedsight.datasets.images.pictures import OVERSAMPLING
 from fedsight.errors import InputError, first_line
-from fedsight.evaluation.figures import Threshold
+from fedsight.evaluation.rule import Calibration
 from fedsight.inference.stored_model import StoredModel
 from fedsight.models.encoder import Preprocessing
 
@@ -64,6 +65,7 @@ logger = logging.getLogger(__name__)
 
 def to_onnx(model: StoredModel, card_text: str) -> bytes:
     """Return the content of the file. The model must be on the CPU."""
+    calibration, threshold = model.rule.calibration, model.rule.threshold
     try:
         network = _trace(model)
         framing = framing_graph(model.encoder.preprocessing, network.ir_version)
@@ -74,9 +76,10 @@ def to_onnx(model: StoredModel, card_text: str) -> bytes:
         metadata = {
             "format_version": FORMAT_VERSION,
             "classes": model.classes,
-            "calibrated": model.temperature is not None,
-            "positive": model.card.positive if model.threshold else None,
-            "threshold": model.threshold.confidence if model.threshold else None,
+            "calibrated": calibration is not None,
+            "class_shares": (calibration.shares or None) if calibration else None,
+            "positive": model.card.positive if threshold else None,
+            "threshold": threshold.confidence if threshold else None,
             "model_card": card_text,
             "jpeg_draft_size": [OVERSAMPLING * model.encoder.preprocessing.resize] * 2,
         }
@@ -90,32 +93,41 @@ def to_onnx(model: StoredModel, card_text: str) -> bytes:
     return content
 
 
-class _WithThreshold(nn.Module):
-    """Adds each image's answer to its confidences, by the rule of `decide`."""
+class _WithRule(nn.Module):
+    """Gives the confidences and the answers, as `Rule` does."""
 
-    def __init__(self, model: StoredModel, threshold: Threshold) -> None:
+    def __init__(self, model: StoredModel) -> None:
         super().__init__()
         self.model = model
-        self.label = threshold.label
+        classes, threshold = torch.arange(len(model.classes)), model.rule.threshold
+        calibration = model.rule.calibration or Calibration(temperature=1)
         # In float32, a threshold near 0 or 1 would be rounded past many images.
-        self.confidence = nn.Buffer(torch.tensor(threshold.confidence, dtype=torch.float64))
-        self.is_positive = nn.Buffer(torch.arange(len(model.classes)) == threshold.label)
+        number = partial(torch.tensor, dtype=torch.float64 if threshold else torch.float32)
+        self.temperature = nn.Buffer(number(calibration.temperature))
+        self.intercepts = nn.Buffer(number(calibration.intercepts or 0))
+        if threshold:
+            self.least = nn.Buffer(number(threshold.confidence))
+            self.is_positive = nn.Buffer(classes == threshold.label)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.model.logits(self.model.features(pixels))
-        reached = logits.double().softmax(dim=1)[:, self.label] >= self.confidence
+        logits = self.model(pixels)
+        scores = logits.to(self.temperature.dtype) / self.temperature + self.intercepts
+        confidences = scores.softmax(dim=1)
+        if not (threshold := self.model.rule.threshold):
+            return confidences, logits.argmax(dim=1)
+        reached = confidences[:, threshold.label] >= self.least
         others = logits.masked_fill(self.is_positive, -torch.inf).argmax(dim=1)
-        return logits.softmax(dim=1), others.masked_fill(reached, self.label)
+        return confidences.float(), others.masked_fill(reached, threshold.label)
 
 
 def _trace(model: StoredModel) -> onnx.ModelProto:
     size = model.encoder.preprocessing.size
     with _quiet_exporter():
         program = torch.onnx.export(
-            _WithThreshold(model, model.threshold).eval() if model.threshold else model,
+            _WithRule(model).eval(),
             (torch.zeros(2, 3, size, size),),
             input_names=["pixels"],
-            output_names=["confidences", "labels"] if model.threshold else ["confidences"],
+            output_names=["confidences", "labels"],
             dynamic_shapes=({0: "batch"},),
             opset_version=OPSET,
             dynamo=True,

@@ -8,6 +8,7 @@ from fedsight.arrays import Matrix
 from fedsight.artifacts import reading
 from fedsight.artifacts.writing import RunWriter
 from fedsight.errors import InputError
+from fedsight.evaluation.rule import Calibration
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache
@@ -47,7 +48,7 @@ class QuotientAdapter:
         self,
         classes: Gaussians,
         encoder: str,
-        temperature: float | None,
+        calibration: Calibration | None,
         threshold: float | None,
         writer: RunWriter,
     ) -> None:
@@ -55,6 +56,6 @@ class QuotientAdapter:
         card, model = reading.read_quotient_card(self.run), reading.read_model(self.run)[1]
         writer.record_anchors(reading.anchor_files(self.run, card))
         card.encoders = card.encoders if encoder == OWN_MODEL else [encoder]
-        card.temperatures = {} if temperature is None else {self.fingerprint: temperature}
+        card.calibrations = {self.fingerprint: calibration} if calibration else {}
         card.thresholds = {} if threshold is None else {self.fingerprint: threshold}
         writer.record_model(card, model | own_head_tensors(self.space, classes))

@@ -93,7 +93,7 @@ def update(
     with claim(out, overwrite) as writer:
         writer.begin(settings)
         anchors = anchor_files(folder, card)
-        # The earlier temperatures and thresholds were fitted to another model.
+        # The earlier calibrations and thresholds were fitted to another model.
         store_model(writer, settings, card.classes, anchors, summaries.values(), model)
         if own_heads:
             writer.record_own_heads(own_heads)

@@ -20,10 +20,10 @@ from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.partition import SiteSplits, assign_folds
 from fedsight.discriminant import FEWEST_TO_ADAPT, as_head, logits
 from fedsight.errors import InputError
-from fedsight.evaluation.calibration import fit_temperature, loss_curve
+from fedsight.evaluation.calibration import fit_calibration, margin_counts
 from fedsight.evaluation.figures import OperatingPoint
-from fedsight.evaluation.operating_point import ThresholdRequest
-from fedsight.evaluation.site_scores import Assessment, SiteScores, assess, assess_at_threshold
+from fedsight.evaluation.rule import Calibration
+from fedsight.evaluation.site_scores import Assessment, assess_here
 from fedsight.evaluation.tally import Predictions
 from fedsight.inference.fedq_adapt import QuotientAdapter
 from fedsight.inference.stored_model import StoredModel
@@ -66,9 +66,12 @@ class NewSite:
             name: _predictions(name, self._scores(features[name]), images)
             for name, images in sites.items()
         }
-        assessment = self._assess(tests)
+        rule = self.model.rule
+        assessment = self._assess(
+            tests, rule.calibration, rule.threshold and rule.threshold.confidence
+        )
         point, earlier = assessment.operating_point, reading.read_result(self.run)
-        if point and self.model.threshold and (then := earlier.operating_point):
+        if point and self.model.rule.threshold and (then := earlier.operating_point):
             point.set_in_adapting = then.set_in_adapting
             if not earlier.per_encoder:  # The rates there are of several classifiers together.
                 point.validation = then.validation
@@ -85,7 +88,6 @@ class NewSite:
             assessment,
             [*self._image_cautions(np.vstack(list(features.values())))],
             made_by="evaluate",
-            calibrated=self.model.temperature is not None,
             per_site=per_site,
         )
         writer.begin(self.settings)
@@ -119,28 +121,28 @@ class NewSite:
             rest = folds != fold
             head = as_head(discriminant.fit_to_labels(federation, points[rest], labels[rest]))
             after[~rest] = logits(head, points[~rest])
-        temperature = fit_temperature([loss_curve(after, labels)])
+        calibration = fit_calibration([margin_counts(after, labels)])
         # The pairing that compares a site with itself alone compares before and after here.
-        held_out = _predictions("", after, images, self._scores(features))
-        assessment = assess({"": SiteScores.of(None, held_out)}, (), {"": temperature or 1.0})
+        held_out = _predictions("", after, images, self.model.rule.answers(self._scores(features)))
+        point, doubts = self._adapted_threshold(calibration, held_out)
+        assessment = self._assess({"": held_out}, calibration, point and point.threshold)
         figures = assessment.figures
         assert figures is not None
         paired = figures.overall
+        figures.curve = None
         figures.overall = figures.per_site[""] = paired.model_copy(
             update={"alone": None, "gain": None}
         )
-        point, doubts = self._adapted_threshold(temperature, held_out)
         result = self._result(
             replace(assessment, operating_point=point),
             [*doubts, *cautions, *self._image_cautions(features)],
             made_by="adapt",
-            calibrated=temperature is not None,
             adaptation=Adaptation(
                 images=len(images), labelled=True, before=paired.alone, gain=paired.gain
             ),
         )
         adapted = discriminant.fit_to_labels(federation, points, labels)
-        self._store(adapted, temperature, point, writer)
+        self._store(adapted, calibration, point, writer)
         writer.record_evaluation(figures)
         writer.finish(result, write_report_or_warn)
         return result
@@ -148,7 +150,7 @@ class NewSite:
     def adapt_without_labels(self, paths: Sequence[Path], writer: RunWriter) -> RunResult:
         """Store the model with its head moved by the site's offset."""
         card, (head_input, federation) = self.model.card, self._adaptable()
-        temperature = card.adapted_temperature if isinstance(card, TrainedCard) else None
+        calibration = card.adapted_calibration if isinstance(card, TrainedCard) else None
         if len(paths) < FEWEST_TO_ADAPT:
             raise InputError(
                 f"Adapting without labels needs at least {FEWEST_TO_ADAPT} images, and "
@@ -160,35 +162,31 @@ class NewSite:
         adapted = discriminant.fit_without_labels(federation, points)
         before = self._scores(features).argmax(axis=1)
         after = logits(as_head(adapted), points).argmax(axis=1)
-        point, cautions = self._adapted_threshold(temperature)
+        point, cautions = self._adapted_threshold(calibration)
         cautions += _prediction_cautions(before, after, card.classes)
         result = self._result(
-            Assessment(None, {}, operating_point=point),
+            Assessment(None, {"": calibration} if calibration else {}, operating_point=point),
             [*cautions, *self._image_cautions(features)],
             made_by="adapt",
-            calibrated=temperature is not None,
             adaptation=Adaptation(images=len(paths), labelled=False),
         )
-        self._store(adapted, temperature, point, writer)
+        self._store(adapted, calibration, point, writer)
         writer.finish(result, write_report_or_warn)
         return result
 
-    def _assess(self, tests: Mapping[str, Predictions]) -> Assessment:
-        """Test the model as it is, with its own temperature and threshold."""
-
-        def scores(requests: Mapping[str, ThresholdRequest | None]) -> dict[str, SiteScores]:
-            return {name: SiteScores.of(None, tests[name], r) for name, r in requests.items()}
-
-        temperatures, threshold = {"": self.model.temperature or 1.0}, self.model.threshold
-        if not (target := self.settings.target_among(self.model.classes)):
-            return assess(scores(dict.fromkeys(tests)), temperatures=temperatures)
-        known = {"": threshold.confidence} if threshold else {}
-        return assess_at_threshold(
-            scores, target, dict.fromkeys(tests, ""), temperatures, (), known
-        )
+    def _assess(
+        self,
+        tests: Mapping[str, Predictions],
+        calibration: Calibration | None,
+        threshold: float | None,
+    ) -> Assessment:
+        """Test a model whose rule is known."""
+        sites = {name: (None, test) for name, test in tests.items()}
+        target = self.settings.target_among(self.model.classes)
+        return assess_here(sites, calibration, target, {} if threshold is None else {"": threshold})
 
     def _adapted_threshold(
-        self, temperature: float | None, held_out: Predictions | None = None
+        self, calibration: Calibration | None, held_out: Predictions | None = None
     ) -> tuple[OperatingPoint | None, list[Caution]]:
         """Set the threshold again if there are labels enough, or else keep the run's.
 
@@ -196,21 +194,16 @@ class NewSite:
         """
         if not (target := self.settings.target_among(self.model.classes)):
             return None, []
-        point = assess_at_threshold(
-            lambda requests: {"": SiteScores.of(held_out, None, requests[""])},
-            target,
-            {"": ""},
-            {"": temperature or 1.0},
-        ).operating_point
+        point = assess_here({"": (held_out, None)}, calibration, target).operating_point
         assert point is not None
         if point.threshold is not None and not point.target:
             return point, []
         if point.threshold is not None:
             point.set_in_adapting = True
             return point, [_untested_threshold("was set again on these same images")]
-        if not (self.model.threshold and temperature):
+        if not (calibration and (former := self.model.rule.recalibrated(calibration).threshold)):
             return point, []
-        kept = {"threshold": self.model.threshold.confidence, "set_on": 0}
+        kept = {"threshold": former.confidence, "set_on": 0}
         lack = f"too few labels for a new one, which takes {target.fewest_images}"
         origin = f"is still that of the run, since there are {lack if held_out else 'no labels'}"
         return point.model_copy(update=kept), [_untested_threshold(origin)]
@@ -231,7 +224,7 @@ class NewSite:
     def _store(
         self,
         classes: Gaussians,
-        temperature: float | None,
+        calibration: Calibration | None,
         point: OperatingPoint | None,
         writer: RunWriter,
     ) -> None:
@@ -239,9 +232,9 @@ class NewSite:
         threshold = point.threshold if point else None
         writer.begin(self.settings)
         if not isinstance(card, TrainedCard):
-            self._quotient.store(classes, self.encoder, temperature, threshold, writer)
+            self._quotient.store(classes, self.encoder, calibration, threshold, writer)
             return
-        changes = {"temperature": temperature, "own_temperature": None, "threshold": threshold}
+        changes = {"calibration": calibration, "own_calibration": None, "threshold": threshold}
         writer.record_model(card.model_copy(update=changes), tensors | as_head(classes))
         writer.record_statistics(discriminant.to_arrays(classes))
         if (self.run / layout.ENCODER).exists():
@@ -251,7 +244,11 @@ class NewSite:
         inherited = {"method", "classes", "validation_accuracy", "forecast"}
         earlier = reading.read_result(self.run)
         values = earlier.model_dump(include=inherited) | {"sites": earlier.sites_in_model}
-        values |= {"bytes_per_site": 0, "per_site": {}, **assessment.for_the_result()}
+        values |= {
+            "bytes_per_site": 0,
+            "per_site": {},
+            **assessment.for_the_result(self.model.classes),
+        }
         run = Run(RunResult(**values | own), self.settings.resolved(), assessment.figures)
         return with_cautions(run, [*cautions, *about_the_data(self.warnings, self.settings)])
 
@@ -283,7 +280,7 @@ class NewSite:
 
 
 def _predictions(
-    name: str, scores: Matrix, images: ImageSet, before: Matrix | None = None
+    name: str, scores: Matrix, images: ImageSet, before: Integers | None = None
 ) -> Predictions:
     return Predictions(scores, images.labels, images.groups, derive_seed(0, name), before)
 

@@ -15,7 +15,6 @@ from fedsight.arrays import Matrix, Vector
 from fedsight.config import Device, absolute_if_folder
 from fedsight.datasets.images.pictures import as_seen
 from fedsight.errors import InputError
-from fedsight.evaluation.operating_point import confidences_of, decide
 from fedsight.inference.stored_model import StoredModel, load_stored_model
 from fedsight.locations import absolute
 from fedsight.models.embedding import batch_size_of
@@ -35,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class Answer(NamedTuple):
-    """An image's calibrated logits, and whether it lies far from the training images."""
+    """An image's logits, and whether it lies far from the training images."""
 
     logits: Vector
     is_unfamiliar: bool
@@ -50,6 +49,8 @@ class Classifier:
         The names of the classes, in the order of the columns of `confidences`.
     calibrated
         Whether a confidence can be read as the chance of being right.
+    class_shares
+        The prevalence of each class that the confidences assume, if the model tells it.
     positive, threshold
         The class that `predict` answers from a confidence of `threshold`. Both are None if the
         model has no threshold.
@@ -57,24 +58,23 @@ class Classifier:
 
     def __init__(self, model: StoredModel) -> None:
         self.classes = list(model.classes)
-        self.calibrated = model.temperature is not None
-        rule = model.threshold
-        self.positive = self.classes[rule.label] if rule else None
-        self.threshold = rule.confidence if rule else None
+        calibration, threshold = model.rule.calibration, model.rule.threshold
+        self.calibrated = calibration is not None
+        self.class_shares = (calibration.shares or None) if calibration else None
+        self.positive = self.classes[threshold.label] if threshold else None
+        self.threshold = threshold.confidence if threshold else None
         self._model = model
 
     def predict(self, images: Source | Iterable[Source]) -> list[str]:
         """Return the class of each file or Pillow image, by the threshold if there is one."""
-        labels = decide(self.confidences(images), self._model.threshold)
-        return [self.classes[label] for label in labels]
+        return [self.classes[label] for label in self._model.rule.answers(self._logits(images))]
 
     def confidences(self, images: Source | Iterable[Source]) -> Matrix:
-        """Return (n, C) confidences for files or Pillow images. Each row sums to 1."""
-        answers = list(self._answers(images))
-        if flagged := sum(answer.is_unfamiliar for answer in answers):
-            warn_of_unfamiliar(flagged, len(answers), "The method unfamiliar() tells which.")
-        logits = np.reshape([answer.logits for answer in answers], (-1, len(self.classes)))
-        return confidences_of(logits)
+        """Return (n, C) confidences for files or Pillow images. Each row sums to 1.
+
+        The highest need not be the answer of `predict`, which does not favour common classes.
+        """
+        return self._model.rule.confidences(self._logits(images))
 
     def unfamiliar(self, images: Source | Iterable[Source]) -> list[bool]:
         """Tell for each file or Pillow image whether it lies far from the training images.
@@ -84,6 +84,12 @@ class Classifier:
         if not self._model.flags_unfamiliar:
             raise InputError(CANNOT_FLAG)
         return [answer.is_unfamiliar for answer in self._answers(images)]
+
+    def _logits(self, images: Source | Iterable[Source]) -> Matrix:
+        answers = list(self._answers(images))
+        if flagged := sum(answer.is_unfamiliar for answer in answers):
+            warn_of_unfamiliar(flagged, len(answers), "The method unfamiliar() tells which.")
+        return np.reshape([answer.logits for answer in answers], (-1, len(self.classes)))
 
     def _answers(self, images: Source | Iterable[Source]) -> Iterator[Answer]:
         sources = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
@@ -129,8 +135,8 @@ def load(
 
 
 def warn_of_what_it_lacks(model: StoredModel) -> None:
-    """Log it if the model that is in use has no temperature, or has lost the run's threshold."""
-    if model.temperature is None:
+    """Log it if the model that is in use is not calibrated, or has lost the run's threshold."""
+    if model.rule.calibration is None:
         logger.warning(
             "Warning: no site calibrated this model with this encoder, so its confidences rank "
             "the classes but are not chances of being right."
@@ -139,9 +145,9 @@ def warn_of_what_it_lacks(model: StoredModel) -> None:
 
 
 def _warn_of_a_lost_threshold(model: StoredModel) -> None:
-    if model.card.positive is not None and model.threshold is None:
+    if model.card.positive is not None and model.rule.threshold is None:
         logger.warning(
-            'Warning: this model has no threshold for "%s", so it answers the likeliest class. A '
+            'Warning: this model has no threshold for "%s", so it answers by its scores alone. A '
             "threshold holds only for the head and the encoder that it was set with.",
             model.card.positive,
         )
@@ -184,6 +190,6 @@ def _frame(model: StoredModel, source: Source) -> Image.Image | InputError:
 def _answer(model: StoredModel, frames: list[Image.Image]) -> list[Answer]:
     stacked = torch.from_numpy(np.stack([np.asarray(frame) for frame in frames]))
     features = model.padded_features(stacked.to(model.encoder.device).permute(0, 3, 1, 2).float())
-    logits = model.logits(features)[: len(frames)].cpu().numpy()
+    logits = model.head(features)[: len(frames)].cpu().numpy()
     flags = model.unfamiliar(features[: len(frames)].cpu().numpy())
     return list(map(Answer, logits, flags.tolist()))

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from fedsight import own_head
 from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import ModelCard, QuotientCard, TrainedCard
@@ -26,6 +25,7 @@ from fedsight.artifacts.reading import (
 from fedsight.config import Device
 from fedsight.discriminant import distances, from_arrays
 from fedsight.errors import InputError
+from fedsight.evaluation.rule import Calibration
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.cpu_kernels import packed_once
 from fedsight.models.device import choose_device
@@ -44,10 +44,10 @@ logger = logging.getLogger(__name__)
 
 
 class StoredModel(nn.Module):
-    """Maps framed images, (n, 3, size, size) from 0 to 255, to (n, C) confidences.
+    """Maps framed images, (n, 3, size, size) from 0 to 255, to (n, C) logits.
 
-    `body` takes the encoder's input to features, and `head` those to logits. No `temperature`
-    means no calibration. `statistics` are the training images', in the head's inputs.
+    `body` takes the encoder's input to features, and `head` those to logits, from which `rule`
+    makes confidences and answers. `statistics` are the training images', in the head's inputs.
     """
 
     def __init__(
@@ -56,7 +56,6 @@ class StoredModel(nn.Module):
         encoder: Encoder,
         body: nn.Module,
         head: nn.Module,
-        temperature: float | None,
         statistics: Gaussians | None = None,
     ) -> None:
         super().__init__()
@@ -65,14 +64,14 @@ class StoredModel(nn.Module):
         self.encoder = encoder
         self.body = body
         self.head = head
-        self.temperature = temperature
-        self.threshold = card.threshold_for(encoder.fingerprint if card.positive else "")
+        self.rule = card.rule_for(encoder.fingerprint if isinstance(card, QuotientCard) else "")
         self.statistics = statistics
         self.to(encoder.device).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Classify a batch."""
-        return self.logits(self.features(pixels)).softmax(dim=1)
+        """Score a batch."""
+        logits: Tensor = self.head(self.features(pixels))
+        return logits
 
     def features(self, pixels: Tensor) -> Tensor:
         """Return what the head takes."""
@@ -83,11 +82,6 @@ class StoredModel(nn.Module):
         """Return `features` of a batch that is filled up, by kernels that cannot be exported."""
         with packed_once(self.encoder):
             return self.features(padded(pixels, self.encoder))
-
-    def logits(self, features: Tensor) -> Tensor:
-        """Return the logarithms of the confidences, up to a constant for each image."""
-        logits: Tensor = self.head(features)
-        return logits / (self.temperature or 1.0)
 
     @property
     def flags_unfamiliar(self) -> bool:
@@ -132,10 +126,12 @@ def load_stored_model(
     With a `site`, it has that member's own head.
     """
     card, tensors = read_model(folder)
+    own = None
     if site is not None:
         tensors |= read_own_head(folder, site)
+        own = Calibration.take_from(tensors)
         if isinstance(card, TrainedCard):
-            card.temperature, card.threshold = card.own_temperature, None
+            card.calibration, card.threshold = own or card.own_calibration, None
         else:  # The site's own encoder becomes the default.
             sent = read_result(folder).per_site[composed(site)]
             card.encoders.sort(key=lambda name: name != sent.encoder)
@@ -146,6 +142,8 @@ def load_stored_model(
         )
     encoder = _load_encoder(folder, card, choice).place_on(choose_device(device))
     if isinstance(card, QuotientCard):
+        if own:  # The run's threshold is for the shared model.
+            card.calibrations, card.thresholds = {encoder.fingerprint: own}, {}
         return _quotient_model(folder, card, tensors, encoder)
     return _trained_model(folder, card, tensors, encoder)
 
@@ -169,7 +167,7 @@ def _load_encoder(folder: Path, card: ModelCard, choice: EncoderChoice | None) -
 
     if isinstance(card, TrainedCard):
         make_comparable(encoder, chosen)
-    used = {card.fingerprint} if isinstance(card, TrainedCard) else set(card.temperatures)
+    used = {card.fingerprint} if isinstance(card, TrainedCard) else set(card.calibrations)
     if (correction := encoder.correction) and encoder.fingerprint not in used:
         view = correction.preprocessing
         view = view.of_whole_image() if whole_image else view
@@ -222,11 +220,7 @@ def _quotient_model(
     readout = LinearReadout.of(tensors, anchors)
     if len(readout.biases) != len(card.classes):
         raise damaged(folder / layout.MODEL_CARD)
-    if own_head.TEMPERATURE in tensors:  # The run's threshold is for the shared model.
-        card.temperatures = {encoder.fingerprint: tensors[own_head.TEMPERATURE].item()}
-        card.thresholds = {}
-    temperature = card.temperatures.get(encoder.fingerprint)
-    return StoredModel(card, encoder, encoder, _QuotientHead(readout), temperature)
+    return StoredModel(card, encoder, encoder, _QuotientHead(readout))
 
 
 def _trained_model(
@@ -246,7 +240,7 @@ def _trained_model(
     *layers, head = trained.children()
     body = encoder if card.classifier.frozen else nn.Sequential(*layers)
     statistics = _statistics(folder, (len(card.classes), encoder.width))
-    return StoredModel(card, encoder, body, head, card.temperature, statistics)
+    return StoredModel(card, encoder, body, head, statistics)
 
 
 def _statistics(folder: Path, shape: tuple[int, int]) -> Gaussians | None:

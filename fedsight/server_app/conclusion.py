@@ -89,10 +89,9 @@ def conclude(
         precision=settings.precision,
         fingerprint=fingerprint,
         classifier=ClassifierSpec.of(settings).on(choice),
-        temperature=assessment.temperatures.get(""),
-        own_temperature=found.own_temperature,
+        calibration=assessment.calibrations.get(""),
         # It was found on the frozen encoder's features, and fits no others.
-        adapted_temperature=found.adapted_temperature if settings.frozen else None,
+        adapted_calibration=found.adapted_calibration if settings.frozen else None,
         familiar_distance=found.familiar_distance,
         positive=assessment.operating_point and assessment.operating_point.positive,
         threshold=assessment.thresholds.get(""),

@@ -17,7 +17,7 @@ from fedsight.config import Settings
 from fedsight.discriminant import SiteSums
 from fedsight.evaluation.operating_point import pool_detections
 from fedsight.evaluation.review import Review, SiteReview
-from fedsight.evaluation.site_scores import SiteScores, assess
+from fedsight.evaluation.site_scores import SiteScores, calibrate, pool_scores
 from fedsight.protocol import (
     CandidateReport,
     Introduction,
@@ -118,7 +118,9 @@ class ReplyValidator:
             arrays = protocol.from_record(record)
             _require(not any(np.isnan(a).any() for a in arrays.values()), "its scores hold NaN")
             scores = SiteScores.from_arrays(arrays)
-            assess({"": scores})
+            pool_scores({"": scores})
+            for calibration in calibrate({"": scores}).values():
+                _require(len(calibration.shares) == self.num_classes, "its classes differ")
             for tally in (scores.test, scores.validation, scores.by_group):
                 if tally and tally.by_class:
                     _require(len(tally.by_class.groups) == self.num_classes, "its classes differ")

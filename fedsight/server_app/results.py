@@ -57,11 +57,24 @@ def build_result(
         missed=site_grid.missed,
         skipped_images=participants.skipped_images,
         test_copies=participants.test_copies,
-        calibrated=bool(assessment.temperatures),
         bytes_per_site=max(before_scoring.largest.values()),
         per_site=per_site,
-        **assessment.for_the_result(),
+        **assessment.for_the_result(participants.classes),
         **figures,
     )
+    if assessment.thresholds:
+        _restate_at_the_threshold(result, assessment)
     of_the_data = about_the_data(participants.warnings, settings)
     return with_cautions(Run(result, settings.resolved(), test), of_the_data)
+
+
+def _restate_at_the_threshold(result: RunResult, assessment: Assessment) -> None:
+    """Replace the figures of the rounds and the reviews, which know of no threshold."""
+    for name, site in result.per_site.items():
+        if site.shared_accuracy is not None:
+            own = assessment.accuracies.get(name)
+            site.shared_accuracy = own.accuracy.value if own else None
+    if (validation := assessment.validation) and result.validation_accuracy is not None:
+        result.validation_accuracy = validation.overall.accuracy.value
+        if validation.by_class and result.validation_balanced_accuracy is not None:
+            result.validation_balanced_accuracy = validation.by_class.balanced_accuracy.value

@@ -10,12 +10,12 @@ from fedsight import protocol
 from fedsight.artifacts.split_list import TestLogits, list_images
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
-from fedsight.evaluation.operating_point import ThresholdRequest
 from fedsight.evaluation.site_scores import (
     Assessment,
     SiteScores,
+    TallyRequest,
     assess,
-    assess_at_threshold,
+    calibrate,
     record_name,
 )
 from fedsight.server_app.participants import Participants
@@ -35,36 +35,39 @@ class Scoring:
     replies: Mapping[str, RecordDict]
 
     def assess(self, settings: Settings, outliers: Container[str] = ()) -> Assessment:
-        """Pool the scores. With a positive class, ask the sites again to set its threshold."""
+        """Calibrate the model, set any threshold, and have the sites test it under that rule."""
         scores, classes = self._scores(), self.participants.classes
-        assessment, target = assess(scores, outliers), settings.target_among(classes)
-        if target is None:
-            return assessment
-        logger.info('The sites help to set the threshold for "%s".', target.name)
+        target = settings.target_among(classes)
+        if not scores:
+            return Assessment(None)
+        if target:
+            logger.info('The sites help to set the threshold for "%s".', target.name)
+        stage = THE_THRESHOLD if target else THE_TEST
         site_grid = self.participants.site_grid
 
-        def ask(requests: Mapping[str, ThresholdRequest]) -> dict[str, SiteScores]:
+        def ask(requests: Mapping[str, TallyRequest]) -> dict[str, SiteScores]:
             def content(site: str) -> RecordDict:
-                asked = ConfigRecord(requests[site].model_dump(exclude_none=True))
-                return RecordDict({**self.request, protocol.THRESHOLD: asked})
+                asked = ConfigRecord({protocol.RULE: requests[site].model_dump_json()})
+                return RecordDict({**self.request, protocol.RULE: asked})
 
             answers = site_grid.ask_everyone(
                 content,
                 MessageType.EVALUATE,
-                THE_THRESHOLD,
+                stage,
                 ReplyValidator(settings, len(classes)).check_scores,
                 but=site_grid.sites.keys() - requests.keys(),
             )
             # A site that missed the test is not asked, so it does not count here either.
             missed = (set(site_grid.missed.get(site, ())) for site in site_grid.training_sites)
             left = sum(not stages & {THE_TEST, THE_THRESHOLD} for stages in missed)
-            site_grid.require_quorum(left, THE_THRESHOLD)
+            if target:
+                site_grid.require_quorum(left, stage)
             self.replies = {site: reply.content for site, reply in answers.items()}
             return self._scores()
 
         classifiers = {site: own.classifier for site, own in scores.items()}
         private = [site for site in self.replies if site not in scores]
-        found = assess_at_threshold(ask, target, classifiers, assessment.temperatures, outliers)
+        found = assess(ask, classifiers, calibrate(scores, outliers), target, outliers)
         if found.operating_point:
             found.operating_point.left_out += private
         return found

@@ -62,7 +62,7 @@ def test_a_large_jpeg_agrees_if_it_is_decoded_as_the_file_says(exported, shapes,
     session, image = onnxruntime.InferenceSession(exported["fedq"] / "model.onnx"), Image.open(path)
     image.draft(None, json.loads(session.get_modelmeta().custom_metadata_map["jpeg_draft_size"]))
     assert image.width < 900
-    (confidences,) = session.run(None, {"images": np.asarray(image)[None]})
+    (confidences,) = session.run(["confidences"], {"images": np.asarray(image)[None]})
     assert_allclose(confidences, load(exported["fedq"]).confidences(path), atol=0.003)
 
 
@@ -76,7 +76,7 @@ def test_the_file_frames_an_image_as_pillow_does(interpolation, changes):
     generator = np.random.default_rng(0)
     for width, height in [*SIZES, (640, 480), (33, 32), (1, 1)]:
         pixels = generator.integers(256, size=(height, width, 3), dtype=np.uint8)
-        (framed,) = session.run(None, {"images": pixels[None]})
+        (framed,) = session.run(["confidences"], {"images": pixels[None]})
         expected = np.asarray(preprocessing.frame(Image.fromarray(pixels)))
         differences = np.abs(framed[0].transpose(1, 2, 0) - expected)
         assert differences.max() <= 2

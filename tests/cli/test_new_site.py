@@ -1,6 +1,5 @@
 """`evaluate`, `adapt` and unfamiliar images, as a site that took no part uses them."""
 
-import json
 import shutil
 
 import numpy as np
@@ -178,12 +177,12 @@ def test_a_run_that_cannot_flag_says_so(runs, shapes, fedsight):
     assert "cannot tell unfamiliar images" in errors
 
 
-def test_predict_takes_a_members_own_head_with_its_own_temperature(run, shapes, fedsight):
+def test_predict_takes_a_members_own_head_with_its_own_calibration(run, shapes, fedsight):
     path = shapes / "lyon/ring/000.png"
     _, (row,), _ = fedsight("predict", run, path, "--site", "lyon")
     own = library.load(run, site="lyon").confidences(path)
     assert (row["label"], float(row["confidence"])) == ("ring", pytest.approx(own.max(), abs=1e-4))
-    assert json.loads((run / "model.json").read_text())["own_temperature"] > 0
+    assert library.load(run, site="lyon").class_shares == pytest.approx([1 / 3] * 3, abs=0.1)
     status, _, errors = fedsight("predict", run, path, "--site", "oslo")
     assert status == 2
     assert "fedsight adapt" in errors

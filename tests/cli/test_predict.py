@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from scipy.special import softmax
 
 import fedsight
 from fedsight.artifacts.reading import read_evaluation
+from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.inference.predictor import classify
 from fedsight.inference.stored_model import load_stored_model
 from fedsight.models.loading import model_folder
@@ -58,11 +58,12 @@ def test_calibration_corrects_a_timid_model(runs, shapes):
     model, images = load_stored_model(folder, None, "cpu"), sorted(shapes.glob("oslo/*/*"))
 
     def error():
-        claimed = [softmax(answer.logits).max() for _, answer in classify(model, images)]
+        logits = np.array([answer.logits for _, answer in classify(model, images)])
+        claimed = model.rule.confidences(logits).max(axis=1)
         return abs(np.mean(claimed) - result.accuracy)
 
     calibrated = error()
-    model.temperature = None
+    model.rule = Rule()
     assert calibrated < 0.1 < error()
 
 
@@ -143,7 +144,12 @@ def edit_card(**changes):
         ("frozen", edit_card(format_version=99), "Upgrade fedsight"),
         ("frozen", edit_card(fingerprint="0"), "is not the encoder"),
         ("frozen", edit_card(classes=["a", "b"]), "does not fit"),
-        ("frozen", edit_card(temperature=0), "damaged"),
+        ("frozen", edit_card(calibration={"temperature": 0}), "damaged"),
+        (
+            "frozen",
+            edit_card(calibration=Calibration(temperature=1).assuming([1]).model_dump()),
+            "damaged",
+        ),
         ("frozen", edit_card(encoder="/another/machine/model"), "new place with --encoder"),
         ("fedq", edit_card(classes=["a", "b"]), "damaged"),
         ("fedq", lambda folder: (folder / "anchors/0003.png").unlink(), "0003.png is missing"),

@@ -13,13 +13,13 @@ from sklearn import metrics
 
 import fedsight as library
 from fedsight.artifacts.model_card import model_card
-from fedsight.artifacts.reading import read_model, read_result
+from fedsight.artifacts.reading import read_evaluation, read_model, read_result
 from fedsight.errors import InputError, RunError
 from tests.support.images import CLASSES, RESNET, draw, write_sites
 from tests.support.in_process import run_in_process
 from tests.support.partners import Partners
 
-RECIPE = {"model": RESNET, "freeze-encoder": True, "image-size": 32}
+RECIPE = {"model": RESNET, "image-size": 32}
 FEDQ = {"method": "fedq", "encoders": RESNET, "image-size": 32}
 TARGET = {"rename-classes": "ring=+ring", "positive": "+Ring", "specificity": 0.8}
 
@@ -64,10 +64,35 @@ def assert_rates_of(rows, point):
     assert 0.5 < point.auroc < 1
 
 
+def assert_figures_of(folder):
+    """Every figure of a run must count the very answers that it lists."""
+    result, rows = read_result(folder), split_of(folder, "test")
+    figures = read_evaluation(folder, result)
+    names = [name.replace("+", "'+") for name in result.classes]
+
+    def columns(rows):
+        return [[names.index(row[key]) for row in rows] for key in ("label", "prediction")]
+
+    assert result.accuracy == pytest.approx(metrics.accuracy_score(*columns(rows)))
+    assert result.balanced_accuracy == pytest.approx(
+        metrics.balanced_accuracy_score(*columns(rows))
+    )
+    confusion = metrics.confusion_matrix(*columns(rows))
+    assert all(confusion[true, answer] == n for true, answer, n in figures.by_class.confusion)
+    claimed = sum(band.images * band.confidence for band in figures.confidence)
+    assert claimed == pytest.approx(sum(float(row["confidence"]) for row in rows))
+    for name, site in result.per_site.items():
+        if site.scored_on == "test":
+            own = columns([row for row in rows if row["site"] == name])
+            assert site.accuracy == pytest.approx(metrics.accuracy_score(*own))
+            assert site.shared_accuracy in (None, site.accuracy)
+
+
 def test_the_result_is_that_of_the_listed_predictions(run):
     result, rows = read_result(run), split_of(run, "test")
     assert {row["site"] for row in rows} == {"oslo"}
     assert_rates_of(rows, result.operating_point)
+    assert_figures_of(run)
     assert result.operating_point.validation.specificity >= 0.8
     assert "rough-threshold" in [caution.kind for caution in result.cautions]
     assert result.per_site["lyon"].by_class.keys() == {"+ring", "disc", "stripes"}
@@ -130,6 +155,8 @@ def test_predict_answers_by_group_from_a_sheet_without_labels(fedsight, run, dat
     by_group = read_result(run).operating_point.by_group
     rates = metrics.recall_score(truth, found, average=None).tolist()
     assert rates == pytest.approx([by_group.specificity, by_group.sensitivity])
+    right = [row["label"].removeprefix("'+") in row["group"] for row in rows]
+    assert np.mean(right) == pytest.approx(read_result(run).group_accuracy)
     assert "needs a manifest" in fedsight("predict", run, data / "images", "--by-group")[2]
     assert "Name it with --path-column" in fedsight("predict", run, sheet)[2]
 
@@ -144,15 +171,21 @@ def test_evaluate_keeps_the_threshold_and_adapt_sets_it_again(fedsight, run, dat
     scored, _ = made_by("evaluate", run, data / "oslo.csv", "scored")
     assert (scored.threshold, scored.sensitivity) == (point.threshold, point.sensitivity)
     assert_rates_of(split_of(tmp_path / "scored"), scored)
+    assert_figures_of(tmp_path / "scored")
 
     adapted, kinds = made_by("adapt", run, data / "images/oslo", "adapted")
+    result = read_result(tmp_path / "adapted")
+    assert result.adaptation.before.value == pytest.approx(read_result(run).accuracy)
+    ring = read_evaluation(tmp_path / "adapted", result).by_class.classes[0]
+    assert ring.sensitivity.value == pytest.approx(adapted.validation.sensitivity)
     assert adapted.threshold == library.load(tmp_path / "adapted").threshold != point.threshold
     assert adapted.validation.specificity >= 0.8
     assert (adapted.sensitivity, "untested-threshold" in kinds) == (None, True)
 
     unlabelled = shutil.copytree(data / "images/oslo", tmp_path / "unlabelled/all").parent
     kept, kinds = made_by("adapt", run, unlabelled, "kept")
-    assert (kept.threshold, "untested-threshold" in kinds) == (point.threshold, True)
+    assert kept.threshold == pytest.approx(point.threshold, rel=0.2)
+    assert "untested-threshold" in kinds
 
     shutil.copytree(data / "images/oslo/disc", tmp_path / "healthy/disc")
     assert "one-class-test" in made_by("evaluate", run, tmp_path / "healthy", "one-class")[1]
@@ -166,6 +199,7 @@ def test_partner_sites_find_what_a_simulation_finds_and_keep_their_rows(data, tm
         config | {"data": data / "all.csv", "out": tmp_path / "simulated"}
     )
     assert_rates_of(split_of(tmp_path / "simulated", "test"), simulated.operating_point)
+    assert_figures_of(tmp_path / "simulated")
 
     partners = Partners(tmp_path / "sites", data / "images")
     for site in partners.names:

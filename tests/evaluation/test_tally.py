@@ -7,16 +7,16 @@ from scipy.special import log_softmax
 from scipy.stats import binomtest
 from sklearn import metrics
 
+from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.site_scores import SiteScores
 from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally
 
 
-def sent(scores, labels, groups=None, seed=0, classifier="", scores_alone=None, **options):
+def sent(scores, labels, groups=None, seed=0, classifier="", scores_alone=None):
     labels = np.asarray(labels)
     groups = np.arange(len(labels)) if groups is None else groups
-    counted = tally(
-        Predictions(np.asarray(scores, float), labels, groups, seed, scores_alone), **options
-    )
+    rival = None if scores_alone is None else scores_alone.argmax(axis=1)
+    counted = tally(Predictions(np.asarray(scores, float), labels, groups, seed, rival), Rule())
     return SiteTest(SiteScores.from_arrays(SiteScores(counted).arrays()).test, classifier)
 
 
@@ -73,10 +73,10 @@ def test_a_class_that_is_never_predicted_ranks_by_chance():
 
 
 @pytest.mark.parametrize("right", [0, 13, 20])
-def test_without_groups_the_interval_is_wilsons(right):
+def test_without_groups_the_interval_is_clopper_and_pearsons(right):
     accuracy = pool_figures({"a": sent(*answers(np.arange(20) < right))}).overall.accuracy
-    expected = binomtest(right, 20).proportion_ci(method="wilson")
-    assert_allclose((accuracy.low, accuracy.high), expected, atol=1e-12)
+    expected = binomtest(right, 20).proportion_ci(method="exact")
+    assert_allclose((accuracy.low, accuracy.high), expected, atol=1e-9)
 
 
 @pytest.mark.parametrize("right", [30, 40])
@@ -119,10 +119,10 @@ def test_intervals_cover_the_truth_when_patients_differ():
         groups = np.repeat(np.arange(25), generator.integers(1, 20, 25))
         test = answers(generator.random(len(groups)) < generator.beta(0.8, 0.2, 25)[groups])
         for outcomes, known in ((covered, groups), (covered_if_ungrouped, None)):
-            site = sent(*test, known, seed, by_class=False)
+            site = sent(*test, known, seed)
             accuracy = pool_figures({"a": site}).overall.accuracy
             outcomes.append(accuracy.low < 0.8 < accuracy.high)
-    assert np.mean(covered) >= 0.9 > 0.7 > np.mean(covered_if_ungrouped)
+    assert np.mean(covered) >= 0.94 > 0.7 > np.mean(covered_if_ungrouped)
 
 
 def test_sites_with_one_patient_each_are_as_uncertain_as_one_site_with_them_all():
@@ -141,7 +141,10 @@ def test_the_gain_is_paired():
     alone, _ = answers(np.arange(200) < 100)
     overall = pool_figures({"a": sent(scores, labels, scores_alone=alone)}).overall
     assert overall.gain.value == 0.05
-    assert width(overall.gain) / 2 == pytest.approx(1.96 * np.sqrt(0.05 * 0.95 / 200), rel=0.15)
+    # Ten images differ, all one way. The lower limit allows for one that differs the other way.
+    exact = binomtest(10, 200).proportion_ci()
+    assert overall.gain.high == pytest.approx(exact.high, abs=0.005)
+    assert 0 < overall.gain.low < exact.low
     assert overall.alone.high > overall.accuracy.value
 
 
@@ -152,12 +155,9 @@ def test_a_rare_class_makes_balanced_accuracy_uncertain():
 
 
 def test_nothing_that_is_sent_grows_with_the_images():
-    def shapes(images, **options):
+    def shapes(images):
         scores = log_softmax(answers(np.arange(images) % 3 > 0)[0], axis=1)
-        arrays = SiteScores(sent(scores, np.arange(images) % 2, **options).tally).arrays()
+        arrays = SiteScores(sent(scores, np.arange(images) % 2).tally).arrays()
         return {name: array.shape for name, array in arrays.items()}
 
     assert shapes(12) == shapes(1200)
-    assert {name.removeprefix("test.").split(".")[0] for name in shapes(12, by_class=False)} == {
-        *("classifier", "sample", "confidence", "overall")
-    }

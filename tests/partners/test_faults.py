@@ -197,7 +197,7 @@ def test_only_a_quorum_lets_a_run_begin_without_a_site(partners, ga):
 def test_fedq_goes_on_without_a_summary_or_a_score(partners, fedq):
     partners.faults = {
         ("oslo", 1): failing(8),
-        ("pune", "evaluate"): setting("arrays-scores", "loss_curve", np.ones(2)),
+        ("pune", "evaluate"): setting("arrays-scores", "margins", np.ones(2)),
     }
     result = partners.submit(fedq | {"quorum": 3})
     assert result.sites == ["lyon", "pune", "rome"]

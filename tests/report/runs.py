@@ -5,6 +5,7 @@ import numpy as np
 from fedsight.artifacts.formats import QuotientCard, RoundRecord, RunResult, SiteResult
 from fedsight.artifacts.writing import claim
 from fedsight.config import Settings
+from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally
 from fedsight.quotient.linalg import cosines
 from fedsight.report.page import write_report_or_warn
@@ -30,8 +31,9 @@ def write_run(folder, method, classes, sites, skill=3.0, rounds=12, **changes):
         noise = generator.normal(size=(len(labels), len(classes)))
         scores = noise + skill * np.diag(shares)[labels]
         alone = noise + np.diag(shares)[labels] if method == "fedq" else None
+        alone = None if alone is None else alone.argmax(axis=1)
         groups = np.arange(len(labels)) // 2
-        tests[site] = SiteTest(tally(Predictions(scores, labels, groups, number, alone)))
+        tests[site] = SiteTest(tally(Predictions(scores, labels, groups, number, alone), Rule()))
     figures = pool_figures(tests)
     site = SiteResult(encoder="/home/ada/encoder", largest_upload_bytes=351_000, reliability=0.875)
     fields = {

@@ -5,6 +5,7 @@ import pytest
 
 from fedsight.artifacts.formats import RunResult, SiteResult
 from fedsight.evaluation.figures import Detection, Forecast, OperatingPoint
+from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally
 from fedsight.report.cautions import with_cautions
 from fedsight.report.opening import opening_of
@@ -20,7 +21,7 @@ LABELS = np.repeat([0, 1, 2], [120, 79, 1])
 def run_with(wrong=0, margin=3.0, **changes):
     """Return a run that takes so many of "common" for "other", and misses the one "rare"."""
     answers = np.where((np.arange(200) < wrong) | (LABELS == 2), 1, LABELS)
-    counts = tally(Predictions(margin * np.eye(3)[answers], LABELS, np.arange(200), seed=0))
+    counts = tally(Predictions(margin * np.eye(3)[answers], LABELS, np.arange(200), seed=0), Rule())
     figures = pool_figures({"oslo": SiteTest(counts)})
     values = {
         "method": "ga",

@@ -39,7 +39,7 @@ def with_two_classes_swapped(shapes, site, folder):
 
 def test_the_head_takes_one_exchange(config):
     result, grid = run_in_process(config | {"method": "plain", "holdout": "oslo"})
-    assert grid.exchanges == ["query", "train", "evaluate", "evaluate.review"]
+    assert grid.exchanges == ["query", "train", "evaluate", "evaluate", "evaluate.review"]
     assert result.accuracy > 0.9
     sums_bytes = 4 * (512 * 513 // 2 + 3 * 513)
     assert sums_bytes < result.bytes_per_site < sums_bytes + 10_000

@@ -18,9 +18,9 @@ def config(shapes, tmp_path):
     return common | {"data": shapes, "out": tmp_path / "run"}
 
 
-def test_one_summary_and_one_evaluation(config):
+def test_one_summary_then_calibration_and_the_test(config):
     result, grid = run_in_process(config | {"readout": "prototype"}, spare_nodes=2)
-    assert grid.exchanges == ["query", "train", "evaluate"]
+    assert grid.exchanges == ["query", "train", "evaluate", "evaluate"]
     assert [site.encoder for site in result.per_site.values()] == [RESNET, DINO, RESNET]
     assert result.accuracy > 0.85
     classes, rank, anchors = 3, 3, 27
@@ -42,7 +42,7 @@ def test_sites_learn_the_classes_that_they_lack(config, shapes, tmp_path, readou
     assert (figures.shared, figures.overall.images) == (True, 30)
     assert figures.overall.gain.low > 0
     assert result.per_site["lyon"].own_accuracy is None  # The test is not of its own images.
-    assert len(read_quotient_card(config["out"]).temperatures) == 2
+    assert len(read_quotient_card(config["out"]).calibrations) == 2
 
 
 def test_test_images_play_no_part_in_calibration_or_in_the_choice_of_a_head(
@@ -55,8 +55,8 @@ def test_test_images_play_no_part_in_calibration_or_in_the_choice_of_a_head(
     mislabelled, _ = run_in_process(config | {"holdout": "pune", "data": data, "out": out})
     assert mislabelled.accuracy < 0.5 < correct.accuracy
     assert_equal(read_own_heads(out), read_own_heads(config["out"]))
-    temperatures = read_quotient_card(out).temperatures
-    assert temperatures == read_quotient_card(config["out"]).temperatures != {}
+    calibrations = read_quotient_card(out).calibrations
+    assert calibrations == read_quotient_card(config["out"]).calibrations != {}
 
 
 def test_the_same_seed_gives_the_same_model_whatever_the_order_of_replies(config):
@@ -126,7 +126,7 @@ def test_a_site_to_keep_must_exist(config):
 
 
 def test_a_site_that_withholds_every_class_is_refused_and_the_rest_go_on(config):
-    result, _ = run_in_process(config | {"min-class-images": 9, "anchor-count": 12})
+    result, _ = run_in_process(config | {"min-class-images": 11, "anchor-count": 12})
     assert list(result.refused) == ["pune"]
     assert result.per_site["pune"].accuracy is None
     assert result.accuracy > 0.6

@@ -32,7 +32,14 @@ def rounds_of(config):
 def test_a_round_is_one_exchange_and_the_sums_the_test_and_the_review_end_the_run(config):
     config |= {"base": "fedavg", "holdout": "oslo", "step-damping": False}
     result, grid = run_in_process(config)
-    assert grid.exchanges == ["query", *["train"] * 3, "query.sums", "evaluate", "evaluate.review"]
+    assert grid.exchanges == [
+        "query",
+        *["train"] * 3,
+        "query.sums",
+        "evaluate",
+        "evaluate",
+        "evaluate.review",
+    ]
     assert result.sites == list(result.weights) == list(result.gaps) == ["lyon", "pune"]
     assert [len(values) for values in result.weights.values()] == [3, 3]
     assert result.weights["lyon"][0] == 0.5
