@@ -4,13 +4,15 @@ Nothing else of the federation is needed, so a model can be adapted without its 
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import scipy.linalg
 import scipy.optimize
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 
 from fedsight.arrays import Arrays, Integers, Mask, Matrix, Vector
+from fedsight.quotient.linalg import unit_rows
 from fedsight.quotient.moments import Moments, shrunk
 
 # The shared logits are scaled to this spread at the site. A surer head could not be corrected.
@@ -20,8 +22,17 @@ _WEIGHT_PENALTY, _BIAS_PENALTY = 0.04, 0.1
 _COVARIANCE_PRIOR = 50
 _MOST_STEPS = 200
 _TINY = 1e-9
+# Fewer images without labels tell more about their classes than about their site.
+FEWEST_TO_ADAPT = 30
+# Evidence of a shift, as squared lengths: of the features' against their spread at the site, and
+# of the logits' against that of the classes.
+_LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT = 0.5, 0.04
+# At a new site a head is too sure, which would make the class shares look more even than they are.
+_TEMPERATURE_FOR_SHARES = 3
+_SHIFT_STEPS = 15
 # The logit of a class that nobody had. It is finite, so that losses stay finite.
 UNKNOWN_CLASS_LOGIT = -100.0
+TYPICAL = "typical."
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,107 @@ class Correction:
         weights = self.mix.T @ head["head.weight"] + self.weights.T
         (biases,) = self(head["head.bias"][None], np.zeros((1, len(self.weights))))
         return {"head.weight": weights.astype(np.float32), "head.bias": biases.astype(np.float32)}
+
+
+@dataclass(frozen=True)
+class Typical:
+    """What a model knows of its training images. It is too coarse to tell which they were.
+
+    Attributes
+    ----------
+    logits : (C, C)
+        The logits of each class's mean.
+    direction : (d,)
+        That of the mean features, rounded far more than one image can move it. It is scaled so
+        that its product with a unit vector is about that vector's cosine with the exact mean.
+    """
+
+    logits: Matrix
+    direction: Vector
+
+    @classmethod
+    def of(cls, logits: Matrix, mean_features: Vector) -> Self:
+        """Describe the training images."""
+        (exact,) = unit_rows(mean_features[None])
+        rounded = np.rint(exact * np.sqrt(len(exact)))
+        length = max(rounded @ exact, _TINY)
+        return cls(logits.astype(np.float32), (rounded / length).astype(np.float32))
+
+    def distances(self, features: Matrix) -> Vector:
+        """Return how far the directions of (n, d) features are from the training images' mean."""
+        apart = unit_rows(features) - unit_rows(self.direction[None])
+        return np.asarray(np.linalg.norm(apart, axis=1))
+
+    def tensors(self, prefix: str = TYPICAL) -> Arrays:
+        """Return the tensors that a model stores."""
+        return {prefix + name: array for name, array in vars(self).items()}
+
+    @classmethod
+    def take_from(cls, tensors: Arrays, prefix: str = TYPICAL) -> Self | None:
+        """Undo `tensors`, and leave the model's others."""
+        if f"{prefix}logits" not in tensors:
+            return None
+        return cls(tensors.pop(f"{prefix}logits"), tensors.pop(f"{prefix}direction"))
+
+
+@dataclass(frozen=True)
+class Shift:
+    """What a site's look adds to each class's logit, and the classes' shares there. Both (C,)."""
+
+    offset: Vector
+    shares: Vector
+
+    def correction(self, width: int) -> Correction:
+        """Return the correction that takes the offset away."""
+        count = len(self.offset)
+        return Correction(np.eye(count), np.zeros((width, count)), -self.offset)
+
+
+def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | None:
+    """Return how a site shifts the shared head's (n, C) logits, or None if it may not.
+
+    One common class moves the mean logits just as another camera does. So the site's (n, d)
+    features must differ clearly from the training images', and no class shares may explain the
+    logits. Even then the answers keep equal priors, since the shares are only a guess.
+    """
+    known = known_classes(logits)
+    if len(logits) < FEWEST_TO_ADAPT or known.sum() < 2:
+        return None
+    scores, means = (
+        rows - rows.mean(axis=1, keepdims=True)
+        for rows in (logits[:, known], typical.logits[np.ix_(known, known)])
+    )
+    unexplained, _ = _expect_and_maximise(scores, means, with_shares=True)
+    is_unexplained = unexplained @ unexplained > _LEAST_UNEXPLAINED_SHIFT * means.var(axis=0).sum()
+    if not (is_unexplained and _change_of_look(features, typical) > _LEAST_CHANGE_OF_LOOK):
+        return None
+    shift = Shift(np.zeros(len(known)), np.zeros(len(known)))
+    shift.offset[known], shift.shares[known] = _expect_and_maximise(scores, means, False)
+    return shift
+
+
+def _change_of_look(features: Matrix, typical: Typical) -> float:
+    """Return the squared distance between the two means, over the site's own variance."""
+    points = unit_rows(features)
+    mean = points.mean(axis=0)
+    length = np.linalg.norm(mean)
+    apart = 2 * length * (length - mean @ typical.direction)
+    return float(apart / max(points.var(axis=0).sum(), _TINY))
+
+
+def _expect_and_maximise(logits: Matrix, means: Matrix, with_shares: bool) -> tuple[Vector, Vector]:
+    """Guess the classes, take the mean of what they leave as the offset, and repeat.
+
+    It starts from no offset, so images that the head already knows stay where they are.
+    """
+    offset, priors = np.zeros(len(means)), np.zeros(len(means))
+    temperature = _TEMPERATURE_FOR_SHARES if with_shares else 1
+    for _ in range(_SHIFT_STEPS):
+        shares = softmax((logits - offset) / temperature + priors, axis=1).mean(axis=0)
+        offset = logits.mean(axis=0) - shares @ means
+        if with_shares:
+            priors = np.log(shares + _TINY)
+    return offset, shares
 
 
 def fit_to_labels(logits: Matrix, points: Matrix, labels: Integers) -> Correction:
@@ -96,6 +208,10 @@ def _whitening(points: Matrix, labels: Integers, num_classes: int) -> Matrix:
 
 def _regress(points: Matrix, offsets: Matrix, labels: Integers) -> Matrix:
     """Return the (d + 1, C) weights and biases that are best added to (n, C) logits."""
+    if len(points) < points.shape[1]:  # The best weights lie in the points' span.
+        basis, coordinates = np.linalg.qr(points.T)
+        within = _regress(coordinates.T, offsets, labels)
+        return np.vstack([basis @ within[:-1], within[-1]])
     inputs = np.column_stack([points, np.ones(len(points))])
     shape, counts = (inputs.shape[1], offsets.shape[1]), np.bincount(labels)
     balance = (counts.mean() / counts[labels])[:, None]
