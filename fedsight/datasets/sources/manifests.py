@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fedsight.config.common import ManifestSettings
 from fedsight.csv_output import unescaped
 from fedsight.datasets.catalogue import Entry, Listing
+from fedsight.datasets.images.decoding import file_state
 from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter
 from fedsight.datasets.sources import spreadsheets
 from fedsight.datasets.sources.columns import REQUIRED_ROLES, ROLES, Columns, TableHeader
@@ -82,11 +83,13 @@ def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listi
         # The cause is often a column that was taken for the wrong thing, or a wrong encoding.
         raise InputError("\n".join([str(error), *columns.description, *notes])) from None
     entries = [entry for entry in found if entry.label]
-    if unlabelled := tuple(entry for entry in found if not entry.label):
+    if lacking := len(found) - len(entries):
         warnings.append(
-            f"{len(unlabelled):,} of {len(found):,} rows have no label: it is empty or -1. "
-            "Only `fedsight adapt` uses such rows."
+            f"{lacking:,} of {len(found):,} rows have no label: it is empty or -1. "
+            "Only `fedsight adapt` uses such rows, if their files exist."
         )
+    # A row with neither a label nor a file is a total or a remark.
+    unlabelled = tuple(entry for entry in found if not entry.label and file_state(entry.path))
     sites = tuple({entry.site for entry in entries if entry.site})
     notes += [*columns.notes, *warnings, *folder_notes(entries)]
     listing = Listing(path, entries, sites, tuple(notes), columns.description, (), unlabelled)
@@ -111,6 +114,15 @@ def is_manifest(path: Path, settings: ManifestSettings) -> bool:
     """Tell whether a table has a manifest's header."""
     with suppress(InputError):
         return bool(_find_header(path, _tops(_open(path, settings), settings)))
+    return False
+
+
+def is_split_list(path: Path) -> bool:
+    """Tell whether a file is the split.csv of a run, under any name."""
+    with suppress(InputError):
+        if path.suffix.lower() in MANIFEST_SUFFIXES:
+            _, _, header = _find_header(path, _tops(_open(path, NO_SETTINGS), NO_SETTINGS))
+            return {"prediction", "format_version"} <= set(header.titles)
     return False
 
 

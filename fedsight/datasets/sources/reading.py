@@ -16,9 +16,10 @@ from fedsight.datasets.images.files import missing
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.relabelling import relabelled, require_changed_classes
 from fedsight.datasets.sources.folders import list_folders
-from fedsight.datasets.sources.manifests import NO_SETTINGS, refuse_settings
+from fedsight.datasets.sources.manifests import NO_SETTINGS, is_split_list, refuse_settings
 from fedsight.datasets.sources.sheets_in_folders import manifest_settings
 from fedsight.errors import InputError
+from fedsight.names import identity
 
 # As file:function, in the order in which they are tried. The last two take any folder and any
 # table, so a more specific source goes above them.
@@ -75,6 +76,19 @@ def read_data(settings: Settings) -> Catalogue:
     # With a class list, a misspelt change shows as a class that the list lacks.
     listing = list_data(settings.data, settings.layout, settings, settings.classes is not None)
     return build_catalogue(listing, _skipped(listing, settings.skip_unreadable), settings.classes)
+
+
+def without_changes_made(settings: Settings, data: Path, classes: Sequence[str]) -> Settings:
+    """Return a finished run's settings for reading data, so that no class is renamed twice.
+
+    A split.csv already has the run's `classes`, where a second swap would undo the first.
+    """
+    if not settings.changed_classes or not is_split_list(data):
+        return settings
+    final = set(map(identity, classes))
+    renames = [pair for pair in settings.rename_classes or () if identity(pair[0]) not in final]
+    drops = [name for name in settings.drop_classes or () if identity(name) not in final]
+    return settings.model_copy(update={"rename_classes": (*renames,), "drop_classes": (*drops,)})
 
 
 def read_site(

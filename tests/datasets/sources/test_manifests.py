@@ -116,6 +116,11 @@ def test_a_manifest_of_folders_reads_as_the_folders(shapes, tmp_path):
     assert read(tmp_path / "all.csv").images.paths == read(shapes).images.paths
 
 
+def test_a_total_is_no_unlabelled_image(manifest):
+    catalogue = read(manifest(CLEAN + "Total: 4,,,,\n"))
+    assert (rows(catalogue), catalogue.unlabelled) == (EXPECTED, ())
+
+
 def test_a_group_that_may_mean_none_draws_a_warning(manifest):
     (note,) = read(manifest(CLEAN.replace("p1", "NA"))).notes
     assert 'whose group is "na" are one group' in note
