@@ -137,7 +137,8 @@ def _identify(encoder: Encoder) -> bytes:
     """Return all that features depend on, apart from the image."""
     kernels = f" packed {batch_size_of(encoder)}" if is_packed(encoder) else ""
     arithmetic = f"{encoder.device.type} {encoder.arithmetic}{kernels}"
-    return f"{encoder.fingerprint} {encoder.config_id} {arithmetic} {library_versions()}".encode()
+    model = f"{encoder.fingerprint} {encoder.config_id} {encoder.preprocessing.scales}"
+    return f"{model} {arithmetic} {library_versions()}".encode()
 
 
 def _encode(encoder: Encoder, paths: Sequence[Path], view: View | None) -> Iterator[torch.Tensor]:

@@ -7,7 +7,7 @@ An `Encoder` holds the network and the `Preprocessing` that it was trained with.
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from fedsight.config import Precision
 from fedsight.datasets.images.decoding import with_image
+from fedsight.datasets.images.scales import Scales, among
 from fedsight.errors import InputError
 from fedsight.models.device import arithmetic, to_device, without_tf32
 from fedsight.site_file import Pooling
@@ -44,6 +45,8 @@ class Preprocessing:
         The name of one of Pillow's resampling filters, in lower case.
     mean, std
         For each channel, of pixel values between 0 and 1.
+    scales
+        What brings deep images to 8 bits. It comes from the data, and is not in the fingerprint.
     """
 
     size: int
@@ -52,6 +55,7 @@ class Preprocessing:
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    scales: Scales | None = field(default=None, repr=False)
 
     def at_size(self, size: int | None) -> Self:
         """Return the preprocessing that shows the same view in another number of pixels."""
@@ -65,7 +69,7 @@ class Preprocessing:
 
     def read(self, path: Path) -> Image.Image:
         """Return the square that the model sees of an image file."""
-        return with_image(path, self.frame, self.resize)
+        return with_image(path, self.frame, self.resize, among(self.scales))
 
     def frame(self, image: Image.Image) -> Image.Image:
         """Return the square that the model sees of an image.
@@ -153,6 +157,7 @@ class Encoder(nn.Module):
         self.correction: Correction | None = None
         # Not in the fingerprint, which must survive a library's rewriting of the model's files.
         self.config_id = ""
+        self.revision: str | None = None  # Its commit, if it came from the Hub.
         # The tensors that LoRA leaves as they are. They are neither sent nor stored.
         self.fixed: frozenset[str] = frozenset()
         # A factory's code may compile itself, or keep results where two threads would mix them.

@@ -17,7 +17,9 @@ import torch
 from huggingface_hub import constants, errors
 
 from fedsight.config import Precision
+from fedsight.datasets.images.scales import Scales
 from fedsight.errors import InputError, first_line
+from fedsight.models.confinement import confined_to
 from fedsight.models.device import seeded
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.pretrained import (
@@ -43,7 +45,11 @@ _WEIGHTS_BY_PREFERENCE = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def load_choice(
-    choice: EncoderChoice, image_size: int | None, precision: Precision, whole_image: bool = False
+    choice: EncoderChoice,
+    image_size: int | None,
+    precision: Precision,
+    whole_image: bool = False,
+    scales: Scales | None = None,
 ) -> Encoder:
     """Return the chosen encoder, on the CPU. The choice's image size overrides the run's."""
     size = choice.image_size or image_size
@@ -64,7 +70,7 @@ def load_choice(
         )
     usual = encoder.preprocessing
     encoder.preprocessing = replace(
-        usual, mean=choice.mean or usual.mean, std=choice.std or usual.std
+        usual, mean=choice.mean or usual.mean, std=choice.std or usual.std, scales=scales
     )
     if whole_image:
         encoder.preprocessing = encoder.preprocessing.of_whole_image()
@@ -150,14 +156,14 @@ def folder_of(source: str) -> Path:
     return Path(source)
 
 
-def model_folder(repository: str) -> Path:
+def model_folder(repository: str, revision: str | None = None) -> Path:
     """Return a folder with the model's configuration and weights, downloading them if need be.
 
     A model that is already cached is used without asking the hub, so that a run does not wait on
     a missing network, and its sites cannot end up with different revisions.
     """
     try:
-        return _cached_folder(repository) or _download(repository)
+        return _cached_folder(repository, revision) or _download(repository, revision)
     except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:
         raise InputError(_explain_download(repository, error)) from None
 
@@ -171,7 +177,12 @@ def _load(name: str, image_size: int | None, blank: bool, options: EncoderOption
         timm_repository(model)  # Refuses a name that is not one of timm's own.
         encoder = from_timm(model, image_size, False, options)
     else:
-        return _load_folder(folder_of(source_of(name)), image_size, options)
+        folder = folder_of(source_of(name))
+        with confined_to(folder):
+            encoder = _load_folder(folder, image_size, options)
+        # The Hub's cache names a model's folder after its commit.
+        encoder.revision = None if Path(name).is_absolute() else folder.name
+        return encoder
     encoder.config_id = name  # One file of weights can fit two architectures.
     return encoder
 
@@ -228,10 +239,10 @@ def _on_the_cpu(network: torch.nn.Module) -> torch.nn.Module:
     return network.cpu()
 
 
-def _cached_folder(repository: str) -> Path | None:
+def _cached_folder(repository: str, revision: str | None) -> Path | None:
     """Return the cached model unless it lacks a file, as after a download by another program."""
     for name in _CONFIGS:
-        config = huggingface_hub.try_to_load_from_cache(repository, name)
+        config = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
         if isinstance(config, str) and _is_whole(folder := Path(config).parent):
             return folder
     return None
@@ -244,15 +255,17 @@ def _is_whole(folder: Path) -> bool:
     return has_preprocessing and _has_weights(folder, _WEIGHTS_BY_PREFERENCE)
 
 
-def _download(repository: str) -> Path:
+def _download(repository: str, revision: str | None) -> Path:
     # Asked for singly, because this fails at once and clearly for a model that does not exist.
     try:
-        huggingface_hub.hf_hub_download(repository, _CONFIG)
+        huggingface_hub.hf_hub_download(repository, _CONFIG, revision=revision)
     except errors.RemoteEntryNotFoundError:
-        huggingface_hub.hf_hub_download(repository, OPEN_CLIP_CONFIG)
+        huggingface_hub.hf_hub_download(repository, OPEN_CLIP_CONFIG, revision=revision)
     for weights in (*_WEIGHTS_BY_PREFERENCE, *OPEN_CLIP_WEIGHTS):
         files = ["*.json", weights]
-        folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=files))
+        folder = Path(
+            huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=files)
+        )
         if _is_whole(folder) or _has_weights(folder, [weights]):
             return folder
     raise InputError(_no_model_in(repository))
@@ -281,6 +294,8 @@ def _explain_download(repository: str, error: Exception) -> str:
             f'The model "{repository}" is not on this machine, and HF_HUB_OFFLINE is set. '
             "Check its name, and unset the variable to download it."
         )
+    if isinstance(answer, errors.RevisionNotFoundError):
+        return f'The Hugging Face Hub no longer has that revision of "{repository}".'
     refused = isinstance(answer, errors.HfHubHTTPError) and answer.response.is_client_error
     if refused or isinstance(error, errors.HFValidationError):
         return f'The Hugging Face Hub offers no model "{repository}". {_NAMING}'

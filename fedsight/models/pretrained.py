@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsight.errors import InputError, did_you_mean, require_extra
+from fedsight.models.confinement import tells_timm_what_to_load
 from fedsight.models.encoder import Encoder, Preprocessing, pool_tokens
 from fedsight.models.weights import WrongEncoderError, load_weights, strictly
 from fedsight.site_file import EncoderOptions, Pooling
@@ -71,7 +72,7 @@ def _timm_argument(name: str, value: Any) -> Any:
     import timm
 
     # A run folder stores the arguments, so none may make timm open a file or an address.
-    if name in inspect.signature(timm.create_model).parameters or name.startswith("pretrained"):
+    if name in inspect.signature(timm.create_model).parameters or tells_timm_what_to_load(name):
         raise InputError(f"arguments describe the architecture, and {name} does not. Remove it.")
     for library in (timm.layers, nn) if name.endswith("_layer") else ():
         layer = getattr(library, str(value).rpartition(".")[2], None)

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
 from fedsight.config import Precision, Settings
+from fedsight.datasets.images.scales import Scales
 from fedsight.errors import InputError, RunError
 from fedsight.locations import cache_folder
 from fedsight.models import loading
@@ -27,7 +28,7 @@ from fedsight.models.spec import ClassifierSpec
 from fedsight.outputs import replacing
 from fedsight.site_file import EncoderChoice
 
-_FIELDS = ("preprocessing", "width", "fingerprint", "config_id")
+_FIELDS = ("preprocessing", "width", "fingerprint", "config_id", "revision")
 
 
 class _Metadata(BaseModel):
@@ -39,6 +40,7 @@ class _Metadata(BaseModel):
     width: int
     fingerprint: str
     config_id: str
+    revision: str | None
 
 
 class _Deferred(Encoder):
@@ -48,6 +50,7 @@ class _Deferred(Encoder):
         super().__init__(nn.Module(), metadata.preprocessing, width=metadata.width)
         self.register_buffer("place", torch.empty(0))
         self.fingerprint, self.config_id = metadata.fingerprint, metadata.config_id
+        self.revision = metadata.revision
         self._load_once = cache(partial(self._load_and_verify, load))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -68,15 +71,19 @@ class _Deferred(Encoder):
 
 
 def warm_encoder(
-    choice: EncoderChoice, settings: Settings, device: torch.device, frozen: bool
+    choice: EncoderChoice,
+    settings: Settings,
+    device: torch.device,
+    frozen: bool,
+    scales: Scales | None = None,
 ) -> Encoder:
     """Return a shared encoder. Unless it is frozen, the caller must first set all its weights."""
     if not frozen and (rank := ClassifierSpec.of(settings).lora_rank):
-        return _adapt_once(warm_encoder(choice, settings, device, frozen=True), rank)
+        return _adapt_once(warm_encoder(choice, settings, device, True, scales), rank)
     # The server of a fine-tuning run asks for a frozen one too, to read its weights.
     only_encodes = frozen and settings.only_encodes
     arguments = (choice, settings.image_size, settings.precision, settings.whole_image)
-    return _load(*arguments, device, frozen, only_encodes, settings.one_shot)
+    return _load(*arguments, scales, device, frozen, only_encodes, settings.one_shot)
 
 
 _adapt_once = lru_cache(maxsize=1)(with_adapters)
@@ -88,25 +95,30 @@ def _load(
     image_size: int | None,
     precision: Precision,
     whole_image: bool,
+    scales: Scales | None,
     device: torch.device,
     frozen: bool,
     only_encodes: bool,
     is_sites_own: bool,
 ) -> Encoder:
     load = load_deferred if only_encodes else load_choice
-    encoder = load(choice, image_size, precision, whole_image)
+    encoder = load(choice, image_size, precision, whole_image, scales)
     if not is_sites_own:
         loading.make_comparable(encoder, choice)
     return encoder.requires_grad_(not frozen).place_on(device)
 
 
 def load_deferred(
-    choice: EncoderChoice, image_size: int | None, precision: Precision, whole_image: bool
+    choice: EncoderChoice,
+    image_size: int | None,
+    precision: Precision,
+    whole_image: bool,
+    scales: Scales | None = None,
 ) -> Encoder:
     """Return what `load_choice` would, for encoding only: its weights may not be there to read."""
 
     def load() -> Encoder:
-        return load_choice(choice, image_size, precision, whole_image)
+        return load_choice(choice, image_size, precision, whole_image, scales)
 
     name = choice.encoder or ""
     only_weights = choice.weights and loading.is_built_in(name)
@@ -114,7 +126,7 @@ def load_deferred(
     if not name or (name.startswith("torchvision/") and not only_weights):
         return load()
 
-    asked = f"{choice!r} {image_size} {whole_image} {library_versions()}"
+    asked = f"{choice!r} {image_size} {whole_image} {scales} {library_versions()}"
     path = cache_folder() / METADATA_FOLDER / f"{hashlib.sha256(asked.encode()).hexdigest()}.json"
     with suppress(OSError, ValidationError, InputError):
         metadata = _Metadata.model_validate_json(path.read_bytes())
@@ -137,7 +149,7 @@ def load_deferred(
 def _hash_files(source: str, choice: EncoderChoice) -> str:
     """Hash all that a model is read from."""
     own = sorted(filter(Path.is_file, loading.folder_of(source).iterdir())) if source else []
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(os.fsencode(own[0].parent.name) if own else b"")  # The revision.
     for path in filter(None, (*own, choice.weights)):
         with path.open("rb") as file:
             digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())

@@ -15,6 +15,7 @@ from torch import Tensor
 from fedsight.config import Augmentation
 from fedsight.datasets.catalogue import ImageSet, Indices
 from fedsight.datasets.images.decoding import file_state, with_image
+from fedsight.datasets.images.scales import among
 from fedsight.models.device import Reader, feed, to_device
 from fedsight.models.encoder import Preprocessing
 from fedsight.models.feature_cache import Features
@@ -108,7 +109,9 @@ def _reduced(path: Path, preprocessing: Preprocessing, for_cropping: bool) -> Im
     if not for_cropping:
         return preprocessing.read(path)
     side = side_for_cropping(preprocessing.size)
-    return with_image(path, partial(_no_larger_than, side), math.ceil(side))
+    return with_image(
+        path, partial(_no_larger_than, side), math.ceil(side), among(preprocessing.scales)
+    )
 
 
 def _no_larger_than(side: float, image: Image.Image) -> Image.Image:

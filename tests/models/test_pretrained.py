@@ -127,7 +127,7 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch, failing):
             raise gated
         raise errors.LocalEntryNotFoundError("no connection") from gated
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *arguments: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: None)
     monkeypatch.setattr(f"huggingface_hub.{failing}", refuse)
     with pytest.raises(InputError, match=r"access at https://huggingface\.co/lab/uni\. .*hf auth"):
         load_encoder("lab/uni")
@@ -136,11 +136,11 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch, failing):
 def test_an_open_clip_repository_is_downloaded_without_its_code(tmp_path, monkeypatch):
     files = ("open_clip_config.json", "open_clip_pytorch_model.bin", "setup.py")
 
-    def download_one(repository, name):
+    def download_one(repository, name, revision):
         if name not in files:
             raise refusal(errors.RemoteEntryNotFoundError, 404)
 
-    def download(repository, allow_patterns):
+    def download(repository, revision, allow_patterns):
         for name in filter_repo_objects(files, allow_patterns=allow_patterns):
             (tmp_path / name).touch()
         return tmp_path

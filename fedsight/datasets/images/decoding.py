@@ -17,6 +17,7 @@ from PIL import Image, UnidentifiedImageError
 from fedsight.datasets.images.dicom import begins_as_dicom, read_dicom
 from fedsight.datasets.images.pictures import read_picture
 from fedsight.datasets.images.pixels import MAX_PIXELS, TOO_LARGE, PixelBudget
+from fedsight.datasets.images.scales import BY_DEPTH, Rescale
 from fedsight.errors import (
     InputError,
     MissingExtraError,
@@ -38,7 +39,12 @@ _budget = PixelBudget(MAX_PIXELS)
 logger = logging.getLogger(__name__)
 
 
-def with_image(path: Path, use: Callable[[Image.Image], T], wanted_side: int | None = None) -> T:
+def with_image(
+    path: Path,
+    use: Callable[[Image.Image], T],
+    wanted_side: int | None = None,
+    rescale: Rescale = BY_DEPTH,
+) -> T:
     """Decode a file as an upright RGB image, and return `use(image)`: a hash or a copy, say.
 
     If it is about to be scaled down to `wanted_side`, a large JPEG is decoded at a half, a quarter
@@ -56,9 +62,9 @@ def with_image(path: Path, use: Callable[[Image.Image], T], wanted_side: int | N
             with _explaining_failure(path), _open(path) as file:
                 if begins_as_dicom(file):
                     require_extra("dicom", "pydicom", f"Reading {path}")
-                    image = read_dicom(file, reserve)
+                    image = read_dicom(file, reserve, rescale)
                 else:
-                    image = read_picture(file, reserve, wanted_side)
+                    image = read_picture(file, reserve, wanted_side, rescale)
             return use(image)
         except MemoryError:
             # A partner site sends the error to the server, so only its own log names the file.

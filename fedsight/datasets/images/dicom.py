@@ -26,6 +26,7 @@ from fedsight.datasets.images.pixels import (
     stretched,
     strips,
 )
+from fedsight.datasets.images.scales import Rescale, sampled
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -81,7 +82,7 @@ def begins_as_dicom(file: BinaryIO) -> bool:
     return False
 
 
-def read_dicom(file: BinaryIO, reserve: Reserve) -> Image.Image:
+def read_dicom(file: BinaryIO, reserve: Reserve, rescale: Rescale) -> Image.Image:
     """Return the one frame in a file, in 8-bit RGB with square pixels."""
     from fedsight.datasets.images.dicom_codecs import stored_values
 
@@ -103,11 +104,12 @@ def read_dicom(file: BinaryIO, reserve: Reserve) -> Image.Image:
         _require_one_frame(len(stored))
     if scan.SamplesPerPixel > 1:
         bits = bits_in_use(stored) if scan.BitsStored == 16 else scan.BitsStored
-        image = stretched(stored, 0, 2**bits - 1)
+        scale = rescale([sampled(stored)]) if scan.BitsStored > 8 else None
+        image = stretched(stored, *(scale or (0, 2**bits - 1)))
     elif scan.PhotometricInterpretation == "PALETTE COLOR":
         image = _from_palette(stored, scan)
     else:
-        image = _from_grey(stored, scan)
+        image = _from_grey(stored, scan, rescale)
     del scan, stored
     return image.resize(size, Image.Resampling.BICUBIC).convert("RGB")
 
@@ -258,7 +260,7 @@ def _from_palette(stored: Pixels, scan: "Dataset") -> Image.Image:
     return stretched(colours, 0, np.iinfo(colours.dtype).max)
 
 
-def _from_grey(stored: Pixels, scan: "Dataset") -> Image.Image:
+def _from_grey(stored: Pixels, scan: "Dataset", rescale: Rescale) -> Image.Image:
     """Apply the modality's transform, then the window, then the presentation's shape (C.11)."""
     to_units, is_padding = _modality_transform(scan), _padding_test(scan, stored.dtype)
     lowest, highest = math.inf, -math.inf
@@ -267,7 +269,10 @@ def _from_grey(stored: Pixels, scan: "Dataset") -> Image.Image:
             lowest, highest = min(lowest, float(values.min())), max(highest, float(values.max()))
     if lowest > highest:
         lowest = highest = 0
-    window = _voi_transform(scan, lowest, highest) or _ramp(lowest, highest)
+    if not (window := _voi_transform(scan, lowest, highest)):
+        some = sampled(stored)
+        values = to_units(some[~is_padding(some)])
+        window = _ramp(*((rescale([values]) if values.size else None) or (lowest, highest)))
     # A MONOCHROME1 radiograph says INVERSE as well, and means one inversion (C.8.11.3).
     is_inverse = (
         scan.PhotometricInterpretation == "MONOCHROME1"

@@ -21,6 +21,7 @@ from fedsight.datasets.images.pixels import (
     stretched,
     top_8_bits,
 )
+from fedsight.datasets.images.scales import BY_DEPTH, Rescale, sampled
 
 # The model's own filter still does the last halving, so the decoder's coarser one barely shows.
 OVERSAMPLING = 2
@@ -56,10 +57,12 @@ _JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE} - {0xEE}
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA|[RGBA]);16[BLN]")
 
 
-def read_picture(file: BinaryIO, reserve: Reserve, wanted_side: int | None) -> Image.Image:
+def read_picture(
+    file: BinaryIO, reserve: Reserve, wanted_side: int | None, rescale: Rescale
+) -> Image.Image:
     """Return the picture in a file, upright and in 8-bit RGB."""
     try:
-        return _read(file, reserve, wanted_side)
+        return _read(file, reserve, wanted_side, rescale)
     except MemoryError:
         raise
     except Exception:
@@ -67,16 +70,20 @@ def read_picture(file: BinaryIO, reserve: Reserve, wanted_side: int | None) -> I
         if not (parts := _without_metadata(file)):
             raise
     bare, exif = parts
-    return _read(io.BytesIO(bare), reserve, wanted_side, exif)
+    return _read(io.BytesIO(bare), reserve, wanted_side, rescale, exif)
 
 
-def as_seen(stored: Image.Image) -> Image.Image:
+def as_seen(stored: Image.Image, rescale: Rescale = BY_DEPTH) -> Image.Image:
     """Return an upright copy of an image, in 8-bit RGB."""
     stored.load()  # This turns a TIFF upright already, and may find a PNG's EXIF.
-    return _turned(_to_rgb(stored), _turn_of(stored))
+    is_deep = stored.mode.startswith(("I", "F"))
+    image = _deep_grey_to_8_bits(stored, rescale) if is_deep else stored
+    return _turned(_to_rgb(image), _turn_of(stored))
 
 
-def _read(file: BinaryIO, reserve: Reserve, side: int | None, exif: bytes = b"") -> Image.Image:
+def _read(
+    file: BinaryIO, reserve: Reserve, side: int | None, rescale: Rescale, exif: bytes = b""
+) -> Image.Image:
     with Image.open(file) as stored:
         require_within_limit(*stored.size)
         _require_one_page(file, stored)
@@ -87,7 +94,9 @@ def _read(file: BinaryIO, reserve: Reserve, side: int | None, exif: bytes = b"")
             stored.draft(None, (OVERSAMPLING * side,) * 2)
         # A progressive JPEG is held whole while it is decoded, however small the result.
         reserve(whole if stored.info.get("progressive") else stored.width * stored.height)
-        return _read_deep_colour(file, stored) if _has_deep_colour(stored) else as_seen(stored)
+        if _has_deep_colour(stored):
+            return _read_deep_colour(file, stored, rescale)
+        return as_seen(stored, rescale)
 
 
 def _tiff_tags(image: Image.Image) -> Mapping[int, Any]:
@@ -124,8 +133,6 @@ def _turned(copy: Image.Image, turn: Image.Transpose | None) -> Image.Image:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        return _deep_grey_to_8_bits(image).convert("RGB")
     if not image.has_transparency_data or _has_other_fourth_channel(image):
         return image.convert("RGB")
     return _on_page(image if image.mode == "RGBA" else image.convert("RGBA"))
@@ -151,13 +158,15 @@ def _on_page(image: Image.Image) -> Image.Image:
     return page
 
 
-def _deep_grey_to_8_bits(image: Image.Image) -> Image.Image:
+def _deep_grey_to_8_bits(image: Image.Image, rescale: Rescale) -> Image.Image:
     """Scale deep grey pixels. Pillow's own conversion clips at 255, which turns a scan white."""
     pixels, tags = np.asarray(image), _tiff_tags(image)
     lowest, highest = float(pixels.min()), float(pixels.max())
     if image.mode == "F" or highest - min(lowest, 0) >= 2**16:
         raise ValueError("its 32-bit pixels have no fixed range; save it with 8 or 16 bits")
-    if lowest < 0:
+    if scale := rescale([sampled(pixels)]):
+        grey = stretched(pixels, *scale)
+    elif lowest < 0:
         grey = stretched(pixels, lowest, highest)
     else:
         is_packed = tags.get(Tag.BitsPerSample) == (12,)
@@ -185,7 +194,7 @@ def _layout(stored: ImageFile.ImageFile, tile: Any) -> tuple[str, str, list[Any]
     return tile.codec_name, layout, others
 
 
-def _read_deep_colour(file: BinaryIO, stored: ImageFile.ImageFile) -> Image.Image:
+def _read_deep_colour(file: BinaryIO, stored: ImageFile.ImageFile, rescale: Rescale) -> Image.Image:
     """Scale 16-bit colour, of which Pillow keeps only the high bytes. Those may all be near 0."""
     planes, turn = _deep_planes(file, stored)
     alpha = planes.pop() if stored.mode == "RGBA" else None
@@ -195,7 +204,11 @@ def _read_deep_colour(file: BinaryIO, stored: ImageFile.ImageFile) -> Image.Imag
             "its compressed colour planes use few of their 16 bits, and would lose their detail; "
             "save it uncompressed or with 8 bits"
         )
-    image = Image.merge("RGB", [top_8_bits(planes.pop(0), bits) for _ in range(3)])
+    scale = rescale([sampled(plane) for plane in planes[:3]])
+    channels = (planes.pop(0) for _ in range(3))
+    image = Image.merge(
+        "RGB", [stretched(c, *scale) if scale else top_8_bits(c, bits) for c in channels]
+    )
     if alpha is not None and not _has_other_fourth_channel(stored):
         image.putalpha(top_8_bits(alpha, bits_in_use(alpha)))
     return _turned(_to_rgb(image), turn)

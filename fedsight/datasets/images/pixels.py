@@ -20,7 +20,7 @@ TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
 
 _LONGEST_SHAPE = 200
 _SENSOR_DEPTHS = (8, 10, 12, 14)
-_MOST_HOT_PIXELS = 0.001
+MOST_HOT_PIXELS = 0.001
 _VALUES_PER_STRIP = 2**20
 
 # glibc keeps freed blocks of up to 32 MB for the thread that had them. In Pillow's usual 16 MB
@@ -86,7 +86,7 @@ def bits_in_use(values: Pixels) -> int:
     """
     for bits in _SENSOR_DEPTHS:
         above = sum(np.count_nonzero(strip >> bits) for strip in strips(values))
-        if above <= _MOST_HOT_PIXELS * values.size:
+        if above <= MOST_HOT_PIXELS * values.size:
             return bits
     return 16
 
