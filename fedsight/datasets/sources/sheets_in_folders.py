@@ -16,6 +16,7 @@ from fedsight.datasets.sources.manifests import (
     list_manifest,
     refuse_settings,
 )
+from fedsight.datasets.sources.patients import group_at
 from fedsight.errors import InputError, listed
 from fedsight.names import identity, split_within
 
@@ -76,6 +77,8 @@ def compared_with_sheets(
     """
     for sheet in _sheets_in(folders):
         readings = list(_readings(sheet, settings))
+        classes = _classes(listing)
+        readings = [reading for reading in readings if _classes(reading) & classes] or readings
         conflicts = [_conflict(listing.entries, reading.entries) for reading in readings]
         note = f"The folders give the labels. To use {sheet.name} instead, give it as the data."
         if conflicts and (conflict := conflicts[0]) and all(conflicts):
@@ -110,6 +113,10 @@ def _readings(sheet: Path, settings: ManifestSettings) -> Iterator[Listing]:
             continue
 
 
+def _classes(listing: Listing) -> set[str]:
+    return set(map(identity, {entry.label for entry in listing.entries}))
+
+
 def _conflict(in_folders: list[Entry], in_sheet: list[Entry]) -> Entry | None:
     """Return a row that contradicts the folders. Other words for the same classes do not.
 
@@ -128,7 +135,15 @@ def _conflict(in_folders: list[Entry], in_sheet: list[Entry]) -> Entry | None:
 
 def _with_groups_of(sheet: Listing, listing: Listing) -> Listing:
     groups = {entry.path: entry.group for entry in sheet.entries if entry.group}
-    entries = [e._replace(group=groups.get(e.path, e.group)) for e in listing.entries]
+
+    def grouped(entry: Entry) -> Entry:
+        if not (group := groups.get(entry.path)) or entry.group == group_at(entry.site, group):
+            return entry
+        # Each hospital numbers the patients in its own sheet.
+        is_own = identity(sheet.source.parent.name) == identity(entry.site)
+        return entry._replace(group=group_at(entry.site, group) if is_own else group)
+
+    entries = list(map(grouped, listing.entries))
     if entries == listing.entries:
         return listing
     line = f"{sheet.source.name} names the patients or other groups, which are kept whole."

@@ -194,8 +194,9 @@ def write_workbook(path, *table):
 @pytest.mark.parametrize("labels", ["cat dog dog dog", "0 1 1 1", "dog dog cat cat"])
 def test_a_sheet_that_disagrees_with_the_folders_is_never_silent(tmp_path, labels):
     touch_images(tmp_path, "cat/1.png", "cat/2.png", "dog/3.png", "dog/4.png")
-    table = zip("1234", labels.split(), strict=True)
-    sheet = write_workbook(tmp_path / "cases.xlsx", ["Image_filename", "Pathology"], *table)
+    table = zip("1234", labels.split(), "wxyz" if "cat" in labels else "xyxy", strict=True)
+    header = ["Image_filename", "Pathology", "Other finding"]
+    sheet = write_workbook(tmp_path / "cases.xlsx", header, *table)
     with pytest.raises(InputError, match=r"cases\.xlsx disagrees with the folders.* --layout"):
         read(tmp_path)
     by_folders = read(tmp_path, layout="classes")
@@ -247,6 +248,13 @@ def test_a_patient_in_the_path_is_a_group_and_no_class(tmp_path, pattern, flags)
 def test_a_patient_may_have_two_classes_and_each_site_numbers_its_own(tmp_path):
     touch_images(tmp_path, *(f"{s}/{c}/patient1/1.png" for s in "ab" for c in ("cat", "dog")))
     assert set(read(tmp_path).group_names.values()) == {"a/patient1", "b/patient1"}
+
+
+def test_each_sites_sheet_names_its_own_patients(tmp_path):
+    for site in "ab":
+        touch_images(tmp_path / site, "cat/1.png", "dog/2.png")
+        (tmp_path / site / "cases.csv").write_text("file,label,patient\n1.png,cat,7\n2.png,dog,7")
+    assert list(read(tmp_path).group_names.values()) == ["a/7", "a/7", "b/7", "b/7"]
 
 
 def test_a_patient_in_two_split_folders_is_refused(tmp_path):
