@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Self
@@ -18,6 +19,7 @@ from fedsight.deployment import kits
 from fedsight.deployment.kits import KitFile, read_members
 from fedsight.deployment.run_status import RunStatus
 from fedsight.deployment.service import raise_on_termination
+from fedsight.deployment.submissions import as_submitted, for_the_sites
 from fedsight.errors import FedsightError, InputError, RunError, first_line, listed
 from fedsight.flower_internals import superlink
 from fedsight.flower_internals.superlink import ControlClient, SubmittedRun
@@ -70,8 +72,9 @@ def submit(kit: Path, run_config: RunConfig, folder: Path, show: Callable[[str],
     try:
         with raise_on_termination(KeyboardInterrupt), control.connect() as client:
             with tempfile.TemporaryDirectory() as scratch:
-                app = write_app(Path(scratch), run_config | {"out": str(folder)})
-                run_id = client.start_run(app, folder)
+                config = for_the_sites(kit, run_config | {"out": str(folder)})
+                app = write_app(Path(scratch), config)
+                run_id = client.start_run(app, Path(str(config["out"])))
             try:
                 if _wait_for_turn(client, run_id, kit, show):
                     show(f"The server has started the run {folder.name}.")
@@ -99,7 +102,7 @@ def status(kit: Path) -> list[str]:
     """Return lines that say which sites are connected, and where each run stands."""
     members = read_members(kit)
     with _connected(kit) as client:
-        nodes, runs = client.nodes(), _unfinished(client)
+        nodes, runs = client.nodes(), _unfinished(client, kit)
     online = [name for name, key in members.items() if key in nodes and nodes[key].is_online]
     lines = [f"Connected: {', '.join(online) or 'no site'}."]
     if away := [name for name in members if name not in online]:
@@ -116,7 +119,7 @@ def status(kit: Path) -> list[str]:
 def cancel(kit: Path, name: str | None) -> str:
     """Stop the run with this name or folder, or else the running one. Return what to say."""
     with _connected(kit) as client:
-        runs = _unfinished(client)
+        runs = _unfinished(client, kit)
         if not runs:
             raise InputError("No run is running or waiting, so there is nothing to cancel.")
         run = runs[0] if name is None else _run_named(name, runs)
@@ -143,8 +146,12 @@ def _connected(kit: Path) -> Iterator[ControlClient]:
         raise RunError(f"The server did not do as asked: {first_line(error)}. Try again.") from None
 
 
-def _unfinished(client: ControlClient) -> list[SubmittedRun]:
-    return [run for run in client.runs() if not run.has_ended]
+def _unfinished(client: ControlClient, kit: Path) -> list[SubmittedRun]:
+    return [
+        replace(run, folder=Path(as_submitted(kit, {"out": run.folder})["out"]))
+        for run in client.runs()
+        if not run.has_ended
+    ]
 
 
 def _run_named(name: str, runs: Sequence[SubmittedRun]) -> SubmittedRun:
@@ -163,7 +170,7 @@ def _wait_for_turn(
     """Say what the run waits for, and tell whether its turn has come."""
     last_ahead: list[str] = []
     while True:
-        names = {run.run_id: run.folder.name for run in _unfinished(client)}
+        names = {run.run_id: run.folder.name for run in _unfinished(client, kit)}
         ahead = [names[other] for other in takewhile(lambda other: other != run_id, names)]
         if run_id not in names or not ahead:
             return run_id in names

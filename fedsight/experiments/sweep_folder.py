@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
+from fedsight.artifacts import layout
 from fedsight.artifacts.formats import FORMAT_VERSION, Versioned
 from fedsight.artifacts.resume_key import ResumeKey
+from fedsight.artifacts.sharing import is_hidden, without_paths
 from fedsight.errors import InputError
 from fedsight.outputs import write_whole
 
@@ -33,8 +35,8 @@ def open_sweep(folder: Path, key: ResumeKey) -> Iterator[Path]:
     try:
         # The key is fixed only once there is a cell, so that a failed call can be corrected.
         if not _has_cells(folder):
-            store(folder / _SWEEP, key)
-        elif difference := _stored_key(folder).difference_from(key):
+            _store_key(folder, key)
+        elif difference := _difference(_stored_key(folder), key):
             raise InputError(f"{folder} holds a sweep {difference}. Choose another --out.")
         yield folder / _CELLS
     finally:
@@ -45,7 +47,7 @@ def stored_settings(folder: Path) -> dict[str, Any]:
     """Return the settings with which a sweep's cells were made, if the folder has any."""
     if not (_holds_a_sweep(folder) and _has_cells(folder)):
         return {}
-    return _stored_key(folder).terms
+    return {key: value for key, value in _stored_key(folder).terms.items() if not is_hidden(value)}
 
 
 def cell_files(folder: Path, pattern: str = "*") -> Iterator[Path]:
@@ -72,9 +74,31 @@ def load(path: Path, kind: type[Document]) -> Document:
 
 
 def _stored_key(folder: Path) -> ResumeKey:
-    key = load(folder / _SWEEP, ResumeKey)
+    key, whole = load(folder / _SWEEP, ResumeKey), layout.private_folder(folder) / _SWEEP
+    with suppress(InputError):  # Only its owner has the private folder.
+        if _without_paths(private := load(whole, ResumeKey)) == key:
+            key = private
     key.terms.pop("rounds", None)  # Older keys have them, but each cell tells its own.
     return key
+
+
+def _store_key(folder: Path, key: ResumeKey) -> None:
+    """Store the key without its paths, and if it has any, whole in the private folder."""
+    if (shared := _without_paths(key)) != key:
+        private = layout.private_folder(folder)
+        with _writing_to(private):
+            private.mkdir(0o700, exist_ok=True)
+            write_whole(private / _SWEEP, key.model_dump_json().encode(), private=True)
+    store(folder / _SWEEP, shared)
+
+
+def _without_paths(key: ResumeKey) -> ResumeKey:
+    return key.model_copy(update={"terms": without_paths(key.terms)})
+
+
+def _difference(stored: ResumeKey, now: ResumeKey) -> str | None:
+    lacks_paths = any(map(is_hidden, stored.terms.values()))
+    return stored.difference_from(_without_paths(now) if lacks_paths else now)
 
 
 def _holds_a_sweep(folder: Path) -> bool:

@@ -24,7 +24,7 @@ class Run:
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Read a run folder."""
-        result, settings = reading.read_result(folder), reading.read_stored_settings(folder)
+        result, settings = reading.read_result(folder), reading.read_settings_file(folder).settings
         if result.copy_for:
             return cls(result, settings)
         figures = None if result.accuracy is None else reading.read_evaluation(folder, result)

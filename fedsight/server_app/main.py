@@ -3,9 +3,10 @@
 import logging
 import os
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
@@ -24,6 +25,7 @@ from fedsight.artifacts.writing import choose_run_folder, claim, require_tensorb
 from fedsight.config import Settings
 from fedsight.demo import asks_for_demo, prepare_demo
 from fedsight.deployment.kits import SERVER_KIT_VARIABLE
+from fedsight.deployment.submissions import as_submitted
 from fedsight.errors import FedsightError, RunError, explained, first_line
 from fedsight.registry import METHODS
 from fedsight.report.page import write_report_or_warn
@@ -41,9 +43,10 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     """Run the federation that the run config describes."""
     progress.log_to_flower()
-    config = context.run_config
+    config: Mapping[str, Any] = context.run_config
     try:
         if server_kit := os.environ.get(SERVER_KIT_VARIABLE):
+            config = as_submitted(Path(server_kit), config)
             run_at_partners(grid, parse_run_config(config, submitted_to(Path(server_kit), config)))
         else:
             parse = prepare_demo if asks_for_demo(config) else Settings.parse

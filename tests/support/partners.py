@@ -13,6 +13,7 @@ from fedsight.artifacts.resuming import parse_resumed, submitted_to
 from fedsight.client_app import app as client_app
 from fedsight.deployment.credentials import new_key, public_line
 from fedsight.deployment.kits import FederationFile, read_members
+from fedsight.deployment.submissions import for_the_sites
 from fedsight.flower_internals.apps import act_as_node
 from fedsight.server_app.main import run_at_partners
 
@@ -60,7 +61,7 @@ class Partners:
 
     def submit(self, config):
         settings = parse_resumed({"site-wait": 0} | config, submitted_to(self.kit, config))
-        self._config = settings.to_run_config()
+        self._config = for_the_sites(self.kit, settings.to_run_config())
         self.run_id = next(self._numbers)
         self.states.clear()
         self.trained = dict.fromkeys(self.names, 0)

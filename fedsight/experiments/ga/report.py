@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsight.artifacts.sharing import shared_name
 from fedsight.csv_output import write_csv
 from fedsight.experiments.ga.plan import EQUAL, PLAIN, Cell, Key, Plan, Weighting
 from fedsight.experiments.ga.plots import plot_rounds, plot_surfaces
@@ -185,7 +186,7 @@ def _describe(plan: Plan) -> str:
     rounds = " or ".join(map(str, counts))
     how = {"head": "A head on frozen", "lora": "LoRA on", "full": "Fine-tuning"}[settings.tune]
     return (
-        f"{how} {as_text(settings.model)} for {rounds} rounds, leaving one site "
+        f"{how} {as_text(shared_name(settings.model))} for {rounds} rounds, leaving one site "
         f"out. Seeds: {plan.seeds}. Figures are the mean ± the standard deviation over seeds. "
         "Gaps are the training sites' in the last round."
     )
