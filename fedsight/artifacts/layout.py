@@ -23,6 +23,7 @@ PRIVATE = "private"
 PRIVATE_SUFFIX = ".private"
 OWN_HEADS = "own-heads.safetensors"
 SPLIT_LIST = "split.csv"
+WARNINGS = "warnings.txt"
 
 # A run keeps its files here until it has finished, so a failure leaves an earlier run whole.
 # Each of the two folders has one. The checkpoint and the log are in the private folder's.

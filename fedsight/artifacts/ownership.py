@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -13,8 +13,12 @@ from fedsight.artifacts.checkpoint import has_checkpoint
 from fedsight.artifacts.formats import StoredSettings
 from fedsight.artifacts.reading import stored_settings_in
 from fedsight.config import Settings
+from fedsight.datasets.catalogue import Catalogue
+from fedsight.datasets.federation import plan_federation
+from fedsight.datasets.sources.reading import read_data
 from fedsight.errors import InputError
 from fedsight.registry import method_named
+from fedsight.site_file import EncoderChoice, is_model_file, read_site_file
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +99,38 @@ def refuse_foreign_files(folder: Path, paths: Iterable[Path]) -> None:
             )
 
 
+def inputs_of(settings: Settings) -> Iterator[Path]:
+    """Yield the paths that the settings name, and those that their models lead to."""
+    paths = (value for name, value in settings if isinstance(value, Path) and name != "out")
+    yield from map(_without_library, paths)
+    for name in filter(os.path.isabs, (settings.model, *settings.encoders)):
+        yield Path(name)
+        with suppress(InputError):  # Loading the model will report it.
+            yield from files_of_encoder(
+                read_site_file(Path(name)) if is_model_file(name) else EncoderChoice(encoder=name)
+            )
+
+
+def files_of_encoder(choice: EncoderChoice) -> Iterator[Path]:
+    """Yield the files that an encoder is loaded from."""
+    if choice.weights:
+        yield choice.weights
+    if choice.encoder and Path(choice.encoder).is_absolute():
+        yield from Path(choice.encoder).glob("*")
+
+
+def files_of_data(data: Path, catalogue: Catalogue) -> Iterator[Path]:
+    """Yield the sources of some data, the lists that lie in them, and every image that they name."""
+    for source in map(_without_library, (data, *catalogue.parts)):
+        yield from (source, *source.glob("*"))
+    yield from (*catalogue.images.paths, *catalogue.skipped)
+    yield from (entry.path for entry in catalogue.unlabelled)
+
+
+def _without_library(source: Path) -> Path:
+    return Path(str(source).removeprefix("hf:"))
+
+
 def refuse_inputs_in(folder: Path, inputs: Iterable[Path]) -> None:
     """Refuse a run folder in which an input would be replaced, or mixed with the run's files."""
     private = layout.private_folder(folder)
@@ -111,9 +147,21 @@ def refuse_inputs_in(folder: Path, inputs: Iterable[Path]) -> None:
             )
 
 
-def refuse_folder_among_images(folder: Path, settings: Settings) -> None:
+def refuse_data_in(folder: Path, settings: Settings) -> None:
+    """Refuse a run folder that would replace any of a simulation's data, or be read as data."""
+    catalogue, federation = read_data(settings), plan_federation(settings)
+    refuse_folder_among_images(folder, settings, catalogue.parts)
+    refuse_inputs_in(folder, (*files_of_data(settings.data, catalogue), *federation.anchors))
+    for choice in {site.encoder for site in federation.sites}:
+        refuse_inputs_in(folder, files_of_encoder(choice))
+
+
+def refuse_folder_among_images(
+    folder: Path, settings: Settings, parts: Iterable[Path] = ()
+) -> None:
     """Refuse to write into a folder that images are read from."""
-    for flag, images in (("--data", settings.data), ("--anchors", settings.anchors)):
+    sources = (("--data", source) for source in (settings.data, *parts))
+    for flag, images in (*sources, ("--anchors", settings.anchors)):
         if images and folder.resolve().is_relative_to(images.resolve()):
             raise InputError(
                 f"The run folder {folder} lies inside {flag}, where its files would be taken for "

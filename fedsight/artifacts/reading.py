@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors
 import safetensors.numpy
@@ -21,6 +21,7 @@ from fedsight.artifacts.formats import (
     RunResult,
     StoredSettings,
 )
+from fedsight.artifacts.sharing import card_with_places, is_hidden
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.names import composed
 
@@ -36,7 +37,7 @@ def read_model(folder: Path) -> tuple[ModelCard, dict[str, NDArray[Any]]]:
     if read_result(folder).made_by == "evaluate":
         raise InputError(f"{folder} holds scores, and no model. Name the run that was evaluated.")
     card: ModelCard = _read_json(folder, layout.MODEL_CARD, TypeAdapter(ModelCard))
-    return card, read_tensors(folder / layout.MODEL)
+    return card_with_places(card, find_private(folder)), read_tensors(folder / layout.MODEL)
 
 
 def find_private(folder: Path, name: str = "") -> Path | None:
@@ -104,8 +105,18 @@ def require_statistics(folder: Path) -> None:
 
 
 def read_stored_settings(folder: Path) -> dict[str, Any]:
-    """Return the settings by run-config key, as they are stored."""
-    return read_settings_file(folder).settings
+    """Return the settings by run-config key, with their paths if this user has those."""
+    return with_paths(read_settings_file(folder), folder)
+
+
+def with_paths(stored: StoredSettings, folder: Path) -> dict[str, Any]:
+    """Return a run's settings as its private folder has them, or else as they are shared."""
+    private = layout.private_folder(folder)
+    for whole in map(stored_settings_in, (private / layout.DRAFT, private)):
+        if whole and whole.run_id == stored.run_id:
+            hidden = (key for key, value in stored.settings.items() if is_hidden(value))
+            return stored.settings | {key: whole.settings.get(key) for key in hidden}
+    return stored.settings
 
 
 def read_settings_file(folder: Path) -> StoredSettings:
@@ -145,7 +156,7 @@ def read_quotient_card(folder: Path) -> QuotientCard:
     card = _read_json(folder, layout.MODEL_CARD, TypeAdapter(ModelCard))
     if not isinstance(card, QuotientCard):
         raise InputError(f"{folder} is not a fedq run. Name one that was made with --method fedq.")
-    return card
+    return cast(QuotientCard, card_with_places(card, find_private(folder)))
 
 
 def read_geometry(folder: Path) -> tuple[list[str], NDArray[Any]]:

@@ -17,6 +17,8 @@ from fedsight.artifacts.reading import (
     read_settings_file,
     read_stored_settings,
     stored_settings_in,
+    where_private,
+    with_paths,
 )
 from fedsight.artifacts.resume_key import (
     CHANGES,
@@ -26,10 +28,11 @@ from fedsight.artifacts.resume_key import (
     identify_data,
     with_added_settings,
 )
+from fedsight.artifacts.sharing import is_hidden, without_paths
 from fedsight.config import Settings
 from fedsight.config.fields import AbsolutePath, key_of
 from fedsight.config.settings import SIMULATION_ONLY, parse_submitted
-from fedsight.errors import InputError
+from fedsight.errors import InputError, listed
 
 Parser = Callable[[Mapping[str, Any]], Settings]
 
@@ -52,6 +55,11 @@ def parse_resumed(values: Mapping[str, Any], parse: Parser = Settings.parse) -> 
     inherited = {key: value for key, value in complete(stored).items() if key not in given}
     for key in _Request.model_fields:
         inherited.pop(key, None)
+    if hidden := [f"--{key}" for key, value in inherited.items() if is_hidden(value)]:
+        raise InputError(
+            f"The paths of the run in {given['out']} are in its private folder, which is missing. "
+            f"{where_private(Path(given['out']))} Or give {listed(hidden)} again."
+        )
     try:
         resolved = parse(inherited | given).resolved()
     except InputError as error:
@@ -91,7 +99,10 @@ def finished_already(folder: Path, settings: Settings, data_id: str = "") -> Run
     stored = read_settings_file(folder)
     is_same_data = stored.data_id == (data_id or identify_data(settings))
     other_data = None if is_same_data else f"with {CHANGES[DATA]}"
-    if difference := first_difference(stored.settings, settings.resolved()) or other_data:
+    then, now = with_paths(stored, folder), settings.resolved()
+    if any(map(is_hidden, then.values())):
+        now = without_paths(now)
+    if difference := first_difference(then, now) or other_data:
         raise InputError(
             f"{folder} holds a finished run {difference}. Choose another --out, or replace it "
             "with --overwrite."
@@ -135,7 +146,7 @@ def _stored_for(given: Mapping[str, Any]) -> dict[str, Any] | None:
         return None
     for place in _places(request) if request.resume else ():
         if (stored := stored_settings_in(place)) and "method" in stored.settings:
-            return stored.settings
+            return with_paths(stored, request.out)
     return None
 
 

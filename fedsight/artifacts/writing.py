@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from datetime import date, datetime
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.numpy
 from filelock import FileLock, Timeout
@@ -37,6 +37,7 @@ from fedsight.artifacts.formats import (
 from fedsight.artifacts.model_card import model_card
 from fedsight.artifacts.ownership import (
     files_of_run,
+    inputs_of,
     refuse_folder_among_images,
     refuse_foreign_files,
     refuse_inputs_in,
@@ -45,6 +46,7 @@ from fedsight.artifacts.ownership import (
     set_aside_stray_private,
 )
 from fedsight.artifacts.reading import stored_settings_in
+from fedsight.artifacts.sharing import PrivateFiles, shared_card, shared_result, without_paths
 from fedsight.artifacts.split_list import ListedImage, TestLogits, split_list
 from fedsight.artifacts.summaries import SUFFIX, SiteSummary
 from fedsight.config import Settings
@@ -55,16 +57,15 @@ from fedsight.outputs import remove_drafts, write_whole
 
 _EVENTS = "events.out.tfevents.fedsight"
 
+_Document = TypeVar("_Document", bound=Versioned)
+
 
 def choose_run_folder(settings: Settings) -> Path:
     """Return the folder that the settings name, or a new name under runs/."""
     name = f"{datetime.now():%Y%m%d-%H%M%S}-{settings.method}-{token_hex(2)}"
     folder = settings.out or (RUNS / name).absolute()
     refuse_folder_among_images(folder, settings)
-    models = (settings.model, *settings.encoders)
-    inputs = [value for name, value in settings if isinstance(value, Path) and name != "out"]
-    inputs += [file for name in models if Path(name).is_absolute() for file in Path(name).glob("*")]
-    refuse_inputs_in(folder, inputs)
+    refuse_inputs_in(folder, inputs_of(settings))
     return folder
 
 
@@ -204,7 +205,7 @@ class RunWriter:
     def record_model(self, card: ModelCard, tensors: Mapping[str, NDArray[Any]]) -> None:
         """Store the model and its description."""
         self._card = card
-        self._write_json(layout.MODEL_CARD, card)
+        self._write_json(layout.MODEL_CARD, self._keep_private(*shared_card(card)))
         self._write_tensors(layout.MODEL, tensors)
 
     def record_encoder(self, tensors: Mapping[str, NDArray[Any]]) -> None:
@@ -237,6 +238,7 @@ class RunWriter:
         """
         self._check_data()
         result.date = date.today().isoformat()
+        result = self._keep_private(*shared_result(result))
         self._write_json(layout.RESULT, result)
         if self._card:
             with self._writing():
@@ -258,6 +260,11 @@ class RunWriter:
             for path in checkpoint_places(self.folder):
                 _remove(path)
 
+    def _keep_private(self, shared: _Document, private: PrivateFiles) -> _Document:
+        for name, content in private.items():
+            self.record_private(name, content)
+        return shared
+
     def _private_drafts(self) -> list[Path]:
         """Return what the private draft holds besides all that it takes to resume."""
         kept = (layout.SETTINGS, layout.CHECKPOINT)
@@ -266,8 +273,9 @@ class RunWriter:
     def _write_settings(
         self, shared: list[str] | None = None, private: list[str] | None = None
     ) -> None:
-        """Write settings.json in each folder, with the list of that folder's files."""
-        self._write_json(layout.SETTINGS, self._stored.model_copy(update={"files": shared}))
+        """Write each folder's settings.json, with its files. Only the private one has paths."""
+        changes = {"settings": without_paths(self._stored.settings), "files": shared}
+        self._write_json(layout.SETTINGS, self._stored.model_copy(update=changes))
         whole = self._stored.model_copy(update={"files": private})
         self.record_private(layout.SETTINGS, to_json(whole))
 

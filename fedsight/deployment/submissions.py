@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fedsight.artifacts.sharing import HIDDEN, LOCAL, without_paths
+from fedsight.artifacts.sharing import LOCAL, without_paths
 from fedsight.config import RunConfig
 from fedsight.deployment import kits
 

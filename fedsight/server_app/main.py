@@ -13,7 +13,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedsight import progress
 from fedsight.artifacts.formats import RunResult
-from fedsight.artifacts.ownership import refuse_inputs_in
+from fedsight.artifacts.ownership import refuse_data_in
 from fedsight.artifacts.resume_key import DataWatch
 from fedsight.artifacts.resuming import (
     finished_already,
@@ -70,7 +70,7 @@ def run(grid: Grid, settings: Settings) -> None:
     """Run a simulation, and write its run folder."""
     folder = choose_run_folder(settings)
     watch, sites = DataWatch(settings), Simulation(grid, settings)
-    refuse_inputs_in(folder, watch.files)
+    refuse_data_in(folder, settings)
     check_data = partial(watch.check, sites.data_id)
     _announce(_run_unless_finished(sites, settings, folder, check_data), folder)
 
