@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from fedsight.artifacts import layout
@@ -14,8 +14,6 @@ from fedsight.artifacts.formats import StoredSettings
 from fedsight.artifacts.reading import stored_settings_in
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import Catalogue
-from fedsight.datasets.federation import plan_federation
-from fedsight.datasets.sources.reading import read_data
 from fedsight.errors import InputError
 from fedsight.registry import method_named
 from fedsight.site_file import EncoderChoice, is_model_file, read_site_file
@@ -119,14 +117,6 @@ def files_of_encoder(choice: EncoderChoice) -> Iterator[Path]:
         yield from Path(choice.encoder).glob("*")
 
 
-def files_of_data(data: Path, catalogue: Catalogue) -> Iterator[Path]:
-    """Yield the sources of some data, the lists that lie in them, and every image that they name."""
-    for source in map(_without_library, (data, *catalogue.parts)):
-        yield from (source, *source.glob("*"))
-    yield from (*catalogue.images.paths, *catalogue.skipped)
-    yield from (entry.path for entry in catalogue.unlabelled)
-
-
 def _without_library(source: Path) -> Path:
     return Path(str(source).removeprefix("hf:"))
 
@@ -147,13 +137,13 @@ def refuse_inputs_in(folder: Path, inputs: Iterable[Path]) -> None:
             )
 
 
-def refuse_data_in(folder: Path, settings: Settings) -> None:
-    """Refuse a run folder that would replace any of a simulation's data, or be read as data."""
-    catalogue, federation = read_data(settings), plan_federation(settings)
+def refuse_data_in(folder: Path, settings: Settings, catalogue: Catalogue) -> None:
+    """Refuse a run folder that would replace a source, a list in one, or any of their images."""
     refuse_folder_among_images(folder, settings, catalogue.parts)
-    refuse_inputs_in(folder, (*files_of_data(settings.data, catalogue), *federation.anchors))
-    for choice in {site.encoder for site in federation.sites}:
-        refuse_inputs_in(folder, files_of_encoder(choice))
+    for source in map(_without_library, (settings.data, *catalogue.parts)):
+        refuse_inputs_in(folder, (source, *source.glob("*")))
+    unlabelled = (entry.path for entry in catalogue.unlabelled)
+    refuse_inputs_in(folder, chain(catalogue.images.paths, catalogue.skipped, unlabelled))
 
 
 def refuse_folder_among_images(

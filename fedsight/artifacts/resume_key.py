@@ -99,7 +99,7 @@ class DataWatch:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._anchors = plan_federation(settings).anchors if settings.anchors else ()
-        catalogue = read_data(settings)
+        self.catalogue = catalogue = read_data(settings)
         self.sources = (settings.data, *catalogue.parts)
         self.files = (*catalogue.images.paths, *self._anchors)
         self._states = {path: file_state(path) for path in (*self.files, *self._listings())}

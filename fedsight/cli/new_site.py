@@ -55,7 +55,7 @@ def execute_evaluate(
     sites = {name: images for name, images in catalogue.sites.items() if images}
     tests = {
         name: held_out_images(catalogue, images)
-        for name, images in (sites or {job.settings.data.name: catalogue.images}).items()
+        for name, images in (sites or {job.site_name(): catalogue.images}).items()
     }
     if "test" in catalogue.splits.values():  # A site that has only other splits was trained on.
         tests = {
@@ -137,6 +137,13 @@ class _NewSiteJob:
         settings = Settings.parse({**inherited, **flags})
         return cls(run, settings.model_copy(update={"classes": tuple(classes)}))
 
+    def site_name(self) -> str:
+        """Name data that names no site. Its own name may be a patient's, unless the run has it."""
+        from fedsight.artifacts.reading import read_result
+
+        name = self.settings.data.name
+        return name if name in read_result(self.run).per_site else "new site"
+
     def has_class_folders(self) -> bool:
         """Tell whether the data is a folder with any of the run's classes directly in it."""
         from fedsight.datasets.images.files import list_folder
@@ -150,11 +157,14 @@ class _NewSiteJob:
 
     def read_labelled(self) -> "Catalogue":
         """Return the images, labelled by the run's class list, with copies in one group."""
+        from fedsight.artifacts.ownership import refuse_data_in
         from fedsight.datasets.copies import with_copies_joined
         from fedsight.datasets.sources.reading import read_data
 
         changes = {"layout": "classes"} if self.has_class_folders() else {}
         catalogue = with_copies_joined(read_data(self.settings.model_copy(update=changes)))
+        if self.settings.out:
+            refuse_data_in(self.settings.out, self.settings, catalogue)
         for line in catalogue.columns:
             logger.info("%s", line)
         if skipped := len(catalogue.skipped):
@@ -173,12 +183,13 @@ class _NewSiteJob:
     ) -> Iterator[tuple["NewSite", "RunWriter"]]:
         """Reserve the new folder and open every image, and only then load the model."""
         from fedsight.artifacts import layout
-        from fedsight.artifacts.ownership import refuse_inputs_in
+        from fedsight.artifacts.ownership import files_of_encoder, refuse_inputs_in
         from fedsight.artifacts.writing import choose_run_folder, claim
         from fedsight.datasets.checking import require_readable_files
 
         folder = choose_run_folder(self.settings)
-        refuse_inputs_in(folder, [self.run / layout.MODEL, *images])
+        encoder_files = files_of_encoder(choice) if choice else ()
+        refuse_inputs_in(folder, [self.run / layout.MODEL, *images, *encoder_files])
         with claim(folder, self.settings.overwrite) as writer:
             require_readable_files(images)
 

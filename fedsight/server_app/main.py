@@ -70,7 +70,7 @@ def run(grid: Grid, settings: Settings) -> None:
     """Run a simulation, and write its run folder."""
     folder = choose_run_folder(settings)
     watch, sites = DataWatch(settings), Simulation(grid, settings)
-    refuse_data_in(folder, settings)
+    refuse_data_in(folder, settings, watch.catalogue)
     check_data = partial(watch.check, sites.data_id)
     _announce(_run_unless_finished(sites, settings, folder, check_data), folder)
 

@@ -5,12 +5,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.common import DEFAULT_TTL
 from flwr.serverapp import Grid
 
 from fedsight import protocol
+from fedsight.artifacts.ownership import files_of_encoder, refuse_inputs_in
 from fedsight.artifacts.resume_key import identify_data
 from fedsight.config import Settings, SiteSettings
 from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
@@ -42,6 +44,9 @@ class Simulation:
     def gather(self, earlier: SiteRegistrations) -> Participants:
         """Check the images, and wait for a node for each site."""
         federation = plan_federation(self.settings)
+        if out := self.settings.out:
+            encoders = map(files_of_encoder, {site.encoder for site in federation.sites})
+            refuse_inputs_in(out, chain(federation.anchors, *encoders))
         _describe(federation, self.settings)
         require_readable(federation)
         site_grid = discover_sites(

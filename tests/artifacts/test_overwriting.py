@@ -102,6 +102,29 @@ def test_the_earlier_runs_own_files_are_not_replaced_when_they_are_inputs(
     assert contents(out) == before
 
 
+@pytest.mark.parametrize("way", ["source", "model file", "site file", "evaluate"])
+def test_an_input_is_not_replaced_however_it_is_reached(
+    run, configs, tiny_model, out, tmp_path, capsys, way
+):
+    run("ga", tune="full")
+    data = shutil.copytree(configs["ga"]["data"], tmp_path / "data")
+    sources, weights = tmp_path / "sources.toml", out / "model.safetensors"
+    sources.write_text('[[source]]\ndata = "project.private/split.csv"\n')
+    for name in ("model.toml", "data/lyon/site.toml"):
+        (tmp_path / name).write_text(f'encoder = "{tiny_model}"\nweights = "{weights}"\n')
+    shutil.copytree(out, tmp_path / "copy")
+    before, plain = contents(tmp_path), ("--data", configs["ga"]["data"])
+    arguments = {
+        "source": ("run", "--data", sources, "--model", tiny_model),
+        "model file": ("run", *plain, "--model", tmp_path / "model.toml"),
+        "site file": ("run", "--data", data, "--method", "fedq", "--encoders", tiny_model),
+        "evaluate": ("evaluate", tmp_path / "copy", sources),
+    }
+    assert command(*arguments[way], "--out", out, "--overwrite") == 2
+    assert "is an input" in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
 def test_images_elsewhere_in_the_folder_are_read_and_kept(run, configs, out):
     run("ga")
     run("fedq", data=shutil.copytree(configs["ga"]["data"], out / "photos"))

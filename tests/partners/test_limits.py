@@ -234,15 +234,19 @@ def test_no_file_name_leaves_a_site(partners, ga):
     assert partners.submit(ga | {"skip-unreadable": True}).skipped_images == 1
 
 
-def test_received_files_stay_in_their_folder(tmp_path):
-    (home := tmp_path / "kit").mkdir()
-    sent = {"../../x": b"1", "/y": b"2", "settings.json": b'{"settings": {}}'}
-    folder = storage.store_model(home, "../run", sent)
-    files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert len(files) == 4
-    assert {path for path in files if not path.is_relative_to(folder)} == {
-        folder.with_name(f"{folder.name}.private") / "settings.json"
+def test_received_files_stay_in_their_folder(partners, ga, tmp_path):
+    partners.submit(ga)
+    sent = {
+        name: (ga["out"] / name).read_bytes()
+        for name in ("result.json", "settings.json", "model.json")
     }
+    (home := tmp_path / "home/kit").mkdir(parents=True)
+    folder = storage.store_model(
+        home, "../run", sent | {"tensorboard/../../../x": b"1", "/y": b"2"}
+    )
+    files = [path for path in home.parent.rglob("*") if path.is_file()]
+    assert {path.name for path in files} >= {"x", "y"}
+    assert all(str(path).startswith((f"{folder}/", f"{folder}.private/")) for path in files)
     assert folder.parent == home / "models"
 
 

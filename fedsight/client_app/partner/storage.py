@@ -25,6 +25,7 @@ from fedsight.artifacts.formats import (
     StoredSettings,
     Versioned,
 )
+from fedsight.artifacts.sharing import shared_card, shared_result
 from fedsight.artifacts.split_list import ListedImage, TestLogits, split_list
 from fedsight.artifacts.writing import to_json
 from fedsight.datasets.images.decoding import identify_images
@@ -61,8 +62,13 @@ def store_model(home: Path, run_name: str, files: Mapping[str, bytes]) -> Path:
     for name in sorted(files):
         digest.update(files[name])
     folder = home / MODELS / f"{_safe_name(run_name)}-{digest.hexdigest()[:8]}"
-    private = {name: files[name] for name in (layout.OWN_HEADS, layout.SPLIT_LIST) if name in files}
-    shared = {name: content for name, content in files.items() if name not in private}
+    shared = {name: files[name] for name in files if name.split("/")[0] in layout.RUN_FILES}
+    private = {name: content for name, content in files.items() if name not in shared}
+    # The site has added its own warnings and the place of its own encoder.
+    result, warnings = shared_result(RunResult.model_validate_json(files[layout.RESULT]))
+    card, places = shared_card(TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD]))
+    shared |= {layout.RESULT: to_json(result), layout.MODEL_CARD: to_json(card)}
+    private |= warnings | places
     stored = StoredSettings.model_validate_json(files[layout.SETTINGS])
     stored.run_id = stored.run_id or digest.hexdigest()[:16]  # Format 1 has none.
     shared[layout.SETTINGS] = to_json(stored)
