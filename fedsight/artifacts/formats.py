@@ -179,6 +179,8 @@ class _Card(Versioned):
     image_size: int | None = None
     precision: Precision
     positive: str | None = None
+    # The recipe, so that the model needs no settings.json. Format 1 has none.
+    settings: dict[str, Any] = {}
 
     def _rule(self, calibration: Calibration | None, confidence: float | None) -> Rule:
         if self.positive is None or confidence is None:
@@ -219,7 +221,8 @@ class _Card(Versioned):
 class TrainedCard(_Card):
     """model.json of a `ga` or `plain` run.
 
-    `fingerprint` identifies the pretrained encoder. If it was frozen, its weights are not stored.
+    `fingerprint` identifies the pretrained encoder. If it was frozen, its weights are not stored,
+    unless the run started from a file of weights: the model then `brings_weights`.
     A head that is adapted without labels has its own calibration. A member's own head brings one
     with it, except in format 1, where they all share `own_calibration`.
     An image is unfamiliar beyond `familiar_distance` from the nearest class. The answer is the
@@ -230,6 +233,7 @@ class TrainedCard(_Card):
     encoder: str
     fingerprint: str
     classifier: ClassifierSpec
+    brings_weights: bool = False
     calibration: Calibration | None = None
     own_calibration: Calibration | None = None
     adapted_calibration: Calibration | None = None

@@ -14,6 +14,7 @@ from fedsight.artifacts.formats import (
     QuotientCard,
     RunResult,
 )
+from fedsight.artifacts.sharing import LOCAL
 from fedsight.errors import listed
 from fedsight.evaluation.figures import RATES, Detection, Interval
 
@@ -34,7 +35,7 @@ def model_card(
         "Encoder": listed(map(_without_path, [encoder] if encoder else encoders)) or "unnamed",
         "Tuned": _tuned(card),
         "Method": result.method + (", adapted to one site" if result.made_by == "adapt" else ""),
-        "Trained at": listed(result.sites_in_model, _MOST_NAMES),
+        "Trained at": listed(result.sites_in_model, _MOST_NAMES) or "not recorded",
         "Date": result.date or "not recorded",
         "Made with": f"fedsight {result.fedsight_version}",
         **dict(_own_test(result, site) if site else _test(result, fingerprint)),
@@ -48,8 +49,10 @@ def model_card(
 
 
 def public_cautions(result: RunResult) -> list[str]:
-    """Return the run's cautions, but only count those about the data, which may name patients."""
+    """Return the run's cautions. In format 1, those about the data may name patients."""
     cautions = result.cautions or []
+    if result.format_version > 1:
+        return [caution.text for caution in cautions]
     texts = [caution.text for caution in cautions if caution.kind != DATA_CAUTION]
     if withheld := len(cautions) - len(texts):
         texts.append(f"The run's report has warnings about the data ({withheld}).")
@@ -63,6 +66,9 @@ def _tuned(card: ModelCard) -> str:
 
 
 def _test(result: RunResult, fingerprint: str | None) -> Iterator[tuple[str, str]]:
+    if not result.sites:  # Only the model's own two files are at hand.
+        yield "Tested on", "not recorded here. The run's report has its figures"
+        return
     if result.accuracy is None:
         yield "Tested on", "nothing, so its accuracy is unknown"
         return
@@ -123,6 +129,8 @@ def _confidences(result: RunResult, card: ModelCard, fingerprint: str | None) ->
 
 def _threshold(result: RunResult, card: ModelCard, fingerprint: str | None) -> str:
     if not (point := result.operating_point):
+        if own := card.rule_for(fingerprint or "").threshold:
+            return f'the answer is "{card.positive}" from a confidence of {own.confidence:.3g}'
         return "none, so the answer is the class with the highest score"
     if fingerprint is None:
         return point.rule(point.threshold) + " Each other encoder has its own." * bool(
@@ -139,7 +147,7 @@ def _figure(value: float, interval: Interval | None = None) -> str:
 
 
 def _without_path(encoder: str) -> str:
-    return PurePosixPath(encoder).name if encoder.startswith("/") else encoder
+    return PurePosixPath(encoder).name if encoder.startswith(("/", LOCAL)) else encoder
 
 
 def _wrapped(text: str) -> str:

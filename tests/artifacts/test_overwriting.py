@@ -17,7 +17,7 @@ from tests.support.in_process import run_in_process
 def configs(tmp_path_factory, tiny_model):
     data = write_sites(tmp_path_factory.mktemp("few"), {"lyon": 5, "oslo": 5, "pune": 5})
     common = {"data": data, "image-size": 32, "overwrite": True}
-    training = {"model": tiny_model, "freeze-encoder": True, "rounds": 1, "tensorboard": True}
+    training = {"model": tiny_model, "base": "fedavg", "rounds": 1, "tensorboard": True}
     fedq = {"method": "fedq", "encoders": tiny_model, "anchor-count": 4}
     return {"ga": common | training, "fedq": common | fedq}
 
@@ -203,7 +203,7 @@ def test_a_report_replaces_no_file_that_the_runs_own_is_a_link_to(run, out, tmp_
 
 def test_a_benchmark_keeps_out_of_the_users_folders(configs, tiny_model, out, capsys):
     data = configs["ga"]["data"]
-    flags = ("--data", data, "--model", tiny_model, "--freeze-encoder", "--rounds", 2)
+    flags = ("--data", data, "--model", tiny_model, "--base=fedavg", "--rounds", 2)
     before = contents(touch_images(out, "sweep.json", "report.md"))
     for folder, message in ((out, "not a sweep"), (data / "sweep", "lies inside --data")):
         assert command("benchmark", *flags, "--out", folder) == 2

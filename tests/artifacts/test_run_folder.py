@@ -12,7 +12,7 @@ from fedsight.errors import InputError
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 
-FROZEN = {"model": RESNET, "freeze-encoder": True}
+FROZEN = {"model": RESNET}
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def test_overwriting_replaces_the_run_and_keeps_the_users_own_files(config):
     run_in_process(config | {"method": "fedq", "encoders": RESNET})
     (config["out"] / "notes.txt").write_text("mine")
     (config["out"] / "model.onnx").write_text("an export of the earlier model")
-    training = config | FROZEN | {"rounds": 1}
+    training = config | FROZEN | {"base": "fedavg", "rounds": 1}
     with pytest.raises(InputError, match="already holds a run"):
         run_in_process(training)
     assert "anchors" in names_in(config["out"])
@@ -47,7 +47,7 @@ def test_overwriting_replaces_the_run_and_keeps_the_users_own_files(config):
 
 
 def test_tensorboard_reads_what_rounds_jsonl_holds(config):
-    run_in_process(config | FROZEN | {"rounds": 2, "tensorboard": True})
+    run_in_process(config | FROZEN | {"base": "fedavg", "rounds": 2, "tensorboard": True})
     events = EventAccumulator(str(config["out"] / "tensorboard")).Reload()
     rounds = read_rounds(config["out"])
     for tag, expected in {
@@ -69,7 +69,7 @@ def test_tensorboard_without_its_package_is_refused_before_training(config, monk
 
 def test_a_report_that_fails_does_not_lose_the_run(config, monkeypatch, capsys):
     monkeypatch.setattr("fedsight.report.page.render", lambda run: 1 / 0)
-    result, _ = run_in_process(config | FROZEN | {"rounds": 1})
+    result, _ = run_in_process(config | FROZEN | {"base": "fedavg", "rounds": 1})
     assert result.accuracy > 0.5
     assert "the run is stored, but its report is not" in capsys.readouterr().out
     assert not (config["out"] / "report.html").exists()
@@ -78,7 +78,7 @@ def test_a_report_that_fails_does_not_lose_the_run(config, monkeypatch, capsys):
 def test_a_run_that_is_killed_while_it_reports_can_be_resumed(config, monkeypatch):
     monkeypatch.setattr("fedsight.report.page.render", lambda run: sys.exit())
     with pytest.raises(SystemExit):
-        run_in_process(config | FROZEN | {"rounds": 1})
+        run_in_process(config | FROZEN | {"base": "fedavg", "rounds": 1})
     assert has_checkpoint(config["out"])
 
 

@@ -165,7 +165,7 @@ def test_a_local_encoder_is_found_by_the_private_folder_or_the_cache(
     assert fedsight.load(copy).classes
     monkeypatch.setenv("FEDSIGHT_CACHE", str(tmp_path / "another machine"))
     assert fedsight.load(run).classes == fedsight.load(copy, encoder=tiny_model).classes
-    with pytest.raises(InputError, match=r"not on this machine.*--encoder"):
+    with pytest.raises(InputError, match="not on this machine"):
         fedsight.load(copy)
     assert main(["run", "--out", str(copy), "--resume"]) == 2
     assert "move its private folder to" in capsys.readouterr().err

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.flower
 
 def test_both_methods_at_once_on_ray_give_what_each_gives_in_one_process(shapes, tmp_path):
     configs = {
-        "ga": {"model": RESNET, "holdout": "oslo", "rounds": 2},
+        "ga": {"model": RESNET, "holdout": "oslo", "tune": "full", "rounds": 2},
         "fedq": {"sites": 4, "encoders": f"{RESNET},{DINO}"},
     }
     common = {"data": shapes, "image-size": 32, "device": "cpu"}
@@ -57,7 +57,7 @@ def test_both_methods_at_once_on_ray_give_what_each_gives_in_one_process(shapes,
 
 @pytest.mark.slow
 def test_sites_on_ray_keep_their_secrets_between_the_stages_of_a_secure_sum(small, tmp_path):
-    flags = ["--secure-aggregation", "--rounds", 1, "--out", tmp_path, *ON_RAY]
+    flags = ["--secure-aggregation", "--tune=full", "--rounds", 1, "--out", tmp_path, *ON_RAY]
     with fedsight_run(*small, *flags) as run:
         assert run.finish() == 0, run.output
     assert result_in(tmp_path)["missed"] == {}
@@ -75,7 +75,7 @@ def test_a_failed_run_exits_with_1_and_keeps_flowers_log(small, tmp_path, where,
         assert "Traceback" not in run.output
         assert run.survivors() == []
     assert not (tmp_path / "result.json").exists()
-    assert logged in (tmp_path.with_suffix(".private") / "unfinished-run/flower.log").read_text()
+    assert logged in (tmp_path / "unfinished-run/flower.log").read_text()
 
 
 @pytest.mark.parametrize(
@@ -100,9 +100,7 @@ def test_an_interrupted_run_leaves_nothing_behind(small, tmp_path, ending):
         assert run.survivors() == []
         assert not scratch.exists()
     assert not (tmp_path / "result.json").exists()
-    assert read_checkpoint(
-        tmp_path.with_suffix(".private") / "unfinished-run/checkpoint.safetensors"
-    ).progress.latest.round
+    assert read_checkpoint(tmp_path / "unfinished-run/checkpoint.safetensors").progress.latest.round
 
 
 def test_a_run_in_one_process_stops_at_ctrl_c_and_resumes(small, tmp_path):
@@ -124,6 +122,7 @@ def test_a_killed_run_resumes_bit_for_bit(shapes, tiny_model, tmp_path, monkeypa
     config = {"data": shapes, "model": tiny_model, "image-size": 32, "device": "cpu"}
     # A round in closed form takes no time, and the run must not end before it is killed.
     config |= {"base": base, "rounds": 60 if BASES[base].closed_form else 12, "head-rounds": 0}
+    config |= {"tune": "head" if BASES[base].closed_form else "full"}
     flags = [f"--{key}={value}" for key, value in config.items()]
     flags.append(f"--out={tmp_path / 'run'}")
     with fedsight_run(*flags, *ON_RAY) as run:
@@ -143,7 +142,7 @@ def test_a_killed_run_resumes_bit_for_bit(shapes, tiny_model, tmp_path, monkeypa
 def test_a_run_whose_superlink_dies_fails_and_can_be_resumed(shapes, tmp_path):
     config = {"data": shapes, "model": RESNET, "image-size": 32, "device": "cpu"}
     config |= {"base": "scaffold", "rounds": 60}
-    flags = [*(f"--{key}={value}" for key, value in config.items()), "--base=fedavg"]
+    flags = [f"--{key}={value}" for key, value in config.items()]
     with fedsight_run(*flags, "--out", tmp_path / "run", *ON_RAY) as run:
         run.wait_for_text("Round 2/")
         run.find("bin/flower-superlink").kill()
@@ -155,7 +154,7 @@ def test_a_run_whose_superlink_dies_fails_and_can_be_resumed(shapes, tmp_path):
         assert run.finish() == 0, run.output
         assert "Resuming after round" in run.output
         assert "Round 1/" not in run.output
-    run_in_process(config | {"base": "fedavg", "out": tmp_path / "unbroken"})
+    run_in_process(config | {"out": tmp_path / "unbroken"})
     resumed, unbroken = (read_rounds(tmp_path / name) for name in ("run", "unbroken"))
     losses = [[record.validation_loss for record in rounds] for rounds in (resumed, unbroken)]
     assert_allclose(*losses, rtol=1e-4)

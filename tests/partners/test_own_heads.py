@@ -16,7 +16,7 @@ from tests.support.partners import Partners
 
 @pytest.fixture
 def config(tmp_path):
-    return {"model": RESNET, "freeze-encoder": True, "image-size": 32, "out": tmp_path / "run"}
+    return {"model": RESNET, "image-size": 32, "out": tmp_path / "run"}
 
 
 def sent(partners, site):
@@ -80,7 +80,7 @@ def test_a_site_that_withholds_such_sums_sends_none(config, shapes, tmp_path):
         partners.submit(config)
 
     # Fine-tuning falls back on SGD for its first head, and the others' sums serve this site too.
-    result = partners.submit(config | {"freeze-encoder": False, "rounds": 1})
+    result = partners.submit(config | {"tune": "full", "rounds": 1})
     assert not any("sums" in records for records in sent(partners, "lyon"))
     assert any("sums" in records for records in sent(partners, "pune"))
     assert result.per_site["lyon"].own_accuracy is not None

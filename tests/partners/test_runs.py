@@ -32,7 +32,7 @@ def assert_same_as_simulated(partners, config, **simulation_only):
 
 @pytest.mark.parametrize("head_rounds", [1, ""], ids=["head-by-sgd", "head-from-sums"])
 def test_fine_tuning_gives_the_simulations_model(partners, ga, head_rounds):
-    tuning = {"freeze-encoder": False, "base": "scaffold", "rounds": 2, "head-rounds": head_rounds}
+    tuning = {"tune": "full", "base": "scaffold", "rounds": 2, "head-rounds": head_rounds}
     assert_same_as_simulated(partners, ga | tuning | {"holdout": ""})
 
 

@@ -20,6 +20,12 @@ PASSED_ON = {
 }
 # The changelog has the step that restores each of these defaults.
 NEW_DEFAULTS = {("fedsight.fedq.summary_reply", "min_class_images"): "5"}
+# What was taken away on purpose. The changelog has the upgrade step for each.
+REMOVED = {"freeze-encoder", "--freeze-encoder", "--no-freeze-encoder"}
+
+
+def kept(released):
+    return {key: value for key, value in released.items() if key not in REMOVED}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +52,7 @@ def test_a_public_name_takes_the_calls_that_it_took(name):
 @pytest.mark.parametrize("name", RELEASED["commands"])
 def test_a_command_takes_the_arguments_that_it_took(today, name):
     now = dict(today["commands"][name])
-    for flag, (count, required, choices) in RELEASED["commands"][name].items():
+    for flag, (count, required, choices) in kept(RELEASED["commands"][name]).items():
         count_now, required_now, choices_now = now.pop(flag)
         assert (count_now, required_now) in ((count, required), (count, False), ("?", False)), flag
         assert not choices_now or set(choices_now) >= set(choices) > set(), flag
@@ -55,13 +61,13 @@ def test_a_command_takes_the_arguments_that_it_took(today, name):
 
 @pytest.mark.parametrize("part", ["settings", "site-file"])
 def test_keys_and_their_choices_stay(today, part):
-    for key, choices in RELEASED[part].items():
+    for key, choices in kept(RELEASED[part]).items():
         assert set(choices) <= set(today[part][key]), key
 
 
 def test_flwr_run_accepts_every_released_key():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
-    assert RELEASED["settings"].keys() <= project["tool"]["flwr"]["app"]["config"].keys()
+    assert kept(RELEASED["settings"]).keys() <= project["tool"]["flwr"]["app"]["config"].keys()
 
 
 @pytest.mark.parametrize("run", ["ga", "frozen", "fedq"])
@@ -69,5 +75,5 @@ def test_each_new_setting_says_what_value_a_released_run_had(run):
     settings = complete(json.loads((STORED / run / "settings.json").read_text())["settings"])
     resolved = Settings.parse(settings).resolved()
     lacking = resolved.keys() - settings.keys() - WITHOUT_EFFECT
-    assert not lacking, "Add these to ADDED_SETTINGS in fedsight/artifacts/terms.py."
+    assert not lacking, "Add these to ADDED_SETTINGS in fedsight/artifacts/resume_key.py."
     assert {key: resolved[key] for key in settings} == settings

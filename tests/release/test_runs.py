@@ -100,7 +100,7 @@ def test_a_fedq_run_takes_in_a_summary_of_either_version(stored, command):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("frozen", "--freeze-encoder --rounds 4"),
+        ("frozen", "--tune head --rounds 4"),
         (
             "fine-tuned",
             "--model ./model --image-size 32 --base scaffold --holdout pune --rounds 4 "
@@ -130,7 +130,7 @@ def test_a_run_at_partner_sites_resumes_to_the_releases_result(stored):
     earlier = log.read_text().splitlines()
 
     out = stored / "unfinished-partners"
-    flags = {"freeze-encoder": True, "rounds": 3, "image-size": 32}
+    flags = {"tune": "head", "rounds": 3, "image-size": 32}
     partners.submit(flags | {"out": out, "resume": True})
     assert partners.trained == {"lyon": 1, "oslo": 1, "pune": 0}
     assert_same_run(out, stored / "resumed-partners")
@@ -151,6 +151,7 @@ def test_a_sites_copy_of_a_run_predicts(stored):
 def test_a_run_that_began_with_no_flags_keeps_the_releases_defaults(stored):
     out = stored / "unfinished-defaults"
     then = json.loads((out / "unfinished-run/settings.json").read_text())["settings"]
+    then["tune"] = "head" if then.pop("freeze-encoder") else "full"
     settings = parse_resumed({"data": stored / "images", "out": out, "resume": True})
     assert (settings.model, settings.base, settings.head_rounds) == (RESNET, "fedavg", 10)
     at_the_sites = type(settings).parse(settings.to_run_config()).resolved()
@@ -160,7 +161,7 @@ def test_a_run_that_began_with_no_flags_keeps_the_releases_defaults(stored):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("frozen", "--freeze-encoder --rounds 2"),
+        ("frozen", "--tune head --rounds 2"),
         ("fedq", f"--method fedq --encoders {RESNET} --anchor-count 4"),
     ],
 )
@@ -177,7 +178,7 @@ def test_a_run_is_replaced_whole_and_the_users_files_stay(stored, command, name)
     released, before = result_of(out), contents(out)
     own = ("anchors/0100.png", "private/notes.txt", "tensorboard/mine")
     touch_images(out, *own)
-    flags = ("--model", stored / "model", "--freeze-encoder", "--rounds", 1, "--image-size", 32)
+    flags = ("--model", stored / "model", "--base=fedavg", "--rounds", 1, "--image-size", 32)
     command("run", "--data", stored / "images", *flags, "--out", out, "--overwrite")
 
     written = json.loads((out / "settings.json").read_text())["files"]
@@ -191,6 +192,6 @@ def test_a_run_is_replaced_whole_and_the_users_files_stay(stored, command, name)
 def test_a_sweep_is_continued(stored, command):
     cells = contents(stored / "sweep/cells")
     data = ("--data", stored / "images", "--holdout", "pune", "--out", stored / "sweep")
-    flags = ("--model", RESNET, "--freeze-encoder", "--rounds", 2, "--image-size", 32)
-    command("benchmark", *data, *flags, "--bases", "fedavg", "--seeds", 1, "--studies", "bases")
-    assert cells.items() <= contents(stored / "sweep/cells").items()
+    flags = ("--model", RESNET, "--rounds", 2, "--image-size", 32)
+    command("benchmark", *data, *flags, "--seeds", 1, "--studies", "bases")
+    assert cells == contents(stored / "sweep/cells")

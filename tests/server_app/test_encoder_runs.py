@@ -189,7 +189,13 @@ def test_a_run_on_an_encoder_that_was_loaded_wrongly_keeps_its_predictions_and_s
     config, few, tmp_path, family, tune, caplog
 ):
     folder = families.saved(tmp_path / family, *families.FAMILIES[family]()[:2])
-    config |= {"model": str(folder), "tune": tune, "rounds": 1, "whole-image": True}
+    config |= {
+        "model": str(folder),
+        "tune": tune,
+        "base": "fedavg",
+        "rounds": 1,
+        "whole-image": True,
+    }
     images, load = sorted(few.glob("pune/*/*.png")), loading.from_transformers
 
     def as_in_the_release(*arguments):

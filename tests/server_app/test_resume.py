@@ -18,6 +18,7 @@ from fedsight.registry import BASES
 from tests.support.images import write_classes, write_sites
 from tests.support.in_process import run_in_process
 
+FROZEN = {"tune": "head", "base": "fedavg", "head-rounds": "", "freeze-batchnorm": ""}
 STORED = (
     *("model.safetensors", "model.json", "rounds.jsonl", "result.json", "evaluation.json"),
     *("statistics.safetensors", "own-heads.safetensors"),
@@ -38,7 +39,8 @@ def few(tmp_path_factory):
 @pytest.fixture
 def config(few, tmp_path, tiny_model):
     data = {"data": few, "holdout": "pune", "image-size": 40, "device": "cpu"}
-    recipe = {"model": tiny_model, "rounds": 3, "head-rounds": 1, "freeze-batchnorm": False}
+    recipe = {"model": tiny_model, "tune": "full", "rounds": 3}
+    recipe |= {"head-rounds": 1, "freeze-batchnorm": False}
     return data | recipe | {"batch-size": 8, "out": tmp_path / "run"}
 
 
@@ -75,6 +77,8 @@ def assert_resumes_as_if_unbroken(config, **changes):
 @pytest.mark.parametrize("base", BASES)
 def test_every_base_ends_bit_for_bit_as_the_unbroken_run(config, base):
     config |= {"base": base, "average-rounds": 2}
+    if BASES[base].closed_form:
+        config |= FROZEN | {"base": base, "batch-size": ""}
     fail(config, RunWriter, "record_checkpoint", call=3)
     assert assert_resumes_as_if_unbroken(config) == 1
 
@@ -100,14 +104,14 @@ def test_fine_tuning_in_bf16_resumes_bit_for_bit_too(config):
 )
 def test_a_break_at_any_step_keeps_an_earlier_best_round(config, owner, name, call):
     # This overshoots, so that the last round is not the best.
-    config |= {"method": "plain", "freeze-encoder": True, "learning-rate": 30, "weight-decay": 0.2}
+    config |= FROZEN | {"method": "plain", "learning-rate": 30, "weight-decay": 0.2}
     fail(config | {"resume": True}, owner, name, call)
     assert_resumes_as_if_unbroken(config)
     assert json.loads((config["out"] / "result.json").read_text())["kept_round"] < 3
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(config):
-    config |= {"freeze-encoder": True}
+    config |= FROZEN
     full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     # The settings are written first, in each folder, and then a checkpoint in each round.
     assert "No space left" in str(fail(config, os, "fsync", 5, full, expected=RunError))
@@ -115,7 +119,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(config):
 
 
 def test_only_the_same_run_is_resumed_and_a_refusal_loses_nothing(config, few, tmp_path):
-    config |= {"freeze-encoder": True}
+    config |= FROZEN
     fail(config, RunWriter, "record_checkpoint", call=3)
     draft = {path: path.read_bytes() for path in tmp_path.glob("*/unfinished-run/*")}
     moved = shutil.copytree(few, tmp_path / "moved")
@@ -124,7 +128,7 @@ def test_only_the_same_run_is_resumed_and_a_refusal_loses_nothing(config, few, t
     for changes, message in (
         ({}, "holds an unfinished run. Go on with"),
         ({"resume": True, "rounds": 4}, "unfinished run with --rounds 3"),
-        ({"resume": True, "freeze-encoder": False}, "unfinished run with --freeze-encoder"),
+        ({"resume": True, "tune": "full"}, "unfinished run with --tune head"),
         ({"resume": True, "data": changed}, "unfinished run with other images"),
         ({"resume": True, "out": ""}, "Give its folder as --out"),
     ):
@@ -136,7 +140,7 @@ def test_only_the_same_run_is_resumed_and_a_refusal_loses_nothing(config, few, t
 
 def test_a_finished_run_is_left_as_it_is(config, few, tmp_path):
     data = shutil.copytree(few, tmp_path / "data")
-    config |= {"freeze-encoder": True, "resume": True, "data": data}
+    config |= FROZEN | {"resume": True, "data": data}
     first, _ = run_in_process(config)
     again, grid = run_in_process(config)
     assert (again, grid.exchanges) == (first, [])
@@ -154,7 +158,7 @@ def test_fedq_begins_again_after_a_break_while_its_files_moved(few, tiny_model, 
 
 
 def test_a_damaged_checkpoint_is_named_and_overwrite_starts_anew(config):
-    config |= {"freeze-encoder": True}
+    config |= FROZEN
     fail(config, RunWriter, "record_checkpoint", call=2)
     checkpoint = config["out"].with_suffix(".private") / "unfinished-run/checkpoint.safetensors"
     checkpoint.write_bytes(checkpoint.read_bytes()[:-9])
@@ -165,7 +169,7 @@ def test_a_damaged_checkpoint_is_named_and_overwrite_starts_anew(config):
 
 @pytest.mark.parametrize("part", ["arrays", "figures"])
 def test_a_checkpoint_that_still_parses_is_known_by_its_checksum(config, part):
-    config |= {"freeze-encoder": True}
+    config |= FROZEN
     fail(config, RunWriter, "record_checkpoint", call=2)
     checkpoint = config["out"].with_suffix(".private") / "unfinished-run/checkpoint.safetensors"
     content = checkpoint.read_bytes()
@@ -177,7 +181,7 @@ def test_a_checkpoint_that_still_parses_is_known_by_its_checksum(config, part):
 
 
 def test_the_folder_alone_is_enough_to_resume(config):
-    config |= {"freeze-encoder": True, "overwrite": True}
+    config |= FROZEN | {"overwrite": True}
     fail(config, RunWriter, "record_checkpoint", call=3)
     alone = {"out": config["out"], "resume": True}
     result, grid = run_in_process(alone)
@@ -189,7 +193,7 @@ def test_the_folder_alone_is_enough_to_resume(config):
 
 
 def test_a_run_config_that_lacks_stored_settings_is_told_which(config):
-    config |= {"freeze-encoder": True}
+    config |= FROZEN
     fail(config, RunWriter, "record_checkpoint", call=2)
     whole = config | {"resume": True}
     assert parse_run_config(whole) == Settings.parse(whole)
@@ -198,7 +202,7 @@ def test_a_run_config_that_lacks_stored_settings_is_told_which(config):
 
 
 def test_a_setting_that_a_stored_run_lacks_takes_its_value_from_the_table(config, monkeypatch):
-    config |= {"freeze-encoder": True, "momentum": 0.5, "resume": True}
+    config |= FROZEN | {"momentum": 0.5, "resume": True}
     result, _ = run_in_process(config)
     path = config["out"] / "settings.json"
     document = json.loads(path.read_text())
@@ -232,7 +236,7 @@ def during_round_2(monkeypatch, action):
 @pytest.mark.parametrize("name", ["oslo/ring/000.png", "pune/ring/000.png", "oslo/ring/new.png"])
 def test_an_image_that_changes_stops_the_run_until_it_is_put_back(config, few, tmp_path, name):
     data = shutil.copytree(few, tmp_path / "data")
-    config |= {"freeze-encoder": True, "data": data}
+    config |= FROZEN | {"data": data}
     with pytest.MonkeyPatch.context() as patch:
         during_round_2(patch, lambda: shutil.copy(few / "lyon/disc/000.png", data / name))
         with pytest.raises(InputError, match=f"changed during the run: .*{Path(name).parent}"):
@@ -243,7 +247,7 @@ def test_an_image_that_changes_stops_the_run_until_it_is_put_back(config, few, t
 def test_an_image_that_is_only_touched_stops_nothing(config, few, tmp_path, monkeypatch):
     data = shutil.copytree(few, tmp_path / "data")
     during_round_2(monkeypatch, (data / "oslo/ring/000.png").touch)
-    _, grid = run_in_process(config | {"freeze-encoder": True, "data": data})
+    _, grid = run_in_process(config | FROZEN | {"data": data})
     assert grid.exchanges.count("train") == 3
 
 
