@@ -203,7 +203,7 @@ def test_a_report_replaces_no_file_that_the_runs_own_is_a_link_to(run, out, tmp_
 
 def test_a_benchmark_keeps_out_of_the_users_folders(configs, tiny_model, out, capsys):
     data = configs["ga"]["data"]
-    flags = ("--data", data, "--model", tiny_model, "--base=fedavg", "--rounds", 2)
+    flags = ("--data", data, "--model", tiny_model, "--rounds", 2)
     before = contents(touch_images(out, "sweep.json", "report.md"))
     for folder, message in ((out, "not a sweep"), (data / "sweep", "lies inside --data")):
         assert command("benchmark", *flags, "--out", folder) == 2

@@ -86,13 +86,13 @@ def test_a_setting_counts_as_inherited_only_if_the_resumed_run_has_its_value(con
     values = config | FROZEN | {"head-rounds": 10}
     with claim(config["out"], overwrite=False) as writer:
         writer.begin(Settings.parse(values))
-    for changes, warns in (
+    for changes, is_given in (
         ({"resume": True}, False),
         ({"resume": True, "head-rounds": 5}, True),
         ({"overwrite": True}, True),
     ):
         settings = Settings.parse(values | changes)
-        assert any(settings.without_effect(unchanged_since_stored(settings))) == warns
+        assert ("head-rounds" not in unchanged_since_stored(settings)) == is_given
 
 
 def test_a_folder_that_is_no_run_is_refused_even_with_overwrite(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import fedsight
-from fedsight.artifacts.reading import read_result
+from fedsight.artifacts.reading import find_private, read_result
 from fedsight.errors import InputError
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
@@ -56,7 +56,8 @@ def test_a_partner_gets_a_report_with_its_own_figures_and_warnings(config, shape
     partners.submit(config)
     page = (copy_at(partners, "lyon") / "report.html").read_text()
     assert "At “lyon”, the site&#39;s own model is right on" in page
-    assert "patient-7.png" in page
+    assert "patient-7" not in page
+    assert "patient-7.png" in find_private(copy_at(partners, "lyon"), "warnings.txt").read_text()
     assert "pune" not in page
     assert list(read_result(copy_at(partners, "lyon")).forecast.by_site) == ["lyon"]
     for elsewhere in (config["out"], copy_at(partners, "pune")):
