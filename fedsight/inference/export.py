@@ -82,6 +82,7 @@ def to_onnx(model: StoredModel, card_text: str) -> bytes:
             "threshold": threshold.confidence if threshold else None,
             "model_card": card_text,
             "jpeg_draft_size": [OVERSAMPLING * model.encoder.preprocessing.resize] * 2,
+            "scales": model.encoder.preprocessing.scales,
         }
         onnx.helper.set_model_props(whole, {k: json.dumps(v) for k, v in metadata.items()})
         content: bytes = whole.SerializeToString()

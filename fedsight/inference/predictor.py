@@ -14,6 +14,7 @@ from PIL import Image
 from fedsight.arrays import Matrix, Vector
 from fedsight.config import Device, absolute_if_folder
 from fedsight.datasets.images.pictures import as_seen
+from fedsight.datasets.images.scales import among
 from fedsight.errors import InputError
 from fedsight.inference.stored_model import StoredModel, load_stored_model
 from fedsight.locations import absolute
@@ -180,7 +181,7 @@ def _frame(model: StoredModel, source: Source) -> Image.Image | InputError:
     preprocessing = model.encoder.preprocessing
     try:
         if isinstance(source, Image.Image):
-            return preprocessing.frame(as_seen(source))
+            return preprocessing.frame(as_seen(source, among(preprocessing.scales)))
         return preprocessing.read(Path(source))
     except InputError as error:
         return error

@@ -29,7 +29,7 @@ from fedsight.errors import (
 T = TypeVar("T")
 
 # Raise this whenever a file would give other pixels, or be refused, so that caches forget it.
-DECODING_VERSION = 3
+DECODING_VERSION = 4
 
 _COARSEST_TICK_NS = 2 * 10**9  # FAT's.
 _MOST_REMEMBERED_HASHES = 2**18  # About 130 MB.

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import imagehash
 import numpy as np
@@ -21,13 +21,15 @@ from fedsight.datasets.images.decoding import (
     file_state,
     with_image,
 )
+from fedsight.datasets.images.pixels import Pixels
+from fedsight.datasets.images.scales import Scale, extent_of, scale_for
 from fedsight.errors import InputError, MissingExtraError
 from fedsight.locations import cache_folder
 
 _FILE_NAME = f"looks-v{DECODING_VERSION}.sqlite"
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS sound (file BLOB PRIMARY KEY, state, "
-    "content, pixels, area, perceptual_hash, colours) WITHOUT ROWID"
+    "content, pixels, area, perceptual_hash, colours, lowest, highest) WITHOUT ROWID"
 )
 _LOCK_WAIT_SECONDS = 5  # Ctrl-C cannot cut this wait short.
 _BATCH = 1000
@@ -42,6 +44,7 @@ class Look(NamedTuple):
     """Hashes of a file's content and of its pixels, and what near copies have in common.
 
     `colours` is a tiny RGB picture. A blank image has no perceptual hash, since it shows nothing.
+    Only an image that needs a scale has a `lowest` and a `highest` value.
     """
 
     content: bytes
@@ -49,6 +52,8 @@ class Look(NamedTuple):
     area: int
     perceptual_hash: bytes
     colours: bytes
+    lowest: float | None = None
+    highest: float | None = None
 
 
 def inspect_images(paths: Sequence[Path]) -> Iterator[tuple[Path, Look | str]]:
@@ -77,10 +82,18 @@ def find_unreadable(paths: Sequence[Path]) -> dict[Path, str]:
 
 
 def _inspect(path: Path) -> Look | str:
+    extent: dict[str, Any] = {}
+
+    def measure(planes: Sequence[Pixels]) -> Scale | None:
+        extent["lowest"], extent["highest"] = found = extent_of(planes)
+        return scale_for(found, ())
+
     try:
         # Decoders of a JPEG may differ in its pixels, and writers of a PNG in its bytes.
         content = None if path.suffix.lower() == ".png" else content_digest(path)
-        return with_image(path, lambda image: _look(image, content))
+        return with_image(path, lambda image: _look(image, content), None, measure)._replace(
+            **extent
+        )
     except MissingExtraError:
         raise  # Intact images must not be skipped for want of a library.
     except InputError as error:
@@ -122,7 +135,9 @@ def _remember(results: dict[Path, Look | str], states: dict[Path, str | None]) -
         if isinstance(result, Look)
     ]
     with suppress(OSError, sqlite3.Error), _transaction() as database:
-        database.executemany("INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        database.executemany(
+            "INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows
+        )
 
 
 @contextmanager
