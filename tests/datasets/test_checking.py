@@ -20,7 +20,7 @@ def damaged(shapes, tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     opened, read = [], inspection.with_image
-    monkeypatch.setattr(inspection, "with_image", lambda p, use: opened.append(p) or read(p, use))
+    monkeypatch.setattr(inspection, "with_image", lambda p, *a: opened.append(p) or read(p, *a))
     return opened
 
 
