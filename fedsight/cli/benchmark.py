@@ -98,6 +98,11 @@ def execute_benchmark(
         raise InputError(
             f"--{key} does not apply to --method {method}. Leave it out, or change the method."
         )
+    for key in sorted(flags.keys() & {"positive", "sensitivity", "specificity"}):
+        raise InputError(
+            f"--{key} does not apply to a benchmark, which compares models without a threshold. "
+            "Leave it out, or use `fedsight run`."
+        )
     names = _chosen_from(
         chosen.default_studies if studies is None else studies, chosen.studies, "study"
     )

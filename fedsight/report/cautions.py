@@ -16,6 +16,7 @@ from fedsight.report.threshold import (
     ROUGH_THRESHOLD,
     THRESHOLD_FAILS,
     THRESHOLD_LEAVES_OUT,
+    finding,
     threshold_cautions,
 )
 from fedsight.report.wording import counted, percent, quoted
@@ -75,20 +76,30 @@ def unfamiliar_images(flagged: int, images: int) -> Caution:
     )
 
 
-def guessing(run: Run, figures: Figures) -> tuple[str, float]:
+def guessing(run: Run) -> tuple[str, float]:
     """Return the best way to answer without looking at the images, and how often it is right."""
-    tested = [(name, row.images) for name, row in run.classes_weakest_first if row.images]
-    if len(tested) < 2:
-        return "guessing at random", 1 / len(run.result.classes)
-    name, images = max(tested, key=lambda row: row[1])
-    return f"always answering {quoted(name)}", images / figures.overall.images
+    if baseline := run.baseline:
+        return f"always answering {quoted(baseline.answer)}", baseline.accuracy
+    return "guessing at random", 1 / len(run.result.classes)
 
 
 def _model_cautions(run: Run) -> Iterator[Caution]:
     result, figures, validation = run.result, run.figures, run.result.validation_accuracy
+    if run.has_threshold:
+        # Where the positive class is rare, always answering "no" beats any useful threshold.
+        point, validation = result.operating_point, None
+        if (
+            point
+            and (found := finding(point, point))
+            and (point.sensitivity or 0) + (point.specificity or 0) <= 1
+        ):
+            yield Caution(
+                kind=WORSE_THAN_GUESSING,
+                text=f"The model is no better than guessing {run.where}. It {found}.",
+            )
     if figures:
-        accuracy, (guess, share) = figures.overall.accuracy, guessing(run, figures)
-        if accuracy.value < share:
+        accuracy, (guess, share) = figures.overall.accuracy, guessing(run)
+        if accuracy.value < share and not run.has_threshold:
             yield Caution(
                 kind=WORSE_THAN_GUESSING,
                 text=f"The model is worse than guessing {run.where}. It is right on "

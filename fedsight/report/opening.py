@@ -8,7 +8,7 @@ from statistics import mean
 from fedsight.evaluation.figures import Accuracy, Figures, Forecast
 from fedsight.report import cautions, threshold
 from fedsight.report.run import Run
-from fedsight.report.wording import count, counted, interval, percent, points, quoted
+from fedsight.report.wording import count, counted, effect_of, interval, percent, points, quoted
 
 # A sentence, and the command that does what it says.
 NextStep = tuple[str, str]
@@ -16,12 +16,13 @@ NextStep = tuple[str, str]
 
 @dataclass(frozen=True)
 class Opening:
-    """One sentence; whether to use the model, by place; what to do; and the finer findings."""
+    """The verdict; whether to use the model, by place; what to do; and the finer findings."""
 
     headline: str
     answers: dict[str, str]
     steps: list[NextStep]
     findings: list[str]
+    at_home: str = ""
 
 
 def opening_of(run: Run) -> Opening:
@@ -31,53 +32,73 @@ def opening_of(run: Run) -> Opening:
         findings = [f"It measured how alike the classes are, from the summaries of {sites}."]
         return Opening("This run made no classifier, so it has no accuracy.", {}, [], findings)
     kinds = {caution.kind for caution in cautions.cautions_of(run)}
-    if (point := run.result.operating_point) and threshold.finding(point, point):
-        # Where the positive class is rare, always answering "no" beats any useful threshold.
-        kinds.discard(cautions.WORSE_THAN_GUESSING)
-        if (point.sensitivity or 0) + (point.specificity or 0) <= 1:
-            kinds.add(cautions.WORSE_THAN_GUESSING)
     if run.result.made_by:
         answers, steps = {"Here:": _here(run, kinds)}, list(_steps_here(run, kinds))
     else:
         answers = {"At a new site:": _at_a_new_site(run, kinds)}
         if run.members:
             place = "Here:" if run.result.copy_for else "At a site that took part:"
-            answers = {place: _at_the_threshold(run) or _at_a_member(run), **answers}
+            answers[place] = _at_the_threshold(run) or _at_a_member(run)
         steps = list(_steps_after_a_run(run))
-    return Opening(_headline(run), answers, steps, list(_findings(run)))
+    return Opening(_headline(run), answers, steps, list(_findings(run)), " ".join(_at_home(run)))
 
 
 def _headline(run: Run) -> str:
-    result = run.result
-    if result.copy_for:
-        site = result.per_site[result.copy_for]
-        where = f"At {quoted(result.copy_for)}, the"
-        point = result.operating_point
-        if point and (finding := threshold.finding(point, site.operating_point)):
-            return f"{where} shared model {finding}, among its {site.scored_on} images."
-        if site.own_accuracy is not None and site.kept_back_images:
-            images = counted(site.kept_back_images, "image")
-            return f"{where} site's own model is right on {percent(site.own_accuracy)} of {images}."
-        if site.accuracy is not None and site.test_images:
-            images = counted(site.test_images, "image")
-            return f"{where} model is right on {percent(site.accuracy)} of {images}."
-        return f"{where} model has not been tested."
-    if run.figures is None:
+    """Tell how the model does at a site that took no part, if anything shows that."""
+    result, point = run.result, run.result.operating_point
+    guess, share = cautions.guessing(run)
+    against = f"{guess[0].upper()}{guess[1:]} would be right on {percent(share)}."
+    if forecast := run.leading_forecast:
+        return (
+            f"At a site that took no part, expect the model to be right on roughly "
+            f"{percent(forecast.mean)}. {against}"
+        )
+    if result.accuracy is None:
         if result.adaptation:
             images = counted(result.adaptation.images, "image")
             return f"The model is adapted to {images} without labels, so its accuracy is unknown."
         return "No site has tested this model, so its accuracy is unknown."
-    overall, model, where = run.figures.overall, "The model", "set aside for testing"
+    model, where = "The model", "set aside at the sites that trained it"
     if result.holdout:
         where = f"at {quoted(result.holdout)}, a site that took no part"
     elif result.adaptation:
         model, where = "The adapted model", "that it was not fitted to"
     elif result.made_by:
         where = "that it was given"
-    images = counted(overall.images, "image")
-    if (point := result.operating_point) and (finding := threshold.finding(point, point)):
-        return f"{model} {finding}, among {images} {where}."
-    return f"{model} is right on {percent(overall.accuracy.value)} of {images} {where}."
+    images = counted(run.figures.overall.images, "image") if run.figures else "the images"
+    if point and (finding := threshold.finding(point, point)):
+        return (
+            f"{model} {finding}, among {images} {where}. It is right on "
+            f"{percent(result.accuracy)} in all. {against}"
+        )
+    return f"{model} is right on {percent(result.accuracy)} of {images} {where}. {against}"
+
+
+def _at_home(run: Run) -> Iterator[str]:
+    """Tell what comes second: how the model does at the sites that trained it."""
+    result = run.result
+    if result.validation_accuracy is not None and not result.adaptation:
+        yield (
+            f"At the {len(result.sites)} sites that trained it, it is right on "
+            f"{percent(result.validation_accuracy)} of the validation images. That is optimistic: "
+            "they come from the same places as its training images, and helped to make the model."
+        )
+    if run.leading_forecast and result.accuracy is not None:
+        yield f"On the test images of those sites it is right on {percent(result.accuracy)}."
+    if not result.copy_for:
+        return
+    site, where = result.per_site[result.copy_for], f"At {quoted(result.copy_for)}, the"
+    point = result.operating_point
+    if point and (finding := threshold.finding(point, site.operating_point)):
+        yield f"{where} shared model {finding}, among its {site.scored_on} images."
+    elif site.own_accuracy is not None and site.kept_back_images:
+        images = counted(site.kept_back_images, "image")
+        yield f"{where} site's own model is right on {percent(site.own_accuracy)} of {images}."
+    elif site.accuracy is not None and site.test_images:
+        images = counted(site.test_images, "image")
+        yield f"{where} model is right on {percent(site.accuracy)} of {images}."
+    else:
+        yield f"{where} model has not been tested."
 
 
 def _at_the_threshold(run: Run) -> str | None:
@@ -90,7 +111,8 @@ def _at_the_threshold(run: Run) -> str | None:
         site = result.per_site[result.copy_for]
         rates, images = site.operating_point, site.scored_on or ""
     finding = threshold.finding(point, rates, doing=True)
-    return finding and f"Yes, if {finding} is enough. Those figures are of the {images} images."
+    source = "test images" if images == "test" else "validation images, so they are optimistic"
+    return finding and f"Yes, if {finding} is enough. Those figures are of the {source}."
 
 
 def _at_a_member(run: Run) -> str:
@@ -103,7 +125,7 @@ def _at_a_member(run: Run) -> str:
             effect = "Joining helped" if helped else "The site was better off alone"
         return (
             f"Yes, if being right on about {percent(own[0])} is enough for your purpose. "
-            f"{effect}: the gain is {points(gains[0].value)} points."
+            f"{effect}: the difference is {points(gains[0].value)} points."
         )
     effect = "No site is shown to do better or worse than alone"
     if helped or hurt:
@@ -130,11 +152,23 @@ def _at_a_new_site(run: Run, kinds: set[str]) -> str:
         answer = "Not as it is. Set the threshold again there, on labelled images."
     elif kinds & {cautions.FAR_BELOW_VALIDATION, cautions.LOW_FORECAST}:
         answer = "Not as it is. It loses much of its accuracy away from the sites that trained it."
+    elif result.holdout and not _beats_guessing(run):
+        answer = "Not yet. The test does not show that it beats guessing."
+    elif (forecast := run.leading_forecast) and forecast.mean <= cautions.guessing(run)[1]:
+        answer = "Not as it is. The forecast is no better than guessing."
     elif evidence:
         answer = "Perhaps, once you have checked it there."
     else:
         answer = "This run does not show that, so check it there first."
     return " ".join([answer, *evidence])
+
+
+def _beats_guessing(run: Run) -> bool:
+    """Go by the accuracy's interval, or by the AUROC's if a threshold gives up accuracy."""
+    if run.has_threshold and (point := run.result.operating_point):
+        return not point.auroc_interval or point.auroc_interval[0] > 0.5
+    low, _ = run.result.accuracy_interval or (0, 1)
+    return (run.figures.overall.accuracy.low if run.figures else low) > cautions.guessing(run)[1]
 
 
 def _forecast(forecast: Forecast) -> str:
@@ -146,16 +180,17 @@ def _forecast(forecast: Forecast) -> str:
 def _here(run: Run, kinds: set[str]) -> str:
     if run.figures is None:
         return "Not yet. Nothing has tested the adapted model, and adapting can do harm."
-    accuracy, (_, guess) = run.figures.overall.accuracy, cautions.guessing(run, run.figures)
+    accuracy = run.figures.overall.accuracy
     if cautions.WORSE_THAN_GUESSING in kinds:
         return "No. On these images it does worse than guessing."
     if threshold.THRESHOLD_FAILS in kinds:
         return "Not at this threshold. Set it again on labelled images from here."
     if (point := run.result.operating_point) and point.threshold is not None:
-        if finding := threshold.finding(point, point, doing=True):
+        if not (finding := threshold.finding(point, point, doing=True)):
+            return "Not yet. Test its threshold on other labelled images, of both kinds."
+        if _beats_guessing(run):
             return f"Yes, if {finding} is enough for your purpose."
-        return "Not yet. Test its threshold on other labelled images, of both kinds."
-    if accuracy.low <= guess:
+    if not _beats_guessing(run):
         return "Not yet. These images do not show that it beats guessing."
     if cautions.FAR_BELOW_VALIDATION in kinds:
         return (
@@ -206,14 +241,16 @@ def _findings(run: Run) -> Iterator[str]:
     result, figures = run.result, run.figures
     if figures:
         overall = figures.overall
-        if result.operating_point and result.operating_point.threshold is not None:
+        if run.has_threshold and result.format_version == 1:
             yield (
-                "Outside the section on the threshold, the figures take the likeliest class as the "
-                f"answer. In that way its accuracy is {percent(overall.accuracy.value)}."
+                "An earlier fedsight made this run, so the figures outside the section on the "
+                "threshold ignore it. To get those of the stored model, use `fedsight evaluate`."
             )
         yield from _commonest_mistake(run, figures)
         likely = interval(overall.accuracy)
-        yield f"Its true accuracy on such images is likely {likely} (95% interval)."
+        yield f"Its true accuracy on images like the test's is likely {likely} (95% interval)."
+        if not (run.has_threshold or _beats_guessing(run)):
+            yield f"It is not shown to beat {cautions.guessing(run)[0]}."
         if (by_group := figures.by_group) and by_group.accuracy:
             yield (
                 "With one answer for each group, it is right on "
@@ -221,28 +258,19 @@ def _findings(run: Run) -> Iterator[str]:
             )
         if not run.members:  # Their own models are what to compare with staying alone.
             yield from _against_alone(overall)
-        yield _against_guessing(run, figures)
         yield from _range_by_site(figures)
     if result.adaptation and result.adaptation.gain:
         gain = result.adaptation.gain
         yield (
-            f"Adapting changed its accuracy by {points(gain.value)} points ({points(gain.low)} to "
-            f"{points(gain.high)}). Each image was scored by a model that was fitted without it."
+            f"Adapting {effect_of(gain)}. It changed the accuracy by {points(gain.value)} points "
+            f"({points(gain.low)} to {points(gain.high)}). Each image was scored by a model that "
+            "was fitted without it."
         )
-    if result.adapted_accuracy is not None and result.holdout:
+    if result.adapted_accuracy is not None and result.holdout and not run.has_threshold:
+        low, high = map(percent, result.adapted_accuracy_interval or (None, None))
         yield (
             f"Adapted with the unlabelled images of {quoted(result.holdout)}, it is right on "
-            f"{percent(result.adapted_accuracy)} of them."
-        )
-    if result.validation_accuracy is not None and not result.adaptation:
-        yield (
-            f"At the {len(result.sites)} sites that trained it, the shared model is right on "
-            f"{percent(result.validation_accuracy)} of the validation images."
-            + (
-                " This figure is optimistic, because the same images picked the best round."
-                if (result.averaged_rounds or 1) == 1 and len(run.rounds) > 1
-                else ""
-            )
+            f"{percent(result.adapted_accuracy)} of them ({low} to {high})."
         )
     if figures is None and result.one_shot and not result.copy_for:
         sites = counted(len(result.sites_in_model), "site")
@@ -271,12 +299,6 @@ def _against_alone(overall: Accuracy) -> Iterator[str]:
             f"{percent(overall.alone.value)}. Joining changes that by {points(gain.value)} points "
             f"({points(gain.low)} to {points(gain.high)})."
         )
-
-
-def _against_guessing(run: Run, figures: Figures) -> str:
-    guess, share = cautions.guessing(run, figures)
-    caveat = "" if figures.overall.accuracy.low > share else " The model is not shown to beat that."
-    return f"{guess[0].upper()}{guess[1:]} would be right on {percent(share)}.{caveat}"
 
 
 def _range_by_site(figures: Figures) -> Iterator[str]:

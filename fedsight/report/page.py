@@ -20,7 +20,7 @@ from fedsight.report.run import Run
 logger = logging.getLogger(__name__)
 
 _FILTERS = (
-    *(wording.count, wording.counted, wording.decimal, wording.interval),
+    *(wording.count, wording.counted, wording.shares, wording.decimal, wording.interval),
     *(wording.percent, wording.points, wording.setting, wording.size, wording.kept_model),
 )
 

@@ -33,6 +33,7 @@ OPENING = """
   {{ result.classes|length|counted('class', 'classes') }}
   {% if encoders %}· {{ encoders|setting }}{% endif %}</p>
 <h1>{{ opening.headline }}</h1>
+{% if opening.at_home %}<p>{{ opening.at_home }}</p>{% endif %}
 {% if opening.answers %}
 <div class="beside advice">
   <div><h2>Can I use it?</h2>
@@ -52,27 +53,35 @@ OPENING = """
 {% endif %}
 <dl class="tiles">
   {% set point = result.operating_point %}
-  {% if figures %}
-  {% for title, estimate in [
-    ('Sensitivity', point and point.estimate('sensitivity')),
-    ('Specificity', point and point.estimate('specificity')),
-    ('Accuracy', figures.overall.accuracy),
-    ('Accuracy by group', figures.by_group and figures.by_group.accuracy),
-    ('Balanced accuracy', not point and figures.by_class and figures.by_class.balanced_accuracy),
-    ('Each site alone', figures.overall.alone),
-    ('Before adapting', result.adaptation and result.adaptation.before),
-  ] if estimate %}
-  <div><dt>{{ title }}<dd><b>{{ estimate.value|percent }}</b>{{ estimate|interval }}</div>
+  {% macro tile(title, share, note) %}
+  <div><dt>{{ title }}<dd><b>{{ share|percent }}</b>{{ note }}</div>
+  {% endmacro %}
+  {% macro tiles(estimates) %}
+  {% for title, estimate in estimates.items() if estimate %}
+  {{ tile(title, estimate.value, estimate|interval) }}
   {% endfor %}
-  {% endif %}
-  {% if result.adapted_accuracy is not none and not point %}
-  <div><dt>Adapted<dd><b>{{ result.adapted_accuracy|percent }}</b>with its unlabelled images</div>
+  {% endmacro %}
+  {% set forecast, accuracy = run.leading_forecast, figures and figures.overall.accuracy %}
+  {% if forecast %}{{ tile('Rough forecast', forecast.mean, 'at a new site') }}{% endif %}
+  {{ tiles({
+    'Sensitivity': point and point.estimate('sensitivity'),
+    'Specificity': point and point.estimate('specificity'),
+    'Accuracy': not forecast and accuracy,
+  }) }}
+  {% if run.baseline %}
+  {{ tile('Commonest class', run.baseline.accuracy, 'if always answered') }}
   {% endif %}
   {% if result.validation_accuracy is not none and not result.made_by %}
-  <div><dt>Validation<dd><b>{{ result.validation_accuracy|percent }}</b>at the training sites</div>
+  {{ tile('Validation', result.validation_accuracy, 'optimistic') }}
   {% endif %}
-  {% if result.forecast and not result.forecast.dealt and not result.made_by and not point %}
-  <div><dt>Rough forecast<dd><b>{{ result.forecast.mean|percent }}</b>at a new site</div>
+  {% if figures %}
+  {{ tiles({
+    'Test at training sites': forecast and accuracy,
+    'Accuracy by group': figures.by_group and figures.by_group.accuracy,
+    'Balanced accuracy': not point and figures.by_class and figures.by_class.balanced_accuracy,
+    'Each site alone': figures.overall.alone,
+    'Before adapting': result.adaptation and result.adaptation.before,
+  }) }}
   {% endif %}
   {% if result.one_shot and not result.made_by %}
   <div><dt>Largest upload<dd><b>{{ result.bytes_per_site|size }}</b>sent once</div>
@@ -170,7 +179,8 @@ MEMBERS = """
 <p class="note">A site that took part has a model of its own, which starts from the federation's
   and fits its images. Here it is compared with the shared model, and with a head that the site fits
   alone to the pretrained encoder. All three are scored on images that the site kept back. The gain
-  is the own model's over staying alone, with its paired 95% interval.
+  is the own model's over staying alone, and may be chance if its paired 95% interval holds zero.
+  {{ 'Only the shared model has the threshold.' if run.has_threshold }}
   {{ scrolls(run.members|length) }}</p>
 <div class="scroll"><table>
   <thead><tr>
@@ -198,7 +208,8 @@ FORECAST = """
   These sites were split from one pool of images, so they differ less than real sites do.
   {% endif %}
   Adapted to each site without its labels, the mean is {{ result.forecast.adapted_mean|percent }}
-  in place of {{ result.forecast.mean|percent }}.</p>
+  in place of {{ result.forecast.mean|percent }}. Any difference may be chance.
+  {{ 'These heads have no threshold.' if run.has_threshold }}</p>
 <div class="scroll"><table>
   <thead><tr><th class="name">Site left out<th>Accuracy there</thead>
   {% for name, accuracy in result.forecast.by_site.items() %}
@@ -237,7 +248,7 @@ CLASSES = """
   larger share of the row.{{ ' Counts are means over the sites.' if figures.shared }}</p>
 {{ heat_map('Confusion matrix', confusion, count, ['True class', 'Taken for', 'Images']) }}
 {% else %}
-<p class="note">The sites withhold their small classes, so they sent no scores by class.</p>
+<p class="note">The sites sent no scores by class.</p>
 {% endif %}
 """
 
@@ -246,7 +257,7 @@ CLASSES_BY_SITE = """
 {% set rows = sites|map(attribute='1.by_class')|map('length')|sum %}
 <h2>{{ "This site's" if result.copy_for else "Each site's" }} figures by class</h2>
 <p class="note">These are the shared model's figures, on a site's own test images or else on its
-  validation images. A site that withholds its small classes sends none.</p>
+  validation images.</p>
 {% if rows > sizes.MOST_ROWS %}
 <p>The {{ rows|count }} rows are too many for this page. They are in result.json.</p>
 {% else %}
@@ -313,6 +324,11 @@ CONFIDENCE = """
   {% else %}
   Confidences were calibrated on the sites' training images, each scored as if it had been left
   out. That is optimistic where images are near copies of one another.
+  {% endif %}
+  {% if result.class_shares %}
+  They assume these shares of the classes, and are too high for a class where it is rarer:
+  {{ result.class_shares|shares }}. The answers do not favour the common classes, so the answer's
+  confidence need not be the highest.
   {% endif %}
   On the test they fare as below: at best, the last two columns are equal.</p>
 <div class="scroll"><table>

@@ -10,7 +10,7 @@ from fedsight.evaluation.figures import Estimate, OperatingPoint
 from fedsight.report import threshold
 from fedsight.report.cautions import cautions_of
 from fedsight.report.run import Run
-from fedsight.report.wording import kept_model
+from fedsight.report.wording import effect_of, kept_model
 from fedsight.tables import format_table
 
 SiteColumns = dict[str, Callable[[str], str | int | float | None]]
@@ -24,7 +24,8 @@ def print_summary(result: RunResult, folder: Path) -> None:
 
 
 def summary_lines(result: RunResult) -> list[str]:
-    """Return a row for each site, the outcome in words, and the cautions."""
+    """Return the verdict, a row for each site, and the cautions."""
+    run = Run(result, {})
     sites = result.per_site
     weights, gaps = result.weights or {}, result.gaps or {}
     columns: SiteColumns = {
@@ -58,8 +59,8 @@ def summary_lines(result: RunResult) -> list[str]:
         )
     if point := result.operating_point:
         lines += _threshold(result, point)
-    cautions = cautions_of(Run(result, {}))
-    return [*lines, *_outcome(result), *(f"Caution: {caution.text}" for caution in cautions)]
+    cautions = [f"Caution: {caution.text}" for caution in cautions_of(run)]
+    return [*_verdict(run), "", *lines, *_details(run), *cautions]
 
 
 def _threshold(result: RunResult, point: OperatingPoint) -> list[str]:
@@ -97,18 +98,47 @@ def _cell(value: str | int | float | None) -> str:
     return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
 
 
-def _outcome(result: RunResult) -> list[str]:
-    lines = []
+def _verdict(run: Run) -> list[str]:
+    """Return how the model does at a site that took no part, and then at those that did."""
+    result, lines, test = run.result, [], []
     if result.accuracy is not None and result.accuracy_interval:
-        where = f'the held-out site "{result.holdout}"' if result.holdout else "the test split"
-        if result.made_by:
+        where = "the test split of the sites that trained it"
+        if result.holdout:
+            where = f'the held-out site "{result.holdout}"'
+        elif result.made_by:
             where = (
                 "images that the adaptation did not fit" if result.adaptation else "these images"
             )
         low, high = result.accuracy_interval
-        lines.append(
+        test = [
             f"Accuracy on {where}: {result.accuracy:.3f} (95% interval {low:.3f} to {high:.3f})"
-        )
+        ]
+    lines += _forecast(run) if run.leading_forecast else test
+    if baseline := run.baseline:
+        answer = f'"{baseline.answer}", the commonest class of the test'
+        lines.append(f"Always answering {answer}: {baseline.accuracy:.3f}")
+    if (point := result.operating_point) and (finding := threshold.finding(point, point)):
+        lines.append(f"At its threshold it {finding}.")
+    if result.validation_accuracy is not None and not result.made_by:
+        where = "the sites that trained it, which is optimistic"
+        lines.append(f"Validation at {where}: {result.validation_accuracy:.3f}")
+    return lines + (test if run.leading_forecast else [])
+
+
+def _forecast(run: Run) -> list[str]:
+    if not (forecast := run.result.forecast):
+        return []
+    source = ", from a frozen head that stands in" if forecast.stand_in else ""
+    site = "another site split from the same images" if forecast.dealt else "a new site"
+    return [
+        f"Rough forecast for {site}{source}{', without the threshold' * run.has_threshold}: "
+        f"{forecast.mean:.3f} ({forecast.low:.3f} to {forecast.high:.3f} with each site left out "
+        "in turn)"
+    ]
+
+
+def _details(run: Run) -> list[str]:
+    result, lines = run.result, []
     if result.balanced_accuracy is not None:
         lines.append(f"Balanced accuracy: {result.balanced_accuracy:.3f}")
     if result.group_accuracy is not None and result.group_accuracy_interval:
@@ -119,10 +149,10 @@ def _outcome(result: RunResult) -> list[str]:
         )
     if (adaptation := result.adaptation) and adaptation.before and adaptation.gain:
         lines.append(f"Before adapting, on the same images: {adaptation.before.value:.3f}")
-        lines.append(f"Gain from adapting (95% interval): {_difference(adaptation.gain)}")
+        lines.append(f"Adapting {effect_of(adaptation.gain)}: {_difference(adaptation.gain)}")
     elif adaptation:
         lines.append(f"Adapted to {adaptation.images:,} images without labels, and not tested.")
-    if result.adapted_accuracy is not None:
+    if result.adapted_accuracy is not None and not run.has_threshold:
         lines.append(
             f"Accuracy there once adapted, with that site's unlabelled images: "
             f"{result.adapted_accuracy:.3f}"
@@ -141,11 +171,5 @@ def _outcome(result: RunResult) -> list[str]:
         lines.append(f"Kept {kept_model(result)}")
     if result.made_by:
         return lines
-    if forecast := result.forecast:
-        source = ", from a frozen head that stands in" if forecast.stand_in else ""
-        site = "another site split from the same images" if forecast.dealt else "a new site"
-        lines.append(
-            f"Rough forecast for {site}{source}: {forecast.mean:.3f} "
-            f"({forecast.low:.3f} to {forecast.high:.3f} with each site left out in turn)"
-        )
+    lines += [] if run.leading_forecast else _forecast(run)
     return [*lines, f"Largest upload from a site: {result.bytes_per_site / 1000:,.1f} KB"]

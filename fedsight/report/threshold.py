@@ -82,7 +82,7 @@ def threshold_cautions(run: Run) -> Iterator[Caution]:
     if point.left_out:
         yield Caution(
             kind=THRESHOLD_LEAVES_OUT,
-            text="The figures at the threshold leave out the sites that withhold their classes or "
+            text="The figures at the threshold leave out the sites that send no scores or "
             f"whose encoder has no threshold: {listed(map(quoted, point.left_out))}.",
         )
 
@@ -97,7 +97,7 @@ def _why_there_is_none(run: Run, point: OperatingPoint) -> str:
             f"A {rate} of {share:g} takes {fewest_images_for(share):,} or more validation images "
             f"{_kind(point)}. Lower --{rate}, or raise --validation-fraction"
         )
-    return f"No threshold is set, so the model answers the likeliest class. {cause}."
+    return f"No threshold is set, so the model answers by its scores alone. {cause}."
 
 
 def _kind(point: OperatingPoint) -> str:

@@ -1,8 +1,10 @@
 """Numbers and names as the page writes them."""
 
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from fedsight.artifacts.formats import RoundRecord, RunResult
+from fedsight.errors import listed
 from fedsight.evaluation.figures import Estimate
 
 NOTHING = "–"
@@ -20,9 +22,20 @@ def interval(estimate: Estimate) -> str:
     return f"{percent(estimate.low)} to {percent(estimate.high)}"
 
 
+def shares(by_class: Mapping[str, float]) -> str:
+    """Return the classes' shares, the largest first."""
+    ranked = sorted(by_class, key=by_class.__getitem__, reverse=True)
+    return listed((f"{percent(by_class[name])} {quoted(name)}" for name in ranked), most=12)
+
+
 def points(difference: float) -> str:
     """Return a difference of shares in percentage points, with its sign."""
     return f"{100 * difference:+z.1f}".replace("-", "−")
+
+
+def effect_of(gain: Estimate) -> str:
+    """Return what a change did, as far as the interval of its gain shows."""
+    return "helped" if gain.low > 0 else "did harm" if gain.high < 0 else "is not shown to help"
 
 
 def decimal(value: float | None, places: int = 3) -> str:
@@ -55,11 +68,10 @@ def size(num_bytes: int | None) -> str:
 def kept_model(result: RunResult) -> str:
     """Return which model a `ga` or `plain` run kept, and why."""
     if (result.averaged_rounds or 1) > 1:
-        return (
-            f"the mean of the last {result.averaged_rounds} rounds' models, whose validation "
-            f"accuracy is {decimal(result.validation_accuracy)}"
-        )
+        return f"the mean of the last {result.averaged_rounds} rounds' models"
     measure, score = choosing_score(result)
+    if result.operating_point:
+        return f"round {result.kept_round}, by its validation {measure} without the threshold"
     return f"round {result.kept_round}, by its validation {measure} of {decimal(score)}"
 
 

@@ -197,6 +197,7 @@ def test_a_run_that_diverges_is_reported_and_the_sweep_goes_on(sweep, tmp_path):
         (["--bases=fedavg,discriminant", "--proximal-mu=1"], "only with --base fedprox"),
         (["--studies", "gate"], 'There is no study "gate"'),
         (["--alphas", "0.1"], "--alphas does not apply to --method ga"),
+        (["--positive", "ring"], "compares models without a threshold"),
         (["--holdout", "olso"], 'Did you mean "oslo"'),
         (["--step-size", "0"], "the same as equal weights"),
     ],

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fedsight.artifacts.formats import RunResult, SiteResult
-from fedsight.evaluation.figures import Detection, Forecast, OperatingPoint
+from fedsight.artifacts.formats import Adaptation, RunResult, SiteResult
+from fedsight.evaluation.figures import Detection, Estimate, Forecast, OperatingPoint
 from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally
 from fedsight.report.cautions import with_cautions
@@ -29,6 +29,8 @@ def run_with(wrong=0, margin=3.0, **changes):
         "sites": ["lyon", "pune"],
         "holdout": "oslo",
         "accuracy": figures.overall.accuracy.value,
+        "accuracy_interval": (figures.overall.accuracy.low, figures.overall.accuracy.high),
+        "baseline": figures.by_class.baseline(CLASSES),
         "validation_accuracy": 0.95,
         "calibrated": True,
         "bytes_per_site": 1,
@@ -79,6 +81,38 @@ def test_the_page_says_whether_to_use_the_model():
     assert answer().startswith("Perhaps, once you have checked it there.")
     assert answer(forecast=forecast(0.5)).startswith("Not as it is.")
     assert answer(wrong=100).startswith("No. It did worse than guessing.")
+    assert answer(wrong=70, validation_accuracy=0.65).startswith("Not yet.")
+
+
+@pytest.mark.parametrize(
+    ("holdout", "first", "share"),
+    [
+        ("oslo", 'Accuracy on the held-out site "oslo": 0.895', "89.5%"),
+        (None, "Rough forecast for a new site: 0.700", "70.0%"),
+    ],
+)
+def test_a_new_site_leads_beside_the_commonest_class_and_validation_follows(holdout, first, share):
+    run = run_with(wrong=20, holdout=holdout, forecast=forecast(0.7))
+    lines, opening = summary_lines(run.result), opening_of(run)
+    assert lines[0].startswith(first)
+    assert lines[1:3] == [
+        'Always answering "common", the commonest class of the test: 0.600',
+        "Validation at the sites that trained it, which is optimistic: 0.950",
+    ]
+    assert all(part in opening.headline for part in (share, "took no part", "right on 60.0%"))
+    assert all(part in opening.at_home for part in ("95.0%", "optimistic"))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "said"),
+    [(0.01, 0.2, "helped"), (-0.01, 0.2, "is not shown to help"), (-0.2, -0.01, "did harm")],
+)
+def test_a_gain_is_claimed_only_if_its_interval_excludes_zero(low, high, said):
+    gain = Estimate(value=(low + high) / 2, low=low, high=high)
+    adaptation = Adaptation(images=200, labelled=True, before=gain, gain=gain)
+    run = run_with(made_by="adapt", holdout=None, adaptation=adaptation)
+    assert f"Adapting {said}:" in "".join(summary_lines(run.result))
+    assert f"Adapting {said}." in render(run)
 
 
 def test_the_commonest_mistake_leads_and_not_the_class_of_one_image():

@@ -22,11 +22,13 @@ def text_of(page, part="html"):
 def test_ga_opens_with_how_good_where_and_against_what(tmp_path):
     page = write_run(tmp_path, "ga", CLASSES, SITES, holdout="pune", skipped_images=2)
     accuracy, opening = read_result(tmp_path).accuracy, text_of(page, "header")
-    assert text_of(page, "h1") == (
-        f"The model is right on {accuracy:.1%} of 120 images at “pune”, a site that took no part."
+    verdict = f"The model is right on {accuracy:.1%} of 120 images at “pune”, a site that took no"
+    assert re.fullmatch(
+        rf"{verdict} part. Always answering “\w+” would be right on 3\d\.\d%\.", text_of(page, "h1")
     )
-    assert re.search(r"Always answering “\w+” would be right on 3\d\.\d%\.", opening)
-    assert "At the 2 sites that trained it" in opening
+    assert re.search(
+        r"right on 3\S+ At the 2 sites that trained it.* 90.0% .* That is optimistic", opening
+    )
     assert "One run cannot show whether that helped" in text_of(page)
     assert "Left out as unreadable: 2 images" in opening
     assert "resample the test's 60 groups" in text_of(page)
@@ -35,7 +37,7 @@ def test_ga_opens_with_how_good_where_and_against_what(tmp_path):
 
 def test_a_model_that_knows_nothing_is_not_praised(tmp_path):
     opening = text_of(write_run(tmp_path, "plain", CLASSES, SITES, skill=0), "header")
-    assert "not shown to beat that" in opening
+    assert "not shown to beat always answering" in opening
     assert "No site was held out" in opening
 
 

@@ -76,7 +76,7 @@ def test_a_misspelt_base_is_refused_with_the_nearest():
 def test_fine_tuning_starts_from_the_head_that_was_fitted_first(run):
     _, fitted, _ = run(method="plain", tune="head", rounds=1)
     _, model, grid = run(head_rounds=1, rounds=1, learning_rate=1e-9)
-    ending = ["query.sums", "evaluate", "query.sums", "evaluate.review"]
+    ending = ["query.sums", "evaluate", "evaluate", "query.sums", "evaluate.review"]
     assert grid.exchanges == ["query", "train", "train", *ending]
     assert abs(fitted["head.weight"]).max() > 1e-3
     assert np.allclose(model["head.weight"], fitted["head.weight"], atol=1e-6)

@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter
 from fedsight.csv_output import write_csv
 from fedsight.experiments.fedq.studies import STUDIES
 from fedsight.experiments.fedq.sweep import StudyResult, kind_of_sites
-from fedsight.experiments.statistics import holm, paired_p_value
+from fedsight.experiments.statistics import holm, mean_interval, paired_p_value
 from fedsight.tables import markdown, mean_and_sd, with_spread
 
 _FEDQ_COLOURS = {
@@ -26,6 +26,11 @@ _BASELINE_COLOURS = ("#E69F00", "#D55E00", "#009E73", "#CC79A7")
 Table = dict[str, dict[str, dict[int, float]]]
 
 _COMPARISON = "comparison"
+_ABOUT_THE_TESTS = (
+    "The read-out's accuracy less the row's, with its 95% interval over seeds. A difference whose",
+    "interval holds zero, or that has none, is not shown to be a gain or a loss. p is from a",
+    "paired, two-sided Wilcoxon test, with Holm's correction within each column.",
+)
 _TITLES = {"readouts": _COMPARISON, "baselines": _COMPARISON}
 
 
@@ -47,12 +52,7 @@ def write_report(cells: Sequence[StudyResult], folder: Path) -> str:
         lines += ["", f"## {title.capitalize()}, {kind_of_sites(alpha)}, {len(seeds)} seeds", ""]
         lines += markdown({row: {c: _format(c, v) for c, v in table[row].items()} for row in table})
         if title == _COMPARISON and (tests := _paired_tests(table)):
-            lines += ["", "The read-out's accuracy less the row's. p is from a paired, two-sided"]
-            lines += [
-                "Wilcoxon test, with Holm's correction within each column.",
-                "",
-                *markdown(tests),
-            ]
+            lines += ["", *_ABOUT_THE_TESTS, "", *markdown(tests)]
 
     if points := {
         alpha: _points(t) for (title, alpha), t in tables.items() if title == _COMPARISON
@@ -92,10 +92,13 @@ def _paired_tests(table: Table) -> dict[str, dict[str, str]]:
         for baseline in baselines:
             seeds = sorted(accuracy[readout].keys() & accuracy[baseline].keys())
             first, second = ([accuracy[row][seed] for seed in seeds] for row in (readout, baseline))
-            differences[baseline] = np.mean(first) - np.mean(second)
+            paired = np.subtract(first, second).tolist()
+            ends = mean_interval(paired)
+            interval = ", {:+.3f} to {:+.3f}".format(*ends) if ends else ""
+            differences[baseline] = f"{fmean(paired):+.3f}{interval}"
             p_values[baseline] = paired_p_value(first, second)
         for baseline, p in holm(p_values).items():
-            tests.setdefault(baseline, {})[readout] = f"{differences[baseline]:+.3f} (p = {p:.3f})"
+            tests.setdefault(baseline, {})[readout] = f"{differences[baseline]} (p = {p:.3f})"
     return tests
 
 
