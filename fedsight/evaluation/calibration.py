@@ -18,7 +18,8 @@ from fedsight.evaluation.rule import Calibration
 
 BANDS = 10
 MARGIN_BINS = 256
-# Bins widen by 13% each. The last is for a class that the model never answers.
+# Bins widen by 13% each. The first counts a class's images, and the last is for a class that the
+# model never answers.
 _FINEST, _WIDEST = 0.002, 20_000.0
 _SPAN = np.arcsinh(_WIDEST / _FINEST)
 # What few images cannot show is left to normal priors. The intercepts are a multiple of the log
@@ -30,7 +31,7 @@ _USUAL_LOG_ODDS, _SPREAD_OF_LOG_SLOPE = 2.0, 2.0
 def margin_counts(logits: Matrix, labels: Integers) -> Integers:
     """Return four rows: a true class, another class, the bin of their margin, and the images.
 
-    A class against itself counts all its images, unless the model never answers it.
+    Bin 0 has all the images of a class, unless the model never answers it.
     """
     classes = np.arange(logits.shape[1])
     own = logits[np.arange(len(labels)), labels]
@@ -38,7 +39,7 @@ def margin_counts(logits: Matrix, labels: Integers) -> Integers:
     top, true = logits.argmax(axis=1)[:, None], labels[:, None]
     image, other = np.nonzero(((true == top) | (classes == top)) & (classes != true))
     position = np.arcsinh((own[image] - logits[image, other]) / _FINEST) / _SPAN
-    bins = np.clip((position + 1) * MARGIN_BINS / 2, 0, MARGIN_BINS - 1).astype(np.int64)
+    bins = np.clip((position + 1) * MARGIN_BINS / 2, 1, MARGIN_BINS - 1).astype(np.int64)
     cells, images = np.unique([labels[image], other, bins], axis=1, return_counts=True)
     sizes = [classes, classes, 0 * classes, np.bincount(labels, minlength=len(classes))]
     return np.hstack([sizes, [*cells, images]])
@@ -46,14 +47,14 @@ def margin_counts(logits: Matrix, labels: Integers) -> Integers:
 
 def class_sizes(counts: Iterable[Integers]) -> Vector:
     """Return the images of each class in some `margin_counts`, and half an image more."""
-    true, other, _, images = np.hstack(list(counts))
-    return np.bincount(true, images * (true == other)) + 0.5
+    true, _, bins, images = np.hstack(list(counts))
+    return np.bincount(true, images * (bins == 0)) + 0.5
 
 
 def fit_calibration(counts: Iterable[Integers]) -> Calibration | None:
     """Return the calibration for the sites' `margin_counts`, or None if they had no images."""
     cells = np.hstack([np.empty((4, 0), np.int64), *counts])
-    true, other, bins, images = cells[:, (cells[0] != cells[1]) & (cells[2] < MARGIN_BINS - 1)]
+    true, other, bins, images = cells[:, (cells[2] > 0) & (cells[2] < MARGIN_BINS - 1)]
     if not images.any():
         return None
     sizes = class_sizes([cells])

@@ -171,6 +171,16 @@ class Assessment:
             fields["local_only_accuracy"] = test.overall.alone and test.overall.alone.value
         return fields
 
+    def with_the_sites_of(self, other: "Assessment") -> "Assessment":
+        """Return it with the figures by site of an assessment that kept the sites apart."""
+        figures = self.figures
+        if figures and other.figures:
+            figures = figures.model_copy(
+                update={name: getattr(other.figures, name) for name in ("per_site", "validation")}
+            )
+        names = ("scored_on", "accuracies", "by_class", "detections")
+        return replace(self, figures=figures, **{name: getattr(other, name) for name in names})
+
     def for_a_site(self, site: str, classes: Sequence[str]) -> dict[str, Any]:
         """Return the fields of `SiteResult` that come from the site's scores."""
         fields: dict[str, Any] = {"operating_point": self.detections.get(site)}
@@ -232,9 +242,7 @@ def assess(
         if (tallies := list(_with_classes(scores, part).values()))
     }
     scores = ask_under_the_rules(scores, positive=target.label, **pooled)
-    assessment = replace(
-        pool_scores(scores, True), calibrations=calibrations, thresholds=thresholds
-    )
+    assessment = replace(pool_scores(scores, target.label, thresholds), calibrations=calibrations)
     set_on = min((_groups_for(target, own) for own in validations.values()), default=0)
     return _with_rates(assessment, scores, target, outliers, set_on)
 
@@ -255,10 +263,13 @@ def assess_here(
     )
 
 
-def pool_scores(scores: Scores, one_scale: bool = False) -> Assessment:
-    """Pool the tallies. With `one_scale`, the confidences of all classifiers are ranked as one."""
+def pool_scores(
+    scores: Scores, positive: int | None = None, thresholds: Mapping[str, float] | None = None
+) -> Assessment:
+    """Pool the tallies. With a `positive` class, all classifiers' confidences are ranked as one."""
+    thresholds = thresholds or {}
     tests = {
-        name: SiteTest(site.test, "" if one_scale else site.classifier)
+        name: SiteTest(site.test, site.classifier if positive is None else "")
         for name, site in scores.items()
         if site.test
     }
@@ -283,6 +294,15 @@ def pool_scores(scores: Scores, one_scale: bool = False) -> Assessment:
             key: ClassifierFigures(sites=list(own), accuracy=pool_figures(own).overall.accuracy)
             for key, own in members.items()
             if len(members) > 1
+        },
+        thresholds=thresholds,
+        # A site's placements are among all the test's images, so they say nothing of its own AUROC.
+        detections={
+            name: rates.model_copy(update={"threshold": thresholds.get(scores[name].classifier)})
+            for name, own in own_tallies.items()
+            if positive is not None
+            and own.by_class
+            and (rates := pool_detections([replace(own, placements=None)], positive))
         },
         validation=validated,
     )
@@ -321,7 +341,7 @@ def _scored_on(scores: Scores) -> dict[str, str]:
 def _with_rates(
     assessment: Assessment, scores: Scores, target: Target, outliers: Container[str], set_on: int
 ) -> Assessment:
-    """Add the rates at which the positive class is found: over all, by classifier and by site."""
+    """Add the rates at which the positive class is found: over all, and by classifier."""
 
     def rates(tallies: Mapping[str, Tally]) -> Detection | None:
         return pool_detections(list(tallies.values()), target.label)
@@ -347,14 +367,7 @@ def _with_rates(
         own_rates = rates({site: test[site] for site in alone.sites if site in test})
         update = {"threshold": thresholds.get(key), "auroc_interval": None}
         alone.operating_point = own_rates and own_rates.model_copy(update=update)
-    # A site's placements are among all the test's images, so they say nothing of its own AUROC.
-    detections = {
-        site: own.model_copy(update={"threshold": by_site[site]})
-        for site, part in assessment.scored_on.items()
-        if (counts := getattr(scores[site], part)).by_class
-        and (own := rates({site: replace(counts, placements=None)}))
-    }
-    return replace(assessment, operating_point=point, detections=detections)
+    return replace(assessment, operating_point=point)
 
 
 def _with_classes(scores: Scores, part: str, but: Container[str] = ()) -> dict[str, Tally]:

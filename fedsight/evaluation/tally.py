@@ -107,7 +107,9 @@ def tally(
     right, is_positive, classes = answers == labels, labels == positive, np.arange(num_classes)
 
     def count(values: Vector | Mask, part: Integers | Mask, parts: int = 2) -> Counts:
-        return Counts.of(values, part.astype(np.int64), parts, images.groups, images.seed)
+        # With the same draws, a site's open counts would pick its own out of a total by class.
+        seed = images.seed + (parts > 1)
+        return Counts.of(values, part.astype(np.int64), parts, images.groups, seed)
 
     more: dict[str, Any] = {}
     if images.rival is not None:

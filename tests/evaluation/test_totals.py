@@ -1,0 +1,77 @@
+"""The totals of the counts by class must give the figures that each site's own would."""
+
+import re
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from fedsight.evaluation.calibration import fit_calibration, margin_counts
+from fedsight.evaluation.figures import Target
+from fedsight.evaluation.rule import Rule
+from fedsight.evaluation.site_scores import SiteScores, TallyRequest, assess, assess_here
+from fedsight.evaluation.totals import joined, shapes_of_counts, take_out_counts
+from tests.evaluation.test_calibration import drawn
+from tests.evaluation.test_operating_point import CALIBRATION, patients
+
+
+def added_up(sites, shapes):
+    rests, counts = zip(*(take_out_counts(site, shapes) for site in sites), strict=True)
+    return joined(rests, {name: sum(own[name] for own in counts) + 1e-9 for name in shapes})
+
+
+@pytest.mark.parametrize("target", [None, Target("ill", 1, 3, sensitivity=0.9)])
+def test_the_figures_are_the_same(target):
+    sites = {
+        "a": (patients(0, 60), patients(1, 70)),
+        "without groups": (patients(2, 60, images=1), patients(3, 70, images=1)),
+        "without a test": (patients(4, 60), None),
+    }
+
+    def ask(requests):
+        scores = [SiteScores.of(*own, requests[""]) for own in sites.values()]
+        return {"": added_up(scores, shapes_of_counts(3, requests[""]))}
+
+    found = assess(ask, {"": ""}, {"": CALIBRATION}, target)
+    expected = assess_here(sites, CALIBRATION, target)
+    assert found.figures.by_group.by_class is not None
+    assert numbers(found.with_the_sites_of(expected)) == pytest.approx(numbers(expected))
+
+
+def numbers(assessment):
+    text = f"{assessment.figures!r} {assessment.operating_point!r}"
+    return list(map(float, re.findall(r"\d[\d.e-]*", text)))
+
+
+def calibrations(shares):
+    margins = [margin_counts(*drawn(shares, seed=seed)) for seed in range(2)]
+    total = added_up([SiteScores(margins=m) for m in margins], shapes_of_counts(len(shares), None))
+    return fit_calibration([total.margins]), fit_calibration(margins)
+
+
+def test_the_calibration_is_the_same():
+    found, expected = calibrations([0.7, 0.2, 0.1])
+    assert found.shares == expected.shares
+    assert found.temperature == pytest.approx(expected.temperature, rel=1e-4)
+    assert found.intercepts == pytest.approx(expected.intercepts, abs=1e-4)
+
+
+def test_many_classes_share_one_histogram_and_take_their_intercepts_from_their_shares():
+    found, expected = calibrations(np.linspace(1, 4, 80) / 200)
+    assert shapes_of_counts(80, None)["margins"][:2] == (1, 1)
+    assert found.temperature == pytest.approx(1, rel=0.1)
+    assert softmax(found.intercepts) == pytest.approx(expected.shares)
+
+
+def test_what_stays_open_does_not_tell_a_sites_classes():
+    asked = TallyRequest(rule=Rule())
+    scores = SiteScores.of(None, patients(0, 200, images=1), asked)
+    rest, counts = take_out_counts(scores, shapes_of_counts(3, asked))
+    assert {name.split(".")[1] for name in rest.arrays() if "." in name} == {
+        "sample",
+        "confidence",
+        "overall",
+    }
+    # With the same draws, this covariance would be the site's number of images in each class.
+    draws = np.column_stack([rest.test.overall.images, counts["test.by_class.images"]])[1:]
+    assert np.abs(np.corrcoef(draws.T)[0, 1:]).max() < 0.2
