@@ -7,7 +7,7 @@ from typing import Any, Self
 from fedsight.arrays import Matrix
 from fedsight.artifacts import reading
 from fedsight.artifacts.formats import RoundRecord, RunResult, SiteResult
-from fedsight.evaluation.figures import ClassFigures, Figures
+from fedsight.evaluation.figures import Baseline, ClassFigures, Figures, Forecast
 from fedsight.report.wording import quoted
 
 
@@ -40,6 +40,28 @@ class Run:
         if self.result.made_by:
             return "on these images"
         return f"at {quoted(self.result.holdout)}" if self.result.holdout else "on the test images"
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether the model answers by a threshold."""
+        point = self.result.operating_point
+        return point is not None and point.threshold is not None
+
+    @property
+    def baseline(self) -> Baseline | None:
+        """Always answering the test's commonest class, if the test has others too."""
+        found = self.result.baseline
+        if not found and self.figures and self.figures.by_class:
+            found = self.figures.by_class.baseline(self.result.classes)
+        return found if found and found.accuracy < 1 else None
+
+    @property
+    def leading_forecast(self) -> Forecast | None:
+        """The forecast, if it is the best evidence of how the model does at a new site."""
+        result, forecast = self.result, self.result.forecast
+        if result.holdout or result.made_by or self.has_threshold:
+            return None
+        return forecast if forecast and not forecast.dealt else None
 
     @property
     def members(self) -> dict[str, SiteResult]:

@@ -137,7 +137,7 @@ def write_report(plan: Plan, cells: Mapping[Key, Cell], folder: Path) -> str:
         lines += markdown(rows_by_name)
     for title, (explanation, measures) in _site_tables(figures).items():
         table = {
-            name: {column: _mean_over_sites(values) for column, values in row.items()}
+            name: {column: _mean_over_sites(values, column) for column, values in row.items()}
             for name, row in measures.items()
         }
         lines += ["", f"## {title}", "", explanation, "", *markdown(table)]
@@ -160,7 +160,8 @@ def _site_tables(
     bases = plan.bases if "bases" in plan.studies else ()
     if bases:
         tables["At a site that took no part"] = (
-            "These are GA's runs. An error is the distance from the accuracy at the held-out site.",
+            "These are GA's runs. Validation is optimistic, since it is at the sites that trained. "
+            "An error is the distance from the accuracy at the held-out site.",
             {base: figures.at_a_new_site(base) for base in bases},
         )
     members = {base: figures.at_the_members(base) for base in bases}
@@ -169,15 +170,21 @@ def _site_tables(
         members[f"{plan.bases[0]}, a site with five images of each class"] = small
     if members:
         tables["At the sites that took part"] = (
-            "Accuracy on the images that a site kept back. The gain is its own model's over alone.",
+            "Accuracy on the images that a site kept back. The gain is its own model's over alone, "
+            "and may be chance unless its 95% interval over seeds excludes zero.",
             members,
         )
     return tables
 
 
-def _mean_over_sites(values: SeedsBySites) -> str:
-    """Return the mean with its spread over seeds, unless some run lacks the figure."""
-    return NOTHING if np.isnan(values).any() else with_spread(values.mean(axis=1), _ACCURACY_DIGITS)
+def _mean_over_sites(values: SeedsBySites, column: str) -> str:
+    """Return the mean with its spread or a gain's interval, unless some run lacks the figure."""
+    if np.isnan(by_seed := values.mean(axis=1)).any():
+        return NOTHING
+    if column == "gain":
+        gain = Difference(by_seed.mean(), mean_interval(by_seed.tolist()))
+        return _show_difference(gain, _ACCURACY_DIGITS)
+    return with_spread(by_seed, _ACCURACY_DIGITS)
 
 
 def _describe(plan: Plan) -> str:
