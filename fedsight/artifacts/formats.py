@@ -3,7 +3,7 @@
 from importlib.metadata import version
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveFloat, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, PositiveFloat, model_validator
 
 from fedsight.config import Precision
 from fedsight.evaluation.figures import (
@@ -181,6 +181,12 @@ class _Card(Versioned):
     positive: str | None = None
     # The recipe, so that the model needs no settings.json. Format 1 has none.
     settings: dict[str, Any] = {}
+    # The SHA-256 of model.safetensors.
+    checksum: str | None = None
+    # The commits of the encoders that came from the Hub, by their names.
+    revisions: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{40}$")]] = {}
+    # The black and white of deep images. With None, each image goes by its own depth.
+    scales: tuple[tuple[FiniteFloat, FiniteFloat], ...] | None = None
 
     def _rule(self, calibration: Calibration | None, confidence: float | None) -> Rule:
         if self.positive is None or confidence is None:
@@ -255,6 +261,7 @@ class QuotientCard(_Card):
     kind: Literal["quotient"] = "quotient"
     encoders: list[str]
     readout: Readout
+    whole_image: bool = False
     anchors: list[str]
     calibrations: dict[str, Calibration] = {}
     thresholds: dict[str, _Confidence] = {}

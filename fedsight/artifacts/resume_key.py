@@ -22,6 +22,8 @@ from fedsight.errors import InputError, listed
 ADDED_SETTINGS: dict[str, Any] = {
     "step-damping": False,
     "split-by": "order",
+    "scale-by": "image",
+    "whole-image": False,  # Under fedq.
     "secure-aggregation": False,
     "validation-fraction": 0.15,  # Under fedq.
     **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),
