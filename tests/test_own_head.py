@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from fedsight.errors import InputError
 from fedsight.evaluation.calibration import fit_calibration, margin_counts
 from fedsight.evaluation.rule import Calibration, Rule
-from fedsight.own_head import choose_own_head, cross_validate
+from fedsight.own_head import choose_own_head, unseen_logits
 from fedsight.quotient.readout import LinearReadout, fit_readout, pooled_in
 from tests.support.embeddings import EmbeddedSite, make_sites
 
@@ -53,10 +53,11 @@ def test_a_fold_is_scored_as_by_a_federation_that_never_had_it(readout, monkeypa
     site = sites["site-0"]
     sites["twin"] = replace(site, train=site.train + 0.3)
     pooled, folds = pooled_in(model_of(sites, readout), site.anchors), folds_of(site)
-    scores = cross_validate(pooled, site.train, site.labels, folds)["shared"]
+    scores = unseen_logits(pooled, site.train, site.labels, folds)
     rest = replace(site, train=site.train[folds != 0], labels=site.labels[folds != 0])
     rebuilt = LinearReadout.of(model_of(sites | {"site-0": rest}, readout), site.anchors)
-    assert_allclose(scores[folds == 0], rebuilt(site.train[folds == 0]), rtol=0.01, atol=0.05)
+    expected = rebuilt.folded(site.anchors)(site.train[folds == 0])
+    assert_allclose(scores[folds == 0], expected, rtol=0.01, atol=0.05)
 
 
 @pytest.mark.parametrize("readout", READOUTS)

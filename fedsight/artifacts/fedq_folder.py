@@ -1,19 +1,23 @@
 """A FedQ model and the server's findings, as a run folder stores them."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
 from fedsight.arrays import Arrays
+from fedsight.artifacts import layout
 from fedsight.artifacts.formats import QuotientCard
+from fedsight.artifacts.reading import damaged, find_private, read_tensors, where_private
 from fedsight.artifacts.summaries import SiteSummary
-from fedsight.artifacts.writing import RunWriter
+from fedsight.artifacts.writing import RunWriter, tensors_to_bytes
 from fedsight.config import Settings
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.evaluation.site_scores import Assessment
-from fedsight.quotient.server import Findings
-from fedsight.site_file import OWN_MODEL
+from fedsight.quotient.server import GEOMETRY, Findings
+from fedsight.site_file import OWN_MODEL, EncoderChoice
 
 
 def store_model(
@@ -23,11 +27,20 @@ def store_model(
     anchors: Sequence[Path],
     summaries: Collection[SiteSummary],
     model: Arrays,
+    heads: Mapping[EncoderChoice, Arrays],
     assessment: Assessment | None = None,
 ) -> None:
-    """Write the model, its anchors, and the summaries from which it can be rebuilt."""
+    """Write the encoders' heads, and keep all that they were made from in the private folder."""
+    names = [f"{index:04}{path.suffix.lower()}" for index, path in enumerate(anchors)]
+    for name, path in zip(names, anchors, strict=True):  # Their own names may give classes away.
+        writer.record_private(f"{layout.ANCHORS}/{name}", path.read_bytes())
+    if anchors:
+        writer.record_private(layout.SUMS, tensors_to_bytes(model))
+
     folders = [name for name in settings.encoders if Path(name).is_absolute()]
     encoders = dict.fromkeys([*(summary.encoder for summary in summaries), *folders])
+    have_heads = {choice.encoder for choice in heads}
+    encoders = dict.fromkeys(sorted(encoders, key=lambda name: name not in have_heads))
     target = settings.target_among(classes)
     card = QuotientCard(
         classes=list(classes),
@@ -35,13 +48,40 @@ def store_model(
         precision=settings.precision,
         encoders=[name for name in encoders if name != OWN_MODEL],
         readout=settings.readout,
-        anchors=writer.record_anchors(anchors),
+        anchors=names,
         calibrations=dict(assessment.calibrations) if assessment else {},
         positive=target.name if target else None,
         thresholds=dict(assessment.thresholds) if assessment else {},
     )
-    writer.record_model(card, model)
+    writer.record_model(card, reduce(or_, heads.values(), {GEOMETRY: model[GEOMETRY]}))
     writer.record_summaries(summaries)
+
+
+def anchor_files(folder: Path, card: QuotientCard, need: str) -> list[Path]:
+    """Return a run's anchors, in their order. `need` says what they are for, if they are absent."""
+    home = folder / layout.ANCHORS  # Format 1 has them in the run folder.
+    if card.anchors and (card.format_version > 1 or not home.is_dir()):
+        home = _in_private(folder, layout.ANCHORS, f"{need} needs the anchors")
+    paths = [home / name for name in card.anchors]
+    for path in paths:
+        if not path.is_file():
+            raise damaged(path)
+    return paths
+
+
+def read_sums(folder: Path) -> Arrays:
+    """Return the model as the sites received it, which is the sum of their summaries."""
+    return read_tensors(_in_private(folder, layout.SUMS, "A new head needs the sites' sums"))
+
+
+def _in_private(folder: Path, name: str, need: str) -> Path:
+    if path := find_private(folder, name):
+        return path
+    raise InputError(
+        f"{need}, which are in the private folder of {folder}. Ask the run's owner for "
+        f"{layout.ANCHORS}/, {layout.SUMS} and {layout.SETTINGS} from there. "
+        + where_private(folder)
+    )
 
 
 def require_known_sites(names: Iterable[str], sites: Collection[str], verb: str) -> None:

@@ -15,13 +15,15 @@ ENCODER = "encoder.safetensors"
 STATISTICS = "statistics.safetensors"
 EXPORT = "model.onnx"
 CARD_TEXT = "model-card.txt"
-ANCHORS = "anchors"
 # Where format 1 has its private files.
 PRIVATE = "private"
 
 # RUN.private/ has all that names an image, a patient or a path, or that one site alone computed.
 PRIVATE_SUFFIX = ".private"
 OWN_HEADS = "own-heads.safetensors"
+# FedQ's anchors, which format 1 has in the run folder, and the sum of the sites' summaries.
+ANCHORS = "anchors"
+SUMS = "sums.safetensors"
 SPLIT_LIST = "split.csv"
 WARNINGS = "warnings.txt"
 

@@ -167,15 +167,6 @@ def read_geometry(folder: Path) -> tuple[list[str], NDArray[Any]]:
     return classes, geometry
 
 
-def anchor_files(folder: Path, card: QuotientCard) -> list[Path]:
-    """Return a `fedq` run's anchors, in their order."""
-    paths = [folder / layout.ANCHORS / name for name in card.anchors]
-    for path in paths:
-        if not path.is_file():
-            raise damaged(path)
-    return paths
-
-
 def damaged(path: Path) -> InputError:
     """Return the error for a run's file that cannot be used."""
     return InputError(f"{path} is missing or damaged. Copy the whole run folder again.")

@@ -99,6 +99,7 @@ def claim(
         # A run's folders may be shared with the user, file by file.
         places = (folder / name for name in layout.RUN_FILES)
         refuse_foreign_files(folder, filter(Path.is_file, places))
+        refuse_foreign_files(private, filter(Path.is_file, [private / layout.ANCHORS]))
         yield RunWriter(folder, check_data)
     finally:
         lock_file.unlink(missing_ok=True)
@@ -180,15 +181,6 @@ class RunWriter:
     def record_evaluation(self, figures: Figures) -> None:
         """Store the test's figures."""
         self._write_json(layout.EVALUATION, Evaluation(**dict(figures)), indent=None)
-
-    def record_anchors(self, anchors: Sequence[Path]) -> list[str]:
-        """Copy the anchors under names that do not give their classes away, and return those."""
-        names = [f"{index:04}{path.suffix.lower()}" for index, path in enumerate(anchors)]
-        with self._writing():
-            for path, name in zip(anchors, names, strict=True):
-                (self._draft / layout.ANCHORS).mkdir(exist_ok=True)
-                shutil.copyfile(path, self._draft / layout.ANCHORS / name)
-        return names
 
     def record_private(self, name: str, content: bytes) -> None:
         """Keep a file in the private folder. The name may have folders, as in "anchors/0.png"."""
@@ -285,7 +277,7 @@ class RunWriter:
 
     def _write_tensors(self, name: str, tensors: Mapping[str, NDArray[Any]]) -> None:
         with self._writing():
-            (self._draft / name).write_bytes(_to_bytes(tensors))
+            (self._draft / name).write_bytes(tensors_to_bytes(tensors))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -313,7 +305,7 @@ def to_json(document: Versioned, indent: int | None = 2) -> bytes:
 
 def own_heads_to_bytes(heads: Mapping[str, Arrays]) -> bytes:
     """Return the file of the sites' own heads, in which a tensor is named SITE/TENSOR."""
-    return _to_bytes(
+    return tensors_to_bytes(
         {f"{site}/{name}": head[name] for site, head in heads.items() for name in head}
     )
 
@@ -368,5 +360,6 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _to_bytes(tensors: Mapping[str, NDArray[Any]]) -> bytes:
+def tensors_to_bytes(tensors: Mapping[str, NDArray[Any]]) -> bytes:
+    """Return a file of tensors, with the format's version."""
     return safetensors.numpy.save(dict(tensors), {"format_version": str(FORMAT_VERSION)})

@@ -49,7 +49,8 @@ def execute_summarise(
     **flags: str,
 ) -> None:
     """Write the summary by which a new site joins a finished fedq run."""
-    from fedsight.artifacts.reading import anchor_files, read_quotient_card
+    from fedsight.artifacts.fedq_folder import anchor_files
+    from fedsight.artifacts.reading import read_quotient_card
     from fedsight.artifacts.resuming import read_settings
     from fedsight.artifacts.summaries import SiteSummary
     from fedsight.datasets.images.decoding import identify_images
@@ -60,6 +61,7 @@ def execute_summarise(
     if not name.isprintable():
         raise InputError(f"{name!a} cannot be a site's name. Give one in plain text with --name.")
     card = read_quotient_card(run)
+    anchors = anchor_files(run, card, "A summary")
     # The run's columns were those of its own manifest, but its changes to the classes still hold.
     unset = dict.fromkeys(map(key_of, MANIFEST_SETTINGS), "")
     settings = Settings.parse(read_settings(run).resolved() | unset | flags)
@@ -68,7 +70,7 @@ def execute_summarise(
     catalogue = read_site(data, card.classes, skip_unreadable, settings)
     for line in (*catalogue.columns, *catalogue.notes):
         print(line)
-    images, anchors = catalogue.part(catalogue.images, "train"), anchor_files(run, card)
+    images = catalogue.part(catalogue.images, "train")
     if not images:
         raise InputError(f"{data} has no training images. Point --data at the site's own.")
     if out.exists() or not out.absolute().parent.is_dir():
@@ -123,11 +125,13 @@ def execute_update(
     run: Path, add: list[Path], remove: list[str], keep_sites: str, out: Path, overwrite: bool
 ) -> None:
     """Add sites to a finished fedq run, or remove some, without the others sending again."""
+    from fedsight.artifacts.reading import read_quotient_card
     from fedsight.inference.fedq_update import update
     from fedsight.report.terminal import print_summary
 
     keep = [composed(name.strip()) for name in keep_sites.split(",") if name.strip()]
-    if not (add or remove or keep):
+    # An update alone takes the anchors and the sums out of a folder of format 1.
+    if not (add or remove or keep) and read_quotient_card(run).format_version > 1:
         raise InputError("Nothing would change. Give --add, --remove or --keep-sites.")
     result = update(run, add, remove, keep, out.absolute(), overwrite)
     for name in dict.fromkeys(remove):

@@ -1,6 +1,5 @@
 """A site's part in FedQ: send one summary, then score the model and choose its own head."""
 
-import numpy as np
 from flwr.app import RecordDict
 
 from fedsight import protocol
@@ -40,7 +39,7 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
         return RecordDict()
     model = protocol.from_record(request.array_records[protocol.ARRAYS])
     anchors = site.embed(site.anchors, "anchors")
-    classify = LinearReadout.of(model, anchors)
+    classify = LinearReadout.of(model, anchors).folded(anchors)
 
     test = alone = validation = margins = None
     if data.test:
@@ -76,7 +75,7 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
 def _own_head(site: Site, model: Arrays, anchors: Matrix, in_model: bool) -> OwnHead:
     """Choose by the images of the site's summary. A group's images stay in one fold."""
     train = site.data.train
-    shared = np.bincount(train.labels)[train.labels] >= site.settings.min_class_images
+    shared = site.settings.disclosure.allows(train.labels)
     embeddings, train = site.embed(train.paths, "training images")[shared], train.where(shared)
     folds = assign_folds(train, FOLDS, site.settings.seed)
     return choose_own_head(pooled_in(model, anchors), embeddings, train.labels, folds, in_model)

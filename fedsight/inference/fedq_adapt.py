@@ -1,20 +1,17 @@
-"""What `fedsight adapt` needs of a FedQ run: its classes under one encoder, and a way to store."""
+"""What `fedsight adapt` needs of a FedQ run: its head for one encoder, and a way to store."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from fedsight.arrays import Matrix
+from fedsight.adaptation import Correction
 from fedsight.artifacts import reading
 from fedsight.artifacts.writing import RunWriter
-from fedsight.errors import InputError
 from fedsight.evaluation.rule import Calibration
-from fedsight.models.embedding import embed
+from fedsight.inference.fedq_heads import Head, head_for
 from fedsight.models.encoder import Encoder
-from fedsight.models.feature_cache import FeatureCache
-from fedsight.quotient.anchors import CentredSpace
-from fedsight.quotient.moments import Gaussians
-from fedsight.quotient.readout import has_sums, own_head_tensors, pooled_in
+from fedsight.own_head import corrected
+from fedsight.quotient.server import GEOMETRY
 from fedsight.site_file import OWN_MODEL
 
 
@@ -24,38 +21,26 @@ class QuotientAdapter:
 
     run: Path
     fingerprint: str
-    space: CentredSpace
-    federation: Gaussians
+    head: Head
 
     @classmethod
     def of(cls, run: Path, encoder: Encoder) -> Self:
-        """Carry the run's classes into the encoder's space."""
-        model = reading.read_model(run)[1]
-        if not has_sums(model):
-            raise InputError(
-                f"{run} cannot be adapted, since its model has noise or comes from an earlier "
-                "fedsight. A new run without --epsilon can be. `fedsight evaluate` works as it is."
-            )
-        paths = reading.anchor_files(run, reading.read_quotient_card(run))
-        pooled = pooled_in(model, embed(encoder, paths, FeatureCache.default(), "anchors"))
-        return cls(run, encoder.fingerprint, pooled.space, pooled.classes())
-
-    def points(self, features: Matrix) -> Matrix:
-        """Return the encoder's (n, d) features in the space of `federation`."""
-        return self.space.place(features)
+        """Find or make the encoder's head."""
+        card, tensors = reading.read_quotient_card(run), reading.read_model(run)[1]
+        return cls(run, encoder.fingerprint, head_for(run, card, tensors, encoder, folded=True))
 
     def store(
         self,
-        classes: Gaussians,
+        correction: Correction,
         encoder: str,
         calibration: Calibration | None,
         threshold: float | None,
         writer: RunWriter,
     ) -> None:
-        """Write the run's model with a head for these classes, which fits only this encoder."""
-        card, model = reading.read_quotient_card(self.run), reading.read_model(self.run)[1]
-        writer.record_anchors(reading.anchor_files(self.run, card))
-        card.encoders = card.encoders if encoder == OWN_MODEL else [encoder]
+        """Write a model with only the corrected head, which fits only this encoder."""
+        card, geometry = reading.read_quotient_card(self.run), reading.read_geometry(self.run)[1]
+        card.encoders, card.anchors = card.encoders if encoder == OWN_MODEL else [encoder], []
         card.calibrations = {self.fingerprint: calibration} if calibration else {}
         card.thresholds = {} if threshold is None else {self.fingerprint: threshold}
-        writer.record_model(card, model | own_head_tensors(self.space, classes))
+        head = Head(corrected(self.head.readout, correction))
+        writer.record_model(card, {GEOMETRY: geometry} | head.tensors(self.fingerprint))

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fedsight.artifacts.fedq_folder import (
+    anchor_files,
     require_known_sites,
     run_figures,
     site_figures,
@@ -12,7 +13,6 @@ from fedsight.artifacts.fedq_folder import (
 from fedsight.artifacts.formats import Caution, RunResult, SiteResult
 from fedsight.artifacts.ownership import refuse_inputs_in
 from fedsight.artifacts.reading import (
-    anchor_files,
     read_own_heads,
     read_quotient_card,
     read_result,
@@ -22,11 +22,13 @@ from fedsight.artifacts.resuming import read_settings
 from fedsight.artifacts.summaries import SiteSummary, read_private_summaries, read_summary
 from fedsight.artifacts.writing import claim
 from fedsight.errors import InputError, listed
+from fedsight.inference.fedq_heads import make_heads
 from fedsight.quotient.server import federate
 from fedsight.report.cautions import about_the_data, with_cautions
 from fedsight.report.page import write_report_or_warn
 from fedsight.report.run import Run
 from fedsight.report.wording import counted, quoted
+from fedsight.site_file import OWN_MODEL, EncoderChoice
 
 _ADAPT = "A site gets one for this model from “fedsight adapt”."
 
@@ -90,11 +92,15 @@ def update(
     cautions = [Caution(kind="membership", text=text) for text in changes]
     cautions += about_the_data(findings.data_warnings(card.classes), settings)
     result = with_cautions(Run(result, settings.resolved()), cautions)
+    anchors = anchor_files(folder, card, "An update")
+    names = [*(summary.encoder for summary in summaries.values()), *settings.encoders]
+    in_use = {summary.encoder for summary in summaries.values()}
+    choices = (EncoderChoice(encoder=name) for name in names if name != OWN_MODEL)
+    heads = make_heads(model, anchors, (c for c in choices if c.label in in_use), settings)
     with claim(out, overwrite) as writer:
         writer.begin(settings)
-        anchors = anchor_files(folder, card)
         # The earlier calibrations and thresholds were fitted to another model.
-        store_model(writer, settings, card.classes, anchors, summaries.values(), model)
+        store_model(writer, settings, card.classes, anchors, summaries.values(), model, heads)
         if own_heads:
             writer.record_own_heads(own_heads)
         writer.finish(result, write_report_or_warn)

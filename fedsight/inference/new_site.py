@@ -1,6 +1,6 @@
 """A finished model at a site that took no part: scored there, or adapted, with no server."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fedsight import discriminant
+from fedsight.adaptation import FEWEST_TO_ADAPT, Correction, Shift, find_shift, fit_to_labels
 from fedsight.arrays import Integers, Matrix
 from fedsight.artifacts import layout, reading
 from fedsight.artifacts.formats import Adaptation, Caution, RunResult, SiteResult, TrainedCard
@@ -18,7 +19,6 @@ from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.partition import SiteSplits, assign_folds
-from fedsight.discriminant import FEWEST_TO_ADAPT, as_head, logits
 from fedsight.errors import InputError
 from fedsight.evaluation.calibration import fit_calibration, margin_counts
 from fedsight.evaluation.figures import OperatingPoint
@@ -31,7 +31,6 @@ from fedsight.models.device import feed
 from fedsight.models.embedding import batch_size_of, embed
 from fedsight.models.feature_cache import FeatureCache, Features
 from fedsight.progress import report_progress
-from fedsight.quotient.moments import Gaussians
 from fedsight.report.cautions import about_the_data, unfamiliar_images, with_cautions
 from fedsight.report.page import write_report_or_warn
 from fedsight.report.run import Run
@@ -110,17 +109,17 @@ class NewSite:
 
     def adapt_to_labels(self, images: ImageSet, writer: RunWriter) -> RunResult:
         """Store the model with a head for these images. Each is scored by one that never saw it."""
-        card, (head_input, federation) = self.model.card, self._adaptable()
+        card = self.model.card
         cautions = list(_label_cautions(images, card.classes))
         features, labels = self._features(images.paths), images.labels
-        points = head_input(features)
+        logits, points = self._logits_and_points(features)
 
         after = np.empty((len(images), len(card.classes)))
         folds = assign_folds(images, _FOLDS, seed=0)
         for fold in np.unique(folds):
             rest = folds != fold
-            head = as_head(discriminant.fit_to_labels(federation, points[rest], labels[rest]))
-            after[~rest] = logits(head, points[~rest])
+            correct = fit_to_labels(logits[rest], points[rest], labels[rest])
+            after[~rest] = correct(logits[~rest], points[~rest])
         calibration = fit_calibration([margin_counts(after, labels)])
         # The pairing that compares a site with itself alone compares before and after here.
         held_out = _predictions("", after, images, self.model.rule.answers(self._scores(features)))
@@ -141,15 +140,23 @@ class NewSite:
                 images=len(images), labelled=True, before=paired.alone, gain=paired.gain
             ),
         )
-        adapted = discriminant.fit_to_labels(federation, points, labels)
-        self._store(adapted, calibration, point, writer)
+        self._store(fit_to_labels(logits, points, labels), calibration, point, writer)
         writer.record_evaluation(figures)
         writer.finish(result, write_report_or_warn)
         return result
 
     def adapt_without_labels(self, paths: Sequence[Path], writer: RunWriter) -> RunResult:
         """Store the model with its head moved by the site's offset."""
-        card, (head_input, federation) = self.model.card, self._adaptable()
+        card = self.model.card
+        typical = (
+            self.model.typical if isinstance(card, TrainedCard) else self._quotient.head.typical
+        )
+        if typical is None:
+            raise InputError(
+                f"{self.run} cannot be adapted without labels, since it has privacy noise, was "
+                "adapted already, or comes from an earlier fedsight. Sort a few images into "
+                "folders that are named as the classes."
+            )
         calibration = card.adapted_calibration if isinstance(card, TrainedCard) else None
         if len(paths) < FEWEST_TO_ADAPT:
             raise InputError(
@@ -158,10 +165,10 @@ class NewSite:
                 "are named as the classes."
             )
         features = self._features(paths)
-        points = head_input(features)
-        adapted = discriminant.fit_without_labels(federation, points)
-        before = self._scores(features).argmax(axis=1)
-        after = logits(as_head(adapted), points).argmax(axis=1)
+        logits, points = self._logits_and_points(features)
+        shift = find_shift(logits, features, typical) or Shift(*np.zeros((2, len(card.classes))))
+        adapted = shift.correction(points.shape[1])
+        before, after = logits.argmax(axis=1), (logits - shift.offset).argmax(axis=1)
         point, cautions = self._adapted_threshold(calibration)
         cautions += _prediction_cautions(before, after, card.classes)
         result = self._result(
@@ -212,18 +219,17 @@ class NewSite:
     def _quotient(self) -> QuotientAdapter:
         return QuotientAdapter.of(self.run, self.model.encoder)
 
-    def _adaptable(self) -> tuple[Callable[[Matrix], Matrix], Gaussians]:
-        """Return the map from features to the head's inputs, and the federation's classes there."""
-        card, statistics = self.model.card, self.model.statistics
-        if not isinstance(card, TrainedCard):
-            return self._quotient.points, self._quotient.federation
-        if not statistics:
-            raise reading.damaged(self.run / layout.STATISTICS)
-        return card.classifier.head_input, statistics
+    def _logits_and_points(self, features: Features) -> tuple[Matrix, Matrix]:
+        """Return what a `Correction` takes: the head's logits, and its linear layer's inputs."""
+        card = self.model.card
+        if isinstance(card, TrainedCard):
+            return self._scores(features), card.classifier.head_input(features)
+        readout = self._quotient.head.readout
+        return readout(features), readout.place(features)
 
     def _store(
         self,
-        classes: Gaussians,
+        correction: Correction,
         calibration: Calibration | None,
         point: OperatingPoint | None,
         writer: RunWriter,
@@ -232,11 +238,14 @@ class NewSite:
         threshold = point.threshold if point else None
         writer.begin(self.settings)
         if not isinstance(card, TrainedCard):
-            self._quotient.store(classes, self.encoder, calibration, threshold, writer)
+            self._quotient.store(correction, self.encoder, calibration, threshold, writer)
             return
         changes = {"calibration": calibration, "own_calibration": None, "threshold": threshold}
-        writer.record_model(card.model_copy(update=changes), tensors | as_head(classes))
-        writer.record_statistics(discriminant.to_arrays(classes))
+        writer.record_model(
+            card.model_copy(update=changes), tensors | correction.applied_to(tensors)
+        )
+        if self.model.statistics:
+            writer.record_statistics(discriminant.to_arrays(self.model.statistics))
         if (self.run / layout.ENCODER).exists():
             writer.record_encoder(reading.read_tensors(self.run / layout.ENCODER))
 

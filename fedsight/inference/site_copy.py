@@ -6,9 +6,10 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from fedsight.artifacts import layout
+from fedsight.artifacts.fedq_folder import anchor_files
 from fedsight.artifacts.formats import ModelCard, QuotientCard, RunResult
 from fedsight.artifacts.model_card import model_card
-from fedsight.artifacts.reading import anchor_files, read_quotient_card
+from fedsight.artifacts.reading import find_private, read_quotient_card
 from fedsight.report.cautions import cautions_for_a_site
 from fedsight.site_file import OWN_MODEL
 
@@ -26,9 +27,12 @@ def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
     own = result.per_site[site]
     paths = [folder / name for name in (layout.SETTINGS, layout.MODEL_CARD, layout.MODEL)]
     paths += [*folder.glob(layout.ENCODER), *folder.glob(layout.STATISTICS)]
-    if result.one_shot:
-        paths += anchor_files(folder, read_quotient_card(folder))
-    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    files = {path.name: path.read_bytes() for path in paths}
+    if result.one_shot:  # The site has had these during the run, and keeps them private.
+        anchors = anchor_files(folder, read_quotient_card(folder), "A site's copy")
+        files |= {f"{layout.ANCHORS}/{path.name}": path.read_bytes() for path in anchors}
+        if sums := find_private(folder, layout.SUMS):
+            files[layout.SUMS] = sums.read_bytes()
     reduced = RunResult(
         **result.model_dump(include=_FOR_EVERYONE),
         sites=result.sites_in_model,

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from fedsight.adaptation import Typical
 from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import ModelCard, QuotientCard, TrainedCard
 from fedsight.artifacts.reading import (
-    anchor_files,
     damaged,
     read_model,
     read_own_head,
@@ -23,15 +23,16 @@ from fedsight.artifacts.reading import (
     read_tensors,
 )
 from fedsight.config import Device
-from fedsight.discriminant import distances, from_arrays
+from fedsight.discriminant import distances, from_arrays, logits
 from fedsight.errors import InputError
 from fedsight.evaluation.rule import Calibration
+from fedsight.inference.fedq_heads import head_for
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.cpu_kernels import packed_once
 from fedsight.models.device import choose_device
-from fedsight.models.embedding import embed, padded
+from fedsight.models.embedding import padded
 from fedsight.models.encoder import Encoder
-from fedsight.models.feature_cache import FeatureCache, Features
+from fedsight.models.feature_cache import Features
 from fedsight.models.loading import load_choice, make_comparable
 from fedsight.models.lora import merge_adapters
 from fedsight.models.weights import WrongEncoderError
@@ -57,6 +58,7 @@ class StoredModel(nn.Module):
         body: nn.Module,
         head: nn.Module,
         statistics: Gaussians | None = None,
+        typical: Typical | None = None,
     ) -> None:
         super().__init__()
         self.card = card
@@ -66,12 +68,13 @@ class StoredModel(nn.Module):
         self.head = head
         self.rule = card.rule_for(encoder.fingerprint if isinstance(card, QuotientCard) else "")
         self.statistics = statistics
+        self.typical = typical
         self.to(encoder.device).eval()
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Score a batch."""
-        logits: Tensor = self.head(self.features(pixels))
-        return logits
+        scores: Tensor = self.head(self.features(pixels))
+        return scores
 
     def features(self, pixels: Tensor) -> Tensor:
         """Return what the head takes."""
@@ -216,8 +219,7 @@ def own_encoder(folder: Path, card: ModelCard) -> EncoderChoice:
 def _quotient_model(
     folder: Path, card: QuotientCard, tensors: Arrays, encoder: Encoder
 ) -> StoredModel:
-    anchors = embed(encoder, anchor_files(folder, card), FeatureCache.default(), "anchors")
-    readout = LinearReadout.of(tensors, anchors)
+    readout = head_for(folder, card, tensors, encoder).readout
     if len(readout.biases) != len(card.classes):
         raise damaged(folder / layout.MODEL_CARD)
     return StoredModel(card, encoder, encoder, _QuotientHead(readout))
@@ -226,6 +228,7 @@ def _quotient_model(
 def _trained_model(
     folder: Path, card: TrainedCard, tensors: Arrays, encoder: Encoder
 ) -> StoredModel:
+    typical = Typical.take_from(tensors)
     trained = trainable_part(encoder, len(card.classes), card.classifier)
     try:
         set_weights(trained, tensors)
@@ -240,7 +243,10 @@ def _trained_model(
     *layers, head = trained.children()
     body = encoder if card.classifier.frozen else nn.Sequential(*layers)
     statistics = _statistics(folder, (len(card.classes), encoder.width))
-    return StoredModel(card, encoder, body, head, statistics)
+    if statistics and not typical:
+        means = statistics.means
+        typical = Typical.of(logits(tensors, means), means[statistics.held].mean(axis=0))
+    return StoredModel(card, encoder, body, head, statistics, typical)
 
 
 def _statistics(folder: Path, shape: tuple[int, int]) -> Gaussians | None:

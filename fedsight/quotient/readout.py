@@ -25,7 +25,7 @@ from fedsight.quotient.anchors import CentredSpace, profile_map, same_encoder, s
 from fedsight.quotient.compression import CompactMoments
 from fedsight.quotient.geometry import pool_profiles
 from fedsight.quotient.linalg import unit_rows
-from fedsight.quotient.moments import Gaussians, Moments, evened
+from fedsight.quotient.moments import Moments, evened
 from fedsight.quotient.options import Readout
 from fedsight.quotient.privacy import private_map, profiles_as_mixes
 from fedsight.quotient.summary import Summary, class_means
@@ -83,7 +83,8 @@ class LinearReadout:
         model, space = dict(model), CentredSpace(anchor_embeddings)
         _require_own_encoder(model, space)
         if f"{_OWN}_weights" in model:
-            return cls(None, space.origin, model[f"{_OWN}_weights"], model[f"{_OWN}_biases"])
+            origin = model.get(f"{_OWN}_origin", space.origin)  # Format 1 has none.
+            return cls(None, origin, model[f"{_OWN}_weights"], model[f"{_OWN}_biases"])
         _require_anchors(model, len(anchor_embeddings))
         if "mixes" in model:
             return cls._of_noised_sums(model, space, profile_map(anchor_embeddings))
@@ -97,30 +98,26 @@ class LinearReadout:
                 return cls.in_space(space, model[name.replace("signature", "discriminant")])
         return _Transported.of(model, space).readout()
 
-    @classmethod
-    def folded(cls, model: Arrays, anchor_embeddings: Matrix) -> "LinearReadout":
-        """Return `of` as one linear head, since a projection would show what the anchors span.
+    def folded(self, anchor_embeddings: Matrix) -> Self:
+        """Return this as one linear head, since a projection would show what the anchors span.
 
         The answers are the same. Every image's projection is taken to have the anchors' length.
         """
-        readout = cls.of(model, anchor_embeddings)
-        if readout.projection is None:
-            return readout
+        if self.projection is None:
+            return self
         points = unit_rows(anchor_embeddings)
-        origin = points.mean(axis=0) * readout.origin.any()  # Only noised sums are centred.
-        length = np.linalg.norm(unit_rows(points - origin) @ readout.projection, axis=1).mean()
-        weights = readout.projection @ readout.weights / (length or 1)
-        return cls(None, origin, weights, readout.biases)
+        origin = points.mean(axis=0) * self.origin.any()  # Only noised sums are centred.
+        length = np.linalg.norm(unit_rows(points - origin) @ self.projection, axis=1).mean()
+        return type(self)(None, origin, self.projection @ self.weights / (length or 1), self.biases)
 
-    def tensors(self, fingerprint: str) -> Arrays:
-        """Return a head without a projection as a model's tensors, for the encoder of this hash."""
-        parts = {name: getattr(self, name).astype(np.float32, order="C") for name in _PARTS}
-        return {f"head_{fingerprint}_{name}": part for name, part in parts.items()}
+    def tensors(self, prefix: str) -> Arrays:
+        """Return a head without a projection as a model's tensors."""
+        return {prefix + name: getattr(self, name).astype(np.float32, order="C") for name in _PARTS}
 
     @classmethod
-    def stored(cls, model: Arrays, fingerprint: str) -> Self | None:
-        """Undo `tensors`, if the model has a head for this encoder."""
-        names = [f"head_{fingerprint}_{name}" for name in _PARTS]
+    def stored(cls, model: Arrays, prefix: str) -> Self | None:
+        """Undo `tensors`, if the model has that head."""
+        names = [prefix + name for name in _PARTS]
         return cls(None, *(model[name] for name in names)) if model.keys() >= {*names} else None
 
     @classmethod
@@ -149,12 +146,16 @@ class LinearReadout:
         weights = discriminant[:-1] if coordinates is None else coordinates @ discriminant[:-1]
         return cls(None, space.origin, weights, discriminant[-1])
 
-    def __call__(self, embeddings: Matrix) -> Matrix:
-        """Return (n, C) scores for (n, d) embeddings."""
+    def place(self, embeddings: Matrix) -> Matrix:
+        """Return (n, d) embeddings as the weights take them."""
         points = unit_rows(embeddings)
         if self.projection is not None:
             points = points @ self.projection
-        result: Matrix = unit_rows(points - self.origin) @ self.weights + self.biases
+        return unit_rows(points - self.origin)
+
+    def __call__(self, embeddings: Matrix) -> Matrix:
+        """Return (n, C) scores for (n, d) embeddings."""
+        result: Matrix = self.place(embeddings) @ self.weights + self.biases
         return result
 
 
@@ -188,16 +189,13 @@ class QuotientClassifier:
             )
 
 
-def own_head_tensors(space: CentredSpace, classes: Gaussians | None) -> Arrays:
+def own_head_tensors(space: CentredSpace, head: LinearReadout | None) -> Arrays:
     """Return the tensors that, laid over a model's, give one site's classifier.
 
-    Without `classes` the site keeps the shared classifier, also after an update of the model.
+    Without a `head` the site keeps the shared classifier, also after an update of the model.
     """
-    arrays = {"signature": signature(space.anchors)}
-    if classes:
-        discriminant = classes.discriminant()
-        arrays |= {"weights": discriminant[:-1], "biases": discriminant[-1]}
-    return {f"{_OWN}_{name}": a.astype(np.float32, order="C") for name, a in arrays.items()}
+    known_by = {f"{_OWN}_signature": signature(space.anchors).astype(np.float32)}
+    return known_by | (head.tensors(f"{_OWN}_") if head else {})
 
 
 def has_own_head(model: Arrays) -> bool:
@@ -249,11 +247,11 @@ class Pooled(ABC):
 
     @abstractmethod
     def readout(self) -> LinearReadout:
-        """Return the shared classifier."""
+        """Return the shared classifier, as one linear head."""
 
     @abstractmethod
-    def classes(self) -> Gaussians:
-        """Return the classes in the encoder's centred space."""
+    def means(self) -> Matrix:
+        """Return the (C, d) class means, among the points that the head's weights take."""
 
 
 def has_sums(model: Mapping[str, NDArray[Any]]) -> bool:
@@ -268,7 +266,7 @@ def pooled_in(model: Arrays, anchor_embeddings: Matrix) -> Pooled:
     if "profiles" in model:
         counts, width = model["counts"].astype(np.float64), len(anchor_embeddings)
         moments = Moments(counts, counts[:, None] * model["profiles"], np.zeros((width, width)))
-        return _Prototypes(space, moments, profile_map(anchor_embeddings))
+        return _Prototypes(space, moments, profile_map(anchor_embeddings), anchor_embeddings)
     if "profile_sums" in model:
         return _Profiles(space, Moments.from_arrays(model, "profile"))
     return _Transported.of(model, space)
@@ -277,20 +275,18 @@ def pooled_in(model: Arrays, anchor_embeddings: Matrix) -> Pooled:
 @dataclass(frozen=True)
 class _Prototypes(Pooled):
     projection: Matrix
+    anchor_embeddings: Matrix
 
     def sent(self, embeddings: Matrix, labels: Integers) -> Moments:
         return Moments.of(unit_rows(embeddings) @ self.projection, labels, len(self.moments.counts))
 
     def readout(self) -> LinearReadout:
         held = self.moments.counts[:, None] > 0
-        return LinearReadout.of_prototypes(self.moments.means * held, self.projection)
+        readout = LinearReadout.of_prototypes(self.moments.means * held, self.projection)
+        return readout.folded(self.anchor_embeddings)
 
-    def classes(self) -> Gaussians:
-        space, held = self.space, self.moments.counts > 0
-        means = (self.moments.means @ self.projection.T - space.origin) / space.radius
-        # The sites sent no covariance, so that of the anchors stands in.
-        covariance = space.anchors.T @ space.anchors / len(space.anchors)
-        return Gaussians(means * held[:, None], covariance, held)
+    def means(self) -> Matrix:
+        return self.moments.means @ self.projection.T
 
 
 class _Profiles(Pooled):
@@ -302,9 +298,9 @@ class _Profiles(Pooled):
         discriminant = _discriminant(self.moments)
         return LinearReadout.in_space(self.space, discriminant, self.space.profile_map)
 
-    def classes(self) -> Gaussians:
+    def means(self) -> Matrix:
         # The transposed map takes a profile to the nearest point that the anchors span.
-        return self.moments.mapped(self.space.profile_map.T).gaussians()
+        return self.moments.means @ self.space.profile_map.T
 
 
 @dataclass(frozen=True)
@@ -329,8 +325,8 @@ class _Transported(Pooled):
     def readout(self) -> LinearReadout:
         return LinearReadout.in_space(self.space, _discriminant(self._combined))
 
-    def classes(self) -> Gaussians:
-        return self._combined.gaussians()
+    def means(self) -> Matrix:
+        return self._combined.means
 
     @cached_property
     def _combined(self) -> Moments:

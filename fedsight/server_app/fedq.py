@@ -23,11 +23,13 @@ from fedsight.errors import InputError, UntestedError
 from fedsight.evaluation.figures import Figures
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.flower_internals.apps import SynchronousGrid
+from fedsight.inference.fedq_heads import make_heads
 from fedsight.server_app.participants import Participants, SiteSource
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
 from fedsight.server_app.scoring import Scoring
 from fedsight.server_app.site_grid import THE_TEST, SiteGrid
+from fedsight.site_file import EncoderChoice
 from fedsight.strategies import QuotientOneShot
 
 _SUMMARY = "the summary"
@@ -96,7 +98,9 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
         raise UntestedError
 
     arrays = protocol.from_record(model)
-    store_model(writer, settings, classes, participants.anchors, summaries, arrays, assessment)
+    anchors = participants.anchors
+    heads = make_heads(arrays, anchors, _encoders(participants, settings), settings)
+    store_model(writer, settings, classes, anchors, summaries, arrays, heads, assessment)
     scoring.record(assessment, writer)
     if own_heads := _records(contents, protocol.OWN_HEAD):
         writer.record_own_heads(own_heads)
@@ -140,6 +144,15 @@ class SummaryGrid(SynchronousGrid):
             messages, _SUMMARY, lambda _, content: protocol.unpack_contribution(content)
         )
         return list(self.uploads.values())
+
+
+def _encoders(participants: Participants, settings: Settings) -> list[EncoderChoice]:
+    """Return the sites' encoders, but at partners only the run's: no site picks what is loaded."""
+    if participants.federation:
+        return [site.encoder for site in participants.federation.sites]
+    in_use = {site.encoder for site in participants.site_grid.sites.values()}
+    choices = (EncoderChoice(encoder=name) for name in settings.encoders)
+    return [choice for choice in choices if choice.label in in_use]
 
 
 def _have_own_tests(participants: Participants) -> bool:

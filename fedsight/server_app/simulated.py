@@ -129,6 +129,6 @@ def _describe(federation: Federation, settings: Settings) -> None:
         logger.info("%d anchors, %s.", len(federation.anchors), source)
     if settings.epsilon is not None and settings.anchors is None:
         logger.warning(
-            "Warning: --epsilon does not protect the anchors, which are copied into the run "
-            "folder as they are. Name public images with --anchors."
+            "Warning: --epsilon does not protect the anchors, which are taken from the data and "
+            "shape the model. Name public images with --anchors."
         )

@@ -52,19 +52,24 @@ def test_the_users_files_stay_in_folders_that_have_a_runs_names(run, out, first,
     assert [left[name].decode() for name in own] == list(own)
 
 
-@pytest.mark.parametrize("name", ["encoder.safetensors", "anchors/0000.png", "anchors"])
+@pytest.mark.parametrize(
+    "name", ["/encoder.safetensors", ".private/anchors/0000.png", ".private/anchors"]
+)
 def test_a_users_file_in_the_way_is_refused_and_the_earlier_run_stays(run, out, name):
     run("ga")
-    before = contents(touch_images(out, name))
-    with pytest.raises(InputError, match=f"{name} is in the way"):
+    path = Path(f"{out}{name}")
+    before = contents(out)
+    touch_images(path.parent, path.name)
+    with pytest.raises(InputError, match=f"{path.name} is in the way"):
         run("fedq")
     assert before.items() <= contents(out).items()
 
 
 def test_nothing_is_deleted_through_a_link_or_outside_the_folder(run, out, tmp_path):
     run("fedq")
-    (out / "anchors").rename(tmp_path / "kept")
-    (out / "anchors").symlink_to(tmp_path / "kept")
+    anchors = out.with_suffix(".private") / "anchors"
+    anchors.rename(tmp_path / "kept")
+    anchors.symlink_to(tmp_path / "kept")
     touch_images(tmp_path, "a.txt", "b.txt")
     stored = json.loads((out / "settings.json").read_text())
     stored["files"] += ["../a.txt", str(tmp_path / "b.txt")]
@@ -89,11 +94,11 @@ def test_the_earlier_runs_own_files_are_not_replaced_when_they_are_inputs(
     run, configs, out, tmp_path
 ):
     run("fedq")
-    before = contents(out)
+    before, anchors = contents(out), out.with_suffix(".private") / "anchors"
     linked = shutil.copytree(configs["ga"]["data"], tmp_path / "linked")
-    (linked / "lyon/ring/more.png").symlink_to(out / "anchors/0000.png")
+    (linked / "lyon/ring/more.png").symlink_to(anchors / "0000.png")
     for method, changes in (
-        ("fedq", {"anchors": out / "anchors"}),
+        ("fedq", {"anchors": anchors}),
         ("ga", {"weights": out / "model.safetensors"}),
         ("ga", {"data": linked}),
     ):

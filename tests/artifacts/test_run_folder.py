@@ -31,7 +31,7 @@ def test_overwriting_replaces_the_run_and_keeps_the_users_own_files(config):
     training = config | FROZEN | {"base": "fedavg", "rounds": 1}
     with pytest.raises(InputError, match="already holds a run"):
         run_in_process(training)
-    assert "anchors" in names_in(config["out"])
+    assert "anchors" in names_in(config["out"].with_suffix(".private"))
 
     assert run_in_process(training | {"overwrite": True})[0].method == "ga"
     assert names_in(config["out"]) == [

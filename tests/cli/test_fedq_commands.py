@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 
 from fedsight.artifacts.reading import read_result
 from fedsight.artifacts.summaries import read_summary
@@ -25,6 +26,8 @@ def world(shapes, tmp_path_factory):
     (data / "zug/site.toml").write_text(f'encoder = "{DINO}"')
     run_in_process(common | {"out": root / "with"})
     shutil.copytree(root / "without", root / "site-copy")
+    only_the_servers = shutil.ignore_patterns("0*.safetensors", "own-heads.*", "split.csv")
+    shutil.copytree(root / "without.private", root / "site-copy.private", ignore=only_the_servers)
     return root
 
 
@@ -56,7 +59,7 @@ def test_removing_a_site_gives_the_model_of_a_fresh_run_and_erases_its_summary(
     assert model_of(run) == model_of(world / "without")
     assert "zug" not in (run / "report.html").read_text()
     assert not (run / "evaluation.json").exists()
-    assert len(list(run.with_suffix(".private").glob("*.safetensors"))) == 2  # No own head either.
+    assert len(list(run.with_suffix(".private").glob("*.safetensors"))) == 3  # No own heads.
     assert run.with_suffix(".private").stat().st_mode & 0o777 == 0o700
 
 
@@ -115,16 +118,45 @@ def test_a_late_site_adapts_and_evaluates_with_a_new_encoder(fedsight, world, tm
     assert fedsight("evaluate", adapted, pune, "--out", scores)[0] == 0
     result = read_result(scores)
     assert result.accuracy >= 0.9
-    assert (result.per_site["pune"].encoder, result.calibrated) == (DINO, labelled)
+    (site,) = result.per_site.values()
+    assert (site.encoder, result.calibrated) == (DINO, labelled)
 
 
-def test_a_model_with_noise_cannot_be_adapted(fedsight, shapes, tmp_path):
+def test_a_model_with_noise_is_adapted_only_with_labels(fedsight, shapes, tmp_path):
     private = {"method": "fedq", "readout": "prototype", "epsilon": 8, "encoders": RESNET}
     run_in_process(private | {"image-size": 56, "data": shapes, "out": tmp_path / "run"})
-    status, _, errors = fedsight(
-        "adapt", tmp_path / "run", shapes / "pune", "--out", tmp_path / "b"
+    assert fedsight("adapt", tmp_path / "run", shapes / "pune", "--out", tmp_path / "a")[0] == 0
+    assert read_result(tmp_path / "a").accuracy > 0.8
+    images = shapes / "lyon/disc"
+    status, _, errors = fedsight("adapt", tmp_path / "run", images, "--out", tmp_path / "b")
+    assert (status, "cannot be adapted without labels" in errors) == (2, True)
+
+
+def test_the_run_folder_holds_a_head_for_each_encoder_and_no_anchor_or_covariance(world):
+    assert not list((world / "with").rglob("*.png"))
+    assert len(list((world / "with.private/anchors").iterdir())) == 30
+    tensors = load_file(world / "with/model.safetensors")
+    assert {t.shape for t in tensors.values()} == {(3,), (3, 3), (384,), (384, 3), (512,), (512, 3)}
+
+
+def test_without_the_private_folder_the_runs_encoders_work_and_others_are_refused(
+    fedsight, world, tmp_path
+):
+    both, one = (shutil.copytree(world / name, tmp_path / name) for name in ("with", "without"))
+    pune = world / "data/pune"
+    for encoder in (RESNET, DINO):
+        assert share_right(fedsight("predict", both, pune, "--encoder", encoder)[1]) >= 0.9
+    assert fedsight("adapt", both, pune, "--encoder", DINO, "--out", tmp_path / "adapted")[0] == 0
+    assert (
+        "only with that site's encoder"
+        in fedsight("predict", tmp_path / "adapted", pune, "--encoder", RESNET)[2]
     )
-    assert (status, "cannot be adapted" in errors) == (2, True)
+    for command in (
+        ("predict", one, pune),
+        ("summarise", one, "--data", pune, "--out", tmp_path / "s"),
+    ):
+        status, _, errors = fedsight(*command, "--encoder", DINO)
+        assert (status, "needs the anchors, which are in the private folder" in errors) == (2, True)
 
 
 def test_a_late_site_needs_only_a_copy_without_the_summaries(fedsight, world):
@@ -150,7 +182,8 @@ def test_wrong_updates_are_refused(fedsight, world, tmp_path):
     assert "lacks the sites' summaries" in refusal("site-copy", "--remove", "lyon")
 
     other = shutil.copytree(world / "site-copy", tmp_path / "other/site-copy")
-    shutil.copy(other / "anchors/0001.png", other / "anchors/0000.png")
+    private = shutil.copytree(world / "site-copy.private", other.with_suffix(".private"))
+    shutil.copy(private / "anchors/0001.png", private / "anchors/0000.png")
     (other.parent / "data").symlink_to(world / "data")
     summarise_zug(fedsight, other.parent, tmp_path / "stale")
     assert "other classes or anchors" in refusal("without", "--add", tmp_path / "stale")

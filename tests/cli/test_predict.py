@@ -152,7 +152,6 @@ def edit_card(**changes):
         ),
         ("frozen", edit_card(encoder="/another/machine/model"), "new place with --encoder"),
         ("fedq", edit_card(classes=["a", "b"]), "damaged"),
-        ("fedq", lambda folder: (folder / "anchors/0003.png").unlink(), "0003.png is missing"),
     ],
 )
 def test_a_harmed_run_folder_is_refused(runs, shapes, predict, tmp_path, kind, harm, expected):

@@ -14,6 +14,7 @@ from fedsight.errors import InputError, RunError
 from fedsight.models.loading import load_encoder
 from fedsight.report.run import Run
 from fedsight.server_app.partners import SiteRegistration
+from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 
 
@@ -68,7 +69,8 @@ def test_each_site_gets_the_model_and_no_other_sites_figures(
         listed = (copy.with_suffix(".private") / "split.csv").read_text()
         assert [name for name in partners.names if f"/{name}/" in listed] == [site]
         if site in result["sites"]:
-            assert private == ["own-heads.safetensors", "settings.json", "split.csv"]
+            sums = ["sums.safetensors"] if result["method"] == "fedq" else []
+            assert private == ["own-heads.safetensors", "settings.json", "split.csv", *sums]
             heads = safetensors.torch.load_file(
                 copy.with_suffix(".private") / "own-heads.safetensors"
             )
@@ -166,6 +168,17 @@ def test_another_encoder_is_refused(partners, ga):
     partners.write_file("oslo", image_size=40)
     with pytest.raises(InputError, match='"oslo": its encoder is not the server\'s'):
         partners.submit(ga)
+
+
+def test_a_sites_copy_has_a_head_for_its_own_encoder_and_no_anchors(partners, fedq, tmp_path):
+    partners.write_file("lyon", encoder=RESNET, image_size=40)
+    partners.submit(fedq)
+    (copy,), images = partners.copies_at("lyon"), sorted(partners.data.glob("lyon/ring/*"))
+    assert not list(copy.rglob("*.png"))
+    own = {"site_file": partners.folder / "lyon/site.toml"}
+    assert fedsight.load(copy, site="lyon", **own).predict(images[0]) == ["ring"]
+    moved = shutil.copytree(copy, tmp_path / "moved")
+    assert fedsight.load(moved, **own).predict(images[0]) == ["ring"]
 
 
 def test_sites_receive_the_anchors_pixels_and_not_their_tags(partners, fedq, tmp_path):

@@ -108,7 +108,7 @@ def test_a_stored_head_gives_the_models_answers_from_one_row_for_each_class(read
     sites, _ = make_sites(0)
     sent = {name: site.contribution(readout, **limits) for name, site in sites.items()}
     model, site = federate(sent, readout)[0], sites["site-0"]
-    tensors = LinearReadout.folded(model, site.anchors).tensors("one")
+    tensors = LinearReadout.of(model, site.anchors).folded(site.anchors).tensors("one")
     assert sorted(tensor.shape for tensor in tensors.values()) == [(12,), (20,), (20, 12)]
     assert LinearReadout.stored(tensors, "another") is None
     heads = LinearReadout.stored(tensors, "one"), LinearReadout.of(model, site.anchors)

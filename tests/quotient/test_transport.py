@@ -110,9 +110,9 @@ def test_the_server_finds_the_geometry_of_the_class_means_that_only_the_sites_ca
     at_the_sites = []
     for site in sites.values():
         pooled = pooled_in(fit_transport(summaries), site.anchors)
-        classes, space = pooled.classes(), pooled.space
-        means = (space.origin + space.radius * classes.means) * classes.held[:, None]
-        at_the_sites.append(cosines(means) + np.diag(~classes.held))
+        space, held = pooled.space, pooled.means().any(axis=1)
+        means = (space.origin + space.radius * pooled.means()) * held[:, None]
+        at_the_sites.append(cosines(means) + np.diag(~held))
     assert_allclose(fused_geometry(summaries), np.mean(at_the_sites, axis=0), atol=0.01)
 
 

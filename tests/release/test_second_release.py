@@ -131,3 +131,12 @@ def test_a_site_keeps_its_decision_and_what_it_spent_of_its_budget(stored, secon
     config |= {"anchors": second / "fedq/anchors", "classes": "ellipse,line,rectangle"}
     with pytest.raises(InputError, match='"lyon": it has spent ε = 4'):
         partners.submit(config | {"epsilon": 3, "image-size": 32, "out": second / "new"})
+
+
+def test_an_update_alone_takes_the_anchors_and_the_sums_out_of_a_fedq_run(stored, second, command):
+    command("update", second / "fedq", "--out", second / "clean")
+    assert not list((second / "clean").rglob("*.png"))
+    assert not any("sums" in name for name in load_file(second / "clean/model.safetensors"))
+    images = sorted(stored.glob("images/pune/*/*.png"))
+    old, new = (fedsight.load(second / name).predict(images) for name in ("fedq", "clean"))
+    assert new == old

@@ -253,13 +253,13 @@ def test_an_image_that_is_only_touched_stops_nothing(config, few, tmp_path, monk
 
 def test_fedq_stores_no_run_whose_anchors_changed(few, tiny_model, tmp_path, monkeypatch):
     anchors = write_classes(tmp_path / "public", 2)
-    record = RunWriter.record_anchors
+    record = RunWriter.record_summaries
 
-    def replace_one(writer, paths):
-        shutil.copy(paths[0], paths[1])
-        return record(writer, paths)
+    def replace_one(writer, summaries):
+        shutil.copy(*sorted(anchors.rglob("*.png"))[:2])
+        return record(writer, summaries)
 
-    monkeypatch.setattr(RunWriter, "record_anchors", replace_one)
+    monkeypatch.setattr(RunWriter, "record_summaries", replace_one)
     config = {"method": "fedq", "data": few, "encoders": tiny_model, "image-size": 32}
     with pytest.raises(InputError, match=r"changed during the run: .*public"):
         run_in_process(config | {"anchors": anchors, "out": tmp_path / "run"})

@@ -55,7 +55,7 @@ _SENT_LOG_VERSION = 1
 _SECONDS_BEFORE_EXIT = 10
 _LONGEST_NAME = 255
 # A site writes its own report and private files, so it takes neither from the server.
-_DELIVERED = set(layout.RUN_FILES) - {*layout.DERIVED_FILES, layout.PRIVATE}
+_DELIVERED = {*layout.RUN_FILES, layout.SUMS} - {*layout.DERIVED_FILES, layout.PRIVATE}
 _REPLIES = {
     MessageType.QUERY: "its description",
     protocol.PREPARE_RUN: "its confirmation",
@@ -153,7 +153,7 @@ def _store_model(file: PartnerFile, path: Path, run: str, request: RecordDict) -
     if file.encoder and not needs_file:
         files = with_encoder(files, file.encoder)
     files = storage.with_split_list(path.parent, storage.with_own_findings(path.parent, files))
-    folder = storage.store_model(path.parent, run, files)
+    folder = storage.store_model(path.parent, run, storage.with_shared_head(path.parent, files))
     hint = f" (use it with --site-file {path})" if needs_file else ""
     write_report_or_warn(folder)
     end = {"outcome": Outcome.FINISHED}

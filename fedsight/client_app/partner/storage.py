@@ -25,9 +25,11 @@ from fedsight.artifacts.formats import (
     StoredSettings,
     Versioned,
 )
+from fedsight.artifacts.reading import read_tensors
 from fedsight.artifacts.sharing import shared_card, shared_result
 from fedsight.artifacts.split_list import ListedImage, TestLogits, split_list
-from fedsight.artifacts.writing import to_json
+from fedsight.artifacts.summaries import SUFFIX
+from fedsight.artifacts.writing import tensors_to_bytes, to_json
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.errors import RefusalError
 from fedsight.outputs import write_whole, write_whole_folder
@@ -62,7 +64,7 @@ def store_model(home: Path, run_name: str, files: Mapping[str, bytes]) -> Path:
     for name in sorted(files):
         digest.update(files[name])
     folder = home / MODELS / f"{_safe_name(run_name)}-{digest.hexdigest()[:8]}"
-    shared = {name: files[name] for name in files if name.split("/")[0] in layout.RUN_FILES}
+    shared = {name: files[name] for name in files if name in layout.RUN_FILES}
     private = {name: content for name, content in files.items() if name not in shared}
     # The site has added its own warnings and the place of its own encoder.
     result, warnings = shared_result(RunResult.model_validate_json(files[layout.RESULT]))
@@ -120,7 +122,7 @@ def with_own_findings(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes
     if layout.STATISTICS in files:
         key = {"means": safetensors.numpy.load(files[layout.STATISTICS])["means"]}
     else:
-        key = safetensors.numpy.load(files[layout.MODEL])
+        key = _as_received(files)
     path = _path_for(home / OWN_HEADS, key)
     if not path.exists():  # The site missed that part of the run.
         return dict(files)
@@ -148,7 +150,7 @@ def store_split(
 
 def with_split_list(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Return the files of the site's copy of a run, with the list of its own images."""
-    path = _path_for(home / OWN_SPLITS, safetensors.numpy.load(files[layout.MODEL]))
+    path = _path_for(home / OWN_SPLITS, _as_received(files))
     if not path.exists():  # The site missed the test.
         return dict(files)
     kept = json.loads(path.read_bytes())
@@ -159,6 +161,27 @@ def with_split_list(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
         TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD]),
     )
     return {**files, layout.SPLIT_LIST: content}
+
+
+def store_shared_head(home: Path, model: Arrays, head: Arrays) -> None:
+    """Keep a FedQ model's head for the site's encoder, which the server may not be able to make."""
+    path = _path_for(home / OWN_HEADS, model).with_suffix(SUFFIX)
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    write_whole(path, tensors_to_bytes(head))
+
+
+def with_shared_head(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Return the files of the site's copy of a run, with the head that it kept in the model."""
+    path = _path_for(home / OWN_HEADS, _as_received(files)).with_suffix(SUFFIX)
+    if not path.exists():
+        return dict(files)
+    tensors = safetensors.numpy.load(files[layout.MODEL]) | read_tensors(path)
+    return {**files, layout.MODEL: tensors_to_bytes(tensors)}
+
+
+def _as_received(files: Mapping[str, bytes]) -> Arrays:
+    """Return a run's model as the site had it for the test."""
+    return safetensors.numpy.load(files.get(layout.SUMS) or files[layout.MODEL])
 
 
 def _path_for(folder: Path, arrays: Arrays) -> Path:

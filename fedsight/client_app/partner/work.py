@@ -35,6 +35,7 @@ from fedsight.datasets.own_images import (
 from fedsight.datasets.relabelling import relabelled
 from fedsight.errors import RefusalError
 from fedsight.evaluation.site_scores import SiteScores, record_name
+from fedsight.inference.fedq_heads import Head
 from fedsight.models.device import choose_device
 from fedsight.names import identity
 from fedsight.protocol import Profile, Readiness, SiteAssignment
@@ -101,9 +102,8 @@ def work(
         _keep_own_findings(home, site, catalogue, {"means": means}, reply)
     elif kind == MessageType.EVALUATE:
         _keep_split_list(home, site, catalogue, request, reply)
-        if protocol.OWN_HEAD in reply:  # FedQ has no review.
-            model = protocol.from_record(request.array_records[protocol.ARRAYS])
-            _keep_own_findings(home, site, catalogue, model, reply)
+        if site.anchors:
+            _keep_fedq_heads(home, site, catalogue, request, reply)
     return protocol.without_own(reply)
 
 
@@ -123,6 +123,16 @@ def _keep_split_list(
             )
         model = protocol.from_record(request.array_records[name])
         storage.store_split(home, model, images, test)
+
+
+def _keep_fedq_heads(
+    home: Path, site: Site, catalogue: Catalogue, request: RecordDict, reply: RecordDict
+) -> None:
+    model = protocol.from_record(request.array_records[protocol.ARRAYS])
+    head = Head.of(model, site.embed(site.anchors, "anchors"))
+    storage.store_shared_head(home, model, head.tensors(site.encoder(frozen=True).fingerprint))
+    if protocol.OWN_HEAD in reply:  # FedQ has no review.
+        _keep_own_findings(home, site, catalogue, model, reply)
 
 
 def _keep_own_findings(
