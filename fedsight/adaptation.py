@@ -3,7 +3,7 @@
 Nothing else of the federation is needed, so a model can be adapted without its sites' statistics.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -26,10 +26,11 @@ _TINY = 1e-9
 FEWEST_TO_ADAPT = 30
 # Evidence of a shift, as squared lengths: of the features' against their spread at the site, and
 # of the logits' against that of the classes.
-_LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT = 0.5, 0.04
+_LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT = 0.5, 0.15
 # At a new site a head is too sure, which would make the class shares look more even than they are.
 _TEMPERATURE_FOR_SHARES = 3
 _SHIFT_STEPS = 15
+_MAJORITY = 0.5
 # The logit of a class that nobody had. It is finite, so that losses stay finite.
 UNKNOWN_CLASS_LOGIT = -100.0
 TYPICAL = "typical."
@@ -92,6 +93,12 @@ class Typical:
         apart = unit_rows(features) - unit_rows(self.direction[None])
         return np.asarray(np.linalg.norm(apart, axis=1))
 
+    def corrected(self, correct: Correction, points: Matrix, labels: Integers) -> Self:
+        """Return it for the head that was fitted to these labelled points."""
+        own = Moments.of(points, labels, len(self.logits))
+        means = np.where(own.counts[:, None] > 0, own.means, points.mean(axis=0))
+        return replace(self, logits=correct(self.logits, means).astype(np.float32))
+
     def tensors(self, prefix: str = TYPICAL) -> Arrays:
         """Return the tensors that a model stores."""
         return {prefix + name: array for name, array in vars(self).items()}
@@ -137,7 +144,11 @@ def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | No
         return None
     shift = Shift(np.zeros(len(known)), np.zeros(len(known)))
     shift.offset[known], shift.shares[known] = _expect_and_maximise(scores, means, False)
-    return shift
+    before, after = (
+        np.bincount(rows.argmax(axis=1)).max() for rows in (scores, scores - shift.offset[known])
+    )
+    # Where the classes lie closer than in training, the steps can crowd mixed answers into one.
+    return None if before < after and before <= _MAJORITY * len(scores) else shift
 
 
 def _change_of_look(features: Matrix, typical: Typical) -> float:

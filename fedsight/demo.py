@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
 from fedsight.config import Settings
+from fedsight.datasets.federation import for_its_sites
 from fedsight.errors import InputError
 from fedsight.locations import RUNS
 from fedsight.outputs import replacing
@@ -42,7 +43,7 @@ def prepare_demo(overrides: Mapping[str, Any]) -> Settings:
     """Write the demo's images unless they are there, and return its settings with these changes."""
     settings = demo_settings(overrides)
     _write_digit_sites(settings.data)
-    return settings
+    return for_its_sites(settings)
 
 
 def demo_settings(overrides: Mapping[str, Any]) -> Settings:

@@ -14,13 +14,14 @@ ASK_SUMS       the model                        the sums of its features
 ADD_MASKED     `SumRequest`, in four stages     its keys, its shares or its masked vector
 evaluate       the models that may be kept      the counts that calibrate each
 evaluate       the model and its `RULE`         its scores, twice if a class is positive
-ASK_REVIEW     the model and pooled statistics  its figures for the report
+ASK_REVIEW     the model and the pooled sums    its figures for the report
 DELIVER_MODEL  the site's copy of the run       nothing
 =============  ===============================  =========================================
 
 Under secure aggregation, a site's replies hold no model and no sums, and `ADD_MASKED` follows them.
 """
 
+import hashlib
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -49,7 +50,10 @@ SITE = "site"
 SUMMARY_INFO = "terms"
 CORRECTION = "correction"
 SUMS = "sums"
+# Under masks, a handler may put any arrays in this record. They wait for a sum of "counts".
+COUNTS = "counts"
 STATISTICS = "statistics"
+TYPICAL = "typical"
 FORECAST = "forecast"
 REVIEW = "review"
 RULE = "rule"
@@ -215,6 +219,12 @@ class Introduction(Record):
     validation_images: int | None = None
     test_images: int | None = None
 
+    @property
+    def images_id(self) -> str:
+        """A short hash that changes with the images that the site trains on."""
+        known = self.model_dump_json(include={"data_id", "train_images"})
+        return hashlib.sha256(known.encode()).hexdigest()[:8]
+
 
 class SummaryRequest(Record):
     """What FedQ's server asks of each site."""
@@ -256,22 +266,36 @@ class TrainRequest(Record):
 # A site with less than this part of another's weight hardly hides that one's update in a sum.
 LEAST_WEIGHT_RATIO = 0.05
 
-Summand = Literal["update", "means", "covariance"]
+Summand = Literal["update", "means", "covariance", "counts"]
 
 
 class SumRequest(Record):
-    """What the sites add up under masks, and the weight of each. `party` counts them from 1."""
+    """What the sites add up under masks, and each one's name, `images_id` and weight.
+
+    `party` counts them from 1.
+    """
 
     record_type = ConfigRecord
 
     of: Summand
     party: int = Field(ge=1)
+    sites: list[str]
+    images: list[str]
     weights: list[Annotated[float, Field(ge=0, le=1)]]
 
     @property
     def own_weight(self) -> float:
         """The weight of the site that gets this request."""
         return self.weights[self.party - 1]
+
+
+class ForecastRequest(Record):
+    """A site's share in the pooled sums, which is 0 if it sent none, and their concentration."""
+
+    record_type = ConfigRecord
+
+    share: float = Field(ge=0, lt=1)
+    concentration: float = Field(gt=0, lt=1)
 
 
 class ValidationReport(Record):

@@ -4,8 +4,10 @@ Code is named here as module:name and not imported, so that reading the settings
 torch nor Flower.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 _BASES, _SERVER, _SITE = "fedsight.bases", "fedsight.server_app", "fedsight.client_app"
 
@@ -44,6 +46,12 @@ class Method:
     server: str = f"{_SERVER}.supervised:run_supervised"
     handlers: Mapping[str, str] = field(default_factory=_TRAINING_HANDLERS.copy)
     one_shot: bool = False
+
+    def title_with(self, settings: Mapping[str, Any]) -> str:
+        """Return the title for a run's settings. In a single round, GA moves no weight."""
+        is_idle = self.uses_ga and settings.get("rounds") == 1
+        title = "Equal weights over {base}" if is_idle else self.title
+        return title.format_map(defaultdict(str, settings))
 
 
 METHODS = {

@@ -27,19 +27,24 @@ from fedsight.config.common import ManifestSettings
 from fedsight.config.fields import MODEL_FILE_SUFFIX
 from fedsight.errors import InputError
 from fedsight.names import composed
-from fedsight.quotient.options import DEFAULT_DELTA, Readout
+from fedsight.quotient.options import DEFAULT_DELTA, DEFAULT_MIN_CLASS_IMAGES, Readout
 from fedsight.toml_files import beside, read_toml
 
 FILE_NAME = "site.toml"
 FORMAT_VERSION = 1
 OWN_MODEL = "the site's own model"
+# Models of well-known publishers. Anyone can put a crafted file on the Hub under another name.
+KNOWN_MODELS = (
+    *("google/siglip-base-patch16-224", "google/siglip2-base-patch16-224"),
+    *("facebook/dinov2-small", "facebook/dinov2-base", "google/vit-base-patch16-224"),
+    *("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k", "microsoft/resnet-50"),
+)
 
 Pooling = Literal["class", "mean", "class+mean"]
 
 _HINTS = {
     "factory": 'write it as "package.module:function"',
     "format-version": f"this fedsight reads version {FORMAT_VERSION}",
-    "secure-aggregation": "give the least number of sites, such as 3",
 }
 
 
@@ -64,6 +69,10 @@ _Mean = Annotated[
 _Deviation = Annotated[
     tuple[_Positive, _Positive, _Positive],
     _shaped_as("three numbers above 0, for pixels between 0 and 1, such as [0.229, 0.224, 0.225]"),
+]
+_LeastSites = Annotated[
+    Annotated[StrictInt, Field(ge=2)] | Literal[False],
+    _shaped_as("the least number of sites, such as 3, or false to allow runs without masks"),
 ]
 # A table, kept as sorted pairs so that a choice can be a cache's key.
 _Arguments = Annotated[
@@ -133,11 +142,11 @@ class SiteFile(ManifestSettings, _EncoderKeys):
     device: Device = "auto"
     methods: tuple[MethodName, ...] = get_args(MethodName)
     readouts: tuple[Readout, ...] = get_args(Readout)
-    models: tuple[str, ...] | None = None  # The models that the site will download. Unset: any.
+    models: tuple[str, ...] = KNOWN_MODELS  # Those that a run may have the site download.
     approve_runs: bool = False  # Each run waits for the administrator's approval.
-    # Send updates only masked, among at least this many sites.
-    secure_aggregation: StrictInt | None = Field(None, ge=2)
-    min_class_images: int = Field(1, ge=1)
+    # Send only under masks, among at least this many sites. Unset: 2, but FedQ is allowed.
+    secure_aggregation: _LeastSites | None = None
+    min_class_images: int = Field(DEFAULT_MIN_CLASS_IMAGES, ge=1)
     epsilon: float | None = Field(None, gt=0, le=500)
     delta: float = Field(DEFAULT_DELTA, gt=0, lt=1)
     epsilon_budget: float | None = Field(None, gt=0, allow_inf_nan=False)
@@ -152,7 +161,7 @@ class SiteFile(ManifestSettings, _EncoderKeys):
                 raise ValueError("delta and epsilon-budget need epsilon. Set it, or remove them")
         elif self.evaluation_only:
             raise ValueError("set only one of epsilon and evaluation-only: scores are exact")
-        elif self.min_class_images > 1:
+        elif self.min_class_images > 1 and "min_class_images" in self.model_fields_set:
             raise ValueError("set only one of epsilon and min-class-images, which would break it")
         elif self.budget < self.epsilon:
             raise ValueError("epsilon-budget is the total over all runs. Raise it to epsilon")

@@ -1,5 +1,7 @@
 """The closed form against hand-computed values, and on made-up sites whose truth is known."""
 
+from operator import or_
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,10 +9,10 @@ from hypothesis import strategies as st
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from fedsight import discriminant
-from fedsight.discriminant import Pool, SiteSums, as_head, logits, pool
+from fedsight.discriminant import SiteSums, as_head, logits, pool, shapes_of_terms, totals_of
 from fedsight.evaluation.review import familiar_distance, sum_distances
 from fedsight.quotient.linalg import unpack_symmetric
-from fedsight.quotient.moments import Gaussians
+from fedsight.quotient.moments import IMAGES_PER_DIRECTION, Gaussians
 from fedsight.strategies.ga_rule import GaState, Losses, reliability
 
 MEANS = 4 * np.eye(3, 8)
@@ -25,17 +27,32 @@ def sums_of(points, labels, classes=3):
     return SiteSums.of(points, labels, classes, points[:0])
 
 
-def accuracy(classes, points, labels):
-    return np.mean(logits(as_head(classes), points).argmax(axis=1) == labels)
-
-
 def test_a_sites_sums_by_hand():
     points = np.array([[0.0, 0], [2, 0], [5, 1], [5, 3]])
     sums = SiteSums.of(points, np.array([0, 0, 2, 2]), 3, changes=np.array([[2.0, 2], [0, 0]]))
     assert sums.counts.tolist() == [2, 0, 2]
     assert sums.sums.tolist() == [[2, 0], [0, 0], [10, 4]]
     # Within the classes each axis has variance 1/2. The views add half of their mean square, 2.
-    assert unpack_symmetric(sums.covariance, 2).tolist() == [[1.5, 1], [1, 1.5]]
+    # Four images are too few for any direction, so only that mean variance leaves the site.
+    assert unpack_symmetric(sums.covariance, 2).tolist() == [[1.5, 0], [0, 1.5]]
+    labels, changes = np.tile([0, 0, 2, 2], 10), np.array([[2.0, 2], [0, 0]])
+    sums = SiteSums.of(np.tile(points, (10, 1)), labels, 3, changes)
+    assert unpack_symmetric(sums.covariance, 2) == pytest.approx(np.array([[1.5, 1], [1, 1.5]]))
+
+
+def test_a_covariance_has_few_directions_though_the_views_add_many():
+    generator = np.random.default_rng(0)
+    points, changes = generator.normal(size=(2, 60, 100))
+    covariance = SiteSums.of(points, np.arange(60) % 2, 2, changes).covariance
+    values = np.linalg.eigvalsh(unpack_symmetric(covariance, 100))
+    assert np.sum(values > 1.001 * values[0]) == 60 // IMAGES_PER_DIRECTION
+
+
+def test_the_sites_spread_has_two_directions_each_however_many_classes_they_have():
+    generator = np.random.default_rng(0)
+    sites = [sums_of(generator.normal(size=(12, 40)), np.arange(12) % 6, 6) for _ in range(3)]
+    values = np.linalg.eigvalsh(pool(sites, [1, 1, 1]).covariance)
+    assert np.sum(values > 1.001 * values[0]) <= 6
 
 
 def test_two_sites_that_differ_by_an_offset_by_hand():
@@ -56,7 +73,7 @@ def test_a_weight_moves_the_means_towards_its_site():
 
 
 def test_one_site_gets_scikit_learns_shrunk_discriminant():
-    points, labels = site(np.random.default_rng(0), [30, 30, 30])
+    points, labels = site(np.random.default_rng(0), [70, 70, 70])
     theirs = LinearDiscriminantAnalysis("lsqr", shrinkage=0.5).fit(points, labels)
     ours = softmax_free(logits(as_head(pool([sums_of(points, labels)], [1])), points))
     assert ours == pytest.approx(softmax_free(theirs.decision_function(points)), abs=1e-3)
@@ -116,77 +133,46 @@ def uneven_sites(seed, number):
 
 
 @given(st.integers(0, 2**32 - 1), st.integers(2, 5))
-def test_taking_a_site_out_of_a_pool_gives_the_pool_of_the_others(seed, number):
+def test_a_site_that_takes_itself_out_of_the_totals_gets_the_means_of_the_others(seed, number):
     sites, weights = uneven_sites(seed, number)
-    whole = Pool(sites, weights)
+    totals, shares = totals_of(sites, weights), np.divide(weights, sum(weights))
     for out in range(number):
         expected = pool(sites[:out] + sites[out + 1 :], weights[:out] + weights[out + 1 :])
-        found = whole.without(out)
+        concentration = discriminant.concentration_of(shares)
+        found = discriminant.without(totals, sites[out], shares[out], concentration)
         assert found.held.tolist() == expected.held.tolist()
-        assert found.means == pytest.approx(expected.means, abs=1e-9)
-        assert found.covariance == pytest.approx(expected.covariance, abs=1e-9)
+        assert found.means == pytest.approx(expected.means, abs=1e-8)
+
+
+def test_a_site_that_takes_itself_out_leaves_no_trace_of_its_look_in_the_covariance():
+    generator, look = np.random.default_rng(0), 30 * np.eye(8)[7]
+    sites = [sums_of(*site(generator, [40, 9, 20], shift)) for shift in (look, 0, 1)]
+    found = discriminant.without(totals_of(sites, [1, 1, 1]), sites[0], 1 / 3, 1 / 3)
+    # With two sites, a concentration of 1/3 widens their spread as the three sites' did.
+    means, _ = discriminant.solve_for_means(totals_of(sites[1:], [1, 1]))
+    expected = discriminant.terms_of_covariance(sites[1:], np.array([0.5, 0.5]), means, 1 / 3)
+    assert pool(sites, [1, 1, 1]).covariance[7, 7] > 300
+    assert found.covariance == pytest.approx(unpack_symmetric(expected["covariance"], 8), abs=0.1)
 
 
 @given(st.integers(0, 2**32 - 1))
-def test_solving_for_the_offsets_of_few_sites_gives_the_means_of_the_whole_system(seed):
+def test_the_totals_are_weighted_means_of_what_each_site_finds_alone(seed):
     sites, _ = uneven_sites(seed, 2)
-    first, second = map(discriminant.terms_of_means, sites)
-    means, _ = discriminant.solve_for_means({n: (first[n] + 3 * second[n]) / 4 for n in first})
-    assert pool(sites, [1, 3]).means == pytest.approx(means, abs=1e-9)
+    totals, alone = totals_of(sites, [1, 3]), np.ones(1)
+    means, _ = discriminant.solve_for_means(totals)
+    first, second = (
+        discriminant.terms_of_means([own], alone)
+        | discriminant.terms_of_covariance([own], alone, means, 0.5)
+        for own in sites
+    )
+    assert {name: term.shape for name, term in totals.items()} == or_(*shapes_of_terms(3, 8))
+    for name, total in totals.items():
+        assert total == pytest.approx((first[name] + 3 * second[name]) / 4, abs=1e-6), name
 
 
 def test_a_covariance_that_is_not_positive_still_gives_a_discriminant():
     classes = Gaussians(np.eye(2), np.diag([7.0, -5]), np.ones(2, bool))  # Shrunk, 4 and −2.
     assert classes.discriminant()[:2] == pytest.approx(np.diag([1 / 4, -1 / 2]))
-
-
-def test_a_members_own_classes_by_hand():
-    federation = Gaussians(
-        np.array([[0.0], [10], [0]]), np.array([[1.0]]), np.array([1, 1, 0], bool)
-    )
-    own = discriminant.fit_to_labels(
-        federation, np.array([[3.0], [5], [4], [7]]), np.array([0, 0, 0, 2])
-    )
-    # The offset is 12/(3 + 3). Class 1 has only that, and class 2 only the site's one image.
-    assert own.means == pytest.approx(np.array([[(12 + 3 * 2) / 6], [12], [7]]))
-    assert own.covariance == pytest.approx(np.array([[(4 * 0.5 + 50 * 1) / 54]]))
-    assert own.held.all()
-
-
-def test_a_small_site_gains_by_joining_and_a_large_one_loses_nothing():
-    generator, offset = np.random.default_rng(1), np.linspace(-1, 1, 8)
-    federation = Gaussians(MEANS / 2, np.eye(8), np.ones(3, bool))
-
-    def draw(count):
-        points, labels = site(generator, [count] * 3, offset)
-        return points - MEANS[labels] / 2, labels
-
-    def gain(count):
-        train = draw(count)
-        own, alone = (
-            discriminant.fit_to_labels(federation, *train),
-            discriminant.fit_alone(*train, 3),
-        )
-        return accuracy(own, *test) - accuracy(alone, *test)
-
-    test = draw(2000)
-    assert np.mean([gain(2) for _ in range(10)]) > 0.08
-    assert abs(gain(500)) < 0.005
-
-
-def test_adapting_finds_an_offset_despite_an_uneven_mix_of_classes():
-    federation = Gaussians(MEANS, np.eye(8), np.ones(3, bool))
-    offset = np.array([-2.0, 1.5, 0, 3, 0, 0, 0, 0])
-    points, labels = site(np.random.default_rng(0), [600, 200, 100], offset)
-    adapted = discriminant.fit_without_labels(federation, points)
-    assert np.abs(adapted.means - MEANS - offset).max() < 0.3
-    assert accuracy(federation, points, labels) < 0.8 < 0.98 < accuracy(adapted, points, labels)
-
-
-def test_adapting_to_one_class_that_the_model_knows_does_not_spread_it():
-    federation = Gaussians(MEANS, np.eye(8), np.ones(3, bool))
-    points, labels = site(np.random.default_rng(0), [0, 200, 0])
-    assert accuracy(discriminant.fit_without_labels(federation, points), points, labels) > 0.97
 
 
 def test_distances_are_to_the_nearest_known_class_under_the_shrunk_covariance():

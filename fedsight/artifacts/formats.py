@@ -138,6 +138,7 @@ class RunResult(Versioned):
     operating_point: OperatingPoint | None = None
     baseline: Baseline | None = None
     calibrated: bool = False
+    secure_aggregation: bool | None = None  # Format 1 does not record it.
     class_shares: dict[str, float] | None = None
     bytes_per_site: int
     per_site: dict[str, SiteResult]
@@ -164,6 +165,12 @@ class RunResult(Versioned):
     def sites_in_model(self) -> list[str]:
         """The `sites` but for those whose summary was refused or left out."""
         return [s for s in self.sites if s not in {*(self.refused or ()), *(self.outliers or ())}]
+
+    @property
+    def has_equal_weights(self) -> bool:
+        """Whether GA had a single round, in which it moves no weight."""
+        rounds = max(map(len, (self.weights or {}).values()), default=0)
+        return method_named(self.method).uses_ga and rounds == 1
 
     @property
     def one_shot(self) -> bool:

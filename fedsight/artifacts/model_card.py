@@ -34,7 +34,8 @@ def model_card(
         "Classes": listed(card.classes, _MOST_NAMES),
         "Encoder": listed(map(_without_path, [encoder] if encoder else encoders)) or "unnamed",
         "Tuned": _tuned(card),
-        "Method": result.method + (", adapted to one site" if result.made_by == "adapt" else ""),
+        "Method": ("equal weights" if result.has_equal_weights else result.method)
+        + (", adapted to one site" if result.made_by == "adapt" else ""),
         "Trained at": listed(result.sites_in_model, _MOST_NAMES) or "not recorded",
         "Date": result.date or "not recorded",
         "Made with": f"fedsight {result.fedsight_version}",

@@ -94,16 +94,6 @@ def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
         raise damaged(path) from None
 
 
-def require_statistics(folder: Path) -> None:
-    """Refuse a run that lacks the class statistics from which adapting starts."""
-    card, _ = read_model(folder)
-    if not (isinstance(card, QuotientCard) or (folder / layout.STATISTICS).exists()):
-        raise InputError(
-            f"{folder} cannot be adapted, since it has no {layout.STATISTICS}. A new run of ga or "
-            "plain stores that file. `fedsight evaluate` works without it."
-        )
-
-
 def read_stored_settings(folder: Path) -> dict[str, Any]:
     """Return the settings by run-config key, with their paths if this user has those."""
     return with_paths(read_settings_file(folder), folder)

@@ -25,6 +25,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "scale-by": "image",
     "whole-image": False,  # Under fedq.
     "secure-aggregation": False,
+    "min-class-images": 1,  # Under ga and plain.
     "validation-fraction": 0.15,  # Under fedq.
     **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),
     **dict.fromkeys(("image-root", "encoding", "rename-classes", "drop-classes")),

@@ -32,6 +32,7 @@ from fedsight.artifacts.sharing import is_hidden, without_paths
 from fedsight.config import Settings
 from fedsight.config.fields import AbsolutePath, key_of
 from fedsight.config.settings import SIMULATION_ONLY, parse_submitted
+from fedsight.datasets.federation import for_its_sites
 from fedsight.errors import InputError, listed
 
 Parser = Callable[[Mapping[str, Any]], Settings]
@@ -45,7 +46,12 @@ class _Request(BaseModel):
     overwrite: bool = False
 
 
-def parse_resumed(values: Mapping[str, Any], parse: Parser = Settings.parse) -> Settings:
+def parse_simulated(values: Mapping[str, Any]) -> Settings:
+    """Parse the flags of a simulation, some of whose defaults follow from its data."""
+    return for_its_sites(Settings.parse(values))
+
+
+def parse_resumed(values: Mapping[str, Any], parse: Parser = parse_simulated) -> Settings:
     """Parse flags. Under --resume, each one that was left out takes its stored value."""
     given = {key: value for key, value in values.items() if value != ""}
     stored = _stored_for(given)
@@ -76,7 +82,7 @@ def parse_resumed(values: Mapping[str, Any], parse: Parser = Settings.parse) -> 
     return parse(inherited | given)
 
 
-def parse_run_config(config: Mapping[str, Any], parse: Parser = Settings.parse) -> Settings:
+def parse_run_config(config: Mapping[str, Any], parse: Parser = parse_simulated) -> Settings:
     """Parse a run config. The sites read it too, so it must itself hold the stored settings."""
     settings, resumed = parse(config), parse_resumed(config, parse)
     now, then = settings.resolved(), resumed.resolved()

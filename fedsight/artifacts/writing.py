@@ -204,10 +204,6 @@ class RunWriter:
         """Store the weights that the run started from, where no hub has them."""
         self._write_tensors(layout.ENCODER, tensors)
 
-    def record_statistics(self, tensors: Mapping[str, NDArray[Any]]) -> None:
-        """Store the class means and the covariance of the head's inputs."""
-        self._write_tensors(layout.STATISTICS, tensors)
-
     def record_own_heads(self, heads: Mapping[str, Arrays]) -> None:
         """Keep the members' own heads, where only this user can read them."""
         self.record_private(layout.OWN_HEADS, own_heads_to_bytes(heads))

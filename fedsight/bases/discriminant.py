@@ -1,7 +1,9 @@
 """The head in closed form, from sums that each site sends once."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
@@ -11,7 +13,7 @@ from fedsight.array_file import ArrayFile
 from fedsight.arrays import Arrays
 from fedsight.bases.fedavg import Averaging, SiteState, SiteUpdate
 from fedsight.config import TrainingSettings
-from fedsight.discriminant import SiteSums, as_head, pool
+from fedsight.discriminant import SiteSums, as_head, pool, totals_of
 from fedsight.protocol import TrainRequest
 
 
@@ -21,6 +23,27 @@ def local_head(sums: SiteSums) -> Arrays:
     It gives GA the site's gap, and plays no part in the global model.
     """
     return as_head(pool([sums], [1]))
+
+
+@dataclass(frozen=True)
+class PooledSums:
+    """The `totals_of` some sites' sums, and each site's share in them."""
+
+    totals: Arrays
+    shares: dict[str, float]
+
+    @classmethod
+    def of(cls, sums: Mapping[str, SiteSums], equally: bool) -> Self:
+        """Pool sums that came without masks."""
+        shares = shares_of(sums, equally)
+        return cls(totals_of(list(sums.values()), list(shares.values())), shares)
+
+
+def shares_of(sums: Mapping[str, SiteSums], equally: bool) -> dict[str, float]:
+    """Return equal shares, or those of the sites' numbers of images."""
+    weights = {name: 1 if equally else float(site.counts.sum()) for name, site in sums.items()}
+    total = sum(weights.values())
+    return {name: weight / total for name, weight in weights.items()}
 
 
 class ArrivedSums(dict[str, SiteSums]):

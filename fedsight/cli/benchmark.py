@@ -16,7 +16,7 @@ from fedsight.registry import BASES
 
 _SET_BY_THE_SWEEP = {
     *("method", "out", "overwrite", "resume", "seed", "alpha", "base", "tensorboard"),
-    *("readout", "min_class_images", "epsilon", "delta"),
+    *("readout", "epsilon", "delta"),
 }
 
 # Described here, so that --help need not load the studies and torch with them.
@@ -125,7 +125,7 @@ def _sweep_ga(
     require_current_flower("fedsight benchmark")
     values = _as_it_was_begun(out, "ga") | (PRESETS[preset] if preset else {}) | flags
     # Any setting suits fedavg. Each run takes its own base.
-    settings = Settings.parse(values | {"base": "fedavg"})
+    settings = _without_masks(values | {"base": "fedavg"})
     every_base = bases == "all" or (bases is None and preset is not None)
     if every_base:
         frozen = settings.frozen
@@ -158,6 +158,13 @@ def _sweep_ga(
     return write_report(*run_sweep(sweep, out), out)
 
 
+def _without_masks(values: dict[str, Any]) -> Settings:
+    """Return a run's defaults, except that a sweep looks at each site's model."""
+    from fedsight.artifacts.resuming import parse_simulated
+
+    return parse_simulated({"secure-aggregation": False} | values)
+
+
 def _as_it_was_begun(folder: Path, method: str) -> dict[str, Any]:
     """Return the settings of the sweep in a folder, where they are not today's defaults."""
     from fedsight.artifacts.resume_key import with_added_settings
@@ -168,8 +175,8 @@ def _as_it_was_begun(folder: Path, method: str) -> dict[str, Any]:
     return {
         key: value
         for key, value in (with_added_settings(stored, defaults) if stored else {}).items()
-        # The default model changes with --tune.
-        if key in defaults and (value != defaults[key] or key == "model")
+        # These two defaults follow from --tune and from the data.
+        if key in defaults and (value != defaults[key] or key in ("model", "min-class-images"))
     }
 
 
@@ -225,7 +232,9 @@ def _sweep_fedq(
     kinds = [common | {"alpha": alpha} for alpha in alphas.split(",")]
     if alphas == "none":
         kinds = [{"method": "fedq", **flags}]
-    trials = [Settings.parse(kind | {"seed": seed}) for kind in kinds for seed in range(seeds)]
+    trials = [
+        each.changed(seed=seed) for each in map(_without_masks, kinds) for seed in range(seeds)
+    ]
     federation = plan_federation(trials[0])  # Bad data is refused before torch is loaded.
     if alphas == "none" and federation.partitioned:
         raise InputError(

@@ -15,6 +15,7 @@ from fedsight.csv_output import write_csv
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.names import composed
 from fedsight.outputs import explaining_write_errors, replacing
+from fedsight.quotient.options import DEFAULT_MIN_CLASS_IMAGES
 from fedsight.site_file import EncoderChoice
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def add_summarise_arguments(parser: argparse.ArgumentParser) -> None:
     add_encoder_flags(parser, "The site's frozen encoder.", required=True)
     for key in ("epsilon", "delta", "min-class-images"):
         description = Settings.model_fields[key.replace("-", "_")].description
-        text = f"{description} Default: the run's."
+        text = f"{description} By default, no looser than the run's."
         parser.add_argument(f"--{key}", dest=key, default=argparse.SUPPRESS, metavar="N", help=text)
 
 
@@ -64,7 +65,10 @@ def execute_summarise(
     anchors = anchor_files(run, card, "A summary")
     # The run's columns were those of its own manifest, but its changes to the classes still hold.
     unset = dict.fromkeys(map(key_of, MANIFEST_SETTINGS), "")
-    settings = Settings.parse(read_settings(run).resolved() | unset | flags)
+    stored = read_settings(run).resolved()
+    if stored["min-class-images"] < DEFAULT_MIN_CLASS_IMAGES:  # The run's sites may be artificial.
+        unset["min-class-images"] = ""
+    settings = Settings.parse(stored | unset | flags).at_sites(real=True)
     disclosure = settings.disclosure
     disclosure.check(card.readout)
     catalogue = read_site(data, card.classes, skip_unreadable, settings)

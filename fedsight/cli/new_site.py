@@ -86,12 +86,10 @@ def add_adapt_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute_adapt(run: Path, choice: EncoderChoice | None, device: Device, **flags: Any) -> None:
     """Adapt a run's model to a new site's images, with a few labels or none, as a new run."""
-    from fedsight.artifacts.reading import require_statistics
     from fedsight.datasets.partition import without_test_split
     from fedsight.report.terminal import print_summary
 
     job = _NewSiteJob.of(run, flags)
-    require_statistics(run)
     data = job.settings.data
     if job.has_class_folders() or not data.is_dir():
         catalogue = without_test_split(job.read_labelled())

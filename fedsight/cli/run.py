@@ -50,7 +50,12 @@ def execute_run(
     take turns do so in this process, unless the run has to outlive one that crashes or hangs.
     """
     from fedsight.artifacts import layout
-    from fedsight.artifacts.resuming import finished_already, parse_resumed, unchanged_since_stored
+    from fedsight.artifacts.resuming import (
+        finished_already,
+        parse_resumed,
+        parse_simulated,
+        unchanged_since_stored,
+    )
     from fedsight.artifacts.writing import choose_run_folder, claim, require_tensorboard
     from fedsight.datasets.checking import require_readable
     from fedsight.datasets.federation import plan_federation
@@ -65,7 +70,7 @@ def execute_run(
     if empty := [key for key, value in flags.items() if value == ""]:
         # In a run config "" means the default, but here it is more likely an unset shell variable.
         raise InputError(f"--{empty[0]} is empty. Give it a value, or leave it out.")
-    settings = parse_resumed(flags, prepare_demo if demo else Settings.parse)
+    settings = parse_resumed(flags, prepare_demo if demo else parse_simulated)
     settings.refuse_those_without_effect(but=unchanged_since_stored(settings))
     require_tensorboard(settings)
     settings.disclosure.check(settings.readout)

@@ -1,7 +1,8 @@
 """A site's part in secure aggregation: it keeps its update or its sums, and sends them only masked.
 
 They wait in the node's state from the message that made them until the server asks for their sum.
-Each is added once, since the same values under other weights would give them away.
+Each is added once, since the same values under other weights would give them away. A partner also
+refuses to make them again for another sum, which `partner/earlier_sums.py` sees to.
 """
 
 from collections.abc import Collection
@@ -19,8 +20,10 @@ from fedsight.protocol import LEAST_WEIGHT_RATIO, SumRequest
 
 
 def withhold(request: RecordDict, reply: RecordDict, state: RecordDict) -> RecordDict:
-    """Return a reply without its model and its sums, which go into the state."""
+    """Return a reply without its model, its sums and its counts, which go into the state."""
     sums, trained = reply.pop(protocol.SUMS, None), reply.array_records.get(protocol.ARRAYS)
+    if (counts := reply.pop(protocol.COUNTS, None)) is not None:
+        state["counts"] = counts
     if sums is not None:
         state["means"] = state["covariance"] = sums
     elif trained is not None:
@@ -56,7 +59,7 @@ def on_sum(request: RecordDict, state: RecordDict, demanded: int | None = None) 
         if asked.of == "update":
             values, digits = kept["update"], 1
         else:
-            terms = _terms(SiteSums(kept), asked, request)
+            terms = kept if asked.of == "counts" else _terms(SiteSums(kept), asked, request)
             layout = Layout.of_statistics({name: term.shape for name, term in terms.items()})
             values, digits = _flatten(layout, terms), layout.digits
         return to_integers(asked.own_weight * values, secagg.bits_for(len(asked.weights)), digits)
@@ -72,16 +75,16 @@ def _require_company(asked: SumRequest, parties: Collection[int], least_sites: i
         raise RefusalError(
             f"the weights would isolate it. It needs {least_sites} sites in the sum, itself "
             f"included, that each have at least {LEAST_WEIGHT_RATIO:.0%} of its weight, and there "
-            f"are {company}. Use --method ga, which starts from equal weights, or bring more sites."
+            f"are {company}. Use --method ga, which starts from equal weights, or add sites."
         )
 
 
 def _terms(sums: SiteSums, asked: SumRequest, request: RecordDict) -> Arrays:
     if asked.of == "means":
-        return discriminant.terms_of_means(sums)
+        return discriminant.terms_of_means([sums], np.ones(1))
     means = request.array_records[protocol.STATISTICS]["means"].numpy()
     concentration = discriminant.concentration_of(np.divide(asked.weights, sum(asked.weights)))
-    return {"covariance": discriminant.covariance_around(means, sums, concentration)}
+    return discriminant.terms_of_covariance([sums], np.ones(1), means, concentration)
 
 
 def _flatten(layout: Layout, arrays: Arrays) -> Vector:

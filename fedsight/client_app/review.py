@@ -6,68 +6,84 @@ import numpy as np
 from flwr.app import ArrayRecord, RecordDict
 
 from fedsight import discriminant, protocol
-from fedsight.arrays import Arrays, Matrix
+from fedsight.adaptation import FEWEST_TO_ADAPT, Typical, find_shift, fit_to_labels
+from fedsight.arrays import Arrays, Matrix, Vector
 from fedsight.client_app.scoring import seed_of
 from fedsight.client_app.site import Site
+from fedsight.client_app.supervised import sums_of
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.discriminant import FEWEST_TO_ADAPT, as_head, distances, logits
+from fedsight.discriminant import as_head, logits
 from fedsight.evaluation.calibration import fit_calibration, margin_counts
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.review import SiteReview, sum_distances
+from fedsight.protocol import ForecastRequest
 from fedsight.quotient.moments import Gaussians
 
 
 def on_review(site: Site, request: RecordDict) -> RecordDict:
     """Return the site's counts and sums and, if it trained, the head that is its own."""
-    model, federation = request.array_records[protocol.ARRAYS], _read(request, protocol.STATISTICS)
-    reply = RecordDict()
+    model, reply = request.array_records[protocol.ARRAYS], RecordDict()
+    typical = Typical.take_from(_read(request, protocol.TYPICAL))
     if site.data.train:
-        review, own = _as_a_member(site, model, federation)
+        review, own = _as_a_member(site, model)
         reply[protocol.OWN_HEAD] = protocol.to_record(own)
+        if typical:
+            review = replace(review, distances=_distances(site, model, typical))
     else:
-        review = _as_held_out(site, model, federation)
+        review = _as_held_out(site, model, typical) if typical else SiteReview()
     if protocol.FORECAST in request:
-        review = _with_forecast(review, site, _read(request, protocol.FORECAST))
+        review = _with_forecast(review, site, _other_sites(site, request))
     reply[protocol.REVIEW] = protocol.to_record(review.arrays())
     return reply
 
 
-def _as_a_member(
-    site: Site, model: ArrayRecord, federation: Gaussians
-) -> tuple[SiteReview, Arrays]:
+def _as_a_member(site: Site, model: ArrayRecord) -> tuple[SiteReview, Arrays]:
     """Fit the site's own head, and score it against the shared one and the site's head alone."""
     train, validation, test = site.data.train, site.data.validation, site.data.test
-    points = site.points(train, "training images", model)
-    own = as_head(discriminant.fit_to_labels(federation, points, train.labels))
+    shared, points = _head(model), site.points(train, "training images", model)
+    own = fit_to_labels(logits(shared, points), points, train.labels).applied_to(shared)
     points = site.points(validation, "validation images", model)
-    (blank,) = distances(federation, site.blank_point(model))
-    review = SiteReview(distances=sum_distances(distances(federation, points), blank))
     if calibration := fit_calibration([margin_counts(logits(own, points), validation.labels)]):
         own |= calibration.tensors()
     if not (kept_back := test or validation):
-        return review, own
+        return SiteReview(), own
 
     points = site.points(test, "test images", model) if test else points
-    shared = {name: model[name].numpy() for name in ("head.weight", "head.bias")}
     # Alone, a site would not have an encoder that the federation fine-tuned.
     frozen = site.points(train, "training images")
     alone = as_head(discriminant.fit_alone(frozen, train.labels, len(site.classes)))
-    return replace(
-        review,
+    return SiteReview(
         own=_count(site, kept_back, logits(own, points)),
         shared=_count(site, kept_back, logits(shared, points)),
         alone=_count(site, kept_back, logits(alone, site.points(kept_back, "images"))),
     ), own
 
 
-def _as_held_out(site: Site, model: ArrayRecord, federation: Gaussians) -> SiteReview:
+def _distances(site: Site, model: ArrayRecord, typical: Typical) -> Vector:
+    points = site.points(site.data.validation, "validation images", model)
+    (blank,) = typical.distances(site.blank_point(model))
+    return sum_distances(typical.distances(points), blank)
+
+
+def _as_held_out(site: Site, model: ArrayRecord, typical: Typical) -> SiteReview:
     """Do what `fedsight adapt` would with the test images but not their labels, and score that."""
     test = site.data.test
     if len(test) < FEWEST_TO_ADAPT:
         return SiteReview()
     points = site.points(test, "test images", model)
-    head = as_head(discriminant.fit_without_labels(federation, points))
-    return SiteReview(adapted=_count(site, test, logits(head, points)))
+    return SiteReview(adapted=_count(site, test, _adapted(_head(model), points, typical)))
+
+
+def _other_sites(site: Site, request: RecordDict) -> Gaussians:
+    """Return the classes that the federation would have found without this site."""
+    totals, asked = (
+        _read(request, protocol.FORECAST),
+        ForecastRequest.unpack(request[protocol.CONFIG]),
+    )
+    if not asked.share:
+        return discriminant.classes_of(totals)
+    sums = sums_of(site, with_views=site.settings.closed_form)
+    return discriminant.without(totals, sums, asked.share, asked.concentration)
 
 
 def _with_forecast(review: SiteReview, site: Site, others: Gaussians) -> SiteReview:
@@ -77,10 +93,9 @@ def _with_forecast(review: SiteReview, site: Site, others: Gaussians) -> SiteRev
     points = np.vstack(
         [site.points(train, "training images"), site.points(validation, "validation images")]
     )
-    plain = adapted = logits(as_head(others), points)
-    if len(points) >= FEWEST_TO_ADAPT:
-        adapted = logits(as_head(discriminant.fit_without_labels(others, points)), points)
-    right = [np.sum(scores.argmax(axis=1) == labels) for scores in (plain, adapted)]
+    head = as_head(others)
+    adapted = _adapted(head, points, discriminant.typical_of(head, others.means, others.held))
+    right = [np.sum(scores.argmax(axis=1) == labels) for scores in (logits(head, points), adapted)]
     return replace(
         review,
         forecast=np.array([len(labels), *right]),
@@ -88,8 +103,18 @@ def _with_forecast(review: SiteReview, site: Site, others: Gaussians) -> SiteRev
     )
 
 
-def _read(request: RecordDict, name: str) -> Gaussians:
-    return discriminant.from_arrays(protocol.from_record(request.array_records[name]))
+def _adapted(head: Arrays, points: Matrix, typical: Typical) -> Matrix:
+    scores = logits(head, points)
+    shift = find_shift(scores, points, typical)
+    return scores - shift.offset if shift else scores
+
+
+def _head(model: ArrayRecord) -> Arrays:
+    return {name: model[name].numpy() for name in discriminant.HEAD}
+
+
+def _read(request: RecordDict, name: str) -> Arrays:
+    return protocol.from_record(request.array_records.get(name, ArrayRecord()))
 
 
 def _count(site: Site, images: ImageSet, scores: Matrix) -> Counts:

@@ -16,7 +16,7 @@ from fedsight import protocol
 from fedsight.arrays import Matrix
 from fedsight.config import Augmentation, Settings
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.federation import SiteData, plan_federation
+from fedsight.datasets.federation import Federation, SiteData, for_its_sites, plan_federation
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.demo import asks_for_demo, demo_settings
 from fedsight.models.classifier import set_weights, trainable_part
@@ -97,7 +97,7 @@ def simulated_site(context: Context) -> Site | None:
     """Return the site that a simulated node plays, or None if there are more nodes than sites."""
     config = context.run_config
     settings = demo_settings(config) if asks_for_demo(config) else Settings.parse(config)
-    federation = _plan_once(settings)
+    settings, federation = _plan_once(settings)
     index = int(context.node_config["partition-id"])
     if index >= len(federation.sites):
         return None
@@ -111,7 +111,10 @@ def simulated_site(context: Context) -> Site | None:
 
 
 # A simulation's worker plays many sites for many rounds, so it keeps what is slow to make.
-_plan_once = lru_cache(maxsize=1)(plan_federation)
+@lru_cache(maxsize=1)
+def _plan_once(given: Settings) -> tuple[Settings, Federation]:
+    settings = for_its_sites(given)
+    return settings, plan_federation(settings)
 
 
 def _room_for_features() -> LRUCache[Hashable, Features]:

@@ -45,7 +45,7 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
     reply = RecordDict()
     if settings.closed_form:
         # A head that fine-tuning will change is not worth the encoding of views.
-        sums = _sums(site, with_views=not asked.head_only)
+        sums = sums_of(site, with_views=not asked.head_only)
         set_weights(network, local_head(sums))
         effort = TrainingOutcome(steps=1, loss=score(data.train, "training images").loss)
         if asked.send_sums:
@@ -73,7 +73,7 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
 
 def on_sums(site: Site, request: RecordDict) -> RecordDict:
     """Sum the training images' features: in the model that came, or else the frozen encoder's."""
-    sums = _sums(site, request.array_records.get(protocol.ARRAYS))
+    sums = sums_of(site, request.array_records.get(protocol.ARRAYS))
     return RecordDict({protocol.SUMS: protocol.to_record(sums.arrays)})
 
 
@@ -92,12 +92,13 @@ def _descend(
     )
 
 
-def _sums(site: Site, model: ArrayRecord | None = None, with_views: bool = False) -> SiteSums:
+def sums_of(site: Site, model: ArrayRecord | None = None, with_views: bool = False) -> SiteSums:
+    """Sum the training images' features. In a tuned model, only the means are of any use."""
     if not site.sends_sums:
         raise RefusalError("its limits do not allow it to send the sums of its features.")
     images = site.data.train
     points = site.points(images, "training images", model)
-    changes = points[:0]
+    changes = None if model else points[:0]
     if with_views:
         # By content, so that another split takes mostly the same images, whose views are cached.
         some = sorted(range(len(images)), key=lambda i: content_digest(images.paths[i]))

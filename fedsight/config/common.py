@@ -238,7 +238,9 @@ class SiteSettings(Group):
     classes: Annotated[tuple[str, ...], CommaSeparated, AfterValidator(_in_order)] | None = None
     """The class list, separated by commas. Unset: the data's, on which partner sites must agree."""
     secure_aggregation: bool = False
-    """Let the server learn only the weighted sum of the sites' updates, and no single one."""
+    """Mask what the sites send, so the server sees only totals. Unset: at real sites, if it can."""
+    min_class_images: int = Field(1, ge=1)
+    """A site withholds each class with fewer training images. Unset: 5 at real sites, else 1."""
     quorum: int | None = Field(None, ge=1)
     """Go on without sites that fail, while this many training sites answer. Unset: all must."""
     round_timeout: int = Field(_TWELVE_HOURS, ge=1, le=_TWELVE_HOURS)

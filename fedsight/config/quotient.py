@@ -10,7 +10,6 @@ from fedsight.quotient.options import (
     DEFAULT_DELTA,
     DEFAULT_RANK,
     DEFAULT_READOUT,
-    Disclosure,
     Readout,
 )
 
@@ -34,17 +33,10 @@ class QuotientSettings(Group):
     """The most anchors to use."""
     keep_sites: Annotated[tuple[SiteName, ...], CommaSeparated] | None = None
     """Sites, separated by commas, that are never left out as outliers."""
-    min_class_images: int = Field(1, ge=1)
-    """A site withholds each class of which it has fewer images."""
     epsilon: float | None = Field(None, gt=0, le=500)
     """Sites send only noised class sums, with this differential privacy. Needs prototype."""
     delta: float = Field(DEFAULT_DELTA, gt=0, lt=1)
     """The δ that goes with epsilon."""
-
-    @property
-    def disclosure(self) -> Disclosure:
-        """The limits on what a site sends."""
-        return Disclosure(self.epsilon, self.delta, self.min_class_images)
 
     @model_validator(mode="after")
     def _refuse_settings_without_effect(self) -> Self:

@@ -11,6 +11,7 @@ from fedsight.config.fields import key_of
 from fedsight.config.quotient import QuotientSettings
 from fedsight.config.training import DEFAULT_MODELS, FINE_TUNING, SGD, TrainingSettings
 from fedsight.errors import InputError, did_you_mean
+from fedsight.quotient.options import DEFAULT_MIN_CLASS_IMAGES, Disclosure
 from fedsight.registry import BASES
 
 RunConfig = dict[str, bool | float | int | str]
@@ -80,6 +81,34 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
         """Return these settings with other values, and with the defaults that follow from those."""
         return self.parse(self.model_dump(exclude_unset=True) | changes)
 
+    def at_sites(self, real: bool) -> Self:
+        """Fill in the defaults that protect real sites. Artificial ones are an experiment."""
+        withholds = real and self.epsilon is None  # Noise hides a small class as it does any other.
+        defaults = {
+            "secure_aggregation": real and not self.obstacle_to_masks,
+            "min_class_images": DEFAULT_MIN_CLASS_IMAGES if withholds else 1,
+        }
+        return self.changed(**{n: v for n, v in defaults.items() if n not in self.model_fields_set})
+
+    @property
+    def obstacle_to_masks(self) -> str | None:
+        """The flag under which the server needs what a single site sends, if there is one."""
+        if self.one_shot:
+            return f"--method {self.method}"
+        if BASES[self.base].needs_single_updates:
+            return f"--base {self.base}"
+        return "--quorum 1" if self.quorum == 1 else None
+
+    @property
+    def keeps_equal_weights(self) -> bool:
+        """Whether masks leave GA no second round, in which it could move the weights."""
+        return self.uses_ga and self.closed_form and self.secure_aggregation
+
+    @property
+    def disclosure(self) -> Disclosure:
+        """The limits on what a site sends under FedQ."""
+        return Disclosure(self.epsilon, self.delta, self.min_class_images)
+
     def check_weight_limits(self, num_sites: int) -> None:
         """Refuse a floor or a cap that would keep GA's weights from moving."""
         if self.uses_ga and not self.min_weight < 1 / num_sites < self.max_weight:
@@ -105,16 +134,16 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
     def _refuse_what_needs_a_single_update(self) -> Self:
         if not self.secure_aggregation:
             return self
-        if self.one_shot or BASES[self.base].needs_single_updates:
-            flag = f"--method {self.method}" if self.one_shot else f"--base {self.base}"
+        if flag := self.obstacle_to_masks:
             raise ValueError(
                 f"{flag} works on what each single site sends, which --secure-aggregation hides. "
                 "Leave one of them out."
             )
         if self.closed_form and self.rounds > 1:
             raise ValueError(
-                "Under --secure-aggregation, --base discriminant has one round: the same sums "
-                "under several weights would give each site's away. Leave --rounds out."
+                "Under secure aggregation, --base discriminant has one round, because the same "
+                "sums under several weights would give each site's away. Leave --rounds out, or "
+                "train with --base fedavg, or add --no-secure-aggregation."
             )
         return self
 
@@ -138,6 +167,7 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
         ga = ("step_size", "step_decay", "step_damping", "min_weight", "max_weight", "gap_images")
         for names, idle, remedy in (
             (ga, not self.uses_ga, "with --method ga"),
+            (ga, self.keeps_equal_weights, "with --base fedavg or --no-secure-aggregation"),
             (FINE_TUNING, self.frozen, "with --tune lora or --tune full"),
             (SGD, self.closed_form, "with a base that trains by SGD, such as --base fedavg"),
             (("proximal_mu",), self.base != "fedprox", "with --base fedprox"),
@@ -198,7 +228,7 @@ def parse_submitted(values: Mapping[str, Any], server_kit: Path) -> Settings:
                 f"--{key} is for simulations: a partner site's own file names its images, how "
                 "they are read, and its device. Leave it out."
             )
-    settings = Settings.parse({**values, "data": server_kit})
+    settings = Settings.parse({**values, "data": server_kit}).at_sites(real=True)
     if settings.one_shot and settings.readout != "none" and settings.anchors is None:
         raise InputError(
             "The server has no images to take anchors from. Give --anchors a folder of public, "

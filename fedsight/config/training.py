@@ -72,7 +72,7 @@ class TrainingSettings(Group):
     gap_images: Literal["validation", "training"] = "validation"
     """Where a site measures its gap. Training images cost two more passes in each round."""
     rounds: int = Field(20, ge=1)
-    """Rounds of training. Unset: 20. For discriminant it is 5 under ga, and 1 under plain."""
+    """Rounds of training. Unset: 20. For discriminant it is 1, or 5 under ga without masks."""
     head_rounds: int | None = Field(None, ge=0)
     """Before fine-tuning, fit the head by this many rounds of FedAvg. Unset: in closed form."""
     local_epochs: int = Field(1, ge=1)
@@ -148,9 +148,11 @@ class TrainingSettings(Group):
 
     def for_fitting_the_head(self, from_sums: bool) -> Self:
         """Return the settings of the rounds that come before fine-tuning."""
+        # Equal weights under GA, as in its first round, keep a large site from standing alone.
+        method = {} if from_sums and getattr(self, "uses_ga", False) else {"method": "plain"}
         return self.model_copy(
             update={
-                "method": "plain",
+                **method,
                 "base": "discriminant" if from_sums else "fedavg",
                 "tune": "head",
                 "rounds": 1 if from_sums else self.head_rounds or _HEAD_ROUNDS_WITHOUT_SUMS,

@@ -25,6 +25,7 @@ from fedsight.datasets.partition import (
     draw_split,
     given_splits,
     held_out_images,
+    note_on_withheld,
     ready_to_split,
     split_sites,
     withhold_small_classes,
@@ -83,6 +84,13 @@ class AnchorFiles(NamedTuple):
     skipped: tuple[Path, ...] = ()
 
 
+def for_its_sites(settings: Settings) -> Settings:
+    """Fill in the defaults that depend on whether the data has sites of its own."""
+    if {"secure_aggregation", "min_class_images"} <= settings.model_fields_set:
+        return settings
+    return settings.at_sites(real=settings.sites is None and bool(read_data(settings).sites))
+
+
 def plan_federation(settings: Settings) -> Federation:
     """Divide the data into sites, splits and anchors."""
     catalogue = read_data(settings)
@@ -94,12 +102,21 @@ def plan_federation(settings: Settings) -> Federation:
         )
 
     catalogue = ready_to_split(_without_secret_classes(catalogue, settings), settings)
+    least = settings.min_class_images
     divide = _artificial_sites if partitioned else _natural_sites
     sites, common_test, anchors = divide(catalogue, settings)
+    withheld = [note_on_withheld(site, catalogue.classes, least) for site in sites if site.train]
+    sites = [_as_disclosed(site, catalogue, settings) if site.train else site for site in sites]
     training = [site for site in sites if _has_training_images(site, catalogue)]
     others = [site for site in sites if not _has_training_images(site, catalogue)]
     if len(training) < 2:
         names = f" ({training[0].name})" if training else ""
+        if any(withheld):
+            raise InputError(
+                f"Fewer than two sites of {settings.data} have a class with {least} training "
+                "images, and a site withholds smaller ones. Add images, or lower "
+                "--min-class-images."
+            )
         raise InputError(
             f"A federation needs two sites with training images, and {settings.data} gives "
             f"{len(training)}{names}. Add images or sites, or partition the images with --sites "
@@ -109,13 +126,12 @@ def plan_federation(settings: Settings) -> Federation:
     scoring = [SiteSplits(site.name, test=site.test) for site in others]
     scoring.append(SiteSplits(settings.holdout or TEST_SPLIT, test=common_test))
     if settings.one_shot:
-        disclosed = [_as_disclosed(site, catalogue, settings) for site in training]
-        nodes = _nodes_for_fedq(disclosed, scoring, settings, partitioned)
+        nodes = _nodes_for_fedq(training, scoring, settings, partitioned)
     else:
-        disclosed, nodes = training, _nodes_for_training(training, scoring, settings)
+        nodes = _nodes_for_training(training, scoring, settings)
     if not any(node.test for node in nodes):
         raise _too_few_images("test", settings.data)
-    _require_images_for_the_target(disclosed, catalogue.classes, settings)
+    _require_images_for_the_target(training, catalogue.classes, settings)
 
     return Federation(
         catalogue.classes,
@@ -125,11 +141,12 @@ def plan_federation(settings: Settings) -> Federation:
         skipped=tuple(dict.fromkeys(catalogue.skipped + anchors.skipped)),
         notes=(
             *catalogue.notes,
+            *filter(None, withheld),
             *_notes_on_splits(training, others, common_test, catalogue, settings),
         ),
         columns=catalogue.columns,
         partitioned=partitioned,
-        splits=(*disclosed, *scoring),
+        splits=(*training, *scoring),
         group_names=catalogue.group_names,
     )
 
@@ -244,7 +261,9 @@ def _without_secret_classes(catalogue: Catalogue, settings: Settings) -> Catalog
         return catalogue
     holders = [catalogue.images] if settings.sites else catalogue.sites.values()
     sizes = [
-        np.bincount(images.labels, minlength=len(catalogue.classes))
+        np.bincount(
+            (catalogue.part(images, "train") or images).labels, minlength=len(catalogue.classes)
+        )
         for images in holders or [catalogue.images]
     ]
     named = np.max(sizes, axis=0) >= settings.min_class_images
@@ -252,12 +271,13 @@ def _without_secret_classes(catalogue: Catalogue, settings: Settings) -> Catalog
         return catalogue
     if named.sum() < 2:
         raise InputError(
-            f"--min-class-images {settings.min_class_images} leaves fewer than two classes of "
-            f"{settings.data}. Lower it, or add images."
+            f"Fewer than two classes of {settings.data} have {settings.min_class_images} training "
+            "images at any site, and a site withholds smaller ones. Add images, or lower "
+            "--min-class-images."
         )
     note = (
-        f"--min-class-images leaves out {np.sum(~named)} of the {len(named)} classes, "
-        "because no site has enough of their images."
+        f"These classes are left out, because no site has {settings.min_class_images} training "
+        f"images of them (--min-class-images): {listed(np.array(catalogue.classes)[~named])}."
     )
     return replace(catalogue.with_classes(named), notes=(*catalogue.notes, note))
 
@@ -303,8 +323,8 @@ def _nodes_for_fedq(
 
 def _as_disclosed(site: SiteSplits, catalogue: Catalogue, settings: Settings) -> SiteSplits:
     disclosed = withhold_small_classes(site, catalogue, settings.min_class_images)
-    # A site with nothing left still takes part: its summary is empty, and is refused by name.
-    return disclosed if disclosed.train else site
+    # Under FedQ, a site with nothing left sends an empty summary, which is refused by name.
+    return site if settings.one_shot and not disclosed.train else disclosed
 
 
 def _encoders(

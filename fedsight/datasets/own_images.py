@@ -8,6 +8,7 @@ from fedsight.datasets.catalogue import Catalogue, Listing
 from fedsight.datasets.partition import (
     SiteSplits,
     held_out_images,
+    note_on_withheld,
     ready_to_split,
     split_sites,
     withhold_small_classes,
@@ -44,20 +45,27 @@ def read_own_images(file: PartnerFile, classes: Sequence[str], settings: Setting
 
 def split_own_images(
     catalogue: Catalogue, name: str, settings: Settings, trains: bool, keeps_test: bool
-) -> SiteSplits:
-    """Split a site's images as a simulation does. Without `keeps_test`, other sites test."""
+) -> tuple[SiteSplits, str | None]:
+    """Split a site's images as a simulation does, and say what it withholds.
+
+    Without `keeps_test`, other sites test.
+    """
     catalogue = ready_to_split(catalogue, settings)
     if not trains:
-        return SiteSplits(name, test=held_out_images(catalogue, catalogue.images))
+        return SiteSplits(name, test=held_out_images(catalogue, catalogue.images)), None
     (site,) = split_sites({name: catalogue.images}, catalogue, settings, keeps_test)
-    return withhold_small_classes(site, catalogue, settings.min_class_images)
+    least = settings.min_class_images
+    note = note_on_withheld(site, catalogue.classes, least)
+    return withhold_small_classes(site, catalogue, least), note
 
 
 def classes_to_name(listing: Listing, settings: Settings) -> list[str]:
     """Return the classes whose presence the site may reveal."""
     if settings.epsilon is not None:
         return []
-    sizes = _class_sizes(listing)
+    # A site that only tests may have no training images.
+    training = [entry for entry in listing.entries if entry.split in (None, "train")]
+    sizes = _class_sizes(replace(listing, entries=training) if training else listing)
     return [name for name, size in sizes.items() if size >= settings.min_class_images]
 
 

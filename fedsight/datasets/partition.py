@@ -16,6 +16,7 @@ from fedsight.config import Settings
 from fedsight.datasets import stored_draws
 from fedsight.datasets.catalogue import Catalogue, ImageSet, Indices
 from fedsight.datasets.copies import DRAWN_NUMBERS, with_copies_joined
+from fedsight.errors import listed
 from fedsight.names import Split, identity
 from fedsight.seeds import derive_generator, derive_seed
 
@@ -138,6 +139,18 @@ def withhold_small_classes(site: SiteSplits, catalogue: Catalogue, least: int) -
     is_kept = np.bincount(site.train.labels, minlength=len(catalogue.classes)) >= least
     splits = (site.train, site.validation, site.test)
     return SiteSplits(site.name, *(images.where(is_kept[images.labels]) for images in splits))
+
+
+def note_on_withheld(site: SiteSplits, classes: Sequence[str], least: int) -> str | None:
+    """Tell a site's own user what `withhold_small_classes` leaves out."""
+    held = np.unique(np.concatenate([site.train.labels, site.validation.labels, site.test.labels]))
+    sizes = np.bincount(site.train.labels, minlength=len(classes))
+    if least == 1 or not (small := [classes[label] for label in held if sizes[label] < least]):
+        return None
+    return (
+        f'Site "{site.name}" withholds these classes, because it has fewer than {least} training '
+        f"images of each (min-class-images): {listed(small)}."
+    )
 
 
 def dirichlet_partition(

@@ -172,7 +172,8 @@ data = "images"
 # std = [0.229, 0.224, 0.225]
 # pooling = "class"
 
-# The published models that a run may have this site download and load. Unset: any.
+# The published models that a run may have this site download and load. Unset: a short list
+# of well-known ones.
 # models = ["google/siglip-base-patch16-224", "timm/resnet18.a1_in1k"]
 
 # The methods that this site takes part in. ga and plain send a trained model every round, and
@@ -183,11 +184,12 @@ data = "images"
 # sums of its features, which the default recipe of ga and plain needs.
 # readouts = ["prototype", "moments"]
 
-# Send weights and sums only masked, so that the server learns just a total over at least this
-# many sites. This rules out fedq.
+# Under ga and plain, this site sends weights and sums only masked, so that the server learns just
+# a total over two sites or more. A number raises that, and rules out fedq. false allows runs
+# without masks, which the bases scaffold, fednova and fedcsa need.
 # secure-aggregation = 3
 
-# Leave out, of training and of summaries, any class that has fewer images than this.
+# Leave out, of training and of summaries, any class that has fewer training images. Unset: 5.
 # min-class-images = 10
 
 # Send only FedQ summaries that are differentially private, at this epsilon and delta or lower.

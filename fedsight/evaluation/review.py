@@ -93,7 +93,7 @@ def sum_distances(distances: Vector, blank: float) -> Vector:
 
 
 def familiar_distance(sums: Iterable[Vector]) -> float | None:
-    """Return the distance from the nearest class beyond which an image is flagged."""
+    """Return the distance from the training images beyond which an image is flagged."""
     images, *totals = sum(sums, np.zeros(4))
     if images < 2:
         return None

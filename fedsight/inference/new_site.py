@@ -9,8 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsight import discriminant
-from fedsight.adaptation import FEWEST_TO_ADAPT, Correction, Shift, find_shift, fit_to_labels
+from fedsight.adaptation import (
+    FEWEST_TO_ADAPT,
+    Correction,
+    Shift,
+    Typical,
+    find_shift,
+    fit_to_labels,
+)
 from fedsight.arrays import Integers, Matrix
 from fedsight.artifacts import layout, reading
 from fedsight.artifacts.formats import Adaptation, Caution, RunResult, SiteResult, TrainedCard
@@ -124,7 +130,7 @@ class NewSite:
         # The pairing that compares a site with itself alone compares before and after here.
         held_out = _predictions("", after, images, self.model.rule.answers(self._scores(features)))
         point, doubts = self._adapted_threshold(calibration, held_out)
-        assessment = self._assess({"": held_out}, calibration, point and point.threshold)
+        assessment = self._assess({"": held_out}, calibration, point.threshold if point else None)
         figures = assessment.figures
         assert figures is not None
         paired = figures.overall
@@ -140,7 +146,9 @@ class NewSite:
                 images=len(images), labelled=True, before=paired.alone, gain=paired.gain
             ),
         )
-        self._store(fit_to_labels(logits, points, labels), calibration, point, writer)
+        correct, typical = fit_to_labels(logits, points, labels), self.model.typical
+        typical = typical and typical.corrected(correct, points, labels)
+        self._store(correct, typical, calibration, point, writer)
         writer.record_evaluation(figures)
         writer.finish(result, write_report_or_warn)
         return result
@@ -177,7 +185,7 @@ class NewSite:
             made_by="adapt",
             adaptation=Adaptation(images=len(paths), labelled=False),
         )
-        self._store(adapted, calibration, point, writer)
+        self._store(adapted, typical, calibration, point, writer)
         writer.finish(result, write_report_or_warn)
         return result
 
@@ -230,6 +238,7 @@ class NewSite:
     def _store(
         self,
         correction: Correction,
+        typical: Typical | None,
         calibration: Calibration | None,
         point: OperatingPoint | None,
         writer: RunWriter,
@@ -241,11 +250,10 @@ class NewSite:
             self._quotient.store(correction, self.encoder, calibration, threshold, writer)
             return
         changes = {"calibration": calibration, "own_calibration": None, "threshold": threshold}
-        writer.record_model(
-            card.model_copy(update=changes), tensors | correction.applied_to(tensors)
-        )
-        if self.model.statistics:
-            writer.record_statistics(discriminant.to_arrays(self.model.statistics))
+        if self.model.statistics:  # They give the training images away, so they are not copied.
+            changes["familiar_distance"] = None
+        tensors |= correction.applied_to(tensors) | (typical.tensors() if typical else {})
+        writer.record_model(card.model_copy(update=changes), tensors)
         if (self.run / layout.ENCODER).exists():
             writer.record_encoder(reading.read_tensors(self.run / layout.ENCODER))
 

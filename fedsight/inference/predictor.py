@@ -27,7 +27,7 @@ Source = PathName | Image.Image
 S = TypeVar("S", bound=Source)
 
 CANNOT_FLAG = (
-    "This run cannot tell unfamiliar images, since it has no statistics of its training images. "
+    "This run cannot tell unfamiliar images, since it has no description of its training images. "
     "A new run of ga or plain stores them."
 )
 

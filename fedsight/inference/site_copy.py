@@ -14,7 +14,7 @@ from fedsight.report.cautions import cautions_for_a_site
 from fedsight.site_file import OWN_MODEL
 
 _FOR_EVERYONE = {
-    *("fedsight_version", "method", "classes", "holdout", "calibrated"),
+    *("fedsight_version", "method", "classes", "holdout", "calibrated", "secure_aggregation"),
     *("accuracy", "accuracy_interval", "balanced_accuracy", "kept_round", "averaged_rounds"),
     *("validation_accuracy", "adapted_accuracy", "adapted_accuracy_interval"),
     *("baseline", "class_shares"),

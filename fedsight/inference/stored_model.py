@@ -23,7 +23,7 @@ from fedsight.artifacts.reading import (
     read_tensors,
 )
 from fedsight.config import Device
-from fedsight.discriminant import distances, from_arrays, logits
+from fedsight.discriminant import distances, from_arrays, typical_of
 from fedsight.errors import InputError
 from fedsight.evaluation.rule import Calibration
 from fedsight.inference.fedq_heads import head_for
@@ -48,7 +48,8 @@ class StoredModel(nn.Module):
     """Maps framed images, (n, 3, size, size) from 0 to 255, to (n, C) logits.
 
     `body` takes the encoder's input to features, and `head` those to logits, from which `rule`
-    makes confidences and answers. `statistics` are the training images', in the head's inputs.
+    makes confidences and answers. `typical` describes the training images. A folder of format 1
+    has their `statistics` instead, and its `familiar_distance` is measured by those.
     """
 
     def __init__(
@@ -90,15 +91,20 @@ class StoredModel(nn.Module):
     def flags_unfamiliar(self) -> bool:
         """Whether `unfamiliar` has anything to go by."""
         card = self.card
-        return bool(isinstance(card, TrainedCard) and card.familiar_distance and self.statistics)
+        return bool(isinstance(card, TrainedCard) and card.familiar_distance and self.typical)
 
     def unfamiliar(self, features: Features) -> NDArray[np.bool]:
         """Mark the images that lie far from the training images."""
         card = self.card
-        if not (isinstance(card, TrainedCard) and card.familiar_distance and self.statistics):
+        if not (isinstance(card, TrainedCard) and card.familiar_distance and self.typical):
             return np.zeros(len(features), bool)
         points = card.classifier.head_input(features)
-        return distances(self.statistics, points) > card.familiar_distance
+        far = (
+            distances(self.statistics, points)
+            if self.statistics
+            else self.typical.distances(points)
+        )
+        return far > card.familiar_distance
 
 
 class _QuotientHead(nn.Module):
@@ -242,10 +248,9 @@ def _trained_model(
         merge_adapters(encoder)
     *layers, head = trained.children()
     body = encoder if card.classifier.frozen else nn.Sequential(*layers)
-    statistics = _statistics(folder, (len(card.classes), encoder.width))
-    if statistics and not typical:
-        means = statistics.means
-        typical = Typical.of(logits(tensors, means), means[statistics.held].mean(axis=0))
+    statistics = None if typical else _statistics(folder, (len(card.classes), encoder.width))
+    if statistics:
+        typical = typical_of(tensors, statistics.means, statistics.held)
     return StoredModel(card, encoder, body, head, statistics, typical)
 
 

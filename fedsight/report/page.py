@@ -1,7 +1,6 @@
 """Filling the templates with a run, and writing the page."""
 
 import logging
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +86,7 @@ def render(run: Run) -> str:
 
 def _method(run: Run) -> str:
     name = run.result.method
-    return method_named(name).title.format_map(defaultdict(str, run.settings, method=name))
+    return method_named(name).title_with({**run.settings, "method": name})
 
 
 def _over_rounds(run: Run) -> dict[str, Any]:

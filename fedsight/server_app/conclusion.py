@@ -8,20 +8,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 
-from fedsight import protocol
+from fedsight import discriminant, protocol
+from fedsight.adaptation import Typical
 from fedsight.arrays import Arrays
 from fedsight.artifacts.formats import RunResult, TrainedCard
 from fedsight.artifacts.writing import RunWriter
-from fedsight.bases.discriminant import ArrivedSums
-from fedsight.config import Settings
-from fedsight.discriminant import Pool, SiteSums, to_arrays
+from fedsight.bases.discriminant import ArrivedSums, PooledSums, shares_of
+from fedsight.discriminant import SiteSums
 from fedsight.errors import DivergenceError, UntestedError
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import record_name
 from fedsight.models.spec import ClassifierSpec
-from fedsight.protocol import LAST, OTHER, CandidateReport, ScoreRequest
+from fedsight.protocol import LAST, OTHER, CandidateReport, ForecastRequest, ScoreRequest
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
@@ -33,7 +34,7 @@ from fedsight.server_app.site_grid import THE_TEST, THE_THRESHOLD, Receiver, Rep
 from fedsight.site_file import OWN_MODEL, EncoderChoice
 
 _THE_SUMS, _THE_REVIEW = "the sums", "the comparison with staying alone"
-# Each is sent a d × d matrix of its own, and more would tell little more.
+# Each is sent a d × d matrix, and more would tell little more.
 _MOST_FORECAST_SITES = 20
 
 
@@ -59,10 +60,10 @@ class SelectedModel:
 
 @dataclass(frozen=True)
 class ReviewOutcome:
-    """The figures, the federation's class statistics, and the own heads of simulated sites."""
+    """The figures, what the model knows of its images, and the own heads of simulated sites."""
 
     figures: Review
-    statistics: Arrays
+    typical: Typical | None
     own_heads: dict[str, Arrays]
 
 
@@ -80,7 +81,7 @@ def conclude(
     if assessment.figures is None:
         raise UntestedError
     reviewed = review(rounds, selected.kept.arrays, frozen_sums, bool(participants.holdout))
-    found = reviewed.figures if reviewed else Review.of({})
+    found = reviewed.figures
     choice = EncoderChoice.of(settings)
     card = TrainedCard(
         classes=list(participants.classes),
@@ -96,12 +97,11 @@ def conclude(
         positive=assessment.operating_point and assessment.operating_point.positive,
         threshold=assessment.thresholds.get(""),
     )
-    writer.record_model(card, protocol.from_record(selected.kept.arrays))
+    typical = reviewed.typical.tensors() if reviewed.typical else {}
+    writer.record_model(card, protocol.from_record(selected.kept.arrays) | typical)
     scoring.record(assessment, writer)
-    if reviewed:
-        writer.record_statistics(reviewed.statistics)
-        if reviewed.own_heads:
-            writer.record_own_heads(reviewed.own_heads)
+    if reviewed.own_heads:
+        writer.record_own_heads(reviewed.own_heads)
 
     is_partitioned = bool(participants.federation and participants.federation.partitioned)
     sites, records = site_grid.training_sites, rounds.history.records
@@ -160,21 +160,53 @@ def _score_request(models: Mapping[str, ArrayRecord], in_detail: bool) -> Record
     return RecordDict({**models, protocol.CONFIG: ScoreRequest(in_detail=in_detail).pack()})
 
 
-def gather_frozen_sums(rounds: Rounds) -> dict[str, SiteSums]:
-    """Return the sites' sums on the pretrained encoder, asking only if the rounds brought none."""
-    if rounds.settings.secure_aggregation:
-        return {}
-    validator = ReplyValidator.of(rounds.settings, rounds.history.latest.arrays)
-    return rounds.sums or _ask_for_sums(rounds.site_grid, validator)
+def gather_frozen_sums(rounds: Rounds) -> PooledSums | None:
+    """Return the sums on the pretrained encoder, asking only if the rounds brought none."""
+    if (pooled := rounds.pooled_sums()) or rounds.settings.closed_form:
+        return pooled
+    if rounds.secure:
+        mean = _masked_sums(rounds)
+        return mean.pool(*rounds.history.latest.arrays["head.weight"].shape) if mean else None
+    sums = _open_sums(rounds)
+    return PooledSums.of(sums, equally=rounds.settings.uses_ga) if sums else None
 
 
-def _ask_for_sums(
-    site_grid: SiteGrid, validator: ReplyValidator, model: ArrayRecord | None = None
-) -> dict[str, SiteSums]:
+def _typical(rounds: Rounds, model: ArrayRecord, frozen: PooledSums | None) -> Typical | None:
+    """Describe the training images as the model's head sees them, if sites give their sums."""
+    if rounds.settings.frozen:
+        terms = frozen.totals if frozen else None
+    elif rounds.secure:
+        mean = _masked_sums(rounds, model)
+        terms = mean.terms_of_means(*model["head.weight"].shape)[0] if mean else None
+    else:
+        sums = _open_sums(rounds, model)
+        shares = np.array(list(shares_of(sums, rounds.settings.uses_ga).values()))
+        terms = discriminant.terms_of_means(list(sums.values()), shares) if sums else None
+    if not terms:
+        return None
+    head = {name: model[name].numpy() for name in discriminant.HEAD}
+    return discriminant.typical_of(head, *discriminant.solve_for_means(terms))
+
+
+def _open_sums(rounds: Rounds, model: ArrayRecord | None = None) -> dict[str, SiteSums]:
     """Ask the sites that may send them for their sums: in a model, or on the frozen encoder."""
-    arrived = ArrivedSums()
-    replies = _have_sums_made(site_grid, validator.check_sums, model, arrived.take)
+    arrived, validator = (
+        ArrivedSums(),
+        ReplyValidator.of(rounds.settings, rounds.history.latest.arrays),
+    )
+    check_reply = partial(validator.check_sums, with_covariance=model is None)
+    replies = _have_sums_made(rounds.site_grid, check_reply, model, arrived.take)
     return {name: arrived[name] for name in replies}
+
+
+def _masked_sums(rounds: Rounds, model: ArrayRecord | None = None) -> SecureMean | None:
+    """Have the sites make and keep those sums, and return what adds them up."""
+    site_grid, settings = rounds.site_grid, rounds.settings
+    if not all(site_grid.sites[name].sends_sums for name in site_grid.training_sites):
+        return None  # A sum over fewer sites might be too few for the limits of one.
+    sites = _have_sums_made(site_grid, lambda *_: None, model)
+    weights = {s: 1 if settings.uses_ga else site_grid.sites[s].train_images or 0 for s in sites}
+    return SecureMean(site_grid, settings.quorum, _THE_SUMS, weights)
 
 
 def _have_sums_made(
@@ -191,57 +223,33 @@ def _have_sums_made(
     return site_grid.ask_everyone(request, protocol.ASK_SUMS, _THE_SUMS, check_reply, but, receive)
 
 
-def _statistics(rounds: Rounds, model: ArrayRecord, frozen: Pool | None) -> Arrays | None:
-    """Return the federation's classes in the inputs of the model's head, if sites give sums."""
-    site_grid, settings = rounds.site_grid, rounds.settings
-    if not settings.secure_aggregation:
-        final = frozen
-        if not settings.frozen:
-            sums = _ask_for_sums(site_grid, ReplyValidator.of(settings, model), model)
-            final = _pooled(sums, settings)
-        return to_arrays(final.classes()) if final else None
-    if rounds.secure and rounds.secure.statistics:
-        return rounds.secure.statistics
-    if not all(site_grid.sites[name].sends_sums for name in site_grid.training_sites):
-        return None  # A sum over fewer sites might be too few for the limits of one.
-    sites = _have_sums_made(site_grid, lambda *_: None, None if settings.frozen else model)
-    weights = {s: 1 if settings.uses_ga else site_grid.sites[s].train_images or 0 for s in sites}
-    mean = SecureMean(site_grid, settings.quorum, _THE_SUMS, weights)
-    return to_arrays(mean.pool(*model["head.weight"].shape)[0])
-
-
 def review(
-    rounds: Rounds, model: ArrayRecord, frozen: Mapping[str, SiteSums], has_holdout: bool
-) -> ReviewOutcome | None:
-    """Collect the sites' reviews, for which each gets the class statistics with and without it.
-
-    `frozen` are the sums on the pretrained encoder, from which the forecast is made.
-    """
+    rounds: Rounds, model: ArrayRecord, frozen: PooledSums | None, has_holdout: bool
+) -> ReviewOutcome:
+    """Collect the sites' reviews. For the forecast, a site takes its own sums out of `frozen`."""
     site_grid, settings = rounds.site_grid, rounds.settings
-    validator = ReplyValidator.of(settings, model)
-    pooled = _pooled(frozen, settings)
-    if not (statistics := _statistics(rounds, model, pooled)):
-        return None
-    common = {protocol.ARRAYS: model, protocol.STATISTICS: protocol.to_record(statistics)}
+    common: dict[str, ArrayRecord] = {protocol.ARRAYS: model}
+    if typical := _typical(rounds, model, frozen):
+        common[protocol.TYPICAL] = protocol.to_record(typical.tensors())
+    shares, totals = (frozen.shares, frozen.totals) if frozen else ({}, {})
+    for_the_forecast = {protocol.FORECAST: protocol.to_record(totals)}
+    concentration = discriminant.concentration_of(np.array(list(shares.values())))
     by_size = sorted(
         site_grid.training_sites, key=lambda name: -(site_grid.sites[name].train_images or 0)
     )
 
     def request(site: str) -> RecordDict:
-        content = RecordDict(dict(common))
-        if pooled and site in by_size[:_MOST_FORECAST_SITES] and frozen.keys() - {site}:
-            others = (
-                pooled.without(list(frozen).index(site)) if site in frozen else pooled.classes()
-            )
-            content[protocol.FORECAST] = protocol.to_record(to_arrays(others))
-        return content
+        if site not in by_size[:_MOST_FORECAST_SITES] or not shares.keys() - {site}:
+            return RecordDict({**common})
+        asked = ForecastRequest(share=shares.get(site, 0), concentration=concentration)
+        return RecordDict({**common, **for_the_forecast, protocol.CONFIG: asked.pack()})
 
     unasked = [name for name, site in site_grid.sites.items() if not (site.trains or has_holdout)]
     replies = site_grid.ask_everyone(
         request,
         protocol.ASK_REVIEW,
         _THE_REVIEW,
-        validator.check_review,
+        ReplyValidator.of(settings, model).check_review,
         [*unasked, *_just_failed(site_grid)],
     )
 
@@ -251,13 +259,7 @@ def review(
 
     parts = {site: SiteReview.from_arrays(own) for site, own in records(protocol.REVIEW).items()}
     figures = Review.of(parts, stand_in=not settings.closed_form)
-    return ReviewOutcome(figures, statistics, records(protocol.OWN_HEAD))
-
-
-def _pooled(sums: Mapping[str, SiteSums], settings: Settings) -> Pool | None:
-    """Weight the sites as the method's first round does."""
-    weights = [1 if settings.uses_ga else float(site.counts.sum()) for site in sums.values()]
-    return Pool(list(sums.values()), weights) if sums else None
+    return ReviewOutcome(figures, typical, records(protocol.OWN_HEAD))
 
 
 def _just_failed(site_grid: SiteGrid) -> list[str]:

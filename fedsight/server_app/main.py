@@ -18,6 +18,7 @@ from fedsight.artifacts.resume_key import DataWatch
 from fedsight.artifacts.resuming import (
     finished_already,
     parse_run_config,
+    parse_simulated,
     submitted_to,
     unchanged_since_stored,
 )
@@ -49,7 +50,7 @@ def main(grid: Grid, context: Context) -> None:
             config = as_submitted(Path(server_kit), config)
             run_at_partners(grid, parse_run_config(config, submitted_to(Path(server_kit), config)))
         else:
-            parse = prepare_demo if asks_for_demo(config) else Settings.parse
+            parse = prepare_demo if asks_for_demo(config) else parse_simulated
             run(grid, parse_run_config(config, parse))
     except FedsightError as error:
         progress.report_failure(error)

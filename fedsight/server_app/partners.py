@@ -26,6 +26,7 @@ from fedsight.errors import FedsightError, InputError, RunError, did_you_mean, l
 from fedsight.inference.site_copy import site_copy
 from fedsight.names import composed, identity, usual_spellings
 from fedsight.protocol import Profile, Readiness, Record, SiteAssignment
+from fedsight.report.privacy import what_the_server_sees
 from fedsight.server_app.participants import Participants, SiteRegistrations
 from fedsight.server_app.partner_transport import PartnerTransport
 from fedsight.server_app.site_grid import SiteGrid
@@ -91,6 +92,7 @@ class Partners:
         site_grid = SiteGrid(self._transport, sites, self._settings, strict=True)
         site_grid.missed = {name: ["the whole run"] for name in self._absent if name not in sites}
         logger.info("%d training images.", sum(site.train_images or 0 for site in sites.values()))
+        logger.info("%s", what_the_server_sees(self._settings, len(site_grid.training_sites)))
         return Participants(
             site_grid,
             tuple(next(iter(registered.values())).assignment.classes),
@@ -338,6 +340,7 @@ def _common_list(held: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
             raise InputError(
                 f'Site "{holder}" has the class "{lacking}", and site "{site}" has only '
                 f"{listed(own) or 'classes that it withholds'}.{did_you_mean(lacking, others)} "
+                "A site does not name a class of which it has too few images. "
                 f'Rename a class or, if they may differ, add --classes "{",".join(union)}".'
             )
     return union

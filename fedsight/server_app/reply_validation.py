@@ -81,13 +81,16 @@ class ReplyValidator:
             "its counts are not those of its training images",
         )
 
-    def check_sums(self, site: Introduction, content: RecordDict) -> None:
+    def check_sums(
+        self, site: Introduction, content: RecordDict, with_covariance: bool = True
+    ) -> None:
         """Check that a site's sums are of its training images, in the head's inputs."""
         sums = SiteSums(protocol.from_record(content.array_records[protocol.SUMS]))
-        shapes = (self.num_classes, self.width), (self.width * (self.width + 1) // 2,)
+        shapes = {"counts": (self.num_classes,), "sums": (self.num_classes, self.width)}
+        if with_covariance:
+            shapes["covariance"] = (self.width * (self.width + 1) // 2,)
         _require(
-            len(sums.arrays) == 3
-            and (sums.sums.shape, sums.covariance.shape) == shapes
+            {name: array.shape for name, array in sums.arrays.items()} == shapes
             and self._adds_up(sums.counts.tolist(), site.train_images or 0),
             "its sums are not those of its training images",
         )

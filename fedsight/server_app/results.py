@@ -54,6 +54,7 @@ def build_result(
         sites=[name for name in site_grid.training_sites if name not in absent],
         empty_sites=list(participants.empty_sites),
         holdout=participants.holdout,
+        secure_aggregation=settings.secure_aggregation,
         missed=site_grid.missed,
         skipped_images=participants.skipped_images,
         test_copies=participants.test_copies,
@@ -62,14 +63,13 @@ def build_result(
         **assessment.for_the_result(participants.classes),
         **figures,
     )
-    if assessment.thresholds:
-        _restate_at_the_threshold(result, assessment)
+    _restate_by_the_rule(result, assessment)
     of_the_data = about_the_data(participants.warnings, settings)
     return with_cautions(Run(result, settings.resolved(), test), of_the_data)
 
 
-def _restate_at_the_threshold(result: RunResult, assessment: Assessment) -> None:
-    """Replace the figures of the rounds and the reviews, which know of no threshold."""
+def _restate_by_the_rule(result: RunResult, assessment: Assessment) -> None:
+    """Replace the figures of the rounds and the reviews, which the stored rule did not make."""
     for name, site in result.per_site.items():
         if site.shared_accuracy is not None:
             own = assessment.accuracies.get(name)

@@ -14,12 +14,10 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from fedsight import protocol
-from fedsight.arrays import Vector
 from fedsight.artifacts.formats import RoundRecord, TrainedRound
-from fedsight.bases.discriminant import Discriminant
+from fedsight.bases.discriminant import Discriminant, PooledSums
 from fedsight.bases.fedavg import Averaging
 from fedsight.config import Settings
-from fedsight.discriminant import SiteMeans, SiteSums, mean_features
 from fedsight.errors import DivergenceError, RunError
 from fedsight.flower_internals.apps import SynchronousGrid
 from fedsight.models.classifier import trained_parameters
@@ -74,18 +72,11 @@ class Rounds:
         self.history = History(settings, on_record)
         self._request = request
 
-    @property
-    def sums(self) -> dict[str, SiteSums]:
-        """The sums that the sites have sent, which only the discriminant asks for."""
-        return self.base.sums if isinstance(self.base, Discriminant) else {}
-
-    @property
-    def mean_features(self) -> Vector:
-        """The mean of the head's inputs over the sites, under the discriminant."""
-        if self.secure:
-            return mean_features(self.secure.terms)
-        shares = np.array([self.base.sites[name].weight for name in self.sums])
-        return mean_features(SiteMeans.of(list(self.sums.values()), shares).terms())
+    def pooled_sums(self) -> PooledSums | None:
+        """Return the sums on the frozen encoder, with the first round's weights, if they came."""
+        if isinstance(self.base, Discriminant):
+            return PooledSums.of(self.base.sums, equally=self.settings.uses_ga)
+        return self.secure.pooled if self.secure else None
 
     def run(self, model: ArrayRecord, after_round: Callable[[], None] | None = None) -> None:
         """Run the rounds that are left, from this model. `history.latest` is then the last."""

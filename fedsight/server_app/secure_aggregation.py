@@ -11,16 +11,15 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from fedsight import discriminant, protocol
 from fedsight.arrays import Arrays
+from fedsight.bases.discriminant import PooledSums
 from fedsight.bases.fedavg import Averaging, SiteState
 from fedsight.config import Settings
 from fedsight.errors import RunError
 from fedsight.fixed_point import Layout, from_integers
 from fedsight.protocol import Introduction, Summand, SumRequest
-from fedsight.quotient.linalg import unpack_symmetric
-from fedsight.quotient.moments import Gaussians
 from fedsight.server_app.site_grid import SiteGrid
 
-# Under this name, which no site can have, a checkpoint keeps the pooled statistics.
+# Under this name, which no site can have, a checkpoint keeps the pooled sums.
 _POOLED = ""
 
 
@@ -45,13 +44,17 @@ class SecureMean:
         # With less than a majority, two halves could each be asked for one of a site's secrets.
         threshold = max(self.quorum or len(sites), len(sites) // 2 + 1, 2)
 
+        names = list(sites.values())
+        images = [self.site_grid.sites[name].images_id for name in names]
         statistics = {protocol.STATISTICS: protocol.to_record(given)} if given else {}
 
         def exchange(stages: Mapping[int, RecordDict]) -> dict[int, RecordDict]:
             party_of = {sites[party]: party for party in stages}
 
             def request(site: str) -> RecordDict:
-                asked = SumRequest(of=of, party=party_of[site], weights=weights)
+                asked = SumRequest(
+                    of=of, party=party_of[site], sites=names, images=images, weights=weights
+                )
                 stage = stages[party_of[site]]
                 return RecordDict({**stage, protocol.CONFIG: asked.pack(), **statistics})
 
@@ -82,15 +85,20 @@ class SecureMean:
         mean = from_integers(total, secagg.bits_for(len(sites)), layout.digits) / weight
         return layout.unflatten(mean), {sites[p]: weights[p - 1] / weight for p in sorted(counted)}
 
-    def pool(self, num_classes: int, width: int) -> tuple[Gaussians, Arrays, dict[str, float]]:
-        """Do what `discriminant.pool` does, in two means. Also return the first one's terms."""
-        layout = Layout.of_statistics(discriminant.shapes_of_terms(num_classes, width))
-        terms, shares = self.take("means", layout)
-        means, held = discriminant.solve_for_means(terms)
-        layout = Layout.of_statistics({"covariance": (width * (width + 1) // 2,)})
-        remaining = {s: share for s, share in shares.items() if not self._has_missed(s)}
-        spread, _ = replace(self, weights=remaining).take("covariance", layout, {"means": means})
-        return Gaussians(means, unpack_symmetric(spread["covariance"], width), held), terms, shares
+    def terms_of_means(self, num_classes: int, width: int) -> tuple[Arrays, dict[str, float]]:
+        """Return what `discriminant.terms_of_means` would, and the shares of the sites in it."""
+        shapes, _ = discriminant.shapes_of_terms(num_classes, width)
+        return self.take("means", Layout.of_statistics(shapes))
+
+    def pool(self, num_classes: int, width: int) -> PooledSums:
+        """Return what `PooledSums.of` would, from two means."""
+        terms, shares = self.terms_of_means(num_classes, width)
+        given = {"means": discriminant.solve_for_means(terms)[0]}
+        layout = Layout.of_statistics(discriminant.shapes_of_terms(num_classes, width)[1])
+        remaining = {s: self.weights[s] for s in shares if not self._has_missed(s)}
+        spread, counted = replace(self, weights=remaining).take("covariance", layout, given)
+        # If a site left in between, none has one share that it could take out for the forecast.
+        return PooledSums(terms | spread, shares if counted.keys() == shares.keys() else {})
 
     def _has_missed(self, site: str) -> bool:
         return self.stage in self.site_grid.missed.get(site, ())
@@ -103,8 +111,6 @@ class SecureAveraging(Averaging):
     ----------
     stage
         What messages call the present round.
-    terms
-        Under the discriminant, the weighted mean of the sites' `terms_of_means`.
     """
 
     def __init__(
@@ -112,13 +118,21 @@ class SecureAveraging(Averaging):
     ) -> None:
         super().__init__(settings, parameter_names)
         self.stage = ""
-        self.terms: Arrays = {}
         self._site_grid, self._quorum = site_grid, settings.quorum
 
     @property
-    def statistics(self) -> Arrays | None:
-        """The classes that the discriminant has pooled, as they are sent and stored."""
-        return dict(self.sites[_POOLED].arrays) if _POOLED in self.sites else None
+    def pooled(self) -> PooledSums | None:
+        """The sums on the frozen encoder. A checkpoint keeps them, so they are added only once."""
+        arrays = self.sites[_POOLED].arrays if _POOLED in self.sites else {}
+        if "mass" not in arrays:  # A checkpoint of format 2 has only the classes.
+            return None
+        shares = {name: site.weight for name, site in self.sites.items() if name != _POOLED}
+        return PooledSums(dict(arrays), shares)
+
+    def keep(self, pooled: PooledSums) -> None:
+        """Set `pooled`."""
+        self.sites = {name: SiteState(share, {}) for name, share in pooled.shares.items()}
+        self.sites[_POOLED] = SiteState(0, pooled.totals)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -128,9 +142,12 @@ class SecureAveraging(Averaging):
         mean = SecureMean(self._site_grid, self._quorum, self.stage, weights)
         model = protocol.from_record(self.global_model)
         if self.recipe.closed_form:
-            classes, self.terms, self.shares = mean.pool(*model["head.weight"].shape)
-            self.sites[_POOLED] = SiteState(0, discriminant.to_arrays(classes))
-            return protocol.to_record(discriminant.as_head(classes)), None
+            self.keep(pooled := mean.pool(*model["head.weight"].shape))
+            self.shares = pooled.shares or {
+                s: w / sum(weights.values()) for s, w in weights.items()
+            }
+            head = discriminant.as_head(discriminant.classes_of(pooled.totals))
+            return protocol.to_record(head), None
         change, self.shares = mean.take("update", Layout.of_an_update(model))
         moved = protocol.to_record({name: array + change[name] for name, array in model.items()})
         return protocol.restore_dtypes(moved, self.global_model), None

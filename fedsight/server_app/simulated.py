@@ -19,6 +19,7 @@ from fedsight.datasets.checking import count_test_copies, data_warnings, require
 from fedsight.datasets.federation import Federation, plan_federation
 from fedsight.errors import InputError, listed
 from fedsight.protocol import Introduction
+from fedsight.report.privacy import what_the_server_sees
 from fedsight.server_app.participants import Participants, SiteRegistrations
 from fedsight.server_app.site_grid import SiteGrid
 from fedsight.server_app.transport import SimulatedTransport, fault_in
@@ -124,6 +125,8 @@ def _describe(federation: Federation, settings: Settings) -> None:
         logger.info("%d %s: %s", len(names), kind, listed(names))
     for doubt in data_warnings(federation):
         logger.warning("Warning: %s", doubt)
+    if settings.secure_aggregation or not federation.partitioned:
+        logger.info("%s", what_the_server_sees(settings, len(federation.training_sites)))
     if federation.anchors:
         source = f"from {settings.anchors}" if settings.anchors else "set aside from the data"
         logger.info("%d anchors, %s.", len(federation.anchors), source)

@@ -7,7 +7,7 @@ import torch
 from flwr.app import ArrayRecord
 from torch import nn
 
-from fedsight import protocol
+from fedsight import discriminant, protocol
 from fedsight.arrays import Vector
 from fedsight.artifacts.checkpoint import Checkpoint, Progress
 from fedsight.artifacts.formats import RunResult
@@ -29,7 +29,6 @@ from fedsight.server_app.conclusion import conclude
 from fedsight.server_app.participants import Participants, SiteSource
 from fedsight.server_app.rounds import Rounds
 from fedsight.server_app.selection import Candidate, History, Round, Validation
-from fedsight.server_app.site_grid import SiteGrid
 from fedsight.site_file import EncoderChoice
 
 _LATEST, _BEST, _SUM, _SITE = "latest", "best", "sum", "site-{}"
@@ -64,7 +63,7 @@ def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWrite
     else:
         if settings.fits_the_head_first:
             logger.info("First the head is fitted alone, on the frozen encoder.")
-        model = starting_model(site_grid, settings, network)
+        model = starting_model(rounds, network)
 
     def after_round() -> None:
         writer.record_checkpoint(_capture_checkpoint(resume_key, participants, rounds))
@@ -101,18 +100,25 @@ def initial_network(settings: Settings, num_classes: int) -> nn.Module:
     return trainable_part(encoder, num_classes, ClassifierSpec.of(settings))
 
 
-def starting_model(site_grid: SiteGrid, settings: Settings, network: nn.Module) -> ArrayRecord:
+def starting_model(rounds: Rounds, network: nn.Module) -> ArrayRecord:
     """Return the model that round 1 sends, after the head's own rounds if there are any."""
+    site_grid, settings = rounds.site_grid, rounds.settings
     model = protocol.to_record(get_weights(network))
     if not settings.fits_the_head_first:
         return model
     may_send_sums = all(site_grid.sites[name].sends_sums for name in site_grid.training_sites)
     recipe = settings.for_fitting_the_head(from_sums=settings.head_rounds is None and may_send_sums)
     head = nn.ModuleDict({"head": network.get_submodule("head")})
-    rounds = Rounds(site_grid, recipe, head, TrainRequest(head_only=True))
-    rounds.run(protocol.to_record(get_weights(head)))
-    fitted = rounds.history.latest.arrays
-    model.update(_scaled_down(fitted, rounds.mean_features) if recipe.closed_form else fitted)
+    first = Rounds(
+        site_grid, recipe, head, TrainRequest(head_only=True, measure_gap=recipe.uses_ga)
+    )
+    first.run(protocol.to_record(get_weights(head)))
+    fitted = first.history.latest.arrays
+    if pooled := first.pooled_sums():
+        fitted = _scaled_down(fitted, discriminant.mean_features(pooled.totals))
+        if rounds.secure:
+            rounds.secure.keep(pooled)
+    model.update(fitted)
     return model
 
 

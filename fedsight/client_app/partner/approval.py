@@ -20,6 +20,7 @@ from fedsight.deployment.run_status import NOT_APPROVED_IN_TIME
 from fedsight.errors import InputError, RefusalError, listed
 from fedsight.progress import printable
 from fedsight.registry import METHODS
+from fedsight.report.privacy import what_the_server_sees
 from fedsight.site_file import FILE_NAME, PartnerFile, read_partner_file
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -148,7 +149,7 @@ def describe_run(file: PartnerFile, settings: Settings) -> str:
     model = listed("a model of the operator's" if is_on_the_server(n) else n for n in names)
     if choice := file.choice:
         model = f"this site's {choice.encoder or choice.factory}"
-    method = METHODS[settings.method].title.format(**settings.resolved())
+    method = METHODS[settings.method].title_with(settings.resolved())
     role = "trains" if trains(file, settings) else "only tests"
     return printable(f"Method: {settings.method} ({method}). Model: {model}. This site {role}.")
 
@@ -161,15 +162,17 @@ def what_is_sent(file: PartnerFile, settings: Settings) -> Iterator[str]:
     if settings.epsilon is not None and is_training:
         yield f"- sums for each class, noised for ε = {settings.epsilon:g}, δ = {settings.delta:g}."
         return
-    yield "- its classes, its numbers of images, and one hash of all its images;"
+    small = f" (none with fewer than {settings.min_class_images} images)"
+    classes = f"its classes{small * (settings.min_class_images > 1)}"
+    yield f"- {classes}, its numbers of images, and one hash of all its images;"
     if is_training and settings.one_shot:
         yield f"- {_SUMMARIES[settings.readout]};"
     elif is_training:
-        rounds = f"{settings.rounds} round{'s' * (settings.rounds > 1)}"
-        yield f"- the weights of {_TUNED[settings.tune]}, trained on its images, in {rounds};"
+        if not settings.closed_form:
+            rounds = f"{settings.rounds} round{'s' * (settings.rounds > 1)}"
+            yield f"- the weights of {_TUNED[settings.tune]}, trained on its images, in {rounds};"
         if sends_sums(file):
-            yield "- its number of images and sum of features for each class, and a covariance;"
-        if settings.secure_aggregation:
-            least = file.secure_aggregation or 2
-            yield f"  (these weights and sums only masked, for a total over {least} sites or more)"
+            yield "- its count and sum of features for each class, and a covariance of low rank;"
     yield "- losses and counts of right and wrong answers, for the models that the server sends."
+    if is_training:
+        yield what_the_server_sees(settings)

@@ -21,6 +21,8 @@ from fedsight.site_file import FILE_NAME, EncoderChoice, PartnerFile
 
 PRIVATE_SUMMARIES = "private-summaries"
 
+# Beyond this, a run's noise is too weak to hide a small class.
+_LARGEST_HIDING_EPSILON = 10
 _ROUNDING, _DELTA_ROUNDING = 1e-9, 1e-6
 # Not a path, an address, or one of timm's spellings for either, such as local-dir:FOLDER.
 _PUBLISHED_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -29,10 +31,10 @@ _PUBLISHED_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Settings:
     """Return the settings by which the site works, or refuse the run."""
     models = {key: _without_paths(run_config.get(key, ""), key) for key in ("model", "encoders")}
-    asked = Settings.parse({**run_config, **models, "data": file.data})
+    asked = Settings.parse({**run_config, **models, "data": file.data}).at_sites(real=True)
     _require_listed(f"--method {asked.method}", asked.method, "methods", file.methods)
-    if file.secure_aggregation and trains(file, asked):
-        _require_masking(asked, least_sites=file.secure_aggregation)
+    if trains(file, asked):
+        _require_masks(file, asked)
     if asked.one_shot:
         _require_listed(f"--readout {asked.readout}", asked.readout, "readouts", file.readouts)
     elif file.epsilon is not None:
@@ -50,7 +52,7 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
     settings = asked.model_copy(
         update={
             "device": file.device,
-            "min_class_images": max(asked.min_class_images, file.min_class_images),
+            "min_class_images": _least_class_size(file, asked),
             "epsilon": min((party.epsilon or 0 for party in private), default=None),
             "delta": min((party.delta for party in private), default=asked.delta),
             # These are paths on the server.
@@ -66,17 +68,37 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
     return settings
 
 
-def _require_masking(asked: Settings, least_sites: int) -> None:
+def _require_masks(file: PartnerFile, asked: Settings) -> None:
+    least_sites = file.secure_aggregation
+    if least_sites is False or (least_sites is None and asked.one_shot):
+        return
     if not asked.secure_aggregation:
+        flag = asked.obstacle_to_masks or "--no-secure-aggregation"
         raise RefusalError(
-            f"its {FILE_NAME} sets secure-aggregation, so it sends no update or summary unmasked. "
-            "Add --secure-aggregation, with --method ga or plain."
+            f"it sends no update or summary without masks, which {flag} rules out. Leave that "
+            f"out, or ask the site to set secure-aggregation = false in its {FILE_NAME}."
         )
-    if asked.quorum and asked.quorum < least_sites:
+    if asked.quorum and least_sites and asked.quorum < least_sites:
         raise RefusalError(
             f"its {FILE_NAME} sets secure-aggregation to {least_sites} sites, and --quorum would "
             f"go on with {asked.quorum}. Raise --quorum to {least_sites}, or leave it out."
         )
+
+
+def _least_class_size(file: PartnerFile, asked: Settings) -> int:
+    """Return the stricter limit. Withholding would break the guarantee of noise, so that has 1."""
+    if file.epsilon is not None:
+        return 1
+    if asked.epsilon is None or not trains(file, asked):
+        return max(asked.min_class_images, file.min_class_images)
+    is_demanded = "min_class_images" in file.model_fields_set
+    if file.min_class_images > 1 and (is_demanded or asked.epsilon > _LARGEST_HIDING_EPSILON):
+        lower = "" if is_demanded else f"Lower it to {_LARGEST_HIDING_EPSILON}, or leave it out. "
+        raise RefusalError(
+            f"it withholds small classes, which would break the guarantee of --epsilon. {lower}"
+            f"The site can also set min-class-images = 1 in its {FILE_NAME}."
+        )
+    return 1
 
 
 def _without_paths(value: object, key: str) -> str:
@@ -142,8 +164,7 @@ def choose_encoder(file: PartnerFile, settings: Settings, index: int) -> Encoder
             f'"{name}" is not the name of a published model. Name one as timm/NAME, '
             "torchvision/NAME or a Hugging Face id."
         )
-    if file.models is not None:
-        _require_listed(f"the model {name}", name, "models", file.models)
+    _require_listed(f"the model {name}", name, "models", file.models)
     return EncoderChoice(encoder=name)
 
 

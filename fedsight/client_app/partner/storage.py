@@ -15,6 +15,7 @@ import numpy as np
 import safetensors.numpy
 from pydantic import ConfigDict, TypeAdapter
 
+from fedsight.adaptation import Typical
 from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import (
@@ -111,7 +112,7 @@ class OwnFindings(Versioned):
     cautions: list[Caution]
 
     def store(self, home: Path, key: Arrays) -> None:
-        """Keep them for the run that has these arrays: its class means, or FedQ's whole model."""
+        """Keep them for the run that has these arrays: its model as the site was sent it."""
         path = _path_for(home / OWN_HEADS, key)
         path.parent.mkdir(mode=0o700, exist_ok=True)
         write_whole(path, self.model_dump_json().encode())
@@ -119,7 +120,7 @@ class OwnFindings(Versioned):
 
 def with_own_findings(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Return the files of the site's copy of a run, with all that the site kept for it."""
-    if layout.STATISTICS in files:
+    if layout.STATISTICS in files:  # A finished run of format 1 is delivered late.
         key = {"means": safetensors.numpy.load(files[layout.STATISTICS])["means"]}
     else:
         key = _as_received(files)
@@ -181,7 +182,9 @@ def with_shared_head(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]
 
 def _as_received(files: Mapping[str, bytes]) -> Arrays:
     """Return a run's model as the site had it for the test."""
-    return safetensors.numpy.load(files.get(layout.SUMS) or files[layout.MODEL])
+    tensors = safetensors.numpy.load(files.get(layout.SUMS) or files[layout.MODEL])
+    Typical.take_from(tensors)
+    return tensors
 
 
 def _path_for(folder: Path, arrays: Arrays) -> Path:

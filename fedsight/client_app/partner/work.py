@@ -11,8 +11,9 @@ from fedsight import protocol
 from fedsight.arrays import Arrays
 from fedsight.artifacts.split_list import TestLogits, list_images
 from fedsight.artifacts.writing import own_heads_to_bytes
+from fedsight.client_app import masking
 from fedsight.client_app.handlers import handle, introduction_of
-from fedsight.client_app.partner import storage
+from fedsight.client_app.partner import earlier_sums, storage
 from fedsight.client_app.partner.limits import (
     PrivateSummary,
     choose_encoder,
@@ -60,9 +61,9 @@ def work(
     assignment = SiteAssignment.unpack(request[protocol.ASSIGNMENT])
     require_role(file, settings, assignment)
     if kind == protocol.ADD_MASKED:  # This needs neither the images nor the encoder.
-        from fedsight.client_app.masking import on_sum  # It needs a current Flower.
-
-        return on_sum(request, state, file.secure_aggregation)
+        reply = masking.on_sum(request, state, file.secure_aggregation or None)
+        earlier_sums.require_the_same_sum(home, request, state)
+        return reply
     if settings.one_shot and kind == MessageType.TRAIN:
         require_the_runs_readout(settings, protocol.SummaryRequest.unpack(request[protocol.CONFIG]))
     is_preparing = kind == protocol.PREPARE_RUN
@@ -77,7 +78,8 @@ def work(
             "it has other images, classes or splits than when the run began. "
             "Restore them there, or start a new run."
         )
-    site = _build_site(file, home, settings, assignment, catalogue)
+    site, withheld = _build_site(file, home, settings, assignment, catalogue)
+    catalogue = replace(catalogue, notes=(*catalogue.notes, *filter(None, [withheld])))
     # Only full tuning replaces all the encoder's weights in each round.
     if is_preparing or settings.tune != "full":
         _require_the_runs_encoder(site, assignment)
@@ -97,9 +99,11 @@ def work(
         )
         return protocol.pack_contribution(summary)
     reply = handle(site, kind, request, state)
+    if settings.secure_aggregation:
+        earlier_sums.note_origin(site, assignment.fingerprint, request, state)
     if kind == protocol.ASK_REVIEW:
-        means = request.array_records[protocol.STATISTICS]["means"].numpy()
-        _keep_own_findings(home, site, catalogue, {"means": means}, reply)
+        model = protocol.from_record(request.array_records[protocol.ARRAYS])
+        _keep_own_findings(home, site, catalogue, model, reply)
     elif kind == MessageType.EVALUATE:
         _keep_split_list(home, site, catalogue, request, reply)
         if site.anchors:
@@ -166,13 +170,17 @@ def _build_site(
     settings: Settings,
     assignment: SiteAssignment,
     catalogue: Catalogue,
-) -> Site:
+) -> tuple[Site, str | None]:
+    """Return the site, and the note for its administrator on the classes that it withholds."""
     # A private site sends no score, and one image more would change which others are set aside.
     keeps_test = assignment.keeps_test and settings.epsilon is None
-    share = split_own_images(catalogue, file.name, settings, assignment.trains, keeps_test)
+    share, withheld = split_own_images(
+        catalogue, file.name, settings, assignment.trains, keeps_test
+    )
     if assignment.trains and not share.train:
         raise RefusalError(
-            "it has no training images that it may use. Hold it out, or add images there."
+            "it has no training images that it may use, as it withholds any class with fewer "
+            f"than {settings.min_class_images}. Hold it out, or add images there."
         )
     received = storage.received_files(home, assignment.files_id) if assignment.files_id else ()
     data = SiteData(**vars(share), encoder=choose_encoder(file, settings, assignment.encoder_index))
@@ -180,7 +188,7 @@ def _build_site(
         data = replace(data, encoder=data.encoder.model_copy(update={"weights": received[0]}))
         received = ()
     device = choose_device(settings.device)
-    return Site(settings, catalogue.classes, data, received, device, sends_sums(file))
+    return Site(settings, catalogue.classes, data, received, device, sends_sums(file)), withheld
 
 
 def _require_the_runs_encoder(site: Site, assignment: SiteAssignment) -> None:

@@ -50,9 +50,8 @@ class Trial:
 
     def review(self) -> Review:
         """Return the forecast, the members' comparisons and the adapted accuracy."""
-        sums = gather_frozen_sums(self.rounds)
-        reviewed = review(self.rounds, self.selected.kept.arrays, sums, has_holdout=True)
-        return reviewed.figures if reviewed else Review.of({})
+        pooled = gather_frozen_sums(self.rounds)
+        return review(self.rounds, self.selected.kept.arrays, pooled, has_holdout=True).figures
 
 
 def run_trial(
@@ -85,7 +84,7 @@ def run_trial(
         observer.measure_gaps(_losses_in(counted_replies()))
         plain_gaps[rounds.history.latest.number] = observer.gaps
 
-    rounds.run(starting_model(site_grid, settings, network), None if rounds.ga else observe_gaps)
+    rounds.run(starting_model(rounds, network), None if rounds.ga else observe_gaps)
     local_models = {s: r.array_records[protocol.ARRAYS] for s, r in counted_replies().items()}
     selected = select_and_test(rounds)
     records = [

@@ -1,0 +1,88 @@
+"""A site's record of its masked sums, so that the server cannot subtract one total from another.
+
+If the same values went into two totals with other sites, images or weights, the difference would be
+a single site's part. The record outlasts a run, since the next one may have the same split.
+"""
+
+import hashlib
+from pathlib import Path
+
+from flwr.app import ConfigRecord, RecordDict
+from pydantic import ValidationError
+
+from fedsight import protocol
+from fedsight.artifacts.formats import Versioned
+from fedsight.client_app.site import Site
+from fedsight.datasets.images.decoding import content_digest
+from fedsight.errors import InputError, RefusalError, listed
+from fedsight.flower_internals import secagg
+from fedsight.outputs import write_whole
+from fedsight.progress import printable
+from fedsight.protocol import SumRequest
+
+MASKED_SUMS = "masked-sums"
+
+_ORIGIN = "origin"
+# A smaller change of a weight is lost in the rounding of an update.
+_DIGITS = 6
+
+
+class EarlierSum(Versioned):
+    """The sites in a total, each with the `images_id` that it had and its share."""
+
+    sites: dict[str, tuple[str, float]]
+
+
+def note_origin(
+    site: Site, fingerprint: str | None, request: RecordDict, state: RecordDict
+) -> None:
+    """Note what decides the values that a request makes. Their bits may differ between machines."""
+    digest = hashlib.sha256(repr(fingerprint).encode())
+    digest.update(b"".join(sorted(map(content_digest, site.data.train.paths))))
+    asked = protocol.TrainRequest.unpack(request.config_records.get(protocol.CONFIG, {}))
+    if not asked.send_sums:  # Those are the same whatever model comes.
+        if asked.server_round:
+            digest.update(repr((site.settings.seed, asked.server_round)).encode())
+        for _, record in sorted(request.array_records.items()):
+            for array in record.values():
+                digest.update(array.data)
+    state[_ORIGIN] = ConfigRecord({_ORIGIN: digest.hexdigest()[:32]})
+
+
+def require_the_same_sum(home: Path, request: RecordDict, state: RecordDict) -> None:
+    """Refuse a stage of a sum unless it is new or exactly as before, and record its last stage."""
+    asked, counted = SumRequest.unpack(request[protocol.CONFIG]), secagg.parties_to_unmask(request)
+    indices = [party - 1 for party in counted or range(1, len(asked.sites) + 1)]
+    total = sum(asked.weights[index] for index in indices)
+    now = EarlierSum(
+        sites={
+            asked.sites[i]: (asked.images[i], round(asked.weights[i] / total, _DIGITS))
+            for i in indices
+        }
+    )
+    path = home / MASKED_SUMS / f"{state[_ORIGIN][_ORIGIN]!s}-{asked.of}.json"
+    if not path.exists():
+        if counted:
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            write_whole(path, now.model_dump_json().encode())
+    elif (earlier := _read(path)).sites != now.sites:
+        raise RefusalError(
+            f"it has already added these same values to a sum {_difference(earlier, now)}, and "
+            "the difference between the two totals would give a site away. Repeat that sum as it "
+            "was, or start a new run with another --seed, which draws other training images. "
+            f"Its administrator can also allow the sum, by deleting {MASKED_SUMS}/ in its kit."
+        )
+
+
+def _read(path: Path) -> EarlierSum:
+    try:
+        return EarlierSum.model_validate_json(path.read_bytes())
+    except ValidationError:
+        raise InputError(f"{path} is damaged. Restore it, or delete it to allow the sum.") from None
+
+
+def _difference(earlier: EarlierSum, now: EarlierSum) -> str:
+    if earlier.sites.keys() != now.sites.keys():
+        return f"over other sites ({printable(listed(earlier.sites))})"
+    changed = [name for name, site in now.sites.items() if site[0] != earlier.sites[name][0]]
+    return f"with other images at {printable(listed(changed))}" if changed else "with other weights"
