@@ -9,7 +9,7 @@ from typing import Any
 
 from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
-from fedsight.artifacts.formats import QuotientCard
+from fedsight.artifacts.formats import Caution, QuotientCard
 from fedsight.artifacts.reading import damaged, find_private, read_tensors, where_private
 from fedsight.artifacts.summaries import SiteSummary
 from fedsight.artifacts.writing import RunWriter, tensors_to_bytes
@@ -92,6 +92,11 @@ def require_known_sites(names: Iterable[str], sites: Collection[str], verb: str)
                 f'There is no site "{name}" to {verb}.{did_you_mean(name, sites)} '
                 f"The sites are {listed(sites)}."
             )
+
+
+def finding_cautions(findings: Findings, classes: Sequence[str]) -> list[Caution]:
+    """Return the warnings about the summaries. They name only sites and classes."""
+    return [Caution(kind="summaries", text=text) for text in findings.data_warnings(classes)]
 
 
 def run_figures(findings: Findings) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedsight.artifacts.fedq_folder import (
     anchor_files,
+    finding_cautions,
     require_known_sites,
     run_figures,
     site_figures,
@@ -24,7 +25,7 @@ from fedsight.artifacts.writing import claim
 from fedsight.errors import InputError, listed
 from fedsight.inference.fedq_heads import make_heads
 from fedsight.quotient.server import federate
-from fedsight.report.cautions import about_the_data, with_cautions
+from fedsight.report.cautions import with_cautions
 from fedsight.report.page import write_report_or_warn
 from fedsight.report.run import Run
 from fedsight.report.wording import counted, quoted
@@ -90,7 +91,7 @@ def update(
     elif own_heads:
         changes.append(f"The sites' own models are from before this update. {_ADAPT}")
     cautions = [Caution(kind="membership", text=text) for text in changes]
-    cautions += about_the_data(findings.data_warnings(card.classes), settings)
+    cautions += finding_cautions(findings, card.classes)
     result = with_cautions(Run(result, settings.resolved()), cautions)
     anchors = anchor_files(folder, card, "An update")
     names = [*(summary.encoder for summary in summaries.values()), *settings.encoders]

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 from flwr.app import Message, MessageType, RecordDict
 
@@ -10,6 +9,7 @@ from fedsight import protocol
 from fedsight.arrays import Arrays
 from fedsight.artifacts.checkpoint import has_checkpoint
 from fedsight.artifacts.fedq_folder import (
+    finding_cautions,
     require_known_sites,
     run_figures,
     site_figures,
@@ -108,8 +108,8 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
     members = Review.of(
         {name: SiteReview.from_arrays(own) for name, own in reviews.items()}
     ).members
-    return build_result(
-        replace(participants, warnings=(*participants.warnings, *findings.data_warnings(classes))),
+    result = build_result(
+        participants,
         settings,
         before_scoring,
         assessment,
@@ -121,6 +121,8 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
         better_alone=_better_alone(assessment.figures),
         **run_figures(findings),
     )
+    result.cautions = [*(result.cautions or ()), *finding_cautions(findings, classes)]
+    return result
 
 
 class SummaryGrid(SynchronousGrid):
