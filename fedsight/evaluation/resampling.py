@@ -12,26 +12,24 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 from scipy.special import betaincinv
 
 from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.evaluation.figures import Estimate
 
-REPLICATES = 400
+REPLICATES, _AT_ONCE = 400, 100
 _TAIL = 0.025
 _NOTHING = 1e-9
 
 
-def resample_groups(groups: Integers, seed: int) -> Iterator[Integers]:
-    """Yield how often each image is counted: once, and then as each replicate draws its group."""
-    _, first, index = np.unique(groups, return_index=True, return_inverse=True)
-    # Numbered by first appearance, so that the draws do not depend on what groups are called.
-    index, count = first.argsort().argsort()[index], len(first)
+def _draws(groups: int, seed: int) -> Iterator[Integers]:
+    """Yield rows of how often each group is counted: once, and then as each replicate draws it."""
     generator = np.random.default_rng(seed)
-    yield np.ones(len(groups), dtype=np.int64)
-    for _ in range(REPLICATES):
+    yield np.ones((1, groups), dtype=np.int64)
+    for _ in range(REPLICATES // _AT_ONCE):
         # With a fixed number of draws, a site with one group would show no variance at all.
-        yield generator.poisson(size=count)[index]
+        yield generator.poisson(size=(_AT_ONCE, groups))
 
 
 @dataclass(frozen=True)
@@ -54,16 +52,17 @@ class Counts:
         cls, right: NDArray[Any], part: Integers, parts: int, groups: Integers, seed: int
     ) -> Self:
         """Count (n,) answers, which may be partly right. One seed gives the same replicates."""
-        rows = [
-            (np.bincount(part, times, parts), np.bincount(part, times * right, parts))
-            for times in resample_groups(groups, seed)
-        ]
-        images, sums = np.swapaxes(rows, 0, 1)
-        part_of_group = np.unique(np.column_stack([part, groups]), axis=0)[:, 0]
+        _, first, index = np.unique(groups, return_index=True, return_inverse=True)
+        # Numbered by first appearance, so that the draws do not depend on what groups are called.
+        columns, rows = np.tile(first.argsort().argsort()[index], 2), np.r_[part, parts + part]
+        values = np.r_[np.ones(len(right)), right]
+        by_group = csr_array((values, (rows, columns)), shape=(2 * parts, len(first)))
+        totals = np.hstack([by_group @ draws.T for draws in _draws(len(first), seed)])
+        images, sums = np.hsplit(totals.T, 2)
         return cls(
             images.astype(np.int64),
             sums.astype(np.int64 if right.dtype == bool else np.float32),
-            np.bincount(part_of_group, minlength=parts),
+            np.diff(by_group.indptr[: parts + 1]).astype(np.int64),
         )
 
     @classmethod

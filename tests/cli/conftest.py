@@ -16,7 +16,8 @@ def runs(shapes, tmp_path_factory):
     data = shutil.copytree(shapes, tmp_path_factory.mktemp("gone") / "data")
     tiny = write_tiny_model(tmp_path_factory.mktemp("model"))
     kinds = {
-        "frozen": {"model": RESNET, "base": "fedavg", "rounds": 2, "learning-rate": 0.001},
+        "frozen": {"model": RESNET, "base": "fedavg", "rounds": 2, "learning-rate": 0.001}
+        | {"validation-fraction": 0.3},  # Few images cannot show that it is nearly always right.
         "fine-tuned": {"model": tiny, "tune": "full", "rounds": 1},
         "harmofl": {"model": RESNET, "tune": "full", "base": "harmofl", "rounds": 1},
         "fedq": {"method": "fedq", "encoders": f"{RESNET},{DINO}"},

@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from PIL import Image
 
 from fedsight import load
 from fedsight.cli import main
 from fedsight.inference.export import framing_graph
+from fedsight.inference.stored_model import load_stored_model
 from fedsight.models.encoder import Preprocessing
 
 SIZES = [(32, 32), (97, 61), (45, 120), (20, 27)]
@@ -41,19 +43,23 @@ def test_onnx_runtime_agrees_with_predict(fedsight, exported, shapes, tmp_path, 
     metadata = session.get_modelmeta().custom_metadata_map
     classes = json.loads(metadata["classes"])
     assert json.loads(metadata["calibrated"])
+    model = load_stored_model(folder, None, "cpu")
+    framing = framing_graph(model.encoder.preprocessing, 10).SerializeToString()
     for size in SIZES:
         images = [Image.open(shapes / f"oslo/{name}/000.png").resize(size) for name in classes]
         paths = [tmp_path / f"{name}.png" for name in classes]
         for image, path in zip(images, paths, strict=True):
             image.save(path)
-        rows = fedsight("predict", folder, *paths, "--top-k", 3)[1]
-        predicted = {(row["path"], row["label"]): float(row["confidence"]) for row in rows}
-        expected = [[predicted[str(path), name] for name in classes] for path in paths]
+        answers = [row["label"] for row in fedsight("predict", folder, *paths)[1]]
+        # Resizing rounds a few pixels otherwise, which the test of the framing bounds.
+        (framed,) = onnxruntime.InferenceSession(framing).run(None, {"images": np.stack(images)})
+        expected = model.rule.confidences(model(torch.from_numpy(framed)).detach().numpy())
         assert np.ptp(expected, axis=0).max() > 0.1
         for count in (1, 3):
-            (confidences,) = session.run(["confidences"], {"images": np.stack(images[:count])})
-            assert_allclose(confidences, expected[:count], atol=0.003)
-        assert confidences.argmax(axis=1).tolist() == np.argmax(expected, axis=1).tolist()
+            confidences, labels = session.run(None, {"images": np.stack(images[:count])})
+            assert_allclose(confidences, expected[:count], atol=1e-4)
+            assert [classes[label] for label in labels] == answers[:count]
+    assert json.loads(metadata["class_shares"]) == load(folder).class_shares
 
 
 def test_a_large_jpeg_agrees_if_it_is_decoded_as_the_file_says(exported, shapes, tmp_path):
@@ -76,7 +82,7 @@ def test_the_file_frames_an_image_as_pillow_does(interpolation, changes):
     generator = np.random.default_rng(0)
     for width, height in [*SIZES, (640, 480), (33, 32), (1, 1)]:
         pixels = generator.integers(256, size=(height, width, 3), dtype=np.uint8)
-        (framed,) = session.run(["confidences"], {"images": pixels[None]})
+        (framed,) = session.run(None, {"images": pixels[None]})
         expected = np.asarray(preprocessing.frame(Image.fromarray(pixels)))
         differences = np.abs(framed[0].transpose(1, 2, 0) - expected)
         assert differences.max() <= 2

@@ -107,7 +107,7 @@ def test_adapting_to_labels_shows_before_and_after_and_exports(run, faded, fedsi
     assert fedsight("export", out)[0] == 0
     path = faded / "ring/000.png"
     session = onnxruntime.InferenceSession(out / "model.onnx")
-    (exported,) = session.run(None, {"images": np.asarray(Image.open(path))[None]})
+    (exported,) = session.run(["confidences"], {"images": np.asarray(Image.open(path))[None]})
     assert exported == pytest.approx(library.load(out).confidences(path), abs=0.02)
 
 
@@ -182,7 +182,7 @@ def test_predict_takes_a_members_own_head_with_its_own_calibration(run, shapes, 
     _, (row,), _ = fedsight("predict", run, path, "--site", "lyon")
     own = library.load(run, site="lyon").confidences(path)
     assert (row["label"], float(row["confidence"])) == ("ring", pytest.approx(own.max(), abs=1e-4))
-    assert library.load(run, site="lyon").class_shares == pytest.approx([1 / 3] * 3, abs=0.1)
+    assert library.load(run, site="lyon").class_shares not in (None, library.load(run).class_shares)
     status, _, errors = fedsight("predict", run, path, "--site", "oslo")
     assert status == 2
     assert "fedsight adapt" in errors

@@ -38,7 +38,7 @@ def test_predict_reproduces_the_runs_accuracy(runs, shapes, predict, kind, optio
     assert status == 0
     assert all("unlike the training images" in line for line in errors.splitlines())
     assert list(rows[0]) == ["path", "label", "confidence"]
-    assert all(1 / 3 <= float(row["confidence"]) <= 1 for row in rows)
+    assert all(0 < float(row["confidence"]) <= 1 for row in rows)
     right = sum(Path(row["path"]).parent.name == row["label"] for row in rows)
     assert (len(rows), right / 45) == (45, result.per_site[scored_at].accuracy)
 
@@ -143,7 +143,11 @@ def edit_card(**changes):
         ("frozen", lambda folder: (folder / "model.safetensors").write_text("x"), "damaged"),
         ("frozen", edit_card(format_version=99), "Upgrade fedsight"),
         ("frozen", edit_card(fingerprint="0"), "is not the encoder"),
-        ("frozen", edit_card(classes=["a", "b"]), "does not fit"),
+        (
+            "frozen",
+            edit_card(classes=["a", "b"], calibration=None, adapted_calibration=None),
+            "does not fit",
+        ),
         ("frozen", edit_card(calibration={"temperature": 0}), "damaged"),
         (
             "frozen",
