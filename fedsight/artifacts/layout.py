@@ -11,6 +11,8 @@ REPORT = "report.html"
 TENSORBOARD = "tensorboard"
 MODEL_CARD = "model.json"
 MODEL = "model.safetensors"
+# The weights that a run started from have this prefix in the model. Format 1 has a file for them.
+PRETRAINED = "pretrained/"
 ENCODER = "encoder.safetensors"
 STATISTICS = "statistics.safetensors"
 EXPORT = "model.onnx"

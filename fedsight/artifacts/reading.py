@@ -1,9 +1,11 @@
 """Reading the files of a finished run."""
 
 import json
+import logging
 import os
+import shlex
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import safetensors
 import safetensors.numpy
@@ -20,10 +22,13 @@ from fedsight.artifacts.formats import (
     RoundRecord,
     RunResult,
     StoredSettings,
+    TrainedCard,
 )
 from fedsight.artifacts.sharing import card_with_places, is_hidden
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.names import composed
+
+logger = logging.getLogger(__name__)
 
 
 def read_result(folder: Path) -> RunResult:
@@ -32,12 +37,61 @@ def read_result(folder: Path) -> RunResult:
     return result
 
 
-def read_model(folder: Path) -> tuple[ModelCard, dict[str, NDArray[Any]]]:
-    """Return the model's description and its tensors."""
-    if read_result(folder).made_by == "evaluate":
+def read_origin(folder: Path) -> RunResult:
+    """Return the result of a model's run or, with only the model at hand, the little it tells."""
+    if (folder / layout.RESULT).is_file():
+        return read_result(folder)
+    card, method = read_card(folder), read_stored_settings(folder)["method"]
+    return RunResult(
+        method=method,
+        classes=card.classes,
+        sites=[],
+        cautions=[],
+        accuracy=None,
+        bytes_per_site=0,
+        per_site={},
+    )
+
+
+def read_card(folder: Path) -> ModelCard:
+    """Return the model's description."""
+    if not (folder / layout.MODEL_CARD).is_file() and read_result(folder).made_by == "evaluate":
         raise InputError(f"{folder} holds scores, and no model. Name the run that was evaluated.")
     card: ModelCard = _read_json(folder, layout.MODEL_CARD, TypeAdapter(ModelCard))
-    return card_with_places(card, find_private(folder)), read_tensors(folder / layout.MODEL)
+    return card_with_places(card, find_private(folder))
+
+
+def read_model(folder: Path) -> tuple[ModelCard, dict[str, NDArray[Any]]]:
+    """Return the model's description, and its tensors but for those that the run started from."""
+    return read_card(folder), without_pretrained(read_tensors(folder / layout.MODEL))
+
+
+def without_pretrained(tensors: Arrays) -> dict[str, NDArray[Any]]:
+    """Return the tensors of model.safetensors that the run made."""
+    return {name: tensors[name] for name in tensors if not name.startswith(layout.PRETRAINED)}
+
+
+def pretrained_weights(folder: Path, card: ModelCard) -> tuple[Path | None, str]:
+    """Return the file with the weights that the run started from, if any, and their prefix."""
+    if isinstance(card, TrainedCard) and card.brings_weights:
+        return folder / layout.MODEL, layout.PRETRAINED
+    return next(folder.glob(layout.ENCODER), None), ""
+
+
+def warn_if_unsafe_to_send(folder: Path) -> None:
+    """Tell of what format 1 has in the run folder that gives the training images away."""
+    if (folder / layout.STATISTICS).exists():
+        logger.warning(
+            "Warning: %s tells which images were trained on. Delete it before you send the model. "
+            "The answers stay the same, but unfamiliar images are no longer flagged.",
+            folder / layout.STATISTICS,
+        )
+    elif (folder / layout.ANCHORS).is_dir() and read_card(folder).format_version == 1:
+        logger.warning(
+            "Warning: %s holds images in %s/, and sums that may tell which were trained on. For a "
+            "folder without them, run `fedsight update %s --out NEW` on the server's copy.",
+            *(folder, layout.ANCHORS, shlex.quote(str(folder))),
+        )
 
 
 def find_private(folder: Path, name: str = "") -> Path | None:
@@ -96,7 +150,11 @@ def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
 
 def read_stored_settings(folder: Path) -> dict[str, Any]:
     """Return the settings by run-config key, with their paths if this user has those."""
-    return with_paths(read_settings_file(folder), folder)
+    if (folder / layout.SETTINGS).exists():
+        return with_paths(read_settings_file(folder), folder)
+    card = read_card(folder)
+    method = "fedq" if isinstance(card, QuotientCard) else "ga"
+    return card.settings or {"method": method, "positive": card.positive}
 
 
 def with_paths(stored: StoredSettings, folder: Path) -> dict[str, Any]:
@@ -143,10 +201,10 @@ def read_rounds(folder: Path) -> list[RoundRecord]:
 
 def read_quotient_card(folder: Path) -> QuotientCard:
     """Return the description of a `fedq` run's model."""
-    card = _read_json(folder, layout.MODEL_CARD, TypeAdapter(ModelCard))
+    card = read_card(folder)
     if not isinstance(card, QuotientCard):
         raise InputError(f"{folder} is not a fedq run. Name one that was made with --method fedq.")
-    return cast(QuotientCard, card_with_places(card, find_private(folder)))
+    return card
 
 
 def read_geometry(folder: Path) -> tuple[list[str], NDArray[Any]]:
@@ -163,7 +221,7 @@ def damaged(path: Path) -> InputError:
 
 
 def _read_json(folder: Path, name: str, schema: TypeAdapter[Any]) -> Any:
-    if not (folder / layout.RESULT).is_file():
+    if not any((folder / mark).is_file() for mark in (layout.RESULT, layout.MODEL_CARD)):
         cause = f"holds no {layout.RESULT}" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {cause}. Name the --out folder of a run that has finished.")
     try:

@@ -17,6 +17,9 @@ from fedsight.artifacts.formats import (
     RunResult,
     Versioned,
 )
+from fedsight.artifacts.resume_key import WITHOUT_EFFECT
+from fedsight.config.common import READING_SETTINGS
+from fedsight.config.fields import key_of
 from fedsight.locations import cache_folder
 from fedsight.outputs import write_whole
 
@@ -24,6 +27,13 @@ from fedsight.outputs import write_whole
 HIDDEN, LOCAL = "(private)", "local:"
 
 _MODEL_KEYS = ("model", "encoders")
+_NO_RECIPE = {
+    *WITHOUT_EFFECT,
+    *map(key_of, READING_SETTINGS),
+    "holdout",
+    "keep-sites",
+    "drop-classes",
+}
 _PLACES = "local-models"
 
 # The files for the private folder, by name.
@@ -47,6 +57,11 @@ def without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
         return shared_name(value) if key in _MODEL_KEYS else HIDDEN
 
     return {key: hide(key, value) for key, value in settings.items()}
+
+
+def recipe_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return how a model was trained, for anyone who has the model: nothing of sites or files."""
+    return {key: value for key, value in without_paths(settings).items() if key not in _NO_RECIPE}
 
 
 def is_hidden(value: object) -> bool:

@@ -4,6 +4,7 @@ A run keeps its files in draft folders until `RunWriter.finish`, so a run that f
 earlier one whole, and can be resumed from its checkpoint.
 """
 
+import logging
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -46,7 +47,13 @@ from fedsight.artifacts.ownership import (
     set_aside_stray_private,
 )
 from fedsight.artifacts.reading import stored_settings_in
-from fedsight.artifacts.sharing import PrivateFiles, shared_card, shared_result, without_paths
+from fedsight.artifacts.sharing import (
+    PrivateFiles,
+    recipe_of,
+    shared_card,
+    shared_result,
+    without_paths,
+)
 from fedsight.artifacts.split_list import ListedImage, TestLogits, split_list
 from fedsight.artifacts.summaries import SUFFIX, SiteSummary
 from fedsight.config import Settings
@@ -58,6 +65,8 @@ from fedsight.outputs import remove_drafts, write_whole
 _EVENTS = "events.out.tfevents.fedsight"
 
 _Document = TypeVar("_Document", bound=Versioned)
+
+logger = logging.getLogger(__name__)
 
 
 def choose_run_folder(settings: Settings) -> Path:
@@ -138,6 +147,7 @@ class RunWriter:
         self._tensorboard = False
         self._stored = StoredSettings(settings={})
         self._card: ModelCard | None = None
+        self._pretrained: Arrays = {}
 
     def begin(self, settings: Settings, data_id: str | None = None) -> None:
         """Store the settings, and clear away what an unfinished run left, unless it is resumed."""
@@ -196,13 +206,16 @@ class RunWriter:
 
     def record_model(self, card: ModelCard, tensors: Mapping[str, NDArray[Any]]) -> None:
         """Store the model and its description."""
+        card = card.model_copy(update={"settings": recipe_of(self._stored.settings)})
+        if self._pretrained:
+            card = card.model_copy(update={"brings_weights": True})
         self._card = card
         self._write_json(layout.MODEL_CARD, self._keep_private(*shared_card(card)))
-        self._write_tensors(layout.MODEL, tensors)
+        self._write_tensors(layout.MODEL, {**tensors, **self._pretrained})
 
     def record_encoder(self, tensors: Mapping[str, NDArray[Any]]) -> None:
-        """Store the weights that the run started from, where no hub has them."""
-        self._write_tensors(layout.ENCODER, tensors)
+        """Have `record_model` add the weights that the run started from, since no hub has them."""
+        self._pretrained = {layout.PRETRAINED + name: array for name, array in tensors.items()}
 
     def record_own_heads(self, heads: Mapping[str, Arrays]) -> None:
         """Keep the members' own heads, where only this user can read them."""
@@ -243,6 +256,7 @@ class RunWriter:
             _move_up(self.folder, shared)
             for path in (*(self._draft / n for n in layout.RUN_FILES), *self._private_drafts()):
                 _remove(path)  # Only empty folders are left.
+        logger.info("Private folder, not to be sent: %s", self._private)
         write_report(self.folder)
         with self._writing():  # Last, so that a run which is killed before this can be resumed.
             for path in checkpoint_places(self.folder):

@@ -26,13 +26,16 @@ def execute_export(
     """Write a run's model as ONNX, with its preprocessing, its threshold and its model card."""
     from fedsight.artifacts import layout
     from fedsight.artifacts.model_card import model_card
+    from fedsight.artifacts.reading import read_origin
     from fedsight.outputs import choose_output, explaining_write_errors, replacing
     from fedsight.report.cautions import cautions_of
     from fedsight.report.run import Run
 
     for module in ("onnx", "onnxscript"):
         require_extra("onnx", module, "fedsight export")
-    stored = Run.read(run)
+    result = read_origin(run)
+    if result.cautions is None:
+        result.cautions = cautions_of(Run.read(run))
     if site is not None and out is None:
         raise InputError(f"{layout.EXPORT} is for the shared model. With --site, give --out too.")
     target = choose_output(out, run / layout.EXPORT)
@@ -43,7 +46,6 @@ def execute_export(
 
     model = load_stored_model(run, choice, "cpu", site)
     warn_of_what_it_lacks(model)
-    result = stored.result.model_copy(update={"cautions": cautions_of(stored)})
     encoder = (choice or own_encoder(run, model.card)).label if result.one_shot else None
     card = model_card(result, model.card, encoder, model.encoder.fingerprint, site)
     with explaining_write_errors(target), replacing(target) as draft:

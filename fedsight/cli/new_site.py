@@ -86,10 +86,16 @@ def add_adapt_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute_adapt(run: Path, choice: EncoderChoice | None, device: Device, **flags: Any) -> None:
     """Adapt a run's model to a new site's images, with a few labels or none, as a new run."""
+    from fedsight.artifacts.reading import read_stored_settings
     from fedsight.datasets.partition import without_test_split
     from fedsight.report.terminal import print_summary
 
     job = _NewSiteJob.of(run, flags)
+    if job.settings.positive and "sensitivity" not in read_stored_settings(run):
+        raise InputError(
+            f"The model in {run} does not say what its threshold was set for. Copy the run's "
+            "settings.json there too."
+        )
     data = job.settings.data
     if job.has_class_folders() or not data.is_dir():
         catalogue = without_test_split(job.read_labelled())
@@ -123,10 +129,10 @@ class _NewSiteJob:
     @classmethod
     def of(cls, run: Path, flags: Mapping[str, Any]) -> Self:
         """Read the run, and refuse wrong flags before anything slow is done."""
-        from fedsight.artifacts.reading import read_result, read_stored_settings
+        from fedsight.artifacts.reading import read_origin, read_stored_settings
         from fedsight.artifacts.resuming import complete
 
-        classes = read_result(run).classes
+        classes = read_origin(run).classes
         not_inherited = {*map(key_of, READING_SETTINGS), "skip-unreadable", "holdout", "resume"}
         if flags.keys() & map(key_of, CLASS_SETTINGS):  # They could contradict the run's own.
             not_inherited.update(map(key_of, CLASS_SETTINGS))
@@ -137,10 +143,10 @@ class _NewSiteJob:
 
     def site_name(self) -> str:
         """Name data that names no site. Its own name may be a patient's, unless the run has it."""
-        from fedsight.artifacts.reading import read_result
+        from fedsight.artifacts.reading import read_origin
 
         name = self.settings.data.name
-        return name if name in read_result(self.run).per_site else "new site"
+        return name if name in read_origin(self.run).per_site else "new site"
 
     def has_class_folders(self) -> bool:
         """Tell whether the data is a folder with any of the run's classes directly in it."""

@@ -75,11 +75,11 @@ def execute_predict(
     An image's rows are written as they come. An input that cannot be read fails the command at the
     end.
     """
-    from fedsight.artifacts.reading import read_result
+    from fedsight.artifacts.reading import read_origin
 
     if top_k < 1:
         raise InputError(f"--top-k cannot be {top_k}: it must be at least 1.")
-    read_result(run)  # Refuse a wrong folder before torch is loaded.
+    read_origin(run)  # Refuse a wrong folder before torch is loaded.
     failures = 0
 
     def report_error(error: InputError) -> None:

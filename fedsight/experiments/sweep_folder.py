@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import FORMAT_VERSION, Versioned
+from fedsight.artifacts.ownership import refuse_mixing_private_and_shared
 from fedsight.artifacts.resume_key import ResumeKey
 from fedsight.artifacts.sharing import is_hidden, without_paths
 from fedsight.errors import InputError
@@ -26,6 +27,7 @@ _SWEEP, _CELLS = "sweep.json", "cells"
 @contextmanager
 def open_sweep(folder: Path, key: ResumeKey) -> Iterator[Path]:
     """Begin a sweep, or continue one that has the same key, and yield its cells' folder."""
+    refuse_mixing_private_and_shared(folder)
     lock = FileLock(folder / ".lock", blocking=False)
     with _writing_to(folder):
         if not _holds_a_sweep(folder) and any(folder.glob("[!.]*")):

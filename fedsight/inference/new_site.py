@@ -18,7 +18,7 @@ from fedsight.adaptation import (
     fit_to_labels,
 )
 from fedsight.arrays import Integers, Matrix
-from fedsight.artifacts import layout, reading
+from fedsight.artifacts import reading
 from fedsight.artifacts.formats import Adaptation, Caution, RunResult, SiteResult, TrainedCard
 from fedsight.artifacts.split_list import TestLogits, list_images
 from fedsight.artifacts.writing import RunWriter
@@ -75,7 +75,7 @@ class NewSite:
         assessment = self._assess(
             tests, rule.calibration, rule.threshold and rule.threshold.confidence
         )
-        point, earlier = assessment.operating_point, reading.read_result(self.run)
+        point, earlier = assessment.operating_point, reading.read_origin(self.run)
         if point and self.model.rule.threshold and (then := earlier.operating_point):
             point.set_in_adapting = then.set_in_adapting
             if not earlier.per_encoder:  # The rates there are of several classifiers together.
@@ -253,13 +253,16 @@ class NewSite:
         if self.model.statistics:  # They give the training images away, so they are not copied.
             changes["familiar_distance"] = None
         tensors |= correction.applied_to(tensors) | (typical.tensors() if typical else {})
+        file, prefix = reading.pretrained_weights(self.run, card)
+        start = reading.read_tensors(file) if file else {}
+        writer.record_encoder(
+            {n.removeprefix(prefix): start[n] for n in start if n.startswith(prefix)}
+        )
         writer.record_model(card.model_copy(update=changes), tensors)
-        if (self.run / layout.ENCODER).exists():
-            writer.record_encoder(reading.read_tensors(self.run / layout.ENCODER))
 
     def _result(self, assessment: Assessment, cautions: list[Caution], **own: Any) -> RunResult:
         inherited = {"method", "classes", "validation_accuracy", "forecast"}
-        earlier = reading.read_result(self.run)
+        earlier = reading.read_origin(self.run)
         values = earlier.model_dump(include=inherited) | {"sites": earlier.sites_in_model}
         values |= {
             "bytes_per_site": 0,

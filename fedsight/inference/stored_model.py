@@ -17,11 +17,14 @@ from fedsight.artifacts import layout
 from fedsight.artifacts.formats import ModelCard, QuotientCard, TrainedCard
 from fedsight.artifacts.reading import (
     damaged,
+    pretrained_weights,
     read_model,
     read_own_head,
     read_result,
     read_tensors,
+    warn_if_unsafe_to_send,
 )
+from fedsight.artifacts.sharing import is_hidden
 from fedsight.config import Device
 from fedsight.discriminant import distances, from_arrays, typical_of
 from fedsight.errors import InputError
@@ -135,6 +138,7 @@ def load_stored_model(
     With a `site`, it has that member's own head.
     """
     card, tensors = read_model(folder)
+    warn_if_unsafe_to_send(folder)
     own = None
     if site is not None:
         tensors |= read_own_head(folder, site)
@@ -160,14 +164,15 @@ def load_stored_model(
 def _load_encoder(folder: Path, card: ModelCard, choice: EncoderChoice | None) -> Encoder:
     """Return the encoder as the run used it, or for FedQ any other."""
     chosen = choice or own_encoder(folder, card)
-    if (folder / layout.ENCODER).exists():
-        chosen = chosen.model_copy(update={"weights": folder / layout.ENCODER})
+    weights, part = pretrained_weights(folder, card)
+    if weights:
+        chosen = chosen.model_copy(update={"weights": weights})
     if isinstance(card, TrainedCard):
         chosen = chosen.model_copy(update=card.classifier.encoder_options.options | chosen.options)
     whole_image = isinstance(card, TrainedCard) and card.classifier.whole_image
     try:
         # Whatever the run used: in 16 bits, predictions would not agree with the ONNX file's.
-        encoder = load_choice(chosen, card.image_size, "fp32", whole_image)
+        encoder = load_choice(chosen, card.image_size, "fp32", whole_image, part=part)
     except WrongEncoderError as error:
         raise InputError(
             f"{error} If {folder} was made with this same encoder, an earlier fedsight loaded it "
@@ -214,9 +219,9 @@ def own_encoder(folder: Path, card: ModelCard) -> EncoderChoice:
             f"The encoder of {folder} is built by a factory, and a run folder never names code. "
             "Give --site-file the file that names the factory."
         )
-    if Path(names[0]).is_absolute() and not Path(names[0]).exists():
+    if is_hidden(names[0]) or (Path(names[0]).is_absolute() and not Path(names[0]).exists()):
         raise InputError(
-            f"{folder} needs the encoder in {names[0]}, which is not on this machine. "
+            f"{folder} needs the encoder in the folder {names[0]}, which is not on this machine. "
             "Copy that folder too, and name its new place with --encoder."
         )
     return EncoderChoice(encoder=names[0])

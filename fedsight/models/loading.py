@@ -50,8 +50,12 @@ def load_choice(
     precision: Precision,
     whole_image: bool = False,
     scales: Scales | None = None,
+    part: str = "",
 ) -> Encoder:
-    """Return the chosen encoder, on the CPU. The choice's image size overrides the run's."""
+    """Return the chosen encoder, on the CPU. The choice's image size overrides the run's.
+
+    Of a file of weights, only the tensors whose names begin with `part` count.
+    """
     size = choice.image_size or image_size
     if choice.encoder:
         encoder = load_encoder(
@@ -61,7 +65,7 @@ def load_choice(
         _refuse_options(choice, "a factory", "arguments", "pooling")
         encoder = _from_factory(choice.factory or "", size or _FACTORY_IMAGE_SIZE)
     if choice.weights:
-        load_weights(encoder.network, choice.weights, encoder.width)
+        load_weights(encoder.network, choice.weights, encoder.width, part)
     if choice.factory:
         encoder.has_own_code = True
         # The site's code can change while its weights do not, and cached features must not stay.

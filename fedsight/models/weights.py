@@ -48,7 +48,7 @@ class WrongEncoderError(InputError):
     """The encoder could be made to run, but would not be the model that was asked for."""
 
 
-def load_weights(network: nn.Module, path: Path, width: int | None = None) -> None:
+def load_weights(network: nn.Module, path: Path, width: int | None = None, part: str = "") -> None:
     """Load a state dict, which may have a prefix such as "module." and a head to spare.
 
     With the `width` of the features, a linear classifier is known whatever its name.
@@ -56,6 +56,7 @@ def load_weights(network: nn.Module, path: Path, width: int | None = None) -> No
     found, wanted = _read(path), network.state_dict()
     if not wanted:
         raise InputError(f"The model has no tensors to load {path} into. Leave weights out.")
+    found = {place: {k: own[k] for k in own if k.startswith(part)} for place, own in found.items()}
     fits = {place: _best_prefix(tensors, wanted) for place, tensors in found.items()}
     place = max(fits, key=lambda place: fits[place][1])
     stored, (prefix, fitting) = found[place], fits[place]

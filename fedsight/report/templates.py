@@ -29,7 +29,9 @@ Run with fedsight {{ result.fedsight_version }}.
 """
 
 OPENING = """
-<p class="note">{{ method }} · {{ result.sites_in_model|length|counted('site') }} ·
+<p class="note">{{ method }} ·
+  {% if result.sites %}{{ result.sites_in_model|length|counted('site') }} ·{% endif %}
+
   {{ result.classes|length|counted('class', 'classes') }}
   {% if encoders %}· {{ encoders|setting }}{% endif %}</p>
 <h1>{{ opening.headline }}</h1>

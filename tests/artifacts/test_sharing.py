@@ -8,8 +8,10 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 
 import fedsight
+from fedsight.artifacts.reading import read_result
 from fedsight.cli import main
 from fedsight.errors import InputError
 from tests.datasets.images.test_dicom import write_dicom
@@ -84,7 +86,7 @@ def assert_safe_to_send(path):
 def flags_of(method, home):
     if method == "fedq":
         return {"method": "fedq", "encoders": home / "model", "anchor-count": 8}
-    return {"model": home / "model", "weights": home / "model/model.safetensors", "rounds": 2}
+    return {"model": home / "model", "weights": home / "model/model.safetensors"}
 
 
 def as_arguments(flags):
@@ -102,7 +104,7 @@ def test_no_command_writes_the_name_to_a_shared_file(home, method):
     command("evaluate", run, pune, skip, "--site-column", "none", "--out", out / "evaluated")
     command("adapt", run, pune, skip, "--out", out / "adapted")
     command("adapt", run, home / "sites", skip, "--out", out / "adapted-without-labels")
-    sweep = ("--holdout", "pune", "--studies", "bases", "--bases", "discriminant")
+    sweep = ("--holdout", "pune", "--rounds", 2, "--studies", "bases", "--bases", "discriminant")
     if method == "fedq":
         site = ("--data", pune, "--name", "rome", "--encoder", home / "model", skip)
         command("summarise", run, *site, "--out", out / "rome.safetensors")
@@ -165,8 +167,39 @@ def test_a_local_encoder_is_found_by_the_private_folder_or_the_cache(
     assert fedsight.load(copy).classes
     monkeypatch.setenv("FEDSIGHT_CACHE", str(tmp_path / "another machine"))
     assert fedsight.load(run).classes == fedsight.load(copy, encoder=tiny_model).classes
-    with pytest.raises(InputError, match="not on this machine"):
+    with pytest.raises(InputError, match=r"not on this machine.*--encoder"):
         fedsight.load(copy)
     assert main(["run", "--out", str(copy), "--resume"]) == 2
     assert "move its private folder to" in capsys.readouterr().err
     command("run", "--data", shapes, "--model", tiny_model, "--out", copy, "--resume")
+
+
+@pytest.mark.parametrize("kind", ["head", "full", "fedq"])
+def test_the_models_two_files_do_all_that_the_run_folder_does(shapes, tiny_model, tmp_path, kind):
+    start = load_file(f"{tiny_model}/model.safetensors")
+    start["conv1.0.weight"] = -start["conv1.0.weight"]
+    save_file(start, weights := tmp_path / "weights.safetensors")
+    flags = {"model": tiny_model, "weights": weights, "tune": kind, "rounds": 1}
+    if kind == "fedq":
+        flags = {"method": "fedq", "encoders": tiny_model, "anchor-count": 8}
+    flags |= {"positive": "ring", "sensitivity": 0.6, "validation-fraction": 0.4, "image-size": 32}
+    run, alone = tmp_path / "run", tmp_path / "alone"
+    command("run", "--data", shapes, *as_arguments(flags), "--out", run)
+    weights.unlink()
+    alone.mkdir()
+    for name in ("model.json", "model.safetensors"):
+        shutil.copy(run / name, alone)
+
+    images, found = sorted(shapes.glob("pune/*/00[01].png")), []
+    for model in (run, alone):
+        scored, adapted = (tmp_path / f"{model.name}-{name}" for name in ("scored", "adapted"))
+        command("evaluate", model, shapes / "pune", "--out", scored)
+        command("adapt", model, shapes / "lyon", "--out", adapted)
+        classifiers = [fedsight.load(folder) for folder in (model, adapted)]
+        answers = [(each.threshold, each.confidences(images).tolist()) for each in classifiers]
+        found.append((read_result(scored).accuracy, answers))
+        assert read_result(adapted).operating_point.target_sensitivity == 0.6
+    assert found[0] == found[1]
+    if kind == "head":
+        command("export", alone)
+        assert b"from a confidence of" in (alone / "model.onnx").read_bytes()

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 
 import fedsight
 from fedsight.artifacts.resume_key import identify_data
+from fedsight.cli import main
 from fedsight.client_app.partner.approval import Approval
 from fedsight.config import Settings
 from fedsight.errors import InputError
@@ -55,6 +56,39 @@ def test_a_members_own_head_predicts_as_it_did(stored, second, command, run):
     (folder,) = second.glob("partners/lyon/models/*" if run == "copy" else run)
     printed = command("predict", folder, stored / "images/lyon", "--site", "lyon")
     assert_same_answers(printed, second / ("copy.csv" if run == "copy" else f"{run}-lyon.csv"))
+
+
+@pytest.mark.parametrize("run", ["closed-form", "fedq"])
+def test_what_gives_images_away_is_told_once_with_a_step_that_removes_it(
+    stored, second, command, caplog, run
+):
+    folder = second / run
+    fedsight.load(folder)
+    (warning,) = (text for text in caplog.messages if "trained on" in text)
+    if run == "fedq":
+        assert f"fedsight update {folder} --out NEW" in warning
+        command("update", folder, "--out", folder := second / "new")
+        assert not (folder / "anchors").exists()
+    else:
+        (folder / "statistics.safetensors").unlink()
+    printed = command("predict", folder, stored / "images/pune")
+    now, then = (
+        [row["label"] for row in csv.DictReader(io.StringIO(text))]
+        for text in (printed, (second / f"{run}.csv").read_text())
+    )
+    assert now == then
+
+
+def test_a_models_two_files_are_evaluated_but_keep_their_threshold(stored, second, command):
+    (alone := second / "alone").mkdir()
+    for name in ("model.json", "model.safetensors"):
+        (second / "threshold" / name).rename(alone / name)
+    command("evaluate", alone, stored / "images/pune", "--out", second / "again")
+    now, then = (result_of(second / name)["operating_point"] for name in ("again", "evaluated"))
+    assert now["sensitivity"] == then["sensitivity"]
+    assert (
+        main(["adapt", str(alone), str(stored / "images/pune"), "--out", str(second / "new")]) == 2
+    )
 
 
 def test_the_exported_file_agrees_with_its_run_and_its_threshold(stored, second):

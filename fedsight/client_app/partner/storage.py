@@ -26,7 +26,7 @@ from fedsight.artifacts.formats import (
     StoredSettings,
     Versioned,
 )
-from fedsight.artifacts.reading import read_tensors
+from fedsight.artifacts.reading import read_tensors, without_pretrained
 from fedsight.artifacts.sharing import shared_card, shared_result
 from fedsight.artifacts.split_list import ListedImage, TestLogits, split_list
 from fedsight.artifacts.summaries import SUFFIX
@@ -182,7 +182,9 @@ def with_shared_head(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]
 
 def _as_received(files: Mapping[str, bytes]) -> Arrays:
     """Return a run's model as the site had it for the test."""
-    tensors = safetensors.numpy.load(files.get(layout.SUMS) or files[layout.MODEL])
+    tensors = without_pretrained(
+        safetensors.numpy.load(files.get(layout.SUMS) or files[layout.MODEL])
+    )
     Typical.take_from(tensors)
     return tensors
 
