@@ -36,7 +36,7 @@ from flwr.app import (
     RecordDict,
 )
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 from fedsight.config import key_of
 from fedsight.quotient.options import Readout
@@ -375,6 +375,8 @@ class SiteAssignment(Record):
         The fingerprint of the encoder, if all sites must have the same one.
     data_id
         The hash of the site's images when the run began.
+    scale_ends
+        The black and the white of each of the run's scales for deep images.
     """
 
     record_type = ConfigRecord
@@ -386,6 +388,13 @@ class SiteAssignment(Record):
     files_id: str | None = Field(None, alias="parcel-id")
     fingerprint: str | None = None
     data_id: str | None = None
+    scale_ends: list[FiniteFloat] | None = None
+
+    @property
+    def scales(self) -> tuple[tuple[float, float], ...]:
+        """The ends in pairs, which a record cannot hold."""
+        ends = self.scale_ends or []
+        return tuple(zip(ends[::2], ends[1::2], strict=False))
 
 
 class Readiness(Introduction):
@@ -394,6 +403,8 @@ class Readiness(Introduction):
     data_id: str | None = None
     skipped_images: int = 0
     test_copies: int = 0
+    # The black and the white of its deep images, in round numbers.
+    scale: list[FiniteFloat] | None = Field(None, min_length=2, max_length=2)
 
     @property
     def counts(self) -> tuple[int | None, ...]:

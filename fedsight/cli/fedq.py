@@ -85,7 +85,8 @@ def execute_summarise(
     from fedsight.models.feature_cache import FeatureCache
     from fedsight.models.loading import load_choice
 
-    encoder = load_choice(choice, card.image_size, card.precision).place_on(choose_device(device))
+    encoder = load_choice(choice, card.image_size, card.precision, card.whole_image, card.scales)
+    encoder.place_on(choose_device(device))
     encoder.precision = unless_emulated(card.precision, encoder.device)
     contribution = contribute(
         embed(encoder, images.paths, FeatureCache.default()),
@@ -222,10 +223,12 @@ def execute_compare_encoders(**flags: Any) -> None:
     for line in (*catalogue.columns, *catalogue.notes):
         print(line, file=sys.stderr)
 
+    from fedsight.datasets.source_scales import measure_scales
     from fedsight.experiments.fedq.trial import Embedder
 
     # The comparison may choose an encoder, so a test split that the data brings takes no part.
-    embed, images = Embedder(settings), catalogue.part(catalogue.images, "train")
+    images = catalogue.part(catalogue.images, "train")
+    embed = Embedder(settings, measure_scales([images.paths], settings))
     means = {
         name: class_means(embed(name, images.paths), images.labels, len(catalogue.classes))
         for name in settings.encoders

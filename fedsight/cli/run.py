@@ -153,4 +153,4 @@ def _check_models(settings: Settings, choices: list[EncoderChoice], keep: bool) 
         if keep:
             warm_encoder(choice, settings, choose_device(settings.device), frozen=True)
         else:
-            load_deferred(choice, settings.image_size, settings.precision, settings.whole_image)
+            load_deferred(choice, settings.image_size, settings.precision, settings.whole_image, ())

@@ -18,6 +18,8 @@ from fedsight.config import Augmentation, Settings
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import Federation, SiteData, for_its_sites, plan_federation
 from fedsight.datasets.images.decoding import identify_images
+from fedsight.datasets.images.scales import Scales
+from fedsight.datasets.source_scales import scales_of
 from fedsight.demo import asks_for_demo, demo_settings
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.device import choose_device
@@ -42,6 +44,7 @@ class Site:
     anchors: tuple[Path, ...]
     device: torch.device
     sends_sums: bool = True
+    scales: Scales | None = None
 
     def embed(self, paths: Sequence[Path], role: str, view: View | None = None) -> Features:
         """Return the frozen encoder's features of some images; `role` names them in the log."""
@@ -90,13 +93,14 @@ class Site:
 
     def encoder(self, frozen: bool) -> Encoder:
         """Return the encoder. Unless it is frozen, the caller must first set all its weights."""
-        return warm_encoder(self.data.encoder, self.settings, self.device, frozen)
+        return warm_encoder(self.data.encoder, self.settings, self.device, frozen, self.scales)
 
 
 def simulated_site(context: Context) -> Site | None:
     """Return the site that a simulated node plays, or None if there are more nodes than sites."""
     config = context.run_config
     settings = demo_settings(config) if asks_for_demo(config) else Settings.parse(config)
+    scales = _scales_once(settings)
     settings, federation = _plan_once(settings)
     index = int(context.node_config["partition-id"])
     if index >= len(federation.sites):
@@ -107,6 +111,7 @@ def simulated_site(context: Context) -> Site | None:
         federation.sites[index],
         federation.anchors,
         choose_device(settings.device),
+        scales=scales,
     )
 
 
@@ -115,6 +120,12 @@ def simulated_site(context: Context) -> Site | None:
 def _plan_once(given: Settings) -> tuple[Settings, Federation]:
     settings = for_its_sites(given)
     return settings, plan_federation(settings)
+
+
+@lru_cache(maxsize=1)
+def _scales_once(given: Settings) -> Scales | None:
+    settings, federation = _plan_once(given)
+    return scales_of(federation, settings)
 
 
 def _room_for_features() -> LRUCache[Hashable, Features]:

@@ -177,6 +177,10 @@ class CommonSettings(ManifestSettings, _SourceSettings):
     """Leave out the images that cannot be read, and count them, instead of stopping."""
     image_size: int | None = Field(None, ge=16, le=4096)
     """Side of the model's input in pixels. Unset: the size that each model was trained at."""
+    whole_image: bool = True
+    """Squeeze each whole image into the model's input. Without this, its centre is cut out."""
+    scale_by: Literal["source", "image"] = "source"
+    """Bring 16-bit images to 8 bits on one scale for each source, or on one for each image."""
     device: Device = "auto"
     """Where sites compute. auto is CUDA or Apple's MPS where there is one, and else the CPU."""
     precision: Precision = "auto"

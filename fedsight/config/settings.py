@@ -58,7 +58,6 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
                 self.__dict__[name] = value  # It stays unset, as `to_run_config` needs.
 
         default("model", DEFAULT_MODELS[self.tune])
-        default("whole_image", True)
         if self.frozen:
             default("base", "discriminant")
         if self.closed_form:

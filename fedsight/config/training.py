@@ -50,8 +50,6 @@ class TrainingSettings(Group):
     """What the sites train: the head alone, LoRA adapters too, or the full model."""
     head: HeadKind = "scaled"
     """The linear head sees features that are scaled to one length, or as they are."""
-    whole_image: bool = False
-    """Squeeze each whole image into the model's input, instead of cutting out its centre."""
     base: Annotated[str, AfterValidator(_known_base)] = Field(
         "fedavg",
         description=f"The method that GA wraps, or that runs alone: {', '.join(BASES)}. "

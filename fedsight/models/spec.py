@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from fedsight.arrays import Matrix
-from fedsight.config import HeadKind, TrainingSettings
+from fedsight.config import HeadKind, Settings
 from fedsight.quotient.linalg import unit_rows
 from fedsight.registry import BASES
 from fedsight.site_file import EncoderChoice, EncoderOptions
@@ -31,7 +31,7 @@ class ClassifierSpec(BaseModel):
     encoder_options: EncoderOptions = EncoderOptions()
 
     @classmethod
-    def of(cls, settings: TrainingSettings) -> Self:
+    def of(cls, settings: Settings) -> Self:
         """Return the classifier that a run trains."""
         return cls(
             frozen=settings.frozen,

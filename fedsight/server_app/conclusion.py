@@ -21,6 +21,7 @@ from fedsight.discriminant import SiteSums
 from fedsight.errors import DivergenceError, UntestedError
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import record_name
+from fedsight.models.encoder import Encoder
 from fedsight.models.spec import ClassifierSpec
 from fedsight.protocol import LAST, OTHER, CandidateReport, ForecastRequest, ScoreRequest
 from fedsight.server_app.participants import Participants
@@ -68,9 +69,9 @@ class ReviewOutcome:
 
 
 def conclude(
-    participants: Participants, writer: RunWriter, rounds: Rounds, fingerprint: str
+    participants: Participants, writer: RunWriter, rounds: Rounds, pretrained: Encoder
 ) -> RunResult:
-    """Store the kept model, and return the result. `fingerprint` is the pretrained encoder's."""
+    """Store the kept model, and return the result."""
     site_grid, settings = rounds.site_grid, rounds.settings
     frozen_sums = gather_frozen_sums(rounds)
     before_scoring = Uploads.so_far(site_grid)
@@ -88,7 +89,9 @@ def conclude(
         image_size=choice.image_size or settings.image_size,
         encoder=choice.encoder or OWN_MODEL,
         precision=settings.precision,
-        fingerprint=fingerprint,
+        fingerprint=pretrained.fingerprint,
+        revisions={choice.encoder or "": pretrained.revision} if pretrained.revision else {},
+        scales=participants.scales,
         classifier=ClassifierSpec.of(settings).on(choice),
         calibration=assessment.calibrations.get(""),
         # It was found on the frozen encoder's features, and fits no others.

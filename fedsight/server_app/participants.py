@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fedsight.datasets.federation import Federation
+from fedsight.datasets.images.scales import Scales
 from fedsight.server_app.site_grid import SiteGrid
 
 # What a checkpoint keeps of each partner site, as plain values by name.
@@ -34,6 +35,7 @@ class Participants:
     warnings: tuple[str, ...] = ()
     registrations: SiteRegistrations = field(default_factory=dict)
     federation: Federation | None = None
+    scales: Scales | None = None
 
 
 class SiteSource(Protocol):

@@ -21,6 +21,7 @@ from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import anchors_in_folder
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.inspection import find_unreadable
+from fedsight.datasets.images.scales import shared
 from fedsight.datasets.relabelling import require_changed_classes
 from fedsight.errors import FedsightError, InputError, RunError, did_you_mean, listed
 from fedsight.inference.site_copy import site_copy
@@ -93,14 +94,16 @@ class Partners:
         site_grid.missed = {name: ["the whole run"] for name in self._absent if name not in sites}
         logger.info("%d training images.", sum(site.train_images or 0 for site in sites.values()))
         logger.info("%s", what_the_server_sees(self._settings, len(site_grid.training_sites)))
+        common = next(iter(registered.values())).assignment
         return Participants(
             site_grid,
-            tuple(next(iter(registered.values())).assignment.classes),
+            tuple(common.classes),
             anchors,
             holdout=" and ".join(name for name, site in sites.items() if not site.trains) or None,
             skipped_images=sum(site.skipped_images for site in sites.values()),
             test_copies=sum(site.test_copies for site in sites.values()),
             registrations={name: site.to_checkpoint() for name, site in registered.items()},
+            scales=common.scales if self._settings.scale_by == "source" else None,
         )
 
     def deliver(self, folder: Path, result: RunResult) -> None:
@@ -135,9 +138,11 @@ class Partners:
         self._require_held_out(
             [name for name in assignments if not assignments[name].trains], among=ready
         )
+        scales = shared((site.scale[0], site.scale[1]) for site in ready.values() if site.scale)
+        agreed = {"scale_ends": [*chain(*scales)] or None}
         return {
             name: SiteRegistration(
-                assignment=assignments[name].model_copy(update={"data_id": site.data_id}),
+                assignment=assignments[name].model_copy(update=agreed | {"data_id": site.data_id}),
                 readiness=site,
             )
             for name, site in ready.items()

@@ -17,6 +17,7 @@ from fedsight.artifacts.resume_key import identify_data
 from fedsight.config import Settings, SiteSettings
 from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
 from fedsight.datasets.federation import Federation, plan_federation
+from fedsight.datasets.source_scales import scales_of
 from fedsight.errors import InputError, listed
 from fedsight.protocol import Introduction
 from fedsight.report.privacy import what_the_server_sees
@@ -68,6 +69,7 @@ class Simulation:
             # A result counts these two in keys of its own.
             warnings=tuple(data_warnings(replace(federation, skipped=(), empty_sites=()))),
             federation=federation,
+            scales=scales_of(federation, self.settings),
         )
 
 

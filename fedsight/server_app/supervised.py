@@ -75,7 +75,7 @@ def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWrite
     if choice.weights:
         start = load_choice(choice, settings.image_size, settings.precision)
         writer.record_encoder(get_weights(start.network))
-    return conclude(participants, writer, rounds, pretrained_encoder(settings).fingerprint)
+    return conclude(participants, writer, rounds, pretrained_encoder(settings))
 
 
 def pretrained_encoder(settings: Settings) -> Encoder:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from fedsight.config import TrainingSettings
+from fedsight.config import Settings
 from fedsight.models.classifier import trainable_part
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.spec import ClassifierSpec
@@ -20,7 +20,7 @@ def recipe(base, **changes):
     """Three steps, each on all the images, so that their order does not matter."""
     sgd = {"learning_rate": RATE, "momentum": MOMENTUM, "weight_decay": DECAY}
     usual = {"local_epochs": 3, "freeze_batchnorm": False, "head": "linear"}
-    return TrainingSettings(base=base, **{"tune": "full"} | sgd | usual | changes)
+    return Settings(data=".", base=base, **{"tune": "full"} | sgd | usual | changes)
 
 
 def network(base="fedavg"):

@@ -34,6 +34,7 @@ from fedsight.datasets.own_images import (
     split_own_images,
 )
 from fedsight.datasets.relabelling import relabelled
+from fedsight.datasets.source_scales import scales_of
 from fedsight.errors import RefusalError
 from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.inference.fedq_heads import Head
@@ -87,7 +88,7 @@ def work(
     private = None
     if settings.epsilon is not None and assignment.trains:
         encoder_id = site.encoder(frozen=True).fingerprint
-        inputs = (data_id, assignment.classes, assignment.files_id, encoder_id)
+        inputs = (data_id, assignment.classes, assignment.files_id, encoder_id, *assignment.scales)
         private = PrivateSummary.of(home, settings.epsilon, settings.delta, *inputs)
         private.require_within_budget(file)
     if is_preparing:
@@ -188,7 +189,8 @@ def _build_site(
         data = replace(data, encoder=data.encoder.model_copy(update={"weights": received[0]}))
         received = ()
     device = choose_device(settings.device)
-    return Site(settings, catalogue.classes, data, received, device, sends_sums(file)), withheld
+    site = Site(settings, catalogue.classes, data, received, device, sends_sums(file))
+    return replace(site, scales=assignment.scales), withheld
 
 
 def _require_the_runs_encoder(site: Site, assignment: SiteAssignment) -> None:
@@ -222,4 +224,5 @@ def _prepare(site: Site, catalogue: Catalogue, data_id: str, is_private: bool) -
         data_id=data_id,
         skipped_images=len(catalogue.skipped),
         test_copies=count_test_copies(federation),
+        scale=next(map(list, scales_of(federation, site.settings) or ()), None),
     )

@@ -9,6 +9,7 @@ from fedsight.artifacts.ownership import refuse_folder_among_images
 from fedsight.artifacts.resume_key import DATA, ENCODERS, DataWatch, ResumeKey
 from fedsight.config import Settings
 from fedsight.datasets.federation import plan_federation
+from fedsight.datasets.source_scales import scales_of
 from fedsight.experiments.fedq.studies import STUDIES
 from fedsight.experiments.fedq.trial import EmbeddedFederation, Embedder, Measures
 from fedsight.experiments.sweep_folder import load, open_sweep, store
@@ -36,8 +37,9 @@ def run_sweep(
 ) -> list[StudyResult]:
     """Run each study on each trial unless it is stored, and return all the folder's cells."""
     refuse_folder_among_images(folder, trials[0])
-    watch, embed = DataWatch(trials[0]), Embedder(trials[0])
-    in_use = [embed.name_of(site.encoder) for site in plan_federation(trials[0]).sites]
+    watch, federation = DataWatch(trials[0]), plan_federation(trials[0])
+    embed = Embedder(trials[0], scales_of(federation, trials[0]))
+    in_use = [embed.name_of(site.encoder) for site in federation.sites]
     names = [*trials[0].encoders, *(name for name in in_use if name not in trials[0].encoders)]
     found = {ENCODERS: [*map(embed.fingerprint, names)]}
     key = ResumeKey.of(trials[0], found, varying={"alpha", "seed"})

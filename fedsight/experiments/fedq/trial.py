@@ -15,6 +15,7 @@ from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import plan_federation
+from fedsight.datasets.images.scales import Scales
 from fedsight.datasets.partition import sample_groups
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
@@ -155,8 +156,8 @@ class EmbeddedFederation:
 class Embedder:
     """Maps an encoder's name and image files to their embeddings."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, scales: Scales | None = ()) -> None:
+        self._settings, self._scales = settings, scales
         self._encoders: dict[str, Encoder] = {}
         self._known: dict[str, dict[Path, Vector]] = {}
         self._choices: dict[str, EncoderChoice] = {}
@@ -188,7 +189,11 @@ class Embedder:
     def _load(self, name: str) -> Encoder:
         if name != UNTRAINED:
             choice = self._choices.get(name) or EncoderChoice(encoder=name)
-            return load_choice(choice, self._settings.image_size, self._settings.precision)
+            asked = self._settings
+            return load_choice(
+                choice, asked.image_size, asked.precision, asked.whole_image, self._scales
+            )
         torch.manual_seed(0)
         network = timm.create_model("resnet18", num_classes=0, zero_init_last=False)
-        return Encoder(network, Preprocessing(64, 64, True, "bilinear", (0.5,) * 3, (0.5,) * 3))
+        half = (0.5,) * 3
+        return Encoder(network, Preprocessing(64, 64, True, "bilinear", half, half, self._scales))

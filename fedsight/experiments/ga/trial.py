@@ -15,6 +15,7 @@ from fedsight.client_app.site import Site
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import Federation
+from fedsight.datasets.source_scales import scales_of
 from fedsight.evaluation.review import Review
 from fedsight.models.device import choose_device
 from fedsight.names import composed
@@ -58,9 +59,10 @@ def run_trial(
     settings: Settings, federation: Federation, reply_cache: "ReplyCache | None" = None
 ) -> Trial:
     """Do what `fedsight run` does, but measure the gaps under `plain` too, and store nothing."""
-    device = choose_device(settings.device)
+    device, scales = choose_device(settings.device), scales_of(federation, settings)
     sites = {
-        data.name: Site(settings, federation.classes, data, (), device) for data in federation.sites
+        data.name: Site(settings, federation.classes, data, (), device, scales=scales)
+        for data in federation.sites
     }
     reply_cache, last_replies = reply_cache or ReplyCache(), {}
 
