@@ -55,7 +55,7 @@ def execute_summarise(
     from fedsight.artifacts.resuming import read_settings
     from fedsight.artifacts.summaries import SiteSummary
     from fedsight.datasets.images.decoding import identify_images
-    from fedsight.datasets.sources.reading import read_site
+    from fedsight.datasets.sources.reading import read_site, without_changes_made
     from fedsight.quotient.summary import contribute
 
     name = name or (data.stem if data.is_file() else data.resolve().name)
@@ -71,7 +71,8 @@ def execute_summarise(
     settings = Settings.parse(stored | unset | flags).at_sites(real=True)
     disclosure = settings.disclosure
     disclosure.check(card.readout)
-    catalogue = read_site(data, card.classes, skip_unreadable, settings)
+    reading = without_changes_made(settings, data, card.classes)
+    catalogue = read_site(data, card.classes, skip_unreadable, reading)
     for line in (*catalogue.columns, *catalogue.notes):
         print(line)
     images = catalogue.part(catalogue.images, "train")

@@ -12,7 +12,7 @@ from fedsight.artifacts.summaries import SUFFIX, SiteSummary, read_summary
 from fedsight.config import Settings
 from fedsight.config.fields import MODEL_FILE_SUFFIX
 from fedsight.errors import InputError, RefusalError
-from fedsight.names import composed
+from fedsight.names import identity
 from fedsight.outputs import write_whole
 from fedsight.protocol import SiteAssignment, SummaryRequest
 from fedsight.quotient.privacy import gaussian_delta, gaussian_sigma
@@ -174,7 +174,7 @@ def trains(file: PartnerFile, settings: Settings) -> bool:
 
 
 def _is_held_out(file: PartnerFile, settings: Settings) -> bool:
-    return file.name == composed(settings.holdout or "")
+    return identity(file.name) == identity(settings.holdout or "")
 
 
 def _require_listed(flag: str, value: str, key: str, allowed: tuple[str, ...]) -> None:

@@ -18,7 +18,7 @@ from fedsight.datasets.federation import Federation
 from fedsight.datasets.source_scales import scales_of
 from fedsight.evaluation.review import Review
 from fedsight.models.device import choose_device
-from fedsight.names import composed
+from fedsight.names import identity
 from fedsight.protocol import CONFIG, TrainRequest
 from fedsight.seeds import derive_generator
 from fedsight.server_app.conclusion import (
@@ -136,7 +136,7 @@ class ReplyCache:
 
 def with_small_member(federation: Federation, name: str, seed: int) -> Federation:
     """Let the held-out site train on a few images of each class, and keep the rest as its test."""
-    (site,) = (site for site in federation.sites if site.name == composed(name))
+    (site,) = (site for site in federation.sites if identity(site.name) == identity(name))
     images = site.test
     order = derive_generator(seed, "joining", name).permutation(len(images))
     few = [order[images.labels[order] == label][:_FEW_IMAGES] for label in np.unique(images.labels)]
