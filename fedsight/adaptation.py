@@ -57,6 +57,10 @@ class Correction:
         corrected: Matrix = shared @ self.mix + points @ self.weights + self.biases
         return corrected
 
+    def after(self, shift: "Shift") -> Self:
+        """Return the correction of the shared logits, if this is one of those less a shift."""
+        return replace(self, biases=self.biases - shift.offset @ self.mix)
+
     def applied_to(self, head: Arrays) -> Arrays:
         """Return the site's head, if the shared one takes the same points."""
         weights = self.mix.T @ head["head.weight"] + self.weights.T

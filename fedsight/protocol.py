@@ -272,13 +272,14 @@ Summand = Literal["update", "means", "covariance", "counts"]
 class SumRequest(Record):
     """What the sites add up under masks, and each one's name, `images_id` and weight.
 
-    `party` counts them from 1.
+    `party` counts them from 1, and those `present` have not dropped out.
     """
 
     record_type = ConfigRecord
 
     of: Summand
     party: int = Field(ge=1)
+    present: list[int]
     sites: list[str]
     images: list[str]
     weights: list[Annotated[float, Field(ge=0, le=1)]]

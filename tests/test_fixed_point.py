@@ -102,3 +102,10 @@ def test_masked_vectors_that_are_added_as_they_come_leave_one_to_keep():
     assert_array_equal(total, sum(vectors.values()))
     assert counted == set(vectors)
     assert [reply["masked"]["1"].numpy().size for reply in seen[2].values()] == [1, 1, 1000]
+
+
+def test_many_parties_share_keys_only_with_some_neighbours_and_may_still_leave():
+    vectors = {party: np.array([party]) for party in range(1, 25)}
+    (total, counted), seen = add(vectors, threshold=22, leaving={5: 1, 9: 2})
+    assert (total.item(), counted) == (300 - 5 - 9, set(vectors) - {5, 9})
+    assert max(len(reply["secaggplus_configs"]["dsts"]) for reply in seen[1].values()) == 10

@@ -103,10 +103,16 @@ class Caution(BaseModel):
 
 
 class Adaptation(BaseModel):
-    """What `fedsight adapt` had. With labels, `before` and `gain` are on images it did not fit."""
+    """What `fedsight adapt` had. With labels, `before` and `gain` are on images it did not fit.
+
+    Beside labelled `images` there may be `unlabelled` ones. Without labels, the model is `changed`
+    only on clear evidence.
+    """
 
     images: int
     labelled: bool
+    unlabelled: int = 0
+    changed: bool = True
     before: Estimate | None = None
     gain: Estimate | None = None
 

@@ -23,7 +23,7 @@ from fedsight.site_file import EncoderChoice
 
 if TYPE_CHECKING:
     from fedsight.artifacts.writing import RunWriter
-    from fedsight.datasets.catalogue import Catalogue
+    from fedsight.datasets.catalogue import Catalogue, ImageSet
     from fedsight.inference.new_site import NewSite
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def add_adapt_arguments(parser: argparse.ArgumentParser) -> None:
 def execute_adapt(run: Path, choice: EncoderChoice | None, device: Device, **flags: Any) -> None:
     """Adapt a run's model to a new site's images, with a few labels or none, as a new run."""
     from fedsight.artifacts.reading import read_stored_settings
-    from fedsight.datasets.partition import without_test_split
+    from fedsight.datasets.images.inspection import find_unreadable
     from fedsight.report.terminal import print_summary
 
     job = _NewSiteJob.of(run, flags)
@@ -96,26 +96,15 @@ def execute_adapt(run: Path, choice: EncoderChoice | None, device: Device, **fla
             f"The model in {run} does not say what its threshold was set for. Copy the run's "
             "settings.json there too."
         )
-    data = job.settings.data
-    if job.has_class_folders() or not data.is_dir():
-        catalogue = without_test_split(job.read_labelled())
-        if not catalogue.images:
-            raise InputError(
-                f"All the labelled images of {data} are in its test split, on which nothing is "
-                "fitted. Add training images, or set --split-column to none."
-            )
-        if len(sites := [name for name, images in catalogue.sites.items() if images]) > 1:
-            raise InputError(
-                f"{data} has {len(sites)} sites, and a model is adapted to one. Give it one site's "
-                "images, or take them all as one site with --site-column none."
-            )
-        images = catalogue.images
-        with job.opened(images.paths, catalogue.notes, choice, device) as (new_site, writer):
-            result = new_site.adapt_to_labels(images, writer)
-    else:
-        paths, warnings = _unlabelled_images(job)
-        with job.opened(paths, warnings, choice, device) as (new_site, writer):
-            result = new_site.adapt_without_labels(paths, writer)
+    images, unlabelled, warnings = _images_to_adapt_to(job)
+    if job.settings.skip_unreadable and (skipped := find_unreadable(unlabelled)):
+        warnings.append(f"Left out as unreadable: {len(skipped):,} of the unlabelled images.")
+        unlabelled = [path for path in unlabelled if path not in skipped]
+    with job.opened([*images.paths, *unlabelled], warnings, choice, device) as (new_site, writer):
+        if images:
+            result = new_site.adapt_to_labels(images, unlabelled, writer)
+        else:
+            result = new_site.adapt_without_labels(unlabelled, writer)
     print_summary(result, writer.folder)
 
 
@@ -205,25 +194,54 @@ class _NewSiteJob:
             yield NewSite(self.run, model, encoder, self.settings, warnings), writer
 
 
-def _unlabelled_images(job: _NewSiteJob) -> tuple[list[Path], list[str]]:
+def _images_to_adapt_to(job: _NewSiteJob) -> tuple["ImageSet", list[Path], list[str]]:
+    """Return one site's labelled images, its others, and the warnings. None is of a test split."""
+    from fedsight.datasets.catalogue import ImageSet
+    from fedsight.datasets.partition import without_test_split
+    from fedsight.datasets.sources.reading import list_data
+
+    data = job.settings.data
+    if data.is_dir() and not job.has_class_folders():
+        return ImageSet(), *_unlabelled_folder(job)
+    sites: set[str] = set()
+    if data.is_file() and not (sheet := list_data(data, "auto", job.settings, True)).entries:
+        images, notes = ImageSet(), sheet.notes
+        rows = tuple(entry for entry in sheet.unlabelled if entry.split != "test")
+    else:
+        catalogue = without_test_split(job.read_labelled())
+        images, rows, notes = catalogue.images, catalogue.unlabelled, catalogue.notes
+        sites = {name for name, own in catalogue.sites.items() if own}
+    if not (images or rows):
+        raise InputError(
+            f"All the images of {data} are in its test split, on which nothing is fitted. "
+            "Add training images, or set --split-column to none."
+        )
+    if len(sites := sites | {entry.site for entry in rows if entry.site}) > 1:
+        raise InputError(
+            f"{data} has {len(sites)} sites, and a model is adapted to one. Give it one site's "
+            "images, or take them all as one site with --site-column none."
+        )
+    return images, [entry.path for entry in rows], list(notes)
+
+
+def _unlabelled_folder(job: _NewSiteJob) -> tuple[list[Path], list[str]]:
     from fedsight.datasets.images.files import images_under
-    from fedsight.datasets.images.inspection import find_unreadable
     from fedsight.datasets.partition import TEST_LEFT_OUT
+    from fedsight.datasets.sources.masks import find_masks
     from fedsight.names import split_named
 
     data = job.settings.data
     found = list(images_under(data))
     paths = [p for p in found if "test" not in map(split_named, p.relative_to(data).parent.parts)]
     warnings = [TEST_LEFT_OUT] if len(paths) < len(found) else []
+    if masks := find_masks(paths):
+        warnings.append(f"Left out as masks of other images: {len(masks):,}.")
     if any(path.parent != data for path in paths):
         warnings.append(
             f"No labels were used, as no folder directly in {data} is named as one of the classes: "
             f"{listed(job.settings.classes or ())}."
         )
-    if job.settings.skip_unreadable and (skipped := find_unreadable(paths)):
-        warnings.append(f"Left out as unreadable: {len(skipped):,} of the images.")
-        paths = [path for path in paths if path not in skipped]
-    return paths, warnings
+    return [path for path in paths if path not in masks], warnings
 
 
 def _add_shared_flags(parser: argparse.ArgumentParser) -> None:

@@ -41,7 +41,7 @@ def on_sum(request: RecordDict, state: RecordDict, demanded: int | None = None) 
     `demanded` is the least number of sites that a partner's file sets.
     """
     asked, least_sites = SumRequest.unpack(request[protocol.CONFIG]), demanded or 2
-    counted = secagg.parties_to_unmask(request)
+    counted = secagg.parties_to_unmask(request, asked.present)
     if asked.of not in state and counted is None:
         raise RunError("it no longer has this round's update, as happens after a restart.")
     if (threshold := secagg.threshold_in(request)) is not None and threshold < least_sites:

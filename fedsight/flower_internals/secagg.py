@@ -54,6 +54,8 @@ Exchange = Callable[[Mapping[int, RecordDict]], Mapping[int, RecordDict]]
 
 _T = TypeVar("_T")
 _MASKED = "masked"
+# Sharing keys among all pairs costs the cube of the parties, so many have only some neighbours.
+_MOST_IN_ALL_PAIRS, _NEIGHBOURS = 20, 11
 _WEAK_MASKS = (
     f"Flower {version('flwr')} does not use fedsight's masks, and its own are too weak to hide a "
     "site's values. Install a release that fedsight supports: pip install 'flwr==1.42.*'"
@@ -104,8 +106,12 @@ def secure_sum(
 ) -> tuple[NDArray[np.int64], set[int]] | None:
     """Return the sum of the parties' vectors and whose they are, or None if too few were left."""
     span = 2 ** bits_for(len(parties))
+    shares: float = 1.0
+    if len(parties) > _MOST_IN_ALL_PAIRS:
+        shares, dropouts = _NEIGHBOURS, len(parties) - threshold
+        threshold = max(_NEIGHBOURS - dropouts, _NEIGHBOURS // 2 + 1)
     workflow = secaggplus_workflow.SecAggPlusWorkflow(
-        1.0, threshold, max_weight=1.0, clipping_range=span / 2, quantization_range=span
+        shares, threshold, max_weight=1.0, clipping_range=span / 2, quantization_range=span
     )
     state, grid, results = secaggplus_workflow.WorkflowState(), _Grid(exchange), []
     nothing = FitIns(ndarrays_to_parameters([]), {})
@@ -130,7 +136,10 @@ def secure_sum(
         return None
     # Flower would go on to ask for the shares of a party that left before it had given any.
     state.sampled_node_ids = set(state.active_node_ids)
-    state.nid_to_neighbours = {party: set(state.active_node_ids) for party in state.active_node_ids}
+    state.nid_to_neighbours = {
+        party: state.nid_to_neighbours[party] & state.active_node_ids
+        for party in state.active_node_ids
+    }
     if not workflow.collect_masked_vectors_stage(*arguments):
         return None
     counted = set(state.active_node_ids)
@@ -208,17 +217,27 @@ def _as_masked(parts: Iterable[NDArray[Any]]) -> ArrayRecord:
 
 
 def threshold_in(request: RecordDict) -> int | None:
-    """Return the fewest parties whose sum can be unmasked, if this is the first stage."""
-    return cast(int | None, request[RECORD_KEY_CONFIGS].get(Key.THRESHOLD))
+    """Return the fewest parties whose sum can be unmasked, if this is the first stage.
+
+    Where each has only some neighbours, the last stage tells, and this is the number of them all.
+    """
+    stage = cast(Mapping[str, int], request[RECORD_KEY_CONFIGS])
+    is_in_all_pairs = stage.get(Key.SAMPLE_NUMBER, 0) <= _MOST_IN_ALL_PAIRS
+    return stage.get(Key.THRESHOLD) if is_in_all_pairs else stage[Key.SAMPLE_NUMBER]
 
 
-def parties_to_unmask(request: RecordDict) -> set[int] | None:
-    """Return the parties whose vectors are in the sum, if this is the last stage."""
+def parties_to_unmask(request: RecordDict, present: Collection[int]) -> set[int] | None:
+    """Return the parties whose vectors are in the sum, if this is the last stage.
+
+    Flower names only a party's neighbours, so where there are more, those `present` count too.
+    """
     stage = cast(Mapping[str, list[int]], request[RECORD_KEY_CONFIGS])
     if Key.ACTIVE_NODE_ID_LIST not in stage:
         return None
     # Flower would give both shares of a party that is in both lists, and so unmask that one.
     active = set(stage[Key.ACTIVE_NODE_ID_LIST])
+    if len(present) > _NEIGHBOURS:
+        active.update(present)
     return set() if active.intersection(stage[Key.DEAD_NODE_ID_LIST]) else active
 
 

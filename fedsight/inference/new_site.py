@@ -17,7 +17,7 @@ from fedsight.adaptation import (
     find_shift,
     fit_to_labels,
 )
-from fedsight.arrays import Integers, Matrix
+from fedsight.arrays import Integers, Mask, Matrix
 from fedsight.artifacts import reading
 from fedsight.artifacts.formats import Adaptation, Caution, RunResult, SiteResult, TrainedCard
 from fedsight.artifacts.split_list import TestLogits, list_images
@@ -46,8 +46,7 @@ from fedsight.seeds import derive_seed
 
 _FOLDS, _FEWEST_GROUPS = 5, 4
 _ENOUGH_UNLABELLED = 100
-# Shares of the images in one class.
-_MOSTLY_ONE_CLASS, _NEARLY_ONE_CLASS = 0.75, 0.9
+_NEARLY_ONE_CLASS = 0.9
 # Some images of the right kind are always flagged.
 _MANY_UNFAMILIAR = 0.2
 
@@ -113,19 +112,33 @@ class NewSite:
         writer.finish(result, write_report_or_warn)
         return result
 
-    def adapt_to_labels(self, images: ImageSet, writer: RunWriter) -> RunResult:
-        """Store the model with a head for these images. Each is scored by one that never saw it."""
+    def adapt_to_labels(
+        self, images: ImageSet, unlabelled: Sequence[Path], writer: RunWriter
+    ) -> RunResult:
+        """Store the model with a head for these images. Each is scored by one that never saw it.
+
+        The site's `unlabelled` images help to find its shift, which is taken away first.
+        """
         card = self.model.card
         cautions = list(_label_cautions(images, card.classes))
         features, labels = self._features(images.paths), images.labels
         logits, points = self._logits_and_points(features)
+        shift = (
+            self._shift(np.vstack([features, self._features(unlabelled)])) if unlabelled else None
+        )
+
+        def fit(rows: Mask) -> Correction:
+            if not shift:
+                return fit_to_labels(logits[rows], points[rows], labels[rows])
+            return fit_to_labels(logits[rows] - shift.offset, points[rows], labels[rows]).after(
+                shift
+            )
 
         after = np.empty((len(images), len(card.classes)))
         folds = assign_folds(images, _FOLDS, seed=0)
         for fold in np.unique(folds):
             rest = folds != fold
-            correct = fit_to_labels(logits[rest], points[rest], labels[rest])
-            after[~rest] = correct(logits[~rest], points[~rest])
+            after[~rest] = fit(rest)(logits[~rest], points[~rest])
         calibration = fit_calibration([margin_counts(after, labels)])
         # The pairing that compares a site with itself alone compares before and after here.
         held_out = _predictions("", after, images, self.model.rule.answers(self._scores(features)))
@@ -143,10 +156,16 @@ class NewSite:
             [*doubts, *cautions, *self._image_cautions(features)],
             made_by="adapt",
             adaptation=Adaptation(
-                images=len(images), labelled=True, before=paired.alone, gain=paired.gain
+                images=len(images),
+                unlabelled=len(unlabelled),
+                labelled=True,
+                before=paired.alone,
+                gain=paired.gain,
             ),
         )
-        correct, typical = fit_to_labels(logits, points, labels), self.model.typical
+        correct, typical = fit(np.ones(len(images), bool)), self._typical
+        if typical and shift:
+            typical = replace(typical, logits=typical.logits + shift.offset)
         typical = typical and typical.corrected(correct, points, labels)
         self._store(correct, typical, calibration, point, writer)
         writer.record_evaluation(figures)
@@ -154,18 +173,13 @@ class NewSite:
         return result
 
     def adapt_without_labels(self, paths: Sequence[Path], writer: RunWriter) -> RunResult:
-        """Store the model with its head moved by the site's offset."""
+        """Store the model less the site's shift, or as it is if the images show none."""
         card = self.model.card
-        typical = (
-            self.model.typical if isinstance(card, TrainedCard) else self._quotient.head.typical
-        )
-        if typical is None:
+        if self._typical is None:
             raise InputError(
-                f"{self.run} cannot be adapted without labels, since it has privacy noise, was "
-                "adapted already, or comes from an earlier fedsight. Sort a few images into "
-                "folders that are named as the classes."
+                f"{self.run} cannot be adapted without labels, since it holds no description of "
+                "its training images. Sort a few images into folders that are named as the classes."
             )
-        calibration = card.adapted_calibration if isinstance(card, TrainedCard) else None
         if len(paths) < FEWEST_TO_ADAPT:
             raise InputError(
                 f"Adapting without labels needs at least {FEWEST_TO_ADAPT} images, and "
@@ -173,19 +187,20 @@ class NewSite:
                 "are named as the classes."
             )
         features = self._features(paths)
-        logits, points = self._logits_and_points(features)
-        shift = find_shift(logits, features, typical) or Shift(*np.zeros((2, len(card.classes))))
-        adapted = shift.correction(points.shape[1])
-        before, after = logits.argmax(axis=1), (logits - shift.offset).argmax(axis=1)
+        calibration = self.model.rule.calibration
+        if shift := self._shift(features):
+            calibration = card.adapted_calibration if isinstance(card, TrainedCard) else None
+            calibration = calibration and calibration.assuming(shift.shares)
         point, cautions = self._adapted_threshold(calibration)
-        cautions += _prediction_cautions(before, after, card.classes)
         result = self._result(
             Assessment(None, {"": calibration} if calibration else {}, operating_point=point),
-            [*cautions, *self._image_cautions(features)],
+            [*cautions, *_shift_cautions(shift, len(paths)), *self._image_cautions(features)],
             made_by="adapt",
-            adaptation=Adaptation(images=len(paths), labelled=False),
+            adaptation=Adaptation(images=len(paths), labelled=False, changed=bool(shift)),
         )
-        self._store(adapted, typical, calibration, point, writer)
+        shift = shift or Shift(*np.zeros((2, len(card.classes))))
+        correct = shift.correction(self._logits_and_points(features[:1])[1].shape[1])
+        self._store(correct, self._typical, calibration, point, writer)
         writer.finish(result, write_report_or_warn)
         return result
 
@@ -226,6 +241,15 @@ class NewSite:
     @cached_property
     def _quotient(self) -> QuotientAdapter:
         return QuotientAdapter.of(self.run, self.model.encoder)
+
+    @property
+    def _typical(self) -> Typical | None:
+        is_trained = isinstance(self.model.card, TrainedCard)
+        return self.model.typical if is_trained else self._quotient.head.typical
+
+    def _shift(self, features: Features) -> Shift | None:
+        logits, _ = self._logits_and_points(features)
+        return find_shift(logits, features, self._typical) if self._typical else None
 
     def _logits_and_points(self, features: Features) -> tuple[Matrix, Matrix]:
         """Return what a `Correction` takes: the head's logits, and its linear layer's inputs."""
@@ -334,33 +358,24 @@ def _label_cautions(images: ImageSet, classes: Sequence[str]) -> Iterator[Cautio
         )
 
 
-def _prediction_cautions(
-    before: Integers, after: Integers, classes: Sequence[str]
-) -> Iterator[Caution]:
-    """Check unlabelled images by the model's predictions, since there is nothing else to go by."""
-    name, share = _commonest(after, classes)
-    if share >= _NEARLY_ONE_CLASS:
-        raise InputError(
-            f'{percent(share)} of the images seem to be of one class, "{name}", so the site\'s '
-            "look cannot be told from that class's. Give a mix of classes, or label a few."
-        )
-    name, share = max(_commonest(before, classes), (name, share), key=lambda found: found[1])
-    if share >= _MOSTLY_ONE_CLASS:
+def _shift_cautions(shift: Shift | None, images: int) -> Iterator[Caution]:
+    if not shift:
         yield Caution(
-            kind="one-class",
-            text=f"The model took {percent(share)} of the images for one class, {quoted(name)}. "
-            "If they really are, adapting has harmed it.",
+            kind="unchanged",
+            text="These images show no clear shift from the training images, or one that a common "
+            "class would explain, so the model is as it was. To adapt it, label a few of them.",
         )
-    if len(after) < _ENOUGH_UNLABELLED:
+        return
+    if images < _ENOUGH_UNLABELLED:
         yield Caution(
             kind="few-images",
-            text=f"With only {counted(len(after), 'image')}, adapting is unreliable. "
+            text=f"With only {counted(images, 'image')}, adapting is unreliable. "
             f"{_ENOUGH_UNLABELLED} or more are better.",
         )
     yield Caution(
         kind="untested",
-        text="Adapting without labels assumes a mix of classes. If nearly all the images are of "
-        "one class it does harm, and that cannot always be seen. Check it on labelled images.",
+        text="Adapting without labels helps on average, but not at every site. Check it on "
+        "labelled images.",
     )
 
 

@@ -150,6 +150,8 @@ def _details(run: Run) -> list[str]:
     if (adaptation := result.adaptation) and adaptation.before and adaptation.gain:
         lines.append(f"Before adapting, on the same images: {adaptation.before.value:.3f}")
         lines.append(f"Adapting {effect_of(adaptation.gain)}: {_difference(adaptation.gain)}")
+    elif adaptation and not adaptation.changed:
+        lines.append(f"Found no clear shift in {adaptation.images:,} images, and kept the model.")
     elif adaptation:
         lines.append(f"Adapted to {adaptation.images:,} images without labels, and not tested.")
     if result.adapted_accuracy is not None and not run.has_threshold:

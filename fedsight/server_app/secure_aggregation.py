@@ -53,7 +53,12 @@ class SecureMean:
 
             def request(site: str) -> RecordDict:
                 asked = SumRequest(
-                    of=of, party=party_of[site], sites=names, images=images, weights=weights
+                    of=of,
+                    party=party_of[site],
+                    present=list(stages),
+                    sites=names,
+                    images=images,
+                    weights=weights,
                 )
                 stage = stages[party_of[site]]
                 return RecordDict({**stage, protocol.CONFIG: asked.pack(), **statistics})

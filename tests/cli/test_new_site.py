@@ -95,6 +95,30 @@ def test_a_model_adapted_without_labels_says_that_it_is_untested(run, faded, fed
     assert {"untested", "few-images"} <= kinds(tmp_path / "adapted")
 
 
+def test_one_common_class_is_no_reason_to_change_the_model(run, shapes, fedsight, tmp_path):
+    paths = [*sorted(shapes.glob("*/ring/*.png")), *shapes.glob("lyon/*/000.png")]
+    out = tmp_path / "adapted"
+    assert fedsight("adapt", run, without_labels(paths, tmp_path / "images"), "--out", out)[0] == 0
+    assert not read_result(out).adaptation.changed
+    assert "unchanged" in kinds(out)
+    assert library.load(out).confidences(paths) == pytest.approx(
+        library.load(run).confidences(paths)
+    )
+
+
+@pytest.mark.parametrize("every", [10, 1000], ids=["some labels", "no labels"])
+def test_a_sheet_with_empty_labels_gives_both_kinds_of_row(run, faded, fedsight, tmp_path, every):
+    paths = enumerate(sorted(faded.rglob("*.png")), start=1)
+    rows = "".join(f"{path},{'' if n % every else path.parent.name}\n" for n, path in paths)
+    (tmp_path / "sheet.csv").write_text(f"path,label\n{rows}")
+    status, _, errors = fedsight("adapt", run, tmp_path / "sheet.csv", "--out", tmp_path / "out")
+    assert status == 0, errors
+    used = read_result(tmp_path / "out").adaptation
+    assert (used.images, used.unlabelled) == ((6, 54) if used.labelled else (60, 0))
+    assert used.labelled == (every == 10)
+    assert accuracy(tmp_path / "out", faded) > accuracy(run, faded)
+
+
 def test_adapting_to_labels_shows_before_and_after_and_exports(run, faded, fedsight, tmp_path):
     out = tmp_path / "adapted"
     assert fedsight("adapt", run, faded, "--out", out)[0] == 0
@@ -134,7 +158,6 @@ def test_unsafe_adaptations_are_refused_and_leave_nothing(run, shapes, fedsight,
     (misspelt / "ring").rename(misspelt / "rings")
     for source, images, complaint in (
         (run, without_labels(rings[:29], tmp_path / "few"), "at least 30 images"),
-        (run, without_labels(rings, tmp_path / "rings"), 'seem to be of one class, "ring"'),
         (run, tmp_path / "one-class", 'All the labelled images are of the class "ring"'),
         (run, tmp_path / "one-each", "at least 4 labelled images"),
         (run, misspelt, 'Did you mean "ring"?'),

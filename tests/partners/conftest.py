@@ -22,7 +22,9 @@ def originals(tmp_path_factory):
 
 @pytest.fixture
 def partners(originals, tmp_path):
-    return Partners(tmp_path / "kits", shutil.copytree(originals / "data", tmp_path / "data"))
+    """Tiny sites that allow open runs. test_private_defaults.py has sites that set nothing."""
+    data = shutil.copytree(originals / "data", tmp_path / "data")
+    return Partners(tmp_path / "kits", data, secure_aggregation=False, min_class_images=1)
 
 
 @pytest.fixture
@@ -41,10 +43,11 @@ def model(tiny_model, partners):
 @pytest.fixture
 def ga(model, tmp_path):
     recipe = {"model": model, "base": "fedavg", "image-size": 32, "rounds": 3}
+    recipe |= {"secure-aggregation": False, "min-class-images": 1}
     return recipe | {"holdout": "rome", "out": tmp_path / "run"}
 
 
 @pytest.fixture
 def fedq(model, originals, tmp_path):
-    recipe = {"method": "fedq", "encoders": model, "image-size": 32}
+    recipe = {"method": "fedq", "encoders": model, "image-size": 32, "min-class-images": 1}
     return recipe | {"anchors": originals / "anchors", "out": tmp_path / "run"}

@@ -30,7 +30,7 @@ def test_the_model_is_the_simulations_and_nothing_leaves_unmasked(partners, secu
 def test_a_site_that_demands_it_refuses_an_open_run_and_a_low_quorum(partners, ga, fedq, secure):
     partners.write_file("lyon", secure_aggregation=3)
     for run in (ga, fedq):
-        with pytest.raises(InputError, match=r'"lyon": .*Add --secure-aggregation'):
+        with pytest.raises(InputError, match=r'"lyon": .*no update or summary without masks'):
             partners.submit(run)
     with pytest.raises(InputError, match=r'"lyon": .*Raise --quorum to 3'):
         partners.submit(secure | {"quorum": 2})

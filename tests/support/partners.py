@@ -25,8 +25,9 @@ class Partners:
     function of the real reply. What that returns is sent, and None never arrives.
     """
 
-    def __init__(self, folder, data):
+    def __init__(self, folder, data, **limits):
         act_as_node(1)
+        self.limits = limits
         self.folder, self.kit, self.data = folder, folder / "server", data
         self.names = sorted(path.name for path in data.iterdir())
         self.kit.mkdir(parents=True)
@@ -43,7 +44,7 @@ class Partners:
         self.replies = {}
 
     def write_file(self, site, **keys):
-        values = {"name": site, "data": str(self.data / site), "device": "cpu"} | keys
+        values = {"name": site, "data": str(self.data / site), "device": "cpu"} | self.limits | keys
         (self.folder / site).mkdir(exist_ok=True)
         text = tomli_w.dumps({key.replace("_", "-"): value for key, value in values.items()})
         (self.folder / site / "site.toml").write_text(text)

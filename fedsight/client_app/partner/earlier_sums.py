@@ -51,7 +51,8 @@ def note_origin(
 
 def require_the_same_sum(home: Path, request: RecordDict, state: RecordDict) -> None:
     """Refuse a stage of a sum unless it is new or exactly as before, and record its last stage."""
-    asked, counted = SumRequest.unpack(request[protocol.CONFIG]), secagg.parties_to_unmask(request)
+    asked = SumRequest.unpack(request[protocol.CONFIG])
+    counted = secagg.parties_to_unmask(request, asked.present)
     indices = [party - 1 for party in counted or range(1, len(asked.sites) + 1)]
     total = sum(asked.weights[index] for index in indices)
     now = EarlierSum(
