@@ -15,6 +15,7 @@ _LARGEST_STEP = 64
 # For a counter, such as BatchNorm's of its batches.
 _LARGEST_COUNT = 2**24
 _LARGEST_STATISTIC = 2**20
+_AMPLITUDE = "harmoniser.amplitude"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class Layout:
             else _LARGEST_COUNT
             for name, array in model.items()
         }
+        # HarmoFL's mean amplitude starts at 0, and is at most an image's number of pixels.
+        if (amplitude := model.get(_AMPLITUDE)) is not None:
+            limits[_AMPLITUDE] = 2 * amplitude.shape[-1] * amplitude.shape[-2]
         return cls({name: array.shape for name, array in model.items()}, limits)
 
     @classmethod

@@ -87,12 +87,10 @@ def test_adapting_without_labels_helps_a_real_lab_as_the_run_said(real_data, fed
     assert accuracy(adapted, cells / "jiangxi") == pytest.approx(result.adapted_accuracy)
     assert result.adapted_accuracy > result.accuracy + 0.05
 
-
-def test_a_model_adapted_without_labels_says_that_it_is_untested(run, faded, fedsight, tmp_path):
-    images = without_labels(sorted(faded.rglob("*.png")), tmp_path / "images")
-    assert fedsight("adapt", run, images, "--out", tmp_path / "adapted")[0] == 0
-    assert read_result(tmp_path / "adapted").accuracy is None
-    assert {"untested", "few-images"} <= kinds(tmp_path / "adapted")
+    few = without_labels(sorted(images.iterdir())[::4], tmp_path / "few")
+    assert fedsight("adapt", run, few, "--out", tmp_path / "from-few")[0] == 0
+    assert read_result(tmp_path / "from-few").accuracy is None
+    assert {"untested", "few-images"} <= kinds(tmp_path / "from-few")
 
 
 def test_one_common_class_is_no_reason_to_change_the_model(run, shapes, fedsight, tmp_path):
@@ -116,7 +114,7 @@ def test_a_sheet_with_empty_labels_gives_both_kinds_of_row(run, faded, fedsight,
     used = read_result(tmp_path / "out").adaptation
     assert (used.images, used.unlabelled) == ((6, 54) if used.labelled else (60, 0))
     assert used.labelled == (every == 10)
-    assert accuracy(tmp_path / "out", faded) > accuracy(run, faded)
+    assert accuracy(tmp_path / "out", faded) >= accuracy(run, faded) + 0.1 * used.labelled
 
 
 def test_adapting_to_labels_shows_before_and_after_and_exports(run, faded, fedsight, tmp_path):

@@ -31,6 +31,9 @@ def both(config, shapes, folder):
 
 def assert_same(folder, name, tolerance):
     expected, found = (load_file(folder / run / name) for run in ("open", "secure"))
+    # This one is rounded so coarsely that the least difference may move a value by a whole step.
+    apart = expected.pop("typical.direction") - found["typical.direction"]
+    assert apart @ apart < 0.03
     for key, array in expected.items():
         assert found[key].dtype == array.dtype
         assert_allclose(
@@ -82,9 +85,7 @@ def test_a_masked_closed_form_is_not_called_ga_and_refuses_its_settings(shapes, 
     for name in ("report.html", "model-card.txt"):
         text = (tmp_path / "run" / name).read_text()
         assert "equal weights" in text.lower()
-        assert not re.search(
-            r"Generalization Adjustment|\bGA\b", re.sub(r"base64,[^\"]*", "", text)
-        )
+        assert not re.search(r"Generalization Adjustment|\bGA\b", text)
     with pytest.raises(InputError, match=r"--step-size has no effect.*--no-secure-aggregation"):
         run_in_process(config | {"step-size": 0.1, "overwrite": True})
 
