@@ -10,7 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from fedsight.cli.flags import add_encoder_flags, add_setting_flags
 from fedsight.config import Device, Settings, key_of
-from fedsight.config.common import MANIFEST_SETTINGS, READING_SETTINGS, ManifestSettings
+from fedsight.config.common import (
+    CLASS_SETTINGS,
+    MANIFEST_SETTINGS,
+    READING_SETTINGS,
+    ManifestSettings,
+)
 from fedsight.csv_output import write_csv
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.names import composed
@@ -71,7 +76,8 @@ def execute_summarise(
     settings = Settings.parse(stored | unset | flags).at_sites(real=True)
     disclosure = settings.disclosure
     disclosure.check(card.readout)
-    reading = without_changes_made(settings, data, card.classes)
+    has_own_changes = flags.keys() & map(key_of, CLASS_SETTINGS)
+    reading = settings if has_own_changes else without_changes_made(settings, data, card.classes)
     catalogue = read_site(data, card.classes, skip_unreadable, reading)
     for line in (*catalogue.columns, *catalogue.notes):
         print(line)

@@ -114,6 +114,7 @@ class _NewSiteJob:
 
     run: Path
     settings: Settings
+    has_own_changes: bool
 
     @classmethod
     def of(cls, run: Path, flags: Mapping[str, Any]) -> Self:
@@ -123,12 +124,13 @@ class _NewSiteJob:
 
         classes = read_origin(run).classes
         not_inherited = {*map(key_of, READING_SETTINGS), "skip-unreadable", "holdout", "resume"}
-        if flags.keys() & map(key_of, CLASS_SETTINGS):  # They could contradict the run's own.
+        has_own_changes = bool(flags.keys() & map(key_of, CLASS_SETTINGS))
+        if has_own_changes:  # They could contradict the run's own.
             not_inherited.update(map(key_of, CLASS_SETTINGS))
         stored = complete(read_stored_settings(run))
         inherited = {key: value for key, value in stored.items() if key not in not_inherited}
         settings = Settings.parse({**inherited, **flags})
-        return cls(run, settings.model_copy(update={"classes": tuple(classes)}))
+        return cls(run, settings.model_copy(update={"classes": tuple(classes)}), has_own_changes)
 
     def site_name(self) -> str:
         """Name data that names no site. Its own name may be a patient's, unless the run has it."""
@@ -152,10 +154,13 @@ class _NewSiteJob:
         """Return the images, labelled by the run's class list, with copies in one group."""
         from fedsight.artifacts.ownership import refuse_data_in
         from fedsight.datasets.copies import with_copies_joined
-        from fedsight.datasets.sources.reading import read_data
+        from fedsight.datasets.sources.reading import read_data, without_changes_made
 
+        settings = self.settings
+        if not self.has_own_changes:
+            settings = without_changes_made(settings, settings.data, settings.classes or ())
         changes = {"layout": "classes"} if self.has_class_folders() else {}
-        catalogue = with_copies_joined(read_data(self.settings.model_copy(update=changes)))
+        catalogue = with_copies_joined(read_data(settings.model_copy(update=changes)))
         if self.settings.out:
             refuse_data_in(self.settings.out, self.settings, catalogue)
         for line in catalogue.columns:
