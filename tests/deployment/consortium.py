@@ -13,7 +13,7 @@ from fedsight.cli import main
 from tests.deployment.images import entry_point, health_check, outside_docker
 from tests.deployment.network import SERVER_ADDRESS, Network, can_make_networks
 from tests.support.in_process import run_in_process
-from tests.support.processes import FEDSIGHT, Watched
+from tests.support.processes import FEDSIGHT, Watched, as_flags
 from tests.support.requirements import skip_unless
 
 SITES = ("lyon", "oslo", "pune")
@@ -48,6 +48,14 @@ class Consortium(ExitStack):
         edit(kit / "site.toml", '# encoder = "./encoder"', f'encoder = "{self.model}"')
         edit(kit / "site.toml", '# device = "auto"', 'device = "cpu"')  # For the same bits.
         return kit
+
+    def allow_open_runs(self):
+        for name in SITES:
+            edit(
+                self.kit(name) / "site.toml",
+                "# secure-aggregation = 3",
+                "secure-aggregation = false",
+            )
 
     def start(self, machine, *command, **variables):
         environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
@@ -102,7 +110,7 @@ class Consortium(ExitStack):
         return self.kit(name) / f"{round_number}.taken"
 
     def submit(self, settings):
-        flags = [f"--{key}" if v is True else f"--{key}={v}" for key, v in settings.items()]
+        flags = as_flags(settings)
         return self.start(self.network.server, FEDSIGHT, "submit", self.server_kit, *flags)
 
     def operate(self, command, *arguments):

@@ -9,7 +9,6 @@ from fedsight.registry import BASES
 from tests.deployment.consortium import (
     CONNECTED,
     assert_ends,
-    edit,
     wait_for_count,
     wait_while_running,
 )
@@ -37,6 +36,7 @@ def test_fedq_gives_the_simulations_model(consortium, tiny_model, tmp_path):
 
 
 def test_sites_that_run_out_of_memory_talk_nonsense_or_hang_lose_only_that_round(consortium, ga):
+    consortium.allow_open_runs()  # Masks need two sites in each round.
     consortium.plan("oslo", 2, "run_out_of_memory")
     consortium.plan("pune", 2, "talk_nonsense")
     consortium.plan("oslo", 3, "be_killed")
@@ -59,6 +59,7 @@ def test_sites_that_run_out_of_memory_talk_nonsense_or_hang_lose_only_that_round
 
 
 def test_a_site_returns_by_itself_after_a_power_cut_and_after_a_partition(consortium, ga):
+    consortium.allow_open_runs()
     at_work = [consortium.plan(name, 2, "hang") for name in ("oslo", "pune")]
     next_round = consortium.plan("lyon", 3, "hang")
     run = consortium.submit(ga | {"rounds": 4, "quorum": 1, "base": "scaffold"})
@@ -107,6 +108,11 @@ def test_a_run_that_falls_below_its_quorum_or_is_stopped_resumes_as_if_unbroken(
 @pytest.mark.parametrize("base", BASES)
 def test_a_run_resumes_bit_for_bit_after_the_server_is_killed(consortium, ga, base):
     ga |= {"base": base, "rounds": 3, "tune": "head" if BASES[base].closed_form else "full"}
+    if (
+        BASES[base].closed_form or BASES[base].needs_single_updates
+    ):  # The first has one masked round.
+        consortium.allow_open_runs()
+        ga |= {"secure-aggregation": False}
     at_work = consortium.plan("pune", 3, "hang")
     run = consortium.submit(ga)
     wait_while_running(run, at_work.exists)
@@ -143,9 +149,10 @@ def test_a_cancelled_run_frees_its_sites_and_resumes_as_if_unbroken(consortium, 
     consortium.assert_same_as_simulated(ga)
 
 
-def test_a_secure_run_gives_the_simulations_model(consortium, ga):
-    edit(consortium.kit("lyon") / "site.toml", "# secure-aggregation", "secure-aggregation")
-    ga |= {"tune": "head", "base": "fedavg", "secure-aggregation": True}
-    assert_ends(consortium.submit(ga), 0, "Round 2/2")
-    assert "secure aggregation: sent masked values" in consortium.sites["lyon"].output
-    consortium.assert_same_as_simulated(ga)
+def test_the_default_recipe_is_masked_and_a_run_without_masks_is_refused(consortium, ga):
+    default = {key: ga[key] for key in ("model", "image-size", "out")}
+    open_run = default | {"secure-aggregation": False, "out": ga["out"].with_name("open")}
+    assert_ends(consortium.submit(open_run), 2, "sends no update or summary without masks")
+    assert_ends(consortium.submit(default), 0, "the server sees only the totals")
+    assert "sent masked values" in consortium.sites["lyon"].output
+    consortium.assert_same_as_simulated(default)

@@ -15,6 +15,7 @@ from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.superlink.routers.fleet.router import router
 
+from fedsight import protocol
 from fedsight.cli import main
 from fedsight.deployment import credentials
 from fedsight.deployment.control import ControlFile
@@ -23,6 +24,7 @@ from fedsight.flower_internals.workers import LOG_READY
 from fedsight.launch.environment import GUARDS, LOOPBACK
 from tests.deployment.consortium import SITES, Consortium, assert_ends, edit, stop
 from tests.deployment.network import SERVER_ADDRESS
+from tests.support.processes import result_in
 
 pytestmark = pytest.mark.flower
 
@@ -158,7 +160,7 @@ def test_the_servers_code_runs_under_flowers_worker_but_never_at_a_site(consorti
     assert not [path for name in SITES for path in consortium.kit(name).rglob("marking.py")]
 
 
-def test_a_run_is_seen_approved_and_gives_the_simulations_model(consortium, ga):
+def test_a_run_is_seen_approved_masked_and_gives_the_simulations_model(consortium, ga):
     kit, lyon = consortium.kit("lyon"), consortium.sites["lyon"]
     edit(kit / "site.toml", "# approve-runs", "approve-runs")
     # Flower makes a dozen requests for each tensor, so the slow tests do the fine-tuning.
@@ -180,10 +182,12 @@ def test_a_run_is_seen_approved_and_gives_the_simulations_model(consortium, ga):
     assert_ends(second, 1, "The run was cancelled")
 
     lyon.wait_for_text("the weights of a linear head, trained on its images, in 2 rounds")
+    lyon.wait_for_text("the server sees only the totals")
     assert main(["approve", str(kit), re.search(r"(\w+) --decline", lyon.output)[1]]) == 0
-    lyon.wait_for_text("Run skin-march, round 2 of 2: sent trained weights")
+    lyon.wait_for_text("Run skin-march, round 2 of 2: sent")
     assert_ends(run, 0, "Round 2/2", f"Run folder: {ga['out']}")
     consortium.assert_same_as_simulated(ga)
+    assert result_in(ga["out"])["secure_aggregation"] is True
     for name in SITES:
         (copy,) = consortium.kit(name).glob("models/skin-march-*/model.safetensors")
         assert copy.read_bytes() == (ga["out"] / "model.safetensors").read_bytes()
@@ -191,6 +195,9 @@ def test_a_run_is_seen_approved_and_gives_the_simulations_model(consortium, ga):
         site.wait_for_text(f"Run skin-march has ended. The finished model is in {copy.parent}")
         assert "Run skin-march starts. Method: ga" in site.output
         assert "INFO" not in site.output
+        sent = map(json.loads, (consortium.kit(name) / "sent.jsonl").read_text().splitlines())
+        records = {record for entry in sent for record in entry.get("records", ())}
+        assert records & {protocol.MASKED, protocol.ARRAYS, protocol.SUMS} == {protocol.MASKED}
         assert "Sent successfully" in (consortium.kit(name) / "flower.log").read_text()
     log = (kit / "flower.log").read_text()
     assert LOG_READY not in log[log.index("skin-march") : log.index("skin-march has ended")]

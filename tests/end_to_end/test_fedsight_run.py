@@ -9,12 +9,13 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from fedsight.artifacts.checkpoint import read_checkpoint
+from fedsight.artifacts.checkpoint import checkpoint_places, read_checkpoint
+from fedsight.artifacts.layout import failure_log
 from fedsight.artifacts.reading import read_rounds
 from fedsight.registry import BASES
 from tests.support.images import DINO, RESNET
 from tests.support.in_process import run_in_process
-from tests.support.processes import ON_RAY, fedsight_run, lose_power, result_in
+from tests.support.processes import ON_RAY, as_flags, fedsight_run, lose_power, result_in
 
 pytestmark = pytest.mark.flower
 
@@ -42,6 +43,7 @@ def test_both_methods_at_once_on_ray_give_what_each_gives_in_one_process(shapes,
 
     shared_keys = {"format_version", "method", "classes", "sites", "accuracy", "bytes_per_site"}
     assert result_in(tmp_path / "ga").keys() >= shared_keys | {"weights", "gaps"}
+    assert result_in(tmp_path / "ga")["secure_aggregation"] is True
     assert result_in(tmp_path / "fedq").keys() >= shared_keys | {"local_only_accuracy"}
     for method, on_ray in ((method, tmp_path / method) for method in configs):
         alone = tmp_path / f"{method}-alone"
@@ -55,27 +57,20 @@ def test_both_methods_at_once_on_ray_give_what_each_gives_in_one_process(shapes,
         assert models[0].read_bytes() == models[1].read_bytes()
 
 
-@pytest.mark.slow
-def test_sites_on_ray_keep_their_secrets_between_the_stages_of_a_secure_sum(small, tmp_path):
-    flags = ["--secure-aggregation", "--tune=full", "--rounds", 1, "--out", tmp_path, *ON_RAY]
-    with fedsight_run(*small, *flags) as run:
-        assert run.finish() == 0, run.output
-    assert result_in(tmp_path)["missed"] == {}
-
-
 @pytest.mark.parametrize(
     ("where", "logged"),
     [(ON_RAY, "Starting Flower Simulation"), (("--sites-at-once", 1), "[ROUND 1/")],
     ids=["on Ray", "in one process"],
 )
 def test_a_failed_run_exits_with_1_and_keeps_flowers_log(small, tmp_path, where, logged):
-    with fedsight_run(*small, *where, "--learning-rate", 1e12, "--out", tmp_path) as run:
+    flags = ["--base=fedavg", "--learning-rate", 1e12, "--out", tmp_path]
+    with fedsight_run(*small, *where, *flags) as run:
         assert run.finish() == 1
         assert "diverged. Lower --learning-rate" in run.output
         assert "Traceback" not in run.output
         assert run.survivors() == []
     assert not (tmp_path / "result.json").exists()
-    assert logged in (tmp_path / "unfinished-run/flower.log").read_text()
+    assert logged in failure_log(tmp_path).read_text()
 
 
 @pytest.mark.parametrize(
@@ -100,7 +95,7 @@ def test_an_interrupted_run_leaves_nothing_behind(small, tmp_path, ending):
         assert run.survivors() == []
         assert not scratch.exists()
     assert not (tmp_path / "result.json").exists()
-    assert read_checkpoint(tmp_path / "unfinished-run/checkpoint.safetensors").progress.latest.round
+    assert read_checkpoint(checkpoint_places(tmp_path)[0]).progress.latest.round
 
 
 def test_a_run_in_one_process_stops_at_ctrl_c_and_resumes(small, tmp_path):
@@ -123,7 +118,9 @@ def test_a_killed_run_resumes_bit_for_bit(shapes, tiny_model, tmp_path, monkeypa
     # A round in closed form takes no time, and the run must not end before it is killed.
     config |= {"base": base, "rounds": 60 if BASES[base].closed_form else 12, "head-rounds": 0}
     config |= {"tune": "head" if BASES[base].closed_form else "full"}
-    flags = [f"--{key}={value}" for key, value in config.items()]
+    if BASES[base].closed_form:  # Under masks it has a single round.
+        config |= {"secure-aggregation": False}
+    flags = as_flags(config)
     flags.append(f"--out={tmp_path / 'run'}")
     with fedsight_run(*flags, *ON_RAY) as run:
         run.wait_for_text("Round 2/")

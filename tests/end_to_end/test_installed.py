@@ -89,5 +89,5 @@ def test_a_run_works_from_a_folder_of_another_project(installed, shapes, tmp_pat
     with Watched(*command, cwd=here, env=environment()) as run:
         assert run.finish() == 0, run.output
     assert result_in(here / "out")["fedsight_version"] == VERSION
-    assert "The model is right on" in (here / "out/report.html").read_text()
+    assert " is right on " in (here / "out/report.html").read_text()
     assert any((here / "out/tensorboard").iterdir())

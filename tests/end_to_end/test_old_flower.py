@@ -54,7 +54,7 @@ def test_an_example_learns(checkout, tmp_path):
 
 
 def test_the_federation_flag_runs_the_app_under_the_guards(checkout, shapes, tmp_path):
-    recipe = f'model="{RESNET}" image-size=32 base="fedavg" rounds=2 secure-aggregation=true'
+    recipe = f'model="{RESNET}" image-size=32 base="fedavg" rounds=2'
     config = f'data="{shapes}" {recipe} out="~/run"'
     command = f"flwr run . --federation local-sim --run-config '{config}'"
     with shell(checkout, command, home=tmp_path) as run:
@@ -65,6 +65,7 @@ def test_the_federation_flag_runs_the_app_under_the_guards(checkout, shapes, tmp
         assert Path(variables["HOME"], "ray_bootstrap_config.yaml").is_file()
         assert run.finish() == 0, run.output
     assert set(result_in(tmp_path / "run")["weights"]) == {"lyon", "oslo", "pune"}
+    assert result_in(tmp_path / "run")["secure_aggregation"] is True
 
 
 def test_fedsight_run_says_that_it_needs_a_current_flower(checkout, shapes, tmp_path):

@@ -75,6 +75,13 @@ class Watched:
         return found
 
 
+def as_flags(settings):
+    return [
+        f"--{'' if value else 'no-'}{key}" if isinstance(value, bool) else f"--{key}={value}"
+        for key, value in settings.items()
+    ]
+
+
 def fedsight_run(*arguments, **options):
     return Watched(FEDSIGHT, "run", *arguments, **options)
 
