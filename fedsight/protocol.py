@@ -376,6 +376,8 @@ class SiteAssignment(Record):
         The fingerprint of the encoder, if all sites must have the same one.
     data_id
         The hash of the site's images when the run began.
+    split_from
+        The hash of the model of an earlier run, whose split the site has with its copy of it.
     scale_ends
         The black and the white of each of the run's scales for deep images.
     """
@@ -389,6 +391,7 @@ class SiteAssignment(Record):
     files_id: str | None = Field(None, alias="parcel-id")
     fingerprint: str | None = None
     data_id: str | None = None
+    split_from: str | None = None
     scale_ends: list[FiniteFloat] | None = None
 
     @property

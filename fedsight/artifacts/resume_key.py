@@ -14,6 +14,7 @@ from fedsight.artifacts.formats import Versioned
 from fedsight.config import Settings
 from fedsight.datasets.federation import plan_federation
 from fedsight.datasets.images.decoding import file_state, identify_images
+from fedsight.datasets.partition import ready_to_split
 from fedsight.datasets.sources.reading import read_data
 from fedsight.errors import InputError, listed
 
@@ -22,6 +23,7 @@ from fedsight.errors import InputError, listed
 ADDED_SETTINGS: dict[str, Any] = {
     "step-damping": False,
     "split-by": "order",
+    "split-from": None,
     "scale-by": "image",
     "whole-image": False,  # Under fedq.
     "secure-aggregation": False,
@@ -35,7 +37,7 @@ ADDED_SETTINGS: dict[str, Any] = {
 # These may change when a run is resumed. The data counts by its content, so it may move.
 WITHOUT_EFFECT = {
     *("data", "image-root", "encoding", "out", "overwrite", "resume", "device", "tensorboard"),
-    *("quorum", "round-timeout", "site-wait"),
+    *("quorum", "round-timeout", "site-wait", "split-from"),
 }
 
 # The stored keys of `ResumeKey.found`, and the words for a change in each.
@@ -164,7 +166,8 @@ def first_difference(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str |
 
 def identify_data(settings: Settings) -> str:
     """Return a hash of the images and of all that the data says of them."""
-    return read_data(settings).identify()
+    catalogue = read_data(settings)
+    return (ready_to_split(catalogue, settings) if settings.split_from else catalogue).identify()
 
 
 def _differing_keys(stored: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:

@@ -11,18 +11,10 @@ from typing import NamedTuple, get_args
 from fedsight.arrays import Matrix
 from fedsight.artifacts.formats import FORMAT_VERSION, ModelCard, QuotientCard
 from fedsight.csv_output import write_csv
+from fedsight.datasets.earlier_split import ListedImage
+from fedsight.datasets.images.decoding import content_digest
 from fedsight.datasets.partition import SiteSplits
 from fedsight.names import Split
-
-
-class ListedImage(NamedTuple):
-    """The columns that a manifest has."""
-
-    path: str
-    label: str
-    site: str
-    split: Split
-    group: str
 
 
 class TestLogits(NamedTuple):
@@ -39,7 +31,14 @@ def list_images(
 ) -> list[ListedImage]:
     """Return a row for each image that the sites use."""
     return [
-        ListedImage(str(path), classes[label], site.name, split, group_names.get(path, ""))
+        ListedImage(
+            str(path),
+            classes[label],
+            site.name,
+            split,
+            group_names.get(path, ""),
+            content_digest(path).hex(),
+        )
         for site in sites
         for split in get_args(Split)
         for images in [getattr(site, split)]

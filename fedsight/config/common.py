@@ -165,6 +165,8 @@ class CommonSettings(ManifestSettings, _SourceSettings):
     """Share of the images kept for the test when no site is held out and the data brings none."""
     validation_fraction: float = Field(0.15, gt=0, lt=1)
     """Share of each site's images that is kept for validation. Under fedq, only with --positive."""
+    split_from: AbsolutePath | None = None
+    """An earlier run whose split is kept, so that the two models can be compared."""
     split_by: Literal["content", "order"] = "content"
     """What the split follows from. order is for resuming runs that were stored before 0.3."""
     positive: str | None = None

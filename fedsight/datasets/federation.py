@@ -209,6 +209,11 @@ def _hold_out(catalogue: Catalogue, settings: Settings) -> tuple[dict[str, Image
     if not catalogue.sites[name]:
         raise InputError(f'The held-out site "{name}" has no images. Hold out another site.')
 
+    if settings.split_from and not catalogue.part(catalogue.sites[name], "test"):
+        raise InputError(
+            f'The run of --split-from tested no image of "{name}". Give --holdout as it had it.'
+        )
+
     test = held_out_images(catalogue, catalogue.sites[name])
     others = {other: images for other, images in catalogue.sites.items() if other != name}
     splits = (given_splits(other, images, catalogue) for other, images in others.items())

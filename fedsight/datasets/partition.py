@@ -16,6 +16,7 @@ from fedsight.config import Settings
 from fedsight.datasets import stored_draws
 from fedsight.datasets.catalogue import Catalogue, ImageSet, Indices
 from fedsight.datasets.copies import DRAWN_NUMBERS, with_copies_joined
+from fedsight.datasets.earlier_split import with_split_of
 from fedsight.errors import listed
 from fedsight.names import Split, identity
 from fedsight.seeds import derive_generator, derive_seed
@@ -35,7 +36,9 @@ class SiteSplits:
 
 def ready_to_split(catalogue: Catalogue, settings: Settings) -> Catalogue:
     """Return the catalogue with the groups that the draws need. This opens each image once."""
-    return catalogue if settings.split_by == "order" else with_copies_joined(catalogue)
+    if settings.split_by == "content":
+        catalogue = with_copies_joined(catalogue)
+    return with_split_of(settings.split_from, catalogue) if settings.split_from else catalogue
 
 
 def split_sites(

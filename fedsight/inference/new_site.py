@@ -18,12 +18,13 @@ from fedsight.adaptation import (
     fit_to_labels,
 )
 from fedsight.arrays import Integers, Mask, Matrix
-from fedsight.artifacts import reading
+from fedsight.artifacts import layout, reading
 from fedsight.artifacts.formats import Adaptation, Caution, RunResult, SiteResult, TrainedCard
 from fedsight.artifacts.split_list import TestLogits, list_images
 from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import ImageSet
+from fedsight.datasets.earlier_split import ListedImage, read_split_list, splits_in
 from fedsight.datasets.partition import SiteSplits, assign_folds
 from fedsight.errors import InputError
 from fedsight.evaluation.calibration import fit_calibration, margin_counts
@@ -92,6 +93,7 @@ class NewSite:
             assessment,
             [*self._image_cautions(np.vstack(list(features.values())))],
             made_by="evaluate",
+            test_copies=len(splits_in(self._seen(), ImageSet.join(sites.values()).paths)),
             per_site=per_site,
         )
         writer.begin(self.settings)
@@ -168,6 +170,7 @@ class NewSite:
             typical = replace(typical, logits=typical.logits + shift.offset)
         typical = typical and typical.corrected(correct, points, labels)
         self._store(correct, typical, calibration, point, writer)
+        self._record_seen(images, writer)
         writer.record_evaluation(figures)
         writer.finish(result, write_report_or_warn)
         return result
@@ -201,6 +204,7 @@ class NewSite:
         shift = shift or Shift(*np.zeros((2, len(card.classes))))
         correct = shift.correction(self._logits_and_points(features[:1])[1].shape[1])
         self._store(correct, self._typical, calibration, point, writer)
+        self._record_seen(ImageSet(), writer)
         writer.finish(result, write_report_or_warn)
         return result
 
@@ -283,6 +287,17 @@ class NewSite:
             {n.removeprefix(prefix): start[n] for n in start if n.startswith(prefix)}
         )
         writer.record_model(card.model_copy(update=changes), tensors)
+
+    def _seen(self) -> list[ListedImage]:
+        """Return the images whose labels shaped the model, as far as this user can know them."""
+        file = reading.find_private(self.run, layout.SPLIT_LIST)
+        return [image for image in read_split_list(file) if image.split != "test"] if file else []
+
+    def _record_seen(self, labelled: ImageSet, writer: RunWriter) -> None:
+        """List what the adapted model has seen, so that `evaluate` can tell."""
+        own = list_images([SiteSplits("", train=labelled)], self.model.classes, {})
+        if seen := [*self._seen(), *own]:
+            writer.record_split(seen, ())
 
     def _result(self, assessment: Assessment, cautions: list[Caution], **own: Any) -> RunResult:
         inherited = {"method", "classes", "validation_accuracy", "forecast"}

@@ -183,9 +183,9 @@ def _test_cautions(run: Run) -> Iterator[Caution]:
     if copies := result.test_copies:
         yield Caution(
             kind="test-copies",
-            text=f"The test has {counted(copies, 'image')} that the sites also trained or "
-            "validated on, pixel for pixel, which inflates the score. The command “fedsight check” "
-            "lists copies.",
+            text=f"The test has {counted(copies, 'image')} that the model has seen in training or "
+            "validation, as they are or as near copies, which inflates the score. Score other "
+            "images for a figure to report.",
         )
     texts = {}
     if figures:

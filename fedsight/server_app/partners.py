@@ -14,12 +14,14 @@ from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedsight import protocol
+from fedsight.artifacts import layout
 from fedsight.artifacts.formats import RunResult
+from fedsight.artifacts.reading import read_result
 from fedsight.config import Settings, key_of
 from fedsight.datasets.anchors import without_tags
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import anchors_in_folder
-from fedsight.datasets.images.decoding import identify_images
+from fedsight.datasets.images.decoding import content_digest, identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.images.scales import shared
 from fedsight.datasets.relabelling import require_changed_classes
@@ -221,10 +223,27 @@ class Partners:
         indices = {name: index for index, name in enumerate(trainers)}
         return {
             name: SiteAssignment.model_validate(
-                common | {"trains": name in indices, "encoder_index": indices.get(name, 0)}
+                common
+                | {"trains": name in indices, "encoder_index": indices.get(name, 0)}
+                | self._earlier_split(name, trains=name in indices)
             )
             for name in dict.fromkeys([*trainers, *profiles])
         }
+
+    def _earlier_split(self, site: str, trains: bool) -> dict[str, object]:
+        """Return the part of an assignment that keeps the test of `--split-from`."""
+        if (run := self._settings.split_from) is None:
+            return {}
+        earlier = read_result(run).per_site.get(site)
+        if not trains and not (earlier and earlier.test_images):
+            raise InputError(
+                f'The run of --split-from tested no image of "{site}". Give --holdout as it had it.'
+            )
+        if earlier is None:
+            return {"keeps_test": False}
+        # A site that kept no test then draws none now.
+        own = {} if earlier.test_images else {"keeps_test": False}
+        return own | {"split_from": content_digest(run / layout.MODEL).hex()}
 
     def _fingerprint(self) -> str | None:
         if self._settings.one_shot:

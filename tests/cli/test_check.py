@@ -22,7 +22,7 @@ Class names that look alike: none
 
 Identical images in two sites, splits or classes: none
 
-Other identical images, which a random split may part: none
+Other identical images, which a split keeps together: none
 """
 
 

@@ -48,8 +48,11 @@ def test_fedq_calibrates_grouped_data_with_or_without_validation_images(
 
 
 def test_the_report_counts_test_images_that_were_trained_on(shapes, tmp_path):
-    data = shutil.copytree(shapes, tmp_path / "data")
-    Image.open(data / "lyon/ring/000.png").save(data / "pune/ring/copy.bmp")
-    config = {"data": data, "holdout": "pune", "image-size": 32, "out": tmp_path / "run"}
+    data = tmp_path / "data"
+    for site in ("lyon", "oslo"):
+        shutil.copytree(shapes / site, data / site / "train")
+    shutil.copytree(shapes / "pune", data / "oslo/test")
+    Image.open(data / "lyon/train/ring/000.png").save(data / "oslo/test/ring/copy.bmp")
+    config = {"data": data, "image-size": 32, "out": tmp_path / "run"}
     assert run_in_process(config | METHODS["ga"])[0].test_copies == 1
-    assert "The test has 1 image that the sites also" in (tmp_path / "run/report.html").read_text()
+    assert "The test has 1 image that the model has" in (tmp_path / "run/report.html").read_text()

@@ -28,10 +28,11 @@ from fedsight.artifacts.formats import (
 )
 from fedsight.artifacts.reading import read_tensors, without_pretrained
 from fedsight.artifacts.sharing import shared_card, shared_result
-from fedsight.artifacts.split_list import ListedImage, TestLogits, split_list
+from fedsight.artifacts.split_list import TestLogits, split_list
 from fedsight.artifacts.summaries import SUFFIX
 from fedsight.artifacts.writing import tensors_to_bytes, to_json
-from fedsight.datasets.images.decoding import identify_images
+from fedsight.datasets.earlier_split import ListedImage
+from fedsight.datasets.images.decoding import content_digest, identify_images
 from fedsight.errors import RefusalError
 from fedsight.outputs import write_whole, write_whole_folder
 
@@ -82,6 +83,16 @@ def store_model(home: Path, run_name: str, files: Mapping[str, bytes]) -> Path:
     if not folder.exists():
         _write_folder(folder, shared)
     return folder
+
+
+def copy_with_model(home: Path, sha256: str) -> Path:
+    """Return the site's copy of the run whose model has this hash."""
+    for model in sorted((home / MODELS).glob(f"*/{layout.MODEL}")):
+        if content_digest(model).hex() == sha256:
+            return model.parent
+    raise RefusalError(
+        f"its {MODELS}/ lacks the run that --split-from names, and so its split. Restore it there."
+    )
 
 
 def _files_if_intact(folder: Path, files_id: str) -> tuple[Path, ...] | None:

@@ -175,9 +175,10 @@ def _build_site(
     """Return the site, and the note for its administrator on the classes that it withholds."""
     # A private site sends no score, and one image more would change which others are set aside.
     keeps_test = assignment.keeps_test and settings.epsilon is None
-    share, withheld = split_own_images(
-        catalogue, file.name, settings, assignment.trains, keeps_test
-    )
+    # The run's own setting names a folder on the server.
+    model = assignment.split_from
+    own = settings.model_copy(update={"split_from": model and storage.copy_with_model(home, model)})
+    share, withheld = split_own_images(catalogue, file.name, own, assignment.trains, keeps_test)
     if assignment.trains and not share.train:
         raise RefusalError(
             "it has no training images that it may use, as it withholds any class with fewer "
