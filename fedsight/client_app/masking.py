@@ -16,7 +16,7 @@ from fedsight.discriminant import SiteSums
 from fedsight.errors import RefusalError, RunError
 from fedsight.fixed_point import Layout, to_integers
 from fedsight.flower_internals import secagg
-from fedsight.protocol import LEAST_WEIGHT_RATIO, SumRequest
+from fedsight.protocol import LEAST_WEIGHT_RATIO, SumRequest, TrainReport
 
 
 def withhold(request: RecordDict, reply: RecordDict, state: RecordDict) -> RecordDict:
@@ -29,8 +29,13 @@ def withhold(request: RecordDict, reply: RecordDict, state: RecordDict) -> Recor
     elif trained is not None:
         before = protocol.from_record(request.array_records[protocol.ARRAYS])
         change = {name: trained[name].numpy() - array for name, array in before.items()}
-        update = _flatten(Layout.of_an_update(before), change).astype(np.float32)
-        state["update"] = protocol.to_record({"update": update})
+        try:
+            update = Layout.of_an_update(before).flatten(change).astype(np.float32)
+            state["update"] = protocol.to_record({"update": update})
+        except OverflowError:  # The server cannot see that training diverged, so the loss says it.
+            state.pop("update", None)
+            report = TrainReport.unpack(reply[protocol.METRICS])
+            reply[protocol.METRICS] = report.model_copy(update={"train_loss": np.inf}).pack()
     reply.pop(protocol.ARRAYS, None)
     return reply
 
@@ -92,6 +97,5 @@ def _flatten(layout: Layout, arrays: Arrays) -> Vector:
         return layout.flatten(arrays)
     except OverflowError as error:
         raise RefusalError(
-            f'its values in "{error}" overflow the range of secure aggregation. If it trains by '
-            "SGD, training has diverged: lower --learning-rate. Otherwise use --head scaled."
+            f'its values in "{error}" overflow the range of secure aggregation. Use --head scaled.'
         ) from None

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from fedsight import fixed_point
 from fedsight.artifacts.resuming import parse_simulated
 from fedsight.config import Settings
-from fedsight.errors import InputError
+from fedsight.errors import DivergenceError, InputError
 from fedsight.report.privacy import what_the_server_sees
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
@@ -124,10 +124,10 @@ def test_a_small_class_is_withheld_name_and_all(shapes, tmp_path, capsys):
     assert not any(b"Okonkwo" in path.read_bytes() for path in (tmp_path / "run").iterdir())
 
 
-def test_an_overflow_is_an_error(shapes, tmp_path, monkeypatch):
+def test_an_update_that_overflows_has_diverged(shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(fixed_point, "_LARGEST_STEP", 1e-3)
     config = CLOSED_FORM | {"base": "fedavg", "secure-aggregation": True}
-    with pytest.raises(InputError, match=r'"head.\w+" overflow the range'):
+    with pytest.raises(DivergenceError, match="Lower --learning-rate"):
         run_in_process(config | {"data": shapes, "out": tmp_path})
 
 
