@@ -86,7 +86,7 @@ for _names in (vars(_mod), vars(secaggplus_workflow)):
 
 def _drawing(masks: int, step: Callable[[], _T]) -> _T:
     """Take one of Flower's steps, whose result stands only if it drew this many of our masks."""
-    token = _seeds.set(seeds := set())
+    token = _seeds.set(seeds := set[bytes]())
     try:
         result = step()
     finally:
