@@ -37,6 +37,7 @@ ADDED_SETTINGS: dict[str, Any] = {
 # These may change when a run is resumed. The data counts by its content, so it may move.
 WITHOUT_EFFECT = {
     *("data", "image-root", "encoding", "out", "overwrite", "resume", "device", "tensorboard"),
+    *("layout", "group-column"),  # Whatever they change, they change in the data's hash.
     *("quorum", "round-timeout", "site-wait", "split-from"),
 }
 
@@ -167,7 +168,8 @@ def first_difference(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str |
 def identify_data(settings: Settings) -> str:
     """Return a hash of the images and of all that the data says of them."""
     catalogue = read_data(settings)
-    return (ready_to_split(catalogue, settings) if settings.split_from else catalogue).identify()
+    catalogue = ready_to_split(catalogue, settings) if settings.split_from else catalogue
+    return catalogue.identify(settings.split_by)
 
 
 def _differing_keys(stored: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:

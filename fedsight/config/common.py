@@ -118,7 +118,7 @@ class ManifestSettings(ClassSettings):
     site_column: str | None = None
     """The manifest's column of sites, or none. Unset: the one with a recognised title."""
     group_column: str | None = None
-    """The manifest's column of patients or other groups, or none. Unset: a recognised one."""
+    """The manifest's column of patients or other groups, or none. Unset: a column or the paths."""
     split_column: str | None = None
     """The manifest's column of train, val and test, or none. Unset: a recognised one."""
     image_root: AbsolutePath | None = None
@@ -131,7 +131,7 @@ class _SourceSettings(Group):
     data: Annotated[Path, AfterValidator(_pin)]
     """A folder of images, a manifest, a TOML file of several, torchvision:NAME or hf:NAME."""
     layout: Layout = "auto"
-    """With classes, the top folders are the classes, whatever folders they hold."""
+    """Whether the top folders are classes or sites. auto tells from their names and contents."""
 
 
 # The settings that say how `data` is read fit only that data, but the changes to its classes hold

@@ -144,7 +144,7 @@ class Catalogue:
             splits={path: self.splits[path] for path in images.paths if path in self.splits},
         )
 
-    def identify(self) -> str:
+    def identify(self, split_by: str) -> str:
         """Return a hash of the images, with their labels, groups, splits and sites."""
         described = (
             identify_images(self.images.paths),
@@ -153,7 +153,9 @@ class Catalogue:
             [self.splits.get(path) for path in self.images.paths],
             {name: len(own) for name, own in self.sites.items()},
         )
-        return hashlib.sha256(repr(described).encode()).hexdigest()
+        # A split by content draws each group's side from its name.
+        names = list(map(identity, self.group_names.values())) if split_by == "content" else []
+        return hashlib.sha256(repr((*described, *names)).encode()).hexdigest()
 
 
 def build_catalogue(

@@ -27,7 +27,7 @@ from fedsight.datasets.images.scales import shared
 from fedsight.datasets.relabelling import require_changed_classes
 from fedsight.errors import FedsightError, InputError, RunError, did_you_mean, listed
 from fedsight.inference.site_copy import site_copy
-from fedsight.names import composed, identity, usual_spellings
+from fedsight.names import identity, spelled_as, usual_spellings
 from fedsight.protocol import Profile, Readiness, Record, SiteAssignment
 from fedsight.report.privacy import what_the_server_sees
 from fedsight.server_app.participants import Participants, SiteRegistrations
@@ -76,7 +76,7 @@ class Partners:
     def __init__(self, grid: Grid, settings: Settings) -> None:
         self._transport = PartnerTransport(grid, settings)
         self._settings = settings
-        self._holdout = settings.holdout and composed(settings.holdout)
+        self._holdout = settings.holdout
         self._absent: list[str] = []
 
     def gather(self, earlier: SiteRegistrations) -> Participants:
@@ -186,6 +186,7 @@ class Partners:
 
     def _ask_for_profiles(self) -> dict[str, Profile]:
         members = self._transport.members()
+        self._holdout = self._holdout and spelled_as(self._holdout, members)
         if self._holdout and self._holdout not in members:
             raise InputError(
                 f'There is no site "{self._holdout}" to hold out.'

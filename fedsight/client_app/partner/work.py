@@ -72,7 +72,7 @@ def work(
         files = protocol.unpack_files(request.array_records[protocol.FILES])
         storage.store_received(home, assignment.files_id, files)
     catalogue = read_own_images(file, assignment.classes, settings)
-    data_id = catalogue.identify()
+    data_id = catalogue.identify(settings.split_by)
     # Other images would be split in another way, and mix validation images into training.
     if assignment.data_id not in (None, data_id):
         raise RefusalError(

@@ -5,6 +5,7 @@ that are named after another are opened, and of those that are named alike only 
 """
 
 import re
+import string
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -73,7 +74,7 @@ def _shortened(words: Words) -> Iterator[tuple[Words, Words]]:
     yield words, ()
     for count in range(1, min(_LONGEST_AFFIX + 1, len(words))):
         for name, affix in ((words[:-count], words[-count:]), (words[count:], words[:count])):
-            if not all(map(str.isdigit, affix)):
+            if "".join(affix).strip(string.hexdigits):  # Not just more of a number or a hash.
                 yield name, affix
 
 
