@@ -26,7 +26,7 @@ _TINY = 1e-9
 FEWEST_TO_ADAPT = 30
 # Evidence of a shift, as squared lengths: of the features' against their spread at the site, and
 # of the logits' against that of the classes.
-_LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT = 0.5, 0.15
+_LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT = 0.5, 0.04
 # At a new site a head is too sure, which would make the class shares look more even than they are.
 _TEMPERATURE_FOR_SHARES = 3
 _SHIFT_STEPS = 15
