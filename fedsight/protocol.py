@@ -18,7 +18,8 @@ ASK_REVIEW     the model and the pooled sums    its figures for the report
 DELIVER_MODEL  the site's copy of the run       nothing
 =============  ===============================  =========================================
 
-Under secure aggregation, a site's replies hold no model and no sums, and `ADD_MASKED` follows them.
+Under secure aggregation, a site's replies hold no model, no sums and no counts by class, and
+`ADD_MASKED` follows them.
 """
 
 import hashlib
@@ -65,7 +66,7 @@ LAST, OTHER = "last", "other"
 # A record with this prefix is the site's own. A partner takes it out of its reply and keeps it, and
 # a simulation stores it in private/.
 _OWN = "own-"
-OWN_HEAD = f"{_OWN}head"
+OWN_HEAD, OWN_SCORES = f"{_OWN}head", f"{_OWN}scores"
 
 # Keys inside them.
 SITE_NAME = "name"

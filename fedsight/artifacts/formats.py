@@ -242,8 +242,7 @@ class TrainedCard(_Card):
 
     `fingerprint` identifies the pretrained encoder. If it was frozen, its weights are not stored,
     unless the run started from a file of weights: the model then `brings_weights`.
-    A head that is adapted without labels has its own calibration. A member's own head brings one
-    with it, except in format 1, where they all share `own_calibration`.
+    A member's own head brings its calibration with it. In format 1 they share `own_calibration`.
     An image is unfamiliar beyond `familiar_distance` from the nearest class. The answer is the
     `positive` class from a confidence of `threshold`.
     """
@@ -255,7 +254,6 @@ class TrainedCard(_Card):
     brings_weights: bool = False
     calibration: Calibration | None = None
     own_calibration: Calibration | None = None
-    adapted_calibration: Calibration | None = None
     familiar_distance: PositiveFloat | None = None
     threshold: _Confidence | None = None
 

@@ -96,11 +96,7 @@ def _with_forecast(review: SiteReview, site: Site, others: Gaussians) -> SiteRev
     head = as_head(others)
     adapted = _adapted(head, points, discriminant.typical_of(head, others.means, others.held))
     right = [np.sum(scores.argmax(axis=1) == labels) for scores in (logits(head, points), adapted)]
-    return replace(
-        review,
-        forecast=np.array([len(labels), *right]),
-        forecast_margins=margin_counts(np.where(others.held, adapted, -np.inf), labels),
-    )
+    return replace(review, forecast=np.array([len(labels), *right]))
 
 
 def _adapted(head: Arrays, points: Matrix, typical: Typical) -> Matrix:

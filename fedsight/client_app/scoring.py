@@ -2,8 +2,10 @@
 
 from collections import OrderedDict
 from dataclasses import replace
+from typing import Any
 
 from flwr.app import ArrayRecord, RecordDict
+from pydantic import TypeAdapter
 from torch import nn
 
 from fedsight import protocol
@@ -13,8 +15,9 @@ from fedsight.config import Settings
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.evaluation.calibration import margin_counts
-from fedsight.evaluation.site_scores import SiteScores, TallyRequest, record_name
+from fedsight.evaluation.site_scores import SiteScores, TallyRequest, pool_scores, record_name
 from fedsight.evaluation.tally import Predictions
+from fedsight.evaluation.totals import shapes_of_counts, take_out_counts
 from fedsight.seeds import derive_seed
 from fedsight.training.examples import Examples
 from fedsight.training.scoring import Answers, evaluate
@@ -69,17 +72,39 @@ def scores_reply(
             return None
         return Predictions(logits, images.labels, images.groups, seed_of(images, site), rival)
 
-    if record := request.config_records.get(protocol.RULE):
-        asked = TallyRequest.model_validate_json(str(record[protocol.RULE]))
+    if asked := _asked(request):
         # Alone, a site has no threshold, so the two would not aim at the same thing.
         alone = None if asked.rule.threshold else test_logits_alone
         test = predictions(data.test, test_logits, None if alone is None else alone.argmax(axis=1))
         scores = SiteScores.of(predictions(data.validation, validation_logits), test, asked)
     elif margins is None and validation_logits is not None and data.validation:
         scores = SiteScores(margins=margin_counts(validation_logits, data.validation.labels))
-    arrays = replace(scores, classifier=classifier).arrays()
-    own = {} if test_logits is None else protocol.own_test_logits(model, test_logits)
-    return RecordDict({record_name(model): protocol.to_record(arrays), **own})
+    reply = RecordDict({} if test_logits is None else protocol.own_test_logits(model, test_logits))
+    if site.settings.secure_aggregation and data.train:
+        if asked:
+            reply[protocol.OWN_SCORES] = protocol.to_record(scores.arrays())
+        scores, counts = take_out_counts(scores, shapes_of_counts(len(site.classes), asked))
+        reply[protocol.COUNTS] = protocol.to_record(counts)
+    reply[record_name(model)] = protocol.to_record(replace(scores, classifier=classifier).arrays())
+    return reply
+
+
+def own_figures(site: Site, request: RecordDict, reply: RecordDict) -> dict[str, Any]:
+    """Return the fields of `SiteResult` that the server cannot know, as the counts were masked."""
+    if not (
+        (asked := _asked(request)) and (record := reply.array_records.get(protocol.OWN_SCORES))
+    ):
+        return {}
+    scores, threshold = SiteScores.from_arrays(protocol.from_record(record)), asked.rule.threshold
+    found = pool_scores({"": scores}, asked.positive, threshold and {"": threshold.confidence})
+    fields = found.for_a_site("", site.classes)
+    own = {name: fields.get(name) for name in ("by_class", "operating_point")}
+    return dict(TypeAdapter(dict[str, Any]).dump_python(own, mode="json"))
+
+
+def _asked(request: RecordDict) -> TallyRequest | None:
+    record = request.config_records.get(protocol.RULE)
+    return TallyRequest.model_validate_json(str(record[protocol.RULE])) if record else None
 
 
 def seed_of(images: ImageSet, site: Site) -> int:

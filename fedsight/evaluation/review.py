@@ -13,10 +13,8 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from fedsight.arrays import Arrays, Integers, Vector
-from fedsight.evaluation.calibration import fit_calibration
 from fedsight.evaluation.figures import Estimate, Forecast, Member
 from fedsight.evaluation.resampling import Counts
-from fedsight.evaluation.rule import Calibration
 from fedsight.evaluation.site_scores import flatten, nest, with_counts
 
 _USUAL_SHARE = 0.95
@@ -36,8 +34,6 @@ class SiteReview:
         fitted without the site; and how many once it is adapted without their labels.
     own, shared, alone
         On the images that the site kept back: its own head, the shared one, and its head alone.
-    forecast_margins
-        These calibrate the adapted head.
     distances
         See `sum_distances`.
     adapted
@@ -45,7 +41,6 @@ class SiteReview:
     """
 
     forecast: Integers | None = None
-    forecast_margins: Integers | None = None
     own: Counts | None = None
     shared: Counts | None = None
     alone: Counts | None = None
@@ -69,7 +64,6 @@ class Review:
     forecast: Forecast | None
     members: dict[str, Member]
     adapted: Estimate | None
-    adapted_calibration: Calibration | None
     familiar_distance: float | None
 
     @classmethod
@@ -81,7 +75,6 @@ class Review:
             _forecast(sites, stand_in),
             {name: member for name, site in sites.items() if (member := _member(site))},
             Counts.pool(adapted, np.ones(len(adapted))).share() if adapted else None,
-            fit_calibration(_present(site.forecast_margins for site in parts)),
             familiar_distance(_present(site.distances for site in parts)),
         )
 

@@ -40,7 +40,7 @@ def shapes_of_counts(num_classes: int, asked: TallyRequest | None) -> Shapes:
 
 def take_out_counts(scores: SiteScores, shapes: Shapes) -> tuple[SiteScores, Arrays]:
     """Return the scores that tell no classes apart, and the arrays with all the rest."""
-    counts = {name: np.zeros(shape) for name, shape in shapes.items()}
+    counts = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     if scores.margins is not None:
         true, other, bins, images = scores.margins
         paired, is_size = len(counts["margins"]), bins == 0

@@ -192,7 +192,6 @@ class NewSite:
         features = self._features(paths)
         calibration = self.model.rule.calibration
         if shift := self._shift(features):
-            calibration = card.adapted_calibration if isinstance(card, TrainedCard) else None
             calibration = calibration and calibration.assuming(shift.shares)
         point, cautions = self._adapted_threshold(calibration)
         result = self._result(

@@ -94,8 +94,6 @@ def conclude(
         scales=participants.scales,
         classifier=ClassifierSpec.of(settings).on(choice),
         calibration=assessment.calibrations.get(""),
-        # It was found on the frozen encoder's features, and fits no others.
-        adapted_calibration=found.adapted_calibration if settings.frozen else None,
         familiar_distance=found.familiar_distance,
         positive=assessment.operating_point and assessment.operating_point.positive,
         threshold=assessment.thresholds.get(""),

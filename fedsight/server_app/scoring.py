@@ -1,7 +1,7 @@
 """From the sites' scores for a model to its figures, its threshold and the list of the split."""
 
 import logging
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 from flwr.app import ConfigRecord, MessageType, RecordDict
@@ -12,12 +12,15 @@ from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
 from fedsight.evaluation.site_scores import (
     Assessment,
+    Scores,
     SiteScores,
     TallyRequest,
     assess,
     calibrate,
+    pool_scores,
     record_name,
 )
+from fedsight.server_app.masked_counts import TOTAL, MaskedCounts
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.site_grid import THE_TEST, THE_THRESHOLD
@@ -36,41 +39,52 @@ class Scoring:
 
     def assess(self, settings: Settings, outliers: Container[str] = ()) -> Assessment:
         """Calibrate the model, set any threshold, and have the sites test it under that rule."""
-        scores, classes = self._scores(), self.participants.classes
-        target = settings.target_among(classes)
-        if not scores:
+        site_grid, classes = self.participants.site_grid, self.participants.classes
+        target, scored = settings.target_among(classes), self._scores()
+        if not scored:
             return Assessment(None)
         if target:
             logger.info('The sites help to set the threshold for "%s".', target.name)
         stage = THE_THRESHOLD if target else THE_TEST
-        site_grid = self.participants.site_grid
+        masked = MaskedCounts(site_grid, settings, len(classes), stage)
+        private = [site for site in self.replies if site not in scored]
 
-        def ask(requests: Mapping[str, TallyRequest]) -> dict[str, SiteScores]:
-            def content(site: str) -> RecordDict:
-                asked = ConfigRecord({protocol.RULE: requests[site].model_dump_json()})
-                return RecordDict({**self.request, protocol.RULE: asked})
-
+        def ask_again(content: Callable[[str], RecordDict]) -> None:
+            missed = {site for site, steps in site_grid.missed.items() if stage in steps}
             answers = site_grid.ask_everyone(
                 content,
                 MessageType.EVALUATE,
                 stage,
                 ReplyValidator(settings, len(classes)).check_scores,
-                but=site_grid.sites.keys() - requests.keys(),
+                but=site_grid.sites.keys() - (self._scores().keys() - missed),
             )
-            # A site that missed the test is not asked, so it does not count here either.
-            missed = (set(site_grid.missed.get(site, ())) for site in site_grid.training_sites)
-            left = sum(not stages & {THE_TEST, THE_THRESHOLD} for stages in missed)
-            if target:
-                site_grid.require_quorum(left, stage)
             self.replies = {site: reply.content for site, reply in answers.items()}
-            return self._scores()
+            if target:  # A site that missed the test is not asked, so it does not count either.
+                steps = (set(site_grid.missed.get(site, ())) for site in site_grid.training_sites)
+                site_grid.require_quorum(sum(not own & {THE_TEST, stage} for own in steps), stage)
 
-        classifiers = {site: own.classifier for site, own in scores.items()}
-        private = [site for site in self.replies if site not in scores]
-        found = assess(ask, classifiers, calibrate(scores, outliers), target, outliers)
+        def ask(requests: Mapping[str, TallyRequest]) -> Scores:
+            def content(site: str) -> RecordDict:
+                asked = {protocol.RULE: requests[masked.name_for(site)].model_dump_json()}
+                return RecordDict({**self.request, protocol.RULE: ConfigRecord(asked)})
+
+            ask_again(content)
+            return masked.join(self._scores(), requests.get(TOTAL))
+
+        # A site that scored two models has kept the counts of only one, which may be the other.
+        if settings.secure_aggregation and any(protocol.OTHER in r for r in self.replies.values()):
+            ask_again(lambda _: self.request)
+        first = masked.join(self._scores(), None)
+        classifiers = {name: own.classifier for name, own in first.items()}
+        found = assess(ask, classifiers, calibrate(first, outliers), target, outliers)
         if found.operating_point:
             found.operating_point.left_out += private
-        return found
+        if TOTAL not in first:
+            return found
+        # Only simulated sites hand over their own counts by class.
+        apart = self._scores() | self._scores(protocol.OWN_SCORES)
+        positive = target.label if target else None
+        return found.with_the_sites_of(pool_scores(apart, positive, found.thresholds))
 
     def record(self, assessment: Assessment, writer: RunWriter) -> None:
         """Store the figures and, in a simulation, the split. The model must be stored already."""
@@ -91,9 +105,9 @@ class Scoring:
             images = list_images(federation.splits, federation.classes, federation.group_names)
             writer.record_split(images, tests)
 
-    def _scores(self) -> dict[str, SiteScores]:
+    def _scores(self, name: str | None = None) -> dict[str, SiteScores]:
         return {
             site: SiteScores.from_arrays(protocol.from_record(record))
             for site, reply in self.replies.items()
-            if (record := reply.array_records.get(record_name(self.model)))
+            if (record := reply.array_records.get(name or record_name(self.model)))
         }

@@ -145,7 +145,7 @@ def edit_card(**changes):
         ("frozen", edit_card(fingerprint="0"), "is not the encoder"),
         (
             "frozen",
-            edit_card(classes=["a", "b"], calibration=None, adapted_calibration=None),
+            edit_card(classes=["a", "b"], calibration=None),
             "does not fit",
         ),
         ("frozen", edit_card(calibration={"temperature": 0}), "damaged"),

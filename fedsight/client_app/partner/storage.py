@@ -10,6 +10,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -146,13 +147,18 @@ def with_own_findings(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes
 
 
 def store_split(
-    home: Path, model: Arrays, images: list[ListedImage], test: TestLogits | None
+    home: Path,
+    model: Arrays,
+    images: list[ListedImage],
+    test: TestLogits | None,
+    figures: dict[str, Any],
 ) -> None:
-    """Keep the site's split and test logits, for the run that ends with this model."""
+    """Keep the site's split, test logits and masked figures, for the run that has this model."""
     # Pydantic would refuse a file name that is not UTF-8.
     document = {
         "format_version": FORMAT_VERSION,
         "images": images,
+        "figures": figures,
         "test": test and test._asdict() | {"logits": test.logits.tolist()},
     }
     path = _path_for(home / OWN_SPLITS, model)
@@ -161,7 +167,7 @@ def store_split(
 
 
 def with_split_list(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Return the files of the site's copy of a run, with the list of its own images."""
+    """Return the files of the site's copy of a run, with its own images and figures."""
     path = _path_for(home / OWN_SPLITS, _as_received(files))
     if not path.exists():  # The site missed the test.
         return dict(files)
@@ -172,7 +178,10 @@ def with_split_list(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
         [TestLogits(**test | {"logits": np.array(test["logits"])})] if test else [],
         TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD]),
     )
-    return {**files, layout.SPLIT_LIST: content}
+    result = json.loads(files[layout.RESULT])
+    result["per_site"][result["copy_for"]] |= kept.get("figures", {})
+    completed = to_json(RunResult.model_validate(result))
+    return {**files, layout.SPLIT_LIST: content, layout.RESULT: completed}
 
 
 def store_shared_head(home: Path, model: Arrays, head: Arrays) -> None:

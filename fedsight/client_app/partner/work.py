@@ -22,6 +22,7 @@ from fedsight.client_app.partner.limits import (
     sends_sums,
 )
 from fedsight.client_app.partner.storage import OwnFindings
+from fedsight.client_app.scoring import own_figures
 from fedsight.client_app.site import Site
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import Catalogue
@@ -127,7 +128,7 @@ def _keep_split_list(
                 site.data.encoder.label,
             )
         model = protocol.from_record(request.array_records[name])
-        storage.store_split(home, model, images, test)
+        storage.store_split(home, model, images, test, own_figures(site, request, reply))
 
 
 def _keep_fedq_heads(
