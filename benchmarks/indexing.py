@@ -2,34 +2,39 @@
 
     python benchmarks/indexing.py [FILES ...]
 
-The files are empty, since planning opens none, and lie in 10 sites of 100 classes. The manifest
-lists the same files, with a group for every five. Each case has a process of its own.
+The files are tiny pictures of noise, in 10 sites of 100 classes. The manifest lists the same files,
+with a group for every five. Each case has a process of its own, and the first fills the cache.
 """
 
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from fedsight.config import Settings
 from fedsight.datasets.federation import plan_federation
 
-CASES = (50_000, 500_000)
+CASES = (50_000,)
 SITES, CLASSES, GROUP_SIZE = 10, 100, 5
 MANIFEST = "manifest.csv"
 
 
 def write_files(root: Path, count: int) -> None:
     """Write site/class/image, and a manifest of it."""
+    generator = np.random.default_rng(0)
     with (root / MANIFEST).open("w") as manifest:
         manifest.write("path,label,site,group\n")
         for number in range(count):
             site, label = divmod(number * SITES * CLASSES // count, CLASSES)
-            path = Path(f"site-{site}", f"class-{label}", f"{number:08}.jpg")
+            path = Path(f"site-{site}", f"class-{label}", f"{number:08}.bmp")
             (root / path.parent).mkdir(parents=True, exist_ok=True)
-            (root / path).touch()
+            Image.frombytes("RGB", (8, 8), generator.bytes(192)).save(root / path)
             manifest.write(f"{path},class-{label},site-{site},{number // GROUP_SIZE}\n")
 
 
@@ -39,8 +44,9 @@ def peak_bytes() -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
-def measure(data: Path, count: int) -> None:
+def measure(kind: str, data: Path, count: int, cache: Path) -> None:
     """Print one row of the table."""
+    os.environ["FEDSIGHT_CACHE"] = str(cache)
     settings = Settings.parse({"data": data})
     before, start = peak_bytes(), time.process_time()
     federation = plan_federation(settings)
@@ -48,7 +54,6 @@ def measure(data: Path, count: int) -> None:
     planned = sum(len(s.train) + len(s.validation) + len(s.test) for s in federation.sites)
     if planned != count:
         raise RuntimeError(f"The plan holds {planned} of {count} files.")
-    kind = "Folders" if data.is_dir() else "Manifest"
     print(f"| {kind} | {count:,} | {seconds:.1f} s | {memory / 1e6:.0f} MB |", flush=True)
 
 
@@ -60,6 +65,8 @@ if __name__ == "__main__":
             tempfile.TemporaryDirectory() as folder,
             multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
         ):
-            write_files(Path(folder), files)
-            cases = [(Path(folder), files), (Path(folder, MANIFEST), files)]
+            (root := Path(folder, "data")).mkdir()
+            write_files(root, files)
+            kinds = {"Folders, first run": root, "Folders": root, "Manifest": root / MANIFEST}
+            cases = [(kind, data, files, Path(folder, "cache")) for kind, data in kinds.items()]
             pool.starmap(measure, cases, chunksize=1)

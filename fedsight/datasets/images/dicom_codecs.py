@@ -45,7 +45,7 @@ def stored_values(scan: Dataset) -> Pixels:
     is_rgb = _settle_jpeg_colours(scan)
     for plugin in set(_SAFE_PLUGINS) & set(decoder.available_plugins):
         with suppress(RuntimeError):
-            return decoder.as_array(scan, decoding_plugin=plugin, as_rgb=not is_rgb)[0]
+            return decoder.as_array(scan, decoding_plugin=plugin, raw=is_rgb)[0]
     # pydicom keeps 12-bit JPEG from GDCM, which tells the kinds of JPEG apart by their own bytes.
     is_12_bit = syntax == uid.JPEGExtended12Bit and scan.BitsStored > 8
     offered_as = uid.JPEGLossless if is_12_bit else syntax

@@ -13,6 +13,7 @@ import torch
 
 from fedsight.arrays import Integers, Matrix, Vector
 from fedsight.config import Settings
+from fedsight.datasets import stored_draws
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import plan_federation
 from fedsight.datasets.images.scales import Scales
@@ -101,8 +102,11 @@ class EmbeddedFederation:
         """The trial in which each site scores a fifth of its training images, and no test image."""
         sites, kept = [], []
         for site, images in zip(self.sites, self.site_images, strict=True):
-            seed = derive_seed(self.settings.seed, "validation")
-            held = sample_groups(images, _VALIDATION_FRACTION, seed)
+            seed, share = self.settings.seed, _VALIDATION_FRACTION
+            if self.settings.split_by == "order":
+                held = stored_draws.sample_groups(images, share, seed, "validation", site.name)
+            else:
+                held = sample_groups(images, share, derive_seed(seed, "validation"))
             rest = replace(site, train=site.train[~held], labels=site.labels[~held])
             sites.append(replace(rest, test=site.train[held], test_labels=site.labels[held]))
             kept.append(images.where(~held))
