@@ -43,7 +43,7 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
 
     test = alone = validation = margins = None
     if data.test:
-        embeddings = site.embed(data.test.paths, "test images")
+        embeddings = site.features(data.test, "test images")
         test = classify(embeddings)
         alone = _classifier_alone(site)(embeddings) if data.train else None
     if data.validation and (has_sums(model) or settings.positive is not None):
@@ -82,7 +82,7 @@ def _own_head(site: Site, model: Arrays, anchors: Matrix, in_model: bool) -> Own
 
 
 def _review(site: Site, own: OwnHead, images: ImageSet) -> SiteReview:
-    embeddings, seed = site.embed(images.paths, "kept-back images"), seed_of(images, site)
+    embeddings, seed = site.features(images, "kept-back images"), seed_of(images, site)
     counts = {
         name: Counts.overall(own.candidates[name](embeddings), images.labels, images.groups, seed)
         for name in dict.fromkeys((own.choice, "shared", "alone"))

@@ -1,7 +1,6 @@
 """Which handler answers which message, at a simulated site and at a partner alike."""
 
 import pkgutil
-from dataclasses import replace
 
 from flwr.app import MessageType, RecordDict
 
@@ -20,8 +19,8 @@ def handle(
 
     Only secure aggregation needs the node's `state`.
     """
-    if protocol.RULE in request:  # A stored model predicts in fp32, so it is tested in fp32.
-        site = replace(site, settings=site.settings.model_copy(update={"precision": "fp32"}))
+    if protocol.RULE in request:
+        site = site.in_float32()
     if message_type == MessageType.QUERY:
         content = RecordDict({protocol.CONFIG: introduction_of(site).pack()})
     elif site.settings.secure_aggregation:

@@ -57,9 +57,14 @@ class Site:
 
     def features(self, images: ImageSet, role: str, model: ArrayRecord | None = None) -> Features:
         """Return the encoder's (n, d) features: in a trained model, or as it was published."""
+        site = self.in_float32() if images is self.data.test else self  # Or it is encoded twice.
         if model is None or self.settings.frozen:
-            return self.embed(images.paths, role)
-        return _tuned_features(self, images, model)
+            return site.embed(images.paths, role)
+        return _tuned_features(site, images, model)
+
+    def in_float32(self) -> Self:
+        """Return the site as it tests: in the precision in which a stored model predicts."""
+        return replace(self, settings=self.settings.model_copy(update={"precision": "fp32"}))
 
     def blank_point(self, model: ArrayRecord) -> Matrix:
         """Return the (1, d) input of the head for a blank page."""
