@@ -1,11 +1,11 @@
 """A FedQ model and the server's findings, as a run folder stores them."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict
 from functools import reduce
 from operator import or_
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedsight.arrays import Arrays
 from fedsight.artifacts import layout
@@ -14,10 +14,19 @@ from fedsight.artifacts.reading import damaged, find_private, read_tensors, wher
 from fedsight.artifacts.summaries import SiteSummary
 from fedsight.artifacts.writing import RunWriter, tensors_to_bytes
 from fedsight.config import Settings
+from fedsight.datasets.images.scales import Scales
 from fedsight.errors import InputError, did_you_mean, listed
 from fedsight.evaluation.site_scores import Assessment
 from fedsight.quotient.server import GEOMETRY, Findings
 from fedsight.site_file import OWN_MODEL, EncoderChoice
+
+
+class Heads(NamedTuple):
+    """Each encoder's head, with the revisions and the scales that the heads were made for."""
+
+    tensors: dict[EncoderChoice, Arrays]
+    revisions: dict[str, str]
+    scales: Scales | None
 
 
 def store_model(
@@ -27,7 +36,7 @@ def store_model(
     anchors: Sequence[Path],
     summaries: Collection[SiteSummary],
     model: Arrays,
-    heads: Mapping[EncoderChoice, Arrays],
+    heads: Heads,
     assessment: Assessment | None = None,
 ) -> None:
     """Write the encoders' heads, and keep all that they were made from in the private folder."""
@@ -39,7 +48,7 @@ def store_model(
 
     folders = [name for name in settings.encoders if Path(name).is_absolute()]
     encoders = dict.fromkeys([*(summary.encoder for summary in summaries), *folders])
-    have_heads = {choice.encoder for choice in heads}
+    have_heads = {choice.encoder for choice in heads.tensors}
     encoders = dict.fromkeys(sorted(encoders, key=lambda name: name not in have_heads))
     target = settings.target_among(classes)
     card = QuotientCard(
@@ -47,13 +56,16 @@ def store_model(
         image_size=settings.image_size,
         precision=settings.precision,
         encoders=[name for name in encoders if name != OWN_MODEL],
+        revisions=heads.revisions,
+        scales=heads.scales,
+        whole_image=settings.whole_image,
         readout=settings.readout,
         anchors=names,
         calibrations=dict(assessment.calibrations) if assessment else {},
         positive=target.name if target else None,
         thresholds=dict(assessment.thresholds) if assessment else {},
     )
-    writer.record_model(card, reduce(or_, heads.values(), {GEOMETRY: model[GEOMETRY]}))
+    writer.record_model(card, reduce(or_, heads.tensors.values(), {GEOMETRY: model[GEOMETRY]}))
     writer.record_summaries(summaries)
 
 

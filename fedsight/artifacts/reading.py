@@ -1,5 +1,6 @@
 """Reading the files of a finished run."""
 
+import hashlib
 import json
 import logging
 import os
@@ -63,7 +64,20 @@ def read_card(folder: Path) -> ModelCard:
 
 def read_model(folder: Path) -> tuple[ModelCard, dict[str, NDArray[Any]]]:
     """Return the model's description, and its tensors but for those that the run started from."""
-    return read_card(folder), without_pretrained(read_tensors(folder / layout.MODEL))
+    card, path = read_card(folder), folder / layout.MODEL
+    tensors = read_tensors(path)
+    if card.checksum and checksum_of(path) != card.checksum:
+        raise InputError(
+            f"{path} is damaged, or is another run's: it does not have the checksum that is in "
+            f"{layout.MODEL_CARD}. Copy both files again."
+        )
+    return card, without_pretrained(tensors)
+
+
+def checksum_of(path: Path) -> str:
+    """Return a file's SHA-256, as sha256sum prints it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def without_pretrained(tensors: Arrays) -> dict[str, NDArray[Any]]:

@@ -46,7 +46,7 @@ from fedsight.artifacts.ownership import (
     refuse_occupied,
     set_aside_stray_private,
 )
-from fedsight.artifacts.reading import stored_settings_in
+from fedsight.artifacts.reading import checksum_of, stored_settings_in
 from fedsight.artifacts.sharing import (
     PrivateFiles,
     recipe_of,
@@ -206,12 +206,16 @@ class RunWriter:
 
     def record_model(self, card: ModelCard, tensors: Mapping[str, NDArray[Any]]) -> None:
         """Store the model and its description."""
-        card = card.model_copy(update={"settings": recipe_of(self._stored.settings)})
+        self._write_tensors(layout.MODEL, {**tensors, **self._pretrained})
+        with self._writing():
+            checksum = checksum_of(self._draft / layout.MODEL)
+        card = card.model_copy(
+            update={"settings": recipe_of(self._stored.settings), "checksum": checksum}
+        )
         if self._pretrained:
             card = card.model_copy(update={"brings_weights": True})
         self._card = card
         self._write_json(layout.MODEL_CARD, self._keep_private(*shared_card(card)))
-        self._write_tensors(layout.MODEL, {**tensors, **self._pretrained})
 
     def record_encoder(self, tensors: Mapping[str, NDArray[Any]]) -> None:
         """Have `record_model` add the weights that the run started from, since no hub has them."""

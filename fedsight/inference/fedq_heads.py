@@ -13,9 +13,10 @@ import torch
 
 from fedsight.adaptation import TYPICAL, Typical
 from fedsight.arrays import Arrays, Matrix
-from fedsight.artifacts.fedq_folder import anchor_files, read_sums
+from fedsight.artifacts.fedq_folder import Heads, anchor_files, read_sums
 from fedsight.artifacts.formats import QuotientCard
 from fedsight.config import Settings
+from fedsight.datasets.images.scales import Scales
 from fedsight.errors import FedsightError, InputError
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
@@ -66,13 +67,17 @@ class Head(NamedTuple):
 
 
 def make_heads(
-    model: Arrays, anchors: Sequence[Path], choices: Iterable[EncoderChoice], settings: Settings
-) -> dict[EncoderChoice, Arrays]:
-    """Return the tensors of each encoder's head, for a model as the sites receive it."""
-    heads = {}
+    model: Arrays,
+    anchors: Sequence[Path],
+    choices: Iterable[EncoderChoice],
+    settings: Settings,
+    scales: Scales | None,
+) -> Heads:
+    """Return each encoder's head, for a model as the sites receive it."""
+    heads = Heads({}, {}, scales)
     for choice in dict.fromkeys(choices) if anchors else ():
         try:
-            encoder = warm_encoder(choice, settings, torch.device("cpu"), frozen=True)
+            encoder = warm_encoder(choice, settings, torch.device("cpu"), True, scales)
             embedded = embed(encoder, anchors, FeatureCache.default(), "anchors")
         except FedsightError as error:  # The sites' work must not be lost for this.
             logger.warning(
@@ -81,7 +86,9 @@ def make_heads(
                 *(choice.encoder or choice.factory, error),
             )
         else:
-            heads[choice] = Head.of(model, embedded).tensors(encoder.fingerprint)
+            heads.tensors[choice] = Head.of(model, embedded).tensors(encoder.fingerprint)
+            if choice.encoder and encoder.revision:
+                heads.revisions[choice.encoder] = encoder.revision
     return heads
 
 

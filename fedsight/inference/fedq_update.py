@@ -97,7 +97,8 @@ def update(
     names = [*(summary.encoder for summary in summaries.values()), *settings.encoders]
     in_use = {summary.encoder for summary in summaries.values()}
     choices = (EncoderChoice(encoder=name) for name in names if name != OWN_MODEL)
-    heads = make_heads(model, anchors, (c for c in choices if c.label in in_use), settings)
+    used = (choice for choice in choices if choice.label in in_use)
+    heads = make_heads(model, anchors, used, settings, card.scales)
     with claim(out, overwrite) as writer:
         writer.begin(settings)
         # The earlier calibrations and thresholds were fitted to another model.

@@ -29,14 +29,14 @@ from fedsight.config import Device
 from fedsight.discriminant import distances, from_arrays, typical_of
 from fedsight.errors import InputError
 from fedsight.evaluation.rule import Calibration
-from fedsight.inference.fedq_heads import head_for
+from fedsight.inference.fedq_heads import Head, head_for
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.cpu_kernels import packed_once
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import padded
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import Features
-from fedsight.models.loading import load_choice, make_comparable
+from fedsight.models.loading import load_choice, make_comparable, model_folder, source_of
 from fedsight.models.lora import merge_adapters
 from fedsight.models.weights import WrongEncoderError
 from fedsight.names import composed
@@ -153,7 +153,7 @@ def load_stored_model(
             f"{folder} was made with --readout none, so it has no classifier. "
             "Use `fedsight geometry` on it, or run with another read-out."
         )
-    encoder = _load_encoder(folder, card, choice).place_on(choose_device(device))
+    encoder = _load_encoder(folder, card, tensors, choice).place_on(choose_device(device))
     if isinstance(card, QuotientCard):
         if own:  # The run's threshold is for the shared model.
             card.calibrations, card.thresholds = {encoder.fingerprint: own}, {}
@@ -161,7 +161,9 @@ def load_stored_model(
     return _trained_model(folder, card, tensors, encoder)
 
 
-def _load_encoder(folder: Path, card: ModelCard, choice: EncoderChoice | None) -> Encoder:
+def _load_encoder(
+    folder: Path, card: ModelCard, tensors: Arrays, choice: EncoderChoice | None
+) -> Encoder:
     """Return the encoder as the run used it, or for FedQ any other."""
     chosen = choice or own_encoder(folder, card)
     weights, part = pretrained_weights(folder, card)
@@ -169,10 +171,17 @@ def _load_encoder(folder: Path, card: ModelCard, choice: EncoderChoice | None) -
         chosen = chosen.model_copy(update={"weights": weights})
     if isinstance(card, TrainedCard):
         chosen = chosen.model_copy(update=card.classifier.encoder_options.options | chosen.options)
-    whole_image = isinstance(card, TrainedCard) and card.classifier.whole_image
+    whole_image = (card.classifier if isinstance(card, TrainedCard) else card).whole_image
+    pinned, why_not = chosen, None
+    if chosen.encoder and (revision := card.revisions.get(chosen.encoder)):
+        try:
+            place = model_folder(source_of(chosen.encoder), revision)
+            pinned = chosen.model_copy(update={"encoder": str(place)})
+        except InputError as error:  # Another revision may have the same weights.
+            why_not = error
     try:
         # Whatever the run used: in 16 bits, predictions would not agree with the ONNX file's.
-        encoder = load_choice(chosen, card.image_size, "fp32", whole_image, part=part)
+        encoder = load_choice(pinned, card.image_size, "fp32", whole_image, card.scales, part=part)
     except WrongEncoderError as error:
         raise InputError(
             f"{error} If {folder} was made with this same encoder, an earlier fedsight loaded it "
@@ -195,10 +204,18 @@ def _load_encoder(folder: Path, card: ModelCard, choice: EncoderChoice | None) -
             former.config_id = encoder.config_id
             return former
 
-    if isinstance(card, TrainedCard) and encoder.fingerprint not in used:
-        # A fine-tuned model brings all its weights, so a newer revision under its name will do.
-        if card.classifier.holds_the_encoder and not (choice or correction):
-            return encoder
+    if encoder.fingerprint in used or Head.stored(tensors, encoder.fingerprint):
+        return encoder
+    # A fine-tuned model brings all its weights, so a newer revision under its name will do.
+    is_tuned = isinstance(card, TrainedCard) and card.classifier.holds_the_encoder
+    if is_tuned and not (choice or correction):
+        return encoder
+    if why_not and not choice:
+        raise InputError(
+            f'{folder} needs revision {revision} of "{chosen.encoder}", and this machine has '
+            f"{encoder.revision}, which is another model. {why_not}"
+        )
+    if isinstance(card, TrainedCard):
         raise InputError(
             f'"{chosen.encoder or chosen.factory}" is not the encoder that {folder} was trained '
             f'with. Copy "{card.encoder}" from the machine of the run, and name it with '

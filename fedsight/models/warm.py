@@ -82,12 +82,7 @@ def warm_encoder(
         return _adapt_once(warm_encoder(choice, settings, device, True, scales), rank)
     # The server of a fine-tuning run asks for a frozen one too, to read its weights.
     only_encodes = frozen and settings.only_encodes
-    arguments = (
-        choice,
-        settings.image_size,
-        settings.precision,
-        settings.whole_image and not settings.one_shot,
-    )
+    arguments = (choice, settings.image_size, settings.precision, settings.whole_image)
     scales = None if settings.scale_by == "image" else scales or ()
     return _load(*arguments, scales, device, frozen, only_encodes, settings.one_shot)
 

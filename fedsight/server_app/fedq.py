@@ -99,7 +99,9 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
 
     arrays = protocol.from_record(model)
     anchors = participants.anchors
-    heads = make_heads(arrays, anchors, _encoders(participants, settings), settings)
+    heads = make_heads(
+        arrays, anchors, _encoders(participants, settings), settings, participants.scales
+    )
     store_model(writer, settings, classes, anchors, summaries, arrays, heads, assessment)
     scoring.record(assessment, writer)
     if own_heads := _records(contents, protocol.OWN_HEAD):

@@ -197,7 +197,11 @@ def with_shared_head(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]
     if not path.exists():
         return dict(files)
     tensors = safetensors.numpy.load(files[layout.MODEL]) | read_tensors(path)
-    return {**files, layout.MODEL: tensors_to_bytes(tensors)}
+    model = tensors_to_bytes(tensors)
+    # A model that arrived damaged keeps the checksum that shows it.
+    old, new = (hashlib.sha256(each).hexdigest().encode() for each in (files[layout.MODEL], model))
+    card = files[layout.MODEL_CARD].replace(old, new)
+    return {**files, layout.MODEL: model, layout.MODEL_CARD: card}
 
 
 def _as_received(files: Mapping[str, bytes]) -> Arrays:
