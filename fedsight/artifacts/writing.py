@@ -54,9 +54,10 @@ from fedsight.artifacts.sharing import (
     shared_result,
     without_paths,
 )
-from fedsight.artifacts.split_list import ListedImage, TestLogits, split_list
+from fedsight.artifacts.split_list import TestLogits, split_list
 from fedsight.artifacts.summaries import SUFFIX, SiteSummary
 from fedsight.config import Settings
+from fedsight.datasets.earlier_split import ListedImage
 from fedsight.errors import InputError, RunError, require_extra
 from fedsight.evaluation.figures import Figures
 from fedsight.locations import RUNS
