@@ -75,6 +75,7 @@ def make_heads(
 ) -> Heads:
     """Return each encoder's head, for a model as the sites receive it."""
     heads = Heads({}, {}, scales)
+    settings = settings.model_copy(update={"precision": "fp32"})  # As in the sites' test.
     for choice in dict.fromkeys(choices) if anchors else ():
         try:
             encoder = warm_encoder(choice, settings, torch.device("cpu"), True, scales)

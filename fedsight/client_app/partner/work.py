@@ -135,7 +135,7 @@ def _keep_fedq_heads(
     home: Path, site: Site, catalogue: Catalogue, request: RecordDict, reply: RecordDict
 ) -> None:
     model = protocol.from_record(request.array_records[protocol.ARRAYS])
-    head = Head.of(model, site.embed(site.anchors, "anchors"))
+    head = Head.of(model, site.in_float32().embed(site.anchors, "anchors"))
     storage.store_shared_head(home, model, head.tensors(site.encoder(frozen=True).fingerprint))
     if protocol.OWN_HEAD in reply:  # FedQ has no review.
         _keep_own_findings(home, site, catalogue, model, reply)
