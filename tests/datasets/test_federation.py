@@ -134,7 +134,7 @@ def test_small_classes_are_withheld_as_at_a_partner_site(tmp_path):
         file = PartnerFile(name=site.name, data=tmp_path / site.name)
         settings = Settings.parse(asked | {"data": file.data})
         own = read_own_images(file, federation.classes, settings)
-        partner = split_own_images(own, site.name, settings, trains=True, keeps_test=True)
+        partner, _ = split_own_images(own, site.name, settings, trains=True, keeps_test=True)
         assert (site.train.paths, site.test.paths) == (partner.train.paths, partner.test.paths)
         assert site.train.labels.tolist() == partner.train.labels.tolist()
         assert {path.parent.name for path in (*site.train.paths, *site.test.paths)} == classes

@@ -238,7 +238,7 @@ def test_a_partner_site_has_the_splits_of_the_simulation(tmp_path, method, split
         file = PartnerFile(name=site.name, data=root / site.name)
         settings = Settings.parse(method | {"data": file.data, "seed": 3})
         own = read_own_images(file, federation.classes, settings)
-        partner = split_own_images(own, site.name, settings, trains=True, keeps_test=not holdout)
+        partner, _ = split_own_images(own, site.name, settings, trains=True, keeps_test=not holdout)
         # Under a hold-out, a simulated FedQ site also scores the held-out site's images.
         for split in ("train", "validation") if holdout else SPLITS:
             assert getattr(partner, split).paths == getattr(site, split).paths
