@@ -82,9 +82,9 @@ def test_the_demo_runs_the_default_recipe():
     ],
 )
 def test_a_flag_without_effect_is_refused_with_the_one_that_makes_it_apply(
-    capsys, flag, remedy, with_others
+    capsys, shapes, flag, remedy, with_others
 ):
-    assert main(["run", "--data", "nowhere", *f"{flag} {with_others}".split()]) == 2
+    assert main(["run", "--data", str(shapes), *f"{flag} {with_others}".split()]) == 2
     error = capsys.readouterr().err
     assert f"{flag.split()[0]} has no effect" in error
     assert remedy in error

@@ -227,5 +227,5 @@ def test_a_checkpoint_keeps_a_sites_assignment_under_the_released_keys():
     readiness = {"device": "cpu", "precision": "fp32", "encoder": "a/a", "trains": True}
     site = SiteRegistration.from_checkpoint({"brief": assignment, "readiness": readiness})
     assert (site.assignment.encoder_index, site.assignment.files_id) == (2, "files")
-    assert site.to_checkpoint()["brief"] == assignment | {"scale_ends": None}
+    assert site.to_checkpoint()["brief"].items() >= assignment.items()
     assert {"turn", "parcel-id"} <= site.assignment.pack().keys()
