@@ -27,7 +27,7 @@ from fedsight.artifacts.formats import (
 )
 from fedsight.artifacts.sharing import card_with_places, is_hidden
 from fedsight.errors import InputError, did_you_mean, listed
-from fedsight.names import composed
+from fedsight.names import spelled_as
 
 logger = logging.getLogger(__name__)
 
@@ -136,12 +136,12 @@ def read_own_head(folder: Path, site: str) -> Arrays:
             f"and a partner site has its own beside its copy of the run. {where_private(folder)} "
             "Leave the site out to use the shared model."
         )
-    if composed(site) not in heads:
+    if (site := spelled_as(site, heads)) not in heads:
         raise InputError(
             f'{folder} has no head for the site "{site}", only for {listed(heads)}.'
             f"{did_you_mean(site, heads)} A site that took no part gets one from `fedsight adapt`."
         )
-    return heads[composed(site)]
+    return heads[site]
 
 
 def read_own_heads(folder: Path) -> dict[str, Arrays]:

@@ -24,6 +24,7 @@ from fedsight.artifacts.summaries import SiteSummary, read_private_summaries, re
 from fedsight.artifacts.writing import claim
 from fedsight.errors import InputError, listed
 from fedsight.inference.fedq_heads import make_heads
+from fedsight.names import spelled_as
 from fedsight.quotient.server import federate
 from fedsight.report.cautions import with_cautions
 from fedsight.report.page import write_report_or_warn
@@ -53,10 +54,13 @@ def update(
             f"own copy. {where_private(folder)}"
         )
     added = [read_summary(path) for path in add]
+    remove = [spelled_as(name, kept) for name in remove]
     summaries = _change_sites(kept, added, remove)
 
+    keep = [spelled_as(name, summaries) for name in keep]
     require_known_sites(keep, summaries, "keep")
-    keep = sorted({*keep, *(name for name in settings.keep_sites or () if name not in remove)})
+    kept_before = {spelled_as(name, kept) for name in settings.keep_sites or ()}
+    keep = sorted({*keep, *kept_before.difference(remove)})
     settings = settings.model_copy(update={"resume": False, "keep_sites": tuple(keep) or None})
 
     model, findings = federate(
@@ -139,7 +143,7 @@ def _change_sites(
                 f'The summary of "{summary.site}" was made for other classes or anchors. '
                 "Make it again with `fedsight summarise` and this run folder."
             )
-        if summaries.setdefault(summary.site, summary) is not summary:
+        if summaries.setdefault(spelled_as(summary.site, summaries), summary) is not summary:
             raise InputError(
                 f'There is a site "{summary.site}" already. To replace it, also --remove it.'
             )

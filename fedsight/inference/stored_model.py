@@ -39,7 +39,7 @@ from fedsight.models.feature_cache import Features
 from fedsight.models.loading import load_choice, make_comparable, model_folder, source_of
 from fedsight.models.lora import merge_adapters
 from fedsight.models.weights import WrongEncoderError
-from fedsight.names import composed
+from fedsight.names import spelled_as
 from fedsight.quotient.moments import Gaussians
 from fedsight.quotient.readout import LinearReadout
 from fedsight.site_file import OWN_MODEL, EncoderChoice
@@ -146,7 +146,8 @@ def load_stored_model(
         if isinstance(card, TrainedCard):
             card.calibration, card.threshold = own or card.own_calibration, None
         else:  # The site's own encoder becomes the default.
-            sent = read_result(folder).per_site[composed(site)]
+            per_site = read_result(folder).per_site
+            sent = per_site[spelled_as(site, per_site)]
             card.encoders.sort(key=lambda name: name != sent.encoder)
     if isinstance(card, QuotientCard) and card.readout == "none":
         raise InputError(

@@ -24,6 +24,7 @@ from fedsight.evaluation.figures import Figures
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.flower_internals.apps import SynchronousGrid
 from fedsight.inference.fedq_heads import make_heads
+from fedsight.names import spelled_as
 from fedsight.server_app.participants import Participants, SiteSource
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
@@ -45,7 +46,7 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
         )
     participants = site_source.gather({})
     site_grid, classes = participants.site_grid, participants.classes
-    keep = settings.keep_sites or ()
+    keep = [spelled_as(name, site_grid.training_sites) for name in settings.keep_sites or ()]
     require_known_sites(keep, site_grid.training_sites, "keep")
     writer.begin(settings, site_source.data_id)
 
