@@ -50,7 +50,13 @@ def run_sweep(
                 settings, studies, embed, cells, lambda: watch.check(key.found[DATA])
             )
         report_progress("Trials", len(trials), len(trials))
-        return [load(path, StudyResult) for path in cells.glob("*.json")]
+        results = [load(path, StudyResult) for path in cells.glob("*.json")]
+    if len({result.format_version for result in results}) > 1:
+        logger.warning(
+            "Warning: an earlier fedsight made some of these results, from summaries with full "
+            "covariances, so the tables mix two recipes. Use a new --out to measure only today's."
+        )
+    return results
 
 
 def _run_missing_cells(
