@@ -173,12 +173,12 @@ def test_wrong_updates_are_refused(fedsight, world, tmp_path):
 
     summarise_zug(fedsight, world, tmp_path / "zug")
     summarise_zug(fedsight, world, tmp_path / "empty", "--min-class-images", 99)
-    assert 'Did you mean "lyon"' in refusal("with", "--remove", "Lyon")
-    assert 'no site "Lyon" to keep' in refusal("with", "--keep-sites", "Lyon")
+    assert 'Did you mean "lyon"' in refusal("with", "--remove", "lion")
+    assert 'no site "lion" to keep' in refusal("with", "--keep-sites", "lion")
     assert "also --remove it" in refusal("with", "--add", tmp_path / "zug")
     assert "counts no images" in refusal("without", "--add", tmp_path / "empty")
     assert "is not a site's summary" in refusal("with", "--add", world / "with/model.safetensors")
-    assert "No site would be left" in refusal("without", "--remove", "lyon", "oslo")
+    assert "No site would be left" in refusal("without", "--remove", "Lyon", "oslo")
     assert "lacks the sites' summaries" in refusal("site-copy", "--remove", "lyon")
 
     other = shutil.copytree(world / "site-copy", tmp_path / "other/site-copy")
