@@ -37,13 +37,13 @@ FINE_TUNED = [
     "--head-rounds",
     "0",
 ]
-SECURE = "--secure-aggregation"
+OPEN = "--no-secure-aggregation"
 RUNS = {
     "default": [],
-    "default-secure": [SECURE],
+    "default-open": [OPEN],
     "frozen": FROZEN,
     "fine-tuned": FINE_TUNED,
-    "fine-tuned-secure": [*FINE_TUNED, SECURE],
+    "fine-tuned-open": [*FINE_TUNED, OPEN],
 }
 COLUMNS = (
     *("run", "accuracy", "rounds", "seconds", "site's CPU seconds"),
@@ -129,6 +129,8 @@ def federation(checkout: Path, data: Path) -> Iterator[Federation]:
         kits = [folder / "kits/sites" / name for name in names]
         for kit in kits:
             (kit / "images").symlink_to((data / kit.name).absolute())
+            with (kit / "site.toml").open("a") as file:
+                file.write("secure-aggregation = false\n")  # So that it allows the open runs too.
         sites = [start("join", str(kit)) for kit in kits]
         while not all((kit / ".joined").exists() for kit in kits):
             if any(site.poll() is not None for site in sites):
