@@ -60,6 +60,7 @@ def execute_summarise(
     from fedsight.artifacts.resuming import read_settings
     from fedsight.artifacts.summaries import SiteSummary
     from fedsight.datasets.images.decoding import identify_images
+    from fedsight.datasets.partition import SiteSplits, note_on_withheld
     from fedsight.datasets.sources.reading import read_site, without_changes_made
     from fedsight.quotient.summary import contribute
 
@@ -84,6 +85,11 @@ def execute_summarise(
     images = catalogue.part(catalogue.images, "train")
     if not images:
         raise InputError(f"{data} has no training images. Point --data at the site's own.")
+    least = 1 if settings.epsilon else settings.min_class_images
+    if note := note_on_withheld(SiteSplits(name, images), card.classes, least):
+        if not disclosure.allows(images.labels).any():
+            raise InputError(f"{note} That leaves none. Add images, or lower --min-class-images.")
+        print(note)
     if out.exists() or not out.absolute().parent.is_dir():
         raise InputError(f"Cannot create {out}. Name a new file, in a folder that exists.")
 

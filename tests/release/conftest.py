@@ -1,9 +1,11 @@
 """What the releases offered and stored. `make_stored.py` says how the examples were made."""
 
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 from fedsight.artifacts.resuming import parse_run_config
 from fedsight.cli import main
@@ -46,3 +48,14 @@ def command(capsys, monkeypatch):
 
     monkeypatch.setattr("fedsight.launch.simulation.simulate", simulate)
     return call
+
+
+@pytest.fixture
+def upgrade_site():
+    """Move a stored site's file into place, with the changelog's step for an unfinished run."""
+
+    def move(old, new):
+        keys = {"secure-aggregation": False, "min-class-images": 1} | tomllib.loads(old.read_text())
+        new.write_text(tomli_w.dumps(keys))
+
+    return move

@@ -86,7 +86,7 @@ def test_the_exported_file_agrees_with_its_run(stored):
 
 def test_a_fedq_run_takes_in_a_summary_of_either_version(stored, command):
     new = stored / "new.safetensors"
-    site = ("--data", stored / "images/pune", "--encoder", RESNET)
+    site = ("--data", stored / "images/pune", "--encoder", RESNET, "--min-class-images", 1)
     command("summarise", stored / "fedq", *site, "--out", new)
     for name, summary in (("old", stored / "pune.safetensors"), ("new", new)):
         command("update", stored / "fedq", "--add", summary, "--out", stored / name)
@@ -122,10 +122,10 @@ def test_the_releases_defaults_are_not_said_to_have_no_effect(stored, command, m
     assert "has no effect" not in command("run", *flags)
 
 
-def test_a_run_at_partner_sites_resumes_to_the_releases_result(stored):
+def test_a_run_at_partner_sites_resumes_to_the_releases_result(stored, upgrade_site):
     partners = Partners(stored / "today", stored / "images")
     for site in partners.names:
-        (stored / "partners" / site / "site.toml").replace(partners.folder / site / "site.toml")
+        upgrade_site(stored / "partners" / site / "site.toml", partners.folder / site / "site.toml")
     log = (stored / "partners/lyon/sent.jsonl").rename(partners.folder / "lyon/sent.jsonl")
     earlier = log.read_text().splitlines()
 
@@ -179,7 +179,16 @@ def test_a_run_is_replaced_whole_and_the_users_files_stay(stored, command, name)
     own = ("anchors/0100.png", "private/notes.txt", "tensorboard/mine")
     touch_images(out, *own)
     flags = ("--model", stored / "model", "--base=fedavg", "--rounds", 1, "--image-size", 32)
-    command("run", "--data", stored / "images", *flags, "--out", out, "--overwrite")
+    command(
+        "run",
+        "--data",
+        stored / "images",
+        *flags,
+        "--min-class-images=1",
+        "--out",
+        out,
+        "--overwrite",
+    )
 
     written = json.loads((out / "settings.json").read_text())["files"]
     assert contents(out).keys() == {out / name for name in (*own, *written, "report.html")}

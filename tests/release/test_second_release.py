@@ -142,10 +142,10 @@ def test_a_checkpoint_resumes_to_the_releases_model(second, command, name):
     assert not list(second.glob(f"{out.name}*/unfinished-run"))
 
 
-def test_a_run_at_partner_sites_resumes_to_the_releases_model(stored, second):
+def test_a_run_at_partner_sites_resumes_to_the_releases_model(stored, second, upgrade_site):
     partners = Partners(stored / "today", stored / "images")
     for site in partners.names:
-        (second / "partners" / site / "site.toml").replace(partners.folder / site / "site.toml")
+        upgrade_site(second / "partners" / site / "site.toml", partners.folder / site / "site.toml")
     log = (second / "partners/lyon/sent.jsonl").rename(partners.folder / "lyon/sent.jsonl")
     earlier = log.read_text()
     partners.submit({"out": second / "unfinished-partners", "resume": True})

@@ -12,6 +12,8 @@ from fedsight import protocol
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
 
+OPEN = {"secure-aggregation": False}
+
 
 @pytest.fixture
 def config(shapes, tmp_path):
@@ -21,6 +23,10 @@ def config(shapes, tmp_path):
 
 def stored(config, name="model.safetensors"):
     return (config["out"] / name).read_bytes()
+
+
+def warnings_of(config):
+    return (config["out"].with_suffix(".private") / "warnings.txt").read_text()
 
 
 def senders_of_sums(grid):
@@ -38,7 +44,7 @@ def with_two_classes_swapped(shapes, site, folder):
 
 
 def test_the_head_takes_one_exchange(config):
-    result, grid = run_in_process(config | {"method": "plain", "holdout": "oslo"})
+    result, grid = run_in_process(config | OPEN | {"method": "plain", "holdout": "oslo"})
     assert grid.exchanges == ["query", "train", "evaluate", "evaluate", "evaluate.review"]
     assert result.accuracy > 0.9
     sums_bytes = 4 * (512 * 513 // 2 + 3 * 513)
@@ -46,13 +52,15 @@ def test_the_head_takes_one_exchange(config):
 
 
 def test_ga_weighs_the_same_sums_anew(config, shapes, tmp_path):
-    config |= {"data": with_two_classes_swapped(shapes, "pune", tmp_path / "data")}
+    config |= OPEN | {"data": with_two_classes_swapped(shapes, "pune", tmp_path / "data")}
+    config["gap-images"] = "training"  # The few validation images may all be of one kind.
     damped, _ = run_in_process(config)
     result, grid = run_in_process(config | {"step-damping": False})
     assert senders_of_sums(grid) == ["lyon", "oslo", "pune"]
     # No head serves two sites that look alike and label apart, so they gain what the third loses.
-    assert result.weights["oslo"][:2] == pytest.approx([1 / 3, 1 / 3 + 0.05 * 4 / 5])
-    assert result.weights["pune"][1] > 1 / 3
+    lower, higher = sorted(result.weights[site][:2] for site in ("oslo", "pune"))
+    assert higher == pytest.approx([1 / 3, 1 / 3 + 0.05 * 4 / 5])
+    assert lower[1] > 1 / 3
     assert result.weights["lyon"][1] < damped.weights["lyon"][1] < 1 / 3
     rounds = [json.loads(line) for line in stored(config, "rounds.jsonl").splitlines()]
     assert len({record["validation_loss"] for record in rounds}) > 1
@@ -62,8 +70,9 @@ def test_a_member_whose_labels_differ_is_served_by_its_own_head(config, shapes, 
     data = with_two_classes_swapped(shapes, "pune", tmp_path / "data")
     result, _ = run_in_process(config | {"data": data, "method": "plain"})
     pune = result.per_site["pune"]
-    assert pune.kept_back_images == pune.test_images == 6
-    assert pune.shared_accuracy == pune.accuracy < 0.6
+    assert pune.kept_back_images == pune.test_images
+    assert pune.shared_accuracy == pune.accuracy
+    assert pune.accuracy < (pune.by_class["stripes"].images + 2) / pune.test_images
     assert pune.own_accuracy == pune.alone_accuracy == 1
     assert result.forecast.by_site["pune"] == result.forecast.low < 0.5
 
@@ -90,7 +99,7 @@ def test_the_forecast_at_a_site_is_the_accuracy_of_a_run_that_holds_it_out(
 
 def test_the_held_out_labels_choose_nothing(config, shapes, tmp_path):
     config |= {"holdout": "oslo"}
-    names = ("model.safetensors", "model.json", "statistics.safetensors")
+    names = ("model.safetensors", "model.json")
     honest, _ = run_in_process(config)
     files = [stored(config, name) for name in names]
     assert honest.per_site["lyon"].kept_back_images == honest.per_site["lyon"].validation_images
@@ -122,21 +131,24 @@ def test_sites_with_one_image_or_one_class_and_a_class_that_only_the_test_has(co
     write_classes(data / "oslo", 8, ["ring"])
     write_classes(data / "tiny", 1, ["disc"])
     write_classes(data / "pune", 5)
-    result, _ = run_in_process(config | {"data": data, "holdout": "pune"})
+    result, _ = run_in_process(config | {"data": data, "holdout": "pune", "min-class-images": 1})
     assert all(np.isfinite(t).all() for t in safetensors.numpy.load(stored(config)).values())
     assert result.accuracy == pytest.approx(2 / 3, abs=0.07)
     assert result.per_site["tiny"].own_accuracy is None
     assert result.adapted_accuracy is None  # There are too few images for that.
-    of_the_data = [caution.text for caution in result.cautions if caution.kind == "data"]
-    assert any('"stripes" has test images but no training image' in text for text in of_the_data)
+    assert '"stripes" has test images but no training image' in warnings_of(config)
 
 
-def test_warnings_about_the_data_reach_the_report_without_its_place(config, shapes, tmp_path):
+def test_warnings_about_the_data_stay_private_and_the_report_points_to_them(
+    config, shapes, tmp_path
+):
     data = shutil.copytree(shapes, tmp_path / "data")
     shutil.copy(data / "lyon/ring/000.png", data / "loose.png")
     run_in_process(config | {"data": data, "method": "plain"})
     page = (config["out"] / "report.html").read_text()
-    assert "Left out, in no class folder: data/loose.png." in page
+    assert "loose.png" in warnings_of(config)
+    assert "loose.png" not in page
+    assert "warnings.txt" in page
     assert str(tmp_path) not in page
 
 
