@@ -15,7 +15,7 @@ from tests.support.in_process import run_in_process
 
 @pytest.fixture(scope="module")
 def configs(tmp_path_factory, tiny_model):
-    data = write_sites(tmp_path_factory.mktemp("few"), {"lyon": 5, "oslo": 5, "pune": 5})
+    data = write_sites(tmp_path_factory.mktemp("few"), {"lyon": 9, "oslo": 9, "pune": 9})
     common = {"data": data, "image-size": 32, "overwrite": True}
     training = {"model": tiny_model, "base": "fedavg", "rounds": 1, "tensorboard": True}
     fedq = {"method": "fedq", "encoders": tiny_model, "anchor-count": 4}

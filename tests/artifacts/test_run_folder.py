@@ -37,7 +37,7 @@ def test_overwriting_replaces_the_run_and_keeps_the_users_own_files(config):
     assert names_in(config["out"]) == [
         *("evaluation.json", "model-card.txt", "model.json", "model.safetensors"),
         "notes.txt",
-        *("report.html", "result.json", "rounds.jsonl", "settings.json", "statistics.safetensors"),
+        *("report.html", "result.json", "rounds.jsonl", "settings.json"),
     ]
     assert names_in(config["out"].with_suffix(".private")) == [
         "own-heads.safetensors",

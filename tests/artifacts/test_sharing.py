@@ -61,6 +61,8 @@ def home(tmp_path_factory, tiny_model):
         shutil.copy(first, first.with_stem(f"{NAME}_copy"))
         rows.append((first.with_stem(f"{NAME}_damaged"), *others))
         rows.append((first.with_stem(f"{NAME}_copy"), *others[:2], others[2].upper(), ""))
+        if site == "lyon":  # A stray folder has made a class of one image.
+            rows[1] = (rows[1][0], NAME, *rows[1][2:])
         write_sheet(data / site / f"{NAME}.csv", rows)
         everyone += rows
     write_sheet(home / f"{NAME}.csv", everyone)
