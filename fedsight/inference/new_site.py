@@ -308,7 +308,7 @@ class NewSite:
             **assessment.for_the_result(self.model.classes),
         }
         run = Run(RunResult(**values | own), self.settings.resolved(), assessment.figures)
-        return with_cautions(run, [*cautions, *about_the_data(self.warnings, self.settings)])
+        return with_cautions(run, [*cautions, *about_the_data(self.warnings)])
 
     def _image_cautions(self, features: Features) -> Iterator[Caution]:
         flags = self.model.unfamiliar(features)

@@ -1,11 +1,8 @@
 """Warnings about a run's result. The terminal, the report and result.json all show these."""
 
-import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from fedsight.artifacts.formats import DATA_CAUTION, Caution, RunResult
-from fedsight.config import Settings
 from fedsight.errors import listed
 from fedsight.evaluation.figures import Figures
 from fedsight.registry import method_named
@@ -56,15 +53,9 @@ def cautions_for_a_site(whole: RunResult, reduced: RunResult) -> list[Caution]:
     return [*shared, *_site_cautions(reduced)]
 
 
-def about_the_data(warnings: Iterable[str], settings: Settings) -> list[Caution]:
-    """Return warnings as cautions. The report is shared, so it does not say where the data is."""
-    places = {path.parent for _, path in settings if isinstance(path, Path)}
-    above = {f"{folder}/" for place in places for folder in (place, *place.parents) if folder.name}
-    start = "|".join(map(re.escape, sorted(above, key=len, reverse=True)))
-    return [
-        Caution(kind=DATA_CAUTION, text=re.sub(rf"(?<![\w/])({start})", "", text))
-        for text in warnings
-    ]
+def about_the_data(warnings: Iterable[str]) -> list[Caution]:
+    """Return warnings as cautions, of the kind that only the private folder stores."""
+    return [Caution(kind=DATA_CAUTION, text=text) for text in warnings]
 
 
 def unfamiliar_images(flagged: int, images: int) -> Caution:

@@ -64,7 +64,7 @@ def build_result(
         **figures,
     )
     _restate_by_the_rule(result, assessment)
-    of_the_data = about_the_data(participants.warnings, settings)
+    of_the_data = about_the_data(participants.warnings)
     return with_cautions(Run(result, settings.resolved(), test), of_the_data)
 
 

@@ -13,6 +13,8 @@ from safetensors.numpy import load_file, save_file
 import fedsight
 from fedsight.artifacts.reading import read_result
 from fedsight.cli import main
+from fedsight.client_app.partner.answering import run_name
+from fedsight.deployment.submissions import as_submitted, for_the_sites
 from fedsight.errors import InputError
 from tests.datasets.images.test_dicom import write_dicom
 from tests.support.images import write_classes, write_sites
@@ -144,6 +146,14 @@ def test_no_message_between_the_server_and_a_site_has_the_name(home, method, mon
     for path in (out, copy, partners.folder / "lyon/sent.jsonl"):
         assert_safe_to_send(path)
     assert holds_the_name(copy.with_suffix(".private").joinpath("warnings.txt").read_bytes())
+
+
+def test_the_server_gets_back_the_paths_that_the_sites_are_not_sent(tmp_path):
+    config = {"out": f"/{NAME}/march", "anchors": f"/{NAME}", "encoders": f"timm/a,/{NAME}/b"}
+    sent = for_the_sites(tmp_path, config)
+    assert not holds_the_name(repr(sent).encode())
+    assert (sent["encoders"], run_name(sent)) == ("timm/a,./b", "march")
+    assert as_submitted(tmp_path, sent) == as_submitted(tmp_path, config) == config
 
 
 def test_a_run_that_is_stopped_leaves_nothing_private_in_its_folder(home, monkeypatch):

@@ -148,7 +148,7 @@ def _keep_own_findings(
     head = reply.array_records.get(protocol.OWN_HEAD)
     findings = OwnFindings(
         head=own_heads_to_bytes({site.data.name: protocol.from_record(head)}) if head else None,
-        cautions=about_the_data(data_warnings(_as_federation(site, catalogue)), site.settings),
+        cautions=about_the_data(data_warnings(_as_federation(site, catalogue))),
     )
     findings.store(home, key)
 
