@@ -36,7 +36,11 @@ def test_the_demo_runs_and_harms_nothing(checkout, tmp_path):
 
     assert (checkout / "runs/digits").is_dir()
     assert result_in(tmp_path / "home/run")["accuracy"] > 0.5
-    assert sorted(path.name for path in (tmp_path / "home").iterdir()) == [".flwr", "run"]
+    assert sorted(path.name for path in (tmp_path / "home").iterdir()) == [
+        ".flwr",
+        "run",
+        "run.private",
+    ]
     assert [path.name for path in users_flower_home.iterdir()] == ["config.toml"]
     assert (users_flower_home / "config.toml").read_text() == OTHER_CONNECTION
     for name in TRACKED:
