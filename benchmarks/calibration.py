@@ -1,4 +1,4 @@
-"""How well FedQ's confidences match its accuracy on the test, by the source of the temperature.
+"""How well FedQ's confidences match its accuracy on the test, by what calibrates them.
 
 Usage: python benchmarks/calibration.py DATA [--encoder NAME] [--seeds N] [--test-fraction F]
 """
@@ -9,29 +9,28 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedsight.config import Settings
-from fedsight.evaluation.calibration import (
-    at_temperature,
-    confidence_table,
-    fit_temperature,
-    loss_curve,
-)
+from fedsight.evaluation.calibration import confidence_table, fit_calibration, margin_counts
+from fedsight.evaluation.rule import Rule
 from fedsight.experiments.fedq.methods import CLASSIFYING_READOUTS, own_heads
 from fedsight.experiments.fedq.trial import EmbeddedFederation, Embedder
 from fedsight.quotient.options import Readout
 
 
 def errors(trial: EmbeddedFederation, readout: Readout) -> Iterator[float]:
-    """Yield the accuracy, and then the expected calibration error under each temperature."""
+    """Yield the accuracy, and then the expected calibration error under each calibration."""
     sites, first = trial.sites, trial.sites[0]
     heads, _ = own_heads(trial, readout)
     score = heads[0].candidates["shared"]
-    seen = (loss_curve(score(s.train), s.labels) for s in sites)
-    left_out = (head.shared_loss_curve for head in heads if head.shared_loss_curve is not None)
-    table = confidence_table(score(first.test), first.test_labels)
-    yield table[0, :, 2].sum() / len(first.test)
-    for temperature in (None, fit_temperature(seen), fit_temperature(left_out)):
-        images, confidence, right = at_temperature(table, temperature or 1).T
-        yield np.abs(confidence - right).sum() / images.sum()
+    seen = (margin_counts(score(s.train), s.labels) for s in sites)
+    left_out = (head.shared_margins for head in heads if head.shared_margins is not None)
+    logits = score(first.test)
+    answers = Rule().answers(logits)
+    right = 1.0 * (answers == first.test_labels)
+    yield right.mean()
+    for calibration in (None, fit_calibration(seen), fit_calibration(left_out)):
+        confidences = Rule(calibration=calibration).confidences(logits)
+        table = confidence_table(confidences[np.arange(len(answers)), answers], right)
+        yield np.abs(table[:, 1] - table[:, 2]).sum() / len(answers)
 
 
 def main() -> None:

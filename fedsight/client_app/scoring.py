@@ -79,7 +79,9 @@ def scores_reply(
         scores = SiteScores.of(predictions(data.validation, validation_logits), test, asked)
     elif margins is None and validation_logits is not None and data.validation:
         scores = SiteScores(margins=margin_counts(validation_logits, data.validation.labels))
-    reply = RecordDict({} if test_logits is None else protocol.own_test_logits(model, test_logits))
+    reply = RecordDict()
+    if test_logits is not None:
+        reply.update(protocol.own_test_logits(model, test_logits))
     if site.settings.secure_aggregation and data.train:
         if asked:
             reply[protocol.OWN_SCORES] = protocol.to_record(scores.arrays())

@@ -35,7 +35,8 @@ def margin_counts(logits: Matrix, labels: Integers) -> Integers:
     """
     classes = np.arange(logits.shape[1])
     own = logits[np.arange(len(labels)), labels]
-    logits, labels, own = (values[np.isfinite(own)] for values in (logits, labels, own))
+    known = np.isfinite(own)
+    logits, labels, own = logits[known], labels[known], own[known]
     top, true = logits.argmax(axis=1)[:, None], labels[:, None]
     image, other = np.nonzero(((true == top) | (classes == top)) & (classes != true))
     position = np.arcsinh((own[image] - logits[image, other]) / _FINEST) / _SPAN

@@ -83,14 +83,14 @@ class Counts:
     def share(self, part: int = 0) -> Estimate:
         """Return the share of right answers in one part."""
         value, deviations, group = self._ratio(part)
-        variance, images = np.mean(deviations**2), self.images[0, part]
+        variance, images = float(np.mean(deviations**2)), self.images[0, part]
         if self.groups[part] == images:  # Each image is its own group, so it needs no estimate.
             variance = value * (1 - value) / images
         return _interval(value, variance, value * group, (1 - value) * group)
 
     def mean_share(self) -> Estimate:
         """Return the mean of the shares of the parts that have images."""
-        parts = np.flatnonzero(self.images[0])
+        parts = np.flatnonzero(self.images[0]).tolist()
         values, deviations, group = map(np.array, zip(*map(self._ratio, parts), strict=True))
         # Each part's deviations are from its own mean, which hides one group's worth of them. A
         # part with one group shows none at all, so it counts as a coin.
@@ -107,9 +107,9 @@ class Counts:
 
     def auroc(self, value: float) -> Estimate:
         """Return the interval of an AUROC, if these are the sums of its images' placements."""
-        _, deviations, groups = zip(self._ratio(0), self._ratio(1), strict=True)
+        (_, negatives, negative), (_, positives, positive) = self._ratio(0), self._ratio(1)
         # A patient whom the model cannot read is ranked at random, so half of the pairs are wrong.
-        variance, group = np.mean(np.add(*deviations) ** 2), max(groups) / 2
+        variance, group = float(np.mean((negatives + positives) ** 2)), max(negative, positive) / 2
         return _interval(value, variance, value * group, (1 - value) * group)
 
     def gain_over(self, other: "Counts") -> Estimate:

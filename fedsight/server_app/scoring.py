@@ -65,8 +65,10 @@ class Scoring:
 
         def ask(requests: Mapping[str, TallyRequest]) -> Scores:
             def content(site: str) -> RecordDict:
-                asked = {protocol.RULE: requests[masked.name_for(site)].model_dump_json()}
-                return RecordDict({**self.request, protocol.RULE: ConfigRecord(asked)})
+                text = requests[masked.name_for(site)].model_dump_json()
+                return RecordDict(
+                    {**self.request, protocol.RULE: ConfigRecord({protocol.RULE: text})}
+                )
 
             ask_again(content)
             return masked.join(self._scores(), requests.get(TOTAL))
