@@ -22,6 +22,7 @@ from fedsight.config.common import READING_SETTINGS
 from fedsight.config.fields import key_of
 from fedsight.locations import cache_folder
 from fedsight.outputs import write_whole
+from fedsight.progress import printable
 
 # What shared files have in place of a path, and before the name of a model that is a local folder.
 HIDDEN, LOCAL = "(private)", "local:"
@@ -114,7 +115,7 @@ def card_with_places(card: ModelCard, private: Path | None) -> ModelCard:
 def shared_result(result: RunResult) -> tuple[RunResult, PrivateFiles]:
     """Return the result with a count in place of its warnings about the data, and their file."""
     cautions = result.cautions or []
-    texts = [caution.text for caution in cautions if caution.kind == DATA_CAUTION]
+    texts = [printable(caution.text) for caution in cautions if caution.kind == DATA_CAUTION]
     if not texts:
         return result, {}
     count = Caution(
