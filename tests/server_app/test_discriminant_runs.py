@@ -53,7 +53,7 @@ def test_the_head_takes_one_exchange(config):
 
 def test_ga_weighs_the_same_sums_anew(config, shapes, tmp_path):
     config |= OPEN | {"data": with_two_classes_swapped(shapes, "pune", tmp_path / "data")}
-    config["gap-images"] = "training"  # The few validation images may all be of one kind.
+    config["validation-fraction"] = 0.4  # Fewer images may all be of one kind.
     damped, _ = run_in_process(config)
     result, grid = run_in_process(config | {"step-damping": False})
     assert senders_of_sums(grid) == ["lyon", "oslo", "pune"]

@@ -54,13 +54,13 @@ def model_file(tmp_path):
 @pytest.fixture
 def config(few, tmp_path, model_file):
     data = {"data": few, "holdout": "pune", "device": "cpu", "out": tmp_path / "run"}
-    return data | {"model": str(model_file), "tune": "lora", "rounds": 3}
+    return data | {"model": str(model_file), "tune": "lora", "rounds": 3, "min-class-images": 1}
 
 
 @pytest.fixture
 def partners(few, tmp_path, monkeypatch):
     monkeypatch.setattr(partner_transport, "_POLL_SECONDS", 0)
-    return Partners(tmp_path / "kits", few)
+    return Partners(tmp_path / "kits", few, min_class_images=1)
 
 
 def submitted(config):
@@ -92,7 +92,7 @@ def test_lora_stores_only_adapters_and_head_and_exports_them_merged(config, few,
     folder = config["out"]
     model_file.unlink()  # The run folder has what it said.
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-    assert all(name.startswith("head.") or ".lora_B." in name for name in tensors)
+    assert all(name.startswith(("head.", "typical.")) or ".lora_B." in name for name in tensors)
     assert all(array.any() for array in tensors.values())
     assert result.gaps.keys() == {"lyon", "oslo"}
     assert_predicts_as_it_scored(folder, few)

@@ -70,7 +70,7 @@ def test_the_same_seed_gives_the_same_model_whatever_the_order_of_replies(config
 def test_readout_none_uses_no_anchors_and_gives_only_a_geometry(config):
     result, _ = run_in_process(config | {"readout": "none"})
     assert result.accuracy is None
-    assert result.per_site["lyon"].train_images == 48
+    assert result.per_site["lyon"].train_images == 60 - result.per_site["lyon"].test_images
     assert result.bytes_per_site < 1000
     assert not (config["out"] / "anchors").exists()
     assert "made no classifier" in (config["out"] / "report.html").read_text()
@@ -121,8 +121,8 @@ def test_a_site_with_swapped_labels_is_named_in_the_result(config, shapes, tmp_p
 
 
 def test_a_site_to_keep_must_exist(config):
-    with pytest.raises(InputError, match=r'no site "Lyon" to keep\. Did you mean "lyon"'):
-        run_in_process(config | {"keep-sites": "Lyon"})
+    with pytest.raises(InputError, match=r'no site "lyons" to keep\. Did you mean "lyon"'):
+        run_in_process(config | {"keep-sites": "lyons"})
 
 
 def test_a_site_that_withholds_every_class_is_refused_and_the_rest_go_on(config):

@@ -35,8 +35,9 @@ def test_no_matrix_is_held_for_each_site(peak, monkeypatch):
     assert peak(2, 30, 256) - peak(2, 3, 256) < 27 * matrix / 4
 
 
-def test_no_matrix_of_classes_by_classes_is_held(peak):
-    assert peak(2000, 3, 4) < 2000 * 2000
+def test_no_matrix_of_classes_by_classes_is_held_for_each_site(peak, monkeypatch):
+    monkeypatch.setattr("fedsight.server_app.conclusion._MOST_FORECAST_SITES", 3)
+    assert peak(500, 30, 4) - peak(500, 3, 4) < 8 * 500 * 500
 
 
 def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ def run(few, tmp_path):
     def call(**changes):
         config = {"data": few, "holdout": "pune", "image-size": 32, "rounds": 2, "device": "cpu"}
         config |= {"model": RESNET, "tune": "full", "base": "fedavg"}
-        config |= {"out": tmp_path / "run", "overwrite": True}
+        config |= {"out": tmp_path / "run", "overwrite": True, "min-class-images": 1}
         result, grid = run_in_process(config | {k.replace("_", "-"): v for k, v in changes.items()})
         return result, safetensors.numpy.load_file(tmp_path / "run/model.safetensors"), grid
 
@@ -41,7 +41,9 @@ def test_every_base_makes_a_model_of_its_own_and_ga_changes_each(run, tiny_model
     for base in BASES:
         recipe = {"model": tiny_model, "image_size": 40, "head_rounds": 0, "step_damping": False}
         by_sgd = {"freeze_batchnorm": False, "batch_size": 8}
-        recipe |= {"tune": "head"} if BASES[base].closed_form else by_sgd
+        recipe |= (
+            {"tune": "head", "secure_aggregation": False} if BASES[base].closed_form else by_sgd
+        )
         for weighting in ({"step_size": 0}, {"step_size": 0.05}):
             _, model, _ = run(base=base, average_rounds=2, **recipe, **weighting)
             assert all(np.isfinite(array).all() for array in model.values())

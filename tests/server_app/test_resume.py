@@ -10,18 +10,18 @@ import pytest
 
 from fedsight.artifacts import resume_key
 from fedsight.artifacts.reading import find_private
-from fedsight.artifacts.resuming import parse_resumed, parse_run_config
+from fedsight.artifacts.resuming import parse_resumed, parse_run_config, parse_simulated
 from fedsight.artifacts.writing import RunWriter
-from fedsight.config import Settings
 from fedsight.errors import InputError, RunError
 from fedsight.registry import BASES
 from tests.support.images import write_classes, write_sites
 from tests.support.in_process import run_in_process
 
 FROZEN = {"tune": "head", "base": "fedavg", "head-rounds": "", "freeze-batchnorm": ""}
+TINY = {"min-class-images": 1}
 STORED = (
     *("model.safetensors", "model.json", "rounds.jsonl", "result.json", "evaluation.json"),
-    *("statistics.safetensors", "own-heads.safetensors"),
+    "own-heads.safetensors",
 )
 
 
@@ -38,7 +38,7 @@ def few(tmp_path_factory):
 
 @pytest.fixture
 def config(few, tmp_path, tiny_model):
-    data = {"data": few, "holdout": "pune", "image-size": 40, "device": "cpu"}
+    data = {"data": few, "holdout": "pune", "image-size": 40, "device": "cpu"} | TINY
     recipe = {"model": tiny_model, "tune": "full", "rounds": 3}
     recipe |= {"head-rounds": 1, "freeze-batchnorm": False}
     return data | recipe | {"batch-size": 8, "out": tmp_path / "run"}
@@ -78,9 +78,25 @@ def assert_resumes_as_if_unbroken(config, **changes):
 def test_every_base_ends_bit_for_bit_as_the_unbroken_run(config, base):
     config |= {"base": base, "average-rounds": 2}
     if BASES[base].closed_form:
-        config |= FROZEN | {"base": base, "batch-size": ""}
+        config |= FROZEN | {"base": base, "batch-size": "", "secure-aggregation": False}
     fail(config, RunWriter, "record_checkpoint", call=3)
     assert assert_resumes_as_if_unbroken(config) == 1
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [FROZEN | {"base": "", "rounds": "", "batch-size": ""}, {"head-rounds": ""}],
+    ids=["closed form", "tuning"],
+)
+def test_masked_sums_are_added_once_and_the_forecast_outlasts_a_break(config, recipe):
+    config |= recipe
+    fail(config, RunWriter, "record_model", call=1)
+    result, grid = run_in_process(config | {"resume": True})
+    assert result.secure_aggregation
+    assert list(result.forecast.by_site) == ["lyon", "oslo"]
+    # Only the tuned model's means are asked for again.
+    assert grid.exchanges.count("query.sums") == (config["tune"] == "full")
+    assert_resumes_as_if_unbroken(config)
 
 
 def test_fine_tuning_in_bf16_resumes_bit_for_bit_too(config):
@@ -105,6 +121,7 @@ def test_fine_tuning_in_bf16_resumes_bit_for_bit_too(config):
 def test_a_break_at_any_step_keeps_an_earlier_best_round(config, owner, name, call):
     # This overshoots, so that the last round is not the best.
     config |= FROZEN | {"method": "plain", "learning-rate": 30, "weight-decay": 0.2}
+    config["secure-aggregation"] = False  # Under masks, such steps count as divergence.
     fail(config | {"resume": True}, owner, name, call)
     assert_resumes_as_if_unbroken(config)
     assert json.loads((config["out"] / "result.json").read_text())["kept_round"] < 3
@@ -152,7 +169,7 @@ def test_a_finished_run_is_left_as_it_is(config, few, tmp_path):
 
 
 def test_fedq_begins_again_after_a_break_while_its_files_moved(few, tiny_model, tmp_path):
-    config = {"method": "fedq", "data": few, "encoders": tiny_model, "out": tmp_path / "run"}
+    config = {"method": "fedq", "data": few, "encoders": tiny_model, "out": tmp_path / "run"} | TINY
     fail(config | {"image-size": 32}, Path, "rename", 3)
     assert run_in_process(config | {"image-size": 32, "resume": True})[0].method == "fedq"
 
@@ -196,7 +213,7 @@ def test_a_run_config_that_lacks_stored_settings_is_told_which(config):
     config |= FROZEN
     fail(config, RunWriter, "record_checkpoint", call=2)
     whole = config | {"resume": True}
-    assert parse_run_config(whole) == Settings.parse(whole)
+    assert parse_run_config(whole) == parse_simulated(whole)
     with pytest.raises(InputError, match='Add them as holdout="pune" rounds=3, or'):
         parse_run_config(whole | {"rounds": "", "holdout": ""})
 
@@ -260,7 +277,7 @@ def test_fedq_stores_no_run_whose_anchors_changed(few, tiny_model, tmp_path, mon
         return record(writer, summaries)
 
     monkeypatch.setattr(RunWriter, "record_summaries", replace_one)
-    config = {"method": "fedq", "data": few, "encoders": tiny_model, "image-size": 32}
+    config = {"method": "fedq", "data": few, "encoders": tiny_model, "image-size": 32} | TINY
     with pytest.raises(InputError, match=r"changed during the run: .*public"):
         run_in_process(config | {"anchors": anchors, "out": tmp_path / "run"})
     assert not (tmp_path / "run/result.json").exists()

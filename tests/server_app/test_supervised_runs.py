@@ -14,6 +14,8 @@ from fedsight.models.loading import load_encoder
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
 
+OPEN = {"secure-aggregation": False}
+
 
 @pytest.fixture
 def config(shapes, tmp_path):
@@ -30,7 +32,7 @@ def rounds_of(config):
 
 
 def test_a_round_is_one_exchange_and_the_sums_the_test_and_the_review_end_the_run(config):
-    config |= {"base": "fedavg", "holdout": "oslo", "step-damping": False}
+    config |= {"base": "fedavg", "holdout": "oslo", "step-damping": False} | OPEN
     result, grid = run_in_process(config)
     assert grid.exchanges == [
         "query",
@@ -49,7 +51,7 @@ def test_a_round_is_one_exchange_and_the_sums_the_test_and_the_review_end_the_ru
 
 
 def test_a_frozen_encoder_stays_off_the_wire(config):
-    result, grid = run_in_process(config | {"base": "fedavg"})
+    result, grid = run_in_process(config | {"base": "fedavg"} | OPEN)
     head_bytes = 4 * 3 * (512 + 1)
     updates = [reply.content for reply in grid.replies if reply.metadata.message_type == "train"]
     sizes = [sum(record.count_bytes() for record in update.values()) for update in updates]
@@ -61,10 +63,10 @@ def test_a_frozen_encoder_stays_off_the_wire(config):
 def test_plain_weights_the_sites_by_their_images(config):
     result, _ = run_in_process(config | {"method": "plain", "base": "fedavg"})
     assert result.gaps is None
-    assert result.weights == {
-        name: [pytest.approx(images / 93)] * 3
-        for name, images in {"lyon": 41, "oslo": 31, "pune": 21}.items()
-    }
+    images = {name: site.train_images for name, site in result.per_site.items()}
+    assert images["lyon"] > images["oslo"] > images["pune"]
+    total = sum(images.values())
+    assert result.weights == {name: [pytest.approx(n / total)] * 3 for name, n in images.items()}
 
 
 @pytest.mark.parametrize("method", ["ga", "plain"])
@@ -95,7 +97,12 @@ def test_a_batchnorm_model_keeps_every_dtype_and_shape(config, method, freeze):
         f"encoder.{name}": tensor.numpy()
         for name, tensor in load_encoder(RESNET).state_dict().items()
     }
-    assert stored.keys() - original.keys() == {"head.weight", "head.bias"}
+    assert stored.keys() - original.keys() == {
+        "head.weight",
+        "head.bias",
+        "typical.logits",
+        "typical.direction",
+    }
     for name, array in original.items():
         assert (stored[name].dtype, stored[name].shape) == (array.dtype, array.shape), name
 
@@ -110,7 +117,7 @@ def test_a_batchnorm_model_keeps_every_dtype_and_shape(config, method, freeze):
 
 def test_the_kept_round_is_the_best_on_validation_and_not_the_last(config):
     # This learning rate overshoots, so that later rounds are worse.
-    config |= {"method": "plain", "base": "fedavg", "learning-rate": 30, "weight-decay": 0.2}
+    config |= {"method": "plain", "base": "fedavg", "learning-rate": 30, "weight-decay": 0.2} | OPEN
     result, _ = run_in_process(config | {"rounds": 5})
     best = max(rounds_of(config), key=lambda r: (r["validation_accuracy"], -r["validation_loss"]))
     assert result.kept_round == best["round"] < 5
@@ -138,7 +145,7 @@ def test_an_empty_site_and_a_site_of_one_image_are_handled(config, shapes, tmp_p
     data = shutil.copytree(shapes, tmp_path / "data")
     (data / "empty").mkdir()
     write_classes(data / "tiny", per_class=1, classes=["ring"])
-    result, _ = run_in_process(config | {"data": data, "base": "fedavg"})
+    result, _ = run_in_process(config | {"data": data, "base": "fedavg", "min-class-images": 1})
     assert result.empty_sites == ["empty"]
     assert result.per_site["tiny"].accuracy is None
     assert result.gaps["tiny"][1] > 0
@@ -148,7 +155,7 @@ def test_divergence_fails_the_run_and_leaves_the_earlier_one_whole(config):
     run_in_process(config | {"base": "fedavg"})
     earlier = model_bytes(config)
     with pytest.raises(RunError, match=r"diverged\. Lower --learning-rate"):
-        run_in_process(config | {"learning-rate": 1e12, "overwrite": True})
+        run_in_process(config | {"base": "fedavg", "learning-rate": 1e12, "overwrite": True})
     assert model_bytes(config) == earlier
 
 
@@ -157,7 +164,7 @@ def test_corrupt_test_images_are_all_named_before_any_training(config, shapes, t
     for name in ("003.png", "scan.heic"):
         (data / "pune/ring" / name).write_text("oops")
     with pytest.raises(InputError, match=r"003\.png: it is not an image.* goes for .*scan\.heic"):
-        run_in_process(config | {"data": data, "holdout": "pune"})
+        run_in_process(config | {"data": data, "holdout": "pune", "rounds": 1})
     assert not (config["out"] / "unfinished-run/rounds.jsonl").exists()
 
 
