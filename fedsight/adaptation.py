@@ -24,13 +24,12 @@ _MOST_STEPS = 200
 _TINY = 1e-9
 # Fewer images without labels tell more about their classes than about their site.
 FEWEST_TO_ADAPT = 30
-# Evidence of a shift, as squared lengths: of the features' against their spread at the site, and
-# of the logits' against that of the classes.
-_LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT = 0.5, 0.04
+# Evidence of a shift, as squared lengths. The first is a part of the features' spread at the site,
+# and the other two of the spread of the classes' typical logits.
+_LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT, _LEAST_SPREAD = 0.5, 0.04, 0.5
 # At a new site a head is too sure, which would make the class shares look more even than they are.
 _TEMPERATURE_FOR_SHARES = 3
 _SHIFT_STEPS = 15
-_MAJORITY = 0.5
 # The logit of a class that nobody had. It is finite, so that losses stay finite.
 UNKNOWN_CLASS_LOGIT = -100.0
 TYPICAL = "typical."
@@ -132,8 +131,9 @@ def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | No
     """Return how a site shifts the shared head's (n, C) logits, or None if it may not.
 
     One common class moves the mean logits just as another camera does. So the site's (n, d)
-    features must differ clearly from the training images', and no class shares may explain the
-    logits. Even then the answers keep equal priors, since the shares are only a guess.
+    features must differ clearly from the training images', its logits must spread as several
+    classes would, and no class shares may explain their mean. Even then the answers keep equal
+    priors, since the shares are only a guess.
     """
     known = known_classes(logits)
     if len(logits) < FEWEST_TO_ADAPT or known.sum() < 2:
@@ -143,16 +143,16 @@ def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | No
         for rows in (logits[:, known], typical.logits[np.ix_(known, known)])
     )
     unexplained, _ = _expect_and_maximise(scores, means, with_shares=True)
-    is_unexplained = unexplained @ unexplained > _LEAST_UNEXPLAINED_SHIFT * means.var(axis=0).sum()
-    if not (is_unexplained and _change_of_look(features, typical) > _LEAST_CHANGE_OF_LOOK):
+    between_classes = means.var(axis=0).sum()
+    if (
+        _change_of_look(features, typical) < _LEAST_CHANGE_OF_LOOK
+        or scores.var(axis=0).sum() < _LEAST_SPREAD * between_classes
+        or unexplained @ unexplained <= _LEAST_UNEXPLAINED_SHIFT * between_classes
+    ):
         return None
     shift = Shift(np.zeros(len(known)), np.zeros(len(known)))
     shift.offset[known], shift.shares[known] = _expect_and_maximise(scores, means, False)
-    before, after = (
-        np.bincount(rows.argmax(axis=1)).max() for rows in (scores, scores - shift.offset[known])
-    )
-    # Where the classes lie closer than in training, the steps can crowd mixed answers into one.
-    return None if before < after and before <= _MAJORITY * len(scores) else shift
+    return shift
 
 
 def _change_of_look(features: Matrix, typical: Typical) -> float:

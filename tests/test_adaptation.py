@@ -98,9 +98,13 @@ def test_no_class_shares_pass_for_a_shift(counts, apart):
     assert find_shift(logits(head, points), points, typical_of(head, means, ALL)) is None
 
 
-def test_a_look_that_moves_no_logit_and_too_few_images_change_nothing():
+def test_a_look_that_moves_no_logit_few_images_and_a_single_class_change_nothing():
     generator = np.random.default_rng(0)
-    for counts, look in (([70] * 3, np.r_[0, 0, 0, LOOK[3:]]), ([9] * 3, LOOK)):
+    for counts, look in (
+        ([70] * 3, np.r_[0, 0, 0, LOOK[3:]]),
+        ([9] * 3, LOOK),
+        ([200, 0, 0], LOOK),
+    ):
         points, _ = site(generator, counts, look)
         assert find_shift(logits(HEAD, points), points, TYPICAL) is None
 

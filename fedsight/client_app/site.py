@@ -22,7 +22,7 @@ from fedsight.datasets.images.scales import Scales
 from fedsight.datasets.source_scales import scales_of
 from fedsight.demo import asks_for_demo, demo_settings
 from fedsight.models.classifier import set_weights, trainable_part
-from fedsight.models.device import choose_device
+from fedsight.models.device import arithmetic, choose_device
 from fedsight.models.embedding import View, blank_view, embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features
@@ -64,6 +64,8 @@ class Site:
 
     def in_float32(self) -> Self:
         """Return the site as it tests: in the precision in which a stored model predicts."""
+        if arithmetic(self.settings.precision, self.device) == torch.float32:
+            return self  # It keeps the features that it has.
         return replace(self, settings=self.settings.model_copy(update={"precision": "fp32"}))
 
     def blank_point(self, model: ArrayRecord) -> Matrix:

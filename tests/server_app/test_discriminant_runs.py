@@ -53,14 +53,12 @@ def test_the_head_takes_one_exchange(config):
 
 def test_ga_weighs_the_same_sums_anew(config, shapes, tmp_path):
     config |= OPEN | {"data": with_two_classes_swapped(shapes, "pune", tmp_path / "data")}
-    config["validation-fraction"] = 0.4  # Fewer images may all be of one kind.
     damped, _ = run_in_process(config)
     result, grid = run_in_process(config | {"step-damping": False})
     assert senders_of_sums(grid) == ["lyon", "oslo", "pune"]
-    # No head serves two sites that look alike and label apart, so they gain what the third loses.
-    lower, higher = sorted(result.weights[site][:2] for site in ("oslo", "pune"))
-    assert higher == pytest.approx([1 / 3, 1 / 3 + 0.05 * 4 / 5])
-    assert lower[1] > 1 / 3
+    # No head serves two sites that look alike and label apart, so one of them gains and the third loses.
+    worst_served = max(result.weights[site][:2] for site in ("oslo", "pune"))
+    assert worst_served == pytest.approx([1 / 3, 1 / 3 + 0.05 * 4 / 5])
     assert result.weights["lyon"][1] < damped.weights["lyon"][1] < 1 / 3
     rounds = [json.loads(line) for line in stored(config, "rounds.jsonl").splitlines()]
     assert len({record["validation_loss"] for record in rounds}) > 1

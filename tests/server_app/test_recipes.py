@@ -57,7 +57,10 @@ def test_server_rules_leave_a_resnets_batchnorm_statistics_to_plain_averaging(
     run, base, tiny_model
 ):
     recipe = {"freeze_batchnorm": False, "rounds": 1, "model": tiny_model, "image_size": 40}
-    (_, averaged, _), (_, model, _) = run(**recipe), run(base=base, **recipe)
+    (_, averaged, _), (_, model, _) = (
+        run(secure_aggregation=False, **recipe),
+        run(base=base, **recipe),
+    )
     for name, array in model.items():
         assert array.dtype == averaged[name].dtype
         if "running_" in name or "num_batches" in name:
@@ -77,7 +80,7 @@ def test_a_misspelt_base_is_refused_with_the_nearest():
 
 def test_fine_tuning_starts_from_the_head_that_was_fitted_first(run):
     _, fitted, _ = run(method="plain", tune="head", rounds=1)
-    _, model, grid = run(head_rounds=1, rounds=1, learning_rate=1e-9)
+    _, model, grid = run(head_rounds=1, rounds=1, learning_rate=1e-9, secure_aggregation=False)
     ending = ["query.sums", "evaluate", "evaluate", "query.sums", "evaluate.review"]
     assert grid.exchanges == ["query", "train", "train", *ending]
     assert abs(fitted["head.weight"]).max() > 1e-3
@@ -103,7 +106,7 @@ def test_gaps_can_be_measured_on_training_images(run):
 def test_plain_measures_no_loss_for_ga_and_only_fedcsa_tells_its_class_counts(run):
     for base, extra in (("fedavg", set()), ("fedcsa", {"class-counts"})):
         _, _, grid = run(method="plain", base=base, tune="head")
-        sent = {key for r in grid.replies if "arrays" in r.content for key in r.content["metrics"]}
+        sent = {key for r in grid.replies for key in r.content.get("metrics", ())}
         assert sent == extra | {"num-examples", "local-steps", "train-loss"} | {
             *("validation-loss", "validation-images", "validation-correct")
         }
@@ -180,7 +183,9 @@ def test_a_site_that_sends_nan_is_left_out_of_that_round_by_name(
         return reply
 
     monkeypatch.setattr(supervised, "on_train", break_it)
-    result, model, _ = run(method=method, tune="head", rounds=3, average_rounds=3)
+    result, model, _ = run(
+        method=method, tune="head", rounds=3, average_rounds=3, secure_aggregation=False
+    )
     assert np.isfinite(model["head.bias"]).all()
     assert [value is None for value in (result.gaps or result.weights)["oslo"]] == [0, 1, 0]
     lines = (tmp_path / "run/rounds.jsonl").read_text().splitlines()
