@@ -429,5 +429,5 @@ def _notes_on_splits(
 def _too_few_images(split: str, root: Path) -> InputError:
     return InputError(
         f"{root} has too few images or groups for a {split} split. "
-        f"Add some, or raise --{split}-fraction."
+        f"Add some, raise --{split}-fraction, or lower --min-class-images."
     )

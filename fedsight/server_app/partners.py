@@ -318,7 +318,7 @@ class Partners:
             if not any(getattr(site, f"{split}_images") for site in sites.values()):
                 raise InputError(
                     f"The sites have too few images or groups for a {split} split. "
-                    f"Add some, or raise --{split}-fraction."
+                    f"Add some, raise --{split}-fraction, or have them lower min-class-images."
                 )
 
 

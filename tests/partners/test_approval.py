@@ -105,8 +105,9 @@ def test_only_a_quorum_does_without_a_site_that_does_not_decide(partners, ga, ly
 @pytest.mark.parametrize(
     ("own", "run", "told", "untold"),
     [
-        ({}, {}, "sum of features", "masked"),
-        ({}, {"secure-aggregation": True}, "only masked", "noised"),
+        ({"secure-aggregation": False}, {"secure-aggregation": False}, "site's own sums", "totals"),
+        ({}, {}, "sees only the totals", "noised"),
+        ({}, {"method": "fedq"}, "server sees each site's own summary", "totals"),
         ({"readouts": ["moments"]}, {"tune": "lora"}, "adapters", "sum of features"),
         ({"evaluation-only": True}, {}, "counts of right and wrong", "weights"),
         ({}, {"method": "fedq", "readout": "transport"}, "covariance of its features", "weights"),

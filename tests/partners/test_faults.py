@@ -148,7 +148,7 @@ def test_below_the_quorum_the_run_fails_and_resumes_as_if_unbroken(
     partners.submit(ga | {"resume": True})
     assert partners.trained["oslo"] == 1
     partners.submit(ga | {"out": tmp_path / "unbroken"})
-    for name in ("model.safetensors", "statistics.safetensors", "rounds.jsonl", "result.json"):
+    for name in ("model.safetensors", "rounds.jsonl", "result.json"):
         assert (ga["out"] / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
 
 

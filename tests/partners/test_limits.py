@@ -107,7 +107,11 @@ def test_an_image_is_hashed_again_only_once_it_has_changed(tmp_path, monkeypatch
 
 def test_sites_take_the_runs_encoders_in_turn_unless_they_have_their_own():
     settings = settings_within(site(), {"method": "fedq", "encoders": "a/a,b/b"})
-    assert [choose_encoder(site(), settings, n).encoder for n in range(3)] == ["a/a", "b/b", "a/a"]
+    assert [choose_encoder(site(models=["a/a", "b/b"]), settings, n).encoder for n in range(3)] == [
+        "a/a",
+        "b/b",
+        "a/a",
+    ]
     assert choose_encoder(site(encoder="c/c"), settings, 0).encoder == "c/c"
 
 
@@ -138,7 +142,7 @@ def test_the_stricter_limit_holds(own, asked, key, expected):
         (
             {"min_class_images": 5},
             {"method": "fedq", "readout": "prototype", "epsilon": 1},
-            "Withholding small classes",
+            "it withholds small classes",
         ),
     ],
 )

@@ -40,8 +40,8 @@ def test_a_partner_keeps_the_head_that_a_simulation_gives_it(config, shapes, tmp
 
     assert not list(config["out"].with_suffix(".private").glob("*.safetensors"))
     assert not any("own-head" in records for records in sent(partners, "lyon"))
-    assert sum("sums" in records for records in sent(partners, "lyon")) == 1
-    assert not any("sums" in records for records in sent(partners, "oslo"))
+    assert any("masked" in records for records in sent(partners, "lyon"))
+    assert not any(records.keys() & {"sums", "masked"} for records in sent(partners, "oslo"))
     copy, images = copy_at(partners, "lyon"), sorted((shapes / "lyon/ring").iterdir())
     at_the_site, in_simulation = (fedsight.load(run, site="lyon") for run in (copy, simulation))
     assert (at_the_site.confidences(images) == in_simulation.confidences(images)).all()
@@ -68,29 +68,30 @@ def test_a_small_class_stays_out_of_the_sums(config, shapes, tmp_path):
     data = shutil.copytree(shapes, tmp_path / "data")
     write_classes(data / "lyon", 2, ["rare"])
     partners = Partners(tmp_path / "sites", data)
-    partners.write_file("lyon", min_class_images=5)
     partners.submit(config | {"classes": "disc,rare,ring,stripes"})
-    statistics = safetensors.numpy.load_file(config["out"] / "statistics.safetensors")
-    assert statistics["held"].tolist() == [True, False, True, True]
+    head = safetensors.numpy.load_file(config["out"] / "model.safetensors")["head.weight"]
+    assert head.any(axis=1).tolist() == [True, False, True, True]
 
 
 def test_a_site_that_withholds_such_sums_sends_none(config, shapes, tmp_path):
-    partners = Partners(tmp_path / "sites", shapes)
+    partners = Partners(tmp_path / "sites", shapes, secure_aggregation=False)
     partners.write_file("lyon", readouts=["prototype", "moments"])
     with pytest.raises(InputError, match=r'"lyon".* Use --base fedavg'):
         partners.submit(config)
 
     # Fine-tuning falls back on SGD for its first head, and the others' sums serve this site too.
-    result = partners.submit(config | {"tune": "full", "rounds": 1})
+    result = partners.submit(config | {"tune": "full", "rounds": 1, "secure-aggregation": False})
     assert not any("sums" in records for records in sent(partners, "lyon"))
     assert any("sums" in records for records in sent(partners, "pune"))
     assert result.per_site["lyon"].own_accuracy is not None
 
 
 def test_a_site_that_misses_the_first_round_sends_its_sums_in_the_next(config, shapes, tmp_path):
-    partners = Partners(tmp_path / "sites", shapes)
+    partners = Partners(tmp_path / "sites", shapes, secure_aggregation=False)
     partners.faults["pune", 1] = lambda reply: None
-    result = partners.submit(config | {"quorum": 2, "round-timeout": 5})
+    result = partners.submit(
+        config | {"quorum": 2, "round-timeout": 5, "secure-aggregation": False}
+    )
     assert result.missed == {"pune": ["round 1"]}
     assert result.weights["pune"][1] == pytest.approx(1 / 3)
     assert list(result.forecast.by_site) == ["lyon", "oslo", "pune"]

@@ -58,6 +58,7 @@ def test_a_site_that_drops_out_of_a_sum_is_survived_only_with_a_quorum(partners,
     result = partners.submit(secure | {"quorum": 2, "out": tmp_path / "quorum"})
     assert result.missed == {"oslo": ["round 1"]}
 
+    secure["seed"] = 1  # The sites would refuse to add the same updates over other sites.
     partners.faults["oslo", "train.masked"] = failing(5)
     with pytest.raises(RunError, match='"oslo" lost its connection'):
         partners.submit(secure)

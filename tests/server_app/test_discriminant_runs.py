@@ -56,10 +56,10 @@ def test_ga_weighs_the_same_sums_anew(config, shapes, tmp_path):
     damped, _ = run_in_process(config)
     result, grid = run_in_process(config | {"step-damping": False})
     assert senders_of_sums(grid) == ["lyon", "oslo", "pune"]
-    # No head serves two sites that look alike and label apart, so one of them gains and the third loses.
-    worst_served = max(result.weights[site][:2] for site in ("oslo", "pune"))
-    assert worst_served == pytest.approx([1 / 3, 1 / 3 + 0.05 * 4 / 5])
-    assert result.weights["lyon"][1] < damped.weights["lyon"][1] < 1 / 3
+    # No head serves two sites that look alike and label apart, so one of them gains.
+    worst = max(("oslo", "pune"), key=lambda site: result.weights[site][1])
+    assert result.weights[worst][:2] == pytest.approx([1 / 3, 1 / 3 + 0.05 * 4 / 5])
+    assert 1 / 3 < damped.weights[worst][1] < result.weights[worst][1]
     rounds = [json.loads(line) for line in stored(config, "rounds.jsonl").splitlines()]
     assert len({record["validation_loss"] for record in rounds}) > 1
 

@@ -165,10 +165,12 @@ def what_is_sent(file: PartnerFile, settings: Settings) -> Iterator[str]:
     small = f" (none with fewer than {settings.min_class_images} images)"
     classes = f"its classes{small * (settings.min_class_images > 1)}"
     yield f"- {classes}, its numbers of images, and one hash of all its images;"
+    if is_training:
+        yield "- if it has images of 16 bits, the rough range of their values;"
     if is_training and settings.one_shot:
         yield f"- {_SUMMARIES[settings.readout]};"
     elif is_training:
-        if not settings.closed_form:
+        if not (settings.closed_form and settings.secure_aggregation):
             rounds = f"{settings.rounds} round{'s' * (settings.rounds > 1)}"
             yield f"- the weights of {_TUNED[settings.tune]}, trained on its images, in {rounds};"
         if sends_sums(file):
