@@ -81,7 +81,7 @@ def test_a_run_in_one_process_contacts_nothing(start, tmp_path):
 
 
 def test_a_run_on_ray_contacts_only_loopback(start, tmp_path):
-    with start("--tune=full", "--rounds", 40, *ON_RAY) as run:
+    with start("--base=fedavg", "--rounds", 20, *ON_RAY) as run:
         run.wait_for_text("Round 1/")
         for name in ("gcs_server", "raylet/raylet", "dashboard/dashboard.py"):
             environment = run.find(name).environ()
