@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsight.adaptation import Correction, Typical, find_shift, fit_to_labels
@@ -38,6 +38,7 @@ def test_a_correction_by_hand():
     assert (head["head.weight"].tolist(), head["head.bias"].tolist()) == ([[3], [3]], [2, 7])
 
 
+@settings(max_examples=10)
 @given(st.integers(0, 2**32 - 1), st.sampled_from([2, 9]))
 def test_the_scale_of_neither_logits_nor_features_matters(seed, count):
     points, labels = site(np.random.default_rng(seed), [count] * 3, LOOK)

@@ -13,7 +13,7 @@ from fedsight.models import embedding, warm
 from tests.support.images import DINO, RESNET, write_sites
 from tests.support.in_process import run_in_process
 
-RECIPE = {"model": RESNET, "image-size": 32, "rounds": 3, "device": "cpu"}
+RECIPE = {"model": RESNET, "image-size": 32, "rounds": 3, "device": "cpu", "min-class-images": 1}
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_a_sweep_of_the_closed_form_tells_of_new_sites_and_of_members(sweep, sha
     options = ["--bases", "discriminant", "--holdout", "oslo", "--seeds", 1]
     assert sweep(*options, "--studies", "bases,joining")[0] == 0
     fold = {"base": "discriminant", "holdout": "oslo", "data": shapes, "out": tmp_path / "run"}
-    result, _ = run_in_process(RECIPE | fold)
+    result, _ = run_in_process(RECIPE | fold | {"secure-aggregation": False})
     figures = {
         (row["base"], row["measure"]): float(row["mean"])
         for row in rows_of(tmp_path / "sweep/results.csv")

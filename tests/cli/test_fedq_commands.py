@@ -173,10 +173,10 @@ def test_wrong_updates_are_refused(fedsight, world, tmp_path):
 
     summarise_zug(fedsight, world, tmp_path / "zug")
     summarise_zug(fedsight, world, tmp_path / "empty", "--min-class-images", 99)
+    assert not (tmp_path / "empty").exists()
     assert 'Did you mean "lyon"' in refusal("with", "--remove", "lion")
     assert 'no site "lion" to keep' in refusal("with", "--keep-sites", "lion")
     assert "also --remove it" in refusal("with", "--add", tmp_path / "zug")
-    assert "counts no images" in refusal("without", "--add", tmp_path / "empty")
     assert "is not a site's summary" in refusal("with", "--add", world / "with/model.safetensors")
     assert "No site would be left" in refusal("without", "--remove", "Lyon", "oslo")
     assert "lacks the sites' summaries" in refusal("site-copy", "--remove", "lyon")
@@ -202,7 +202,8 @@ def test_the_runs_changes_to_the_classes_hold_for_a_new_site(fedsight, shapes, t
     for name, classes in (("all", ["disc", "ring", "stripes"]), ("one", ["disc"])):
         site = write_classes(tmp_path / name, per_class=2, classes=classes)
         options = ["--data", site, "--encoder", RESNET, "--out", site.with_suffix(".summary")]
-        assert fedsight("summarise", tmp_path / "run", *options)[0] == 0
+        assert "That leaves none" in fedsight("summarise", tmp_path / "run", *options)[2]
+        assert fedsight("summarise", tmp_path / "run", *options, "--min-class-images", 2)[0] == 0
         counts = read_summary(site.with_suffix(".summary")).contribution.arrays["counts"]
         assert counts.tolist() == [2, 2 if "ring" in classes else 0]
 

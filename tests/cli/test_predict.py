@@ -138,7 +138,7 @@ def edit_card(**changes):
     ("kind", "harm", "expected"),
     [
         ("frozen", shutil.rmtree, "does not exist"),
-        ("frozen", lambda folder: (folder / "result.json").unlink(), "holds no result.json"),
+        ("frozen", lambda folder: (folder / "model.json").unlink(), "model.json"),
         ("frozen", lambda folder: (folder / "model.json").write_text("{"), "damaged"),
         ("frozen", lambda folder: (folder / "model.safetensors").write_text("x"), "damaged"),
         ("frozen", edit_card(format_version=99), "Upgrade fedsight"),
