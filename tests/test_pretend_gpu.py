@@ -56,11 +56,8 @@ def few(tmp_path_factory):
 def config(few, tmp_path):
     (tmp_path / "model.toml").write_text(f'factory = "{__name__}:small_on_the_gpu"')
     data = {"data": few, "holdout": "pune", "image-size": 16, "out": tmp_path / "run"}
-    return (
-        data
-        | {"model": str(tmp_path / "model.toml"), "device": "cuda", "rounds": 2}
-        | {"min-class-images": 1, "secure-aggregation": False}
-    )
+    data |= {"min-class-images": 1, "secure-aggregation": False}
+    return data | {"model": str(tmp_path / "model.toml"), "device": "cuda", "rounds": 2}
 
 
 def trial(config):

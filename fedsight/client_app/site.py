@@ -71,7 +71,8 @@ class Site:
     def blank_point(self, model: ArrayRecord) -> Matrix:
         """Return the (1, d) input of the head for a blank page."""
         if self.settings.frozen:  # As a view of any image, so that it is cached.
-            features = self.embed(self.data.train.paths[:1], "blank page", blank_view)
+            image = min(self.data.train.paths + self.data.validation.paths)
+            features = self.embed([image], "blank page", blank_view)
         else:
             preprocessing = self.encoder(frozen=False).preprocessing
             page = torch.ones(1, 3, preprocessing.size, preprocessing.size, device=self.device)
