@@ -140,11 +140,13 @@ class _NewSiteJob:
         return name if name in read_origin(self.run).per_site else "new site"
 
     def has_class_folders(self) -> bool:
-        """Tell whether the data is a folder with any of the run's classes directly in it."""
+        """Tell whether the data is a folder with any of the run's classes in it or its splits."""
         from fedsight.datasets.images.files import list_folder
-        from fedsight.names import identity
+        from fedsight.names import identity, split_within
 
         folders = list_folder(self.settings.data)[1] if self.settings.data.is_dir() else []
+        if all(split_within(folder.name) for folder in folders):
+            folders = [*folders, *(below for split in folders for below in list_folder(split)[1])]
         classes = set(
             map(identity, [*(self.settings.classes or ()), *self.settings.changed_classes])
         )
@@ -155,11 +157,13 @@ class _NewSiteJob:
         from fedsight.artifacts.ownership import refuse_data_in
         from fedsight.datasets.copies import with_copies_joined
         from fedsight.datasets.sources.reading import read_data, without_changes_made
+        from fedsight.datasets.sources.sheets_in_folders import manifest_settings
 
         settings = self.settings
         if not self.has_own_changes:
             settings = without_changes_made(settings, settings.data, settings.classes or ())
-        changes = {"layout": "classes"} if self.has_class_folders() else {}
+        is_open = settings.layout == "auto" and not manifest_settings(settings)
+        changes = {"layout": "classes"} if is_open and self.has_class_folders() else {}
         catalogue = with_copies_joined(read_data(settings.model_copy(update=changes)))
         if self.settings.out:
             refuse_data_in(self.settings.out, self.settings, catalogue)
@@ -204,12 +208,15 @@ def _images_to_adapt_to(job: _NewSiteJob) -> tuple["ImageSet", list[Path], list[
     from fedsight.datasets.catalogue import ImageSet
     from fedsight.datasets.partition import without_test_split
     from fedsight.datasets.sources.reading import list_data
+    from fedsight.datasets.sources.sheets_in_folders import manifest_settings
 
     data = job.settings.data
-    if data.is_dir() and not job.has_class_folders():
+    is_sheet = data.is_file() or bool(manifest_settings(job.settings))
+    has_layout = job.settings.layout != "auto" or job.has_class_folders()
+    if data.is_dir() and not (is_sheet or has_layout):
         return ImageSet(), *_unlabelled_folder(job)
     sites: set[str] = set()
-    if data.is_file() and not (sheet := list_data(data, "auto", job.settings, True)).entries:
+    if is_sheet and not (sheet := list_data(data, "auto", job.settings, True)).entries:
         images, notes = ImageSet(), sheet.notes
         rows = tuple(entry for entry in sheet.unlabelled if entry.split != "test")
     else:

@@ -68,7 +68,10 @@ def _as_pairs(value: Any) -> list[tuple[str, str]]:
         changes = value if isinstance(value, list) else str(value).split(",")
         pairs = [str(text).rpartition("=")[::2] for text in changes if str(text).strip()]
     if not all(isinstance(name, str) and name.strip() for pair in pairs for name in pair):
-        raise ValueError("give each class a new name, as in benign=harmless,normal=harmless")
+        raise ValueError(
+            "give each class a new name, as in benign=harmless,normal=harmless. A name with a "
+            "comma can be renamed in a file of sources"
+        )
     return [(old.strip(), new.strip()) for old, new in pairs]
 
 

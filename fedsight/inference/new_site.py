@@ -157,6 +157,7 @@ class NewSite:
             replace(assessment, operating_point=point),
             [*doubts, *cautions, *self._image_cautions(features)],
             made_by="adapt",
+            test_copies=len(splits_in(self._seen(), images.paths)),
             adaptation=Adaptation(
                 images=len(images),
                 unlabelled=len(unlabelled),
@@ -229,17 +230,19 @@ class NewSite:
             return None, []
         point = assess_here({"": (held_out, None)}, calibration, target).operating_point
         assert point is not None
+        point.set_in_adapting, point.left_out = held_out is not None, []
         if point.threshold is not None and not point.target:
             return point, []
         if point.threshold is not None:
-            point.set_in_adapting = True
             return point, [_untested_threshold("was set again on these same images")]
         if not (calibration and (former := self.model.rule.recalibrated(calibration).threshold)):
             return point, []
-        kept = {"threshold": former.confidence, "set_on": 0}
+        then = reading.read_origin(self.run).operating_point
+        point.threshold, point.set_on, point.validation = former.confidence, 0, None
+        point.set_in_adapting = bool(then and then.set_in_adapting)
         lack = f"too few labels for a new one, which takes {target.fewest_images}"
         origin = f"is still that of the run, since there are {lack if held_out else 'no labels'}"
-        return point.model_copy(update=kept), [_untested_threshold(origin)]
+        return point, [_untested_threshold(origin)]
 
     @cached_property
     def _quotient(self) -> QuotientAdapter:

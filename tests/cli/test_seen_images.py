@@ -8,7 +8,7 @@ from PIL import Image
 from fedsight.artifacts.reading import read_result
 from fedsight.errors import InputError
 from tests.datasets.helpers import SPLITS, paths, plan, sizes
-from tests.support.images import RESNET, write_classes, write_sites
+from tests.support.images import CLASSES, RESNET, write_classes, write_sites
 from tests.support.in_process import run_in_process
 
 RECIPE = {"model": RESNET, "image-size": 32}
@@ -35,11 +35,24 @@ def test_adapt_fits_on_no_test_image_nor_on_a_copy_of_one(run, fedsight, tmp_pat
     assert (status, "are in its test split" in errors) == (2, True)
 
 
-def test_adapt_without_labels_passes_over_a_test_folder(run, fedsight, tmp_path):
-    write_classes(tmp_path / "new/train", per_class=10)
-    write_classes(tmp_path / "new/Test set", per_class=3)
+@pytest.mark.parametrize("names", [CLASSES, ("a", "b", "c")], ids=["labels", "no labels"])
+def test_adapt_passes_over_a_test_folder(run, fedsight, tmp_path, names):
+    write_classes(tmp_path / "new/train", 10, names)
+    write_classes(tmp_path / "new/Test set", 3, names)
     assert fedsight("adapt", run, tmp_path / "new", "--out", tmp_path / "out")[0] == 0
-    assert read_result(tmp_path / "out").adaptation.images == 30
+    used = read_result(tmp_path / "out").adaptation
+    assert (used.images, used.labelled) == (30, names == CLASSES)
+
+
+@pytest.mark.parametrize("folder", ["", "images"])
+def test_adapt_reads_a_folder_by_the_column_that_is_named(run, fedsight, tmp_path, folder):
+    files = sorted(write_classes(tmp_path / "new" / folder, per_class=11).rglob("*.png"))
+    rows = "".join(f"{path},{path.parent.name}\n" for path in files[1:])
+    (tmp_path / "new/sheet.csv").write_text(f"path,dx\n{rows}")
+    flags = ("--label-column", "dx", "--out", tmp_path / "out")
+    assert fedsight("adapt", run, tmp_path / "new", *flags)[0] == 0
+    used = read_result(tmp_path / "out").adaptation
+    assert (used.images, used.labelled) == (32, True)
 
 
 def sides(federation):
@@ -112,4 +125,6 @@ def test_evaluate_counts_the_images_that_the_model_has_seen(run, shapes, fedsigh
     assert seen(run, new) == 0
     assert fedsight("adapt", run, new, "--out", tmp_path / "adapted")[0] == 0
     assert seen(tmp_path / "adapted", new) == 15
+    assert fedsight("adapt", tmp_path / "adapted", new, "--out", tmp_path / "twice")[0] == 0
+    assert [read_result(tmp_path / name).test_copies for name in ("adapted", "twice")] == [0, 15]
     assert seen(tmp_path / "adapted", root / "pune") == trained

@@ -185,7 +185,9 @@ def test_evaluate_keeps_the_threshold_and_adapt_sets_it_again(fedsight, run, dat
     unlabelled = shutil.copytree(data / "images/oslo", tmp_path / "unlabelled/all").parent
     kept, kinds = made_by("adapt", run, unlabelled, "kept")
     assert kept.threshold == pytest.approx(point.threshold, rel=0.2)
-    assert "untested-threshold" in kinds
+    assert ("untested-threshold" in kinds, "threshold-leaves-out" in kinds) == (True, False)
+    again, _ = made_by("adapt", tmp_path / "adapted", unlabelled, "again")
+    assert (kept.set_in_adapting, again.set_in_adapting) == (False, True)
 
     shutil.copytree(data / "images/oslo/disc", tmp_path / "healthy/disc")
     assert "one-class-test" in made_by("evaluate", run, tmp_path / "healthy", "one-class")[1]

@@ -60,7 +60,8 @@ _SUGGESTIVE_WORDS = {
 _DESCRIPTIVE_WORDS = re.compile(
     r"\b(age|sex|gender|date|time|weight|height|size|type|shape|position|description|notes?|result"
     r"|count|blood|anatom\w*|body|biopsy|tumou?r|[xy]|width|year|race|ethnicity|status|history"
-    r"|loca[lt]\w*|orientation)\b(?!.*\b(id|no|nr|number)$)|^(sha|md|hash|checksum)$"
+    r"|loca[lt]\w*|orientation|view|camera|scanner|modality|bytes|icd)\b"
+    r"(?!.*\b(id|no|nr|number)$)|^(sha|md|hash|checksum)$"
 )
 _CONSEQUENCES = {
     "site": "its values are not taken for sites",

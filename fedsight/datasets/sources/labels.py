@@ -11,7 +11,8 @@ from fedsight.errors import InputError
 from fedsight.names import identity
 
 _MINUS_ONE = {"-1", "\N{MINUS SIGN}1"}
-_LIST = re.compile(r".+\|.+|[\[{(].+[,;].+[\]})]")
+# Brackets that do not match hold a range, such as pandas's (0, 10].
+_LIST = re.compile(r".+\|.+|\[.+[,;].+\]|\{.+[,;].+\}|\(.+[,;].+\)")
 _PUNCTUATION = re.compile(r"\s*(?:[^\w\s.-]+|\band\b)\s*")
 _ANY_SEPARATOR = re.compile(r"(?:[\W_]|\band\b)+")
 # One "baseball bat" among hundreds of classes is no baseball and a bat.

@@ -20,11 +20,13 @@ _IN_FOLDER_NAME = re.compile(
 )
 # Fewer folders below the classes are more likely years, views or magnifications than patients.
 _FEWEST_FOLDERS = 5
+_YEAR = re.compile(r"19[5-9]\d|20[0-3]\d")
 
 _FEWEST_IDS, _FEWEST_REPEATS = 8, 5
 _NEARLY_ALL = 0.9
 _MEASUREMENT = re.compile(
     r"-\d+|-?\d*[.,]\d+|\d+ ?x ?\d+|(\S+ ){3}.*"
+    r"|(19|20)\d\d[-/.](0[1-9]|1[0-2])|\d\d?[-. ]+[^\W\d]{3,9}[-. ]+(19|20)\d\d"
     r"|(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|(19|20)\d\d[01]\d[0-3]\d|\d\d?:\d\d)([ t:].*)?"
 )
 _SMALL_NUMBER = re.compile(r"0|[1-9]\d{0,3}")
@@ -98,6 +100,10 @@ def _level_of_groups(places: list[tuple[tuple[str, str], list[str]]]) -> int | N
     for level, names in enumerate(zip_longest(*(below for _, below in places))):
         held = {(place[0], name) for place, name in zip(places, names, strict=True) if name}
         distinct = {name for _, name in held}
+        # Patients may be numbered from 2001, but the classes would not share them.
+        at_sites = {(site, name) for (_, site), name in held}
+        if all(map(_YEAR.fullmatch, distinct)) and 2 * len(held) > 3 * len(at_sites):
+            continue
         if len(distinct) >= _FEWEST_FOLDERS and len(held) >= 2 * len(dict(held)):
             ranks[level] = mostly(map(has_digit, distinct))
     return max(ranks, key=ranks.__getitem__, default=None)

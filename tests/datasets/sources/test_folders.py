@@ -173,6 +173,14 @@ def test_folders_under_every_class_draw_a_warning_and_a_setting_settles_it(tmp_p
     assert (settled.classes, settled.sites, settled.notes) == (("cat", "dog"), {}, ())
 
 
+def test_years_are_no_patients_if_the_classes_share_them(tmp_path):
+    for name, first_of_dogs, groups in (("years", 2001, 0), ("patients", 2007, 12)):
+        starts = {"cat": 2001, "dog": first_of_dogs}
+        files = (f"{kind}/{start + n}/1.png" for kind, start in starts.items() for n in range(6))
+        found = read(touch_images(tmp_path / name, *files), layout="classes")
+        assert len(set(found.group_names.values())) == groups
+
+
 def test_a_stray_list_does_not_take_over_and_a_manifest_is_pointed_out(tmp_path):
     touch_images(tmp_path, "cat/1.png", "cat/2.png", "dog/3.png")
     (tmp_path / "mistakes_train.txt").write_text("cat/1.png 0\ndog/3.png 1\n")

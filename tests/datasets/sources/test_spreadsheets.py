@@ -151,6 +151,10 @@ def test_a_column_that_may_name_patients_is_never_passed_over(sheet, columns):
     [
         {"Alter": [str(40 + number) for number in SHUFFLED]},
         {"Datum": [f"2020-03-{10 + row // 2}" for row in ROWS]},
+        {"Monat": [f"2020-{1 + row // 2:02}" for row in ROWS]},
+        {"taken": [f"{1 + row // 2} Jan 2020" for row in ROWS]},
+        {"Camera model": [f"EOS {number}0D" for number in SHUFFLED]},
+        {"PatientView": [("AP", "PA", "LL")[row % 3] for row in ROWS]},
         {"mm": [f"0.{10 + row // 2}" for row in ROWS]},
         {"Stelle": [("face", "back", "foot")[row % 3] for row in ROWS]},
         {"AccessionNumber": [f"A{row}" for row in ROWS]},
@@ -190,6 +194,8 @@ def test_a_class_may_have_a_separator_in_its_name(sheet):
     names += ["baseball", "bat", "HER2+", "HER2"]
     found = read(sheet(BASIC | {"label": [f'"{name}"' for name in names] * 2}))
     assert set(found.classes) == set(names)
+    ranges = read(sheet(BASIC | {"label": ['"(0, 10]"', '"[10, 20)"'] * 12}))
+    assert ranges.classes == ("(0, 10]", "[10, 20)")
 
 
 @pytest.mark.parametrize(
