@@ -378,7 +378,7 @@ class SiteAssignment(Record):
     data_id
         The hash of the site's images when the run began.
     split_from
-        The hash of the model of an earlier run, whose split the site has with its copy of it.
+        The id of an earlier run, or else its model's hash. The site's copy of it has its split.
     scale_ends
         The black and the white of each of the run's scales for deep images.
     """

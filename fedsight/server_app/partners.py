@@ -16,7 +16,7 @@ from flwr.serverapp import Grid
 from fedsight import protocol
 from fedsight.artifacts import layout
 from fedsight.artifacts.formats import RunResult
-from fedsight.artifacts.reading import read_result
+from fedsight.artifacts.reading import read_result, stored_settings_in
 from fedsight.config import Settings, key_of
 from fedsight.datasets.anchors import without_tags
 from fedsight.datasets.catalogue import ImageSet
@@ -244,7 +244,9 @@ class Partners:
             return {"keeps_test": False}
         # A site that kept no test then draws none now.
         own = {} if earlier.test_images else {"keeps_test": False}
-        return own | {"split_from": content_digest(run / layout.MODEL).hex()}
+        # A FedQ site adds its own head to its copy, so the model's hash does only for format 1.
+        run_id = (stored := stored_settings_in(run)) and stored.run_id
+        return own | {"split_from": run_id or content_digest(run / layout.MODEL).hex()}
 
     def _fingerprint(self) -> str | None:
         if self._settings.one_shot:

@@ -23,3 +23,14 @@ def test_each_site_keeps_its_split_under_another_seed(partners, ga, tmp_path):
     shutil.rmtree(partners.folder / "oslo/models")
     with pytest.raises(FedsightError, match="lacks the run that --split-from names"):
         partners.submit(later | {"out": tmp_path / "third"})
+
+
+def test_a_site_finds_a_copy_to_which_it_has_added_its_own_encoders_head(partners, fedq, tmp_path):
+    partners.write_file("oslo", mean=[0.1, 0.2, 0.3])
+    partners.submit(fedq)
+    partners.submit(fedq | {"seed": 1, "split-from": fedq["out"], "out": tmp_path / "second"})
+    first, second = (
+        read_split_list(copy.with_suffix(".private") / "split.csv")
+        for copy in partners.copies_at("oslo")
+    )
+    assert first == second

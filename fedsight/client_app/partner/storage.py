@@ -27,7 +27,7 @@ from fedsight.artifacts.formats import (
     StoredSettings,
     Versioned,
 )
-from fedsight.artifacts.reading import read_tensors, without_pretrained
+from fedsight.artifacts.reading import read_tensors, stored_settings_in, without_pretrained
 from fedsight.artifacts.sharing import shared_card, shared_result
 from fedsight.artifacts.split_list import TestLogits, split_list
 from fedsight.artifacts.summaries import SUFFIX
@@ -86,10 +86,11 @@ def store_model(home: Path, run_name: str, files: Mapping[str, bytes]) -> Path:
     return folder
 
 
-def copy_with_model(home: Path, sha256: str) -> Path:
-    """Return the site's copy of the run whose model has this hash."""
+def copy_of_run(home: Path, key: str) -> Path:
+    """Return the site's copy of the run that has this id, or whose model has this hash."""
     for model in sorted((home / MODELS).glob(f"*/{layout.MODEL}")):
-        if content_digest(model).hex() == sha256:
+        stored = stored_settings_in(model.parent)
+        if (stored and stored.run_id == key) or content_digest(model).hex() == key:
             return model.parent
     raise RefusalError(
         f"its {MODELS}/ lacks the run that --split-from names, and so its split. Restore it there."

@@ -177,8 +177,8 @@ def _build_site(
     # A private site sends no score, and one image more would change which others are set aside.
     keeps_test = assignment.keeps_test and settings.epsilon is None
     # The run's own setting names a folder on the server.
-    model = assignment.split_from
-    own = settings.model_copy(update={"split_from": model and storage.copy_with_model(home, model)})
+    earlier = assignment.split_from
+    own = settings.model_copy(update={"split_from": earlier and storage.copy_of_run(home, earlier)})
     share, withheld = split_own_images(catalogue, file.name, own, assignment.trains, keeps_test)
     if assignment.trains and not share.train:
         raise RefusalError(
