@@ -80,7 +80,8 @@ def _require_company(asked: SumRequest, parties: Collection[int], least_sites: i
         raise RefusalError(
             f"the weights would isolate it. It needs {least_sites} sites in the sum, itself "
             f"included, that each have at least {LEAST_WEIGHT_RATIO:.0%} of its weight, and there "
-            f"are {company}. Use --method ga, which starts from equal weights, or add sites."
+            f"are {company}. Use --method ga, which starts from equal weights, or add sites. "
+            "With --no-secure-aggregation, the server sees each site's part."
         )
 
 

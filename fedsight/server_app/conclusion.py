@@ -4,8 +4,9 @@ In a review, a site fits a head of its own and compares it with the shared one a
 alone. The reviews also give the forecast for a new site.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,7 @@ from fedsight.artifacts.formats import RunResult, TrainedCard
 from fedsight.artifacts.writing import RunWriter
 from fedsight.bases.discriminant import ArrivedSums, PooledSums, shares_of
 from fedsight.discriminant import SiteSums
-from fedsight.errors import DivergenceError, UntestedError
+from fedsight.errors import DivergenceError, RunError, UntestedError
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import record_name
 from fedsight.models.encoder import Encoder
@@ -37,6 +38,8 @@ from fedsight.site_file import OWN_MODEL, EncoderChoice
 _THE_SUMS, _THE_REVIEW = "the sums", "the comparison with staying alone"
 # Each is sent a d × d matrix, and more would tell little more.
 _MOST_FORECAST_SITES = 20
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,7 @@ def conclude(
 
     is_partitioned = bool(participants.federation and participants.federation.partitioned)
     sites, records = site_grid.training_sites, rounds.history.records
+    has_gaps = records[-1].gaps and not settings.keeps_equal_weights
     return build_result(
         participants,
         settings,
@@ -120,7 +124,7 @@ def conclude(
         validation_accuracy=selected.kept.validation.accuracy,
         validation_balanced_accuracy=selected.kept.validation.balanced_accuracy,
         weights=_over_rounds(sites, [record.weights for record in records]),
-        gaps=_over_rounds(sites, [r.gaps or {} for r in records]) if records[-1].gaps else None,
+        gaps=_over_rounds(sites, [r.gaps or {} for r in records]) if has_gaps else None,
     )
 
 
@@ -177,8 +181,7 @@ def _typical(rounds: Rounds, model: ArrayRecord, frozen: PooledSums | None) -> T
     if rounds.settings.frozen:
         terms = frozen.totals if frozen else None
     elif rounds.secure:
-        mean = _masked_sums(rounds, model)
-        terms = mean.terms_of_means(*model["head.weight"].shape)[0] if mean else None
+        terms = _masked_means(rounds, model, frozen) if frozen else None
     else:
         sums = _open_sums(rounds, model)
         shares = np.array(list(shares_of(sums, rounds.settings.uses_ga).values()))
@@ -187,6 +190,23 @@ def _typical(rounds: Rounds, model: ArrayRecord, frozen: PooledSums | None) -> T
         return None
     head = {name: model[name].numpy() for name in discriminant.HEAD}
     return discriminant.typical_of(head, *discriminant.solve_for_means(terms))
+
+
+def _masked_means(rounds: Rounds, model: ArrayRecord, frozen: PooledSums) -> Arrays | None:
+    """Add the means in a tuned model at just the sites of `frozen`, whose counts they repeat."""
+    mean = _masked_sums(rounds, model)
+    if mean and frozen.shares and frozen.shares.keys() <= mean.weights.keys():
+        same = replace(mean, quorum=None, weights={s: mean.weights[s] for s in frozen.shares})
+        try:
+            return same.terms_of_means(*model["head.weight"].shape)[0]
+        except RunError:
+            if rounds.settings.quorum is None:
+                raise
+    logger.warning(
+        "Warning: the model cannot flag unfamiliar images or adapt without labels. A site left "
+        "between two masked sums, whose difference would give its counts away."
+    )
+    return None
 
 
 def _open_sums(rounds: Rounds, model: ArrayRecord | None = None) -> dict[str, SiteSums]:

@@ -110,6 +110,8 @@ def test_only_a_quorum_does_without_a_site_that_does_not_decide(partners, ga, ly
         ({}, {"method": "fedq"}, "server sees each site's own summary", "totals"),
         ({"readouts": ["moments"]}, {"tune": "lora"}, "adapters", "sum of features"),
         ({"evaluation-only": True}, {}, "counts of right and wrong", "weights"),
+        ({"evaluation-only": True}, {}, "by class are not masked", "only the totals"),
+        ({}, {"select-by": "balanced-accuracy"}, "by class are not masked", "weights of"),
         ({}, {"method": "fedq", "readout": "transport"}, "covariance of its features", "weights"),
         ({"epsilon": 2}, {"method": "fedq", "readout": "prototype"}, "ε = 2", "numbers of images"),
     ],

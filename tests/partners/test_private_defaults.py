@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 
+from fedsight.artifacts.reading import read_card
 from fedsight.artifacts.writing import RunWriter
 from fedsight.errors import InputError, RunError
+from tests.partners.test_faults import failing
 from tests.support.images import write_classes, write_sites
 from tests.support.partners import Partners
 
@@ -30,6 +32,7 @@ def test_a_run_with_no_setting_is_masked_and_names_no_small_class(partners, run,
     write_classes(partners.data / "lyon", 4, ["Okonkwo"])
     result = partners.submit(run)
     assert result.secure_aggregation
+    assert result.gaps is None
     assert list(result.forecast.by_site) == partners.names
     assert all(site.own_accuracy is not None for site in result.per_site.values())
     log = sent_by(partners, "lyon")
@@ -72,6 +75,8 @@ def test_the_same_sums_are_added_again_only_as_they_were(partners, run):
     partners.submit(run)
     with pytest.raises(InputError, match=r"already added .* with other weights"):
         partners.submit(run | {"method": "plain"})
+    with pytest.raises(InputError, match=r"already added .* with other weights"):
+        partners.submit(run | {"method": "plain", "image-size": 64})  # The counts are the same.
 
     shutil.copy(partners.data / "oslo/ring/000.png", partners.data / "pune/ring/new.png")
     with pytest.raises(InputError, match=r"already added .* with other images at pune"):
@@ -96,3 +101,16 @@ def test_a_resumed_sum_is_refused_if_a_site_is_missing_the_second_time(
     assert sent_by(partners, "lyon").count('"masked": ') == masked
     partners.connect("pune")
     assert not partners.submit(run | {"resume": True}).missed
+
+
+@pytest.mark.parametrize(("left", "flags_images"), [("round 1", True), ("for good", False)])
+def test_a_tuned_run_adds_the_means_again_only_at_the_same_sites(partners, run, left, flags_images):
+    def leave(reply):
+        if left == "for good":
+            del partners.nodes["pune"]
+        return failing(5)(reply)
+
+    partners.faults["pune", 2] = leave  # The first train message fits the head.
+    result = partners.submit(run | {"tune": "full", "rounds": 1, "quorum": 2})
+    assert "round 1" in result.missed["pune"]
+    assert (read_card(run["out"]).familiar_distance is not None) == flags_images

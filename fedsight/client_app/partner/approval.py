@@ -176,5 +176,9 @@ def what_is_sent(file: PartnerFile, settings: Settings) -> Iterator[str]:
         if sends_sums(file):
             yield "- its count and sum of features for each class, and a covariance of low rank;"
     yield "- losses and counts of right and wrong answers, for the models that the server sends."
-    if is_training:
-        yield what_the_server_sees(settings)
+    if not is_training:
+        yield "Its counts by class are not masked, and cover even its small classes of the run."
+        return
+    yield what_the_server_sees(settings)
+    if settings.secure_aggregation and settings.select_by == "balanced-accuracy":
+        yield "Its validation counts by class are not masked, since they choose the round."

@@ -22,7 +22,7 @@ from fedsight.protocol import SumRequest
 
 MASKED_SUMS = "masked-sums"
 
-_ORIGIN = "origin"
+_ORIGIN, _IMAGES = "origin", "images"
 # A smaller change of a weight is lost in the rounding of an update.
 _DIGITS = 6
 
@@ -37,8 +37,9 @@ def note_origin(
     site: Site, fingerprint: str | None, request: RecordDict, state: RecordDict
 ) -> None:
     """Note what decides the values that a request makes. Their bits may differ between machines."""
-    digest = hashlib.sha256(repr(fingerprint).encode())
-    digest.update(b"".join(sorted(map(content_digest, site.data.train.paths))))
+    digest = hashlib.sha256(b"".join(sorted(map(content_digest, site.data.train.paths))))
+    images = digest.hexdigest()[:32]
+    digest.update(repr(fingerprint).encode())
     asked = protocol.TrainRequest.unpack(request.config_records.get(protocol.CONFIG, {}))
     if not asked.send_sums:  # Those are the same whatever model comes.
         if asked.server_round:
@@ -46,7 +47,7 @@ def note_origin(
         for _, record in sorted(request.array_records.items()):
             for array in record.values():
                 digest.update(array.data)
-    state[_ORIGIN] = ConfigRecord({_ORIGIN: digest.hexdigest()[:32]})
+    state[_ORIGIN] = ConfigRecord({_ORIGIN: digest.hexdigest()[:32], _IMAGES: images})
 
 
 def require_the_same_sum(home: Path, request: RecordDict, state: RecordDict) -> None:
@@ -61,7 +62,9 @@ def require_the_same_sum(home: Path, request: RecordDict, state: RecordDict) -> 
             for i in indices
         }
     )
-    path = home / MASKED_SUMS / f"{state[_ORIGIN][_ORIGIN]!s}-{asked.of}.json"
+    # The terms of the means include the counts by class, which are the same in every encoder.
+    origin = state[_ORIGIN][_IMAGES if asked.of == "means" else _ORIGIN]
+    path = home / MASKED_SUMS / f"{origin!s}-{asked.of}.json"
     if not path.exists():
         if counted:
             path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -70,8 +73,9 @@ def require_the_same_sum(home: Path, request: RecordDict, state: RecordDict) -> 
         raise RefusalError(
             f"it has already added these same values to a sum {_difference(earlier, now)}, and "
             "the difference between the two totals would give a site away. Repeat that sum as it "
-            "was, or start a new run with another --seed, which draws other training images. "
-            f"Its administrator can also allow the sum, by deleting {MASKED_SUMS}/ in its kit."
+            "was, or start a new run with another --seed, which draws other training images unless "
+            "the data or --split-from fixes them. Its administrator can also allow the sum, by "
+            f"deleting {MASKED_SUMS}/ in its kit."
         )
 
 
