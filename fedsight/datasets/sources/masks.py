@@ -32,7 +32,7 @@ Words = tuple[str, ...]
 
 
 class _Look(NamedTuple):
-    """An image's size, whether it has a few flat tones, and whether those are areas, not lines."""
+    """An image's size, whether it has a few flat tones, and whether those are areas on black."""
 
     size: tuple[int, int]
     is_flat: bool
@@ -86,7 +86,7 @@ def _is_mask(path: Path, namesakes: list[Path]) -> bool:
     for image in nlargest(_NEAREST, others, lambda other: len({*other.parts} & {*path.parts})):
         if (seen := _look_at(image)) and not seen.is_flat:
             is_called_one = any(map(_MASK_WORD.fullmatch, words - set(_words(str(image)))))
-            # A drawing may share its number with a photograph in another folder.
+            # A drawing or a silhouette may share its number with a photograph in another folder.
             if is_called_one or (look.size == seen.size and look.is_solid):
                 return True
     return False
@@ -113,4 +113,6 @@ def _describe(image: Image.Image) -> _Look:
         tones = tones // 128
     marked = tones.size - np.bincount(tones.ravel()).max()
     edges = sum(np.count_nonzero(np.diff(tones, axis=axis)) for axis in (0, 1))
-    return _Look(image.size, is_flat=True, is_solid=bool(marked > 2 * edges))
+    return _Look(
+        image.size, is_flat=True, is_solid=bool(marked > 2 * edges and not tones[[0, -1]].all())
+    )

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from tests.datasets.helpers import read
 from tests.support.images import draw
@@ -57,8 +57,9 @@ def test_masks_are_neither_images_nor_classes_nor_sites(tmp_path, image, mask, s
         {"photo/{c}/{n}.png": photograph, "sketch/{c}/{n}.png": lambda n: disc(20, outline=255)},
         {"{c}/{n}.png": photograph, "{c}/{n}_mask.png": photograph},
         {"{c}/{n}.png": lambda n: disc(20 + n), "{c}/{n}_turned.png": lambda n: disc(30 + n)},
+        {"photo/{c}/{n}.png": photograph, "print/{c}/{n}.png": lambda n: ImageOps.invert(disc(20))},
     ],
-    ids=["drawings", "faces with masks", "silhouettes"],
+    ids=["drawings", "faces with masks", "silhouettes", "dark shapes on white"],
 )
 def test_a_name_or_a_look_alone_makes_no_mask(tmp_path, files):
     for (c, n), (pattern, picture) in product(CASES, files.items()):
