@@ -380,7 +380,7 @@ class SiteAssignment(Record):
     split_from
         The id of an earlier run, or else its model's hash. The site's copy of it has its split.
     scale_ends
-        The black and the white of each of the run's scales for deep images.
+        The black, the white and the least spread of each of the run's scales for deep images.
     """
 
     record_type = ConfigRecord
@@ -396,10 +396,10 @@ class SiteAssignment(Record):
     scale_ends: list[FiniteFloat] | None = None
 
     @property
-    def scales(self) -> tuple[tuple[float, float], ...]:
-        """The ends in pairs, which a record cannot hold."""
+    def scales(self) -> tuple[tuple[float, float, float], ...]:
+        """The numbers in threes, which a record cannot hold."""
         ends = self.scale_ends or []
-        return tuple(zip(ends[::2], ends[1::2], strict=False))
+        return tuple(zip(ends[::3], ends[1::3], ends[2::3], strict=False))
 
 
 class Readiness(Introduction):
@@ -408,8 +408,8 @@ class Readiness(Introduction):
     data_id: str | None = None
     skipped_images: int = 0
     test_copies: int = 0
-    # The black and the white of its deep images, in round numbers.
-    scale: list[FiniteFloat] | None = Field(None, min_length=2, max_length=2)
+    # The black, the white and the least spread of its deep images, in round numbers.
+    scale: list[FiniteFloat] | None = Field(None, min_length=3, max_length=3)
 
     @property
     def counts(self) -> tuple[int | None, ...]:

@@ -198,8 +198,8 @@ class _Card(Versioned):
     checksum: str | None = None
     # The commits of the encoders that came from the Hub, by their names.
     revisions: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{40}$")]] = {}
-    # The black and white of deep images. With None, each image goes by its own depth.
-    scales: tuple[tuple[FiniteFloat, FiniteFloat], ...] | None = None
+    # The black, white and least spread of deep images. With None, each goes by its own depth.
+    scales: tuple[tuple[FiniteFloat, FiniteFloat, FiniteFloat], ...] | None = None
 
     def _rule(self, calibration: Calibration | None, confidence: float | None) -> Rule:
         if self.positive is None or confidence is None:

@@ -174,6 +174,19 @@ class _NewSiteJob:
             return replace(catalogue, notes=(*catalogue.notes, note))
         return catalogue
 
+    def tested_among(self, paths: Sequence[Path]) -> set[Path]:
+        """Return the images that the run kept back for its test. A held-out site is a new one."""
+        from fedsight.artifacts import layout
+        from fedsight.artifacts.reading import find_private
+        from fedsight.datasets.earlier_split import read_split_list, splits_in
+        from fedsight.datasets.federation import TEST_SPLIT
+
+        file = find_private(self.run, layout.SPLIT_LIST)
+        rows = read_split_list(file) if file else []
+        members = {TEST_SPLIT, *(row.site for row in rows if row.split != "test")}
+        tests = [row for row in rows if row.split == "test" and row.site in members]
+        return set(splits_in(tests, paths)) if tests else set()
+
     @contextmanager
     def opened(
         self,
@@ -205,7 +218,7 @@ class _NewSiteJob:
 
 def _images_to_adapt_to(job: _NewSiteJob) -> tuple["ImageSet", list[Path], list[str]]:
     """Return one site's labelled images, its others, and the warnings. None is of a test split."""
-    from fedsight.datasets.catalogue import ImageSet
+    from fedsight.datasets.catalogue import Catalogue, ImageSet
     from fedsight.datasets.partition import without_test_split
     from fedsight.datasets.sources.reading import list_data
     from fedsight.datasets.sources.sheets_in_folders import manifest_settings
@@ -214,26 +227,38 @@ def _images_to_adapt_to(job: _NewSiteJob) -> tuple["ImageSet", list[Path], list[
     is_sheet = data.is_file() or bool(manifest_settings(job.settings))
     has_layout = job.settings.layout != "auto" or job.has_class_folders()
     if data.is_dir() and not (is_sheet or has_layout):
-        return ImageSet(), *_unlabelled_folder(job)
-    sites: set[str] = set()
+        paths, warnings = _unlabelled_folder(job)
+        tested = job.tested_among(paths)
+        return ImageSet(), [p for p in paths if p not in tested], warnings + _left_out(tested)
     if is_sheet and not (sheet := list_data(data, "auto", job.settings, True)).entries:
-        images, notes = ImageSet(), sheet.notes
-        rows = tuple(entry for entry in sheet.unlabelled if entry.split != "test")
+        catalogue = Catalogue((), ImageSet(), {}, {}, (), sheet.notes, unlabelled=sheet.unlabelled)
     else:
-        catalogue = without_test_split(job.read_labelled())
-        images, rows, notes = catalogue.images, catalogue.unlabelled, catalogue.notes
-        sites = {name for name, own in catalogue.sites.items() if own}
+        catalogue = job.read_labelled()
+    catalogue = without_test_split(catalogue)
+    tested = job.tested_among([*catalogue.images.paths, *(e.path for e in catalogue.unlabelled)])
+    notes = [*catalogue.notes, *_left_out(tested)]
+    marked = (e._replace(split="test") if e.path in tested else e for e in catalogue.unlabelled)
+    catalogue = without_test_split(
+        replace(catalogue, splits=dict.fromkeys(tested, "test"), unlabelled=tuple(marked))
+    )
+    images, rows = catalogue.images, catalogue.unlabelled
+    sites = {name for name, own in catalogue.sites.items() if own}
     if not (images or rows):
         raise InputError(
-            f"All the images of {data} are in its test split, on which nothing is fitted. "
-            "Add training images, or set --split-column to none."
+            f"All the images of {data} are in its test split or the run's, on which nothing is "
+            "fitted. Add training images, or set --split-column to none."
         )
     if len(sites := sites | {entry.site for entry in rows if entry.site}) > 1:
         raise InputError(
             f"{data} has {len(sites)} sites, and a model is adapted to one. Give it one site's "
             "images, or take them all as one site with --site-column none."
         )
-    return images, [entry.path for entry in rows], list(notes)
+    return images, [entry.path for entry in rows], notes
+
+
+def _left_out(tested: set[Path]) -> list[str]:
+    note = f"Left out, with their groups, as the run was tested on them: {len(tested):,} images."
+    return [note] if tested else []
 
 
 def _unlabelled_folder(job: _NewSiteJob) -> tuple[list[Path], list[str]]:

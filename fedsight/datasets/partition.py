@@ -118,7 +118,14 @@ def held_out_images(catalogue: Catalogue, images: ImageSet) -> ImageSet:
 def without_test_split(catalogue: Catalogue) -> Catalogue:
     """Leave out the test split that the data gives, with its images' groups and their copies."""
     tested = catalogue.part(catalogue.images, "test")
-    unlabelled = tuple(entry for entry in catalogue.unlabelled if entry.split != "test")
+    names = [catalogue.group_names.get(path, "") for path in tested.paths]
+    names += [entry.group for entry in catalogue.unlabelled if entry.split == "test"]
+    patients = set(map(identity, names)) - {""}
+    unlabelled = tuple(
+        entry
+        for entry in catalogue.unlabelled
+        if entry.split != "test" and identity(entry.group) not in patients
+    )
     if not tested and len(unlabelled) == len(catalogue.unlabelled):
         return catalogue
 

@@ -7,6 +7,7 @@ from typing import Self
 from fedsight.adaptation import Correction
 from fedsight.artifacts import reading
 from fedsight.artifacts.writing import RunWriter
+from fedsight.datasets.images.scales import Scales
 from fedsight.evaluation.rule import Calibration
 from fedsight.inference.fedq_heads import Head, head_for
 from fedsight.models.encoder import Encoder
@@ -35,6 +36,7 @@ class QuotientAdapter:
         encoder: str,
         calibration: Calibration | None,
         threshold: float | None,
+        scales: Scales | None,
         writer: RunWriter,
     ) -> None:
         """Write a model with only the corrected head, which fits only this encoder."""
@@ -42,5 +44,6 @@ class QuotientAdapter:
         card.encoders, card.anchors = card.encoders if encoder == OWN_MODEL else [encoder], []
         card.calibrations = {self.fingerprint: calibration} if calibration else {}
         card.thresholds = {} if threshold is None else {self.fingerprint: threshold}
+        card.scales = scales
         head = Head(corrected(self.head.readout, correction))
         writer.record_model(card, {GEOMETRY: geometry} | head.tensors(self.fingerprint))

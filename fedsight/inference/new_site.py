@@ -25,7 +25,9 @@ from fedsight.artifacts.writing import RunWriter
 from fedsight.config import Settings
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.earlier_split import ListedImage, read_split_list, splits_in
+from fedsight.datasets.images.scales import for_new_source
 from fedsight.datasets.partition import SiteSplits, assign_folds
+from fedsight.datasets.source_scales import measure_scales
 from fedsight.errors import InputError
 from fedsight.evaluation.calibration import fit_calibration, margin_counts
 from fedsight.evaluation.figures import OperatingPoint
@@ -124,6 +126,9 @@ class NewSite:
         card = self.model.card
         cautions = list(_label_cautions(images, card.classes))
         features, labels = self._features(images.paths), images.labels
+        before = self.model.rule.answers(self._scores(features))
+        if self._take_scale_of([*images.paths, *unlabelled]):
+            features = self._features(images.paths)
         logits, points = self._logits_and_points(features)
         shift = (
             self._shift(np.vstack([features, self._features(unlabelled)])) if unlabelled else None
@@ -143,7 +148,7 @@ class NewSite:
             after[~rest] = fit(rest)(logits[~rest], points[~rest])
         calibration = fit_calibration([margin_counts(after, labels)])
         # The pairing that compares a site with itself alone compares before and after here.
-        held_out = _predictions("", after, images, self.model.rule.answers(self._scores(features)))
+        held_out = _predictions("", after, images, before)
         point, doubts = self._adapted_threshold(calibration, held_out)
         assessment = self._assess({"": held_out}, calibration, point.threshold if point else None)
         figures = assessment.figures
@@ -190,6 +195,7 @@ class NewSite:
                 f"{self.settings.data} has {len(paths)}. Add more, or sort a few into folders that "
                 "are named as the classes."
             )
+        self._take_scale_of(paths)
         features = self._features(paths)
         calibration = self.model.rule.calibration
         if shift := self._shift(features):
@@ -207,6 +213,16 @@ class NewSite:
         self._record_seen(ImageSet(), writer)
         writer.finish(result, write_report_or_warn)
         return result
+
+    def _take_scale_of(self, paths: Sequence[Path]) -> bool:
+        """Read deep images on this site's scale from now on, if it has one, and tell if so."""
+        encoder = self.model.encoder
+        stored = encoder.preprocessing.scales
+        if stored is None or not (measured := measure_scales([paths], self.settings)):
+            return False
+        scales = (for_new_source(measured[0], stored),)
+        encoder.preprocessing = replace(encoder.preprocessing, scales=scales)
+        return scales != stored
 
     def _assess(
         self,
@@ -275,11 +291,13 @@ class NewSite:
     ) -> None:
         card, tensors = reading.read_model(self.run)
         threshold = point.threshold if point else None
+        scales = self.model.encoder.preprocessing.scales
         writer.begin(self.settings)
         if not isinstance(card, TrainedCard):
-            self._quotient.store(correction, self.encoder, calibration, threshold, writer)
+            self._quotient.store(correction, self.encoder, calibration, threshold, scales, writer)
             return
         changes = {"calibration": calibration, "own_calibration": None, "threshold": threshold}
+        card.scales = scales
         if self.model.statistics:  # They give the training images away, so they are not copied.
             changes["familiar_distance"] = None
         tensors |= correction.applied_to(tensors) | (typical.tensors() if typical else {})
@@ -380,7 +398,7 @@ def _shift_cautions(shift: Shift | None, images: int) -> Iterator[Caution]:
         yield Caution(
             kind="unchanged",
             text="These images show no clear shift from the training images, or one that a common "
-            "class would explain, so the model is as it was. To adapt it, label a few of them.",
+            "class would explain, so the head is as it was. To adapt it, label a few of them.",
         )
         return
     if images < _ENOUGH_UNLABELLED:

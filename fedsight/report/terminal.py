@@ -151,7 +151,7 @@ def _details(run: Run) -> list[str]:
         lines.append(f"Before adapting, on the same images: {adaptation.before.value:.3f}")
         lines.append(f"Adapting {effect_of(adaptation.gain)}: {_difference(adaptation.gain)}")
     elif adaptation and not adaptation.changed:
-        lines.append(f"Found no clear shift in {adaptation.images:,} images, and kept the model.")
+        lines.append(f"Found no clear shift in {adaptation.images:,} images, and kept the head.")
     elif adaptation:
         lines.append(f"Adapted to {adaptation.images:,} images without labels, and not tested.")
     if result.adapted_accuracy is not None and not run.has_threshold:

@@ -140,7 +140,7 @@ class Partners:
         self._require_held_out(
             [name for name in assignments if not assignments[name].trains], among=ready
         )
-        scales = shared((site.scale[0], site.scale[1]) for site in ready.values() if site.scale)
+        scales = shared((own[0], own[1], own[2]) for site in ready.values() if (own := site.scale))
         agreed = {"scale_ends": [*chain(*scales)] or None}
         return {
             name: SiteRegistration(

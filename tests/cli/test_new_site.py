@@ -8,7 +8,8 @@ import pytest
 from PIL import Image, ImageOps
 
 import fedsight as library
-from fedsight.artifacts.reading import read_result
+from fedsight.artifacts.reading import read_card, read_result
+from fedsight.datasets.earlier_split import read_split_list
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
 
@@ -141,6 +142,42 @@ def test_the_after_figure_is_not_from_images_that_were_fitted(run, faded, fedsig
     fedsight("adapt", run, tmp_path / "random.csv", "--out", tmp_path / "adapted")
     fitted = np.mean(np.array(library.load(tmp_path / "adapted").predict(paths)) == labels)
     assert read_result(tmp_path / "adapted").accuracy < fitted - 0.1
+
+
+@pytest.mark.parametrize(
+    "method", [{"model": RESNET}, {"method": "fedq", "encoders": RESNET, "anchor-count": 16}]
+)
+def test_adapting_measures_a_scale_that_no_image_alone_shows(method, fedsight, tmp_path):
+    noise, data, run = np.random.default_rng(0).random, tmp_path / "data", tmp_path / "run"
+    for site, white in {"lyon": 64000, "oslo": 64000, "pune": 4000}.items():
+        for number in range(40):
+            (folder := data / site / "ny"[number % 2]).mkdir(parents=True, exist_ok=True)
+            values = white * noise((32, 32)) / (1 if number % 2 else 40)
+            Image.fromarray(values.astype(np.uint16)).save(folder / f"{number}.png")
+    run_in_process(method | {"data": data, "holdout": "pune", "image-size": 32, "out": run})
+    bare = without_labels(sorted(data.glob("pune/*/*")), tmp_path / "bare")
+    for images, out in ((bare, tmp_path / "a"), (data / "pune", tmp_path / "b")):
+        assert fedsight("adapt", run, images, "--out", out)[0] == 0
+        assert read_card(out).scales == ((0, 4096, 32),)
+        assert accuracy(out, data / "pune") == 1
+    assert read_result(out).adaptation.before.value == accuracy(run, data / "pune")
+
+
+def test_adapting_fits_nothing_of_the_runs_test_or_of_its_patients(shapes, fedsight, tmp_path):
+    run, sheet = tmp_path / "run", tmp_path / "sheet.csv"
+    run_in_process({"model": RESNET, "image-size": 32, "data": shapes, "out": run})
+    own = [i for i in read_split_list(tmp_path / "run.private/split.csv") if i.site == "lyon"]
+    tested = [image for image in own if image.split == "test"]
+    assert fedsight("adapt", run, shapes / "lyon", "--out", tmp_path / "a")[0] == 0
+    assert read_result(tmp_path / "a").adaptation.images == len(own) - len(tested) < len(own)
+
+    first, second = sorted(write_classes(tmp_path / "more", 2, ["ring"]).rglob("*.png"))
+    for path, colour in ((first, "red"), (second, "blue")):
+        Image.new("RGB", (32, 32), colour).save(path)
+    rows = "".join(f"{i.path},{i.label},{'p1' if i == tested[0] else ''}\n" for i in own)
+    sheet.write_text(f"path,label,group\n{rows}{first},NA,p1\n{second},NA,p2\n")
+    assert fedsight("adapt", run, sheet, "--out", tmp_path / "b")[0] == 0
+    assert read_result(tmp_path / "b").adaptation.unlabelled == 1
 
 
 def test_a_fine_tuned_run_adapts_too(runs, faded, fedsight, tmp_path):

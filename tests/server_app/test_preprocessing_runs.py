@@ -67,13 +67,27 @@ def test_a_finding_at_the_edge_of_a_wide_image_is_seen(tmp_path, method):
 def test_brightness_survives_in_training_and_for_an_image_alone(deep, tmp_path, method):
     config = {"data": deep, "holdout": "pune", "image-size": 32, "out": tmp_path / "run"}
     result, _ = run_in_process(config | METHODS[method])
-    assert card_of(config["out"])["scales"] == [[0, 4096], [32768, 36864]]
+    assert card_of(config["out"])["scales"] == [[0, 4096, 256], [32768, 36864, 256]]
     assert held_out_accuracy(config["out"], deep) == result.accuracy > 0.9
 
     classifier, images = fedsight.load(config["out"]), sorted(deep.glob("*/*/[01].png"))
     alone = [classifier.confidences(Image.open(path))[0] for path in images]
     assert_allclose(alone, classifier.confidences(images), atol=1e-6)
     assert classifier.predict(images) == [path.parent.name for path in images]
+
+
+@pytest.mark.parametrize(
+    ("trained", "new"), [((1, 0), (1, 32768)), ((1, 0), (16, 0)), ((16, 0), (1, 0))]
+)
+def test_a_held_out_site_may_store_its_values_in_another_way(tmp_path, trained, new):
+    def draw(noise, site, sick):
+        factor, black = new if site == "pune" else trained
+        return (black + factor * (4000 if sick else 1000) * noise((32, 32))).astype(np.uint16)
+
+    data, out = write(tmp_path / "data", draw), tmp_path / "run"
+    config = {"data": data, "holdout": "pune", "image-size": 32, "out": out}
+    result, _ = run_in_process(config | METHODS["ga"])
+    assert held_out_accuracy(out, data) == result.accuracy > 0.9
 
 
 def test_a_scale_for_each_image_shares_no_cached_features_with_that_of_the_source(deep, tmp_path):
@@ -88,7 +102,7 @@ def test_partner_sites_agree_on_the_simulations_scales(deep, tmp_path, monkeypat
     monkeypatch.setattr("fedsight.server_app.partner_transport._POLL_SECONDS", 0)
     config = {"model": RESNET, "holdout": "pune", "image-size": 32}
     result = Partners(tmp_path / "sites", deep).submit(config | {"out": tmp_path / "run"})
-    assert card_of(tmp_path / "run")["scales"] == [[0, 4096], [32768, 36864]]
+    assert card_of(tmp_path / "run")["scales"] == [[0, 4096, 256], [32768, 36864, 256]]
     assert held_out_accuracy(tmp_path / "run", deep) == result.accuracy > 0.9
 
 
@@ -97,5 +111,5 @@ def test_neither_a_held_out_site_nor_a_private_one_sets_a_scale(deep):
         settings = Settings.parse({"data": deep, **flags})
         return scales_of(plan_federation(settings), settings)
 
-    assert scales(holdout="oslo") == ((0, 4096),)
+    assert scales(holdout="oslo") == ((0, 4096, 256),)
     assert scales(method="fedq", readout="prototype", epsilon=1) == ()

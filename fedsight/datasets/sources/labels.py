@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fedsight.config.common import ClassSettings, SiteSettings
@@ -11,6 +11,8 @@ from fedsight.errors import InputError
 from fedsight.names import identity
 
 _MINUS_ONE = {"-1", "\N{MINUS SIGN}1"}
+# What R, pandas, spreadsheets, databases and Stata write for no value. "None" may mean no finding.
+_MISSING = {"na", "n/a", "n.a.", "<na>", "#n/a", "#na", "nan", "null", "\\n", "."}
 # Brackets that do not match hold a range, such as pandas's (0, 10].
 _LIST = re.compile(r".+\|.+|\[.+[,;].+\]|\{.+[,;].+\}|\(.+[,;].+\)")
 _PUNCTUATION = re.compile(r"\s*(?:[^\w\s.-]+|\band\b)\s*")
@@ -21,6 +23,17 @@ _SHARE_OF_COMPOUNDS = 0.1
 _FRACTION_OF_NEW_LABELS = 0.9
 _NEW_LABELS_WARNED = 20
 _NEW_LABELS_REFUSED = 1000
+
+
+def is_missing(cell: str) -> bool:
+    """Tell whether a cell is a usual spelling of a missing value."""
+    return identity(cell) in _MISSING
+
+
+def missing_labels(labels: Iterable[str], settings: ClassSettings) -> set[str]:
+    """Return the labels such as NA, apart from those that the settings name as classes."""
+    meant = _named_classes(settings)
+    return {label for label in set(labels) if is_missing(label) and identity(label) not in meant}
 
 
 def without_placeholders(entries: list[Entry], settings: ClassSettings) -> list[Entry]:

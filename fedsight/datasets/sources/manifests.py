@@ -16,7 +16,9 @@ from fedsight.datasets.sources import spreadsheets
 from fedsight.datasets.sources.columns import REQUIRED_ROLES, ROLES, Columns, TableHeader
 from fedsight.datasets.sources.labels import (
     folder_notes,
+    is_missing,
     label_notes,
+    missing_labels,
     require_one_finding,
     without_placeholders,
 )
@@ -34,7 +36,7 @@ NO_SETTINGS = ManifestSettings()
 _WITHOUT_LABELS = ("path", "site", "group")
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
-_WORDS_FOR_NOTHING = {"na", "n/a", "nan", "none", "null", "unknown", "-"}
+_WORDS_FOR_NOTHING = {"none", "unknown", "-"}
 _FORMULA_ERRORS = {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"}
 # A column such as is_test holds yes and no. Its title says which split the yes stands for.
 _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
@@ -85,7 +87,7 @@ def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listi
     entries = [entry for entry in found if entry.label]
     if lacking := len(found) - len(entries):
         warnings.append(
-            f"{lacking:,} of {len(found):,} rows have no label: it is empty or -1. "
+            f"{lacking:,} of {len(found):,} rows have no label: it is empty, NA or -1. "
             "Only `fedsight adapt` uses such rows, if their files exist."
         )
     # A row with neither a label nor a file is a total or a remark.
@@ -168,6 +170,20 @@ def _read_records(
                 "may have become the same. Export the sheet again from its origin, with the "
                 f'column "{table.header.titles[columns.positions[role]]}" formatted as text.'
             )
+    no_label = missing_labels((record.label for record in records), settings)
+    no_group = set(filter(is_missing, {record.group for record in records}))
+    if count := sum(record.group in no_group for record in records):
+        table.notes.append(
+            f'{count:,} rows have a missing group, such as "{min(no_group)}", so each is a group '
+            "of its own. If that is a patient's name, give the patient another."
+        )
+    records = [
+        record._replace(
+            label="" if record.label in no_label else record.label,
+            group="" if record.group in no_group else record.group,
+        )
+        for record in records
+    ]
     return records, columns, table.notes
 
 
@@ -307,7 +323,7 @@ def _require_values(values: dict[str, str], titles: dict[str, str], source: Path
         if _CONTROL_CHARACTER.search(value):
             problem = f"the {role} {value[:80]!r} has a line break or a control character"
             fix = "Remove it"
-        elif value in _FORMULA_ERRORS:
+        elif value in _FORMULA_ERRORS and not (role in ("label", "group") and is_missing(value)):
             problem, fix = f"the {role} is the error {value}", "Correct its formula"
         elif not value and role == "path":
             problem, fix = f"it has no {role}", "Fill it in, or delete the row"

@@ -13,15 +13,15 @@ from tests.support.images import touch_images
 TABLE = [
     ["path", "label", "site", "split", "group"],
     ["scans/a, b.png", "007", "Besançon", "train", "p1"],
-    ["scans/été.png", "NA", "Besançon", "train", "p1"],
+    ["scans/été.png", "None", "Besançon", "train", "p1"],
     ["scans/3.png", "7", "Oslo", "val", ""],
-    ["scans/4.png", "NA", "Oslo", "test", "p2"],
+    ["scans/4.png", "None", "Oslo", "test", "p2"],
 ]
 EXPECTED = [
     ("a, b.png", "007", "Besançon", "train"),
-    ("été.png", "NA", "Besançon", "train"),
+    ("été.png", "None", "Besançon", "train"),
     ("3.png", "7", "Oslo", "validation"),
-    ("4.png", "NA", "Oslo", "test"),
+    ("4.png", "None", "Oslo", "test"),
 ]
 
 
@@ -122,8 +122,8 @@ def test_a_total_is_no_unlabelled_image(manifest):
 
 
 def test_a_group_that_may_mean_none_draws_a_warning(manifest):
-    (note,) = read(manifest(CLEAN.replace("p1", "NA"))).notes
-    assert 'whose group is "na" are one group' in note
+    (note,) = read(manifest(CLEAN.replace("p1", "Unknown"))).notes
+    assert 'whose group is "unknown" are one group' in note
 
 
 def test_a_misspelt_column_draws_a_warning(manifest):
@@ -145,7 +145,7 @@ def test_a_misspelt_column_draws_a_warning(manifest):
         (CLEAN.replace(",7,", ',"7,'), "row 4: a quotation mark is not closed"),
         (CLEAN.replace(",7,", ',"7\n8",'), "row 4: the label .* has a line break"),
         (CLEAN.replace("scans/3.png", ""), "row 4: it has no path"),
-        (CLEAN.replace(",7,", ",#N/A,"), "row 4: the label is the error #N/A"),
+        (CLEAN.replace(",7,", ",#REF!,"), "row 4: the label is the error #REF!"),
         (CLEAN.replace("7,Oslo", "7,"), "row 4: it has no site"),
         (CLEAN.replace("val", "fold 2"), 'row 4: "fold 2" is no split'),
         (CLEAN.replace("val", ""), r"no split for .*3\.png"),

@@ -222,6 +222,19 @@ def test_minus_one_is_a_class_once_it_is_renamed(sheet):
         read(sheet(BASIC | {"label": [""] * 24}))
 
 
+@pytest.mark.parametrize("missing", ["NA", "n/a", "NaN", "#N/A", "NULL", "<NA>"])
+def test_a_missing_value_is_neither_a_class_nor_a_patient(sheet, missing):
+    path = sheet(BASIC | {"label": ["None", "mass", missing] * 8})
+    found = read(path)
+    assert (found.classes, len(found.unlabelled)) == (("mass", "None"), 8)
+    assert any("8 of 24 rows have no label" in note for note in found.notes)
+    assert read(path, rename_classes=f"{missing}=other").classes == ("mass", "None", "other")
+
+    found = read(sheet(BASIC | {"patient": ["p1", "p2", missing] * 8}))
+    assert len(set(found.images.groups)) == 2 + 8
+    assert any("8 rows have a missing group" in note for note in found.notes)
+
+
 def test_a_column_can_be_turned_off_or_given_another_role(sheet):
     path = sheet(BASIC | {"site": HALVES})
     assert read(path, site_column="none").sites == {}
