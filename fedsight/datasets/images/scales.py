@@ -102,7 +102,7 @@ def _suiting(extent: Scale, scales: Scales) -> Scale | None:
         moved = [
             (factor * black + offset, factor * white + offset)
             for black, white, least in scales
-            if not 0 < spread < (white - black if factor > 1 else factor * least)
+            if not 0 < spread < max(factor * least, white - black if factor > 1 else 0)
         ]
         if moved and overlap(best := max(moved, key=overlap)) >= _LEAST_OVERLAP * spread:
             return best
