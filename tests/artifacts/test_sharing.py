@@ -202,11 +202,13 @@ def test_the_models_two_files_do_all_that_the_run_folder_does(shapes, tiny_model
     for name in ("model.json", "model.safetensors"):
         shutil.copy(run / name, alone)
 
+    # At a member, the private folder would keep its test images out of the adapting.
+    newcomer = write_classes(tmp_path / "rome", 10)
     images, found = sorted(shapes.glob("pune/*/00[01].png")), []
     for model in (run, alone):
         scored, adapted = (tmp_path / f"{model.name}-{name}" for name in ("scored", "adapted"))
         command("evaluate", model, shapes / "pune", "--out", scored)
-        command("adapt", model, shapes / "lyon", "--out", adapted)
+        command("adapt", model, newcomer, "--out", adapted)
         classifiers = [fedsight.load(folder) for folder in (model, adapted)]
         answers = [(each.threshold, each.confidences(images).tolist()) for each in classifiers]
         found.append((read_result(scored).accuracy, answers))

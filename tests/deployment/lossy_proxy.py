@@ -13,10 +13,6 @@ from contextlib import closing, suppress
 from http.client import HTTPSConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-port, identity, authority, fault = sys.argv[1:]
-inner = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-inner.load_cert_chain(identity)
-outer = ssl.create_default_context(cafile=authority)
 struck, lock = set(), threading.Lock()
 
 
@@ -69,6 +65,11 @@ class Tunnel(BaseHTTPRequestHandler):
         self.request.close()
 
 
-with ThreadingHTTPServer(("127.0.0.1", int(port)), Tunnel) as proxy:
-    print("Listening", flush=True)
-    proxy.serve_forever()
+if __name__ == "__main__":
+    port, identity, authority, fault = sys.argv[1:]
+    inner = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    inner.load_cert_chain(identity)
+    outer = ssl.create_default_context(cafile=authority)
+    with ThreadingHTTPServer(("127.0.0.1", int(port)), Tunnel) as proxy:
+        print("Listening", flush=True)
+        proxy.serve_forever()
