@@ -72,6 +72,8 @@ class Bench:
         """Run `fedsight run`, and return its result.json too, with its folder as "out"."""
         out = self.new_folder() / "run"
         arguments = ["run", "--data", data, "--out", out, *flags]
+        if not released:  # The other sides have no masks.
+            arguments.append("--no-secure-aggregation")
         seen = self.fedsight(*arguments, cache=cache, released=released)
         return seen, json.loads((out / "result.json").read_text()) | {"out": out}
 
