@@ -20,6 +20,7 @@ from tests.support.processes import ON_RAY, as_flags, fedsight_run, lose_power, 
 pytestmark = pytest.mark.flower
 
 
+@pytest.mark.slow
 def test_both_methods_at_once_on_ray_give_what_each_gives_in_one_process(shapes, tmp_path):
     configs = {
         "ga": {"model": RESNET, "holdout": "oslo", "tune": "full", "rounds": 2},
