@@ -77,8 +77,8 @@ class NewSite:
         assessment = self._assess(
             tests, rule.calibration, rule.threshold and rule.threshold.confidence
         )
-        point, earlier = assessment.operating_point, reading.read_origin(self.run)
-        if point and self.model.rule.threshold and (then := earlier.operating_point):
+        point, earlier = assessment.operating_point, self._origin
+        if point and rule.threshold and (then := earlier.operating_point):
             point.set_in_adapting = then.set_in_adapting
             if not earlier.per_encoder:  # The rates there are of several classifiers together.
                 point.validation = then.validation
@@ -95,7 +95,7 @@ class NewSite:
             assessment,
             [*self._image_cautions(np.vstack(list(features.values())))],
             made_by="evaluate",
-            test_copies=len(splits_in(self._seen(), ImageSet.join(sites.values()).paths)),
+            test_copies=len(splits_in(self._seen, ImageSet.join(sites.values()).paths)),
             per_site=per_site,
         )
         writer.begin(self.settings)
@@ -162,7 +162,7 @@ class NewSite:
             replace(assessment, operating_point=point),
             [*doubts, *cautions, *self._image_cautions(features)],
             made_by="adapt",
-            test_copies=len(splits_in(self._seen(), images.paths)),
+            test_copies=len(splits_in(self._seen, images.paths)),
             adaptation=Adaptation(
                 images=len(images),
                 unlabelled=len(unlabelled),
@@ -253,12 +253,16 @@ class NewSite:
             return point, [_untested_threshold("was set again on these same images")]
         if not (calibration and (former := self.model.rule.recalibrated(calibration).threshold)):
             return point, []
-        then = reading.read_origin(self.run).operating_point
+        then = self._origin.operating_point
         point.threshold, point.set_on, point.validation = former.confidence, 0, None
         point.set_in_adapting = bool(then and then.set_in_adapting)
         lack = f"too few labels for a new one, which takes {target.fewest_images}"
         origin = f"is still that of the run, since there are {lack if held_out else 'no labels'}"
         return point, [_untested_threshold(origin)]
+
+    @cached_property
+    def _origin(self) -> RunResult:
+        return reading.read_origin(self.run)
 
     @cached_property
     def _quotient(self) -> QuotientAdapter:
@@ -308,6 +312,7 @@ class NewSite:
         )
         writer.record_model(card.model_copy(update=changes), tensors)
 
+    @cached_property
     def _seen(self) -> list[ListedImage]:
         """Return the images whose labels shaped the model, as far as this user can know them."""
         file = reading.find_private(self.run, layout.SPLIT_LIST)
@@ -316,12 +321,12 @@ class NewSite:
     def _record_seen(self, labelled: ImageSet, writer: RunWriter) -> None:
         """List what the adapted model has seen, so that `evaluate` can tell."""
         own = list_images([SiteSplits("", train=labelled)], self.model.classes, {})
-        if seen := [*self._seen(), *own]:
+        if seen := [*self._seen, *own]:
             writer.record_split(seen, ())
 
     def _result(self, assessment: Assessment, cautions: list[Caution], **own: Any) -> RunResult:
         inherited = {"method", "classes", "validation_accuracy", "forecast"}
-        earlier = reading.read_origin(self.run)
+        earlier = self._origin
         values = earlier.model_dump(include=inherited) | {"sites": earlier.sites_in_model}
         values |= {
             "bytes_per_site": 0,
