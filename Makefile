@@ -48,4 +48,4 @@ lock:
 
 # Ends the SuperLink that `flwr run` leaves running for its next run.
 stop:
-	@$(BIN)/python -m fedsight.launch.checkout . stop
+	@$(BIN)/python -m fedsight.runtime.checkout . stop

@@ -4,7 +4,7 @@
 _checkout=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE:-$0}")" >/dev/null && pwd)
 if [ -f "$_checkout/.venv/bin/activate" ]; then
     . "$_checkout/.venv/bin/activate"
-    eval "$(python -m fedsight.launch.checkout "$_checkout" env)"
+    eval "$(python -m fedsight.runtime.checkout "$_checkout" env)"
     unset _checkout
 else
     echo "There is no .venv in $_checkout. Run 'make setup' there first." >&2

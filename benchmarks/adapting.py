@@ -13,10 +13,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks.membership import MOST_VIEWS, Images, encode
-from fedsight import discriminant
-from fedsight.adaptation import FEWEST_TO_ADAPT, find_shift
-from fedsight.arrays import Integers, Vector
+from fedsight.algorithms import discriminant
+from fedsight.algorithms.adaptation import FEWEST_TO_ADAPT, find_shift
 from fedsight.config import Settings
+from fedsight.core.arrays import Integers, Vector
 from fedsight.models.spec import ClassifierSpec
 
 SHARES = (0.5, 0.7, 0.85, 0.95)

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fedsight.algorithms.fedq.options import Readout
 from fedsight.config import Settings
 from fedsight.evaluation.calibration import confidence_table, fit_calibration, margin_counts
 from fedsight.evaluation.rule import Rule
 from fedsight.experiments.fedq.methods import CLASSIFYING_READOUTS, own_heads
 from fedsight.experiments.fedq.trial import EmbeddedFederation, Embedder
-from fedsight.quotient.options import Readout
 
 
 def errors(trial: EmbeddedFederation, readout: Readout) -> Iterator[float]:

@@ -10,20 +10,19 @@ import numpy as np
 from flwr.app import Message, MessageType, RecordDict
 from torch import nn
 
-from fedsight import protocol
-from fedsight.artifacts.resume_key import ResumeKey
-from fedsight.artifacts.writing import RunWriter, claim
-from fedsight.config import Settings
+from fedsight.algorithms.fedq.linalg import pack_symmetric
+from fedsight.config import Settings, protocol
+from fedsight.config.protocol import Introduction, TrainReport, TrainRequest
 from fedsight.evaluation.review import SiteReview
-from fedsight.flower_internals.apps import SynchronousGrid, act_as_node
 from fedsight.models.classifier import get_weights
-from fedsight.protocol import Introduction, TrainReport, TrainRequest
-from fedsight.quotient.linalg import pack_symmetric
+from fedsight.runs.resume_key import ResumeKey
+from fedsight.runs.writing import RunWriter, claim
 from fedsight.server_app.conclusion import gather_frozen_sums, review
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.rounds import Rounds
 from fedsight.server_app.simulated import discover_sites
 from fedsight.server_app.supervised import _capture_checkpoint, _restore_checkpoint
+from fedsight.strategies.flower_internals import SynchronousGrid, act_as_node
 
 _SERVER_NODE = 1
 

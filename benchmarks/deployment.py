@@ -23,8 +23,8 @@ from typing import NamedTuple
 
 import psutil
 
-from fedsight.launch.environment import LOOPBACK, free_port
-from fedsight.tables import format_table
+from fedsight.core.tables import format_table
+from fedsight.runtime.environment import LOOPBACK, free_port
 
 FEDSIGHT = [sys.executable, "-m", "fedsight"]
 FROZEN = ["--model", "facebook/dinov2-small", "--tune", "head", "--base", "fedavg"]

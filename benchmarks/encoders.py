@@ -15,11 +15,11 @@ from statistics import mean, stdev
 import torch
 
 from fedsight.config import Settings
+from fedsight.core.seeds import derive_generator
 from fedsight.datasets.federation import plan_federation
 from fedsight.experiments.ga.trial import run_trial
 from fedsight.models.embedding import batch_size_of, encode_batch
 from fedsight.models.loading import load_encoder
-from fedsight.seeds import derive_generator
 
 MODELS = (
     *("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"),

@@ -17,26 +17,26 @@ import numpy as np
 import scipy.linalg
 from scipy.stats import mannwhitneyu
 
-from fedsight import discriminant
-from fedsight.adaptation import Typical, known_classes
-from fedsight.arrays import Integers, Matrix, Vector
+from fedsight.algorithms import discriminant
+from fedsight.algorithms.adaptation import Typical, known_classes
+from fedsight.algorithms.fedq.anchors import CentredSpace, profile_map
+from fedsight.algorithms.fedq.linalg import unit_rows
+from fedsight.algorithms.fedq.moments import Gaussians, shrunk
+from fedsight.algorithms.fedq.options import DEFAULT_RANK, Disclosure, Readout
+from fedsight.algorithms.fedq.readout import pooled_in
+from fedsight.algorithms.fedq.server import federate
+from fedsight.algorithms.fedq.summary import Summary, contribute, present
 from fedsight.config import Settings
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.arrays import Integers, Matrix, Vector
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.sources.reading import read_data
-from fedsight.inference.fedq_heads import Head
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import altered_view, embed
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.spec import ClassifierSpec
 from fedsight.models.warm import warm_encoder
-from fedsight.quotient.anchors import CentredSpace, profile_map
-from fedsight.quotient.linalg import unit_rows
-from fedsight.quotient.moments import Gaussians, shrunk
-from fedsight.quotient.options import DEFAULT_RANK, Disclosure, Readout
-from fedsight.quotient.readout import pooled_in
-from fedsight.quotient.server import federate
-from fedsight.quotient.summary import Summary, contribute, present
-from fedsight.site_file import EncoderChoice
+from fedsight.runs.inference.fedq_heads import Head
 
 SHRINKAGES = (0.001, 0.01, 0.1, 0.5, 1)
 MOST_VIEWS = 200

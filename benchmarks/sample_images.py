@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fedsight.core.seeds import derive_generator
 from fedsight.datasets.images.files import images_under, list_folder
-from fedsight.seeds import derive_generator
 
 IDX_IMAGES, IDX_LABELS = "train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"
 

@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 import scipy.linalg
 
-from fedsight.quotient.options import DEFAULT_READOUT, Disclosure
-from fedsight.quotient.server import federate
-from fedsight.quotient.summary import Contribution, contribute
+from fedsight.algorithms.fedq.options import DEFAULT_READOUT, Disclosure
+from fedsight.algorithms.fedq.server import federate
+from fedsight.algorithms.fedq.summary import Contribution, contribute
 
 CASES = (
     *("1000x10", "1000x30", "1000x100", "5000x10"),

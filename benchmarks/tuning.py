@@ -17,11 +17,11 @@ from itertools import product
 from pathlib import Path
 
 from fedsight.config import Settings
+from fedsight.core.seeds import derive_generator
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import Federation, plan_federation
 from fedsight.datasets.partition import sample_in_proportion
 from fedsight.experiments.ga.trial import ReplyCache, run_trial, without_test_images
-from fedsight.seeds import derive_generator
 
 SCORES = Path(__file__).with_name("tuning.csv")
 COLUMNS = (

@@ -6,16 +6,16 @@ import numpy as np
 from flwr.app import Message
 from numpy.typing import ArrayLike
 
-from fedsight import protocol
-from fedsight.quotient.analysis import (
+from fedsight.algorithms.fedq.analysis import (
     cluster_classes,
     compare_encoders,
     nearest_classes,
     transfer_labels,
 )
-from fedsight.quotient.options import DEFAULT_DELTA, DEFAULT_MIN_CLASS_IMAGES, Disclosure
-from fedsight.quotient.readout import QuotientClassifier
-from fedsight.quotient.summary import contribute
+from fedsight.algorithms.fedq.options import DEFAULT_DELTA, DEFAULT_MIN_CLASS_IMAGES, Disclosure
+from fedsight.algorithms.fedq.readout import QuotientClassifier
+from fedsight.algorithms.fedq.summary import contribute
+from fedsight.config import protocol
 
 __all__ = [
     "QuotientClassifier",

@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat, TypeVar
 
 from flwr.app import Message
 
-from fedsight import protocol
+from fedsight.config import protocol
 from fedsight.strategies.legacy_generalization_adjustment import SITE_NAME_METRIC
 from fedsight.strategies.replies import metrics_of
 

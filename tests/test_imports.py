@@ -9,13 +9,8 @@ PACKAGE = Path(__file__).parents[1] / "fedsight"
 
 # Each may import only those before it. docs/architecture.md lists the main ones in this order.
 LAYERS = [
-    *("errors", "terminal", "arrays", "array_file", "seeds", "names", "locations"),
-    *("registry", "flower_internals"),
-    *("outputs", "text_files", "toml_files", "csv_output", "tables", "progress"),
-    *("fixed_point", "quotient", "adaptation", "discriminant", "evaluation", "own_head"),
-    *("config", "site_file", "protocol"),
-    *("strategies", "ga", "fedq", "datasets", "demo", "models", "training", "bases"),
-    *("artifacts", "report", "inference", "launch", "deployment", "client_app", "server_app"),
+    *("core", "algorithms", "evaluation", "config", "strategies", "ga", "fedq", "datasets"),
+    *("models", "training", "runs", "report", "runtime", "deployment", "client_app", "server_app"),
     *("experiments", "cli", "__init__", "__main__"),
 ]
 
@@ -40,10 +35,10 @@ def test_imports_run_one_way():
     ("statement", "unwanted"),
     [
         ("import fedsight.strategies, fedsight.fedq, fedsight.ga", {"torch", "ray"}),
-        ("import fedsight.quotient.server", {"torch", "flwr", "fedsight.config"}),
+        ("import fedsight.algorithms.fedq.server", {"torch", "flwr", "fedsight.config"}),
         ("import fedsight.config", {"scipy"}),
         ("import fedsight.datasets.federation", {"torch", "flwr"}),
-        ("import fedsight.training.loop, fedsight.inference.predictor", {"flwr"}),
+        ("import fedsight.training.loop, fedsight.runs.inference.predictor", {"flwr"}),
         ("import fedsight.cli.entry as e; e.build_parser().format_help()", {"torch", "flwr"}),
     ],
 )

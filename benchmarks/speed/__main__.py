@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from fedsight.errors import FedsightError
-from fedsight.launch.resources import Machine, usable_cores
+from fedsight.core.errors import FedsightError
 from fedsight.models.device import arithmetic, choose_device
 from fedsight.models.loading import folder_of
+from fedsight.runtime.resources import Machine, usable_cores
 
 from . import measurements
 from .sides import MODEL, Bench

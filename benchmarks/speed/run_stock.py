@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fedsight.launch.simulation import CONNECTION, private_superlink
+from fedsight.runtime.simulation import CONNECTION, private_superlink
 
 
 def run(run_config: str, federation_config: str) -> str | None:

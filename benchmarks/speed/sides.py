@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedsight.launch.environment import TUNING
-from fedsight.launch.resources import Allocation, Machine, share_out
-from fedsight.launch.simulation import federation_config
+from fedsight.runtime.environment import TUNING
+from fedsight.runtime.resources import Allocation, Machine, share_out
+from fedsight.runtime.simulation import federation_config
 
 from .watching import Watch, watch
 

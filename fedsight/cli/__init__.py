@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _start(argv: Sequence[str] | None) -> None:
-    from fedsight.launch.environment import TUNING
+    from fedsight.runtime.environment import TUNING
 
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     for name, value in TUNING.items():

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from fedsight.cli.flags import add_setting_flags
 from fedsight.config import DEFAULT_SITES, Settings
-from fedsight.errors import InputError, did_you_mean, listed
+from fedsight.config.registry import BASES
+from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.experiments.ga import plan
 from fedsight.experiments.ga.plan import PRESETS
-from fedsight.registry import BASES
 
 _SET_BY_THE_SWEEP = {
     *("method", "out", "overwrite", "resume", "seed", "alpha", "base", "tensorboard"),
@@ -120,7 +120,7 @@ def _sweep_ga(
     """Return the report on the runs that were asked for."""
     from fedsight.datasets.checking import data_warnings, require_readable
     from fedsight.datasets.federation import plan_federation
-    from fedsight.launch.flower_version import require_current_flower
+    from fedsight.runtime.flower_version import require_current_flower
 
     require_current_flower("fedsight benchmark")
     values = _as_it_was_begun(out, "ga") | (PRESETS[preset] if preset else {}) | flags
@@ -160,15 +160,15 @@ def _sweep_ga(
 
 def _without_masks(values: dict[str, Any]) -> Settings:
     """Return a run's defaults, except that a sweep looks at each site's model."""
-    from fedsight.artifacts.resuming import parse_simulated
+    from fedsight.runs.resuming import parse_simulated
 
     return parse_simulated({"secure-aggregation": False} | values)
 
 
 def _as_it_was_begun(folder: Path, method: str) -> dict[str, Any]:
     """Return the settings of the sweep in a folder, where they are not today's defaults."""
-    from fedsight.artifacts.resume_key import with_added_settings
     from fedsight.experiments.sweep_folder import stored_settings
+    from fedsight.runs.resume_key import with_added_settings
 
     stored = stored_settings(folder)
     defaults = Settings.parse({"method": method, "data": "."}).resolved()

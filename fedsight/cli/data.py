@@ -5,7 +5,7 @@ import argparse
 from fedsight.cli.flags import add_data_flags, add_setting_flags
 from fedsight.config import Settings
 from fedsight.config.common import CLASS_SETTINGS
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 
 
 def add_check_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from fedsight.cli.flags import add_setting_flags
 from fedsight.config.settings import SIMULATION_ONLY
-from fedsight.errors import InputError
-from fedsight.locations import absolute
-from fedsight.progress import show
+from fedsight.core.errors import InputError
+from fedsight.core.locations import absolute
+from fedsight.core.progress import show
 
 if TYPE_CHECKING:
     from fedsight.deployment.kits import FederationFile, KitFolders
@@ -103,9 +103,9 @@ def _describe_federation(
     before: "FederationFile | None",
     after: "FederationFile",
 ) -> Iterator[str]:
+    from fedsight.core.tables import format_table
     from fedsight.deployment import kits
     from fedsight.deployment.credentials import fingerprint, read_certificate
-    from fedsight.tables import format_table
 
     old = before.sites if before else {}
     try:
@@ -180,7 +180,7 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute_serve(kit: Path, listen: str | None) -> None:
     """Run a real federation's server, until it is stopped."""
-    from fedsight.launch.flower_version import require_current_flower
+    from fedsight.runtime.flower_version import require_current_flower
 
     require_current_flower("fedsight serve")
 
@@ -199,15 +199,15 @@ def add_join_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute_join(kit: Path) -> None:
     """Take part in a real federation as a site, until stopped."""
-    from fedsight.launch.flower_version import require_current_flower
+    from fedsight.runtime.flower_version import require_current_flower
 
     require_current_flower("fedsight join")
 
+    from fedsight.config.site_file import FILE_NAME, read_partner_file
     from fedsight.datasets.own_images import describe_own_images
     from fedsight.deployment.connection_check import ConnectionCheck
     from fedsight.deployment.service import say
     from fedsight.deployment.site import join
-    from fedsight.site_file import FILE_NAME, read_partner_file
 
     kit = absolute(kit).resolve()
     connection = ConnectionCheck(kit)
@@ -229,9 +229,9 @@ def execute_submit(kit: Path, **flags: Any) -> None:
     """
     kit = _server_kit(kit, "fedsight submit")
 
-    from fedsight.artifacts.resuming import parse_resumed, submitted_to, unchanged_since_stored
-    from fedsight.artifacts.writing import choose_run_folder
     from fedsight.deployment.control import submit
+    from fedsight.runs.resuming import parse_resumed, submitted_to, unchanged_since_stored
+    from fedsight.runs.writing import choose_run_folder
 
     settings = parse_resumed(flags, submitted_to(kit, flags))
     settings.refuse_those_without_effect(but=unchanged_since_stored(settings))
@@ -241,7 +241,7 @@ def execute_submit(kit: Path, **flags: Any) -> None:
 
 def _server_kit(kit: Path, command: str) -> Path:
     from fedsight.deployment.kits import FederationFile
-    from fedsight.launch.flower_version import require_current_flower
+    from fedsight.runtime.flower_version import require_current_flower
 
     require_current_flower(command)
     kit = absolute(kit).resolve()

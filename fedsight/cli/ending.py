@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
-from fedsight.errors import FedsightError, explained, is_disk_full
-from fedsight.terminal import escaped
+from fedsight.core.errors import FedsightError, explained, is_disk_full
+from fedsight.core.terminal import escaped
 
 _EXIT_ON_SIGNAL = 128
 _SECONDS_UNTIL_REPEAT = 0.05

@@ -10,10 +10,10 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from fedsight.cli import benchmark, data, deployment, fedq, model, new_site, predict, run
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
+from fedsight.core.progress import logging_to_terminal
+from fedsight.core.terminal import escaping_output
 from fedsight.models.memory import memory_guard
-from fedsight.progress import logging_to_terminal
-from fedsight.terminal import escaping_output
 
 _COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], None], Callable[..., None]]] = {
     "check": (data.add_check_arguments, data.execute_check),

@@ -8,6 +8,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedsight.algorithms.fedq.options import DEFAULT_MIN_CLASS_IMAGES
 from fedsight.cli.flags import add_encoder_flags, add_setting_flags
 from fedsight.config import Device, Settings, key_of
 from fedsight.config.common import (
@@ -16,15 +17,14 @@ from fedsight.config.common import (
     READING_SETTINGS,
     ManifestSettings,
 )
-from fedsight.csv_output import write_csv
-from fedsight.errors import InputError, did_you_mean, listed
-from fedsight.names import composed
-from fedsight.outputs import explaining_write_errors, replacing
-from fedsight.quotient.options import DEFAULT_MIN_CLASS_IMAGES
-from fedsight.site_file import EncoderChoice
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.csv_output import write_csv
+from fedsight.core.errors import InputError, did_you_mean, listed
+from fedsight.core.names import composed
+from fedsight.core.outputs import explaining_write_errors, replacing
 
 if TYPE_CHECKING:
-    from fedsight.arrays import Matrix
+    from fedsight.core.arrays import Matrix
 
 
 def add_summarise_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,14 +55,14 @@ def execute_summarise(
     **flags: str,
 ) -> None:
     """Write the summary by which a new site joins a finished fedq run."""
-    from fedsight.artifacts.fedq_folder import anchor_files
-    from fedsight.artifacts.reading import read_quotient_card
-    from fedsight.artifacts.resuming import read_settings
-    from fedsight.artifacts.summaries import SiteSummary
+    from fedsight.algorithms.fedq.summary import contribute
     from fedsight.datasets.images.decoding import identify_images
     from fedsight.datasets.partition import SiteSplits, note_on_withheld
     from fedsight.datasets.sources.reading import read_site, without_changes_made
-    from fedsight.quotient.summary import contribute
+    from fedsight.runs.fedq_folder import anchor_files
+    from fedsight.runs.reading import read_quotient_card
+    from fedsight.runs.resuming import read_settings
+    from fedsight.runs.summaries import SiteSummary
 
     name = name or (data.stem if data.is_file() else data.resolve().name)
     if not name.isprintable():
@@ -143,9 +143,9 @@ def execute_update(
     run: Path, add: list[Path], remove: list[str], keep_sites: str, out: Path, overwrite: bool
 ) -> None:
     """Add sites to a finished fedq run, or remove some, without the others sending again."""
-    from fedsight.artifacts.reading import read_quotient_card
-    from fedsight.inference.fedq_update import update
     from fedsight.report.terminal import print_summary
+    from fedsight.runs.inference.fedq_update import update
+    from fedsight.runs.reading import read_quotient_card
 
     keep = [composed(name.strip()) for name in keep_sites.split(",") if name.strip()]
     # An update alone takes the anchors and the sums out of a folder of format 1.
@@ -175,8 +175,8 @@ def execute_geometry(
     run: Path, nearest: int | None, clusters: int | None, transfer: list[str] | None
 ) -> None:
     """Ask a fedq run how its classes relate. The answer is CSV on standard output."""
-    from fedsight.artifacts.reading import read_geometry
-    from fedsight.quotient.analysis import cluster_classes
+    from fedsight.algorithms.fedq.analysis import cluster_classes
+    from fedsight.runs.reading import read_geometry
 
     classes, geometry = read_geometry(run)
     if nearest is not None:
@@ -190,7 +190,7 @@ def execute_geometry(
 
 
 def _nearest(classes: list[str], geometry: "Matrix", count: int) -> Iterator[tuple[object, ...]]:
-    from fedsight.quotient.analysis import nearest_classes
+    from fedsight.algorithms.fedq.analysis import nearest_classes
 
     yield "class", "rank", "neighbour", "similarity"
     for own, neighbours in enumerate(nearest_classes(geometry, count)):
@@ -201,7 +201,7 @@ def _nearest(classes: list[str], geometry: "Matrix", count: int) -> Iterator[tup
 def _transfer(
     classes: list[str], geometry: "Matrix", assignments: list[str]
 ) -> Iterator[tuple[object, ...]]:
-    from fedsight.quotient.analysis import transfer_labels
+    from fedsight.algorithms.fedq.analysis import transfer_labels
 
     known = {}
     for assignment in assignments:
@@ -225,9 +225,9 @@ def execute_compare_encoders(**flags: Any) -> None:
 
     Each pair of encoders gets a row, from their class means over the training images.
     """
+    from fedsight.algorithms.fedq.analysis import EncoderComparison, compare_encoders
+    from fedsight.algorithms.fedq.summary import class_means
     from fedsight.datasets.sources.reading import read_data
-    from fedsight.quotient.analysis import EncoderComparison, compare_encoders
-    from fedsight.quotient.summary import class_means
 
     settings = Settings.parse(flags | {"method": "fedq"})
     if len(set(settings.encoders)) < 2:

@@ -9,8 +9,8 @@ from pydantic.fields import FieldInfo
 
 from fedsight.config import GROUPS, Device, absolute_if_folder, key_of
 from fedsight.config.common import READING_SETTINGS
-from fedsight.errors import InputError
-from fedsight.site_file import EncoderChoice, read_site_file
+from fedsight.config.site_file import EncoderChoice, read_site_file
+from fedsight.core.errors import InputError
 
 RUN_ENCODER_HELP = (
     "Any encoder for a fedq run; for the others, where theirs is now. Default: the run's."

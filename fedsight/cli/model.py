@@ -8,8 +8,8 @@ from fedsight.cli.flags import (
     add_encoder_choice,
     add_site_flag,
 )
-from fedsight.errors import InputError, require_extra
-from fedsight.site_file import EncoderChoice
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.errors import InputError, require_extra
 
 
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +24,12 @@ def execute_export(
     run: Path, out: Path | None, site: str | None, choice: EncoderChoice | None
 ) -> None:
     """Write a run's model as ONNX, with its preprocessing, its threshold and its model card."""
-    from fedsight.artifacts import layout
-    from fedsight.artifacts.model_card import model_card
-    from fedsight.artifacts.reading import read_origin
-    from fedsight.outputs import choose_output, explaining_write_errors, replacing
+    from fedsight.core.outputs import choose_output, explaining_write_errors, replacing
     from fedsight.report.cautions import cautions_of
     from fedsight.report.run import Run
+    from fedsight.runs import layout
+    from fedsight.runs.model_card import model_card
+    from fedsight.runs.reading import read_origin
 
     for module in ("onnx", "onnxscript"):
         require_extra("onnx", module, "fedsight export")
@@ -40,9 +40,9 @@ def execute_export(
         raise InputError(f"{layout.EXPORT} is for the shared model. With --site, give --out too.")
     target = choose_output(out, run / layout.EXPORT)
 
-    from fedsight.inference.export import to_onnx
-    from fedsight.inference.predictor import warn_of_what_it_lacks
-    from fedsight.inference.stored_model import load_stored_model, own_encoder
+    from fedsight.runs.inference.export import to_onnx
+    from fedsight.runs.inference.predictor import warn_of_what_it_lacks
+    from fedsight.runs.inference.stored_model import load_stored_model, own_encoder
 
     model = load_stored_model(run, choice, "cpu", site)
     warn_of_what_it_lacks(model)
@@ -61,9 +61,9 @@ def add_report_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute_report(run: Path, out: Path | None) -> None:
     """Rebuild a run's report.html from its other files."""
-    from fedsight.artifacts import layout
-    from fedsight.outputs import choose_output
+    from fedsight.core.outputs import choose_output
     from fedsight.report.page import write_report
+    from fedsight.runs import layout
 
     target = choose_output(out, run / layout.REPORT)
     write_report(run, target)

@@ -18,13 +18,13 @@ from fedsight.cli.flags import (
 from fedsight.config import Device, Settings
 from fedsight.config.common import CLASS_SETTINGS, READING_SETTINGS
 from fedsight.config.fields import key_of
-from fedsight.errors import InputError, listed
-from fedsight.site_file import EncoderChoice
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.errors import InputError, listed
 
 if TYPE_CHECKING:
-    from fedsight.artifacts.writing import RunWriter
     from fedsight.datasets.catalogue import Catalogue, ImageSet
-    from fedsight.inference.new_site import NewSite
+    from fedsight.runs.inference.new_site import NewSite
+    from fedsight.runs.writing import RunWriter
 
 logger = logging.getLogger(__name__)
 
@@ -86,9 +86,9 @@ def add_adapt_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute_adapt(run: Path, choice: EncoderChoice | None, device: Device, **flags: Any) -> None:
     """Adapt a run's model to a new site's images, with a few labels or none, as a new run."""
-    from fedsight.artifacts.reading import read_stored_settings
     from fedsight.datasets.images.inspection import find_unreadable
     from fedsight.report.terminal import print_summary
+    from fedsight.runs.reading import read_stored_settings
 
     job = _NewSiteJob.of(run, flags)
     if job.settings.positive and "sensitivity" not in read_stored_settings(run):
@@ -119,8 +119,8 @@ class _NewSiteJob:
     @classmethod
     def of(cls, run: Path, flags: Mapping[str, Any]) -> Self:
         """Read the run, and refuse wrong flags before anything slow is done."""
-        from fedsight.artifacts.reading import read_origin, read_stored_settings
-        from fedsight.artifacts.resuming import complete
+        from fedsight.runs.reading import read_origin, read_stored_settings
+        from fedsight.runs.resuming import complete
 
         classes = read_origin(run).classes
         not_inherited = {*map(key_of, READING_SETTINGS), "skip-unreadable", "holdout", "resume"}
@@ -134,15 +134,15 @@ class _NewSiteJob:
 
     def site_name(self) -> str:
         """Name data that names no site. Its own name may be a patient's, unless the run has it."""
-        from fedsight.artifacts.reading import read_origin
+        from fedsight.runs.reading import read_origin
 
         name = self.settings.data.name
         return name if name in read_origin(self.run).per_site else "new site"
 
     def has_class_folders(self) -> bool:
         """Tell whether the data is a folder with any of the run's classes in it or its splits."""
+        from fedsight.core.names import identity, split_within
         from fedsight.datasets.images.files import list_folder
-        from fedsight.names import identity, split_within
 
         folders = list_folder(self.settings.data)[1] if self.settings.data.is_dir() else []
         if all(split_within(folder.name) for folder in folders):
@@ -154,10 +154,10 @@ class _NewSiteJob:
 
     def read_labelled(self) -> "Catalogue":
         """Return the images, labelled by the run's class list, with copies in one group."""
-        from fedsight.artifacts.ownership import refuse_data_in
         from fedsight.datasets.copies import with_copies_joined
         from fedsight.datasets.sources.reading import read_data, without_changes_made
         from fedsight.datasets.sources.sheets_in_folders import manifest_settings
+        from fedsight.runs.ownership import refuse_data_in
 
         settings = self.settings
         if not self.has_own_changes:
@@ -176,10 +176,10 @@ class _NewSiteJob:
 
     def tested_among(self, paths: Sequence[Path]) -> set[Path]:
         """Return the images that the run kept back for its test. A held-out site is a new one."""
-        from fedsight.artifacts import layout
-        from fedsight.artifacts.reading import find_private
         from fedsight.datasets.earlier_split import read_split_list, splits_in
         from fedsight.datasets.federation import TEST_SPLIT
+        from fedsight.runs import layout
+        from fedsight.runs.reading import find_private
 
         file = find_private(self.run, layout.SPLIT_LIST)
         rows = read_split_list(file) if file else []
@@ -197,10 +197,10 @@ class _NewSiteJob:
         site: str | None = None,
     ) -> Iterator[tuple["NewSite", "RunWriter"]]:
         """Reserve the new folder and open every image, and only then load the model."""
-        from fedsight.artifacts import layout
-        from fedsight.artifacts.ownership import files_of_encoder, refuse_inputs_in
-        from fedsight.artifacts.writing import choose_run_folder, claim
         from fedsight.datasets.checking import require_readable_files
+        from fedsight.runs import layout
+        from fedsight.runs.ownership import files_of_encoder, refuse_inputs_in
+        from fedsight.runs.writing import choose_run_folder, claim
 
         folder = choose_run_folder(self.settings)
         encoder_files = files_of_encoder(choice) if choice else ()
@@ -208,8 +208,8 @@ class _NewSiteJob:
         with claim(folder, self.settings.overwrite) as writer:
             require_readable_files(images)
 
-            from fedsight.inference.new_site import NewSite
-            from fedsight.inference.stored_model import load_stored_model, own_encoder
+            from fedsight.runs.inference.new_site import NewSite
+            from fedsight.runs.inference.stored_model import load_stored_model, own_encoder
 
             model = load_stored_model(self.run, choice, device, site)
             encoder = (choice or own_encoder(self.run, model.card)).label
@@ -262,10 +262,10 @@ def _left_out(tested: set[Path]) -> list[str]:
 
 
 def _unlabelled_folder(job: _NewSiteJob) -> tuple[list[Path], list[str]]:
+    from fedsight.core.names import split_named
     from fedsight.datasets.images.files import images_under
     from fedsight.datasets.partition import TEST_LEFT_OUT
     from fedsight.datasets.sources.masks import find_masks
-    from fedsight.names import split_named
 
     data = job.settings.data
     found = list(images_under(data))

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from fedsight.cli.flags import RUN_ENCODER_HELP, add_encoder_flags, add_setting_flags, add_site_flag
 from fedsight.config import Device, Settings
-from fedsight.csv_output import write_csv
-from fedsight.errors import InputError, listed
-from fedsight.progress import report_progress
-from fedsight.site_file import EncoderChoice
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.csv_output import write_csv
+from fedsight.core.errors import InputError, listed
+from fedsight.core.progress import report_progress
 
 if TYPE_CHECKING:
     from fedsight.datasets.catalogue import Entry
-    from fedsight.inference.predictor import Answer
-    from fedsight.inference.stored_model import StoredModel
+    from fedsight.runs.inference.predictor import Answer
+    from fedsight.runs.inference.stored_model import StoredModel
 
 ReportError = Callable[[InputError], None]
 
@@ -75,7 +75,7 @@ def execute_predict(
     An image's rows are written as they come. An input that cannot be read fails the command at the
     end.
     """
-    from fedsight.artifacts.reading import read_origin
+    from fedsight.runs.reading import read_origin
 
     if top_k < 1:
         raise InputError(f"--top-k cannot be {top_k}: it must be at least 1.")
@@ -107,8 +107,8 @@ def execute_predict(
             "Give one as the images, and name the column with --group-column."
         )
 
-    from fedsight.inference import predictor
-    from fedsight.inference.stored_model import load_stored_model
+    from fedsight.runs.inference import predictor
+    from fedsight.runs.inference.stored_model import load_stored_model
 
     model = load_stored_model(run, choice, device, site)
     if flag_unfamiliar and not model.flags_unfamiliar:
@@ -170,7 +170,7 @@ def _answers(
     model: "StoredModel", entries: list["Entry"], are_flagged: bool, report_error: ReportError
 ) -> Iterator[tuple["Entry", "Answer"]]:
     """Yield the images that can be read, and at the end warn of the unfamiliar ones."""
-    from fedsight.inference.predictor import classify, warn_of_unfamiliar
+    from fedsight.runs.inference.predictor import classify, warn_of_unfamiliar
 
     answered, unfamiliar = 0, []
     outcomes = zip(entries, classify(model, (entry.path for entry in entries)), strict=True)
@@ -195,7 +195,7 @@ def _groups(
     """Yield one answer for each group. An image without a group is one, named by its path."""
     import numpy as np
 
-    from fedsight.inference.predictor import Answer
+    from fedsight.runs.inference.predictor import Answer
 
     groups: dict[str | Path, list[Answer]] = {}
     for entry, answer in answers:

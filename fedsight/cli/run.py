@@ -5,8 +5,10 @@ from typing import Any
 
 from fedsight.cli.flags import add_setting_flags
 from fedsight.config import Settings
-from fedsight.errors import InputError
-from fedsight.launch.resources import (
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.errors import InputError
+from fedsight.core.progress import log_as_output, show
+from fedsight.runtime.resources import (
     Allocation,
     Machine,
     one_site_can_fill,
@@ -14,8 +16,6 @@ from fedsight.launch.resources import (
     share_out,
     usable_cores,
 )
-from fedsight.progress import log_as_output, show
-from fedsight.site_file import EncoderChoice
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,20 +49,20 @@ def execute_run(
     All that can be checked is checked before the run starts, the quickest checks first. Sites that
     take turns do so in this process, unless the run has to outlive one that crashes or hangs.
     """
-    from fedsight.artifacts import layout
-    from fedsight.artifacts.resuming import (
+    from fedsight.datasets.checking import require_readable
+    from fedsight.datasets.demo import prepare_demo
+    from fedsight.datasets.federation import plan_federation
+    from fedsight.report.terminal import print_summary
+    from fedsight.runs import layout
+    from fedsight.runs.resuming import (
         finished_already,
         parse_resumed,
         parse_simulated,
         unchanged_since_stored,
     )
-    from fedsight.artifacts.writing import choose_run_folder, claim, require_tensorboard
-    from fedsight.datasets.checking import require_readable
-    from fedsight.datasets.federation import plan_federation
-    from fedsight.demo import prepare_demo
-    from fedsight.launch.flower_version import require_current_flower
-    from fedsight.launch.simulation import simulate
-    from fedsight.report.terminal import print_summary
+    from fedsight.runs.writing import choose_run_folder, claim, require_tensorboard
+    from fedsight.runtime.flower_version import require_current_flower
+    from fedsight.runtime.simulation import simulate
 
     require_current_flower("fedsight run")
     if demo and "data" in flags:
@@ -125,7 +125,7 @@ def _find_share(
             at_once = at_once or 1
         return share_out(machine, num_sites, at_once)
 
-    from fedsight.launch.cluster import survey_cluster
+    from fedsight.runtime.cluster import survey_cluster
 
     nodes = survey_cluster(ray_address, use_gpus=settings.device in ("auto", "cuda"))
     share = share_cluster(nodes, num_sites, at_once)

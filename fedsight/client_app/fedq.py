@@ -2,18 +2,24 @@
 
 from flwr.app import RecordDict
 
-from fedsight import protocol
-from fedsight.arrays import Arrays, Matrix
+from fedsight.algorithms.fedq.readout import (
+    LinearReadout,
+    Scorer,
+    has_sums,
+    own_prototypes,
+    pooled_in,
+)
+from fedsight.algorithms.fedq.summary import contribute
+from fedsight.algorithms.own_head import FOLDS, OwnHead, choose_own_head
 from fedsight.client_app.scoring import scores_reply, seed_of
 from fedsight.client_app.site import Site
+from fedsight.config import protocol
+from fedsight.core.arrays import Arrays, Matrix
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.partition import assign_folds
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.review import SiteReview
-from fedsight.own_head import FOLDS, OwnHead, choose_own_head
-from fedsight.quotient.readout import LinearReadout, Scorer, has_sums, own_prototypes, pooled_in
-from fedsight.quotient.summary import contribute
 
 
 def on_train(site: Site, request: RecordDict) -> RecordDict:

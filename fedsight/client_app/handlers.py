@@ -4,12 +4,12 @@ import pkgutil
 
 from flwr.app import MessageType, RecordDict
 
-from fedsight import protocol
 from fedsight.client_app.site import Site
-from fedsight.errors import InputError
+from fedsight.config import protocol
+from fedsight.config.registry import METHODS
+from fedsight.core.errors import InputError
 from fedsight.models.cpu_kernels import can_pack
 from fedsight.models.device import arithmetic, name_of_arithmetic
-from fedsight.registry import METHODS
 
 
 def handle(

@@ -5,9 +5,10 @@ import logging
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedsight import progress, protocol
 from fedsight.client_app.partner import answering
-from fedsight.errors import FedsightError, InputError, first_line
+from fedsight.config import protocol
+from fedsight.core import progress
+from fedsight.core.errors import FedsightError, InputError, first_line
 from fedsight.models.memory import memory_guard
 
 app = ClientApp()

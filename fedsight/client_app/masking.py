@@ -10,13 +10,14 @@ from collections.abc import Collection
 import numpy as np
 from flwr.app import RecordDict
 
-from fedsight import discriminant, protocol
-from fedsight.arrays import Arrays, Integers, Vector
-from fedsight.discriminant import SiteSums
-from fedsight.errors import RefusalError, RunError
-from fedsight.fixed_point import Layout, to_integers
-from fedsight.flower_internals import secagg
-from fedsight.protocol import LEAST_WEIGHT_RATIO, SumRequest, TrainReport
+from fedsight.algorithms import discriminant
+from fedsight.algorithms.discriminant import SiteSums
+from fedsight.algorithms.fixed_point import Layout, to_integers
+from fedsight.config import protocol
+from fedsight.config.protocol import LEAST_WEIGHT_RATIO, SumRequest, TrainReport
+from fedsight.core.arrays import Arrays, Integers, Vector
+from fedsight.core.errors import RefusalError, RunError
+from fedsight.runtime.flower_internals import secagg
 
 
 def withhold(request: RecordDict, reply: RecordDict, state: RecordDict) -> RecordDict:

@@ -5,19 +5,20 @@ from dataclasses import replace
 import numpy as np
 from flwr.app import ArrayRecord, RecordDict
 
-from fedsight import discriminant, protocol
-from fedsight.adaptation import FEWEST_TO_ADAPT, Typical, find_shift, fit_to_labels
-from fedsight.arrays import Arrays, Matrix, Vector
+from fedsight.algorithms import discriminant
+from fedsight.algorithms.adaptation import FEWEST_TO_ADAPT, Typical, find_shift, fit_to_labels
+from fedsight.algorithms.discriminant import as_head, logits
+from fedsight.algorithms.fedq.moments import Gaussians
 from fedsight.client_app.scoring import seed_of
 from fedsight.client_app.site import Site
 from fedsight.client_app.supervised import sums_of
+from fedsight.config import protocol
+from fedsight.config.protocol import ForecastRequest
+from fedsight.core.arrays import Arrays, Matrix, Vector
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.discriminant import as_head, logits
 from fedsight.evaluation.calibration import fit_calibration, margin_counts
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.review import SiteReview, sum_distances
-from fedsight.protocol import ForecastRequest
-from fedsight.quotient.moments import Gaussians
 
 
 def on_review(site: Site, request: RecordDict) -> RecordDict:

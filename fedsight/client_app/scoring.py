@@ -8,17 +8,16 @@ from flwr.app import ArrayRecord, RecordDict
 from pydantic import TypeAdapter
 from torch import nn
 
-from fedsight import protocol
-from fedsight.arrays import Integers, Matrix
 from fedsight.client_app.site import Site
-from fedsight.config import Settings
+from fedsight.config import Settings, protocol
+from fedsight.core.arrays import Integers, Matrix
+from fedsight.core.seeds import derive_seed
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.evaluation.calibration import margin_counts
 from fedsight.evaluation.site_scores import SiteScores, TallyRequest, pool_scores, record_name
 from fedsight.evaluation.tally import Predictions
 from fedsight.evaluation.totals import shapes_of_counts, take_out_counts
-from fedsight.seeds import derive_seed
 from fedsight.training.examples import Examples
 from fedsight.training.scoring import Answers, evaluate
 

@@ -12,15 +12,14 @@ from cachetools import LRUCache, cached
 from flwr.app import ArrayRecord, Context
 from torch import nn
 
-from fedsight import protocol
-from fedsight.arrays import Matrix
-from fedsight.config import Augmentation, Settings
+from fedsight.config import Augmentation, Settings, protocol
+from fedsight.core.arrays import Matrix
 from fedsight.datasets.catalogue import ImageSet
+from fedsight.datasets.demo import asks_for_demo, demo_settings
 from fedsight.datasets.federation import Federation, SiteData, for_its_sites, plan_federation
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.scales import Scales
 from fedsight.datasets.source_scales import scales_of
-from fedsight.demo import asks_for_demo, demo_settings
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.device import arithmetic, choose_device
 from fedsight.models.embedding import View, blank_view, embed

@@ -7,19 +7,19 @@ import torch
 from flwr.app import ArrayRecord, RecordDict
 from torch import nn
 
-from fedsight import protocol
-from fedsight.bases.discriminant import local_head
+from fedsight.algorithms.discriminant import SiteSums
 from fedsight.client_app.scoring import validation_report
 from fedsight.client_app.site import Site
+from fedsight.config import protocol
+from fedsight.config.registry import BASES
+from fedsight.core.errors import RefusalError
+from fedsight.core.seeds import derive_seed
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import content_digest
-from fedsight.discriminant import SiteSums
-from fedsight.errors import RefusalError
 from fedsight.models.classifier import get_weights, set_weights
 from fedsight.models.embedding import altered_view
 from fedsight.models.spec import ClassifierSpec
-from fedsight.registry import BASES
-from fedsight.seeds import derive_seed
+from fedsight.training.bases.discriminant import local_head
 from fedsight.training.loop import TrainingOutcome, train
 from fedsight.training.scoring import Answers, evaluate
 

@@ -15,11 +15,11 @@ from pydantic import (
 )
 
 from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, key_of
-from fedsight.errors import InputError, did_you_mean, listed
+from fedsight.config.registry import METHODS
+from fedsight.core.errors import InputError, did_you_mean, listed
+from fedsight.core.locations import absolute
+from fedsight.core.names import identity
 from fedsight.evaluation.figures import Target
-from fedsight.locations import absolute
-from fedsight.names import identity
-from fedsight.registry import METHODS
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Layout = Literal["auto", "classes", "sites"]

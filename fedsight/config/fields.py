@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
-from fedsight.locations import absolute
+from fedsight.core.locations import absolute
 
 MODEL_FILE_SUFFIX = ".toml"
 

@@ -4,14 +4,14 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, ModelName
-from fedsight.names import composed
-from fedsight.quotient.options import (
+from fedsight.algorithms.fedq.options import (
     DEFAULT_DELTA,
     DEFAULT_RANK,
     DEFAULT_READOUT,
     Readout,
 )
+from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, ModelName
+from fedsight.core.names import composed
 
 SiteName = Annotated[str, AfterValidator(composed)]
 

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
 
+from fedsight.algorithms.fedq.options import DEFAULT_MIN_CLASS_IMAGES, Disclosure
 from fedsight.config.common import READING_SETTINGS, CommonSettings, SiteSettings
 from fedsight.config.fields import key_of
 from fedsight.config.quotient import QuotientSettings
+from fedsight.config.registry import BASES
 from fedsight.config.training import DEFAULT_MODELS, FINE_TUNING, SGD, TrainingSettings
-from fedsight.errors import InputError, did_you_mean
-from fedsight.quotient.options import DEFAULT_MIN_CLASS_IMAGES, Disclosure
-from fedsight.registry import BASES
+from fedsight.core.errors import InputError, did_you_mean
 
 RunConfig = dict[str, bool | float | int | str]
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, ModelName
-from fedsight.errors import did_you_mean
-from fedsight.registry import BASES
+from fedsight.config.registry import BASES
+from fedsight.core.errors import did_you_mean
 
 Augmentation = Literal["crop", "flip", "jitter", "greyscale", "rotate", "zoom", "stain"]
 HeadKind = Literal["scaled", "linear"]

@@ -16,10 +16,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedsight.core.errors import InputError, did_you_mean
+from fedsight.core.names import Split, identity, usual_spellings
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.spellings import merged_spellings
-from fedsight.errors import InputError, did_you_mean
-from fedsight.names import Split, identity, usual_spellings
 
 Indices = NDArray[np.int64]
 

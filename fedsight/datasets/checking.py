@@ -12,15 +12,15 @@ from typing import get_args
 
 import numpy as np
 
+from fedsight.core.errors import InputError, did_you_mean, listed
+from fedsight.core.names import Split, composed, identity, usual_spellings
+from fedsight.core.tables import count_table
 from fedsight.datasets.catalogue import Entry, ImageSet, Listing
 from fedsight.datasets.copies import are_copies
 from fedsight.datasets.federation import Federation
 from fedsight.datasets.images.inspection import find_unreadable, inspect_images
 from fedsight.datasets.sources.folders import NO_SHARED_CLASS
 from fedsight.datasets.spellings import kept_apart, look_alikes
-from fedsight.errors import InputError, did_you_mean, listed
-from fedsight.names import Split, composed, identity, usual_spellings
-from fedsight.tables import count_table
 
 _MOST_CLASSES_NAMED = 5
 _PARTS_SHOWN = 3  # A site, a class and a file.

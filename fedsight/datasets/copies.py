@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from fedsight.core.errors import InputError
+from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Catalogue, Indices
 from fedsight.datasets.images.decoding import content_digest
 from fedsight.datasets.images.inspection import Look, inspect_images
-from fedsight.errors import InputError
-from fedsight.names import identity
 
 # Of a hash's 256 bits. Copies rarely differ in over 20, and different lesions in 40 or more.
 _MOST_BITS_APART = 32

@@ -10,12 +10,12 @@ from itertools import compress
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from fedsight.csv_output import unescaped
+from fedsight.core.csv_output import unescaped
+from fedsight.core.errors import InputError
+from fedsight.core.names import Split
 from fedsight.datasets.catalogue import Catalogue
 from fedsight.datasets.copies import are_copies
 from fedsight.datasets.images.decoding import content_digest
-from fedsight.errors import InputError
-from fedsight.names import Split
 
 
 class ListedImage(NamedTuple):

@@ -13,6 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedsight.config import DEFAULT_SITES, Settings
+from fedsight.config.site_file import FILE_NAME, EncoderChoice, read_site_file
+from fedsight.core.errors import InputError, did_you_mean, listed
+from fedsight.core.names import identity, spelled_as
+from fedsight.core.seeds import derive_seed
 from fedsight.datasets import stored_draws
 from fedsight.datasets.catalogue import Catalogue, ImageSet
 from fedsight.datasets.copies import are_copies
@@ -31,10 +35,6 @@ from fedsight.datasets.partition import (
     withhold_small_classes,
 )
 from fedsight.datasets.sources.reading import read_data
-from fedsight.errors import InputError, did_you_mean, listed
-from fedsight.names import identity, spelled_as
-from fedsight.seeds import derive_seed
-from fedsight.site_file import FILE_NAME, EncoderChoice, read_site_file
 
 TEST_SPLIT = "test split"
 

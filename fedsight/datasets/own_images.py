@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedsight.config import Settings
+from fedsight.config.site_file import FILE_NAME, PartnerFile
+from fedsight.core.errors import InputError, listed
+from fedsight.core.names import identity, usual_spellings
 from fedsight.datasets.catalogue import Catalogue, Listing
 from fedsight.datasets.partition import (
     SiteSplits,
@@ -15,9 +18,6 @@ from fedsight.datasets.partition import (
 )
 from fedsight.datasets.relabelling import relabelled
 from fedsight.datasets.sources.reading import label_site, list_site
-from fedsight.errors import InputError, listed
-from fedsight.names import identity, usual_spellings
-from fedsight.site_file import FILE_NAME, PartnerFile
 
 
 def list_own_images(file: PartnerFile) -> Listing:

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsight.config import Settings
+from fedsight.core.errors import listed
+from fedsight.core.names import Split, identity
+from fedsight.core.seeds import derive_generator, derive_seed
 from fedsight.datasets import stored_draws
 from fedsight.datasets.catalogue import Catalogue, ImageSet, Indices
 from fedsight.datasets.copies import DRAWN_NUMBERS, with_copies_joined
 from fedsight.datasets.earlier_split import with_split_of
-from fedsight.errors import listed
-from fedsight.names import Split, identity
-from fedsight.seeds import derive_generator, derive_seed
 
 TEST_LEFT_OUT = "The data brings a test split, which is left out. `fedsight evaluate` scores it."
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from fedsight.config.common import ClassSettings
+from fedsight.core.errors import InputError, did_you_mean, listed
+from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Listing
-from fedsight.errors import InputError, did_you_mean, listed
-from fedsight.names import identity
 
 
 def relabelled(listing: Listing, settings: ClassSettings) -> Listing:

@@ -8,8 +8,8 @@ from itertools import chain, islice
 import numpy as np
 from rapidfuzz import fuzz, process
 
-from fedsight.errors import listed
-from fedsight.names import composed, identity, usual_spellings
+from fedsight.core.errors import listed
+from fedsight.core.names import composed, identity, usual_spellings
 
 # In percent. "benign" and "bengin" reach it. "horse" and "house" do not.
 _ALIKE = 82

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsight.core.seeds import derive_generator
 from fedsight.datasets.catalogue import ImageSet, Indices
 from fedsight.datasets.images.decoding import content_digest
-from fedsight.seeds import derive_generator
 
 
 def sample_groups(

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import httpx
 
+from fedsight.core.errors import InputError, first_line
 from fedsight.deployment import kits
 from fedsight.deployment.credentials import (
     fingerprint,
@@ -23,8 +24,7 @@ from fedsight.deployment.credentials import (
     read_private_key,
 )
 from fedsight.deployment.kits import ServerAddress
-from fedsight.errors import InputError, first_line
-from fedsight.flower_internals import supernode
+from fedsight.runtime.flower_internals import supernode
 
 # OpenSSL's reasons for not trusting a certificate.
 _NOT_YET_VALID, _EXPIRED, _OTHER_HOST, _OTHER_IP_ADDRESS = 9, 10, 62, 64

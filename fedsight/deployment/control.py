@@ -13,19 +13,19 @@ from typing import Self
 
 import httpx
 
-from fedsight.artifacts import layout
 from fedsight.config import RunConfig
+from fedsight.core.errors import FedsightError, InputError, RunError, first_line, listed
+from fedsight.core.locations import absolute
 from fedsight.deployment import kits
 from fedsight.deployment.kits import KitFile, read_members
 from fedsight.deployment.run_status import RunStatus
 from fedsight.deployment.service import raise_on_termination
 from fedsight.deployment.submissions import as_submitted, for_the_sites
-from fedsight.errors import FedsightError, InputError, RunError, first_line, listed
-from fedsight.flower_internals import superlink
-from fedsight.flower_internals.superlink import ControlClient, SubmittedRun
-from fedsight.launch.app_bundle import follow, with_log, write_app
-from fedsight.launch.environment import LOOPBACK
-from fedsight.locations import absolute
+from fedsight.runs import layout
+from fedsight.runtime.app_bundle import follow, with_log, write_app
+from fedsight.runtime.environment import LOOPBACK
+from fedsight.runtime.flower_internals import superlink
+from fedsight.runtime.flower_internals.superlink import ControlClient, SubmittedRun
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 

@@ -16,8 +16,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from fedsight.core.errors import InputError
 from fedsight.deployment.kits import SERVER_IDENTITY, SITE_KEY, read_file
-from fedsight.errors import InputError
 
 KEYGEN = f'ssh-keygen -t ecdsa -b 384 -N "" -f {SITE_KEY}'
 

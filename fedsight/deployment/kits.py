@@ -16,8 +16,8 @@ from cryptography.hazmat.primitives import serialization
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedsight.config import key_of
-from fedsight.errors import InputError, first_line
-from fedsight.outputs import write_whole, write_whole_folder
+from fedsight.core.errors import InputError, first_line
+from fedsight.core.outputs import write_whole, write_whole_folder
 
 # In the folder that `fedsight provision` writes.
 SERVER, SITES, GIT_IGNORE = "server", "sites", ".gitignore"

@@ -16,6 +16,9 @@ from unicodedata import category
 
 from filelock import FileLock
 
+from fedsight.config.site_file import FILE_NAME as SITE_FILE
+from fedsight.core.errors import InputError, did_you_mean
+from fedsight.core.names import composed, identity
 from fedsight.deployment import credentials, kits, templates
 from fedsight.deployment.credentials import Identity
 from fedsight.deployment.kits import (
@@ -25,9 +28,6 @@ from fedsight.deployment.kits import (
     write_file,
     write_folder,
 )
-from fedsight.errors import InputError, did_you_mean
-from fedsight.names import composed, identity
-from fedsight.site_file import FILE_NAME as SITE_FILE
 
 # A site's name is also the name of its kit's folder, and an item in lists with commas.
 _SITE = re.compile(r"[^\W_][\w.-]{0,47}(?<!\.)")

@@ -15,11 +15,11 @@ from pathlib import Path
 from string import Template
 from typing import Self
 
+from fedsight.core.errors import InputError
 from fedsight.deployment import kits
 from fedsight.deployment.service import Service
-from fedsight.errors import InputError
-from fedsight.launch.environment import LOOPBACK
-from fedsight.launch.watchdog import SupervisedProcess
+from fedsight.runtime.environment import LOOPBACK
+from fedsight.runtime.watchdog import SupervisedProcess
 
 # All of Flower's Fleet API but register-node and unregister-node.
 OPEN_ROUTES = (

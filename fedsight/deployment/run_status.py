@@ -5,8 +5,7 @@ from pathlib import Path
 
 from flwr.app import Message, MessageType
 
-from fedsight import protocol
-from fedsight.config import Settings
+from fedsight.config import Settings, protocol
 from fedsight.deployment import kits
 from fedsight.deployment.kits import KitFile
 

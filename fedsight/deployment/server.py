@@ -8,15 +8,15 @@ from pathlib import Path
 
 import httpx
 
+from fedsight.core.errors import InputError, RunError
 from fedsight.deployment import credentials, kits, proxy
 from fedsight.deployment.control import ControlFile
 from fedsight.deployment.credentials import Identity
 from fedsight.deployment.kits import SERVER_KIT_VARIABLE, FederationFile, read_members
 from fedsight.deployment.service import Service, WorkerWatch, running_from, say
-from fedsight.errors import InputError, RunError
-from fedsight.flower_internals import superlink
-from fedsight.flower_internals.superlink import ControlClient, is_routine
-from fedsight.launch.watchdog import SupervisedProcess
+from fedsight.runtime.flower_internals import superlink
+from fedsight.runtime.flower_internals.superlink import ControlClient, is_routine
+from fedsight.runtime.watchdog import SupervisedProcess
 
 _WORKER = "fedsight.server_app.worker"
 _SECONDS_TO_START = 120

@@ -13,14 +13,14 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedsight.core.errors import InputError, RunError
+from fedsight.core.progress import printable
 from fedsight.deployment import credentials, kits
-from fedsight.errors import InputError, RunError
-from fedsight.launch.environment import LOOPBACK, free_port, scratch_environment
-from fedsight.launch.watchdog import SupervisedProcess
-from fedsight.progress import printable
+from fedsight.runtime.environment import LOOPBACK, free_port, scratch_environment
+from fedsight.runtime.watchdog import SupervisedProcess
 
 if TYPE_CHECKING:
-    from fedsight.flower_internals.workers import LocalPort
+    from fedsight.runtime.flower_internals.workers import LocalPort
 
 _LOG_BYTES = 20_000_000
 # The watchdogs of a command that was killed hold its lock until they have cleaned up.
@@ -45,7 +45,9 @@ class Service:
 
     def new_port(self) -> "LocalPort":
         """Choose a loopback port for Flower, with an authority and a secret for this start only."""
-        from fedsight.flower_internals.workers import LocalPort  # `provision` needs no Flower.
+        from fedsight.runtime.flower_internals.workers import (
+            LocalPort,  # `provision` needs no Flower.
+        )
 
         port = LocalPort(f"{LOOPBACK}:{free_port()}", self.new_scratch(kits.FLOWER_SCRATCH))
         authority = credentials.new_authority()
@@ -74,7 +76,7 @@ class WorkerWatch:
 
     def has_crashed(self, line: str) -> bool:
         """Tell whether a line reports a crash."""
-        from fedsight.flower_internals.workers import LOG_CRASHED, LOG_READY
+        from fedsight.runtime.flower_internals.workers import LOG_CRASHED, LOG_READY
 
         crashed = line.startswith(LOG_CRASHED)
         self._failed_starts = 0 if line == LOG_READY else self._failed_starts + crashed

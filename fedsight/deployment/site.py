@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedsight import progress
+from fedsight.core import progress
+from fedsight.core.errors import InputError, RunError
 from fedsight.deployment import kits
 from fedsight.deployment.connection_check import Cause, ConnectionCheck, ConnectionProblem
 from fedsight.deployment.service import Service, WorkerWatch, running_from, say
-from fedsight.errors import InputError, RunError
-from fedsight.flower_internals import supernode
-from fedsight.launch.watchdog import SupervisedProcess
+from fedsight.runtime.flower_internals import supernode
+from fedsight.runtime.watchdog import SupervisedProcess
 
 _WORKER = "fedsight.client_app.partner.worker"
 _LOG_RUN = re.compile(rf"{kits.LOG_RUN} (\d+) (.*)")

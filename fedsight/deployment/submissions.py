@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fedsight.artifacts.sharing import LOCAL, without_paths
 from fedsight.config import RunConfig
 from fedsight.deployment import kits
+from fedsight.runs.sharing import LOCAL, without_paths
 
 _SUBMITTED = f"{kits.FLOWER_SCRATCH}/submitted"
 

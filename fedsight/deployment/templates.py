@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from fedsight.deployment.credentials import KEYGEN
-from fedsight.launch.flower_version import DEPLOYED_FLOWER
+from fedsight.runtime.flower_version import DEPLOYED_FLOWER
 
 _SERVER_GUIDE = """\
 # The server's kit

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
 
-from fedsight.arrays import Integers, Matrix, Vector
+from fedsight.core.arrays import Integers, Matrix, Vector
 from fedsight.evaluation.figures import ConfidenceBand
 from fedsight.evaluation.rule import Calibration
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from fedsight.arrays import Integers, Mask
+from fedsight.core.arrays import Integers, Mask
 
 Interval = tuple[float, float]
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from scipy.special import betaincinv
 
-from fedsight.arrays import Integers, Matrix, Vector
+from fedsight.core.arrays import Integers, Matrix, Vector
 from fedsight.evaluation.figures import Estimate
 
 REPLICATES, _AT_ONCE = 400, 100

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from fedsight.arrays import Arrays, Integers, Vector
+from fedsight.core.arrays import Arrays, Integers, Vector
 from fedsight.evaluation.figures import Estimate, Forecast, Member
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.site_scores import flatten, nest, with_counts

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from scipy.special import expit, log_softmax, logsumexp
 
-from fedsight.arrays import Integers, Matrix, Vector
+from fedsight.core.arrays import Integers, Matrix, Vector
 from fedsight.evaluation.figures import Target
 
 BINS = 2048

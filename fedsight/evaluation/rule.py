@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
 from scipy.special import expit, logit, logsumexp, softmax
 
-from fedsight.arrays import Arrays, Integers, Matrix, Vector
+from fedsight.core.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.evaluation.figures import Threshold
 
 _Positive = Annotated[FiniteFloat, Field(gt=0)]

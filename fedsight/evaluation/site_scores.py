@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from fedsight.arrays import Arrays, Integers
+from fedsight.core.arrays import Arrays, Integers
 from fedsight.evaluation import roc
 from fedsight.evaluation.calibration import class_sizes, fit_calibration
 from fedsight.evaluation.figures import (

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fedsight.arrays import Integers, Mask, Matrix, Vector
+from fedsight.core.arrays import Integers, Mask, Matrix, Vector
 from fedsight.evaluation.calibration import confidence_bands, confidence_table
 from fedsight.evaluation.figures import Accuracy, ByClass, ClassFigures, Figures
 from fedsight.evaluation.resampling import Counts

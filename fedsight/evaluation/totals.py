@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsight.arrays import Arrays, Integers, Matrix
+from fedsight.core.arrays import Arrays, Integers, Matrix
 from fedsight.evaluation.calibration import MARGIN_BINS
 from fedsight.evaluation.resampling import REPLICATES, Counts
 from fedsight.evaluation.roc import BINS

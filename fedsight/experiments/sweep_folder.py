@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from fedsight.artifacts import layout
-from fedsight.artifacts.formats import FORMAT_VERSION, Versioned
-from fedsight.artifacts.ownership import refuse_mixing_private_and_shared
-from fedsight.artifacts.resume_key import ResumeKey
-from fedsight.artifacts.sharing import is_hidden, without_paths
-from fedsight.errors import InputError
-from fedsight.outputs import write_whole
+from fedsight.core.errors import InputError
+from fedsight.core.outputs import write_whole
+from fedsight.runs import layout
+from fedsight.runs.formats import FORMAT_VERSION, Versioned
+from fedsight.runs.ownership import refuse_mixing_private_and_shared
+from fedsight.runs.resume_key import ResumeKey
+from fedsight.runs.sharing import is_hidden, without_paths
 
 Document = TypeVar("Document", bound=Versioned)
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedsight.arrays import Arrays
+from fedsight.core.arrays import Arrays
 from fedsight.models.encoder import Encoder
 from fedsight.models.fourier import Harmoniser
 from fedsight.models.lora import with_adapters

@@ -9,7 +9,7 @@ from typing import Any
 
 from huggingface_hub import constants, errors
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 
 _CONFIGS = ("config.json", "open_clip_config.json", "*processor_config.json")
 _PEFT_CONFIG = "adapter_config.json"

@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from fedsight.config import Device, Precision
-from fedsight.errors import InputError, first_line
+from fedsight.core.errors import InputError, first_line
 from fedsight.models.memory import is_out_of_memory
 
 AUTO_VARIABLE = "FEDSIGHT_AUTO_PRECISION"

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from PIL import Image, ImageFilter
 
+from fedsight.core.errors import InputError
+from fedsight.core.progress import report_progress
 from fedsight.datasets.images.decoding import content_digest, file_state
-from fedsight.errors import InputError
 from fedsight.models.cpu_kernels import is_packed, packed_once
 from fedsight.models.device import Reader, as_pixels, feed, map_on_each_core
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache, Features, library_versions
-from fedsight.progress import report_progress
 
 # Takes the square that a model sees, and a seed that follows from the image's content.
 View = Callable[[Image.Image, int], Image.Image]

@@ -18,11 +18,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fedsight.config import Precision
+from fedsight.config.site_file import Pooling
+from fedsight.core.errors import InputError
 from fedsight.datasets.images.decoding import with_image
 from fedsight.datasets.images.scales import Scales, among
-from fedsight.errors import InputError
 from fedsight.models.device import arithmetic, to_device, without_tf32
-from fedsight.site_file import Pooling
 
 Extract = Callable[[nn.Module, Tensor], Tensor]
 

@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsight.core.errors import InputError
+from fedsight.core.locations import cache_folder
 from fedsight.datasets.images.decoding import DECODING_VERSION
-from fedsight.errors import InputError
-from fedsight.locations import cache_folder
 
 _LIBRARIES = (
     *("fedsight", "pillow", "pydicom", "python-gdcm"),

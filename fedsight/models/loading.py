@@ -17,8 +17,9 @@ import torch
 from huggingface_hub import constants, errors
 
 from fedsight.config import Precision
+from fedsight.config.site_file import EncoderChoice, EncoderOptions, is_model_file
+from fedsight.core.errors import InputError, first_line
 from fedsight.datasets.images.scales import Scales
-from fedsight.errors import InputError, first_line
 from fedsight.models.confinement import confined_to
 from fedsight.models.device import seeded
 from fedsight.models.encoder import Encoder, Preprocessing
@@ -32,7 +33,6 @@ from fedsight.models.pretrained import (
 )
 from fedsight.models.transformers_models import from_transformers
 from fedsight.models.weights import load_weights
-from fedsight.site_file import EncoderChoice, EncoderOptions, is_model_file
 
 _FACTORY_IMAGE_SIZE = 224
 _NAMING = (

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from fedsight.models.device import without_tf32
 from fedsight.models.encoder import Encoder
 

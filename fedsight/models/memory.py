@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fedsight.errors import OutOfMemoryError, RunError
+from fedsight.core.errors import OutOfMemoryError, RunError
 
 # Only CUDA's own allocator has an exception class. MPS, the CPU and CUDA's libraries use words.
 _SIGNS = (

@@ -15,11 +15,11 @@ from urllib.error import URLError
 import torch
 from torch import Tensor, nn
 
-from fedsight.errors import InputError, did_you_mean, require_extra
+from fedsight.config.site_file import EncoderOptions, Pooling
+from fedsight.core.errors import InputError, did_you_mean, require_extra
 from fedsight.models.confinement import tells_timm_what_to_load
 from fedsight.models.encoder import Encoder, Preprocessing, pool_tokens
 from fedsight.models.weights import WrongEncoderError, load_weights, strictly
-from fedsight.site_file import EncoderOptions, Pooling
 
 OPEN_CLIP_CONFIG = "open_clip_config.json"
 OPEN_CLIP_WEIGHTS = ("open_clip*.safetensors", "open_clip*.bin")

@@ -5,11 +5,11 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from fedsight.arrays import Matrix
+from fedsight.algorithms.fedq.linalg import unit_rows
 from fedsight.config import HeadKind, Settings
-from fedsight.quotient.linalg import unit_rows
-from fedsight.registry import BASES
-from fedsight.site_file import EncoderChoice, EncoderOptions
+from fedsight.config.registry import BASES
+from fedsight.config.site_file import EncoderChoice, EncoderOptions
+from fedsight.core.arrays import Matrix
 
 # Features of one length let one learning rate serve every encoder.
 FEATURE_LENGTH = 8.0

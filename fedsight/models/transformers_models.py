@@ -20,11 +20,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from fedsight.errors import InputError
+from fedsight.config.site_file import Pooling
+from fedsight.core.errors import InputError
 from fedsight.models.device import as_pixels
 from fedsight.models.encoder import Correction, Encoder, Preprocessing, pool_tokens
 from fedsight.models.weights import WrongEncoderError, is_head, require_fit
-from fedsight.site_file import Pooling
 
 _CONVNEXT_SQUASHES_FROM = 384
 _USUAL_CROP = 224 / 256

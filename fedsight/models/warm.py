@@ -16,17 +16,17 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
 from fedsight.config import Precision, Settings
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.errors import InputError, RunError
+from fedsight.core.locations import cache_folder
+from fedsight.core.outputs import replacing
 from fedsight.datasets.images.scales import Scales
-from fedsight.errors import InputError, RunError
-from fedsight.locations import cache_folder
 from fedsight.models import loading
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.feature_cache import METADATA_FOLDER, library_versions
 from fedsight.models.loading import load_choice
 from fedsight.models.lora import with_adapters
 from fedsight.models.spec import ClassifierSpec
-from fedsight.outputs import replacing
-from fedsight.site_file import EncoderChoice
 
 _FIELDS = ("preprocessing", "width", "fingerprint", "config_id", "revision")
 

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fedsight.errors import InputError, listed
+from fedsight.core.errors import InputError, listed
 
 # Of several state dicts in a checkpoint that fit alike, the first of these is taken.
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "teacher", "net")

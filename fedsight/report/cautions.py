@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from fedsight.artifacts.formats import DATA_CAUTION, Caution, RunResult
-from fedsight.errors import listed
+from fedsight.config.registry import method_named
+from fedsight.core.errors import listed
 from fedsight.evaluation.figures import Figures
-from fedsight.registry import method_named
 from fedsight.report.run import Run
 from fedsight.report.threshold import (
     NO_THRESHOLD,
@@ -17,6 +16,7 @@ from fedsight.report.threshold import (
     threshold_cautions,
 )
 from fedsight.report.wording import counted, percent, quoted
+from fedsight.runs.formats import DATA_CAUTION, Caution, RunResult
 
 WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION = "worse-than-guessing", "far-below-validation"
 CONFIDENT_AND_WRONG, LOW_FORECAST = "confident-and-wrong", "low-forecast"

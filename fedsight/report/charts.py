@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image
 from scipy.cluster import hierarchy
 
-from fedsight.arrays import Matrix
+from fedsight.algorithms.fedq.linalg import off_diagonal
+from fedsight.core.arrays import Matrix
 from fedsight.evaluation.figures import ByClass, Detection
-from fedsight.quotient.linalg import off_diagonal
 
 COLOURS = 8
 WIDTH, HEIGHT = 460, 220

@@ -6,15 +6,15 @@ from typing import Any
 
 import jinja2
 
-from fedsight.artifacts import layout
-from fedsight.errors import first_line, listed
+from fedsight.config.registry import method_named
+from fedsight.core.errors import first_line, listed
+from fedsight.core.outputs import explaining_write_errors, replacing
 from fedsight.evaluation.figures import RATES
-from fedsight.outputs import explaining_write_errors, replacing
-from fedsight.registry import method_named
 from fedsight.report import charts, templates, threshold, wording
 from fedsight.report.cautions import cautions_of
 from fedsight.report.opening import opening_of
 from fedsight.report.run import Run
+from fedsight.runs import layout
 
 logger = logging.getLogger(__name__)
 

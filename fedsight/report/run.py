@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from fedsight.arrays import Matrix
-from fedsight.artifacts import reading
-from fedsight.artifacts.formats import RoundRecord, RunResult, SiteResult
+from fedsight.core.arrays import Matrix
 from fedsight.evaluation.figures import Baseline, ClassFigures, Figures, Forecast
 from fedsight.report.wording import quoted
+from fedsight.runs import reading
+from fedsight.runs.formats import RoundRecord, RunResult, SiteResult
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from fedsight.artifacts.formats import RunResult
+from fedsight.core.tables import format_table
 from fedsight.evaluation.figures import Estimate, OperatingPoint
 from fedsight.report import threshold
 from fedsight.report.cautions import cautions_of
 from fedsight.report.run import Run
 from fedsight.report.wording import effect_of, kept_model
-from fedsight.tables import format_table
+from fedsight.runs.formats import RunResult
 
 SiteColumns = dict[str, Callable[[str], str | int | float | None]]
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from fedsight.artifacts.formats import Caution, RunResult
-from fedsight.errors import listed
+from fedsight.core.errors import listed
 from fedsight.evaluation.figures import (
     Detection,
     OperatingPoint,
@@ -11,6 +10,7 @@ from fedsight.evaluation.figures import (
 )
 from fedsight.report.run import Run
 from fedsight.report.wording import interval, percent, quoted, setting
+from fedsight.runs.formats import Caution, RunResult
 
 NO_THRESHOLD, ROUGH_THRESHOLD = "no-threshold", "rough-threshold"
 THRESHOLD_FAILS, ONE_CLASS_TEST = "threshold-fails", "one-class-test"

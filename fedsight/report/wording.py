@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
-from fedsight.artifacts.formats import RoundRecord, RunResult
-from fedsight.errors import listed
+from fedsight.core.errors import listed
 from fedsight.evaluation.figures import Estimate
+from fedsight.runs.formats import RoundRecord, RunResult
 
 NOTHING = "–"
 

@@ -12,19 +12,20 @@ from functools import partial
 import numpy as np
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 
-from fedsight import discriminant, protocol
-from fedsight.adaptation import Typical
-from fedsight.arrays import Arrays
-from fedsight.artifacts.formats import RunResult, TrainedCard
-from fedsight.artifacts.writing import RunWriter
-from fedsight.bases.discriminant import ArrivedSums, PooledSums, shares_of
-from fedsight.discriminant import SiteSums
-from fedsight.errors import DivergenceError, RunError, UntestedError
+from fedsight.algorithms import discriminant
+from fedsight.algorithms.adaptation import Typical
+from fedsight.algorithms.discriminant import SiteSums
+from fedsight.config import protocol
+from fedsight.config.protocol import LAST, OTHER, CandidateReport, ForecastRequest, ScoreRequest
+from fedsight.config.site_file import OWN_MODEL, EncoderChoice
+from fedsight.core.arrays import Arrays
+from fedsight.core.errors import DivergenceError, RunError, UntestedError
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import record_name
 from fedsight.models.encoder import Encoder
 from fedsight.models.spec import ClassifierSpec
-from fedsight.protocol import LAST, OTHER, CandidateReport, ForecastRequest, ScoreRequest
+from fedsight.runs.formats import RunResult, TrainedCard
+from fedsight.runs.writing import RunWriter
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
@@ -33,7 +34,7 @@ from fedsight.server_app.scoring import Scoring
 from fedsight.server_app.secure_aggregation import SecureMean
 from fedsight.server_app.selection import Candidate, pool_finite
 from fedsight.server_app.site_grid import THE_TEST, THE_THRESHOLD, Receiver, ReplyCheck, SiteGrid
-from fedsight.site_file import OWN_MODEL, EncoderChoice
+from fedsight.training.bases.discriminant import ArrivedSums, PooledSums, shares_of
 
 _THE_SUMS, _THE_REVIEW = "the sums", "the comparison with staying alone"
 # Each is sent a d × d matrix, and more would tell little more.

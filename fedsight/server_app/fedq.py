@@ -5,33 +5,32 @@ from collections.abc import Iterable, Mapping
 
 from flwr.app import Message, MessageType, RecordDict
 
-from fedsight import protocol
-from fedsight.arrays import Arrays
-from fedsight.artifacts.checkpoint import has_checkpoint
-from fedsight.artifacts.fedq_folder import (
+from fedsight.config import Settings, protocol
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.arrays import Arrays
+from fedsight.core.errors import InputError, UntestedError
+from fedsight.core.names import spelled_as
+from fedsight.evaluation.figures import Figures
+from fedsight.evaluation.review import Review, SiteReview
+from fedsight.runs.checkpoint import has_checkpoint
+from fedsight.runs.fedq_folder import (
     finding_cautions,
     require_known_sites,
     run_figures,
     site_figures,
     store_model,
 )
-from fedsight.artifacts.formats import RunResult
-from fedsight.artifacts.summaries import SiteSummary
-from fedsight.artifacts.writing import RunWriter
-from fedsight.config import Settings
-from fedsight.errors import InputError, UntestedError
-from fedsight.evaluation.figures import Figures
-from fedsight.evaluation.review import Review, SiteReview
-from fedsight.flower_internals.apps import SynchronousGrid
-from fedsight.inference.fedq_heads import make_heads
-from fedsight.names import spelled_as
+from fedsight.runs.formats import RunResult
+from fedsight.runs.inference.fedq_heads import make_heads
+from fedsight.runs.summaries import SiteSummary
+from fedsight.runs.writing import RunWriter
 from fedsight.server_app.participants import Participants, SiteSource
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
 from fedsight.server_app.scoring import Scoring
 from fedsight.server_app.site_grid import THE_TEST, SiteGrid
-from fedsight.site_file import EncoderChoice
 from fedsight.strategies import QuotientOneShot
+from fedsight.strategies.flower_internals import SynchronousGrid
 
 _SUMMARY = "the summary"
 

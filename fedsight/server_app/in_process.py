@@ -16,12 +16,12 @@ from flwr.app import Context, Message, RecordDict
 
 from fedsight.client_app.main import answer_in_simulation
 from fedsight.config import Settings
-from fedsight.errors import FedsightError
-from fedsight.flower_internals.apps import SynchronousGrid, act_as_node
-from fedsight.launch.app_bundle import with_log
+from fedsight.core.errors import FedsightError
+from fedsight.core.progress import FLOWER_LOGGER
 from fedsight.models.memory import memory_guard
-from fedsight.progress import FLOWER_LOGGER
+from fedsight.runtime.app_bundle import with_log
 from fedsight.server_app.main import run, unexpected
+from fedsight.strategies.flower_internals import SynchronousGrid, act_as_node
 
 Node = Callable[[Message], Message]
 

@@ -11,26 +11,26 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedsight import progress
-from fedsight.artifacts.formats import RunResult
-from fedsight.artifacts.ownership import refuse_data_in
-from fedsight.artifacts.resume_key import DataWatch
-from fedsight.artifacts.resuming import (
+from fedsight.config import Settings
+from fedsight.config.registry import METHODS
+from fedsight.core import progress
+from fedsight.core.errors import FedsightError, RunError, explained, first_line
+from fedsight.datasets.demo import asks_for_demo, prepare_demo
+from fedsight.deployment.kits import SERVER_KIT_VARIABLE
+from fedsight.deployment.submissions import as_submitted
+from fedsight.report.page import write_report_or_warn
+from fedsight.report.terminal import summary_lines
+from fedsight.runs.formats import RunResult
+from fedsight.runs.ownership import refuse_data_in
+from fedsight.runs.resume_key import DataWatch
+from fedsight.runs.resuming import (
     finished_already,
     parse_run_config,
     parse_simulated,
     submitted_to,
     unchanged_since_stored,
 )
-from fedsight.artifacts.writing import choose_run_folder, claim, require_tensorboard
-from fedsight.config import Settings
-from fedsight.demo import asks_for_demo, prepare_demo
-from fedsight.deployment.kits import SERVER_KIT_VARIABLE
-from fedsight.deployment.submissions import as_submitted
-from fedsight.errors import FedsightError, RunError, explained, first_line
-from fedsight.registry import METHODS
-from fedsight.report.page import write_report_or_warn
-from fedsight.report.terminal import summary_lines
+from fedsight.runs.writing import choose_run_folder, claim, require_tensorboard
 from fedsight.server_app.participants import SiteSource
 from fedsight.server_app.partners import Partners
 from fedsight.server_app.simulated import Simulation

@@ -3,12 +3,12 @@
 import logging
 from dataclasses import dataclass
 
-from fedsight.arrays import Arrays
+from fedsight.algorithms.fixed_point import Layout
 from fedsight.config import Settings
-from fedsight.errors import RunError, listed
+from fedsight.core.arrays import Arrays
+from fedsight.core.errors import RunError, listed
 from fedsight.evaluation.site_scores import Scores, TallyRequest
 from fedsight.evaluation.totals import joined, shapes_of_counts
-from fedsight.fixed_point import Layout
 from fedsight.server_app.secure_aggregation import SecureMean
 from fedsight.server_app.site_grid import SiteGrid
 

@@ -9,13 +9,12 @@ from importlib.metadata import version
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedsight import protocol
-from fedsight.config import Settings
+from fedsight.config import Settings, protocol
+from fedsight.config.protocol import MessageHeader, SiteAssignment
+from fedsight.core.errors import InputError, listed
 from fedsight.deployment.kits import read_members
 from fedsight.deployment.run_status import NOT_APPROVED_IN_TIME, RunStatus, step_of
-from fedsight.errors import InputError, listed
-from fedsight.flower_internals.apps import unreachable_error
-from fedsight.protocol import MessageHeader, SiteAssignment
+from fedsight.strategies.flower_internals import unreachable_error
 
 _POLL_SECONDS = 0.25
 # The other replies wait at the SuperLink, and not in this process too.

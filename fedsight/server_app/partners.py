@@ -13,11 +13,11 @@ from typing import Any, Self, TypeVar
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from fedsight import protocol
-from fedsight.artifacts import layout
-from fedsight.artifacts.formats import RunResult
-from fedsight.artifacts.reading import read_result, stored_settings_in
-from fedsight.config import Settings, key_of
+from fedsight.config import Settings, key_of, protocol
+from fedsight.config.protocol import Profile, Readiness, Record, SiteAssignment
+from fedsight.core.errors import FedsightError, InputError, RunError, did_you_mean, listed
+from fedsight.core.names import identity, spelled_as, usual_spellings
+from fedsight.core.tables import format_table
 from fedsight.datasets.anchors import without_tags
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import anchors_in_folder
@@ -25,16 +25,15 @@ from fedsight.datasets.images.decoding import content_digest, identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.images.scales import shared
 from fedsight.datasets.relabelling import require_changed_classes
-from fedsight.errors import FedsightError, InputError, RunError, did_you_mean, listed
-from fedsight.inference.site_copy import site_copy
-from fedsight.names import identity, spelled_as, usual_spellings
-from fedsight.protocol import Profile, Readiness, Record, SiteAssignment
 from fedsight.report.privacy import what_the_server_sees
+from fedsight.runs import layout
+from fedsight.runs.formats import RunResult
+from fedsight.runs.inference.site_copy import site_copy
+from fedsight.runs.reading import read_result, stored_settings_in
 from fedsight.server_app.participants import Participants, SiteRegistrations
 from fedsight.server_app.partner_transport import PartnerTransport
 from fedsight.server_app.site_grid import SiteGrid
 from fedsight.server_app.transport import fault_in
-from fedsight.tables import format_table
 
 # A short --round-timeout must leave time to start PyTorch, and then to download a model and open
 # every image, which no round does.

@@ -12,20 +12,19 @@ from typing import Self
 import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
 
-from fedsight import protocol
-from fedsight.config import Settings
-from fedsight.discriminant import SiteSums
-from fedsight.evaluation.operating_point import pool_detections
-from fedsight.evaluation.review import Review, SiteReview
-from fedsight.evaluation.site_scores import SiteScores, calibrate, pool_scores
-from fedsight.protocol import (
+from fedsight.algorithms.discriminant import SiteSums
+from fedsight.config import Settings, protocol
+from fedsight.config.protocol import (
     CandidateReport,
     Introduction,
     TrainReport,
     TrainRequest,
     ValidationReport,
 )
-from fedsight.registry import BASES
+from fedsight.config.registry import BASES
+from fedsight.evaluation.operating_point import pool_detections
+from fedsight.evaluation.review import Review, SiteReview
+from fedsight.evaluation.site_scores import SiteScores, calibrate, pool_scores
 
 # No round of SGD that is still learning multiplies a model's largest weight by this much.
 _LARGEST_GROWTH = 1e4

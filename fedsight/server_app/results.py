@@ -4,11 +4,11 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from fedsight.artifacts.formats import RunResult, SiteResult
 from fedsight.config import Settings
 from fedsight.evaluation.site_scores import Assessment
 from fedsight.report.cautions import about_the_data, with_cautions
 from fedsight.report.run import Run
+from fedsight.runs.formats import RunResult, SiteResult
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.site_grid import SiteGrid
 

@@ -13,21 +13,20 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
-from fedsight import protocol
-from fedsight.artifacts.formats import RoundRecord, TrainedRound
-from fedsight.bases.discriminant import Discriminant, PooledSums
-from fedsight.bases.fedavg import Averaging
-from fedsight.config import Settings
-from fedsight.errors import DivergenceError, RunError
-from fedsight.flower_internals.apps import SynchronousGrid
+from fedsight.config import Settings, protocol
+from fedsight.config.protocol import Introduction, TrainReport, TrainRequest
+from fedsight.config.registry import BASES, METHODS
+from fedsight.core.errors import DivergenceError, RunError
 from fedsight.models.classifier import trained_parameters
-from fedsight.protocol import Introduction, TrainReport, TrainRequest
-from fedsight.registry import BASES, METHODS
+from fedsight.runs.formats import RoundRecord, TrainedRound
 from fedsight.server_app.reply_validation import ReplyValidator, has_diverged, weight_limit
 from fedsight.server_app.secure_aggregation import SecureAveraging
 from fedsight.server_app.selection import History, Round, Validation, pool_finite
 from fedsight.server_app.site_grid import SiteGrid, UnusableReplyError
 from fedsight.strategies import GeneralizationAdjustment
+from fedsight.strategies.flower_internals import SynchronousGrid
+from fedsight.training.bases.discriminant import Discriminant, PooledSums
+from fedsight.training.bases.fedavg import Averaging
 
 
 class Rounds:

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 
 from flwr.app import ConfigRecord, MessageType, RecordDict
 
-from fedsight import protocol
-from fedsight.artifacts.split_list import TestLogits, list_images
-from fedsight.artifacts.writing import RunWriter
-from fedsight.config import Settings
+from fedsight.config import Settings, protocol
 from fedsight.evaluation.site_scores import (
     Assessment,
     Scores,
@@ -20,6 +17,8 @@ from fedsight.evaluation.site_scores import (
     pool_scores,
     record_name,
 )
+from fedsight.runs.split_list import TestLogits, list_images
+from fedsight.runs.writing import RunWriter
 from fedsight.server_app.masked_counts import TOTAL, MaskedCounts
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.reply_validation import ReplyValidator

@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
-from fedsight import discriminant, protocol
-from fedsight.arrays import Arrays
-from fedsight.bases.discriminant import PooledSums
-from fedsight.bases.fedavg import Averaging, SiteState
-from fedsight.config import Settings
-from fedsight.errors import RunError
-from fedsight.fixed_point import Layout, from_integers
-from fedsight.protocol import Introduction, Summand, SumRequest
+from fedsight.algorithms import discriminant
+from fedsight.algorithms.fixed_point import Layout, from_integers
+from fedsight.config import Settings, protocol
+from fedsight.config.protocol import Introduction, Summand, SumRequest
+from fedsight.core.arrays import Arrays
+from fedsight.core.errors import RunError
 from fedsight.server_app.site_grid import SiteGrid
+from fedsight.training.bases.discriminant import PooledSums
+from fedsight.training.bases.fedavg import Averaging, SiteState
 
 # Under this name, which no site can have, a checkpoint keeps the pooled sums.
 _POOLED = ""
@@ -36,7 +36,9 @@ class SecureMean:
         self, of: Summand, layout: Layout, given: Arrays | None = None
     ) -> tuple[Arrays, dict[str, float]]:
         """Return the mean of what the sites have kept, and the shares of those that are in it."""
-        from fedsight.flower_internals import secagg  # Importing it replaces Flower's masks.
+        from fedsight.runtime.flower_internals import (
+            secagg,  # Importing it replaces Flower's masks.
+        )
 
         sites = dict(enumerate(sorted(self.weights), start=1))
         largest = max(self.weights.values())

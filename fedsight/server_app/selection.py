@@ -12,12 +12,11 @@ from typing import Self
 import numpy as np
 from flwr.app import ArrayRecord
 
-from fedsight import protocol
-from fedsight.arrays import Arrays
-from fedsight.artifacts.formats import RoundRecord, TrainedRound
-from fedsight.config import Settings
-from fedsight.errors import DivergenceError, RunError
-from fedsight.protocol import ValidationReport
+from fedsight.config import Settings, protocol
+from fedsight.config.protocol import ValidationReport
+from fedsight.core.arrays import Arrays
+from fedsight.core.errors import DivergenceError, RunError
+from fedsight.runs.formats import RoundRecord, TrainedRound
 
 
 @dataclass(frozen=True)

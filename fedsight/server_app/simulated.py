@@ -11,16 +11,15 @@ from flwr.app import Message, MessageType, RecordDict
 from flwr.common import DEFAULT_TTL
 from flwr.serverapp import Grid
 
-from fedsight import protocol
-from fedsight.artifacts.ownership import files_of_encoder, refuse_inputs_in
-from fedsight.artifacts.resume_key import identify_data
-from fedsight.config import Settings, SiteSettings
+from fedsight.config import Settings, SiteSettings, protocol
+from fedsight.config.protocol import Introduction
+from fedsight.core.errors import InputError, listed
 from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
 from fedsight.datasets.federation import Federation, plan_federation
 from fedsight.datasets.source_scales import scales_of
-from fedsight.errors import InputError, listed
-from fedsight.protocol import Introduction
 from fedsight.report.privacy import what_the_server_sees
+from fedsight.runs.ownership import files_of_encoder, refuse_inputs_in
+from fedsight.runs.resume_key import identify_data
 from fedsight.server_app.participants import Participants, SiteRegistrations
 from fedsight.server_app.site_grid import SiteGrid
 from fedsight.server_app.transport import SimulatedTransport, fault_in

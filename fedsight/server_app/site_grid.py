@@ -6,10 +6,9 @@ from collections.abc import Callable, Collection, Container, Iterable, Mapping
 
 from flwr.app import Message, RecordDict
 
-from fedsight import protocol
-from fedsight.config import SiteSettings
-from fedsight.errors import DivergenceError, FedsightError, InputError, RunError, first_line
-from fedsight.protocol import Introduction
+from fedsight.config import SiteSettings, protocol
+from fedsight.config.protocol import Introduction
+from fedsight.core.errors import DivergenceError, FedsightError, InputError, RunError, first_line
 from fedsight.server_app.transport import Transport, fault_in
 
 # Looks at a site's reply, and raises if it makes no sense.

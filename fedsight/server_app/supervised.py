@@ -7,29 +7,29 @@ import torch
 from flwr.app import ArrayRecord
 from torch import nn
 
-from fedsight import discriminant, protocol
-from fedsight.arrays import Vector
-from fedsight.artifacts.checkpoint import Checkpoint, Progress
-from fedsight.artifacts.formats import RunResult
-from fedsight.artifacts.resume_key import DATA, LEARNING_RATE, MODEL, ResumeKey
-from fedsight.artifacts.writing import RunWriter
-from fedsight.bases.fedavg import SiteState
-from fedsight.config import Settings
-from fedsight.errors import InputError
+from fedsight.algorithms import discriminant
+from fedsight.config import Settings, protocol
+from fedsight.config.protocol import TrainRequest, ValidationReport
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.arrays import Vector
+from fedsight.core.errors import InputError
+from fedsight.core.progress import report_progress
+from fedsight.core.seeds import derive_seed
 from fedsight.models.classifier import get_weights, trainable_part
 from fedsight.models.encoder import Encoder
 from fedsight.models.loading import load_choice
 from fedsight.models.spec import ClassifierSpec
 from fedsight.models.warm import warm_encoder
-from fedsight.progress import report_progress
-from fedsight.protocol import TrainRequest, ValidationReport
 from fedsight.report.wording import choosing_score
-from fedsight.seeds import derive_seed
+from fedsight.runs.checkpoint import Checkpoint, Progress
+from fedsight.runs.formats import RunResult
+from fedsight.runs.resume_key import DATA, LEARNING_RATE, MODEL, ResumeKey
+from fedsight.runs.writing import RunWriter
 from fedsight.server_app.conclusion import conclude
 from fedsight.server_app.participants import Participants, SiteSource
 from fedsight.server_app.rounds import Rounds
 from fedsight.server_app.selection import Candidate, History, Round, Validation
-from fedsight.site_file import EncoderChoice
+from fedsight.training.bases.fedavg import SiteState
 
 _LATEST, _BEST, _SUM, _SITE = "latest", "best", "sum", "site-{}"
 

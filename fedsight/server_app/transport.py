@@ -8,9 +8,9 @@ from typing import Protocol
 from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
-from fedsight import protocol
-from fedsight.errors import FedsightError, InputError, RunError
-from fedsight.flower_internals.apps import SynchronousGrid, has_crashed, is_unreachable
+from fedsight.config import protocol
+from fedsight.core.errors import FedsightError, InputError, RunError
+from fedsight.strategies.flower_internals import SynchronousGrid, has_crashed, is_unreachable
 
 _POLL_SECONDS = 0.05
 

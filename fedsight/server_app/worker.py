@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fedsight.deployment.kits import SERVER_KIT_VARIABLE
 from fedsight.deployment.run_status import RunStatus
-from fedsight.flower_internals.workers import LocalPort, run_one_server_app
+from fedsight.runtime.flower_internals.workers import LocalPort, run_one_server_app
 
 if __name__ == "__main__":
     Path(os.environ[SERVER_KIT_VARIABLE], RunStatus.FILE_NAME).unlink(missing_ok=True)

@@ -15,9 +15,9 @@ import numpy as np
 from flwr.app import ArrayRecord
 from pydantic import TypeAdapter, ValidationError
 
-from fedsight.errors import InputError, RunError, first_line, listed
-from fedsight.protocol import GAP_ERROR, LOSS_AFTER, LOSS_BEFORE
-from fedsight.strategies.ga_rule import GaState, Losses, decayed, look_like_sums
+from fedsight.algorithms.ga import GaState, Losses, decayed, look_like_sums
+from fedsight.config.protocol import GAP_ERROR, LOSS_AFTER, LOSS_BEFORE
+from fedsight.core.errors import InputError, RunError, first_line, listed
 from fedsight.strategies.log import log
 from fedsight.strategies.probing import BaseProbe, copy_of
 from fedsight.strategies.replies import (

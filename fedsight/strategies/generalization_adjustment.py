@@ -16,8 +16,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fedsight import protocol
-from fedsight.errors import InputError, RunError
+from fedsight.config import protocol
+from fedsight.core.errors import InputError, RunError
 from fedsight.strategies.ga_round import Adjuster
 from fedsight.strategies.log import log
 from fedsight.strategies.replies import (

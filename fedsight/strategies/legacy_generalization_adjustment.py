@@ -19,9 +19,9 @@ from flwr.common import (
 from flwr.server import ClientManager
 from flwr.server.strategy import Strategy
 
-from fedsight import protocol
-from fedsight.errors import InputError
-from fedsight.flower_internals.apps import ClientProxy, evaluate_at_clients
+from fedsight.config import protocol
+from fedsight.core.errors import InputError
+from fedsight.strategies.flower_internals import ClientProxy, evaluate_at_clients
 from fedsight.strategies.ga_round import Adjuster
 from fedsight.strategies.log import log
 from fedsight.strategies.replies import (

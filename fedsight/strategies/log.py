@@ -2,7 +2,7 @@
 
 from flwr.common import log as flowers_log
 
-from fedsight.terminal import escaped
+from fedsight.core.terminal import escaped
 
 
 def log(level: int, template: str, *values: object) -> None:

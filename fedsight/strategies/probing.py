@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 from flwr.app import ArrayRecord
 
-from fedsight.errors import InputError, first_line
-from fedsight.protocol import to_record
+from fedsight.config.protocol import to_record
+from fedsight.core.errors import InputError, first_line
 from fedsight.strategies.log import log
 from fedsight.strategies.replies import (
     Aggregate,

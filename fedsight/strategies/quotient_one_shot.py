@@ -9,11 +9,11 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from fedsight import protocol
-from fedsight.errors import InputError
-from fedsight.flower_internals.apps import average_metrics
-from fedsight.quotient.options import DEFAULT_RANK, DEFAULT_READOUT, Readout
-from fedsight.quotient.server import Findings, federate
+from fedsight.algorithms.fedq.options import DEFAULT_RANK, DEFAULT_READOUT, Readout
+from fedsight.algorithms.fedq.server import Findings, federate
+from fedsight.config import protocol
+from fedsight.core.errors import InputError
+from fedsight.strategies.flower_internals import average_metrics
 from fedsight.strategies.log import log
 from fedsight.strategies.replies import by_site, metrics_of, number_in
 

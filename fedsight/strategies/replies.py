@@ -9,8 +9,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, Message, MetricRecord
 from numpy.typing import NDArray
 
-from fedsight.errors import RunError, did_you_mean
-from fedsight.protocol import LOSS_AFTER, LOSS_BEFORE, site_name
+from fedsight.config.protocol import LOSS_AFTER, LOSS_BEFORE, site_name
+from fedsight.core.errors import RunError, did_you_mean
 from fedsight.strategies.log import log
 
 Metrics = Mapping[str, Any]

@@ -19,9 +19,9 @@ from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp.strategy import Strategy
 from numpy.typing import NDArray
 
-from fedsight.arrays import Vector
-from fedsight.errors import InputError
-from fedsight.protocol import from_record, to_record
+from fedsight.config.protocol import from_record, to_record
+from fedsight.core.arrays import Vector
+from fedsight.core.errors import InputError
 from fedsight.strategies.log import log
 from fedsight.strategies.replies import (
     Update,

@@ -14,9 +14,9 @@ from logging import WARNING
 import numpy as np
 from flwr.app import ArrayRecord
 
-from fedsight.errors import InputError, RunError, first_line, listed
-from fedsight.protocol import restore_dtypes, to_record
-from fedsight.strategies.ga_rule import Losses
+from fedsight.algorithms.ga import Losses
+from fedsight.config.protocol import restore_dtypes, to_record
+from fedsight.core.errors import InputError, RunError, first_line, listed
 from fedsight.strategies.log import log
 from fedsight.strategies.probing import adds_replies_to_model
 from fedsight.strategies.replies import RoundReplies, Update, Updates, counterpart, numbers_in

@@ -13,11 +13,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.sgd import sgd
 
 from fedsight.config import TrainingSettings
+from fedsight.config.registry import BASES
 from fedsight.models.classifier import trained_parameters
 from fedsight.models.cpu_kernels import folded
 from fedsight.models.device import without_tf32
 from fedsight.models.encoder import Encoder
-from fedsight.registry import BASES
 from fedsight.training.examples import Examples
 from fedsight.training.scoring import device_of
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from fedsight import progress
 from fedsight.cli import main
 from fedsight.cli.ending import status_of
-from fedsight.csv_output import write_csv
-from fedsight.outputs import explaining_write_errors
+from fedsight.core import progress
+from fedsight.core.csv_output import write_csv
+from fedsight.core.outputs import explaining_write_errors
+from fedsight.core.terminal import escaping_output
 from fedsight.strategies.log import log
-from fedsight.terminal import escaping_output
 from tests.support.images import write_sites
 
 NAME = "\x1b[2J\x9b\r\u202e\udcffx"

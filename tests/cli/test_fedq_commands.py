@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from fedsight.artifacts.reading import read_result
-from fedsight.artifacts.summaries import read_summary
+from fedsight.runs.reading import read_result
+from fedsight.runs.summaries import read_summary
 from tests.support.images import DINO, RESNET, write_classes
 from tests.support.in_process import run_in_process
 

@@ -8,7 +8,7 @@ import safetensors.torch
 from numpy.testing import assert_array_equal
 
 import fedsight
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from fedsight.models.loading import model_folder
 from tests.support.images import RESNET
 

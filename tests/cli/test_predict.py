@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 
 import fedsight
-from fedsight.artifacts.reading import read_evaluation
 from fedsight.evaluation.rule import Calibration, Rule
-from fedsight.inference.predictor import classify
-from fedsight.inference.stored_model import load_stored_model
 from fedsight.models.loading import model_folder
+from fedsight.runs.inference.predictor import classify
+from fedsight.runs.inference.stored_model import load_stored_model
+from fedsight.runs.reading import read_evaluation
 from tests.support.images import DINO, RESNET
 
 

@@ -14,7 +14,7 @@ from tests.support.images import touch_images
 def flower_must_not_start(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "fedsight.launch.simulation.private_superlink", lambda: pytest.fail("Flower was started")
+        "fedsight.runtime.simulation.private_superlink", lambda: pytest.fail("Flower was started")
     )
 
 

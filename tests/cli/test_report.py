@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from fedsight.artifacts.reading import read_evaluation
+from fedsight.runs.reading import read_evaluation
 
 
 @pytest.mark.parametrize("kind", ["frozen", "harmofl", "fedq"])
@@ -50,6 +50,6 @@ def test_no_other_file_is_replaced(fedsight, runs):
 
 def test_tensorboard_without_its_package_is_refused_before_flower(fedsight, shapes, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    monkeypatch.delattr("fedsight.launch.simulation.private_superlink")
+    monkeypatch.delattr("fedsight.runtime.simulation.private_superlink")
     status, _, errors = fedsight("run", "--data", shapes, "--tensorboard")
     assert (status, "--tensorboard needs tensorboard" in errors) == (2, True)

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from PIL import Image
 
-from fedsight.artifacts.reading import read_result
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
+from fedsight.runs.reading import read_result
 from tests.datasets.helpers import SPLITS, paths, plan, sizes
 from tests.support.images import CLASSES, RESNET, write_classes, write_sites
 from tests.support.in_process import run_in_process

@@ -12,9 +12,9 @@ from PIL import Image
 from sklearn import metrics
 
 import fedsight as library
-from fedsight.artifacts.model_card import model_card
-from fedsight.artifacts.reading import read_evaluation, read_model, read_result
-from fedsight.errors import InputError, RunError
+from fedsight.core.errors import InputError, RunError
+from fedsight.runs.model_card import model_card
+from fedsight.runs.reading import read_evaluation, read_model, read_result
 from tests.support.images import CLASSES, RESNET, draw, write_sites
 from tests.support.in_process import run_in_process
 from tests.support.partners import Partners

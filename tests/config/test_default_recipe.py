@@ -2,11 +2,11 @@
 
 import pytest
 
-from fedsight.artifacts.resuming import complete
 from fedsight.cli import main
 from fedsight.config import Settings
-from fedsight.demo import demo_settings
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
+from fedsight.datasets.demo import demo_settings
+from fedsight.runs.resuming import complete
 
 SIGLIP, RESNET = "google/siglip-base-patch16-224", "timm/resnet18.a1_in1k"
 DINO = "facebook/dinov2-small"

@@ -7,9 +7,9 @@ import pytest
 
 from fedsight.cli.flags import default_of
 from fedsight.config import DEFAULT_SITES, GROUPS, Settings, key_of
-from fedsight.errors import InputError
-from fedsight.launch.app_bundle import COMPONENTS
-from fedsight.registry import BASES
+from fedsight.config.registry import BASES
+from fedsight.core.errors import InputError
+from fedsight.runtime.app_bundle import COMPONENTS
 
 ROOT = Path(__file__).parents[2]
 FLOWER_APP = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]

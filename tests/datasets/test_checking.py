@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from fedsight.core.errors import InputError
 from fedsight.datasets.checking import data_warnings, require_readable
 from fedsight.datasets.images import inspection
-from fedsight.errors import InputError
 from tests.datasets.helpers import plan, read
 from tests.support.images import touch_images
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fedsight.core.errors import InputError
 from fedsight.datasets.checking import count_test_copies
 from fedsight.datasets.copies import are_copies, with_copies_joined
-from fedsight.errors import InputError
 from tests.datasets.helpers import paths, plan, read
 
 COPIES = {

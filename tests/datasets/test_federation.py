@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 from fedsight.config import Settings
+from fedsight.config.site_file import PartnerFile
+from fedsight.core.errors import InputError
 from fedsight.datasets.own_images import read_own_images, split_own_images
-from fedsight.errors import InputError
-from fedsight.site_file import PartnerFile
 from tests.datasets.helpers import SPLITS, paths, plan, uses
 from tests.support.images import touch_images
 

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsight.config import Settings
+from fedsight.config.site_file import PartnerFile
+from fedsight.core.errors import InputError
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.own_images import read_own_images, split_own_images
 from fedsight.datasets.partition import assign_folds, dirichlet_partition, sample_groups
-from fedsight.errors import InputError
-from fedsight.site_file import PartnerFile
 from tests.datasets.helpers import paths, plan, sizes, uses
 from tests.support.images import touch_images
 

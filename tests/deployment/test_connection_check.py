@@ -8,9 +8,9 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from fedsight.cli import main
+from fedsight.core.errors import InputError
 from fedsight.deployment.connection_check import Cause, ConnectionCheck
-from fedsight.errors import InputError
-from fedsight.launch.environment import LOOPBACK
+from fedsight.runtime.environment import LOOPBACK
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from fedsight.cli import main
-from fedsight.launch.flower_version import DEPLOYED_FLOWER
+from fedsight.runtime.flower_version import DEPLOYED_FLOWER
 from tests.deployment.images import DOCKER, health_check, instructions
 from tests.support.requirements import skip_unless
 

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from fedsight.artifacts.reading import read_result, read_rounds
-from fedsight.registry import BASES
+from fedsight.config.registry import BASES
+from fedsight.runs.reading import read_result, read_rounds
 from tests.deployment.consortium import (
     CONNECTED,
     assert_ends,

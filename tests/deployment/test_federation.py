@@ -15,13 +15,13 @@ from flwr.proto.runtime_pb2 import AcquireTaskRequest
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.superlink.routers.fleet.router import router
 
-from fedsight import protocol
 from fedsight.cli import main
+from fedsight.config import protocol
 from fedsight.deployment import credentials
 from fedsight.deployment.control import ControlFile
 from fedsight.deployment.proxy import OPEN_ROUTES
-from fedsight.flower_internals.workers import LOG_READY
-from fedsight.launch.environment import GUARDS, LOOPBACK
+from fedsight.runtime.environment import GUARDS, LOOPBACK
+from fedsight.runtime.flower_internals.workers import LOG_READY
 from tests.deployment.consortium import SITES, Consortium, assert_ends, edit, stop
 from tests.deployment.network import SERVER_ADDRESS
 from tests.support.processes import result_in

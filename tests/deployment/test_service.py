@@ -4,11 +4,11 @@ import signal
 
 import pytest
 
+from fedsight.core.errors import InputError
 from fedsight.deployment.health import is_healthy
 from fedsight.deployment.kits import CONNECTED
 from fedsight.deployment.service import running_from
-from fedsight.errors import InputError
-from fedsight.launch import flower_version
+from fedsight.runtime import flower_version
 
 
 def test_a_kit_is_made_private_and_is_not_healthy_by_what_a_power_cut_left(tmp_path):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HOME
 
-from fedsight.launch.checkout import stop_superlink
+from fedsight.runtime.checkout import stop_superlink
 from tests.support.processes import Watched
 from tests.support.requirements import skip_unless
 

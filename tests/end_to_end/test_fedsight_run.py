@@ -9,10 +9,10 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from fedsight.artifacts.checkpoint import checkpoint_places, read_checkpoint
-from fedsight.artifacts.layout import failure_log
-from fedsight.artifacts.reading import read_rounds
-from fedsight.registry import BASES
+from fedsight.config.registry import BASES
+from fedsight.runs.checkpoint import checkpoint_places, read_checkpoint
+from fedsight.runs.layout import failure_log
+from fedsight.runs.reading import read_rounds
 from tests.support.images import DINO, RESNET
 from tests.support.in_process import run_in_process
 from tests.support.processes import ON_RAY, as_flags, fedsight_run, lose_power, result_in

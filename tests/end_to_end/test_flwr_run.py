@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedsight.launch.checkout import stop_superlink
+from fedsight.runtime.checkout import stop_superlink
 from tests.end_to_end.environments import ROOT, TRACKED, checkout_in, shell
 from tests.support.images import RESNET
 from tests.support.processes import result_in

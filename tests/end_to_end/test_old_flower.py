@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fedsight.launch.environment import GUARDS
+from fedsight.runtime.environment import GUARDS
 from tests.end_to_end.environments import (
     ROOT,
     cached_environment,
@@ -41,7 +41,7 @@ def checkout(environment, tmp_path):
 
 def test_the_strategies_and_the_masks_pass_their_tests(environment):
     command = [environment / "bin/python", "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-    command += ["tests/strategies", "tests/test_fixed_point.py"]
+    command += ["tests/strategies", "tests/algorithms/test_fixed_point.py"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -7,11 +7,11 @@ import tempfile
 
 import pytest
 
-from fedsight.errors import InputError
-from fedsight.launch.cluster import cluster_environment, survey_cluster
-from fedsight.launch.environment import guarded_environment
-from fedsight.launch.watchdog import ProcessFamily
+from fedsight.core.errors import InputError
 from fedsight.models.feature_cache import FeatureCache
+from fedsight.runtime.cluster import cluster_environment, survey_cluster
+from fedsight.runtime.environment import guarded_environment
+from fedsight.runtime.watchdog import ProcessFamily
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 from tests.support.processes import Watched, fedsight_run, result_in

@@ -3,13 +3,13 @@ import re
 import numpy as np
 import pytest
 
-from fedsight.artifacts.formats import RoundRecord
 from fedsight.config import Settings
 from fedsight.datasets.federation import plan_federation
 from fedsight.experiments.ga.plan import Cell, Plan
 from fedsight.experiments.ga.report import write_report
 from fedsight.experiments.ga.sweep import measure_surface, principal_plane
 from fedsight.experiments.ga.trial import run_trial, without_test_images
+from fedsight.runs.formats import RoundRecord
 from fedsight.training.scoring import evaluate
 from tests.support.images import RESNET, write_sites
 

@@ -9,7 +9,7 @@ import pytest
 import transformers
 from huggingface_hub import constants
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from fedsight.models.loading import load_encoder
 from tests.models.test_families import (
     OPEN_CLIP_HALVES,

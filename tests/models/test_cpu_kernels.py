@@ -14,13 +14,13 @@ from torch.nn import functional
 from torch.profiler import profile
 from torch.testing import assert_close
 
+from fedsight.config.site_file import EncoderChoice
 from fedsight.models import cpu_kernels
 from fedsight.models.cpu_kernels import can_pack, folded, packed
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_choice, load_encoder
-from fedsight.site_file import EncoderChoice
 from tests.support.images import DINO, RESNET
 
 # Not `can_pack`: if a new PyTorch drops the operations, these tests must say so.

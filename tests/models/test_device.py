@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 from sklearn.datasets import load_sample_image
 from torchvision.transforms import InterpolationMode, functional
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from fedsight.models.device import (
     AUTO_VARIABLE,
     arithmetic,

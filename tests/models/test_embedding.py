@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from fedsight.algorithms.fedq.summary import summarise
+from fedsight.algorithms.fedq.transport import group_by_encoder
 from fedsight.models.embedding import embed
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_encoder
-from fedsight.quotient.summary import summarise
-from fedsight.quotient.transport import group_by_encoder
 from tests.support.images import DINO, RESNET
 
 

@@ -13,10 +13,10 @@ from PIL import Image
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
-from fedsight.errors import InputError
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.errors import InputError
 from fedsight.models.device import as_pixels
 from fedsight.models.loading import load_choice, load_encoder
-from fedsight.site_file import EncoderChoice
 from fedsight.training.loop import batchnorm_layers
 
 LAYERS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -6,9 +6,9 @@ import safetensors.torch
 import timm
 import torch
 
-from fedsight.errors import InputError
+from fedsight.config.site_file import OWN_MODEL, read_site_file
+from fedsight.core.errors import InputError
 from fedsight.models.loading import load_choice, load_encoder
-from fedsight.site_file import OWN_MODEL, read_site_file
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 

@@ -5,13 +5,13 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
-from fedsight.bases.fedavg import weighted_mean
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from fedsight.models.classifier import get_weights, set_weights, trainable_part
 from fedsight.models.encoder import Encoder
 from fedsight.models.loading import load_encoder
 from fedsight.models.lora import fixed_factor, merge_adapters
 from fedsight.models.spec import ClassifierSpec
+from fedsight.training.bases.fedavg import weighted_mean
 from fedsight.training.loop import train
 from tests.support.images import DINO
 from tests.training.tiny import PREPROCESSING, RATE, batch, examples, recipe

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedsight.cli import main
-from fedsight.errors import InputError, RunError
+from fedsight.core.errors import InputError, RunError
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.memory import is_out_of_memory, memory_guard
 

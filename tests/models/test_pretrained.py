@@ -12,7 +12,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from fedsight.models.device import as_pixels
 from fedsight.models.encoder import Encoder
 from fedsight.models.loading import load_encoder, model_folder

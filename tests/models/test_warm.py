@@ -12,12 +12,12 @@ import safetensors.torch
 import torch
 from numpy.testing import assert_array_equal
 
-from fedsight.errors import RunError
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.errors import RunError
 from fedsight.models import embedding, loading, warm
 from fedsight.models.embedding import embed
 from fedsight.models.feature_cache import METADATA_FOLDER, FeatureCache
 from fedsight.models.loading import load_choice, load_encoder
-from fedsight.site_file import EncoderChoice
 from tests.support.images import RESNET
 
 NEW_PROCESS = """
@@ -26,7 +26,7 @@ from pathlib import Path
 from fedsight.models.warm import load_deferred
 from fedsight.models.embedding import embed
 from fedsight.models.feature_cache import FeatureCache
-from fedsight.site_file import EncoderChoice
+from fedsight.config.site_file import EncoderChoice
 import fedsight.client_app.handlers
 
 encoder = load_deferred(EncoderChoice(encoder=sys.argv[1]), 32, "fp32", False)

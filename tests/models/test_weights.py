@@ -7,7 +7,7 @@ import pytest
 import torch
 from torchvision.models import DenseNet
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from fedsight.models.weights import load_weights
 
 

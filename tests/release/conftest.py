@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from fedsight.artifacts.resuming import parse_run_config
 from fedsight.cli import main
 from fedsight.client_app import app as client_app
+from fedsight.runs.resuming import parse_run_config
 from fedsight.server_app.main import run
 from tests.release.relocation import PLACEHOLDER, relocate
 from tests.support.local_grid import LocalGrid
@@ -46,7 +46,7 @@ def command(capsys, monkeypatch):
         assert status == 0, output.err
         return output.out
 
-    monkeypatch.setattr("fedsight.launch.simulation.simulate", simulate)
+    monkeypatch.setattr("fedsight.runtime.simulation.simulate", simulate)
     return call
 
 

@@ -10,8 +10,8 @@ MODULES = ("fedsight", "fedsight.strategies", "fedsight.ga", "fedsight.fedq")
 
 def describe():
     from fedsight.config import Settings
+    from fedsight.config.site_file import SiteFile
     from fedsight.config.training import BASES
-    from fedsight.site_file import SiteFile
 
     return {
         "python": dict(_signatures()),

@@ -231,7 +231,7 @@ def write_unfinished_runs(root):
 
 def write_unfinished(out, start, config):
     """Kill a run after round 2, and keep beside it what the release makes of it when resumed."""
-    from fedsight.artifacts.writing import RunWriter
+    from fedsight.runs.writing import RunWriter
 
     record = RunWriter.record_checkpoint
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from fedsight.artifacts.resume_key import WITHOUT_EFFECT
-from fedsight.artifacts.resuming import complete
 from fedsight.config import Settings
+from fedsight.runs.resume_key import WITHOUT_EFFECT
+from fedsight.runs.resuming import complete
 from tests.release.interface import describe, parameters_of
 
 STORED = Path(__file__).with_name("stored")
@@ -75,5 +75,5 @@ def test_each_new_setting_says_what_value_a_released_run_had(run):
     settings = complete(json.loads((STORED / run / "settings.json").read_text())["settings"])
     resolved = Settings.parse(settings).resolved()
     lacking = resolved.keys() - settings.keys() - WITHOUT_EFFECT
-    assert not lacking, "Add these to ADDED_SETTINGS in fedsight/artifacts/resume_key.py."
+    assert not lacking, "Add these to ADDED_SETTINGS in fedsight/runs/resume_key.py."
     assert {key: resolved[key] for key in settings} == settings

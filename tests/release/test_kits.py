@@ -4,10 +4,10 @@ import tomllib
 
 import pytest
 
+from fedsight.config.site_file import read_partner_file
 from fedsight.deployment import credentials
 from fedsight.deployment.connection_check import ConnectionCheck
 from fedsight.deployment.kits import FederationFile, read_members
-from fedsight.site_file import read_partner_file
 
 
 @pytest.fixture(params=["stored", "second"])

@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import fedsight
-from fedsight.artifacts.resuming import parse_resumed
+from fedsight.runs.resuming import parse_resumed
 from tests.support.images import RESNET, touch_images
 from tests.support.partners import Partners
 

@@ -12,12 +12,12 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import fedsight
-from fedsight.artifacts.resume_key import identify_data
 from fedsight.cli import main
 from fedsight.client_app.partner.approval import Approval
 from fedsight.config import Settings
-from fedsight.errors import InputError
-from fedsight.site_file import read_site_file
+from fedsight.config.site_file import read_site_file
+from fedsight.core.errors import InputError
+from fedsight.runs.resume_key import identify_data
 from tests.release.test_runs import TOLERANCE, assert_holds, contents, result_of, rounds_of
 from tests.support.partners import Partners
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from fedsight.artifacts.formats import QuotientCard, RoundRecord, RunResult, SiteResult
-from fedsight.artifacts.writing import claim
+from fedsight.algorithms.fedq.linalg import cosines
 from fedsight.config import Settings
 from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally
-from fedsight.quotient.linalg import cosines
 from fedsight.report.page import write_report_or_warn
+from fedsight.runs.formats import QuotientCard, RoundRecord, RunResult, SiteResult
+from fedsight.runs.writing import claim
 from tests.support.images import RESNET
 
 AWKWARD_NAMES = [

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from fedsight.artifacts.formats import Adaptation, RunResult, SiteResult
 from fedsight.evaluation.figures import Detection, Estimate, Forecast, OperatingPoint
 from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally
@@ -13,6 +12,7 @@ from fedsight.report.page import render
 from fedsight.report.run import Run
 from fedsight.report.terminal import summary_lines
 from fedsight.report.threshold import threshold_cautions
+from fedsight.runs.formats import Adaptation, RunResult, SiteResult
 
 CLASSES = ["common", "other", "rare"]
 LABELS = np.repeat([0, 1, 2], [120, 79, 1])

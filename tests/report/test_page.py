@@ -6,9 +6,9 @@ from html import unescape
 import numpy as np
 import pytest
 
-from fedsight.artifacts.reading import read_result
 from fedsight.report import charts, wording
 from fedsight.report.charts import geometry_map
+from fedsight.runs.reading import read_result
 from tests.report.runs import write_run
 
 CLASSES, SITES = ["cat", "dog", "owl"], ["lyon", "oslo"]

@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 import fedsight
-from fedsight import protocol
+from fedsight.config import protocol
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
 

@@ -14,12 +14,12 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import fedsight
-from fedsight.artifacts.writing import RunWriter
 from fedsight.cli import main
-from fedsight.errors import FedsightError, InputError
+from fedsight.config.registry import BASES
+from fedsight.core.errors import FedsightError, InputError
 from fedsight.models import loading, warm
 from fedsight.models.encoder import Encoder
-from fedsight.registry import BASES
+from fedsight.runs.writing import RunWriter
 from fedsight.server_app import partner_transport
 from tests.models import test_families as families
 from tests.server_app.test_resume import assert_resumes_as_if_unbroken, fail

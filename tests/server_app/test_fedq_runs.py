@@ -5,9 +5,9 @@ import shutil
 import pytest
 from numpy.testing import assert_equal
 
-from fedsight.artifacts.reading import read_evaluation, read_own_heads, read_quotient_card
-from fedsight.errors import InputError
-from fedsight.protocol import site_name
+from fedsight.config.protocol import site_name
+from fedsight.core.errors import InputError
+from fedsight.runs.reading import read_evaluation, read_own_heads, read_quotient_card
 from tests.support.images import DINO, RESNET, write_classes
 from tests.support.in_process import run_in_process
 

@@ -10,9 +10,9 @@ import pytest
 from flwr.app import Message, RecordDict
 
 from benchmarks.closed_form import serve
-from fedsight.errors import RunError
-from fedsight.flower_internals.apps import act_as_node
+from fedsight.core.errors import RunError
 from fedsight.server_app.transport import SimulatedTransport
+from fedsight.strategies.flower_internals import act_as_node
 
 
 @pytest.fixture

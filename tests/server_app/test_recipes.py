@@ -9,9 +9,9 @@ import safetensors.numpy
 
 from fedsight.client_app import scoring, supervised
 from fedsight.config import Settings
-from fedsight.errors import InputError, RunError
-from fedsight.protocol import ValidationReport, to_record
-from fedsight.registry import BASES
+from fedsight.config.protocol import ValidationReport, to_record
+from fedsight.config.registry import BASES
+from fedsight.core.errors import InputError, RunError
 from fedsight.server_app.selection import Validation, pool_finite
 from tests.support.images import RESNET, write_sites
 from tests.support.in_process import run_in_process

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from fedsight.artifacts import resume_key
-from fedsight.artifacts.reading import find_private
-from fedsight.artifacts.resuming import parse_resumed, parse_run_config, parse_simulated
-from fedsight.artifacts.writing import RunWriter
-from fedsight.errors import InputError, RunError
-from fedsight.registry import BASES
+from fedsight.config.registry import BASES
+from fedsight.core.errors import InputError, RunError
+from fedsight.runs import resume_key
+from fedsight.runs.reading import find_private
+from fedsight.runs.resuming import parse_resumed, parse_run_config, parse_simulated
+from fedsight.runs.writing import RunWriter
 from tests.support.images import write_classes, write_sites
 from tests.support.in_process import run_in_process
 

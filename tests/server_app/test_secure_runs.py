@@ -7,11 +7,11 @@ import pytest
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 
-from fedsight import fixed_point
-from fedsight.artifacts.resuming import parse_simulated
+from fedsight.algorithms import fixed_point
 from fedsight.config import Settings
-from fedsight.errors import DivergenceError, InputError
+from fedsight.core.errors import DivergenceError, InputError
 from fedsight.report.privacy import what_the_server_sees
+from fedsight.runs.resuming import parse_simulated
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
 

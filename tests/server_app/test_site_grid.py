@@ -2,7 +2,7 @@ import pytest
 from flwr.app import Error, Message, RecordDict
 
 from fedsight.client_app import app
-from fedsight.errors import InputError, RunError
+from fedsight.core.errors import InputError, RunError
 from fedsight.server_app.simulated import discover_sites
 from tests.support.images import RESNET
 from tests.support.local_grid import LocalGrid

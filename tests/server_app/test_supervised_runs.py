@@ -9,7 +9,7 @@ import safetensors.numpy
 import torch
 
 from fedsight.client_app import site
-from fedsight.errors import InputError, RunError
+from fedsight.core.errors import InputError, RunError
 from fedsight.models.loading import load_encoder
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process

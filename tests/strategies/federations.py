@@ -11,8 +11,8 @@ from flwr.server import strategy as legacy
 from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import strategy as current
 
+from fedsight.config.protocol import from_record, signed, to_record
 from fedsight.ga import with_losses
-from fedsight.protocol import from_record, signed, to_record
 from fedsight.strategies import GeneralizationAdjustment, LegacyGeneralizationAdjustment
 from tests.support.local_grid import LocalGrid
 

@@ -9,8 +9,8 @@ from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.common import Code, FitRes, Parameters, Status
 from flwr.server import SimpleClientManager
 
-from fedsight.errors import InputError, RunError
-from fedsight.protocol import from_record, to_record
+from fedsight.config.protocol import from_record, to_record
+from fedsight.core.errors import InputError, RunError
 from tests.strategies.federations import LEGACY, MESSAGE, Sites
 from tests.strategies.test_bases import SERVER_CLIPPING, build
 from tests.strategies.test_own_base import own_base, weighted

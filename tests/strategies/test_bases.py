@@ -5,7 +5,7 @@ import pytest
 from flwr.common import Code, FitRes, Status
 from flwr.server import SimpleClientManager
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from fedsight.strategies import QuotientOneShot
 from tests.strategies.federations import LEGACY, MESSAGE, Sites, _Proxy, initial_parameters
 

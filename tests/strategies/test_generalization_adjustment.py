@@ -5,8 +5,8 @@ from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import strategy as flower
 
-from fedsight.errors import InputError, RunError
-from fedsight.protocol import from_record, to_record
+from fedsight.config.protocol import from_record, to_record
+from fedsight.core.errors import InputError, RunError
 from fedsight.strategies import GeneralizationAdjustment
 from tests.support.local_grid import LocalGrid
 

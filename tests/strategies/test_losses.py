@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 
-from fedsight.errors import RunError
+from fedsight.core.errors import RunError
 from fedsight.ga import with_losses
 from tests.strategies.federations import LEGACY, MESSAGE, Sites
 

@@ -9,8 +9,8 @@ from flwr.app import ConfigRecord, MetricRecord
 from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.serverapp.strategy import FedAvg, FedMedian, Krum, MultiKrum, Result, Strategy
 
-from fedsight.errors import InputError
-from fedsight.protocol import to_record
+from fedsight.config.protocol import to_record
+from fedsight.core.errors import InputError
 from fedsight.strategies import GeneralizationAdjustment
 from tests.strategies.federations import LEGACY, MESSAGE, Sites
 

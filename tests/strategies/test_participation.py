@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from tests.strategies.federations import LEGACY, MESSAGE, Sites
 
 both_ways = pytest.mark.parametrize("reporting", ["abcde", ""], ids=["reported", "asked"])

@@ -3,9 +3,9 @@ import pytest
 from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 from numpy.testing import assert_allclose
 
-from fedsight.errors import InputError, RunError
+from fedsight.config.protocol import from_record
+from fedsight.core.errors import InputError, RunError
 from fedsight.fedq import summary_reply
-from fedsight.protocol import from_record
 from fedsight.strategies import QuotientOneShot
 from tests.support.embeddings import make_sites
 from tests.support.local_grid import LocalGrid

@@ -7,7 +7,7 @@ import pytest
 from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import FedAvg, Result
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from tests.strategies.federations import MESSAGE, Sites
 
 ROUNDS = 6

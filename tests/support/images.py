@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from fedsight.seeds import derive_generator
+from fedsight.core.seeds import derive_generator
 
 CLASSES = ("disc", "ring", "stripes")
 RESNET = "timm/resnet18.a1_in1k"

@@ -1,9 +1,9 @@
 """The real ServerApp and ClientApp, joined without Ray."""
 
-from fedsight.artifacts.reading import read_result
-from fedsight.artifacts.resuming import parse_resumed
 from fedsight.client_app import app as client_app
 from fedsight.datasets.federation import plan_federation
+from fedsight.runs.reading import read_result
+from fedsight.runs.resuming import parse_resumed
 from fedsight.server_app.main import run
 from tests.support.local_grid import LocalGrid
 

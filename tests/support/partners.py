@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import tomli_w
 from flwr.app import Context, RecordDict
 
-from fedsight.artifacts.reading import read_result
-from fedsight.artifacts.resuming import parse_resumed, submitted_to
 from fedsight.client_app import app as client_app
 from fedsight.deployment.credentials import new_key, public_line
 from fedsight.deployment.kits import FederationFile, read_members
 from fedsight.deployment.submissions import for_the_sites
-from fedsight.flower_internals.apps import act_as_node
+from fedsight.runs.reading import read_result
+from fedsight.runs.resuming import parse_resumed, submitted_to
 from fedsight.server_app.main import run_at_partners
+from fedsight.strategies.flower_internals import act_as_node
 
 
 class Partners:

@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 from fedsight.config import Augmentation
+from fedsight.config.registry import BASES
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.registry import BASES
 from fedsight.training import loop
 from fedsight.training.examples import Examples
 from fedsight.training.loop import LocalRound, train

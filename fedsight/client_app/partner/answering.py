@@ -30,8 +30,6 @@ from flwr.app import (
     RecordDict,
 )
 
-from fedsight import protocol
-from fedsight.artifacts import layout
 from fedsight.client_app.partner import storage
 from fedsight.client_app.partner.approval import (
     ApprovalPendingError,
@@ -40,12 +38,14 @@ from fedsight.client_app.partner.approval import (
     require_approval,
 )
 from fedsight.client_app.partner.limits import settings_within
+from fedsight.config import protocol
+from fedsight.config.protocol import MessageHeader
+from fedsight.config.site_file import FILE_NAME, PartnerFile, read_partner_file
+from fedsight.core.errors import InputError, OutOfMemoryError, RefusalError, first_line
+from fedsight.core.progress import Outcome, printable
 from fedsight.deployment.run_status import step_of
-from fedsight.errors import InputError, OutOfMemoryError, RefusalError, first_line
 from fedsight.models.memory import memory_guard
-from fedsight.progress import Outcome, printable
-from fedsight.protocol import MessageHeader
-from fedsight.site_file import FILE_NAME, PartnerFile, read_partner_file
+from fedsight.runs import layout
 
 # The key of the node config that holds the path of site.toml.
 SITE_FILE_KEY = "site-file"
@@ -143,8 +143,8 @@ def _read_header(request: RecordDict) -> MessageHeader:
 
 def _store_model(file: PartnerFile, path: Path, run: str, request: RecordDict) -> RecordDict:
     # Only this message needs these imports.
-    from fedsight.inference.site_copy import with_encoder
     from fedsight.report.page import write_report_or_warn
+    from fedsight.runs.inference.site_copy import with_encoder
 
     sent = protocol.unpack_files(request.array_records[protocol.FILES])
     files = {name: content for name, content in sent.items() if name.split("/")[0] in _DELIVERED}

@@ -14,14 +14,14 @@ from flwr.app import Context
 
 from fedsight.client_app.partner.limits import is_on_the_server, sends_sums, trains
 from fedsight.config import Settings
+from fedsight.config.registry import METHODS
+from fedsight.config.site_file import FILE_NAME, PartnerFile, read_partner_file
+from fedsight.core.errors import InputError, RefusalError, listed
+from fedsight.core.progress import printable
 from fedsight.deployment import kits
 from fedsight.deployment.kits import KitFile
 from fedsight.deployment.run_status import NOT_APPROVED_IN_TIME
-from fedsight.errors import InputError, RefusalError, listed
-from fedsight.progress import printable
-from fedsight.registry import METHODS
 from fedsight.report.privacy import what_the_server_sees
-from fedsight.site_file import FILE_NAME, PartnerFile, read_partner_file
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _TUNED = {"head": "a linear head", "lora": "adapters and a head", "full": "the whole model"}

@@ -10,15 +10,15 @@ from pathlib import Path
 from flwr.app import ConfigRecord, RecordDict
 from pydantic import ValidationError
 
-from fedsight import protocol
-from fedsight.artifacts.formats import Versioned
 from fedsight.client_app.site import Site
+from fedsight.config import protocol
+from fedsight.config.protocol import SumRequest
+from fedsight.core.errors import InputError, RefusalError, listed
+from fedsight.core.outputs import write_whole
+from fedsight.core.progress import printable
 from fedsight.datasets.images.decoding import content_digest
-from fedsight.errors import InputError, RefusalError, listed
-from fedsight.flower_internals import secagg
-from fedsight.outputs import write_whole
-from fedsight.progress import printable
-from fedsight.protocol import SumRequest
+from fedsight.runs.formats import Versioned
+from fedsight.runtime.flower_internals import secagg
 
 MASKED_SUMS = "masked-sums"
 

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from fedsight.artifacts.summaries import SUFFIX, SiteSummary, read_summary
+from fedsight.algorithms.fedq.privacy import gaussian_delta, gaussian_sigma
+from fedsight.algorithms.fedq.summary import Contribution
 from fedsight.config import Settings
 from fedsight.config.fields import MODEL_FILE_SUFFIX
-from fedsight.errors import InputError, RefusalError
-from fedsight.names import identity
-from fedsight.outputs import write_whole
-from fedsight.protocol import SiteAssignment, SummaryRequest
-from fedsight.quotient.privacy import gaussian_delta, gaussian_sigma
-from fedsight.quotient.summary import Contribution
-from fedsight.site_file import FILE_NAME, EncoderChoice, PartnerFile
+from fedsight.config.protocol import SiteAssignment, SummaryRequest
+from fedsight.config.site_file import FILE_NAME, EncoderChoice, PartnerFile
+from fedsight.core.errors import InputError, RefusalError
+from fedsight.core.names import identity
+from fedsight.core.outputs import write_whole
+from fedsight.runs.summaries import SUFFIX, SiteSummary, read_summary
 
 PRIVATE_SUMMARIES = "private-summaries"
 

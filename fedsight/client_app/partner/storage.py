@@ -16,10 +16,14 @@ import numpy as np
 import safetensors.numpy
 from pydantic import ConfigDict, TypeAdapter
 
-from fedsight.adaptation import Typical
-from fedsight.arrays import Arrays
-from fedsight.artifacts import layout
-from fedsight.artifacts.formats import (
+from fedsight.algorithms.adaptation import Typical
+from fedsight.core.arrays import Arrays
+from fedsight.core.errors import RefusalError
+from fedsight.core.outputs import write_whole, write_whole_folder
+from fedsight.datasets.earlier_split import ListedImage
+from fedsight.datasets.images.decoding import content_digest, identify_images
+from fedsight.runs import layout
+from fedsight.runs.formats import (
     FORMAT_VERSION,
     Caution,
     ModelCard,
@@ -27,15 +31,11 @@ from fedsight.artifacts.formats import (
     StoredSettings,
     Versioned,
 )
-from fedsight.artifacts.reading import read_tensors, stored_settings_in, without_pretrained
-from fedsight.artifacts.sharing import shared_card, shared_result
-from fedsight.artifacts.split_list import TestLogits, split_list
-from fedsight.artifacts.summaries import SUFFIX
-from fedsight.artifacts.writing import tensors_to_bytes, to_json
-from fedsight.datasets.earlier_split import ListedImage
-from fedsight.datasets.images.decoding import content_digest, identify_images
-from fedsight.errors import RefusalError
-from fedsight.outputs import write_whole, write_whole_folder
+from fedsight.runs.reading import read_tensors, stored_settings_in, without_pretrained
+from fedsight.runs.sharing import shared_card, shared_result
+from fedsight.runs.split_list import TestLogits, split_list
+from fedsight.runs.summaries import SUFFIX
+from fedsight.runs.writing import tensors_to_bytes, to_json
 
 RECEIVED = "received"
 MODELS = "models"

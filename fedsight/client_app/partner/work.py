@@ -7,10 +7,6 @@ from pathlib import Path
 
 from flwr.app import MessageType, RecordDict
 
-from fedsight import protocol
-from fedsight.arrays import Arrays
-from fedsight.artifacts.split_list import TestLogits, list_images
-from fedsight.artifacts.writing import own_heads_to_bytes
 from fedsight.client_app import masking
 from fedsight.client_app.handlers import handle, introduction_of
 from fedsight.client_app.partner import earlier_sums, storage
@@ -24,7 +20,12 @@ from fedsight.client_app.partner.limits import (
 from fedsight.client_app.partner.storage import OwnFindings
 from fedsight.client_app.scoring import own_figures
 from fedsight.client_app.site import Site
-from fedsight.config import Settings
+from fedsight.config import Settings, protocol
+from fedsight.config.protocol import Profile, Readiness, SiteAssignment
+from fedsight.config.site_file import FILE_NAME, PartnerFile
+from fedsight.core.arrays import Arrays
+from fedsight.core.errors import RefusalError
+from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Catalogue
 from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
 from fedsight.datasets.federation import Federation, SiteData
@@ -36,14 +37,12 @@ from fedsight.datasets.own_images import (
 )
 from fedsight.datasets.relabelling import relabelled
 from fedsight.datasets.source_scales import scales_of
-from fedsight.errors import RefusalError
 from fedsight.evaluation.site_scores import SiteScores, record_name
-from fedsight.inference.fedq_heads import Head
 from fedsight.models.device import choose_device
-from fedsight.names import identity
-from fedsight.protocol import Profile, Readiness, SiteAssignment
 from fedsight.report.cautions import about_the_data
-from fedsight.site_file import FILE_NAME, PartnerFile
+from fedsight.runs.inference.fedq_heads import Head
+from fedsight.runs.split_list import TestLogits, list_images
+from fedsight.runs.writing import own_heads_to_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -14,12 +14,13 @@ from pathlib import Path
 
 from flwr.app import Context, Error, Message, RecordDict
 
-from fedsight import progress, protocol
 from fedsight.client_app.main import app
 from fedsight.client_app.partner import answering
+from fedsight.config import protocol
+from fedsight.config.site_file import FILE_NAME
+from fedsight.core import progress
 from fedsight.deployment import kits
-from fedsight.flower_internals.workers import LOG_READY, LocalPort, SiteTasks
-from fedsight.site_file import FILE_NAME
+from fedsight.runtime.flower_internals.workers import LOG_READY, LocalPort, SiteTasks
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 

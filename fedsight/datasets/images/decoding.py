@@ -14,17 +14,17 @@ from typing import BinaryIO, TypeVar
 
 from PIL import Image, UnidentifiedImageError
 
-from fedsight.datasets.images.dicom import begins_as_dicom, read_dicom
-from fedsight.datasets.images.pictures import read_picture
-from fedsight.datasets.images.pixels import MAX_PIXELS, TOO_LARGE, PixelBudget
-from fedsight.datasets.images.scales import BY_DEPTH, Rescale
-from fedsight.errors import (
+from fedsight.core.errors import (
     InputError,
     MissingExtraError,
     OutOfMemoryError,
     first_line,
     require_extra,
 )
+from fedsight.datasets.images.dicom import begins_as_dicom, read_dicom
+from fedsight.datasets.images.pictures import read_picture
+from fedsight.datasets.images.pixels import MAX_PIXELS, TOO_LARGE, PixelBudget
+from fedsight.datasets.images.scales import BY_DEPTH, Rescale
 
 T = TypeVar("T")
 

@@ -19,8 +19,8 @@ from pydicom.encaps import get_frame
 from pydicom.pixels.decoders.base import get_decoder
 from pydicom.pixels.utils import as_pixel_options
 
+from fedsight.core.errors import MissingExtraError
 from fedsight.datasets.images.pixels import Pixels
-from fedsight.errors import MissingExtraError
 
 # The decoders that raise an exception on any bad input.
 _SAFE_PLUGINS = ("pillow", "pydicom")

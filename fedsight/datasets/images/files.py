@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedsight.config.site_file import FILE_NAME as SITE_FILE_NAME
+from fedsight.core.errors import InputError, did_you_mean
+from fedsight.core.names import composed
 from fedsight.datasets.images.dicom import DICOM_SUFFIXES, is_dicom
-from fedsight.errors import InputError, did_you_mean
-from fedsight.names import composed
-from fedsight.site_file import FILE_NAME as SITE_FILE_NAME
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff"),

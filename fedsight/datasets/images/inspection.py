@@ -15,6 +15,8 @@ import imagehash
 import numpy as np
 from PIL import Image
 
+from fedsight.core.errors import InputError, MissingExtraError
+from fedsight.core.locations import cache_folder
 from fedsight.datasets.images.decoding import (
     DECODING_VERSION,
     content_digest,
@@ -23,8 +25,6 @@ from fedsight.datasets.images.decoding import (
 )
 from fedsight.datasets.images.pixels import Pixels
 from fedsight.datasets.images.scales import Scale, extent_of, scale_for
-from fedsight.errors import InputError, MissingExtraError
-from fedsight.locations import cache_folder
 
 _FILE_NAME = f"looks-v{DECODING_VERSION}.sqlite"
 _SCHEMA = (

@@ -13,9 +13,9 @@ from itertools import islice
 from pathlib import Path
 
 from fedsight.config.common import NO_COLUMN, ManifestSettings
+from fedsight.core.errors import InputError, did_you_mean, listed
+from fedsight.core.names import identity, split_named, visible
 from fedsight.datasets.sources.patients import has_digit, look_like_ids, mostly
-from fedsight.errors import InputError, did_you_mean, listed
-from fedsight.names import identity, split_named, visible
 
 # A column may have its role's own name, and failing that one of these.
 OTHER_TITLES = {

@@ -15,12 +15,12 @@ from fedsight.config.common import (
     named_source,
 )
 from fedsight.config.fields import key_of
+from fedsight.core.errors import InputError
+from fedsight.core.names import identity, usual_spellings
+from fedsight.core.toml_files import beside, read_toml
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.sources.patients import group_at
 from fedsight.datasets.sources.reading import list_data
-from fedsight.errors import InputError
-from fedsight.names import identity, usual_spellings
-from fedsight.toml_files import beside, read_toml
 
 SUFFIX = ".toml"
 

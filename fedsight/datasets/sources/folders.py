@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedsight.config.common import Layout, ManifestSettings
+from fedsight.core.errors import InputError, listed
+from fedsight.core.names import Split, identity, split_named, split_within, usual_spellings
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.files import (
     Folder,
@@ -20,8 +22,6 @@ from fedsight.datasets.images.files import (
 from fedsight.datasets.sources.masks import find_masks
 from fedsight.datasets.sources.patients import grouped_by_paths, has_digit, mostly, patient_in
 from fedsight.datasets.sources.sheets_in_folders import SHEET_SUFFIXES, compared_with_sheets
-from fedsight.errors import InputError, listed
-from fedsight.names import Split, identity, split_named, split_within, usual_spellings
 
 _IF_CLASSES_ARE_ON_TOP = "If the top folders are the classes, and not sites, use --layout classes."
 NO_SHARED_CLASS = f"No two sites share a class. {_IF_CLASSES_ARE_ON_TOP}"

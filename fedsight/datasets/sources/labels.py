@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fedsight.config.common import ClassSettings, SiteSettings
+from fedsight.core.errors import InputError
+from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Entry
-from fedsight.errors import InputError
-from fedsight.names import identity
 
 _MINUS_ONE = {"-1", "\N{MINUS SIGN}1"}
 # What R, pandas, spreadsheets, databases and Stata write for no value. "None" may mean no finding.

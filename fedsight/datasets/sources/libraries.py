@@ -21,14 +21,14 @@ from filelock import FileLock, Timeout
 from PIL import Image
 
 from fedsight.config.common import MANIFEST_SETTINGS, ManifestSettings, named_source
+from fedsight.core.errors import InputError, did_you_mean, first_line, listed, require_extra
+from fedsight.core.locations import cache_folder
+from fedsight.core.names import identity, split_named
+from fedsight.core.outputs import remove_drafts, replacing
 from fedsight.datasets.catalogue import Listing
 from fedsight.datasets.images.files import missing
 from fedsight.datasets.sources.columns import ROLES, Columns, TableHeader
 from fedsight.datasets.sources.manifests import list_manifest, refuse_settings
-from fedsight.errors import InputError, did_you_mean, first_line, listed, require_extra
-from fedsight.locations import cache_folder
-from fedsight.names import identity, split_named
-from fedsight.outputs import remove_drafts, replacing
 
 _FOLDER = "datasets-v1"
 # Change this whenever a table would be unpacked in another way.

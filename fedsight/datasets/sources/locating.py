@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+from fedsight.core.errors import InputError
+from fedsight.core.names import composed, identity
 from fedsight.datasets.catalogue import Entry
 from fedsight.datasets.images.files import list_folder
-from fedsight.errors import InputError
-from fedsight.names import composed, identity
 
 _PROBES = 50
 _LEVELS_BELOW = 2

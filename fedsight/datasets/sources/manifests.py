@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedsight.config.common import ManifestSettings
-from fedsight.csv_output import unescaped
+from fedsight.core.csv_output import unescaped
+from fedsight.core.errors import InputError, listed
+from fedsight.core.names import identity, split_named, usual_spellings, visible
+from fedsight.core.text_files import Text, read_text
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.decoding import file_state
 from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter
@@ -26,9 +29,6 @@ from fedsight.datasets.sources.locating import in_folder_order, locate
 from fedsight.datasets.sources.patients import grouped_by_paths, rounded_number
 from fedsight.datasets.sources.spreadsheets import Row
 from fedsight.datasets.spellings import spelling_notes
-from fedsight.errors import InputError, listed
-from fedsight.names import identity, split_named, usual_spellings, visible
-from fedsight.text_files import Text, read_text
 
 MANIFEST_SUFFIXES = spreadsheets.TEXT_SUFFIXES + spreadsheets.WORKBOOK_SUFFIXES
 NO_SETTINGS = ManifestSettings()

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from fedsight.core.errors import InputError
+from fedsight.core.names import identity
 from fedsight.datasets.images.decoding import file_state, with_image
-from fedsight.errors import InputError
-from fedsight.names import identity
 
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _MASK_WORD = re.compile(r"\w*mask\w*|seg(ment\w*|s)?|gt|\w*truth|label\w*|anno\w*|manual|rois?")

@@ -10,8 +10,8 @@ from itertools import groupby, zip_longest
 from pathlib import Path
 
 from fedsight.config.common import NO_COLUMN, ManifestSettings
+from fedsight.core.names import composed, identity, split_within
 from fedsight.datasets.catalogue import Entry, Listing
-from fedsight.names import composed, identity, split_within
 
 _PERSON = r"(?<![^\W\d_])(?:patient|subject|participant|person|sub(?=-){})[\W_]*(?:id[\W_]*)?\d+"
 _IN_FILE_NAME = re.compile(_PERSON.format(""), re.IGNORECASE)

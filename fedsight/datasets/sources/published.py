@@ -12,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from fedsight.config.common import ManifestSettings
+from fedsight.core.errors import InputError, first_line, listed
+from fedsight.core.names import Split, identity, split_named
+from fedsight.core.text_files import Text, read_text
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.files import (
     IMAGE_SUFFIXES,
@@ -23,9 +26,6 @@ from fedsight.datasets.images.files import (
 from fedsight.datasets.sources.folders import unwrapped
 from fedsight.datasets.sources.locating import in_folder_order, locate
 from fedsight.datasets.sources.spreadsheets import delimited_rows, encoding_notes
-from fedsight.errors import InputError, first_line, listed
-from fedsight.names import Split, identity, split_named
-from fedsight.text_files import Text, read_text
 
 _FILE_NAME = re.compile(r"(?P<site>.+?)_(?P<split>[a-z]+)(_kfold)?\.txt", re.IGNORECASE)
 _LINE = re.compile(r"\s*(?P<path>\S.*?)\s+(?P<number>\d+)\s*")

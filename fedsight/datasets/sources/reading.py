@@ -11,6 +11,8 @@ from pathlib import Path
 
 from fedsight.config import Settings
 from fedsight.config.common import Layout, ManifestSettings, named_source
+from fedsight.core.errors import InputError
+from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Catalogue, Listing, build_catalogue
 from fedsight.datasets.images.files import missing
 from fedsight.datasets.images.inspection import find_unreadable
@@ -18,8 +20,6 @@ from fedsight.datasets.relabelling import relabelled, require_changed_classes
 from fedsight.datasets.sources.folders import list_folders
 from fedsight.datasets.sources.manifests import NO_SETTINGS, is_split_list, refuse_settings
 from fedsight.datasets.sources.sheets_in_folders import manifest_settings
-from fedsight.errors import InputError
-from fedsight.names import identity
 
 # As file:function, in the order in which they are tried. The last two take any folder and any
 # table, so a more specific source goes above them.

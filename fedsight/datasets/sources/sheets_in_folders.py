@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedsight.config.common import NO_COLUMN, ManifestSettings
+from fedsight.core.errors import InputError, listed
+from fedsight.core.names import identity, split_within
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.files import is_clutter
 from fedsight.datasets.sources.columns import ROLES, AmbiguousGroupError
@@ -17,8 +19,6 @@ from fedsight.datasets.sources.manifests import (
     refuse_settings,
 )
 from fedsight.datasets.sources.patients import group_at
-from fedsight.errors import InputError, listed
-from fedsight.names import identity, split_within
 
 SHEET_SUFFIXES = {*MANIFEST_SUFFIXES} - {".txt"}
 

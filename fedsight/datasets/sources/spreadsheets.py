@@ -17,8 +17,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from fedsight.config.common import ManifestSettings
-from fedsight.errors import InputError, first_line
-from fedsight.text_files import MOST_BYTES, Text
+from fedsight.core.errors import InputError, first_line
+from fedsight.core.text_files import MOST_BYTES, Text
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")

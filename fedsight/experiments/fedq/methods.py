@@ -10,25 +10,25 @@ from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.spatial.distance import pdist, squareform
 from scipy.special import softmax
 
-from fedsight import protocol
-from fedsight.arrays import Arrays, Integers, Matrix
-from fedsight.datasets.partition import assign_folds
-from fedsight.experiments.fedq.trial import EmbeddedFederation, EmbeddedSite, Fitted
-from fedsight.own_head import FOLDS, OwnHead, choose_own_head
-from fedsight.quotient.anchors import CentredSpace
-from fedsight.quotient.linalg import cosines, pack_symmetric, unit_rows
-from fedsight.quotient.moments import Moments, class_sums
-from fedsight.quotient.options import Disclosure, Readout
-from fedsight.quotient.readout import (
+from fedsight.algorithms.fedq.anchors import CentredSpace
+from fedsight.algorithms.fedq.linalg import cosines, pack_symmetric, unit_rows
+from fedsight.algorithms.fedq.moments import Moments, class_sums
+from fedsight.algorithms.fedq.options import Disclosure, Readout
+from fedsight.algorithms.fedq.readout import (
     QuotientClassifier,
     Scorer,
     own_discriminant,
     pooled_in,
     prototype_scores,
 )
-from fedsight.quotient.server import GEOMETRY, Findings, federate
-from fedsight.quotient.summary import Contribution, class_means, contribute
-from fedsight.seeds import derive_generator
+from fedsight.algorithms.fedq.server import GEOMETRY, Findings, federate
+from fedsight.algorithms.fedq.summary import Contribution, class_means, contribute
+from fedsight.algorithms.own_head import FOLDS, OwnHead, choose_own_head
+from fedsight.config import protocol
+from fedsight.core.arrays import Arrays, Integers, Matrix
+from fedsight.core.seeds import derive_generator
+from fedsight.datasets.partition import assign_folds
+from fedsight.experiments.fedq.trial import EmbeddedFederation, EmbeddedSite, Fitted
 
 # How a baseline turns an embedding into similarities with the anchors.
 Substrate = Literal["raw", "centred", "whitened"]

@@ -9,11 +9,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from fedsight.csv_output import write_csv
+from fedsight.core.csv_output import write_csv
+from fedsight.core.tables import markdown, mean_and_sd, with_spread
 from fedsight.experiments.fedq.studies import STUDIES
 from fedsight.experiments.fedq.sweep import StudyResult, kind_of_sites
 from fedsight.experiments.statistics import holm, mean_interval, paired_p_value
-from fedsight.tables import markdown, mean_and_sd, with_spread
 
 _FEDQ_COLOURS = {
     "FedQ prototype": "#56B4E9",

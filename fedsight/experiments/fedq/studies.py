@@ -6,7 +6,11 @@ from typing import Any
 
 import scipy.fft
 
-from fedsight.arrays import Matrix
+from fedsight.algorithms.fedq.readout import Scorer
+from fedsight.algorithms.fedq.server import fuse
+from fedsight.algorithms.fedq.summary import Summary, present
+from fedsight.core.arrays import Matrix
+from fedsight.core.seeds import derive_generator
 from fedsight.experiments.fedq.methods import (
     CLASSIFYING_READOUTS,
     PAPER_SUBSTRATES,
@@ -31,10 +35,6 @@ from fedsight.experiments.fedq.trial import (
     Fitted,
     Measures,
 )
-from fedsight.quotient.readout import Scorer
-from fedsight.quotient.server import fuse
-from fedsight.quotient.summary import Summary, present
-from fedsight.seeds import derive_generator
 
 StudyRows = Iterator[tuple[str, Measures]]
 

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fedsight.artifacts.formats import Versioned
-from fedsight.artifacts.ownership import refuse_folder_among_images
-from fedsight.artifacts.resume_key import DATA, ENCODERS, DataWatch, ResumeKey
 from fedsight.config import Settings
+from fedsight.core.progress import report_progress
 from fedsight.datasets.federation import plan_federation
 from fedsight.datasets.source_scales import scales_of
 from fedsight.experiments.fedq.studies import STUDIES
 from fedsight.experiments.fedq.trial import EmbeddedFederation, Embedder, Measures
 from fedsight.experiments.sweep_folder import load, open_sweep, store
-from fedsight.progress import report_progress
+from fedsight.runs.formats import Versioned
+from fedsight.runs.ownership import refuse_folder_among_images
+from fedsight.runs.resume_key import DATA, ENCODERS, DataWatch, ResumeKey
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,14 @@ import numpy as np
 import timm
 import torch
 
-from fedsight.arrays import Integers, Matrix, Vector
+from fedsight.algorithms.fedq.analysis import neighbour_overlap
+from fedsight.algorithms.fedq.linalg import cosines, off_diagonal, standardise
+from fedsight.algorithms.fedq.readout import Scorer
+from fedsight.algorithms.fedq.summary import class_means
 from fedsight.config import Settings
+from fedsight.config.site_file import EncoderChoice
+from fedsight.core.arrays import Integers, Matrix, Vector
+from fedsight.core.seeds import derive_seed
 from fedsight.datasets import stored_draws
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import plan_federation
@@ -23,12 +29,6 @@ from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_choice
-from fedsight.quotient.analysis import neighbour_overlap
-from fedsight.quotient.linalg import cosines, off_diagonal, standardise
-from fedsight.quotient.readout import Scorer
-from fedsight.quotient.summary import class_means
-from fedsight.seeds import derive_seed
-from fedsight.site_file import EncoderChoice
 
 # Figures by column name.
 Measures = dict[str, float]

@@ -6,9 +6,9 @@ from itertools import product
 
 from pydantic import BaseModel, Field
 
-from fedsight.artifacts.formats import RoundRecord, Versioned
 from fedsight.config import RunConfig, Settings
 from fedsight.evaluation.figures import Forecast, Member
+from fedsight.runs.formats import RoundRecord, Versioned
 
 _PROTOCOL: RunConfig = {
     "tune": "full",

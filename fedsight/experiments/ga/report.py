@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsight.artifacts.sharing import shared_name
-from fedsight.csv_output import write_csv
+from fedsight.core.csv_output import write_csv
+from fedsight.core.tables import as_text, markdown, mean_and_sd, with_spread
 from fedsight.experiments.ga.plan import EQUAL, PLAIN, Cell, Key, Plan, Weighting
 from fedsight.experiments.ga.plots import plot_rounds, plot_surfaces
 from fedsight.experiments.statistics import mean_interval
 from fedsight.report.wording import NOTHING
-from fedsight.tables import as_text, markdown, mean_and_sd, with_spread
+from fedsight.runs.sharing import shared_name
 
 SeedsBySites = NDArray[np.float64]
 

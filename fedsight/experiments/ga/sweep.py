@@ -11,17 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.utils import parameters_to_vector
 
-from fedsight.artifacts.ownership import refuse_folder_among_images
-from fedsight.artifacts.resume_key import DATA, DataWatch, ResumeKey
+from fedsight.core.errors import DivergenceError, FedsightError, InputError, RunError, first_line
+from fedsight.core.progress import FLOWER_LOGGER, report_progress
+from fedsight.core.seeds import derive_generator, derive_seed
 from fedsight.datasets.federation import Federation, plan_federation
 from fedsight.datasets.partition import sample_in_proportion
-from fedsight.errors import DivergenceError, FedsightError, InputError, RunError, first_line
 from fedsight.experiments.ga.plan import STUDIES, Cell, Key, Plan, Surface
 from fedsight.experiments.ga.trial import ReplyCache, Trial, run_trial, with_small_member
 from fedsight.experiments.sweep_folder import load, open_sweep, store
 from fedsight.models.classifier import trained_parameters
-from fedsight.progress import FLOWER_LOGGER, report_progress
-from fedsight.seeds import derive_generator, derive_seed
+from fedsight.runs.ownership import refuse_folder_among_images
+from fedsight.runs.resume_key import DATA, DataWatch, ResumeKey
 from fedsight.server_app.supervised import resolved_inputs
 from fedsight.training.scoring import evaluate
 

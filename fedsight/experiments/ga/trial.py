@@ -8,19 +8,19 @@ from functools import partial
 import numpy as np
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 
-from fedsight import protocol
-from fedsight.artifacts.formats import RoundRecord
+from fedsight.algorithms.ga import GaState, Losses
 from fedsight.client_app.handlers import handle
 from fedsight.client_app.site import Site
-from fedsight.config import Settings
+from fedsight.config import Settings, protocol
+from fedsight.config.protocol import CONFIG, TrainRequest
+from fedsight.core.names import identity
+from fedsight.core.seeds import derive_generator
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import Federation
 from fedsight.datasets.source_scales import scales_of
 from fedsight.evaluation.review import Review
 from fedsight.models.device import choose_device
-from fedsight.names import identity
-from fedsight.protocol import CONFIG, TrainRequest
-from fedsight.seeds import derive_generator
+from fedsight.runs.formats import RoundRecord
 from fedsight.server_app.conclusion import (
     SelectedModel,
     gather_frozen_sums,
@@ -31,7 +31,6 @@ from fedsight.server_app.in_process import InProcessGrid
 from fedsight.server_app.rounds import Rounds
 from fedsight.server_app.simulated import discover_sites
 from fedsight.server_app.supervised import initial_network, starting_model
-from fedsight.strategies.ga_rule import GaState, Losses
 from fedsight.strategies.replies import number_named
 
 _SHARED_ROUNDS = 2

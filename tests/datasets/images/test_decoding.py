@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from fedsight.core.errors import InputError, OutOfMemoryError
 from fedsight.datasets.images import decoding
 from fedsight.datasets.images.decoding import content_digest, with_image
 from fedsight.datasets.images.pictures import as_seen
 from fedsight.datasets.images.pixels import PixelBudget
-from fedsight.errors import InputError, OutOfMemoryError
 from fedsight.models.feature_cache import library_versions
 from tests.datasets.helpers import open_image, read
 

@@ -7,8 +7,8 @@ import pytest
 from pydicom import Dataset, dcmread, uid
 from pydicom.pixels import apply_color_lut, apply_windowing
 
+from fedsight.core.errors import InputError
 from fedsight.datasets.images.files import images_under
-from fedsight.errors import InputError
 from tests.datasets.helpers import open_image, read
 
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from fedsight.cli import main
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from tests.datasets.helpers import read, rows
 from tests.datasets.sources.test_masks import disc, photograph, save
 

@@ -3,8 +3,8 @@
 import pytest
 
 from fedsight.config import Settings
+from fedsight.core.errors import InputError
 from fedsight.datasets.sources.reading import read_data
-from fedsight.errors import InputError
 from tests.support.images import touch_images
 
 LYON = '[[source]]\nsite = "lyon"\ndata = "lyon"\n'

@@ -5,8 +5,8 @@ from itertools import permutations, product
 import pytest
 from openpyxl import Workbook
 
+from fedsight.core.errors import InputError
 from fedsight.datasets.images.files import images_under
-from fedsight.errors import InputError
 from tests.datasets.helpers import read, rows
 from tests.support.images import touch_images
 

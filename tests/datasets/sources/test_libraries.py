@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from fedsight.config import Settings
+from fedsight.core.errors import InputError
 from fedsight.datasets.sources.libraries import Sample, unpack_once
-from fedsight.errors import InputError
 from tests.datasets.helpers import open_image, plan, read, rows, sizes
 
 

@@ -6,7 +6,7 @@ from zipfile import ZipFile
 import pytest
 from openpyxl import Workbook
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from tests.datasets.helpers import read, rows
 from tests.support.images import touch_images
 

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from tests.datasets.helpers import read, rows
 from tests.datasets.sources.test_libraries import cache, png, write_parquet  # noqa: F401
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fedsight.errors import InputError
+from fedsight.core.errors import InputError
 from tests.datasets.helpers import plan, read, rows, sizes, uses
 from tests.support.images import touch_images
 

@@ -7,14 +7,14 @@ import pytest
 from openpyxl import Workbook
 from openpyxl.styles import Font
 
-from fedsight import text_files
 from fedsight.config.settings import parse_submitted
+from fedsight.config.site_file import read_partner_file
+from fedsight.core import text_files
+from fedsight.core.errors import InputError
 from fedsight.datasets import catalogue
 from fedsight.datasets.own_images import describe_own_images, list_own_images
 from fedsight.datasets.sources import spreadsheets
 from fedsight.datasets.sources.columns import LIKELY_GROUPS, OTHER_TITLES
-from fedsight.errors import InputError
-from fedsight.site_file import read_partner_file
 from tests.datasets.helpers import read
 from tests.support.images import touch_images
 

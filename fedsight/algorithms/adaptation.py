@@ -1,0 +1,248 @@
+"""Fitting a shared linear head to one site, from that head's logits and the site's own images.
+
+Nothing else of the federation is needed, so a model can be adapted without its sites' statistics.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import scipy.linalg
+import scipy.optimize
+from scipy.special import log_softmax, softmax
+
+from fedsight.algorithms.fedq.linalg import unit_rows
+from fedsight.algorithms.fedq.moments import Moments, shrunk
+from fedsight.core.arrays import Arrays, Integers, Mask, Matrix, Vector
+
+# The shared logits are scaled to this spread at the site. A surer head could not be corrected.
+_SPREAD_OF_LOGITS = 1.5
+_WEIGHT_PENALTY, _BIAS_PENALTY = 0.04, 0.1
+# That the features vary alike in all directions counts as this many images.
+_COVARIANCE_PRIOR = 50
+_MOST_STEPS = 200
+_TINY = 1e-9
+# Fewer images without labels tell more about their classes than about their site.
+FEWEST_TO_ADAPT = 30
+# Evidence of a shift, as squared lengths. The first is a part of the features' spread at the site,
+# and the other two of the spread of the classes' typical logits.
+_LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT, _LEAST_SPREAD = 0.5, 0.04, 0.5
+# At a new site a head is too sure, which would make the class shares look more even than they are.
+_TEMPERATURE_FOR_SHARES = 3
+_SHIFT_STEPS = 15
+# The logit of a class that nobody had. It is finite, so that losses stay finite.
+UNKNOWN_CLASS_LOGIT = -100.0
+TYPICAL = "typical."
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A site's logits, as a linear function of the shared logits and of its features.
+
+    Attributes
+    ----------
+    mix : (C, C)
+    weights : (d, C)
+    biases : (C,)
+    """
+
+    mix: Matrix
+    weights: Matrix
+    biases: Vector
+
+    def __call__(self, logits: Matrix, points: Matrix) -> Matrix:
+        """Return the site's (n, C) logits."""
+        shared = np.where(np.isfinite(logits), logits, 0)
+        corrected: Matrix = shared @ self.mix + points @ self.weights + self.biases
+        return corrected
+
+    def after(self, shift: "Shift") -> Self:
+        """Return the correction of the shared logits, if this is one of those less a shift."""
+        return replace(self, biases=self.biases - shift.offset @ self.mix)
+
+    def applied_to(self, head: Arrays) -> Arrays:
+        """Return the site's head, if the shared one takes the same points."""
+        weights = self.mix.T @ head["head.weight"] + self.weights.T
+        (biases,) = self(head["head.bias"][None], np.zeros((1, len(self.weights))))
+        return {"head.weight": weights.astype(np.float32), "head.bias": biases.astype(np.float32)}
+
+
+@dataclass(frozen=True)
+class Typical:
+    """What a model knows of its training images. It is too coarse to tell which they were.
+
+    Attributes
+    ----------
+    logits : (C, C)
+        The logits of each class's mean.
+    direction : (d,)
+        That of the mean features, rounded far more than one image can move it. It is scaled so
+        that its product with a unit vector is about that vector's cosine with the exact mean.
+    """
+
+    logits: Matrix
+    direction: Vector
+
+    @classmethod
+    def of(cls, logits: Matrix, mean_features: Vector) -> Self:
+        """Describe the training images."""
+        (exact,) = unit_rows(mean_features[None])
+        rounded = np.rint(exact * np.sqrt(len(exact)))
+        length = max(rounded @ exact, _TINY)
+        return cls(logits.astype(np.float32), (rounded / length).astype(np.float32))
+
+    def distances(self, features: Matrix) -> Vector:
+        """Return how far the directions of (n, d) features are from the training images' mean."""
+        apart = unit_rows(features) - unit_rows(self.direction[None])
+        return np.asarray(np.linalg.norm(apart, axis=1))
+
+    def corrected(self, correct: Correction, points: Matrix, labels: Integers) -> Self:
+        """Return it for the head that was fitted to these labelled points."""
+        own = Moments.of(points, labels, len(self.logits))
+        means = np.where(own.counts[:, None] > 0, own.means, points.mean(axis=0))
+        return replace(self, logits=correct(self.logits, means).astype(np.float32))
+
+    def tensors(self, prefix: str = TYPICAL) -> Arrays:
+        """Return the tensors that a model stores."""
+        return {prefix + name: array for name, array in vars(self).items()}
+
+    @classmethod
+    def take_from(cls, tensors: Arrays, prefix: str = TYPICAL) -> Self | None:
+        """Undo `tensors`, and leave the model's others."""
+        if f"{prefix}logits" not in tensors:
+            return None
+        return cls(tensors.pop(f"{prefix}logits"), tensors.pop(f"{prefix}direction"))
+
+
+@dataclass(frozen=True)
+class Shift:
+    """What a site's look adds to each class's logit, and the classes' shares there. Both (C,)."""
+
+    offset: Vector
+    shares: Vector
+
+    def correction(self, width: int) -> Correction:
+        """Return the correction that takes the offset away."""
+        count = len(self.offset)
+        return Correction(np.eye(count), np.zeros((width, count)), -self.offset)
+
+
+def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | None:
+    """Return how a site shifts the shared head's (n, C) logits, or None if it may not.
+
+    One common class moves the mean logits just as another camera does. So the site's (n, d)
+    features must differ clearly from the training images', its logits must spread as several
+    classes would, and no class shares may explain their mean. Even then the answers keep equal
+    priors, since the shares are only a guess.
+    """
+    known = known_classes(logits)
+    if len(logits) < FEWEST_TO_ADAPT or known.sum() < 2:
+        return None
+    scores, means = (
+        rows - rows.mean(axis=1, keepdims=True)
+        for rows in (logits[:, known], typical.logits[np.ix_(known, known)])
+    )
+    unexplained, _ = _expect_and_maximise(scores, means, with_shares=True)
+    between_classes = means.var(axis=0).sum()
+    if (
+        _change_of_look(features, typical) < _LEAST_CHANGE_OF_LOOK
+        or scores.var(axis=0).sum() < _LEAST_SPREAD * between_classes
+        or unexplained @ unexplained <= _LEAST_UNEXPLAINED_SHIFT * between_classes
+    ):
+        return None
+    shift = Shift(np.zeros(len(known)), np.zeros(len(known)))
+    shift.offset[known], shift.shares[known] = _expect_and_maximise(scores, means, False)
+    return shift
+
+
+def _change_of_look(features: Matrix, typical: Typical) -> float:
+    """Return the squared distance between the two means, over the site's own variance."""
+    points = unit_rows(features)
+    mean = points.mean(axis=0)
+    length = np.linalg.norm(mean)
+    apart = 2 * length * (length - mean @ typical.direction)
+    return float(apart / max(points.var(axis=0).sum(), _TINY))
+
+
+def _expect_and_maximise(logits: Matrix, means: Matrix, with_shares: bool) -> tuple[Vector, Vector]:
+    """Guess the classes, take the mean of what they leave as the offset, and repeat.
+
+    It starts from no offset, so images that the head already knows stay where they are.
+    """
+    offset, priors = np.zeros(len(means)), np.zeros(len(means))
+    temperature = _TEMPERATURE_FOR_SHARES if with_shares else 1
+    for _ in range(_SHIFT_STEPS):
+        shares = softmax((logits - offset) / temperature + priors, axis=1).mean(axis=0)
+        offset = logits.mean(axis=0) - shares @ means
+        if with_shares:
+            priors = np.log(shares + _TINY)
+    return offset, shares
+
+
+def fit_to_labels(logits: Matrix, points: Matrix, labels: Integers) -> Correction:
+    """Correct the shared head's (n, C) logits for (n, d) labelled points.
+
+    This is a logistic regression in the site's whitened features, with a penalty that pulls it to
+    zero. A site with many images gets nearly what it would alone, and one with few leans on the
+    shared head, as every site does for the classes that it lacks. All classes count alike.
+    """
+    num_classes, known = logits.shape[1], known_classes(logits)
+    held = np.bincount(labels, minlength=num_classes) > 0
+    # Each logit is taken against the mean of the known classes. An unknown class starts there.
+    mix = np.diag(1.0 * known) - np.outer(known, known) / max(known.sum(), 1)
+    shared = np.where(known, logits, 0) @ mix
+    scale = _SPREAD_OF_LOGITS / max(np.sqrt(shared.var(axis=0).sum() / num_classes), _TINY)
+
+    centre, whitening = points.mean(axis=0), _whitening(points, labels, num_classes)
+    own = _regress(
+        (points - centre) @ whitening, scale * shared[:, held], held.cumsum()[labels] - 1
+    )
+    weights, biases = np.zeros((points.shape[1], num_classes)), np.zeros(num_classes)
+    weights[:, held] = whitening @ own[:-1]
+    biases[held] = own[-1] - centre @ weights[:, held]
+    biases[~known & ~held] = UNKNOWN_CLASS_LOGIT
+    return Correction(scale * mix, weights, biases)
+
+
+def known_classes(logits: Matrix) -> Mask:
+    """Mark the classes that the head can answer."""
+    known: Mask = (np.isfinite(logits) & (logits != UNKNOWN_CLASS_LOGIT)).any(axis=0)
+    return known
+
+
+def _whitening(points: Matrix, labels: Integers, num_classes: int) -> Matrix:
+    """Return the (d, d) map under which points lie at about 1 from their class's mean."""
+    count, width = points.shape
+    share = count / (count + _COVARIANCE_PRIOR)
+    within = Moments.of(points, labels, num_classes).covariance(shrinkage=0)
+    covariance = share * within + (1 - share) * points.var(axis=0).mean() * np.eye(width)
+    root = scipy.linalg.cholesky(shrunk(covariance))
+    whitening: Matrix = scipy.linalg.lapack.dtrtri(root)[0] / np.sqrt(width)
+    return whitening
+
+
+def _regress(points: Matrix, offsets: Matrix, labels: Integers) -> Matrix:
+    """Return the (d + 1, C) weights and biases that are best added to (n, C) logits."""
+    if len(points) < points.shape[1]:  # The best weights lie in the points' span.
+        basis, coordinates = np.linalg.qr(points.T)
+        within = _regress(coordinates.T, offsets, labels)
+        return np.vstack([basis @ within[:-1], within[-1]])
+    inputs = np.column_stack([points, np.ones(len(points))])
+    shape, counts = (inputs.shape[1], offsets.shape[1]), np.bincount(labels)
+    balance = (counts.mean() / counts[labels])[:, None]
+    targets = np.eye(len(counts))[labels]
+    penalties = np.append(np.full(points.shape[1], _WEIGHT_PENALTY), _BIAS_PENALTY)[:, None]
+
+    def loss_and_gradient(flat: Vector) -> tuple[float, Vector]:
+        weights = flat.reshape(shape)
+        logs = log_softmax(offsets + inputs @ weights, axis=1)
+        loss = np.sum(penalties * weights**2) / 2 - np.sum(balance * targets * logs)
+        gradient = penalties * weights + inputs.T @ (balance * (np.exp(logs) - targets))
+        return loss, gradient.ravel()
+
+    start, options = np.zeros(np.prod(shape)), {"maxiter": _MOST_STEPS}
+    found = scipy.optimize.minimize(
+        loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options
+    )
+    weights: Matrix = found.x.reshape(shape)
+    return weights

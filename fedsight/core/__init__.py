@@ -1,0 +1,1 @@
+"""What every other package needs: errors, names, seeds, files and the terminal."""

@@ -1,0 +1,285 @@
+"""What the JSON files of a run folder hold. docs/run-folder.md describes them for users."""
+
+from importlib.metadata import version
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, FiniteFloat, PositiveFloat, model_validator
+
+from fedsight.algorithms.fedq.options import Readout
+from fedsight.config import Precision
+from fedsight.config.registry import method_named
+from fedsight.evaluation.figures import (
+    Baseline,
+    ClassFigures,
+    ClassifierFigures,
+    Detection,
+    Estimate,
+    Figures,
+    Forecast,
+    Member,
+    OperatingPoint,
+    Threshold,
+)
+from fedsight.evaluation.rule import Calibration, Rule
+from fedsight.models.spec import ClassifierSpec
+
+FORMAT_VERSION = 2
+# The kind of the cautions that may name an image or a patient.
+DATA_CAUTION = "data"
+
+
+class Versioned(BaseModel):
+    """A stored document."""
+
+    format_version: int = FORMAT_VERSION
+
+
+class StoredSettings(Versioned):
+    """settings.json: the settings by run-config key, with the defaults; and a hash of the data.
+
+    A finished run lists the `files` that it wrote, which are all that a later run may replace.
+    The private folder has a settings.json too, and the same `run_id` shows that they are a pair.
+    """
+
+    settings: dict[str, Any]
+    data_id: str | None = None
+    run_id: str | None = None
+    files: list[str] | None = None
+
+
+class TrainedRound(Versioned):
+    """What is known of a round as it ends."""
+
+    round: int
+    train_loss: float
+    weights: dict[str, float]
+    gaps: dict[str, float] | None = None
+    left_out: list[str] | None = None
+
+
+class RoundRecord(TrainedRound):
+    """A line of rounds.jsonl: one round of training, and the model that it made."""
+
+    validation_loss: float
+    validation_accuracy: float
+    validation_balanced_accuracy: float | None = None
+
+
+class Evaluation(Figures, Versioned):
+    """evaluation.json: the test by site and by class."""
+
+
+class SiteResult(Member):
+    """One site's entry in result.json.
+
+    `by_class` and `operating_point` are of the images that `scored_on` names.
+    """
+
+    encoder: str
+    device: str | None = None
+    precision: str | None = None
+    kernels: str | None = None
+    train_images: int | None = None
+    validation_images: int | None = None
+    test_images: int | None = None
+    largest_upload_bytes: int
+    score_bytes: int | None = None
+    total_upload_bytes: int | None = None
+    accuracy: float | None = None
+    local_only_accuracy: float | None = None
+    reliability: float | None = None
+    coverage: float | None = None
+    noise_scale: float | None = None
+    scored_on: Literal["test", "validation"] | None = None
+    by_class: dict[str, ClassFigures] | None = None
+    operating_point: Detection | None = None
+
+
+class Caution(BaseModel):
+    """A warning that the terminal and the report show. docs/report.md lists the kinds."""
+
+    kind: str
+    text: str
+
+
+class Adaptation(BaseModel):
+    """What `fedsight adapt` had. With labels, `before` and `gain` are on images it did not fit.
+
+    Beside labelled `images` there may be `unlabelled` ones. Without labels, the model is `changed`
+    only on clear evidence.
+    """
+
+    images: int
+    labelled: bool
+    unlabelled: int = 0
+    changed: bool = True
+    before: Estimate | None = None
+    gain: Estimate | None = None
+
+
+class RunResult(Versioned):
+    """result.json. It is written last, so it marks a finished run.
+
+    `made_by` names the command, if the folder came from another run and a new site's images.
+    """
+
+    fedsight_version: str = Field(default_factory=lambda: version("fedsight"))
+    date: str | None = None
+    method: str
+    classes: list[str]
+    sites: list[str]
+    empty_sites: list[str] = []
+    holdout: str | None = None
+    missed: dict[str, list[str]] = {}
+    copy_for: str | None = None
+    made_by: Literal["evaluate", "adapt"] | None = None
+    cautions: list[Caution] | None = None
+    skipped_images: int = 0
+    test_copies: int = 0
+    accuracy: float | None
+    accuracy_interval: tuple[float, float] | None = None
+    balanced_accuracy: float | None = None
+    group_accuracy: float | None = None
+    group_accuracy_interval: tuple[float, float] | None = None
+    operating_point: OperatingPoint | None = None
+    baseline: Baseline | None = None
+    calibrated: bool = False
+    secure_aggregation: bool | None = None  # Format 1 does not record it.
+    class_shares: dict[str, float] | None = None
+    bytes_per_site: int
+    per_site: dict[str, SiteResult]
+
+    kept_round: int | None = None
+    averaged_rounds: int | None = None
+    validation_accuracy: float | None = None
+    validation_balanced_accuracy: float | None = None
+    weights: dict[str, list[float | None]] | None = None
+    gaps: dict[str, list[float | None]] | None = None
+    forecast: Forecast | None = None
+    adapted_accuracy: float | None = None
+    adapted_accuracy_interval: tuple[float, float] | None = None
+    adaptation: Adaptation | None = None
+
+    local_only_accuracy: float | None = None
+    per_encoder: dict[str, ClassifierFigures] | None = None
+    gate: dict[str, float] | None = None
+    refused: dict[str, str] | None = None
+    outliers: list[str] | None = None
+    better_alone: list[str] | None = None
+
+    @property
+    def sites_in_model(self) -> list[str]:
+        """The `sites` but for those whose summary was refused or left out."""
+        return [s for s in self.sites if s not in {*(self.refused or ()), *(self.outliers or ())}]
+
+    @property
+    def has_equal_weights(self) -> bool:
+        """Whether GA had a single round, in which it moves no weight."""
+        rounds = max(map(len, (self.weights or {}).values()), default=0)
+        return method_named(self.method).uses_ga and rounds == 1
+
+    @property
+    def one_shot(self) -> bool:
+        """Whether each site kept its own frozen encoder and sent one summary, as under FedQ."""
+        return method_named(self.method).one_shot
+
+
+_Confidence = Annotated[float, Field(ge=0, le=1)]
+
+
+class _Card(Versioned):
+    classes: list[str]
+    image_size: int | None = None
+    precision: Precision
+    positive: str | None = None
+    # The recipe, so that the model needs no settings.json. Format 1 has none.
+    settings: dict[str, Any] = {}
+    # The SHA-256 of model.safetensors.
+    checksum: str | None = None
+    # The commits of the encoders that came from the Hub, by their names.
+    revisions: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{40}$")]] = {}
+    # The black, white and least spread of deep images. With None, each goes by its own depth.
+    scales: tuple[tuple[FiniteFloat, FiniteFloat, FiniteFloat], ...] | None = None
+
+    def _rule(self, calibration: Calibration | None, confidence: float | None) -> Rule:
+        if self.positive is None or confidence is None:
+            return Rule(calibration=calibration)
+        threshold = Threshold(self.classes.index(self.positive), confidence)
+        return Rule(calibration=calibration, threshold=threshold)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_temperatures(cls, fields: Any) -> Any:
+        """Format 1 has a bare temperature where there is now a calibration."""
+        for key in fields.copy() if isinstance(fields, dict) else ():
+            if "temperature" in key and (old := fields[key]) is not None:
+                new = {"temperature": old}
+                if isinstance(old, dict):
+                    new = {encoder: {"temperature": own} for encoder, own in old.items()}
+                fields = {key.replace("temperature", "calibration"): new, **fields}
+        return fields
+
+    @model_validator(mode="after")
+    def _require_an_intercept_for_each_class(self) -> Self:
+        for _, value in self:
+            for known in value.values() if isinstance(value, dict) else [value]:
+                if isinstance(known, Calibration) and len(known.shares) not in (
+                    0,
+                    len(self.classes),
+                ):
+                    raise ValueError("its calibration is of other classes")
+        return self
+
+    @model_validator(mode="after")
+    def _require_the_positive_class(self) -> Self:
+        if self.positive not in (None, *self.classes):
+            raise ValueError("the positive class is none of the classes")
+        return self
+
+
+class TrainedCard(_Card):
+    """model.json of a `ga` or `plain` run.
+
+    `fingerprint` identifies the pretrained encoder. If it was frozen, its weights are not stored,
+    unless the run started from a file of weights: the model then `brings_weights`.
+    A member's own head brings its calibration with it. In format 1 they share `own_calibration`.
+    An image is unfamiliar beyond `familiar_distance` from the nearest class. The answer is the
+    `positive` class from a confidence of `threshold`.
+    """
+
+    kind: Literal["trained"] = "trained"
+    encoder: str
+    fingerprint: str
+    classifier: ClassifierSpec
+    brings_weights: bool = False
+    calibration: Calibration | None = None
+    own_calibration: Calibration | None = None
+    familiar_distance: PositiveFloat | None = None
+    threshold: _Confidence | None = None
+
+    def rule_for(self, fingerprint: str) -> Rule:
+        """Return the rule, which is the same under any copy of the encoder."""
+        return self._rule(self.calibration, self.threshold)
+
+
+class QuotientCard(_Card):
+    """model.json of a `fedq` run.
+
+    `anchors` are file names, in the order of the profiles. `calibrations`, and the `positive`
+    class's `thresholds`, are by the fingerprints of the encoders that have one.
+    """
+
+    kind: Literal["quotient"] = "quotient"
+    encoders: list[str]
+    readout: Readout
+    whole_image: bool = False
+    anchors: list[str]
+    calibrations: dict[str, Calibration] = {}
+    thresholds: dict[str, _Confidence] = {}
+
+    def rule_for(self, fingerprint: str) -> Rule:
+        """Return an encoder's rule."""
+        return self._rule(self.calibrations.get(fingerprint), self.thresholds.get(fingerprint))
+
+
+ModelCard = Annotated[TrainedCard | QuotientCard, Field(discriminator="kind")]

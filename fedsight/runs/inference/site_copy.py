@@ -1,0 +1,60 @@
+"""A site's copy of a run folder: all that it takes to predict, and no other site's figures."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from fedsight.config.site_file import OWN_MODEL
+from fedsight.report.cautions import cautions_for_a_site
+from fedsight.runs import layout
+from fedsight.runs.fedq_folder import anchor_files
+from fedsight.runs.formats import ModelCard, QuotientCard, RunResult
+from fedsight.runs.model_card import model_card
+from fedsight.runs.reading import find_private, read_quotient_card
+
+_FOR_EVERYONE = {
+    *("fedsight_version", "method", "classes", "holdout", "calibrated", "secure_aggregation"),
+    *("accuracy", "accuracy_interval", "balanced_accuracy", "kept_round", "averaged_rounds"),
+    *("validation_accuracy", "adapted_accuracy", "adapted_accuracy_interval"),
+    *("baseline", "class_shares"),
+    *("date", "group_accuracy", "group_accuracy_interval", "operating_point"),
+}
+
+
+def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
+    """Return the files by their relative paths."""
+    own = result.per_site[site]
+    paths = [folder / name for name in (layout.SETTINGS, layout.MODEL_CARD, layout.MODEL)]
+    paths += [*folder.glob(layout.ENCODER), *folder.glob(layout.STATISTICS)]
+    files = {path.name: path.read_bytes() for path in paths}
+    if result.one_shot:  # The site has had these during the run, and keeps them private.
+        anchors = anchor_files(folder, read_quotient_card(folder), "A site's copy")
+        files |= {f"{layout.ANCHORS}/{path.name}": path.read_bytes() for path in anchors}
+        if sums := find_private(folder, layout.SUMS):
+            files[layout.SUMS] = sums.read_bytes()
+    reduced = RunResult(
+        **result.model_dump(include=_FOR_EVERYONE),
+        sites=result.sites_in_model,
+        copy_for=site,
+        bytes_per_site=own.largest_upload_bytes,
+        per_site={site: own},
+    )
+    if forecast := result.forecast:
+        by_site = {name: share for name, share in forecast.by_site.items() if name == site}
+        reduced.forecast = forecast.model_copy(update={"by_site": by_site})
+    reduced.cautions = cautions_for_a_site(result, reduced)
+    files[layout.RESULT] = f"{reduced.model_dump_json(indent=2)}\n".encode()
+    card: ModelCard = TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD])
+    files[layout.CARD_TEXT] = model_card(reduced, card).encode()
+    return files if own.encoder == OWN_MODEL else with_encoder(files, own.encoder)
+
+
+def with_encoder(files: Mapping[str, bytes], encoder: str) -> dict[str, bytes]:
+    """Return a copy that predicts with the encoder as the site has it, by name or in a folder."""
+    card: ModelCard = TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD])
+    if isinstance(card, QuotientCard):
+        card.encoders = list(dict.fromkeys([encoder, *card.encoders]))
+    else:
+        card.encoder = encoder
+    return {**files, layout.MODEL_CARD: f"{card.model_dump_json(indent=2)}\n".encode()}

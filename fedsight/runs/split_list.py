@@ -1,0 +1,79 @@
+"""The list of which image went to which split, with the test predictions. It is also a manifest.
+
+It names files and patients, so only whoever holds the images gets it.
+"""
+
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+from fedsight.core.arrays import Matrix
+from fedsight.core.csv_output import write_csv
+from fedsight.core.names import Split
+from fedsight.datasets.earlier_split import ListedImage
+from fedsight.datasets.images.decoding import content_digest
+from fedsight.datasets.partition import SiteSplits
+from fedsight.runs.formats import FORMAT_VERSION, ModelCard, QuotientCard
+
+
+class TestLogits(NamedTuple):
+    """One classifier's (n, C) logits for some test images. In FedQ, each encoder has its own."""
+
+    paths: Sequence[str]
+    logits: Matrix
+    classifier: str = ""
+    encoder: str = ""
+
+
+def list_images(
+    sites: Iterable[SiteSplits], classes: Sequence[str], group_names: Mapping[Path, str]
+) -> list[ListedImage]:
+    """Return a row for each image that the sites use."""
+    return [
+        ListedImage(
+            str(path),
+            classes[label],
+            site.name,
+            split,
+            group_names.get(path, ""),
+            content_digest(path).hex(),
+        )
+        for site in sites
+        for split in get_args(Split)
+        for images in [getattr(site, split)]
+        for path, label in zip(images.paths, images.labels, strict=True)
+    ]
+
+
+def split_list(
+    images: Iterable[ListedImage], tests: Iterable[TestLogits], card: ModelCard
+) -> bytes:
+    """Return the CSV file. A test image has a row for each classifier that scored it."""
+    answers: dict[str, dict[str, dict[str, object]]] = {}
+    for test in tests:
+        for path, answer in zip(test.paths, _answers(test, card), strict=True):
+            answers.setdefault(path, {})[test.classifier] = answer
+    titles = [*ListedImage._fields, "prediction", "confidence"]
+    titles += ["positive_confidence"] * (card.positive is not None)
+    titles += ["encoder"] * isinstance(card, QuotientCard) + ["format_version"]
+    rows = (
+        {**image._asdict(), **answer, "format_version": FORMAT_VERSION}
+        for image in images
+        for answer in answers.get(image.path, {"": {}}).values()
+    )
+    file = io.StringIO()
+    write_csv(file, [titles, *([row.get(title, "") for title in titles] for row in rows)])
+    return file.getvalue().encode(errors="surrogateescape")
+
+
+def _answers(test: TestLogits, card: ModelCard) -> Iterator[dict[str, object]]:
+    rule = card.rule_for(test.classifier)
+    confidences, labels = rule.confidences(test.logits), rule.answers(test.logits)
+    for row, label in zip(confidences.tolist(), labels, strict=True):
+        yield {
+            "prediction": card.classes[label],
+            "confidence": row[label],
+            "positive_confidence": card.positive and row[card.classes.index(card.positive)],
+            "encoder": test.encoder,
+        }

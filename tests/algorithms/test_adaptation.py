@@ -1,0 +1,125 @@
+"""Fitting the shared head to a site, on made-up sites whose truth is known."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fedsight.algorithms.adaptation import Correction, Typical, find_shift, fit_to_labels
+from fedsight.algorithms.discriminant import as_head, fit_alone, logits, typical_of
+from fedsight.algorithms.fedq.moments import Gaussians
+
+WIDTH = 16
+MEANS = 4 * np.eye(3, WIDTH) + 3
+ALL = np.ones(3, bool)
+HEAD = as_head(Gaussians(MEANS, np.eye(WIDTH), ALL))
+TYPICAL = typical_of(HEAD, MEANS, ALL)
+# Another camera: it moves the features far, and partly along the classes.
+LOOK = np.r_[3.0, 0, -3, 4, -4, 4, -4, np.zeros(WIDTH - 7)]
+
+
+def site(generator, counts, offset=0.0, means=MEANS):
+    labels = np.repeat(np.arange(len(counts)), counts)
+    return means[labels] + offset + generator.normal(size=(len(labels), WIDTH)), labels
+
+
+def accuracy(head, points, labels):
+    return np.mean(logits(head, points).argmax(axis=1) == labels)
+
+
+def own_head(head, points, labels):
+    return fit_to_labels(logits(head, points), points, labels).applied_to(head)
+
+
+def test_a_correction_by_hand():
+    correction = Correction(2 * np.eye(2), np.array([[1.0, -1]]), np.array([0.0, 5]))
+    assert correction(np.array([[3.0, -np.inf]]), np.array([[10.0]])).tolist() == [[16, -5]]
+    head = correction.applied_to({"head.weight": np.array([[1.0], [2]]), "head.bias": np.ones(2)})
+    assert (head["head.weight"].tolist(), head["head.bias"].tolist()) == ([[3], [3]], [2, 7])
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 2**32 - 1), st.sampled_from([2, 9]))
+def test_the_scale_of_neither_logits_nor_features_matters(seed, count):
+    points, labels = site(np.random.default_rng(seed), [count] * 3, LOOK)
+    scores = logits(HEAD, points)
+    first = fit_to_labels(scores, points, labels)(scores, points)
+    second = fit_to_labels(7 * scores + 1, 3 * points, labels)(7 * scores + 1, 3 * points)
+    assert second == pytest.approx(first, abs=0.02)
+
+
+def test_a_small_site_gains_by_joining_and_a_large_one_loses_nothing():
+    generator, means, offset = np.random.default_rng(1), MEANS / 2, np.linspace(-1, 1, WIDTH)
+    shared = as_head(Gaussians(means, np.eye(WIDTH), ALL))
+    test = site(generator, [2000] * 3, offset, means)
+
+    def gain(count):
+        train = site(generator, [count] * 3, offset, means)
+        alone = as_head(fit_alone(*train, 3))
+        return accuracy(own_head(shared, *train), *test) - accuracy(alone, *test)
+
+    assert np.mean([gain(2) for _ in range(10)]) > 0.08
+    assert abs(gain(500)) < 0.005
+
+
+def test_a_site_keeps_the_class_that_it_lacks_and_learns_the_one_that_only_it_has():
+    generator = np.random.default_rng(0)
+    test = site(generator, [200] * 3)
+    assert accuracy(own_head(HEAD, *site(generator, [20, 20, 0])), *test) > 0.9
+
+    lacking = as_head(Gaussians(MEANS, np.eye(WIDTH), np.array([True, True, False])))
+    assert accuracy(own_head(lacking, *site(generator, [20, 20, 20])), *test) > 0.95
+    without = own_head(lacking, *site(generator, [20, 20, 0]))
+    assert 2 not in logits(without, test[0]).argmax(axis=1)
+
+
+def test_a_rare_class_counts_as_much_as_a_common_one():
+    generator, means = np.random.default_rng(0), MEANS / 3
+    shared = as_head(Gaussians(means, np.eye(WIDTH), ALL))
+    own = own_head(shared, *site(generator, [2000, 100, 100], means=means))
+    answers = logits(own, site(generator, [1000] * 3, means=means)[0]).argmax(axis=1)
+    assert np.bincount(answers).max() < 1200
+
+
+def test_a_shift_and_the_class_shares_are_found_despite_an_uneven_mix():
+    points, labels = site(np.random.default_rng(0), [600, 200, 100], LOOK)
+    shift = find_shift(logits(HEAD, points), points, TYPICAL)
+    assert shift.offset == pytest.approx(HEAD["head.weight"] @ LOOK, abs=0.5)
+    assert shift.shares == pytest.approx(np.array([6, 2, 1]) / 9, abs=0.02)
+    adapted = shift.correction(WIDTH).applied_to(HEAD)
+    assert accuracy(HEAD, points, labels) < 0.9 < 0.98 < accuracy(adapted, points, labels)
+
+
+@pytest.mark.parametrize("counts", [[70, 70, 70], [180, 10, 10], [0, 200, 0]])
+@pytest.mark.parametrize("apart", [1, 1 / 4], ids=["clear classes", "overlapping classes"])
+def test_no_class_shares_pass_for_a_shift(counts, apart):
+    means = 3 + apart * (MEANS - 3)
+    head = as_head(Gaussians(means, np.eye(WIDTH), ALL))
+    points, _ = site(np.random.default_rng(0), counts, means=means)
+    assert find_shift(logits(head, points), points, typical_of(head, means, ALL)) is None
+
+
+def test_a_look_that_moves_no_logit_few_images_and_a_single_class_change_nothing():
+    generator = np.random.default_rng(0)
+    for counts, look in (
+        ([70] * 3, np.r_[0, 0, 0, LOOK[3:]]),
+        ([9] * 3, LOOK),
+        ([200, 0, 0], LOOK),
+    ):
+        points, _ = site(generator, counts, look)
+        assert find_shift(logits(HEAD, points), points, TYPICAL) is None
+
+
+def test_the_stored_direction_is_coarse_but_gives_the_cosine_with_the_exact_mean():
+    generator = np.random.default_rng(0)
+    points = generator.normal(size=400) + generator.normal(size=(400, 400))
+    mean = points.mean(axis=0)
+    typical, other = (Typical.of(np.eye(2), rows.mean(axis=0)) for rows in (points, points[1:]))
+    assert len(np.unique(typical.direction)) < 9
+    assert np.mean(np.sign(typical.direction) != np.sign(other.direction)) < 0.01
+    assert mean @ typical.direction == pytest.approx(np.linalg.norm(mean))
+    assert typical.distances(points).max() < typical.distances(-points).min()
+
+    tensors = typical.tensors() | {"head.bias": np.ones(2)}
+    assert np.array_equal(Typical.take_from(tensors).direction, typical.direction)
+    assert (list(tensors), Typical.take_from(tensors)) == (["head.bias"], None)
