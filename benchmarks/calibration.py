@@ -22,7 +22,8 @@ def errors(trial: EmbeddedFederation, readout: Readout) -> Iterator[float]:
     heads, _ = own_heads(trial, readout)
     score = heads[0].candidates["shared"]
     seen = (margin_counts(score(s.train), s.labels) for s in sites)
-    left_out = (head.shared_margins for head in heads if head.shared_margins is not None)
+    pairs = zip(heads, sites, strict=True)
+    left_out = (margin_counts(h.logits["shared"], s.labels) for h, s in pairs if h.logits)
     logits = score(first.test)
     answers = Rule().answers(logits)
     right = 1.0 * (answers == first.test_labels)

@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import Message, MessageType, RecordDict
 from torch import nn
 
-from fedsight.algorithms.fedq.linalg import pack_symmetric
+from fedsight.algorithms.linalg import pack_symmetric
 from fedsight.config import Settings, protocol
 from fedsight.config.protocol import Introduction, TrainReport, TrainRequest
 from fedsight.evaluation.review import SiteReview

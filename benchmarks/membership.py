@@ -20,12 +20,12 @@ from scipy.stats import mannwhitneyu
 from fedsight.algorithms import discriminant
 from fedsight.algorithms.adaptation import Typical, known_classes
 from fedsight.algorithms.fedq.anchors import CentredSpace, profile_map
-from fedsight.algorithms.fedq.linalg import unit_rows
-from fedsight.algorithms.fedq.moments import Gaussians, shrunk
 from fedsight.algorithms.fedq.options import DEFAULT_RANK, Disclosure, Readout
 from fedsight.algorithms.fedq.readout import pooled_in
 from fedsight.algorithms.fedq.server import federate
 from fedsight.algorithms.fedq.summary import Summary, contribute, present
+from fedsight.algorithms.linalg import unit_rows
+from fedsight.algorithms.moments import Gaussians, shrunk
 from fedsight.config import Settings
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.arrays import Integers, Matrix, Vector

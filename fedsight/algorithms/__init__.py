@@ -1,5 +1,6 @@
 """The mathematics, as pure functions on arrays, with no Flower, torch or settings.
 
-`ga` is the rule of Generalization Adjustment, and `fedq` is FedQ. `discriminant` is the closed-form
-head, and `adaptation` and `own_head` fit a shared head to one site.
+The two papers are in `ga` and `fedq`. `discriminant` is the closed-form head of a `ga` run, and
+`adaptation` fits either method's shared head to one site. Both methods build on `moments` and
+`linalg`. `fixed_point` turns arrays into the integers that secure aggregation adds.
 """

@@ -11,8 +11,8 @@ import scipy.linalg
 import scipy.optimize
 from scipy.special import log_softmax, softmax
 
-from fedsight.algorithms.fedq.linalg import unit_rows
-from fedsight.algorithms.fedq.moments import Moments, shrunk
+from fedsight.algorithms.linalg import unit_rows
+from fedsight.algorithms.moments import Moments, shrunk
 from fedsight.core.arrays import Arrays, Integers, Mask, Matrix, Vector
 
 # The shared logits are scaled to this spread at the site. A surer head could not be corrected.
@@ -60,11 +60,16 @@ class Correction:
         """Return the correction of the shared logits, if this is one of those less a shift."""
         return replace(self, biases=self.biases - shift.offset @ self.mix)
 
+    def fold(self, weights: Matrix, biases: Vector) -> tuple[Matrix, Vector]:
+        """Return the site's (d, C) weights and (C,) biases, given those of the shared head."""
+        (own_biases,) = self(biases[None], np.zeros((1, len(weights))))
+        return weights @ self.mix + self.weights, own_biases
+
     def applied_to(self, head: Arrays) -> Arrays:
-        """Return the site's head, if the shared one takes the same points."""
-        weights = self.mix.T @ head["head.weight"] + self.weights.T
-        (biases,) = self(head["head.bias"][None], np.zeros((1, len(self.weights))))
-        return {"head.weight": weights.astype(np.float32), "head.bias": biases.astype(np.float32)}
+        """Fold it into the tensors of a network's last layer."""
+        weights, biases = self.fold(head["head.weight"].T, head["head.bias"])
+        own = {"head.weight": weights.T, "head.bias": biases}
+        return {name: array.astype(np.float32, order="C") for name, array in own.items()}
 
 
 @dataclass(frozen=True)

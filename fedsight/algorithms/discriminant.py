@@ -14,13 +14,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-import scipy.linalg
 import scipy.spatial
 from numpy.typing import NDArray
 
 from fedsight.algorithms.adaptation import UNKNOWN_CLASS_LOGIT, Typical
-from fedsight.algorithms.fedq.linalg import pack_symmetric, unpack_symmetric
-from fedsight.algorithms.fedq.moments import Gaussians, Moments, low_rank
+from fedsight.algorithms.linalg import leading_eigenpairs, pack_symmetric, unpack_symmetric
+from fedsight.algorithms.moments import Gaussians, Moments, low_rank
 from fedsight.core.arrays import Arrays, Integers, Mask, Matrix, Vector
 
 # What is known beforehand of a site's offset, that it is zero, counts as this many images.
@@ -174,7 +173,7 @@ def _contrasts(apart: Matrix, shares: Vector) -> Matrix:
     """
     held, contrast = shares > 0, np.zeros(len(shares))
     rest = np.sqrt(shares[held, None]) * (apart[held] - shares @ apart)
-    _, vector = scipy.linalg.eigh(rest @ rest.T, subset_by_index=(len(rest) - 1,) * 2)
+    _, vector = leading_eigenpairs(rest @ rest.T, 1)
     contrast[held] = np.sqrt(shares[held]) * vector[:, 0]
     return np.array([shares, contrast - contrast.sum() * shares])
 

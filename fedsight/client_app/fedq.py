@@ -2,6 +2,7 @@
 
 from flwr.app import RecordDict
 
+from fedsight.algorithms.fedq.own_head import FOLDS, OwnHead, choose_own_head
 from fedsight.algorithms.fedq.readout import (
     LinearReadout,
     Scorer,
@@ -10,14 +11,14 @@ from fedsight.algorithms.fedq.readout import (
     pooled_in,
 )
 from fedsight.algorithms.fedq.summary import contribute
-from fedsight.algorithms.own_head import FOLDS, OwnHead, choose_own_head
 from fedsight.client_app.scoring import scores_reply, seed_of
 from fedsight.client_app.site import Site
 from fedsight.config import protocol
-from fedsight.core.arrays import Arrays, Matrix
+from fedsight.core.arrays import Arrays, Integers, Matrix
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.partition import assign_folds
+from fedsight.evaluation.calibration import fit_calibration, margin_counts
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.review import SiteReview
 
@@ -59,9 +60,11 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
     # The later messages, which test under a rule, are about the shared model only.
     if data.train and has_sums(model) and protocol.RULE not in request:
         asked = protocol.OwnHeadRequest.unpack(request[protocol.CONFIG])
-        own = _own_head(site, model, anchors, asked.in_model)
-        margins = None if data.validation else own.shared_margins
-        about_own_head[protocol.OWN_HEAD] = protocol.to_record(own.tensors)
+        own, unseen = _own_head(site, model, anchors, asked.in_model)
+        margins = None if data.validation else unseen.get("shared")
+        calibration = fit_calibration([unseen[own.choice]] if unseen else [])
+        tensors = own.tensors | (calibration.tensors() if calibration else {})
+        about_own_head[protocol.OWN_HEAD] = protocol.to_record(tensors)
         if kept_back := (asked.has_own_test and data.test) or data.validation:
             review = _review(site, own, kept_back)
             about_own_head[protocol.REVIEW] = protocol.to_record(review.arrays())
@@ -78,13 +81,16 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
     return RecordDict({**scores, **about_own_head})
 
 
-def _own_head(site: Site, model: Arrays, anchors: Matrix, in_model: bool) -> OwnHead:
-    """Choose by the images of the site's summary. A group's images stay in one fold."""
+def _own_head(
+    site: Site, model: Arrays, anchors: Matrix, in_model: bool
+) -> tuple[OwnHead, dict[str, Integers]]:
+    """Choose by the images of the site's summary, and count each candidate's unseen margins."""
     train = site.data.train
     shared = site.settings.disclosure.allows(train.labels)
     embeddings, train = site.embed(train.paths, "training images")[shared], train.where(shared)
-    folds = assign_folds(train, FOLDS, site.settings.seed)
-    return choose_own_head(pooled_in(model, anchors), embeddings, train.labels, folds, in_model)
+    folds = assign_folds(train, FOLDS, site.settings.seed)  # A group's images stay in one fold.
+    own = choose_own_head(pooled_in(model, anchors), embeddings, train.labels, folds, in_model)
+    return own, {name: margin_counts(logits, train.labels) for name, logits in own.logits.items()}
 
 
 def _review(site: Site, own: OwnHead, images: ImageSet) -> SiteReview:

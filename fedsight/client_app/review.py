@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord, RecordDict
 from fedsight.algorithms import discriminant
 from fedsight.algorithms.adaptation import FEWEST_TO_ADAPT, Typical, find_shift, fit_to_labels
 from fedsight.algorithms.discriminant import as_head, logits
-from fedsight.algorithms.fedq.moments import Gaussians
+from fedsight.algorithms.moments import Gaussians
 from fedsight.client_app.scoring import seed_of
 from fedsight.client_app.site import Site
 from fedsight.client_app.supervised import sums_of

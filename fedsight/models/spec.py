@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from fedsight.algorithms.fedq.linalg import unit_rows
+from fedsight.algorithms.linalg import unit_rows
 from fedsight.config import HeadKind, Settings
 from fedsight.config.registry import BASES
 from fedsight.config.site_file import EncoderChoice, EncoderOptions

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 from scipy.cluster import hierarchy
 
-from fedsight.algorithms.fedq.linalg import off_diagonal
+from fedsight.algorithms.linalg import off_diagonal
 from fedsight.core.arrays import Matrix
 from fedsight.evaluation.figures import ByClass, Detection
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedsight.algorithms.adaptation import Correction, Typical, find_shift, fit_to_labels
 from fedsight.algorithms.discriminant import as_head, fit_alone, logits, typical_of
-from fedsight.algorithms.fedq.moments import Gaussians
+from fedsight.algorithms.moments import Gaussians
 
 WIDTH = 16
 MEANS = 4 * np.eye(3, WIDTH) + 3

@@ -17,9 +17,9 @@ from fedsight.algorithms.discriminant import (
     shapes_of_terms,
     totals_of,
 )
-from fedsight.algorithms.fedq.linalg import unpack_symmetric
-from fedsight.algorithms.fedq.moments import IMAGES_PER_DIRECTION, Gaussians
 from fedsight.algorithms.ga import GaState, Losses, reliability
+from fedsight.algorithms.linalg import unpack_symmetric
+from fedsight.algorithms.moments import IMAGES_PER_DIRECTION, Gaussians
 from fedsight.evaluation.review import familiar_distance, sum_distances
 
 MEANS = 4 * np.eye(3, 8)

@@ -22,8 +22,8 @@ def aucs(images):
 
 def test_a_covariance_of_low_rank_hides_what_a_full_one_gives_away(images, monkeypatch):
     low = aucs(images)
-    for module in ("moments", "compression"):
-        monkeypatch.setattr(f"fedsight.algorithms.fedq.{module}.IMAGES_PER_DIRECTION", 1)
+    for module in ("moments", "fedq.compression"):
+        monkeypatch.setattr(f"fedsight.algorithms.{module}.IMAGES_PER_DIRECTION", 1)
     full = aucs(images)
     for method in ("`ga`", "FedQ `transport`"):
         assert full[method, "server"] > 0.97

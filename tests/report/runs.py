@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedsight.algorithms.fedq.linalg import cosines
+from fedsight.algorithms.linalg import cosines
 from fedsight.config import Settings
 from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import ortho_group
 
-from fedsight.algorithms.fedq.linalg import off_diagonal
 from fedsight.algorithms.fedq.options import Disclosure
 from fedsight.algorithms.fedq.readout import QuotientClassifier
 from fedsight.algorithms.fedq.server import federate
 from fedsight.algorithms.fedq.summary import contribute, summarise
+from fedsight.algorithms.linalg import off_diagonal
 
 
 @dataclass

@@ -10,8 +10,8 @@ import scipy.stats
 from scipy.cluster import hierarchy
 
 from fedsight.algorithms.fedq.geometry import FEWEST_CLASSES
-from fedsight.algorithms.fedq.linalg import off_diagonal, unit_rows
 from fedsight.algorithms.fedq.options import DEFAULT_RANK
+from fedsight.algorithms.linalg import off_diagonal, unit_rows
 from fedsight.core.arrays import Integers, Matrix
 from fedsight.core.errors import InputError
 

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 import scipy.linalg
 
-from fedsight.algorithms.fedq.linalg import unit_rows
+from fedsight.algorithms.linalg import unit_rows
 from fedsight.core.arrays import Matrix, Vector
 
 PROFILE_RIDGE = 0.01

@@ -9,10 +9,9 @@ from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
-import scipy.linalg
 
-from fedsight.algorithms.fedq.linalg import unit_rows
-from fedsight.algorithms.fedq.moments import IMAGES_PER_DIRECTION, Moments, class_sums
+from fedsight.algorithms.linalg import leading_eigenpairs, unit_rows
+from fedsight.algorithms.moments import IMAGES_PER_DIRECTION, Moments, class_sums
 from fedsight.core.arrays import Arrays, Integers, Matrix, Vector
 
 # The axes hold at most this many numbers, which is 32 axes of 2,048 features or 170 of 384.
@@ -41,7 +40,9 @@ class CompactMoments:
         if len(points) > points.shape[1]:
             return cls._of_scatter(counts, means, residuals.T @ residuals)
         # With few points, the n × n matrix gives the same axes sooner.
-        values, vectors = _leading(residuals @ residuals.T, _rank(counts, points.shape[1]))
+        values, vectors = leading_eigenpairs(
+            residuals @ residuals.T, _rank(counts, points.shape[1])
+        )
         directions = unit_rows(vectors.T @ residuals)
         return cls._of_eigenpairs(counts, means, values, directions, np.sum(residuals**2))
 
@@ -53,7 +54,7 @@ class CompactMoments:
 
     @classmethod
     def _of_scatter(cls, counts: Vector, means: Matrix, scatter: Matrix) -> Self:
-        values, vectors = _leading(scatter, _rank(counts, len(scatter)))
+        values, vectors = leading_eigenpairs(scatter, _rank(counts, len(scatter)))
         return cls._of_eigenpairs(counts, means, values, vectors.T, np.trace(scatter))
 
     @classmethod
@@ -113,15 +114,6 @@ def _rank(counts: Vector, width: int) -> int:
     """Return how many axes to keep. A class of n points spreads in at most n − 1 directions."""
     private = min(counts.sum() // IMAGES_PER_DIRECTION, (counts - 1).clip(min=0).sum())
     return int(min(private, max(_NUMBERS_IN_AXES // width, 1), width))
-
-
-def _leading(symmetric: Matrix, count: int) -> tuple[Vector, Matrix]:
-    """Return the largest eigenvalues, and their vectors as columns."""
-    size = len(symmetric)
-    if count == 0:
-        return np.zeros(0), np.zeros((size, 0))
-    values, vectors = scipy.linalg.eigh(symmetric, subset_by_index=(size - count, size - 1))
-    return values, vectors
 
 
 def quantise(rows: Matrix) -> tuple[Matrix, Vector]:

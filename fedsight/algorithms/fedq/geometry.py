@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement
+from typing import Self
 
 import numpy as np
 
-from fedsight.algorithms.fedq.linalg import NEGLIGIBLE_SPREAD, PairValues, nearest_psd, unit_rows
 from fedsight.algorithms.fedq.summary import Summary
+from fedsight.algorithms.linalg import NEGLIGIBLE_SPREAD, nearest_psd, unit_rows
 from fedsight.core.arrays import Integers, Matrix, Vector
 
 # The mean and the spread that a standardisation removed.
@@ -23,6 +24,71 @@ RELIABILITY_ROUNDS = 2
 TILE_SIDE = 128
 
 _FEWEST_SHARED_PAIRS = 3
+
+
+@dataclass(frozen=True)
+class PairValues:
+    """A value for each pair of classes: the entries of `left @ right.T` off its diagonal.
+
+    Only the two thin factors are kept, never the C × C matrix, so statistics cost O(C·rank²).
+
+    >>> PairValues.sums_of(np.array([1.0, 2.0, 6.0])).mean()  # of 1 + 2, 1 + 6 and 2 + 6
+    6.0
+    """
+
+    left: Matrix
+    right: Matrix
+
+    @classmethod
+    def sums_of(cls, values: Vector) -> Self:
+        """Return the values v_a + v_b."""
+        ones = np.ones_like(values)
+        return cls(np.column_stack([values, ones]), np.column_stack([ones, values]))
+
+    def __sub__(self, other: "PairValues") -> Self:
+        return type(self)(np.hstack([self.left, -other.left]), np.hstack([self.right, other.right]))
+
+    def __mul__(self, factor: float) -> Self:
+        return type(self)(self.left * factor, self.right)
+
+    def mean_product(self, other: "PairValues") -> float:
+        """Return the mean over the pairs of this value times the other's."""
+        everywhere = np.sum((self.left.T @ other.left) * (self.right.T @ other.right))
+        diagonal = np.vecdot(self.left, self.right) @ np.vecdot(other.left, other.right)
+        return float(everywhere - diagonal) / (len(self.left) * (len(self.left) - 1))
+
+    def mean(self) -> float:
+        """Return the mean over the pairs."""
+        return self.mean_product(self._ones())
+
+    def centred(self) -> Self:
+        """Return the values less their mean."""
+        return self - self._ones() * self.mean()
+
+    def spread(self) -> float:
+        """Return the standard deviation over the pairs, or 0 if it is only rounding."""
+        centred = self.centred()
+        variance = centred.mean_product(centred)
+        return float(np.sqrt(variance)) if variance > NEGLIGIBLE_SPREAD**2 else 0.0
+
+    def standardised(self) -> Self:
+        """Return the values at mean 0 and variance 1, or zeros if they do not vary."""
+        spread = self.spread()
+        return self.centred() * (1 / spread if spread else 0)
+
+    def placed(self, classes: Integers, num_classes: int) -> Self:
+        """Return these values on the given classes among all, and 0 on every other pair."""
+        left, right = np.zeros((2, num_classes, self.left.shape[1]))
+        left[classes], right[classes] = self.left, self.right
+        return type(self)(left, right)
+
+    def block(self, rows: slice, columns: slice) -> Matrix:
+        """Return a part of the matrix."""
+        return self.left[rows] @ self.right[columns].T
+
+    def _ones(self) -> Self:
+        ones = np.ones((len(self.left), 1))
+        return type(self)(ones, ones)
 
 
 # Step 1: standardise each site's Gram matrix.
@@ -47,6 +113,12 @@ class SiteGram:
     scale: Scale | None
 
 
+def gram_of(summary: Summary) -> PairValues:
+    """Return the rank-r Gram matrix G of the classes that a site holds."""
+    vectors = summary.eigenvectors[summary.held].astype(np.float64)
+    return PairValues(vectors * summary.eigenvalues, vectors)
+
+
 def standardise_gram(summary: Summary) -> SiteGram:
     """Return (G − mean) / spread, over the pairs of classes that the site holds."""
     held, num_classes = summary.held, len(summary.counts)
@@ -55,7 +127,7 @@ def standardise_gram(summary: Summary) -> SiteGram:
         return SiteGram(PairValues.sums_of(np.zeros(num_classes)), inverse_counts, scale=None)
     inverse_counts[held] = 1 / summary.counts[held]
     noise = PairValues.sums_of(np.sqrt(inverse_counts[held]))  # 1/√n_a + 1/√n_b
-    entries = remove_small_sample_trend(summary.gram(), noise)
+    entries = remove_small_sample_trend(gram_of(summary), noise)
     values = entries.standardised().placed(held, num_classes)
     return SiteGram(values, inverse_counts, scale=(entries.mean(), entries.spread()))
 

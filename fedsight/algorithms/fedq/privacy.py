@@ -15,8 +15,8 @@ import scipy.optimize
 from scipy.special import log_ndtr, ndtr
 
 from fedsight.algorithms.fedq.anchors import PROFILE_RIDGE, CentredSpace
-from fedsight.algorithms.fedq.linalg import unit_rows
-from fedsight.algorithms.fedq.moments import class_sums
+from fedsight.algorithms.linalg import unit_rows
+from fedsight.algorithms.moments import class_sums
 from fedsight.core.arrays import Integers, Matrix, Vector
 
 # Format 1 put the noise on sums of unit profiles. A site may still send those, as new noise on the

@@ -19,15 +19,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
+from fedsight.algorithms.adaptation import Correction
 from fedsight.algorithms.fedq.anchors import CentredSpace, profile_map, same_encoder, signature
 from fedsight.algorithms.fedq.compression import CompactMoments
 from fedsight.algorithms.fedq.geometry import pool_profiles
-from fedsight.algorithms.fedq.linalg import unit_rows
-from fedsight.algorithms.fedq.moments import Moments, evened
 from fedsight.algorithms.fedq.options import Readout
 from fedsight.algorithms.fedq.privacy import private_map, profiles_as_mixes
 from fedsight.algorithms.fedq.summary import Summary, class_means
 from fedsight.algorithms.fedq.transport import combine, fit_transport
+from fedsight.algorithms.linalg import unit_rows
+from fedsight.algorithms.moments import Moments, evened
 from fedsight.core.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.core.errors import InputError
 
@@ -109,6 +110,13 @@ class LinearReadout:
         origin = points.mean(axis=0) * self.origin.any()  # Only noised sums are centred.
         length = np.linalg.norm(unit_rows(points - origin) @ self.projection, axis=1).mean()
         return type(self)(None, origin, self.projection @ self.weights / (length or 1), self.biases)
+
+    def corrected(self, correction: Correction) -> Self:
+        """Return this with a correction that was fitted to its logits and its `place`d points."""
+        weights, biases = correction.fold(self.weights, self.biases)
+        # A class that neither the federation nor the site has is still never predicted.
+        biases[np.isinf(self.biases) & ~weights.any(axis=0)] = -np.inf
+        return type(self)(None, self.origin, weights, biases)
 
     def tensors(self, prefix: str) -> Arrays:
         """Return a head without a projection as a model's tensors."""

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedsight.algorithms.fedq.moments import Moments
 from fedsight.algorithms.fedq.options import Readout
 from fedsight.algorithms.fedq.privacy import NOISED_MIXES, NOISED_PROFILES
 from fedsight.algorithms.fedq.summary import Contribution, Summary
+from fedsight.algorithms.moments import Moments
 from fedsight.core.arrays import Arrays
 
 _OTHER_CLASSES = "it was made with another class list; give every site the same, in the same order"

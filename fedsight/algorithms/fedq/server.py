@@ -18,7 +18,6 @@ from fedsight.algorithms.fedq.geometry import (
     project,
     standardise_gram,
 )
-from fedsight.algorithms.fedq.linalg import cosines
 from fedsight.algorithms.fedq.options import Readout
 from fedsight.algorithms.fedq.outliers import Suspicion, find_suspects
 from fedsight.algorithms.fedq.privacy import NOISED_MIXES, NOISED_PROFILES, noise_weight
@@ -26,6 +25,7 @@ from fedsight.algorithms.fedq.readout import fit_readout
 from fedsight.algorithms.fedq.screening import find_unusable
 from fedsight.algorithms.fedq.summary import Contribution, Summary
 from fedsight.algorithms.fedq.transport import fused_geometry
+from fedsight.algorithms.linalg import cosines
 from fedsight.core.arrays import Arrays, Matrix, Vector
 from fedsight.core.errors import RunError, listed
 

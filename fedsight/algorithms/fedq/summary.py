@@ -21,8 +21,6 @@ from fedsight.algorithms.fedq.anchors import (
     signature,
 )
 from fedsight.algorithms.fedq.compression import CompactMoments, quantise
-from fedsight.algorithms.fedq.linalg import PairValues, pack_symmetric, unit_rows
-from fedsight.algorithms.fedq.moments import Moments, class_sums
 from fedsight.algorithms.fedq.options import Disclosure, Readout
 from fedsight.algorithms.fedq.privacy import (
     NOISED_MIXES,
@@ -31,6 +29,8 @@ from fedsight.algorithms.fedq.privacy import (
     gaussian_sigma,
     unit_mix_sums,
 )
+from fedsight.algorithms.linalg import pack_symmetric, unit_rows
+from fedsight.algorithms.moments import Moments, class_sums
 from fedsight.core.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.core.errors import InputError
 
@@ -102,11 +102,6 @@ class Summary:
     def held(self) -> Integers:
         """The classes of which the site has an image."""
         return np.flatnonzero(self.counts)
-
-    def gram(self) -> PairValues:
-        """Return the rank-r Gram matrix of the held classes."""
-        vectors = self.eigenvectors[self.held].astype(np.float64)
-        return PairValues(vectors * self.eigenvalues, vectors)
 
     def profile_sums(self, classes: slice = slice(None)) -> Matrix:
         """Return the sum of the profiles of each class's images."""

@@ -13,9 +13,9 @@ import scipy.linalg
 
 from fedsight.algorithms.fedq.anchors import TRANSPORT_RIDGE, same_encoder
 from fedsight.algorithms.fedq.compression import CompactMoments
-from fedsight.algorithms.fedq.linalg import cosines, unpack_symmetric
-from fedsight.algorithms.fedq.moments import Moments
 from fedsight.algorithms.fedq.summary import Summary, present
+from fedsight.algorithms.linalg import cosines, unpack_symmetric
+from fedsight.algorithms.moments import Moments
 from fedsight.core.arrays import Arrays, Matrix
 
 # What an image counts for once it is transported. The least is above 0, so that a class which only

@@ -11,9 +11,8 @@ from scipy.spatial.distance import pdist, squareform
 from scipy.special import softmax
 
 from fedsight.algorithms.fedq.anchors import CentredSpace
-from fedsight.algorithms.fedq.linalg import cosines, pack_symmetric, unit_rows
-from fedsight.algorithms.fedq.moments import Moments, class_sums
 from fedsight.algorithms.fedq.options import Disclosure, Readout
+from fedsight.algorithms.fedq.own_head import FOLDS, OwnHead, choose_own_head
 from fedsight.algorithms.fedq.readout import (
     QuotientClassifier,
     Scorer,
@@ -23,7 +22,8 @@ from fedsight.algorithms.fedq.readout import (
 )
 from fedsight.algorithms.fedq.server import GEOMETRY, Findings, federate
 from fedsight.algorithms.fedq.summary import Contribution, class_means, contribute
-from fedsight.algorithms.own_head import FOLDS, OwnHead, choose_own_head
+from fedsight.algorithms.linalg import cosines, pack_symmetric, unit_rows
+from fedsight.algorithms.moments import Moments, class_sums
 from fedsight.config import protocol
 from fedsight.core.arrays import Arrays, Integers, Matrix
 from fedsight.core.seeds import derive_generator

@@ -12,9 +12,9 @@ import timm
 import torch
 
 from fedsight.algorithms.fedq.analysis import neighbour_overlap
-from fedsight.algorithms.fedq.linalg import cosines, off_diagonal, standardise
 from fedsight.algorithms.fedq.readout import Scorer
 from fedsight.algorithms.fedq.summary import class_means
+from fedsight.algorithms.linalg import cosines, off_diagonal, standardise
 from fedsight.config import Settings
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.arrays import Integers, Matrix, Vector

@@ -6,7 +6,6 @@ from typing import Self
 
 from fedsight.algorithms.adaptation import Correction
 from fedsight.algorithms.fedq.server import GEOMETRY
-from fedsight.algorithms.own_head import corrected
 from fedsight.config.site_file import OWN_MODEL
 from fedsight.datasets.images.scales import Scales
 from fedsight.evaluation.rule import Calibration
@@ -45,5 +44,5 @@ class QuotientAdapter:
         card.calibrations = {self.fingerprint: calibration} if calibration else {}
         card.thresholds = {} if threshold is None else {self.fingerprint: threshold}
         card.scales = scales
-        head = Head(corrected(self.head.readout, correction))
+        head = Head(self.head.readout.corrected(correction))
         writer.record_model(card, {GEOMETRY: geometry} | head.tensors(self.fingerprint))

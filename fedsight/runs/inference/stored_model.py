@@ -13,8 +13,8 @@ from torch.nn.functional import normalize
 
 from fedsight.algorithms.adaptation import Typical
 from fedsight.algorithms.discriminant import distances, from_arrays, typical_of
-from fedsight.algorithms.fedq.moments import Gaussians
 from fedsight.algorithms.fedq.readout import LinearReadout
+from fedsight.algorithms.moments import Gaussians
 from fedsight.config import Device
 from fedsight.config.site_file import OWN_MODEL, EncoderChoice
 from fedsight.core.arrays import Arrays

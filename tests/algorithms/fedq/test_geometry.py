@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 from fedsight.algorithms.fedq.geometry import (
     AnchorGeometry,
+    PairValues,
     SiteGram,
     estimate_reliabilities,
     pool_profiles,
@@ -13,8 +14,8 @@ from fedsight.algorithms.fedq.geometry import (
     standardise_gram,
     tiles,
 )
-from fedsight.algorithms.fedq.linalg import PairValues, cosines, off_diagonal, standardise
 from fedsight.algorithms.fedq.summary import summarise
+from fedsight.algorithms.linalg import cosines, off_diagonal, standardise
 from tests.support.embeddings import dense, make_sites
 
 

@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose, assert_equal
 from scipy.stats import norm
 
 from fedsight.algorithms.fedq.anchors import CentredSpace, profile_map
-from fedsight.algorithms.fedq.linalg import unit_rows
-from fedsight.algorithms.fedq.moments import class_sums
 from fedsight.algorithms.fedq.privacy import (
     add_noise,
     gaussian_sigma,
@@ -18,6 +16,8 @@ from fedsight.algorithms.fedq.privacy import (
     unit_mix_sums,
 )
 from fedsight.algorithms.fedq.server import federate
+from fedsight.algorithms.linalg import unit_rows
+from fedsight.algorithms.moments import class_sums
 from fedsight.core.errors import InputError
 from tests.support.embeddings import make_sites
 

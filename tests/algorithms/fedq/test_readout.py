@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from fedsight.algorithms.fedq.moments import Gaussians, Moments, evened
 from fedsight.algorithms.fedq.readout import (
     LinearReadout,
     QuotientClassifier,
@@ -13,6 +12,7 @@ from fedsight.algorithms.fedq.readout import (
 )
 from fedsight.algorithms.fedq.server import federate
 from fedsight.algorithms.fedq.summary import summarise
+from fedsight.algorithms.moments import Gaussians, Moments, evened
 from fedsight.core.errors import InputError
 from tests.support.embeddings import federate_sites, make_sites
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from fedsight.algorithms.fedq.linalg import cosines
 from fedsight.algorithms.fedq.server import fuse
 from fedsight.algorithms.fedq.summary import summarise
+from fedsight.algorithms.linalg import cosines
 from tests.support.embeddings import make_sites
 
 

@@ -9,9 +9,10 @@ from fedsight.algorithms.fedq.anchors import (
     profile_map,
     whitening,
 )
-from fedsight.algorithms.fedq.linalg import unit_rows
+from fedsight.algorithms.fedq.geometry import gram_of
 from fedsight.algorithms.fedq.readout import own_prototypes, prototype_scores
 from fedsight.algorithms.fedq.summary import summarise
+from fedsight.algorithms.linalg import unit_rows
 from tests.support.embeddings import dense, make_sites
 
 EMBEDDINGS = np.array([[3.0, 0], [0, 5], [2, 0]])
@@ -24,13 +25,13 @@ def test_summary_by_hand():
     cosine = np.sqrt(0.5)
     assert summary.counts.tolist() == [2, 0, 1]
     assert_allclose(summary.eigenvalues, [1 + cosine, 1 - cosine], rtol=1e-6)
-    assert_allclose(dense(summary.gram()), [cosine], rtol=1e-6)
+    assert_allclose(dense(gram_of(summary)), [cosine], rtol=1e-6)
     assert_allclose(summary.profiles, np.array([[0.5, 0.5], [0, 0], [1, 0]]) / np.sqrt(1.01))
 
 
 def test_rank_one_keeps_the_largest_eigenpair():
     summary = summarise(EMBEDDINGS, LABELS, np.eye(2), num_classes=3, rank=1, readout="none")
-    assert_allclose(dense(summary.gram()), [(1 + np.sqrt(0.5)) / 2], rtol=1e-6)
+    assert_allclose(dense(gram_of(summary)), [(1 + np.sqrt(0.5)) / 2], rtol=1e-6)
 
 
 def test_whitening_by_hand():

@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose
 
 from fedsight.algorithms.fedq.anchors import CentredSpace, whitening
 from fedsight.algorithms.fedq.compression import CompactMoments
-from fedsight.algorithms.fedq.linalg import cosines, pack_symmetric, unit_rows
-from fedsight.algorithms.fedq.moments import Moments, low_rank
 from fedsight.algorithms.fedq.readout import LinearReadout, own_discriminant, pooled_in
 from fedsight.algorithms.fedq.server import federate
 from fedsight.algorithms.fedq.summary import summarise
@@ -19,6 +17,8 @@ from fedsight.algorithms.fedq.transport import (
     group_by_encoder,
     length_factor,
 )
+from fedsight.algorithms.linalg import cosines, pack_symmetric, unit_rows
+from fedsight.algorithms.moments import Moments, low_rank
 from tests.support.embeddings import federate_sites, make_sites
 
 

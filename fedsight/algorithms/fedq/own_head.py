@@ -10,11 +10,10 @@ from typing import Literal
 
 import numpy as np
 
-from fedsight.algorithms.adaptation import Correction, fit_to_labels
-from fedsight.algorithms.fedq.moments import Moments
+from fedsight.algorithms.adaptation import fit_to_labels
 from fedsight.algorithms.fedq.readout import LinearReadout, Pooled, own_head_tensors
+from fedsight.algorithms.moments import Moments
 from fedsight.core.arrays import Arrays, Integers, Matrix
-from fedsight.evaluation.calibration import fit_calibration, margin_counts
 
 FOLDS = 5
 # A shared head that is right less often than this, against the site alone, is no start for a blend.
@@ -32,15 +31,16 @@ class OwnHead:
     choice, candidates
         The winner's name, and each candidate as fitted to all the site's training images.
     tensors
-        The winner, as `LinearReadout.of` reads it, and its calibration for this site.
-    shared_margins
-        Calibrates the shared classifier, on images that were taken out of it.
+        The winner, as `LinearReadout.of` reads it.
+    logits
+        Each candidate's (n, C) logits for images that it was fitted without, which can therefore
+        calibrate it. It is empty if the site has only one fold.
     """
 
     choice: Candidate
     candidates: dict[Candidate, LinearReadout]
     tensors: Arrays
-    shared_margins: Integers | None
+    logits: dict[Candidate, Matrix]
 
 
 def choose_own_head(
@@ -55,12 +55,12 @@ def choose_own_head(
         logits = shared(embeddings)
     points = shared.place(embeddings)
     candidates: dict[Candidate, LinearReadout] = {
-        "blend": corrected(shared, fit_to_labels(logits, points, labels)),
+        "blend": shared.corrected(fit_to_labels(logits, points, labels)),
         "shared": shared,
         "alone": _alone(pooled, embeddings, labels),
     }
     if not can_validate:
-        return OwnHead("shared", candidates, own_head_tensors(pooled.space, None), None)
+        return OwnHead("shared", candidates, own_head_tensors(pooled.space, None), {})
 
     scores = {name: logits.copy() for name in candidates}
     for fold in np.unique(folds):
@@ -76,9 +76,7 @@ def choose_own_head(
         del right["blend"]
     choice = max(right, key=right.__getitem__)  # In a tie, the first.
     tensors = own_head_tensors(pooled.space, None if choice == "shared" else candidates[choice])
-    if calibration := fit_calibration([margin_counts(scores[choice], labels)]):
-        tensors |= calibration.tensors()
-    return OwnHead(choice, candidates, tensors, margin_counts(scores["shared"], labels))
+    return OwnHead(choice, candidates, tensors, scores)
 
 
 def unseen_logits(pooled: Pooled, embeddings: Matrix, labels: Integers, folds: Integers) -> Matrix:
@@ -92,15 +90,6 @@ def unseen_logits(pooled: Pooled, embeddings: Matrix, labels: Integers, folds: I
     # A class that only one fold holds is the least likely for that fold's images.
     lost = np.isinf(logits) & np.isfinite(logits).any(axis=0)
     return np.where(lost, np.min(logits, initial=0, where=np.isfinite(logits)), logits)
-
-
-def corrected(head: LinearReadout, correction: Correction) -> LinearReadout:
-    """Return a head with a correction that was fitted to its logits and its `place`d points."""
-    weights = head.weights @ correction.mix + correction.weights
-    (biases,) = correction(head.biases[None], np.zeros((1, len(weights))))
-    # A class that neither the federation nor the site has is still never predicted.
-    biases[np.isinf(head.biases) & ~weights.any(axis=0)] = -np.inf
-    return LinearReadout(None, head.origin, weights, biases)
 
 
 def _alone(pooled: Pooled, embeddings: Matrix, labels: Integers) -> LinearReadout:

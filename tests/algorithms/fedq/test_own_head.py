@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from fedsight.algorithms.fedq.own_head import choose_own_head, unseen_logits
 from fedsight.algorithms.fedq.readout import LinearReadout, fit_readout, pooled_in
-from fedsight.algorithms.own_head import choose_own_head, unseen_logits
 from fedsight.core.errors import InputError
 from fedsight.evaluation.calibration import fit_calibration, margin_counts
-from fedsight.evaluation.rule import Calibration, Rule
+from fedsight.evaluation.rule import Rule
 from tests.support.embeddings import EmbeddedSite, make_sites
 
 READOUTS = ["prototype", "moments", "transport"]
@@ -73,7 +73,8 @@ def test_those_scores_calibrate_where_the_training_scores_mislead(readout):
         return abs(confidences[np.arange(len(test)), test.argmax(axis=1)].mean() - accuracy)
 
     assert error(margin_counts(score(site.train), site.labels) for site in sites.values()) > 0.2
-    assert error(head_of(site, model).shared_margins for site in sites.values()) < 0.1
+    unseen = [(head_of(site, model).logits["shared"], site.labels) for site in sites.values()]
+    assert error(margin_counts(*each) for each in unseen) < 0.1
 
 
 @pytest.mark.parametrize("readout", READOUTS)
@@ -86,14 +87,14 @@ def test_a_site_that_the_federation_misleads_is_no_worse_than_alone(readout, in_
     own = head_of(site, model, in_model)
     alone = np.mean(own.candidates["alone"](site.test).argmax(axis=1) == site.test_labels)
     assert site.accuracy(model) < 0.4 < 0.8 < alone <= site.accuracy(model | own.tensors)
-    assert Calibration.take_from(own.tensors)
+    assert fit_calibration([margin_counts(own.logits[own.choice], site.labels)])
 
 
 def test_a_small_site_among_many_like_it_keeps_the_shared_model():
     sites = wide_sites(count=12, signal=0.3)
     model = model_of(sites, "transport")
     own = head_of(sites[0], model)
-    assert Calibration.take_from(own.tensors)
+    assert fit_calibration([margin_counts(own.logits[own.choice], sites[0].labels)])
     assert (own.choice, list(own.tensors)) == ("shared", ["own_head_signature"])
     assert sites[0].accuracy(model | own.tensors) == sites[0].accuracy(model)
 

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
 
-from fedsight.algorithms.fedq.linalg import pack_symmetric, unpack_symmetric
+from fedsight.algorithms.linalg import leading_eigenpairs, pack_symmetric, unpack_symmetric
 from fedsight.core.arrays import Arrays, Integers, Matrix, Vector
 
 SHRINKAGE = 0.5
@@ -134,9 +134,7 @@ def low_rank(covariance: Matrix, images: int) -> Matrix:
     width, rank = len(covariance), images // IMAGES_PER_DIRECTION
     if rank >= width:
         return covariance
-    values, vectors = np.zeros(0), np.zeros((width, 0))
-    if rank:
-        values, vectors = scipy.linalg.eigh(covariance, subset_by_index=(width - rank, width - 1))
+    values, vectors = leading_eigenpairs(covariance, rank)
     rest = max(np.trace(covariance) - values.sum(), 0) / (width - rank)
     kept: Matrix = (vectors * (values - rest)) @ vectors.T + rest * np.eye(width)
     return kept
