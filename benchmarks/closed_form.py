@@ -17,12 +17,12 @@ from fedsight.evaluation.review import SiteReview
 from fedsight.models.classifier import get_weights
 from fedsight.runs.resume_key import ResumeKey
 from fedsight.runs.writing import RunWriter, claim
+from fedsight.runtime.flower_internals.messages import SynchronousGrid, act_as_node
 from fedsight.server_app.conclusion import gather_frozen_sums, review
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.rounds import Rounds
 from fedsight.server_app.simulated import discover_sites
 from fedsight.server_app.supervised import _capture_checkpoint, _restore_checkpoint
-from fedsight.strategies.flower_internals import SynchronousGrid, act_as_node
 
 _SERVER_NODE = 1
 

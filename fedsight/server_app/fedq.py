@@ -24,13 +24,13 @@ from fedsight.runs.formats import RunResult
 from fedsight.runs.inference.fedq_heads import make_heads
 from fedsight.runs.summaries import SiteSummary
 from fedsight.runs.writing import RunWriter
+from fedsight.runtime.flower_internals.messages import SynchronousGrid
 from fedsight.server_app.participants import Participants, SiteSource
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
 from fedsight.server_app.scoring import Scoring
 from fedsight.server_app.site_grid import THE_TEST, SiteGrid
 from fedsight.strategies import QuotientOneShot
-from fedsight.strategies.flower_internals import SynchronousGrid
 
 _SUMMARY = "the summary"
 

@@ -20,8 +20,8 @@ from fedsight.core.errors import FedsightError
 from fedsight.core.progress import FLOWER_LOGGER
 from fedsight.models.memory import memory_guard
 from fedsight.runtime.app_bundle import with_log
+from fedsight.runtime.flower_internals.messages import SynchronousGrid, act_as_node
 from fedsight.server_app.main import run, unexpected
-from fedsight.strategies.flower_internals import SynchronousGrid, act_as_node
 
 Node = Callable[[Message], Message]
 

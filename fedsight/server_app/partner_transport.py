@@ -14,7 +14,7 @@ from fedsight.config.protocol import MessageHeader, SiteAssignment
 from fedsight.core.errors import InputError, listed
 from fedsight.deployment.kits import read_members
 from fedsight.deployment.run_status import NOT_APPROVED_IN_TIME, RunStatus, step_of
-from fedsight.strategies.flower_internals import unreachable_error
+from fedsight.runtime.flower_internals.messages import unreachable_error
 
 _POLL_SECONDS = 0.25
 # The other replies wait at the SuperLink, and not in this process too.

@@ -19,12 +19,12 @@ from fedsight.config.registry import BASES, METHODS
 from fedsight.core.errors import DivergenceError, RunError
 from fedsight.models.classifier import trained_parameters
 from fedsight.runs.formats import RoundRecord, TrainedRound
+from fedsight.runtime.flower_internals.messages import SynchronousGrid
 from fedsight.server_app.reply_validation import ReplyValidator, has_diverged, weight_limit
 from fedsight.server_app.secure_aggregation import SecureAveraging
 from fedsight.server_app.selection import History, Round, Validation, pool_finite
 from fedsight.server_app.site_grid import SiteGrid, UnusableReplyError
 from fedsight.strategies import GeneralizationAdjustment
-from fedsight.strategies.flower_internals import SynchronousGrid
 from fedsight.training.bases.discriminant import Discriminant, PooledSums
 from fedsight.training.bases.fedavg import Averaging
 

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from fedsight.config import protocol
 from fedsight.core.errors import FedsightError, InputError, RunError
-from fedsight.strategies.flower_internals import SynchronousGrid, has_crashed, is_unreachable
+from fedsight.runtime.flower_internals.messages import SynchronousGrid, has_crashed, is_unreachable
 
 _POLL_SECONDS = 0.05
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fedsight.algorithms.fixed_point import Layout, from_integers, to_integers
 from fedsight.core.errors import RunError
 from fedsight.runtime.flower_internals import secagg
-from fedsight.strategies.flower_internals import act_as_node
+from fedsight.runtime.flower_internals.messages import act_as_node
 
 
 def test_digits_by_hand():

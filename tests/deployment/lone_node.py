@@ -18,8 +18,8 @@ from flwr.supernode.nodestate import NodeStateFactory
 from flwr.supernode.start_client_internal import _insert_message
 
 from fedsight.deployment.service import running_from
+from fedsight.runtime.flower_internals.messages import act_as_node
 from fedsight.runtime.flower_internals.workers import SiteTasks
-from fedsight.strategies.flower_internals import act_as_node
 
 
 def main(kit, task_type, crash=False):

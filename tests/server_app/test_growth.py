@@ -11,8 +11,8 @@ from flwr.app import Message, RecordDict
 
 from benchmarks.closed_form import serve
 from fedsight.core.errors import RunError
+from fedsight.runtime.flower_internals.messages import act_as_node
 from fedsight.server_app.transport import SimulatedTransport
-from fedsight.strategies.flower_internals import act_as_node
 
 
 @pytest.fixture

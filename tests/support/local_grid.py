@@ -5,7 +5,7 @@ import random
 
 from flwr.app import Context, RecordDict
 
-from fedsight.strategies.flower_internals import SynchronousGrid, act_as_node
+from fedsight.runtime.flower_internals.messages import SynchronousGrid, act_as_node
 
 
 class LocalGrid(SynchronousGrid):

@@ -14,8 +14,8 @@ from fedsight.deployment.kits import FederationFile, read_members
 from fedsight.deployment.submissions import for_the_sites
 from fedsight.runs.reading import read_result
 from fedsight.runs.resuming import parse_resumed, submitted_to
+from fedsight.runtime.flower_internals.messages import act_as_node
 from fedsight.server_app.main import run_at_partners
-from fedsight.strategies.flower_internals import act_as_node
 
 
 class Partners:
