@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from fedsight.config import Settings
-from fedsight.datasets.federation import plan_federation
+from fedsight.runs.data import federation_of
 
 CASES = (50_000,)
 SITES, CLASSES, GROUP_SIZE = 10, 100, 5
@@ -49,7 +49,7 @@ def measure(kind: str, data: Path, count: int, cache: Path) -> None:
     os.environ["FEDSIGHT_CACHE"] = str(cache)
     settings = Settings.parse({"data": data})
     before, start = peak_bytes(), time.process_time()
-    federation = plan_federation(settings)
+    federation = federation_of(settings)
     seconds, memory = time.process_time() - start, peak_bytes() - before
     planned = sum(len(s.train) + len(s.validation) + len(s.test) for s in federation.sites)
     if planned != count:

@@ -13,8 +13,8 @@ from itertools import product
 from pathlib import Path
 
 from fedsight.config import Settings
-from fedsight.datasets.federation import plan_federation
 from fedsight.experiments.ga.trial import run_trial, without_test_images
+from fedsight.runs.data import federation_of
 
 SCORES = Path(__file__).with_name("recipes.csv")
 COLUMNS = ("search", "candidate", "holdout", "seed", "validation accuracy", "validation loss")
@@ -90,7 +90,7 @@ def score(data: Path, recipe: str, holdout: str, seed: int) -> tuple[float, floa
     """Return the kept model's validation accuracy and loss."""
     changes = dict(pair.split("=") for pair in f"{REFERENCE} {recipe}".split())
     settings = Settings.parse({"data": data, "holdout": holdout, "seed": seed, **changes})
-    kept = run_trial(settings, without_test_images(plan_federation(settings))).selected.kept
+    kept = run_trial(settings, without_test_images(federation_of(settings))).selected.kept
     return round(kept.validation.accuracy, 4), round(kept.validation.loss, 4)
 
 

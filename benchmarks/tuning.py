@@ -19,9 +19,10 @@ from pathlib import Path
 from fedsight.config import Settings
 from fedsight.core.seeds import derive_generator
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.federation import Federation, plan_federation
+from fedsight.datasets.federation import Federation
 from fedsight.datasets.partition import sample_in_proportion
 from fedsight.experiments.ga.trial import ReplyCache, run_trial, without_test_images
+from fedsight.runs.data import federation_of
 
 SCORES = Path(__file__).with_name("tuning.csv")
 COLUMNS = (
@@ -90,7 +91,7 @@ def score(root: Path, study: str, fold: Fold, recipe: str, cache: ReplyCache) ->
     changes = dict(pair.split("=") for pair in f"{COMMON} augment={augment} {recipe}".split())
     place = {"data": root / fold.data, "holdout": fold.holdout, "seed": fold.seed}
     settings = Settings.parse(place | changes)
-    federation = sample_of(plan_federation(settings), fold.seed)
+    federation = sample_of(federation_of(settings), fold.seed)
     trial = run_trial(
         settings, without_test_images(federation) if study == "search" else federation, cache
     )

@@ -6,7 +6,7 @@ separately and agree.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress, cycle
+from itertools import chain, compress, cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,6 +75,12 @@ class Federation:
     def training_sites(self) -> list[str]:
         """The names of the sites that shape the model."""
         return [site.name for site in self.sites if site.train]
+
+    @property
+    def sources(self) -> list[tuple[Path, ...]]:
+        """The training images of each source. Artificial sites are all one source."""
+        by_site = [site.train.paths for site in self.sites]
+        return [tuple(chain(*by_site))] if self.partitioned else by_site
 
 
 class AnchorFiles(NamedTuple):

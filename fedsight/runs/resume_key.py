@@ -12,10 +12,9 @@ from pydantic import field_validator
 
 from fedsight.config import Settings
 from fedsight.core.errors import InputError, listed
-from fedsight.datasets.federation import plan_federation
 from fedsight.datasets.images.decoding import file_state, identify_images
 from fedsight.datasets.partition import ready_to_split
-from fedsight.datasets.sources.reading import read_data
+from fedsight.runs.data import catalogue_of, federation_of
 from fedsight.runs.formats import Versioned
 
 # Each setting that a stored run may lack, by its run-config key, with the value that gives what
@@ -104,8 +103,8 @@ class DataWatch:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._anchors = plan_federation(settings).anchors if settings.anchors else ()
-        self.catalogue = catalogue = read_data(settings)
+        self._anchors = federation_of(settings).anchors if settings.anchors else ()
+        self.catalogue = catalogue = catalogue_of(settings)
         self.sources = (settings.data, *catalogue.parts)
         self.files = (*catalogue.images.paths, *self._anchors)
         self._states = {path: file_state(path) for path in (*self.files, *self._listings())}
@@ -167,7 +166,7 @@ def first_difference(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str |
 
 def identify_data(settings: Settings) -> str:
     """Return a hash of the images and of all that the data says of them."""
-    catalogue = read_data(settings)
+    catalogue = catalogue_of(settings)
     catalogue = ready_to_split(catalogue, settings) if settings.split_from else catalogue
     return catalogue.identify(settings.split_by)
 

@@ -13,9 +13,9 @@ from fedsight.config import Settings
 from fedsight.config.fields import AbsolutePath, key_of
 from fedsight.config.settings import SIMULATION_ONLY, parse_submitted
 from fedsight.core.errors import InputError, listed
-from fedsight.datasets.federation import for_its_sites
 from fedsight.runs import layout
 from fedsight.runs.checkpoint import has_checkpoint
+from fedsight.runs.data import for_its_sites
 from fedsight.runs.formats import RunResult
 from fedsight.runs.reading import (
     read_result,

@@ -15,9 +15,9 @@ from fedsight.config import Settings, SiteSettings, protocol
 from fedsight.config.protocol import Introduction
 from fedsight.core.errors import InputError, listed
 from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
-from fedsight.datasets.federation import Federation, plan_federation
-from fedsight.datasets.source_scales import scales_of
+from fedsight.datasets.federation import Federation
 from fedsight.report.privacy import what_the_server_sees
+from fedsight.runs.data import federation_of, scales_of
 from fedsight.runs.ownership import files_of_encoder, refuse_inputs_in
 from fedsight.runs.resume_key import identify_data
 from fedsight.server_app.participants import Participants, SiteRegistrations
@@ -44,7 +44,7 @@ class Simulation:
 
     def gather(self, earlier: SiteRegistrations) -> Participants:
         """Check the images, and wait for a node for each site."""
-        federation = plan_federation(self.settings)
+        federation = federation_of(self.settings)
         if out := self.settings.out:
             encoders = map(files_of_encoder, {site.encoder for site in federation.sites})
             refuse_inputs_in(out, chain(federation.anchors, *encoders))
@@ -68,7 +68,7 @@ class Simulation:
             # A result counts these two in keys of its own.
             warnings=tuple(data_warnings(replace(federation, skipped=(), empty_sites=()))),
             federation=federation,
-            scales=scales_of(federation, self.settings),
+            scales=scales_of(federation.sources, self.settings),
         )
 
 

@@ -1,17 +1,16 @@
 from fedsight.config import Settings
-from fedsight.datasets.federation import plan_federation
 from fedsight.datasets.images.decoding import with_image
-from fedsight.datasets.sources.reading import read_data
+from fedsight.runs.data import catalogue_of, federation_of
 
 SPLITS = ("train", "validation", "test")
 
 
 def read(data, **settings):
-    return read_data(Settings.parse({"data": data, **settings}))
+    return catalogue_of(Settings.parse({"data": data, **settings}))
 
 
 def plan(data, **settings):
-    return plan_federation(Settings.parse({"data": data, **settings}))
+    return federation_of(Settings.parse({"data": data, **settings}))
 
 
 def paths(federation, split):

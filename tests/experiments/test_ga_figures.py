@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from fedsight.config import Settings
-from fedsight.datasets.federation import plan_federation
 from fedsight.experiments.ga.plan import Cell, Plan
 from fedsight.experiments.ga.report import write_report
 from fedsight.experiments.ga.sweep import measure_surface, principal_plane
 from fedsight.experiments.ga.trial import run_trial, without_test_images
+from fedsight.runs.data import federation_of
 from fedsight.runs.formats import RoundRecord
 from fedsight.training.scoring import evaluate
 from tests.support.images import RESNET, write_sites
@@ -67,7 +67,7 @@ def settings(tmp_path):
 def test_the_surface_passes_through_each_local_models_own_loss(settings):
     from scipy.interpolate import RectBivariateSpline
 
-    trial = run_trial(settings, plan_federation(settings))
+    trial = run_trial(settings, federation_of(settings))
     surface, site = measure_surface(trial, "d"), trial.sites["d"]
     height = RectBivariateSpline(surface.y, surface.x, surface.loss)
     places = surface.local_models | {"global": (0, 0)}
@@ -80,7 +80,7 @@ def test_the_surface_passes_through_each_local_models_own_loss(settings):
 
 
 def test_a_search_for_settings_cannot_score_the_held_out_site(settings):
-    trial = run_trial(settings, without_test_images(plan_federation(settings)))
+    trial = run_trial(settings, without_test_images(federation_of(settings)))
     assert list(trial.sites) == ["a", "b", "c"]
     assert trial.selected.accuracy is None
 

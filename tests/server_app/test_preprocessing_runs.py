@@ -9,8 +9,7 @@ from PIL import Image
 
 import fedsight
 from fedsight.config import Settings
-from fedsight.datasets.federation import plan_federation
-from fedsight.datasets.source_scales import scales_of
+from fedsight.runs.data import federation_of, scales_of
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 from tests.support.partners import Partners
@@ -109,7 +108,7 @@ def test_partner_sites_agree_on_the_simulations_scales(deep, tmp_path, monkeypat
 def test_neither_a_held_out_site_nor_a_private_one_sets_a_scale(deep):
     def scales(**flags):
         settings = Settings.parse({"data": deep, **flags})
-        return scales_of(plan_federation(settings), settings)
+        return scales_of(federation_of(settings).sources, settings)
 
     assert scales(holdout="oslo") == ((0, 4096, 256),)
     assert scales(method="fedq", readout="prototype", epsilon=1) == ()

@@ -36,10 +36,10 @@ from fedsight.datasets.own_images import (
     split_own_images,
 )
 from fedsight.datasets.relabelling import relabelled
-from fedsight.datasets.source_scales import scales_of
 from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.models.device import choose_device
 from fedsight.report.cautions import about_the_data
+from fedsight.runs.data import scales_of
 from fedsight.runs.inference.fedq_heads import Head
 from fedsight.runs.split_list import TestLogits, list_images
 from fedsight.runs.writing import own_heads_to_bytes
@@ -225,5 +225,5 @@ def _prepare(site: Site, catalogue: Catalogue, data_id: str, is_private: bool) -
         data_id=data_id,
         skipped_images=len(catalogue.skipped),
         test_copies=count_test_copies(federation),
-        scale=next(map(list, scales_of(federation, site.settings) or ()), None),
+        scale=next(map(list, scales_of(federation.sources, site.settings) or ()), None),
     )

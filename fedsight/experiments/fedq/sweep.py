@@ -6,11 +6,10 @@ from pathlib import Path
 
 from fedsight.config import Settings
 from fedsight.core.progress import report_progress
-from fedsight.datasets.federation import plan_federation
-from fedsight.datasets.source_scales import scales_of
 from fedsight.experiments.fedq.studies import STUDIES
 from fedsight.experiments.fedq.trial import EmbeddedFederation, Embedder, Measures
 from fedsight.experiments.sweep_folder import load, open_sweep, store
+from fedsight.runs.data import federation_of, scales_of
 from fedsight.runs.formats import Versioned
 from fedsight.runs.ownership import refuse_folder_among_images
 from fedsight.runs.resume_key import DATA, ENCODERS, DataWatch, ResumeKey
@@ -37,8 +36,8 @@ def run_sweep(
 ) -> list[StudyResult]:
     """Run each study on each trial unless it is stored, and return all the folder's cells."""
     refuse_folder_among_images(folder, trials[0])
-    watch, federation = DataWatch(trials[0]), plan_federation(trials[0])
-    embed = Embedder(trials[0], scales_of(federation, trials[0]))
+    watch, federation = DataWatch(trials[0]), federation_of(trials[0])
+    embed = Embedder(trials[0], scales_of(federation.sources, trials[0]))
     in_use = [embed.name_of(site.encoder) for site in federation.sites]
     names = [*trials[0].encoders, *(name for name in in_use if name not in trials[0].encoders)]
     found = {ENCODERS: [*map(embed.fingerprint, names)]}

@@ -14,12 +14,13 @@ from torch.nn.utils import parameters_to_vector
 from fedsight.core.errors import DivergenceError, FedsightError, InputError, RunError, first_line
 from fedsight.core.progress import FLOWER_LOGGER, report_progress
 from fedsight.core.seeds import derive_generator, derive_seed
-from fedsight.datasets.federation import Federation, plan_federation
+from fedsight.datasets.federation import Federation
 from fedsight.datasets.partition import sample_in_proportion
 from fedsight.experiments.ga.plan import STUDIES, Cell, Key, Plan, Surface
 from fedsight.experiments.ga.trial import ReplyCache, Trial, run_trial, with_small_member
 from fedsight.experiments.sweep_folder import load, open_sweep, store
 from fedsight.models.classifier import trained_parameters
+from fedsight.runs.data import federation_of
 from fedsight.runs.ownership import refuse_folder_among_images
 from fedsight.runs.resume_key import DATA, DataWatch, ResumeKey
 from fedsight.server_app.supervised import resolved_inputs
@@ -61,7 +62,7 @@ def run_sweep(plan: Plan, folder: Path) -> tuple[Plan, dict[Key, Cell]]:
         report_progress("Runs", len(cells), len(paths))
         for _, fold in groupby(missing, lambda key: (key.base, key.holdout, key.seed, key.joins)):
             keys, reply_cache = list(fold), ReplyCache()
-            federation = plan_federation(plan.settings_of(keys[0]))
+            federation = federation_of(plan.settings_of(keys[0]))
             if keys[0].joins:
                 federation = with_small_member(federation, keys[0].holdout, keys[0].seed)
             for key in keys:

@@ -17,9 +17,9 @@ from fedsight.core.names import identity
 from fedsight.core.seeds import derive_generator
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import Federation
-from fedsight.datasets.source_scales import scales_of
 from fedsight.evaluation.review import Review
 from fedsight.models.device import choose_device
+from fedsight.runs.data import scales_of
 from fedsight.runs.formats import RoundRecord
 from fedsight.server_app.conclusion import (
     SelectedModel,
@@ -58,7 +58,7 @@ def run_trial(
     settings: Settings, federation: Federation, reply_cache: "ReplyCache | None" = None
 ) -> Trial:
     """Do what `fedsight run` does, but measure the gaps under `plain` too, and store nothing."""
-    device, scales = choose_device(settings.device), scales_of(federation, settings)
+    device, scales = choose_device(settings.device), scales_of(federation.sources, settings)
     sites = {
         data.name: Site(settings, federation.classes, data, (), device, scales=scales)
         for data in federation.sites

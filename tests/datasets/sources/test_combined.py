@@ -4,7 +4,7 @@ import pytest
 
 from fedsight.config import Settings
 from fedsight.core.errors import InputError
-from fedsight.datasets.sources.reading import read_data
+from fedsight.runs.data import catalogue_of
 from tests.support.images import touch_images
 
 LYON = '[[source]]\nsite = "lyon"\ndata = "lyon"\n'
@@ -30,7 +30,7 @@ def read(tmp_path):
 
     def read(text, **flags):
         (tmp_path / "sources.toml").write_text(text)
-        return read_data(Settings.parse({"data": tmp_path / "sources.toml", **flags}))
+        return catalogue_of(Settings.parse({"data": tmp_path / "sources.toml", **flags}))
 
     return read
 
