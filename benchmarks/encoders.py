@@ -15,11 +15,13 @@ from statistics import mean, stdev
 import torch
 
 from fedsight.config import Settings
+from fedsight.config.site_file import EncoderChoice
 from fedsight.core.seeds import derive_generator
 from fedsight.datasets.federation import plan_federation
 from fedsight.experiments.ga.trial import run_trial
 from fedsight.models.embedding import batch_size_of, encode_batch
 from fedsight.models.loading import load_encoder
+from fedsight.models.spec import EncoderSpec
 
 MODELS = (
     *("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"),
@@ -51,7 +53,8 @@ def held_out_accuracy(data: Path, model: str, seed: int) -> float:
 
 def cost(model: str) -> str:
     """Return the size of the weights, and one core's time for an image in the best of 3 batches."""
-    encoder = load_encoder(model, precision="auto").place_on(torch.device("cpu"))
+    spec = EncoderSpec(EncoderChoice(encoder=model), precision="auto")
+    encoder = load_encoder(spec).place_on(torch.device("cpu"))
     size, threads, seconds = encoder.preprocessing.size, torch.get_num_threads(), []
     torch.set_num_threads(1)
     for pixels in torch.rand(3, batch_size_of(encoder), 3, size, size):

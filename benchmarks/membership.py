@@ -26,6 +26,7 @@ from fedsight.algorithms.fedq.server import federate
 from fedsight.algorithms.fedq.summary import Summary, contribute, present
 from fedsight.algorithms.linalg import unit_rows
 from fedsight.algorithms.moments import Gaussians, shrunk
+from fedsight.client_app.specs import encoder_spec
 from fedsight.config import Settings
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.arrays import Integers, Matrix, Vector
@@ -33,9 +34,8 @@ from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.sources.reading import read_data
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import altered_view, embed
-from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.spec import ClassifierSpec
-from fedsight.models.warm import warm_encoder
+from fedsight.models.warm import frozen_encoder
 from fedsight.runs.inference.fedq_heads import Head
 
 SHRINKAGES = (0.001, 0.01, 0.1, 0.5, 1)
@@ -213,10 +213,11 @@ def encode(settings: Settings) -> Images:
     catalogue = read_data(settings)
     sites = list(catalogue.sites.values()) or [catalogue.images]
     images = ImageSet.join(sites)
-    encoder = warm_encoder(EncoderChoice.of(settings), settings, choose_device("auto"), frozen=True)
+    encoder = frozen_encoder(
+        encoder_spec(settings, EncoderChoice.of(settings)), choose_device("auto")
+    )
     features, views = (
-        embed(encoder, images.paths, FeatureCache.default(), "images", view)
-        for view in (None, altered_view)
+        embed(encoder, images.paths, "images", view) for view in (None, altered_view)
     )
     positions = np.repeat(np.arange(len(sites)), list(map(len, sites)))
     return Images(features, views, images.labels, positions, len(catalogue.classes))

@@ -21,11 +21,13 @@ import torch
 from torch import nn
 
 from fedsight.config import TrainingSettings
+from fedsight.config.site_file import EncoderChoice
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_encoder
+from fedsight.models.spec import EncoderSpec
 
 from .sides import MODEL
 
@@ -83,7 +85,7 @@ def encoding(model: str, folder: Path) -> dict[str, float]:
 
     def ours() -> None:
         with tempfile.TemporaryDirectory() as empty:
-            embed(encoder, paths, FeatureCache(Path(empty, "features")))
+            embed(encoder, paths, cache=FeatureCache(Path(empty, "features")))
 
     ours()
     size = min(_BATCH_SIZES, key=lambda size: _timed(partial(bare, size), 2, images.device))
@@ -96,7 +98,8 @@ def encoding(model: str, folder: Path) -> dict[str, float]:
 
 
 def _prepare(model: str, batch_size: int) -> tuple[Encoder, torch.Tensor]:
-    encoder = load_encoder(model, precision="auto").place_on(choose_device("auto"))
+    spec = EncoderSpec(EncoderChoice(encoder=model), precision="auto")
+    encoder = load_encoder(spec).place_on(choose_device("auto"))
     side = encoder.preprocessing.size
     images = torch.randn(batch_size, 3, side, side, device=encoder.device)
     return encoder, images.contiguous(memory_format=torch.channels_last)

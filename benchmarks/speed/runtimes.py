@@ -22,7 +22,7 @@ from fedsight.models.cpu_kernels import packed
 from fedsight.models.device import as_pixels, map_on_each_core
 from fedsight.models.embedding import batch_size_of
 from fedsight.models.encoder import Encoder
-from fedsight.models.loading import load_encoder
+from fedsight.models.loading import load_by_name
 
 Encode = Callable[[Tensor], Tensor]
 
@@ -78,7 +78,7 @@ def open_vino(path: Path) -> Encode:
 def main(folder: Path, model: str, scratch: Path) -> None:
     """Set each way up, time them in turns, and print a table."""
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(scratch))
-    encoder = load_encoder(model).requires_grad_(False).place_on(torch.device("cpu"))
+    encoder = load_by_name(model).requires_grad_(False).place_on(torch.device("cpu"))
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     frames = map(encoder.preprocessing.read, paths[:: len(paths) // _IMAGES][:_IMAGES])
     images = encoder.preprocessing.normalise(as_pixels(frames, encoder.device))

@@ -12,6 +12,7 @@ from cachetools import LRUCache, cached
 from flwr.app import ArrayRecord, Context
 from torch import nn
 
+from fedsight.client_app.specs import classifier_spec, encoder_spec
 from fedsight.config import Augmentation, Settings, protocol
 from fedsight.core.arrays import Matrix
 from fedsight.datasets.catalogue import ImageSet
@@ -24,9 +25,8 @@ from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.device import arithmetic, choose_device
 from fedsight.models.embedding import View, blank_view, embed
 from fedsight.models.encoder import Encoder
-from fedsight.models.feature_cache import FeatureCache, Features
-from fedsight.models.spec import ClassifierSpec
-from fedsight.models.warm import warm_encoder
+from fedsight.models.feature_cache import Features
+from fedsight.models.warm import frozen_encoder, trainable_encoder
 from fedsight.training.examples import Examples
 from fedsight.training.scoring import features_of
 
@@ -52,7 +52,7 @@ class Site:
 
     def points(self, images: ImageSet, role: str, model: ArrayRecord | None = None) -> Matrix:
         """Return the (n, d) inputs of the head: in a trained model, or on the frozen encoder."""
-        return ClassifierSpec.of(self.settings).head_input(self.features(images, role, model))
+        return classifier_spec(self.settings).head_input(self.features(images, role, model))
 
     def features(self, images: ImageSet, role: str, model: ArrayRecord | None = None) -> Features:
         """Return the encoder's (n, d) features: in a trained model, or as it was published."""
@@ -77,7 +77,7 @@ class Site:
             page = torch.ones(1, 3, preprocessing.size, preprocessing.size, device=self.device)
             examples = Examples(torch.zeros(1), lambda *_: iter([preprocessing.normalise(page)]))
             features = features_of(self.network(model), examples, 1)
-        return ClassifierSpec.of(self.settings).head_input(features)
+        return classifier_spec(self.settings).head_input(features)
 
     def examples(
         self, images: ImageSet, role: str, augment: Collection[Augmentation] = ()
@@ -89,7 +89,7 @@ class Site:
 
     def network(self, model: ArrayRecord) -> nn.Module:
         """Return the trained part of the classifier with these weights, until the next call."""
-        spec = ClassifierSpec.of(self.settings)
+        spec = classifier_spec(self.settings)
         network = trainable_part(self.encoder(spec.frozen), len(self.classes), spec)
         set_weights(network, protocol.from_record(model))
         return network
@@ -100,7 +100,10 @@ class Site:
 
     def encoder(self, frozen: bool) -> Encoder:
         """Return the encoder. Unless it is frozen, the caller must first set all its weights."""
-        return warm_encoder(self.data.encoder, self.settings, self.device, frozen, self.scales)
+        spec = encoder_spec(self.settings, self.data.encoder, self.scales)
+        if frozen:
+            return frozen_encoder(spec, self.device)
+        return trainable_encoder(spec, self.device, classifier_spec(self.settings).lora_rank)
 
 
 def simulated_site(context: Context) -> Site | None:
@@ -158,4 +161,4 @@ def _tuned_features(site: Site, images: ImageSet, model: ArrayRecord) -> Feature
 def _embed_once(
     encoder: Encoder, paths: tuple[Path, ...], description: str, view: View | None
 ) -> Features:
-    return embed(encoder, paths, FeatureCache.default(), description, view)
+    return embed(encoder, paths, description, view)

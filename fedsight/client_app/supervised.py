@@ -10,6 +10,7 @@ from torch import nn
 from fedsight.algorithms.discriminant import SiteSums
 from fedsight.client_app.scoring import validation_report
 from fedsight.client_app.site import Site
+from fedsight.client_app.specs import classifier_spec
 from fedsight.config import protocol
 from fedsight.config.registry import BASES
 from fedsight.core.errors import RefusalError
@@ -18,7 +19,6 @@ from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import content_digest
 from fedsight.models.classifier import get_weights, set_weights
 from fedsight.models.embedding import altered_view
-from fedsight.models.spec import ClassifierSpec
 from fedsight.training.bases.discriminant import local_head
 from fedsight.training.loop import TrainingOutcome, train
 from fedsight.training.scoring import Answers, evaluate
@@ -104,7 +104,7 @@ def sums_of(site: Site, model: ArrayRecord | None = None, with_views: bool = Fal
         some = sorted(range(len(images)), key=lambda i: content_digest(images.paths[i]))
         del some[_MOST_VIEWS:]
         views = site.embed([images.paths[i] for i in some], "altered views", altered_view)
-        changes = ClassifierSpec.of(site.settings).head_input(views) - points[some]
+        changes = classifier_spec(site.settings).head_input(views) - points[some]
     return SiteSums.of(points, images.labels, len(site.classes), changes)
 
 

@@ -38,9 +38,9 @@ def trainable_part(encoder: Encoder, num_classes: int, spec: ClassifierSpec) -> 
     if spec.harmonised:
         layers["harmoniser"] = Harmoniser(encoder.preprocessing)
     if spec.lora_rank and not encoder.fixed:
-        encoder = with_adapters(encoder, spec.lora_rank)
+        encoder = with_adapters(encoder.loaded(), spec.lora_rank)
     if not spec.frozen:
-        layers["encoder"] = encoder
+        layers["encoder"] = encoder.loaded()
     head = ScaledHead if spec.head == "scaled" else nn.Linear
     layers["head"] = head(encoder.width, num_classes)
     return nn.Sequential(layers).to(encoder.device)

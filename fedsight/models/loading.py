@@ -1,8 +1,4 @@
-"""Loading the encoder that a run or a site chose.
-
-`load_choice` takes a site's whole choice, with its own weights or code. `load_encoder` takes a
-pretrained model's name, and downloads the model if need be.
-"""
+"""Loading the encoder that a run or a site chose, and downloading it if need be."""
 
 import hashlib
 import json
@@ -11,15 +7,14 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import torch
 from huggingface_hub import constants, errors
 
-from fedsight.config import Precision
-from fedsight.config.site_file import EncoderChoice, EncoderOptions, is_model_file
+from fedsight.config.site_file import EncoderOptions, is_model_file
 from fedsight.core.errors import InputError, first_line
-from fedsight.datasets.images.scales import Scales
 from fedsight.models.confinement import confined_to
 from fedsight.models.device import seeded
 from fedsight.models.encoder import Encoder, Preprocessing
@@ -31,6 +26,7 @@ from fedsight.models.pretrained import (
     from_torchvision,
     timm_repository,
 )
+from fedsight.models.spec import EncoderSpec
 from fedsight.models.transformers_models import from_transformers
 from fedsight.models.weights import load_weights
 
@@ -44,80 +40,57 @@ _CONFIGS = (_CONFIG, OPEN_CLIP_CONFIG)
 _WEIGHTS_BY_PREFERENCE = ("model*.safetensors", "pytorch_model*.bin")
 
 
-def load_choice(
-    choice: EncoderChoice,
-    image_size: int | None,
-    precision: Precision,
-    whole_image: bool = False,
-    scales: Scales | None = None,
-    part: str = "",
-) -> Encoder:
-    """Return the chosen encoder, on the CPU. The choice's image size overrides the run's.
+def load_encoder(spec: EncoderSpec, part: str = "") -> Encoder:
+    """Return a new encoder, on the CPU and in eval mode.
 
     Of a file of weights, only the tensors whose names begin with `part` count.
     """
-    size = choice.image_size or image_size
-    if choice.encoder:
-        encoder = load_encoder(
-            choice.encoder, size, blank=choice.weights is not None, options=choice
-        )
-    else:
-        _refuse_options(choice, "a factory", "arguments", "pooling")
-        encoder = _from_factory(choice.factory or "", size or _FACTORY_IMAGE_SIZE)
+    choice = spec.choice
+    size = choice.image_size or spec.image_size
+    # Building a network draws random numbers, and no result may depend on when it is built.
+    with torch.random.fork_rng(devices=[]):
+        if choice.encoder:
+            encoder = load_by_name(choice.encoder, size, choice.weights is not None, choice)
+        else:
+            _refuse_options(choice, "a factory", "arguments", "pooling")
+            encoder = _from_factory(choice.factory or "", size or _FACTORY_IMAGE_SIZE)
     if choice.weights:
         load_weights(encoder.network, choice.weights, encoder.width, part)
     if choice.factory:
-        encoder.has_own_code = True
-        # The site's code can change while its weights do not, and cached features must not stay.
-        encoder.code_id = (
-            choice.factory + hashlib.sha256(encoder.probe().numpy().tobytes()).hexdigest()
-        )
+        _identify_own_code(encoder, choice.factory, spec.comparable)
     usual = encoder.preprocessing
+    framing = usual.of_whole_image() if spec.whole_image else usual
     encoder.preprocessing = replace(
-        usual, mean=choice.mean or usual.mean, std=choice.std or usual.std, scales=scales
+        framing, mean=choice.mean or usual.mean, std=choice.std or usual.std, scales=spec.scales
     )
-    if whole_image:
-        encoder.preprocessing = encoder.preprocessing.of_whole_image()
-    encoder.precision = precision
+    encoder.precision = spec.precision
     return encoder
 
 
-def make_comparable(encoder: Encoder, choice: EncoderChoice) -> None:
-    """Give a factory's encoder a fingerprint that all machines agree on, as `ga` and `plain` need.
-
-    Its features differ in their last bits from one CPU to another, so its layers stand for its
-    code. The feature cache still goes by the features.
-    """
-    if choice.factory:
+def _identify_own_code(encoder: Encoder, factory: str, comparable: bool) -> None:
+    """Note what the code computes, since it can change while its weights do not."""
+    encoder.has_own_code = True
+    encoder.code_id = factory + hashlib.sha256(encoder.probe().numpy().tobytes()).hexdigest()
+    if comparable:
+        # Features differ in their last bits from one CPU to another, so the layers stand for the
+        # code in the fingerprint. The feature cache still goes by the features.
         layers = sorted({type(layer).__name__ for layer in encoder.network.modules()})
         encoder.config_id, encoder.code_id = encoder.code_id, " ".join(layers)
 
 
-def load_encoder(
+def load_by_name(
     name: str,
     image_size: int | None = None,
-    precision: Precision = "fp32",
     blank: bool = False,
     options: EncoderOptions | None = None,
 ) -> Encoder:
-    """Return a pretrained encoder, on the CPU and in eval mode.
+    """Return a pretrained model with its own preprocessing.
 
-    Parameters
-    ----------
-    name
-        `timm/NAME`, `torchvision/NAME`, a Hugging Face id, or the absolute path of a folder that
-        timm, transformers or open_clip saved.
-    image_size
-        Side of the input, if it is not the one that the model was trained at.
-    precision
-        The arithmetic of the forward pass. The weights stay float32.
-    blank
-        The caller brings all the weights, so none are fetched if `is_built_in(name)`.
-    options
-        Its arguments and its pooling. `load_choice` applies the mean and the deviation.
+    The name is `timm/NAME`, `torchvision/NAME`, a Hugging Face id, or the absolute path of a
+    folder. If `blank`, the caller brings the weights, so none are fetched if `is_built_in(name)`.
     """
     try:
-        encoder = _load(name, image_size, blank, options or EncoderOptions())
+        return _load(name, image_size, blank, options or EncoderOptions())
     except InputError:
         raise
     except Exception as error:  # The libraries refuse a model with every kind of exception.
@@ -128,8 +101,6 @@ def load_encoder(
         else:
             subject, hint = f'"{name}" at {image_size} px', "Change --image-size or the model"
         raise InputError(f"Cannot use {subject}: {first_line(error)}. {hint}.") from error
-    encoder.precision = precision
-    return encoder
 
 
 def is_built_in(name: str) -> bool:
@@ -327,3 +298,8 @@ def _saved_by_open_clip(folder: Path) -> bool:
 def _saved_by_timm(folder: Path) -> bool:
     """Tell timm's folders from those of transformers."""
     return "architecture" in json.loads((folder / _CONFIG).read_bytes())
+
+
+def load_choice(*given: Any) -> Encoder:
+    """TEMPORARY, until cli/ has landed."""
+    return load_encoder(EncoderSpec(given[0], given[1], given[3], given[4]))

@@ -1,20 +1,49 @@
-"""How a trained classifier is put together. A run folder stores this, so it needs no torch."""
+"""Descriptions of an encoder and of the classifier on it. They need no torch."""
 
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from fedsight.algorithms.linalg import unit_rows
-from fedsight.config import HeadKind, Settings
-from fedsight.config.registry import BASES
+from fedsight.config import HeadKind, Precision
 from fedsight.config.site_file import EncoderChoice, EncoderOptions
 from fedsight.core.arrays import Matrix
+from fedsight.datasets.images.scales import Scales
 
 # Features of one length let one learning rate serve every encoder.
 FEATURE_LENGTH = 8.0
 # At this rank, DINOv2-small's adapters are 1.5% of its weights.
-_LORA_RANK = 8
+LORA_RANK = 8
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """Which encoder to load, and how it sees images.
+
+    Attributes
+    ----------
+    choice
+        The model, with any weights or code of a site's own.
+    image_size
+        Side of the input, if not the model's own. The choice's image size overrides this one.
+    whole_image
+        Squeeze each image into the input, instead of cutting out its centre.
+    scales
+        What brings deep images to 8 bits. None scales each image by itself.
+    precision
+        The arithmetic of the forward pass. The weights stay float32.
+    comparable
+        All sites must have this same encoder, so its fingerprint may not depend on the machine.
+    """
+
+    choice: EncoderChoice
+    image_size: int | None = None
+    whole_image: bool = False
+    scales: Scales | None = None
+    precision: Precision = "fp32"
+    comparable: bool = False
 
 
 class ClassifierSpec(BaseModel):
@@ -29,17 +58,6 @@ class ClassifierSpec(BaseModel):
     lora_rank: PositiveInt | None = None
     # Those of a model file. Only a stored run has them, since a site has its own.
     encoder_options: EncoderOptions = EncoderOptions()
-
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        """Return the classifier that a run trains."""
-        return cls(
-            frozen=settings.frozen,
-            head=settings.head,
-            whole_image=settings.whole_image,
-            harmonised=BASES[settings.base].harmonises,
-            lora_rank=_LORA_RANK if settings.tune == "lora" else None,
-        )
 
     def on(self, choice: EncoderChoice) -> Self:
         """Return the classifier as it is stored, with the options of its encoder."""

@@ -8,25 +8,25 @@ import hashlib
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
-from fedsight.config import Precision, Settings
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError, RunError
 from fedsight.core.locations import cache_folder
 from fedsight.core.outputs import replacing
-from fedsight.datasets.images.scales import Scales
 from fedsight.models import loading
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.feature_cache import METADATA_FOLDER, library_versions
-from fedsight.models.loading import load_choice
+from fedsight.models.loading import load_encoder
 from fedsight.models.lora import with_adapters
-from fedsight.models.spec import ClassifierSpec
+from fedsight.models.spec import EncoderSpec
 
 _FIELDS = ("preprocessing", "width", "fingerprint", "config_id", "revision")
 
@@ -70,70 +70,37 @@ class _Deferred(Encoder):
             return real.requires_grad_(False).place_on(device)
 
 
-def warm_encoder(
-    choice: EncoderChoice,
-    settings: Settings,
-    device: torch.device,
-    frozen: bool,
-    scales: Scales | None = None,
-) -> Encoder:
-    """Return a shared encoder. Unless it is frozen, the caller must first set all its weights."""
-    if not frozen and (rank := ClassifierSpec.of(settings).lora_rank):
-        return _adapt_once(warm_encoder(choice, settings, device, True, scales), rank)
-    # The server of a fine-tuning run asks for a frozen one too, to read its weights.
-    only_encodes = frozen and settings.only_encodes
-    arguments = (choice, settings.image_size, settings.precision, settings.whole_image)
-    scales = None if settings.scale_by == "image" else scales or ()
-    return _load(*arguments, scales, device, frozen, only_encodes, settings.one_shot)
-
-
-_adapt_once = lru_cache(maxsize=1)(with_adapters)
-
-
 @lru_cache(maxsize=8)
-def _load(
-    choice: EncoderChoice,
-    image_size: int | None,
-    precision: Precision,
-    whole_image: bool,
-    scales: Scales | None,
-    device: torch.device,
-    frozen: bool,
-    only_encodes: bool,
-    is_sites_own: bool,
-) -> Encoder:
-    load = load_deferred if only_encodes else load_choice
-    encoder = load(choice, image_size, precision, whole_image, scales)
-    if not is_sites_own:
-        loading.make_comparable(encoder, choice)
-    return encoder.requires_grad_(not frozen).place_on(device)
+def frozen_encoder(spec: EncoderSpec, device: torch.device) -> Encoder:
+    """Return the process's shared encoder. To read its weights, ask for `loaded()`."""
+    return load_deferred(spec).requires_grad_(False).place_on(device)
 
 
-def load_deferred(
-    choice: EncoderChoice,
-    image_size: int | None,
-    precision: Precision,
-    whole_image: bool,
-    scales: Scales | None = None,
-) -> Encoder:
-    """Return what `load_choice` would, for encoding only: its weights may not be there to read."""
+@lru_cache(maxsize=2)
+def trainable_encoder(spec: EncoderSpec, device: torch.device, lora_rank: int | None) -> Encoder:
+    """Return the process's shared encoder to train. The caller must first set all its weights."""
+    if lora_rank:
+        return with_adapters(frozen_encoder(spec, device).loaded(), lora_rank)
+    return load_encoder(spec).requires_grad_(True).place_on(device)
 
-    def load() -> Encoder:
-        return load_choice(choice, image_size, precision, whole_image, scales)
 
+def load_deferred(spec: Any, *old: Any) -> Encoder:
+    """Return what `load_encoder` would, for encoding only: its weights may not be there to read."""
+    spec = EncoderSpec(spec, old[0], old[2], ()) if old else spec  # TEMPORARY
+    choice, load = spec.choice, partial(load_encoder, spec)
     name = choice.encoder or ""
     only_weights = choice.weights and loading.is_built_in(name)
     # A factory's code and torchvision's downloads are in no files that we know of.
     if not name or (name.startswith("torchvision/") and not only_weights):
         return load()
 
-    asked = f"{choice!r} {image_size} {whole_image} {scales} {library_versions()}"
+    asked = f"{replace(spec, precision='fp32')!r} {library_versions()}"
     path = cache_folder() / METADATA_FOLDER / f"{hashlib.sha256(asked.encode()).hexdigest()}.json"
     with suppress(OSError, ValidationError, InputError):
         metadata = _Metadata.model_validate_json(path.read_bytes())
         if metadata.files == _hash_files(metadata.source, choice):
             deferred = _Deferred(metadata, load)
-            deferred.precision = precision
+            deferred.precision = spec.precision
             return deferred
 
     source, files = "", None
@@ -164,3 +131,9 @@ def _write(path: Path, metadata: _Metadata) -> None:
         with replacing(path) as draft:
             draft.touch(mode=0o600)
             draft.write_text(metadata.model_dump_json(), encoding="utf-8")
+
+
+def warm_encoder(choice: Any, s: Any, device: torch.device, frozen: bool) -> Encoder:
+    """TEMPORARY, until cli/ has landed."""
+    spec = EncoderSpec(choice, s.image_size, s.whole_image, (), s.precision, not s.one_shot)
+    return frozen_encoder(spec, device)

@@ -15,6 +15,7 @@ from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 from fedsight.algorithms import discriminant
 from fedsight.algorithms.adaptation import Typical
 from fedsight.algorithms.discriminant import SiteSums
+from fedsight.client_app.specs import classifier_spec
 from fedsight.config import protocol
 from fedsight.config.protocol import LAST, OTHER, CandidateReport, ForecastRequest, ScoreRequest
 from fedsight.config.site_file import OWN_MODEL, EncoderChoice
@@ -23,7 +24,6 @@ from fedsight.core.errors import DivergenceError, RunError, UntestedError
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import record_name
 from fedsight.models.encoder import Encoder
-from fedsight.models.spec import ClassifierSpec
 from fedsight.runs.formats import RunResult, TrainedCard
 from fedsight.runs.writing import RunWriter
 from fedsight.server_app.participants import Participants
@@ -96,7 +96,7 @@ def conclude(
         fingerprint=pretrained.fingerprint,
         revisions={choice.encoder or "": pretrained.revision} if pretrained.revision else {},
         scales=participants.scales,
-        classifier=ClassifierSpec.of(settings).on(choice),
+        classifier=classifier_spec(settings).on(choice),
         calibration=assessment.calibrations.get(""),
         familiar_distance=found.familiar_distance,
         positive=assessment.operating_point and assessment.operating_point.positive,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from flwr.app import Message, MessageType, RecordDict
 
+from fedsight.client_app.specs import encoder_spec
 from fedsight.config import Settings, protocol
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.arrays import Arrays
@@ -99,9 +100,9 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
 
     arrays = protocol.from_record(model)
     anchors = participants.anchors
-    heads = make_heads(
-        arrays, anchors, _encoders(participants, settings), settings, participants.scales
-    )
+    scales = participants.scales
+    specs = (encoder_spec(settings, choice, scales) for choice in _encoders(participants, settings))
+    heads = make_heads(arrays, anchors, specs, scales)
     store_model(writer, settings, classes, anchors, summaries, arrays, heads, assessment)
     scoring.record(assessment, writer)
     if own_heads := _records(contents, protocol.OWN_HEAD):

@@ -8,6 +8,7 @@ from flwr.app import ArrayRecord
 from torch import nn
 
 from fedsight.algorithms import discriminant
+from fedsight.client_app.specs import classifier_spec, encoder_spec
 from fedsight.config import Settings, protocol
 from fedsight.config.protocol import TrainRequest, ValidationReport
 from fedsight.config.site_file import EncoderChoice
@@ -17,9 +18,7 @@ from fedsight.core.progress import report_progress
 from fedsight.core.seeds import derive_seed
 from fedsight.models.classifier import get_weights, trainable_part
 from fedsight.models.encoder import Encoder
-from fedsight.models.loading import load_choice
-from fedsight.models.spec import ClassifierSpec
-from fedsight.models.warm import warm_encoder
+from fedsight.models.warm import frozen_encoder
 from fedsight.report.wording import choosing_score
 from fedsight.runs.checkpoint import Checkpoint, Progress
 from fedsight.runs.formats import RunResult
@@ -73,15 +72,14 @@ def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWrite
     report_progress("Rounds", rounds.base.rounds_before, settings.rounds)
     rounds.run(model, after_round)
     if choice.weights:
-        start = load_choice(choice, settings.image_size, settings.precision)
-        writer.record_encoder(get_weights(start.network))
+        writer.record_encoder(get_weights(pretrained_encoder(settings).loaded().network))
     return conclude(participants, writer, rounds, pretrained_encoder(settings))
 
 
 def pretrained_encoder(settings: Settings) -> Encoder:
     """Return the run's encoder as it was published."""
     choice = EncoderChoice.of(settings)
-    return warm_encoder(choice, settings, torch.device("cpu"), frozen=True)
+    return frozen_encoder(encoder_spec(settings, choice), torch.device("cpu"))
 
 
 def resolved_inputs(settings: Settings) -> dict[str, object]:
@@ -94,10 +92,9 @@ def resolved_inputs(settings: Settings) -> dict[str, object]:
 
 def initial_network(settings: Settings, num_classes: int) -> nn.Module:
     """Return the pretrained encoder with a new head."""
-    # Loaded before the seed is set, since only a first load draws random numbers.
     encoder = pretrained_encoder(settings)
     torch.manual_seed(derive_seed(settings.seed, "head"))
-    return trainable_part(encoder, num_classes, ClassifierSpec.of(settings))
+    return trainable_part(encoder, num_classes, classifier_spec(settings))
 
 
 def starting_model(rounds: Rounds, network: nn.Module) -> ArrayRecord:

@@ -162,7 +162,7 @@ def test_other_splits_or_weights_are_refused_but_a_failed_call_binds_nothing(
     safetensors.numpy.save_file(
         weights | {"bn1.bias": weights["bn1.bias"] + 1}, model / "model.safetensors"
     )
-    warm._load.cache_clear()
+    warm.frozen_encoder.cache_clear()
     assert "other weights in --model" in sweep(*options, data=manifest("1"))[1]
 
 

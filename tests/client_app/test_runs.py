@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 import fedsight
 from fedsight.client_app.partner import answering
 from fedsight.core.errors import InputError, RunError
-from fedsight.models.loading import load_encoder
+from fedsight.models.loading import load_by_name
 from fedsight.report.run import Run
 from fedsight.server_app.partners import SiteRegistration
 from tests.support.images import RESNET
@@ -112,7 +112,7 @@ def test_a_site_that_cannot_log_sends_nothing(partners, ga):
 
 
 def test_a_weights_file_reaches_the_sites_and_the_stored_model(partners, ga, model, tmp_path):
-    tensors = load_encoder(str(model)).network.state_dict()
+    tensors = load_by_name(str(model)).network.state_dict()
     changed = {name: t * 0.5 if t.ndim == 4 else t for name, t in tensors.items()}
     weights = tmp_path / "ours.safetensors"
     safetensors.torch.save_file(changed, weights)

@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import constants
 
 from fedsight.core.errors import InputError
-from fedsight.models.loading import load_encoder
+from fedsight.models.loading import load_by_name
 from tests.models.test_families import (
     OPEN_CLIP_HALVES,
     TIMM_VIT,
@@ -60,7 +60,7 @@ def requests(monkeypatch):
 def test_a_key_that_leads_to_other_code_is_refused(tmp_path, requests, changes, key):
     edit_config(saved(tmp_path, *ijepa()[:2]), **changes)
     with pytest.raises(InputError, match=f'sets "{key}"'):
-        load_encoder(str(tmp_path))
+        load_by_name(str(tmp_path))
     assert not requests
 
 
@@ -68,13 +68,13 @@ def test_an_adapter_is_refused(tmp_path):
     saved(tmp_path, *ijepa()[:2])
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "lab/base"}')
     with pytest.raises(InputError, match="Merge the adapter"):
-        load_encoder(str(tmp_path))
+        load_by_name(str(tmp_path))
 
 
 def test_timm_is_not_told_where_to_find_weights(tmp_path):
     timm_folder(tmp_path, TIMM_VIT | {"pretrained_cfg_overlay": {"hf_hub_id": "lab/weights"}})
     with pytest.raises(InputError, match='sets "pretrained_cfg_overlay"'):
-        load_encoder(str(tmp_path))
+        load_by_name(str(tmp_path))
 
 
 def test_a_part_that_is_named_by_its_repository_is_not_fetched(tmp_path, requests):
@@ -82,11 +82,11 @@ def test_a_part_that_is_named_by_its_repository_is_not_fetched(tmp_path, request
     config["model_cfg"]["vision_cfg"] = {"timm_model_name": "hf-hub:lab/tower"}
     (tmp_path / "open_clip_config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="asks for files from elsewhere"):
-        load_encoder(str(tmp_path))
+        load_by_name(str(tmp_path))
     assert not requests
 
     with pytest.raises(InputError):  # The Hub is back, and would have heard of it.
-        load_encoder("lab/tower")
+        load_by_name("lab/tower")
     assert requests
 
 
@@ -98,5 +98,5 @@ def test_a_plain_model_loads_with_the_hubs_kernels_off(tmp_path, requests, monke
         "from_pretrained",
         lambda *a, **k: seen.append(os.environ["USE_HUB_KERNELS"]) or load(*a, **k),
     )
-    assert load_encoder(str(tmp_path)).width == 16
+    assert load_by_name(str(tmp_path)).width == 16
     assert (seen, requests) == (["NO"], [])

@@ -20,7 +20,8 @@ from fedsight.models.cpu_kernels import can_pack, folded, packed
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.feature_cache import FeatureCache
-from fedsight.models.loading import load_choice, load_encoder
+from fedsight.models.loading import load_by_name, load_encoder
+from fedsight.models.spec import EncoderSpec
 from tests.support.images import DINO, RESNET
 
 # Not `can_pack`: if a new PyTorch drops the operations, these tests must say so.
@@ -142,7 +143,7 @@ def test_a_norm_that_follows_its_batches_is_left_alone():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(("name", "kernel"), [(RESNET, "convolution"), (DINO, "linear")])
 def test_a_pretrained_model_uses_the_packed_kernels(name, kernel, precision):
-    encoder = load_encoder(name, 32).place_on(CPU)
+    encoder = load_by_name(name, 32).place_on(CPU)
     expected, _ = operations_of(encoder, nullcontext())
     encoder.precision = precision
     if precision == "bf16" and not can_pack(CPU, torch.bfloat16):
@@ -157,7 +158,7 @@ def encode(shapes, tmp_path_factory):
     def on_threads(encoder, threads):
         torch.set_num_threads(threads)
         cache = FeatureCache(tmp_path_factory.mktemp("cache") / "features")
-        return embed(encoder, sorted(shapes.rglob("*.png"))[:30], cache)
+        return embed(encoder, sorted(shapes.rglob("*.png"))[:30], cache=cache)
 
     usual = torch.get_num_threads()
     yield on_threads
@@ -165,14 +166,14 @@ def encode(shapes, tmp_path_factory):
 
 
 def test_features_are_the_same_bits_on_any_number_of_cores(encode):
-    encoder = load_encoder(RESNET, 64).place_on(CPU)
+    encoder = load_by_name(RESNET, 64).place_on(CPU)
     assert_array_equal(encode(encoder, 1), encode(encoder, 3))
     with ThreadPoolExecutor(1) as later:
         assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 3
 
 
 def test_a_factorys_model_runs_as_it_is(encode):
-    encoder = load_choice(EncoderChoice(factory=f"{__name__}:Remembering"), 16, "fp32")
+    encoder = load_encoder(EncoderSpec(EncoderChoice(factory=f"{__name__}:Remembering"), 16))
     encode(encoder, 3)
     assert len(encoder.network.threads) == 1
     assert "mkldnn::_convolution_pointwise" not in operations_of(encoder, packed(encoder))[1]
@@ -180,9 +181,9 @@ def test_a_factorys_model_runs_as_it_is(encode):
 
 def test_the_two_kinds_of_kernel_agree_but_do_not_share_a_cache(shapes, tmp_path, monkeypatch):
     paths, cache = sorted(shapes.rglob("*.png"))[:3], FeatureCache(tmp_path / "features")
-    quick = embed(load_encoder(RESNET, 64), paths, cache)
+    quick = embed(load_by_name(RESNET, 64), paths, cache=cache)
     monkeypatch.setattr(cpu_kernels, "_OPERATIONS", ["_one_that_pytorch_lacks"])
-    plain = embed(load_encoder(RESNET, 64), paths, cache)
+    plain = embed(load_by_name(RESNET, 64), paths, cache=cache)
     assert cache.usage()[0] == 6
     assert not np.array_equal(quick, plain)
     assert_allclose(quick, plain, atol=1e-3)

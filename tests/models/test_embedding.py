@@ -6,9 +6,11 @@ from numpy.testing import assert_array_equal
 
 from fedsight.algorithms.fedq.summary import summarise
 from fedsight.algorithms.fedq.transport import group_by_encoder
+from fedsight.config.site_file import EncoderChoice
 from fedsight.models.embedding import embed
 from fedsight.models.feature_cache import FeatureCache
-from fedsight.models.loading import load_encoder
+from fedsight.models.loading import load_by_name, load_encoder
+from fedsight.models.spec import EncoderSpec
 from tests.support.images import DINO, RESNET
 
 
@@ -24,9 +26,9 @@ def cache(tmp_path):
 
 @pytest.mark.parametrize("name", [RESNET, DINO])
 def test_features_are_the_same_bits_in_any_batch(name, paths, cache, tmp_path):
-    encoder = load_encoder(name, 56)
-    few = embed(encoder, [paths[9], paths[2]], FeatureCache(tmp_path / "other.sqlite"))
-    assert_array_equal(embed(encoder, paths, cache)[[9, 2]], few)
+    encoder = load_by_name(name, 56)
+    few = embed(encoder, [paths[9], paths[2]], cache=FeatureCache(tmp_path / "other.sqlite"))
+    assert_array_equal(embed(encoder, paths, cache=cache)[[9, 2]], few)
 
 
 @pytest.mark.parametrize("name", [RESNET, DINO])
@@ -34,7 +36,8 @@ def test_fedq_knows_an_encoder_in_either_precision(name, real_data, cache):
     paths = sorted(real_data.glob("pacs/photo/*/*"))[::20]
     summaries = []
     for precision in ("fp32", "bf16"):
-        features = embed(load_encoder(name, 112, precision), paths, cache)
+        spec = EncoderSpec(EncoderChoice(encoder=name), 112, precision=precision)
+        features = embed(load_encoder(spec), paths, cache=cache)
         summaries.append(
             summarise(features, np.arange(len(paths)) % 2, features, 2, 4, "transport")
         )
@@ -43,19 +46,19 @@ def test_fedq_knows_an_encoder_in_either_precision(name, real_data, cache):
 
 
 def test_no_image_is_encoded_twice(paths, cache):
-    encoder, batches = load_encoder(RESNET, 32), []
+    encoder, batches = load_by_name(RESNET, 32), []
     encoder.register_forward_hook(lambda *_: batches.append(1))
-    first = embed(encoder, paths, cache)
-    assert_array_equal(embed(encoder, paths[::-1], cache), first[::-1])
+    first = embed(encoder, paths, cache=cache)
+    assert_array_equal(embed(encoder, paths[::-1], cache=cache), first[::-1])
     assert len(batches) == 2
 
 
 def test_a_changed_file_or_encoder_is_encoded_anew(paths, cache, tmp_path):
-    encoder, path = load_encoder(RESNET, 32), shutil.copy(paths[0], tmp_path / "image.png")
-    before = embed(encoder, [path], cache)
-    assert not np.array_equal(embed(load_encoder(RESNET, 48), [path], cache), before)
+    encoder, path = load_by_name(RESNET, 32), shutil.copy(paths[0], tmp_path / "image.png")
+    before = embed(encoder, [path], cache=cache)
+    assert not np.array_equal(embed(load_by_name(RESNET, 48), [path], cache=cache), before)
     shutil.copy(paths[1], path)
-    assert not np.array_equal(embed(encoder, [path], cache), before)
+    assert not np.array_equal(embed(encoder, [path], cache=cache), before)
 
 
 def test_a_full_cache_drops_its_oldest_entries(tmp_path):
@@ -70,7 +73,7 @@ def test_a_full_cache_drops_its_oldest_entries(tmp_path):
 
 
 def test_a_damaged_cache_costs_one_warning_and_no_result(paths, cache, tmp_path, caplog):
-    encoder, damaged = load_encoder(RESNET, 32), FeatureCache(tmp_path / "damaged.sqlite")
+    encoder, damaged = load_by_name(RESNET, 32), FeatureCache(tmp_path / "damaged.sqlite")
     damaged.path.write_text("not a database" * 100)
-    assert_array_equal(embed(encoder, paths, damaged), embed(encoder, paths, cache))
+    assert_array_equal(embed(encoder, paths, cache=damaged), embed(encoder, paths, cache=cache))
     assert caplog.text.count("Cannot use the feature cache") == 1

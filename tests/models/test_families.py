@@ -16,7 +16,8 @@ from torch.testing import assert_close
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError
 from fedsight.models.device import as_pixels
-from fedsight.models.loading import load_choice, load_encoder
+from fedsight.models.loading import load_by_name, load_encoder
+from fedsight.models.spec import EncoderSpec
 from fedsight.training.loop import batchnorm_layers
 
 LAYERS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -49,7 +50,7 @@ def trained(model, but=None):
 
 @torch.no_grad()
 def ours(folder, image, **keys):
-    encoder = load_choice(EncoderChoice(encoder=str(folder), **keys), None, "fp32")
+    encoder = load_encoder(EncoderSpec(EncoderChoice(encoder=str(folder), **keys)))
     pixels = as_pixels([encoder.preprocessing.frame(image)], encoder.device)
     return encoder(encoder.preprocessing.normalise(pixels))
 
@@ -176,7 +177,7 @@ def test_a_transformers_model_gives_the_librarys_features(family, tmp_path):
     assert_same(ours(tmp_path, image), features(model, processor(image, return_tensors="pt")))
 
     # Stored runs know an encoder by its fingerprint, which covers `code_id` and the preprocessing.
-    encoder = load_encoder(str(tmp_path))
+    encoder = load_by_name(str(tmp_path))
     assert (encoder.correction is not None) == (family in CORRECTED)
     if family in CORRECTED:
         view, extract = encoder.correction.preprocessing, encoder.correction.extract
@@ -215,7 +216,7 @@ def test_a_config_of_another_model_is_refused(tmp_path, changes, message):
     saved(tmp_path, *FAMILIES["vit-classifier"]()[:2])
     edit_config(tmp_path, **changes)
     with pytest.raises(InputError, match=message):
-        load_encoder(str(tmp_path))
+        load_by_name(str(tmp_path))
 
 
 def test_code_that_transformers_has_taken_in_is_not_run(tmp_path, caplog):
@@ -236,7 +237,7 @@ def test_preprocessing_that_cannot_be_repeated_is_refused(tmp_path, monkeypatch)
 
     monkeypatch.setattr(kind, "preprocess", mirroring)
     with pytest.raises(InputError, match="prepares images in a way that fedsight cannot repeat"):
-        load_encoder(str(tmp_path))
+        load_by_name(str(tmp_path))
 
 
 def timm_folder(folder, stated=TIMM_VIT, **arguments):
@@ -261,7 +262,7 @@ def timm_input(model, **changes):
 def test_a_timm_model_like_uni_needs_its_arguments(tmp_path, num_classes):
     model = timm_folder(tmp_path, init_values=1e-5, num_classes=num_classes)
     with pytest.raises(InputError, match=r"no place for blocks\.0\.ls1\.gamma, .* init_values"):
-        load_encoder(str(tmp_path))
+        load_by_name(str(tmp_path))
 
     colours = {"mean": (0.7, 0.5, 0.6), "std": (0.2, 0.3, 0.1)}
     expected = model.forward_features(timm_input(model, **colours))[:, 0]
@@ -275,7 +276,7 @@ def test_a_timm_model_like_virchow2_needs_its_layers_and_a_pooling(tmp_path):
     model = timm_folder(tmp_path, stated, **stated | layers)
     arguments = {"mlp_layer": "SwiGLUPacked", "act_layer": "torch.nn.SiLU"}
     with pytest.raises(InputError, match=r"another shape for blocks\.0\.mlp\.fc2\.weight"):
-        load_encoder(str(tmp_path))
+        load_by_name(str(tmp_path))
     with pytest.raises(InputError, match="Set pooling"):
         ours(tmp_path, photo(), arguments=arguments)
 
@@ -289,14 +290,14 @@ def test_a_timm_folder_cannot_leave_the_encoder_random(tmp_path):
     renamed = {f"backbone.{name}": tensor for name, tensor in tensors.items()}
     safetensors.torch.save_file(renamed, tmp_path / "model.safetensors")
     with pytest.raises(InputError, match="They lack cls_token, pos_embed"):
-        load_encoder(str(tmp_path))
+        load_by_name(str(tmp_path))
 
 
 def test_each_option_changes_the_fingerprint(tmp_path):
     timm_folder(tmp_path)
     options = [{"arguments": {"act_layer": "relu"}}, {"pooling": "mean"}, {"mean": (0, 0, 0)}, {}]
     choices = [EncoderChoice(encoder=str(tmp_path), **keys) for keys in options]
-    assert len({load_choice(choice, None, "fp32").fingerprint for choice in choices}) == 4
+    assert len({load_encoder(EncoderSpec(choice)).fingerprint for choice in choices}) == 4
 
 
 @pytest.mark.parametrize("name", ["checkpoint_path", "pretrained_cfg_overlay", "cache_dir"])

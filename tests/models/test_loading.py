@@ -8,7 +8,8 @@ import torch
 
 from fedsight.config.site_file import OWN_MODEL, read_site_file
 from fedsight.core.errors import InputError
-from fedsight.models.loading import load_choice, load_encoder
+from fedsight.models.loading import load_by_name, load_encoder
+from fedsight.models.spec import EncoderSpec
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 
@@ -21,7 +22,7 @@ def pixels():
 
 def load(folder, text, encoding="utf-8"):
     (folder / "site.toml").write_text(text, encoding=encoding)
-    return load_choice(read_site_file(folder / "site.toml"), 32, "fp32")
+    return load_encoder(EncoderSpec(read_site_file(folder / "site.toml"), 32))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -38,12 +39,12 @@ def test_a_factory_builds_the_encoder_at_the_sites_own_size(tmp_path, encoding):
     ],
 )
 def test_local_weights_replace_the_pretrained_ones(tmp_path, name, prefix, save):
-    trained = load_encoder(RESNET, 32)
+    trained = load_by_name(RESNET, 32)
     next(trained.parameters()).data += 0.1
     tensors = {**trained.network.state_dict(), "fc.weight": torch.ones(2)}
     save({prefix + key: tensor for key, tensor in tensors.items()}, tmp_path / name)
     loaded = load(tmp_path, f'encoder = "{RESNET}"\nweights = "{name}"')
-    assert loaded.fingerprint == trained.fingerprint != load_encoder(RESNET, 32).fingerprint
+    assert loaded.fingerprint == trained.fingerprint != load_by_name(RESNET, 32).fingerprint
 
 
 SMALL_VIT = {"embed_dim": 16, "depth": 2, "num_heads": 2}

@@ -5,10 +5,11 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
+from fedsight.client_app.specs import classifier_spec
 from fedsight.core.errors import InputError
 from fedsight.models.classifier import get_weights, set_weights, trainable_part
 from fedsight.models.encoder import Encoder
-from fedsight.models.loading import load_encoder
+from fedsight.models.loading import load_by_name
 from fedsight.models.lora import fixed_factor, merge_adapters
 from fedsight.models.spec import ClassifierSpec
 from fedsight.training.bases.fedavg import weighted_mean
@@ -96,7 +97,7 @@ def test_the_first_step_is_adams_unless_the_base_reads_gradients_from_it(base, u
 
 
 def test_dinov2_small_starts_as_it_was_and_sends_under_two_percent():
-    encoder, spec = load_encoder(DINO, 28), ClassifierSpec.of(recipe("fedavg", tune="lora"))
+    encoder, spec = load_by_name(DINO, 28), classifier_spec(recipe("fedavg", tune="lora"))
     network = trainable_part(encoder, 7, spec)
     assert_close(network.encoder.probe(), encoder.probe())
     sent = sum(array.nbytes for array in get_weights(network).values())

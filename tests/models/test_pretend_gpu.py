@@ -16,7 +16,8 @@ from fedsight.config.registry import BASES
 from fedsight.config.site_file import EncoderChoice
 from fedsight.datasets.federation import plan_federation
 from fedsight.experiments.ga.trial import run_trial
-from fedsight.models.loading import load_choice, load_encoder
+from fedsight.models.loading import load_by_name, load_encoder
+from fedsight.models.spec import EncoderSpec
 from tests.models import test_families as families
 from tests.support.images import write_sites
 from tests.support.in_process import run_in_process
@@ -148,7 +149,7 @@ def test_every_readout_of_fedq(gpu, config, few, tmp_path, readout):
 def test_a_transformers_model_gets_all_its_inputs_on_the_device(gpu, tmp_path, family):
     model, processor, _ = families.FAMILIES[family]()
     families.saved(tmp_path, model, processor)
-    encoder = load_encoder(str(tmp_path))
+    encoder = load_by_name(str(tmp_path))
     expected = encoder.probe()
     features = encoder.place_on(torch.device("cuda")).probe()
     assert features.is_cuda
@@ -157,7 +158,7 @@ def test_a_transformers_model_gets_all_its_inputs_on_the_device(gpu, tmp_path, f
 
 def test_a_factorys_device_does_not_change_its_encoder(gpu):
     usual, moved = (
-        load_choice(EncoderChoice(factory=f"{__name__}:{name}"), 16, "fp32")
+        load_encoder(EncoderSpec(EncoderChoice(factory=f"{__name__}:{name}"), 16))
         for name in ("Small", "small_on_the_gpu")
     )
     assert moved.device.type == "cpu"

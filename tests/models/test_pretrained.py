@@ -15,7 +15,7 @@ from PIL import Image
 from fedsight.core.errors import InputError
 from fedsight.models.device import as_pixels
 from fedsight.models.encoder import Encoder
-from fedsight.models.loading import load_encoder, model_folder
+from fedsight.models.loading import load_by_name, model_folder
 from tests.support.images import DINO, RESNET
 from tests.training.tiny import PREPROCESSING
 
@@ -31,7 +31,7 @@ def photo(tmp_path_factory):
 
 @torch.no_grad()
 def assert_same_features(name, photo, reference, width):
-    encoder = load_encoder(name)
+    encoder = load_by_name(name)
     pixels = as_pixels([encoder.preprocessing.read(photo)], encoder.device)
     features = encoder(encoder.preprocessing.normalise(pixels))
     assert features.shape == (1, encoder.width) == (1, width)
@@ -60,7 +60,7 @@ def test_transformers_model_gives_what_transformers_gives(photo, name, width, re
     processor = transformers.AutoImageProcessor.from_pretrained(folder)
     inputs = processor(Image.open(photo), return_tensors="pt")
     assert_same_features(name, photo, lambda: read(model(**inputs)), width)
-    assert load_encoder(name, image_size=64).width == width
+    assert load_by_name(name, image_size=64).width == width
 
 
 def test_torchvision_model_gives_what_torchvision_gives(photo, tmp_path, monkeypatch):
@@ -77,20 +77,20 @@ def test_torchvision_model_gives_what_torchvision_gives(photo, tmp_path, monkeyp
 
 
 def test_a_folder_is_the_same_encoder_as_its_name():
-    by_name, by_folder = load_encoder(RESNET, 32), load_encoder(str(model_folder(RESNET)), 32)
+    by_name, by_folder = load_by_name(RESNET, 32), load_by_name(str(model_folder(RESNET)), 32)
     assert by_name.fingerprint == by_folder.fingerprint
 
 
 def test_the_fingerprint_covers_weights_and_preprocessing():
-    changed = load_encoder(RESNET, 32)
+    changed = load_by_name(RESNET, 32)
     next(changed.parameters()).data[0] += 1
-    encoders = (changed, load_encoder(RESNET, 32), load_encoder(RESNET, 48))
+    encoders = (changed, load_by_name(RESNET, 32), load_by_name(RESNET, 48))
     assert len({encoder.fingerprint for encoder in encoders}) == 3
 
 
 def test_a_timm_transformer_is_rebuilt_for_another_size(tmp_path):
     timm.models._hub.save_for_hf(timm.create_model("test_vit"), tmp_path, safe_serialization=True)
-    assert load_encoder(str(tmp_path), image_size=32).preprocessing.size == 32
+    assert load_by_name(str(tmp_path), image_size=32).preprocessing.size == 32
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_timm_transformer_is_rebuilt_for_another_size(tmp_path):
 )
 def test_an_unknown_model_is_refused_with_a_hint(name, message):
     with pytest.raises(InputError, match=message):
-        load_encoder(name)
+        load_by_name(name)
 
 
 def test_an_encoder_that_is_random_in_eval_mode_is_refused():
@@ -130,7 +130,7 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch, failing):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: None)
     monkeypatch.setattr(f"huggingface_hub.{failing}", refuse)
     with pytest.raises(InputError, match=r"access at https://huggingface\.co/lab/uni\. .*hf auth"):
-        load_encoder("lab/uni")
+        load_by_name("lab/uni")
 
 
 def test_an_open_clip_repository_is_downloaded_without_its_code(tmp_path, monkeypatch):

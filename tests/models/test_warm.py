@@ -17,7 +17,8 @@ from fedsight.core.errors import RunError
 from fedsight.models import embedding, loading, warm
 from fedsight.models.embedding import embed
 from fedsight.models.feature_cache import METADATA_FOLDER, FeatureCache
-from fedsight.models.loading import load_choice, load_encoder
+from fedsight.models.loading import load_by_name, load_encoder
+from fedsight.models.spec import EncoderSpec
 from tests.support.images import RESNET
 
 NEW_PROCESS = """
@@ -25,12 +26,12 @@ import sys
 from pathlib import Path
 from fedsight.models.warm import load_deferred
 from fedsight.models.embedding import embed
-from fedsight.models.feature_cache import FeatureCache
+from fedsight.models.spec import EncoderSpec
 from fedsight.config.site_file import EncoderChoice
 import fedsight.client_app.handlers
 
-encoder = load_deferred(EncoderChoice(encoder=sys.argv[1]), 32, "fp32", False)
-print(embed(encoder, [Path(sys.argv[2])], FeatureCache.default()).sum())
+encoder = load_deferred(EncoderSpec(EncoderChoice(encoder=sys.argv[1]), 32))
+print(embed(encoder, [Path(sys.argv[2])]).sum())
 print(*{"timm", "torchvision", "transformers", "sklearn"} & sys.modules.keys())
 """
 
@@ -53,17 +54,17 @@ def paths(shapes):
 @pytest.fixture
 def loads(monkeypatch):
     seen = []
-    monkeypatch.setattr(warm, "load_choice", lambda *a: seen.append(a) or load_choice(*a))
+    monkeypatch.setattr(warm, "load_encoder", lambda *a: seen.append(a) or load_encoder(*a))
     return seen
 
 
 def encoder_of(model, size=32, whole_image=False, **more):
     choice = EncoderChoice(encoder=str(model), **more)
-    return warm.load_deferred(choice, size, "fp32", whole_image).place_on(torch.device("cpu"))
+    return warm.load_deferred(EncoderSpec(choice, size, whole_image)).place_on(torch.device("cpu"))
 
 
 def features(encoder, paths):
-    return embed(encoder, paths, FeatureCache.default())
+    return embed(encoder, paths)
 
 
 def change_weights(folder):
@@ -83,7 +84,9 @@ def test_the_model_is_loaded_again_only_for_a_new_image(folder, paths, loads, tm
     assert_array_equal(features(noted, paths[:2]), first)
     assert (noted.fingerprint, noted.preprocessing) == (real.fingerprint, real.preprocessing)
     assert len(loads) == 1
-    assert_array_equal(features(noted, paths), embed(real, paths, FeatureCache(tmp_path / "other")))
+    assert_array_equal(
+        features(noted, paths), embed(real, paths, cache=FeatureCache(tmp_path / "other"))
+    )
     assert len(loads) == 2
 
 
@@ -144,14 +147,14 @@ def test_a_weights_file_needs_no_download_and_may_change(name, paths, tmp_path, 
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", refuse)
     for seed in (0, 1):
         torch.manual_seed(seed)
-        own = load_encoder(name, 32, blank=True)
+        own = load_by_name(name, 32, blank=True)
         torch.save(own.network.state_dict(), tmp_path / "own.pt")
         assert encoder_of(name, weights=tmp_path / "own.pt").fingerprint == own.fingerprint
 
 
 def test_one_weights_file_in_two_architectures_gives_two_sets_of_features(paths, tmp_path):
     names, weights = ("timm/mobilenetv3_small_100", "timm/tf_mobilenetv3_small_100"), tmp_path / "w"
-    torch.save(load_encoder(names[0], 32, blank=True).network.state_dict(), weights)
+    torch.save(load_by_name(names[0], 32, blank=True).network.state_dict(), weights)
     plain, padded_otherwise = (
         encoder_of(name, whole_image=True, weights=weights) for name in names
     )

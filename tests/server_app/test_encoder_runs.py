@@ -207,7 +207,7 @@ def test_a_run_on_an_encoder_that_was_loaded_wrongly_keeps_its_predictions_and_s
         patch.setenv("FEDSIGHT_CACHE", str(tmp_path / "cache"))
         run_in_process(config)
         then = fedsight.load(config["out"]).confidences(images)
-    warm._load.cache_clear()
+    warm.frozen_encoder.cache_clear()
     logging.getLogger("fedsight").addHandler(caplog.handler)  # A run takes the log for itself.
     assert_allclose(fedsight.load(config["out"]).confidences(images), then)
     assert "wrongly: it " in caplog.text

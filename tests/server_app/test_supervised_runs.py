@@ -10,7 +10,7 @@ import torch
 
 from fedsight.client_app import site
 from fedsight.core.errors import InputError, RunError
-from fedsight.models.loading import load_encoder
+from fedsight.models.loading import load_by_name
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
 
@@ -95,7 +95,7 @@ def test_a_batchnorm_model_keeps_every_dtype_and_shape(config, method, freeze):
     stored = safetensors.numpy.load(model_bytes(config))
     original = {
         f"encoder.{name}": tensor.numpy()
-        for name, tensor in load_encoder(RESNET).state_dict().items()
+        for name, tensor in load_by_name(RESNET).state_dict().items()
     }
     assert stored.keys() - original.keys() == {
         "head.weight",

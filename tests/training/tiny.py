@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from fedsight.client_app.specs import classifier_spec
 from fedsight.config import Settings
 from fedsight.models.classifier import trainable_part
 from fedsight.models.encoder import Encoder, Preprocessing
-from fedsight.models.spec import ClassifierSpec
 from fedsight.training.examples import Examples
 
 PREPROCESSING = Preprocessing(6, 6, True, "bilinear", (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
@@ -27,7 +27,7 @@ def network(base="fedavg"):
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 6, 2, stride=2), nn.BatchNorm2d(6), nn.Tanh()]
     encoder = Encoder(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()), PREPROCESSING)
-    return trainable_part(encoder, 3, ClassifierSpec.of(recipe(base))).train()
+    return trainable_part(encoder, 3, classifier_spec(recipe(base))).train()
 
 
 def batch(size=6, seed=0):

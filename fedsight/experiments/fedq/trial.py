@@ -27,8 +27,8 @@ from fedsight.datasets.partition import sample_groups
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder, Preprocessing
-from fedsight.models.feature_cache import FeatureCache
-from fedsight.models.loading import load_choice
+from fedsight.models.loading import load_encoder
+from fedsight.models.spec import EncoderSpec
 
 # Figures by column name.
 Measures = dict[str, float]
@@ -177,7 +177,7 @@ class Embedder:
         """Return (n, d) embeddings."""
         encoder, known = self._encoder(name), self._known.setdefault(name, {})
         missing = [path for path in paths if path not in known]
-        features = embed(encoder, missing, FeatureCache.default(), f"images with {name}")
+        features = embed(encoder, missing, f"images with {name}")
         known.update(zip(missing, features, strict=True))
         return np.array([known[path] for path in paths]).reshape(-1, encoder.width)
 
@@ -194,8 +194,10 @@ class Embedder:
         if name != UNTRAINED:
             choice = self._choices.get(name) or EncoderChoice(encoder=name)
             asked = self._settings
-            return load_choice(
-                choice, asked.image_size, asked.precision, asked.whole_image, self._scales
+            return load_encoder(
+                EncoderSpec(
+                    choice, asked.image_size, asked.whole_image, self._scales, asked.precision
+                )
             )
         torch.manual_seed(0)
         network = timm.create_model("resnet18", num_classes=0, zero_init_last=False)

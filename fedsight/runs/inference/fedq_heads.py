@@ -5,6 +5,7 @@ With its head an encoder needs neither the anchors nor the sites' sums, so those
 
 import logging
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -19,15 +20,13 @@ from fedsight.algorithms.fedq.readout import (
     has_sums,
     pooled_in,
 )
-from fedsight.config import Settings
-from fedsight.config.site_file import EncoderChoice
 from fedsight.core.arrays import Arrays, Matrix
 from fedsight.core.errors import FedsightError, InputError
 from fedsight.datasets.images.scales import Scales
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
-from fedsight.models.feature_cache import FeatureCache
-from fedsight.models.warm import warm_encoder
+from fedsight.models.spec import EncoderSpec
+from fedsight.models.warm import frozen_encoder
 from fedsight.runs.fedq_folder import Heads, anchor_files, read_sums
 from fedsight.runs.formats import QuotientCard
 
@@ -69,17 +68,17 @@ class Head(NamedTuple):
 def make_heads(
     model: Arrays,
     anchors: Sequence[Path],
-    choices: Iterable[EncoderChoice],
-    settings: Settings,
+    specs: Iterable[EncoderSpec],
     scales: Scales | None,
 ) -> Heads:
     """Return each encoder's head, for a model as the sites receive it."""
     heads = Heads({}, {}, scales)
-    settings = settings.model_copy(update={"precision": "fp32"})  # As in the sites' test.
-    for choice in dict.fromkeys(choices) if anchors else ():
+    for spec in dict.fromkeys(specs) if anchors else ():
+        choice = spec.choice
         try:
-            encoder = warm_encoder(choice, settings, torch.device("cpu"), True, scales)
-            embedded = embed(encoder, anchors, FeatureCache.default(), "anchors")
+            # In fp32, as in the sites' test.
+            encoder = frozen_encoder(replace(spec, precision="fp32"), torch.device("cpu"))
+            embedded = embed(encoder, anchors, "anchors")
         except FedsightError as error:  # The sites' work must not be lost for this.
             logger.warning(
                 'Warning: the model has no head for "%s", which therefore works only with the '
@@ -109,7 +108,7 @@ def head_for(
             "Name it with --encoder, or give the site's site.toml with --site-file."
         )
     need = "A site's own head" if has_own_head(tensors) else "An encoder with no head in the model"
-    anchors = embed(encoder, anchor_files(folder, card, need), FeatureCache.default(), "anchors")
+    anchors = embed(encoder, anchor_files(folder, card, need), "anchors")
     if not has_classifier(tensors):
         return Head.of(read_sums(folder) | tensors, anchors)
     return Head.of(tensors, anchors) if folded else Head(LinearReadout.of(tensors, anchors))

@@ -7,6 +7,7 @@ from fedsight.algorithms.fedq.server import federate
 from fedsight.config.site_file import OWN_MODEL, EncoderChoice
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import spelled_as
+from fedsight.models.spec import EncoderSpec
 from fedsight.report.cautions import with_cautions
 from fedsight.report.page import write_report_or_warn
 from fedsight.report.run import Run
@@ -102,7 +103,8 @@ def update(
     in_use = {summary.encoder for summary in summaries.values()}
     choices = (EncoderChoice(encoder=name) for name in names if name != OWN_MODEL)
     used = (choice for choice in choices if choice.label in in_use)
-    heads = make_heads(model, anchors, used, settings, card.scales)
+    specs = (EncoderSpec(choice, card.image_size, card.whole_image, card.scales) for choice in used)
+    heads = make_heads(model, anchors, specs, card.scales)
     with claim(out, overwrite) as writer:
         writer.begin(settings)
         # The earlier calibrations and thresholds were fitted to another model.

@@ -34,7 +34,7 @@ from fedsight.evaluation.site_scores import Assessment, assess_here
 from fedsight.evaluation.tally import Predictions
 from fedsight.models.device import feed
 from fedsight.models.embedding import batch_size_of, embed
-from fedsight.models.feature_cache import FeatureCache, Features
+from fedsight.models.feature_cache import Features
 from fedsight.report.cautions import about_the_data, unfamiliar_images, with_cautions
 from fedsight.report.page import write_report_or_warn
 from fedsight.report.run import Run
@@ -346,7 +346,7 @@ class NewSite:
         """Return what the model's head takes. Only a frozen encoder's can be cached."""
         model, encoder = self.model, self.model.encoder
         if model.body is encoder:
-            return embed(encoder, paths, FeatureCache.default())
+            return embed(encoder, paths)
         readers = [partial(encoder.preprocessing.read, path) for path in paths]
         size = batch_size_of(encoder)
         batches = feed((readers[i : i + size] for i in range(0, len(paths), size)), encoder.device)

@@ -27,8 +27,9 @@ from fedsight.models.device import choose_device
 from fedsight.models.embedding import padded
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import Features
-from fedsight.models.loading import load_choice, make_comparable, model_folder, source_of
+from fedsight.models.loading import load_encoder, model_folder, source_of
 from fedsight.models.lora import merge_adapters
+from fedsight.models.spec import EncoderSpec
 from fedsight.models.weights import WrongEncoderError
 from fedsight.runs import layout
 from fedsight.runs.formats import ModelCard, QuotientCard, TrainedCard
@@ -182,15 +183,16 @@ def _load_encoder(
             why_not = error
     try:
         # Whatever the run used: in 16 bits, predictions would not agree with the ONNX file's.
-        encoder = load_choice(pinned, card.image_size, "fp32", whole_image, card.scales, part=part)
+        spec = EncoderSpec(
+            pinned, card.image_size, whole_image, card.scales, "fp32", isinstance(card, TrainedCard)
+        )
+        encoder = load_encoder(spec, part)
     except WrongEncoderError as error:
         raise InputError(
             f"{error} If {folder} was made with this same encoder, an earlier fedsight loaded it "
             "wrongly, and the run's results were wrong too. Make the run again."
         ) from None
 
-    if isinstance(card, TrainedCard):
-        make_comparable(encoder, chosen)
     used = {card.fingerprint} if isinstance(card, TrainedCard) else set(card.calibrations)
     if (correction := encoder.correction) and encoder.fingerprint not in used:
         view = correction.preprocessing

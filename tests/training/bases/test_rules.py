@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from fedsight.core.errors import InputError
 from fedsight.models.encoder import Encoder, FeatureMapView
-from fedsight.models.loading import load_encoder
+from fedsight.models.loading import load_by_name
 from fedsight.training.bases.amplitude_mix import AmplitudeMix
 from fedsight.training.bases.harmofl import Harmonising
 from fedsight.training.bases.rsc import SelfChallenging, most_relied_on
@@ -139,7 +139,7 @@ def test_rsc_finds_the_feature_map_of_a_resnet_and_of_alexnet_but_refuses_a_tran
 
     images = torch.rand(2, 3, 64, 64)
     for encoder, shape in (
-        (load_encoder(RESNET, 64), (512, 2, 2)),
+        (load_by_name(RESNET, 64), (512, 2, 2)),
         (Encoder(alexnet(), tiny.PREPROCESSING.at_size(64)), (256, 1, 1)),
     ):
         view = FeatureMapView(encoder)
@@ -148,4 +148,4 @@ def test_rsc_finds_the_feature_map_of_a_resnet_and_of_alexnet_but_refuses_a_tran
         encoder.train()
         assert_close(view.features(maps, steady=True), features)
     with pytest.raises(InputError, match="needs a convolutional model"):
-        FeatureMapView(load_encoder(DINO, 28))
+        FeatureMapView(load_by_name(DINO, 28))
