@@ -10,7 +10,7 @@ import torch
 
 from fedsight.core.errors import FedsightError
 from fedsight.models.device import arithmetic, choose_device
-from fedsight.models.loading import folder_of
+from fedsight.models.hub import model_folder
 from fedsight.runtime.resources import Machine, usable_cores
 
 from . import measurements
@@ -57,7 +57,7 @@ def main() -> None:
     """Print the hardware, and then each row as it is measured."""
     arguments, device = parse_arguments(), choose_device("auto")
     for model in (MODEL, *measurements.ENCODERS.values()):
-        folder_of(model)  # No side is timed while it downloads.
+        model_folder(model)  # No side is timed while it downloads.
     machine = Machine(usable_cores(), torch.cuda.device_count())
     hardware = f"{machine.gpus} × {torch.cuda.get_device_name()}" if machine.gpus else device.type
     print(

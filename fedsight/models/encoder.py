@@ -104,6 +104,12 @@ def _by_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
     return to_device(torch.tensor(values, dtype=like.dtype), like.device).view(-1, 1, 1)
 
 
+def check_pooling(pooling: Pooling | None, has_class_token: bool) -> None:
+    """Refuse to pool a class token that the model lacks."""
+    if pooling in ("class", "class+mean") and not has_class_token:
+        raise InputError('This model has no class token. Set pooling to "mean", or leave it out.')
+
+
 def pool_tokens(tokens: Tensor, pooling: Pooling, extra_tokens: int) -> Tensor:
     """Return the features of (n, t, d) tokens. The patches follow the class token and registers."""
     if tokens.ndim != 3:

@@ -150,15 +150,11 @@ class FeatureCache:
     @contextmanager
     def _tolerating_failure(self) -> Iterator[None]:
         try:
-            yield
-        except (OSError, sqlite3.Error) as error:
+            with self._explaining_failure():
+                yield
+        except InputError as error:
             if self.path not in _failed:
-                logger.warning(
-                    "Cannot use the feature cache %s (%s), so images are encoded every time. %s",
-                    self.path,
-                    error,
-                    _HINT,
-                )
+                logger.warning("%s Until then, images are encoded every time.", error)
             _failed.add(self.path)
 
 

@@ -17,12 +17,9 @@ from torch import Tensor, nn
 
 from fedsight.config.site_file import EncoderOptions, Pooling
 from fedsight.core.errors import InputError, did_you_mean, require_extra
-from fedsight.models.confinement import tells_timm_what_to_load
-from fedsight.models.encoder import Encoder, Preprocessing, pool_tokens
-from fedsight.models.weights import WrongEncoderError, load_weights, strictly
-
-OPEN_CLIP_CONFIG = "open_clip_config.json"
-OPEN_CLIP_WEIGHTS = ("open_clip*.safetensors", "open_clip*.bin")
+from fedsight.models.encoder import Encoder, Preprocessing, check_pooling, pool_tokens
+from fedsight.models.hub import OPEN_CLIP_CONFIG, OPEN_CLIP_WEIGHTS, tells_timm_what_to_load
+from fedsight.models.weights import USE_A_FACTORY, WrongEncoderError, load_weights, strictly
 
 # open_clip builds no image half alone. The model's own text half might need a download.
 _SMALLEST_TEXT_HALF = {"context_length": 1, "vocab_size": 1, "width": 1, "heads": 1, "layers": 1}
@@ -59,8 +56,7 @@ def from_timm(
         std=tuple(config["std"]),
     ).at_size(image_size or arguments.get("img_size"))
 
-    if options.pooling in ("class", "class+mean") and getattr(network, "cls_token", None) is None:
-        raise InputError('This model has no class token. Set pooling to "mean", or leave it out.')
+    check_pooling(options.pooling, getattr(network, "cls_token", None) is not None)
     encoder = Encoder(network, preprocessing, partial(_timm_features, pooling=options.pooling))
     if options.arguments or options.pooling:
         encoder.code_id = f"{options.arguments} {options.pooling}"
@@ -190,8 +186,7 @@ def from_open_clip(folder: Path, image_size: int | None) -> Encoder:
         raise InputError(f"This open_clip model takes only {size} px. Leave the image size out.")
     if (mode := stated.get("resize_mode", "shortest")) not in ("shortest", "squash"):
         raise WrongEncoderError(
-            f'The model resizes images by "{mode}", which fedsight cannot repeat. '
-            "To use it anyway, build it in a factory of your own (docs/encoders.md)."
+            f'The model resizes images by "{mode}", which fedsight cannot repeat. {USE_A_FACTORY}'
         )
     preprocessing = Preprocessing(
         size=size,

@@ -21,16 +21,14 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fedsight.config.site_file import Pooling
-from fedsight.core.errors import InputError
 from fedsight.models.device import as_pixels
-from fedsight.models.encoder import Correction, Encoder, Preprocessing, pool_tokens
-from fedsight.models.weights import WrongEncoderError, is_head, require_fit
+from fedsight.models.encoder import Correction, Encoder, Preprocessing, check_pooling, pool_tokens
+from fedsight.models.weights import USE_A_FACTORY, WrongEncoderError, is_head, require_fit
 
 _CONVNEXT_SQUASHES_FROM = 384
 _USUAL_CROP = 224 / 256
 _CLASS_TOKENS = ("cls_token", "class_token", "class_embedding")
 _OTHER_TOKENS = ("distillation_token", "register_tokens")
-_OWN_CODE = "To use it anyway, build it in a factory of your own (docs/encoders.md)."
 
 logger = logging.getLogger(__name__)
 
@@ -98,8 +96,7 @@ def from_transformers(folder: Path, image_size: int | None, pooling: Pooling | N
     interpolate = preprocessing.size != native.size and _takes(network, "interpolate_pos_encoding")
     class_tokens = _count_tokens(network, _CLASS_TOKENS)
     extra_tokens = class_tokens + _count_tokens(network, _OTHER_TOKENS)
-    if pooling in ("class", "class+mean") and not class_tokens:
-        raise InputError('This model has no class token. Set pooling to "mean", or leave it out.')
+    check_pooling(pooling, class_tokens > 0)
 
     plain = _Features(None, extra_tokens, interpolate, bgr=False)
     faults = [] if native == stated and not bgr else ["ignored part of its preprocessing"]
@@ -130,7 +127,7 @@ def _refuse_own_code(folder: Path) -> None:
             if place.rpartition(".")[2].casefold() not in built_in:
                 raise WrongEncoderError(
                     f"{path} asks for code that comes with the model, {place}, and fedsight never "
-                    f"runs such code. {_OWN_CODE}"
+                    f"runs such code. {USE_A_FACTORY}"
                 )
             logger.warning(
                 "Warning: the model comes with code, %s, which is not run. "
@@ -276,7 +273,7 @@ def _with_its_crop(stated: Preprocessing, bgr: bool, processor: Any) -> Preproce
             return candidate
     raise WrongEncoderError(
         f"The model's {type(processor).__name__} prepares images in a way that fedsight cannot "
-        f"repeat. {_OWN_CODE}"
+        f"repeat. {USE_A_FACTORY}"
     )
 
 

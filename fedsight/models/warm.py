@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError, RunError
 from fedsight.core.locations import cache_folder
-from fedsight.core.outputs import replacing
-from fedsight.models import loading
+from fedsight.core.outputs import write_whole
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.feature_cache import METADATA_FOLDER, library_versions
-from fedsight.models.loading import load_encoder
+from fedsight.models.hub import model_folder
+from fedsight.models.loading import is_built_in, load_encoder, source_of
 from fedsight.models.lora import with_adapters
 from fedsight.models.spec import EncoderSpec
 
@@ -89,7 +89,7 @@ def load_deferred(spec: Any, *old: Any) -> Encoder:
     spec = EncoderSpec(spec, old[0], old[2], ()) if old else spec  # TEMPORARY
     choice, load = spec.choice, partial(load_encoder, spec)
     name = choice.encoder or ""
-    only_weights = choice.weights and loading.is_built_in(name)
+    only_weights = choice.weights and is_built_in(name)
     # A factory's code and torchvision's downloads are in no files that we know of.
     if not name or (name.startswith("torchvision/") and not only_weights):
         return load()
@@ -105,32 +105,26 @@ def load_deferred(spec: Any, *old: Any) -> Encoder:
 
     source, files = "", None
     with suppress(OSError):  # Such as a missing file, which loading will explain.
-        source = "" if only_weights else loading.source_of(name)
+        source = "" if only_weights else source_of(name)
         files = _hash_files(source, choice)
     encoder = load()
     if files and files == _hash_files(source, choice):
         fields = {field: getattr(encoder, field) for field in _FIELDS}
-        _write(path, _Metadata(source=source, files=files, **fields))
+        metadata = _Metadata(source=source, files=files, **fields)
+        with suppress(OSError):  # Metadata that cannot be stored costs time and nothing else.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, metadata.model_dump_json().encode(), private=True)
     return encoder
 
 
 def _hash_files(source: str, choice: EncoderChoice) -> str:
     """Hash all that a model is read from."""
-    own = sorted(filter(Path.is_file, loading.folder_of(source).iterdir())) if source else []
+    own = sorted(filter(Path.is_file, model_folder(source).iterdir())) if source else []
     digest = hashlib.sha256(os.fsencode(own[0].parent.name) if own else b"")  # The revision.
     for path in filter(None, (*own, choice.weights)):
         with path.open("rb") as file:
             digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
-
-
-def _write(path: Path, metadata: _Metadata) -> None:
-    # Metadata that cannot be stored costs time and nothing else.
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
-            draft.touch(mode=0o600)
-            draft.write_text(metadata.model_dump_json(), encoding="utf-8")
 
 
 def warm_encoder(choice: Any, s: Any, device: torch.device, frozen: bool) -> Encoder:

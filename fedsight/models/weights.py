@@ -18,6 +18,8 @@ from torch import Tensor, nn
 
 from fedsight.core.errors import InputError, listed
 
+USE_A_FACTORY = "To use it anyway, build it in a factory of your own (docs/encoders.md)."
+
 # Of several state dicts in a checkpoint that fit alike, the first of these is taken.
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "teacher", "net")
 # What NumPy's numbers and arrays are pickled as, before and since its version 2.

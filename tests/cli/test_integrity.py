@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import fedsight
 from fedsight.core.errors import InputError
-from fedsight.models.loading import model_folder
+from fedsight.models.hub import model_folder
 from tests.support.images import RESNET
 
 KINDS = ("frozen", "prototype")

@@ -9,7 +9,7 @@ from PIL import Image
 
 import fedsight
 from fedsight.evaluation.rule import Calibration, Rule
-from fedsight.models.loading import model_folder
+from fedsight.models.hub import model_folder
 from fedsight.runs.inference.predictor import classify
 from fedsight.runs.inference.stored_model import load_stored_model
 from fedsight.runs.reading import read_evaluation

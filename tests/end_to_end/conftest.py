@@ -1,6 +1,6 @@
 import pytest
 
-from fedsight.models.loading import model_folder
+from fedsight.models.hub import model_folder
 from tests.support.images import DINO, RESNET
 
 

@@ -15,7 +15,8 @@ from PIL import Image
 from fedsight.core.errors import InputError
 from fedsight.models.device import as_pixels
 from fedsight.models.encoder import Encoder
-from fedsight.models.loading import load_by_name, model_folder
+from fedsight.models.hub import model_folder
+from fedsight.models.loading import load_by_name
 from tests.support.images import DINO, RESNET
 from tests.training.tiny import PREPROCESSING
 

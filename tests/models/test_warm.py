@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import RunError
-from fedsight.models import embedding, loading, warm
+from fedsight.models import embedding, warm
 from fedsight.models.embedding import embed
 from fedsight.models.feature_cache import METADATA_FOLDER, FeatureCache
 from fedsight.models.loading import load_by_name, load_encoder
@@ -143,7 +143,7 @@ def test_a_weights_file_needs_no_download_and_may_change(name, paths, tmp_path, 
     def refuse(*_, **__):
         pytest.fail("It asked for pretrained weights.")
 
-    monkeypatch.setattr(loading, "model_folder", refuse)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", refuse)
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", refuse)
     for seed in (0, 1):
         torch.manual_seed(seed)

@@ -27,7 +27,8 @@ from fedsight.models.device import choose_device
 from fedsight.models.embedding import padded
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import Features
-from fedsight.models.loading import load_encoder, model_folder, source_of
+from fedsight.models.hub import model_folder
+from fedsight.models.loading import load_encoder, source_of
 from fedsight.models.lora import merge_adapters
 from fedsight.models.spec import EncoderSpec
 from fedsight.models.weights import WrongEncoderError
