@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from scipy.special import betaincinv
 
-from fedsight.core.arrays import Integers, Matrix, Vector
+from fedsight.core.arrays import Integers, Vector
 from fedsight.evaluation.figures import Estimate
 
 REPLICATES, _AT_ONCE = 400, 100
@@ -64,11 +64,6 @@ class Counts:
             sums.astype(np.int64 if right.dtype == bool else np.float32),
             np.diff(by_group.indptr[: parts + 1]).astype(np.int64),
         )
-
-    @classmethod
-    def overall(cls, scores: Matrix, labels: Integers, groups: Integers, seed: int) -> Self:
-        """Count the (n, C) logits of a model without a threshold, as one part."""
-        return cls.of(scores.argmax(axis=1) == labels, np.zeros_like(labels), 1, groups, seed)
 
     @classmethod
     def pool(cls, sites: Sequence["Counts"], weights: Vector) -> Self:

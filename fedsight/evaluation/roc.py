@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import expit, log_softmax, logsumexp
 
 from fedsight.core.arrays import Integers, Matrix, Vector
-from fedsight.evaluation.figures import Target
+from fedsight.evaluation.figures import fewest_images_for
 
 BINS = 2048
 # Bins widen by 1.2% each, so that they serve small and large logits alike.
@@ -26,11 +26,10 @@ def score_bins(scores: Matrix) -> Integers:
     return bins
 
 
-def lowest_confidences(num_classes: int) -> Vector:
-    """Return the confidence at which each bin begins."""
+def _edges(num_classes: int) -> Vector:
+    """Return the confidence at which each bin begins, and then 1."""
     margins = _FINEST * np.sinh((2 * np.arange(BINS) / BINS - 1) * _SPAN)
-    confidences: Vector = expit(margins + _odds_of_guessing(num_classes))
-    return confidences
+    return np.append(expit(margins + _odds_of_guessing(num_classes)), 1)
 
 
 def _odds_of_guessing(num_classes: int) -> float:
@@ -77,18 +76,24 @@ def curve(histograms: Matrix) -> list[tuple[float, float]]:
     return list(zip(*counts.tolist(), strict=True))
 
 
-def choose_threshold(histograms: Matrix, target: Target) -> float | None:
-    """Return the confidence that meets a target, or None if too few images show where it lies.
+def threshold_for_specificity(histograms: Matrix, share: float, num_classes: int) -> float | None:
+    """Return the confidence below which this share of the other classes' images lies."""
+    bins = _bins_holding(share, histograms[0])
+    return None if bins is None else float(_edges(num_classes)[bins])
 
-    Of n images of the kind that the target is about, ⌈target · (n + 1)⌉ end on the right side.
-    A new image is as likely to have any of the n + 1 ranks, so on average it meets the target too.
+
+def threshold_for_sensitivity(histograms: Matrix, share: float, num_classes: int) -> float | None:
+    """Return the confidence that this share of the class's own images reaches."""
+    bins = _bins_holding(share, histograms[1, ::-1])
+    return None if bins is None else float(_edges(num_classes)[BINS - bins])
+
+
+def _bins_holding(share: float, counts: Vector) -> int | None:
+    """Return how many bins hold ⌈share · (n + 1)⌉ of n images, unless n is too small for that.
+
+    A new image is as likely to have any of the n + 1 ranks, so on average it meets the share too.
     """
-    assert target.share
-    others, own = histograms
-    counts = others if target.specificity else own[::-1]
-    if counts.sum() < target.fewest_images:
+    if counts.sum() < fewest_images_for(share):
         return None
-    needed = math.ceil(round(target.share * (counts.sum() + 1), 9))
-    bins = int(np.searchsorted(counts.cumsum(), needed)) + 1
-    edges = np.append(lowest_confidences(target.num_classes), 1)
-    return float(edges[bins if target.specificity else BINS - bins])
+    needed = math.ceil(round(share * (counts.sum() + 1), 9))
+    return int(np.searchsorted(counts.cumsum(), needed)) + 1

@@ -16,6 +16,7 @@ from fedsight.evaluation.resampling import REPLICATES, Counts
 from fedsight.evaluation.roc import BINS
 from fedsight.evaluation.site_scores import SiteScores, TallyRequest, nest
 from fedsight.evaluation.tally import Tally
+from fedsight.evaluation.task import Task
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -25,13 +26,15 @@ _SPARSE, _AT_A_THRESHOLD = ("confusion", "histograms"), ("by_truth", "by_answer"
 _MOST_PAIRED_CLASSES = 64
 
 
-def shapes_of_counts(num_classes: int, asked: TallyRequest | None) -> Shapes:
+def shapes_of_counts(task: Task, asked: TallyRequest | None) -> Shapes:
     """Return the shapes of what a site adds for a request, or else for the calibration."""
+    num_classes = len(task.classes)
     if asked is None:
         paired = num_classes if num_classes <= _MOST_PAIRED_CLASSES else 1
         return {"margins": (paired, paired, MARGIN_BINS), "sizes": (num_classes,)}
     shapes: Shapes = {"confusion": (num_classes**2,), "histograms": (num_classes * 2 * BINS,)}
-    at_a_threshold = dict.fromkeys(_AT_A_THRESHOLD if asked.positive is not None else (), 2)
+    is_second = asked.rule.threshold or asked.test_histograms or asked.group_histograms
+    at_a_threshold = dict.fromkeys(_AT_A_THRESHOLD if is_second else (), 2)
     for name, size in {"by_class": num_classes, **at_a_threshold}.items():
         shapes[f"{name}.images"] = shapes[f"{name}.right"] = (1 + REPLICATES, size)
         shapes[f"{name}.groups"] = (size,)

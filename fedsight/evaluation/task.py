@@ -1,0 +1,216 @@
+"""What a model is asked to tell about an image.
+
+The rest of fedsight passes labels, logits and counts around without looking into them. It asks the
+task for the loss, for the answers, for the counts that a site sends, and for the threshold.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from fedsight.core.arrays import Integers, Mask, Matrix, Vector
+from fedsight.core.errors import InputError, did_you_mean, listed
+from fedsight.core.names import identity
+from fedsight.evaluation import calibration, roc
+from fedsight.evaluation.figures import Detection, Estimate, Threshold
+from fedsight.evaluation.resampling import Counts
+from fedsight.evaluation.rule import Calibration, Rule
+from fedsight.evaluation.tally import (
+    Predictions,
+    Tally,
+    add_sparse,
+    pool_counts,
+    sample_weights,
+    sparse,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Choice(NamedTuple):
+    """A class that a model gives for an image, as `predict` and the split's list write it."""
+
+    label: str
+    confidence: float
+    positive_confidence: float | None
+
+
+@dataclass(frozen=True)
+class Task:
+    """Each image has one class. Its label is that class's position, and it has a logit for each.
+
+    Attributes
+    ----------
+    positive
+        The class to detect, if any. It is the answer from a threshold on its confidence.
+    specificity, sensitivity
+        The rate at which that threshold is set. With neither, it lies at even odds.
+    """
+
+    classes: tuple[str, ...]
+    positive: str | None = None
+    specificity: float | None = None
+    sensitivity: float | None = None
+
+    @classmethod
+    def of(
+        cls,
+        classes: Sequence[str],
+        positive: str | None = None,
+        specificity: float | None = None,
+        sensitivity: float | None = None,
+    ) -> Self:
+        """Return the task that a user asked for, who may spell the positive class another way."""
+        if positive is None or positive in classes:
+            return cls(tuple(classes), positive, specificity, sensitivity)
+        for name in classes:
+            if identity(name) == identity(positive):
+                return cls(tuple(classes), name, specificity, sensitivity)
+        raise InputError(
+            f'There is no class "{positive}".{did_you_mean(positive, classes)} '
+            f"Set --positive to one of: {listed(classes)}."
+        )
+
+    @property
+    def _positive_label(self) -> int:
+        assert self.positive is not None
+        return self.classes.index(self.positive)
+
+    # The loss
+
+    def loss(
+        self,
+        logits: "Tensor",
+        labels: "Tensor",
+        weights: "Tensor | None" = None,
+        reduction: str = "mean",
+    ) -> "Tensor":
+        """Return the cross-entropy of (n, C) logits, with `weights` for the classes."""
+        from torch.nn.functional import cross_entropy  # Nothing else here needs torch.
+
+        return cross_entropy(logits, labels, weights, reduction=reduction)
+
+    def balancing_weights(self, labels: "Tensor") -> "Tensor":
+        """Return the `weights` under which each class of these labels counts the same."""
+        return 1 / labels.bincount(minlength=len(self.classes)).clamp(min=1)
+
+    # The decision rule
+
+    def rule(self, calibration: Calibration | None, threshold: float | None = None) -> Rule:
+        """Return the rule of a model that has this calibration and this threshold."""
+        if self.positive is None or threshold is None:
+            return Rule(calibration=calibration)
+        return Rule(calibration=calibration, threshold=Threshold(self._positive_label, threshold))
+
+    def answers(self, logits: Matrix) -> Integers:
+        """Return the answers of a model that has no rule yet."""
+        return self.rule(None).answers(logits)
+
+    def choices(self, rule: Rule, logits: Matrix, most: int = 1) -> Iterator[list[Choice]]:
+        """Yield for each image its answer, and after that the likeliest other classes."""
+        for row, answer in zip(rule.confidences(logits), rule.answers(logits), strict=True):
+            ranked = list(dict.fromkeys([answer, *(-row).argsort(kind="stable")[:most]]))[:most]
+            positive = None if self.positive is None else float(row[self._positive_label])
+            yield [Choice(self.classes[label], float(row[label]), positive) for label in ranked]
+
+    def fit_calibration(
+        self, counts: Sequence[Integers], shares_from: Sequence[Integers] = ()
+    ) -> Calibration | None:
+        """Fit to some `calibration_counts`, for the classes' shares in those or in others."""
+        found = calibration.fit_calibration(counts)
+        if found and shares_from:
+            return found.assuming(calibration.class_sizes(shares_from))
+        return found
+
+    def fit_threshold(self, validations: Sequence[Tally], rule: Rule) -> float | None:
+        """Return the confidence that meets the target, unless too few images show where it lies."""
+        histograms, num_classes = self.histograms(validations), len(self.classes)
+        if self.specificity:
+            return roc.threshold_for_specificity(histograms, self.specificity, num_classes)
+        if self.sensitivity:
+            return roc.threshold_for_sensitivity(histograms, self.sensitivity, num_classes)
+        return rule.even_odds(self._positive_label)
+
+    def groups_behind_threshold(self, validations: Sequence[Tally]) -> int:
+        """Count the groups that set it: the other classes' for a specificity, or else its own."""
+        groups = sum(tally.by_class.groups for tally in validations if tally.by_class)
+        is_positive = np.arange(len(self.classes)) == self._positive_label
+        return int(np.sum(groups, where=~is_positive if self.specificity else is_positive))
+
+    # The counts behind the figures
+
+    def calibration_counts(self, logits: Matrix, labels: Integers) -> Integers:
+        """Return what a site sends so that the server can fit the calibration."""
+        return calibration.margin_counts(logits, labels)
+
+    def count_right(self, logits: Matrix, labels: Integers, groups: Integers, seed: int) -> Counts:
+        """Count the right answers of a model that has no rule."""
+        return Counts.of(self.answers(logits) == labels, np.zeros_like(labels), 1, groups, seed)
+
+    def tally(self, images: Predictions, rule: Rule, pooled: list[float] | None = None) -> Tally:
+        """Count the answers under a rule. `pooled` are the whole test's `histograms`, but flat."""
+        labels, classes = images.labels, np.arange(len(self.classes))
+        answers, bins = rule.answers(images.logits), roc.score_bins(rule.calibrated(images.logits))
+        right = answers == labels
+
+        def count(values: Vector | Mask, part: Integers | Mask, parts: int = 2) -> Counts:
+            # With the same draws, a site's open counts would pick its own out of a total by class.
+            seed = images.seed + (parts > 1)
+            return Counts.of(values, part.astype(np.int64), parts, images.groups, seed)
+
+        more: dict[str, Any] = {}
+        if images.rival is not None:
+            more["alone"] = count(images.rival == labels, 0 * labels, 1)
+        if pooled:
+            is_positive = labels == self._positive_label
+            by_cell = roc.placements(np.reshape(pooled, (2, roc.BINS)))
+            placements = by_cell[1 * is_positive, bins[:, self._positive_label]]
+            more["placements"] = count(placements, is_positive)
+        if rule.threshold:
+            is_positive, is_found = labels == self._positive_label, answers == self._positive_label
+            more["by_truth"] = count(is_found == is_positive, is_positive)
+            more["by_answer"] = count(is_found == is_positive, is_found)
+        confidence = rule.confidences(images.logits)[np.arange(len(images)), answers]
+        return Tally(
+            sample=np.array(list(hashlib.sha256(str(images.seed).encode()).digest()[:16])),
+            confidence=calibration.confidence_table(confidence, 1.0 * right),
+            overall=count(right, 0 * labels, 1),
+            by_class=count(right, labels, len(classes)),
+            confusion=sparse(labels * len(classes) + answers),
+            histograms=sparse((2 * classes + (labels[:, None] == classes)) * roc.BINS + bins),
+            **more,
+        )
+
+    def histograms(self, tallies: Sequence[Tally]) -> Matrix:
+        """Return the positive class's (2, BINS) histograms, over tallies that are by class."""
+        shape = (len(self.classes), 2, roc.BINS)
+        total = add_sparse([own.histograms for own in tallies], sample_weights(tallies), shape)
+        positive: Matrix = total[self._positive_label]
+        return positive
+
+    def detection(self, tallies: Sequence[Tally]) -> Detection | None:
+        """Return the rates at which the positive class is found, over tallies that are by class."""
+        if not tallies:
+            return None
+        histograms = self.histograms(tallies)
+        estimates: dict[str, Estimate] = {}
+        for counts, names in (
+            (pool_counts(tallies, "by_truth"), ("specificity", "sensitivity")),
+            (pool_counts(tallies, "by_answer"), ("npv", "ppv")),
+        ):
+            for part, name in enumerate(names):
+                if counts and counts.images[0, part]:
+                    estimates[name] = counts.share(part)
+        negatives, positives = histograms.sum(axis=1).round().astype(int).tolist()
+        rates: dict[str, Any] = {}
+        if negatives and positives:
+            rates["auroc"] = float(roc.auroc(histograms)[0])
+            if placements := pool_counts(tallies, "placements"):
+                estimates["auroc"] = placements.auroc(rates["auroc"])
+        for name, estimate in estimates.items():
+            rates |= {name: estimate.value, f"{name}_interval": estimate.interval}
+        return Detection(positives=positives, negatives=negatives, **rates)
