@@ -18,8 +18,6 @@ from fedsight.core.arrays import Arrays, Integers, Matrix
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.partition import assign_folds
-from fedsight.evaluation.calibration import fit_calibration, margin_counts
-from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.review import SiteReview
 
 
@@ -62,7 +60,7 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
         asked = protocol.OwnHeadRequest.unpack(request[protocol.CONFIG])
         own, unseen = _own_head(site, model, anchors, asked.in_model)
         margins = None if data.validation else unseen.get("shared")
-        calibration = fit_calibration([unseen[own.choice]] if unseen else [])
+        calibration = site.task.fit_calibration([unseen[own.choice]] if unseen else [])
         tensors = own.tensors | (calibration.tensors() if calibration else {})
         about_own_head[protocol.OWN_HEAD] = protocol.to_record(tensors)
         if kept_back := (asked.has_own_test and data.test) or data.validation:
@@ -90,13 +88,18 @@ def _own_head(
     embeddings, train = site.embed(train.paths, "training images")[shared], train.where(shared)
     folds = assign_folds(train, FOLDS, site.settings.seed)  # A group's images stay in one fold.
     own = choose_own_head(pooled_in(model, anchors), embeddings, train.labels, folds, in_model)
-    return own, {name: margin_counts(logits, train.labels) for name, logits in own.logits.items()}
+    return own, {
+        name: site.task.calibration_counts(logits, train.labels)
+        for name, logits in own.logits.items()
+    }
 
 
 def _review(site: Site, own: OwnHead, images: ImageSet) -> SiteReview:
     embeddings, seed = site.features(images, "kept-back images"), seed_of(images, site)
     counts = {
-        name: Counts.overall(own.candidates[name](embeddings), images.labels, images.groups, seed)
+        name: site.task.count_right(
+            own.candidates[name](embeddings), images.labels, images.groups, seed
+        )
         for name in dict.fromkeys((own.choice, "shared", "alone"))
     }
     return SiteReview(own=counts[own.choice], shared=counts["shared"], alone=counts["alone"])

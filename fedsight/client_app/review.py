@@ -16,7 +16,6 @@ from fedsight.config import protocol
 from fedsight.config.protocol import ForecastRequest
 from fedsight.core.arrays import Arrays, Matrix, Vector
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.evaluation.calibration import fit_calibration, margin_counts
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.review import SiteReview, sum_distances
 
@@ -44,7 +43,8 @@ def _as_a_member(site: Site, model: ArrayRecord) -> tuple[SiteReview, Arrays]:
     shared, points = _head(model), site.points(train, "training images", model)
     own = fit_to_labels(logits(shared, points), points, train.labels).applied_to(shared)
     points = site.points(validation, "validation images", model)
-    if calibration := fit_calibration([margin_counts(logits(own, points), validation.labels)]):
+    counts = site.task.calibration_counts(logits(own, points), validation.labels)
+    if calibration := site.task.fit_calibration([counts]):
         own |= calibration.tensors()
     if not (kept_back := test or validation):
         return SiteReview(), own
@@ -96,7 +96,7 @@ def _with_forecast(review: SiteReview, site: Site, others: Gaussians) -> SiteRev
     )
     head = as_head(others)
     adapted = _adapted(head, points, discriminant.typical_of(head, others.means, others.held))
-    right = [np.sum(scores.argmax(axis=1) == labels) for scores in (logits(head, points), adapted)]
+    right = [np.sum(site.task.answers(own) == labels) for own in (logits(head, points), adapted)]
     return replace(review, forecast=np.array([len(labels), *right]))
 
 
@@ -115,4 +115,4 @@ def _read(request: RecordDict, name: str) -> Arrays:
 
 
 def _count(site: Site, images: ImageSet, scores: Matrix) -> Counts:
-    return Counts.overall(scores, images.labels, images.groups, seed_of(images, site))
+    return site.task.count_right(scores, images.labels, images.groups, seed_of(images, site))

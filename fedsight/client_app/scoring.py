@@ -14,8 +14,8 @@ from fedsight.core.arrays import Integers, Matrix
 from fedsight.core.seeds import derive_seed
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
-from fedsight.evaluation.calibration import margin_counts
-from fedsight.evaluation.site_scores import SiteScores, TallyRequest, pool_scores, record_name
+from fedsight.evaluation.assessment import pool_scores
+from fedsight.evaluation.site_scores import SiteScores, TallyRequest, record_name
 from fedsight.evaluation.tally import Predictions
 from fedsight.evaluation.totals import shapes_of_counts, take_out_counts
 from fedsight.training.examples import Examples
@@ -74,17 +74,22 @@ def scores_reply(
     if asked := _asked(request):
         # Alone, a site has no threshold, so the two would not aim at the same thing.
         alone = None if asked.rule.threshold else test_logits_alone
-        test = predictions(data.test, test_logits, None if alone is None else alone.argmax(axis=1))
-        scores = SiteScores.of(predictions(data.validation, validation_logits), test, asked)
+        test = predictions(
+            data.test, test_logits, None if alone is None else site.task.answers(alone)
+        )
+        scores = SiteScores.of(
+            site.task, predictions(data.validation, validation_logits), test, asked
+        )
     elif margins is None and validation_logits is not None and data.validation:
-        scores = SiteScores(margins=margin_counts(validation_logits, data.validation.labels))
+        labels = data.validation.labels
+        scores = SiteScores(margins=site.task.calibration_counts(validation_logits, labels))
     reply = RecordDict()
     if test_logits is not None:
         reply.update(protocol.own_test_logits(model, test_logits))
     if site.settings.secure_aggregation and data.train:
         if asked:
             reply[protocol.OWN_SCORES] = protocol.to_record(scores.arrays())
-        scores, counts = take_out_counts(scores, shapes_of_counts(len(site.classes), asked))
+        scores, counts = take_out_counts(scores, shapes_of_counts(site.task, asked))
         reply[protocol.COUNTS] = protocol.to_record(counts)
     reply[record_name(model)] = protocol.to_record(replace(scores, classifier=classifier).arrays())
     return reply
@@ -97,8 +102,8 @@ def own_figures(site: Site, request: RecordDict, reply: RecordDict) -> dict[str,
     ):
         return {}
     scores, threshold = SiteScores.from_arrays(protocol.from_record(record)), asked.rule.threshold
-    found = pool_scores({"": scores}, asked.positive, threshold and {"": threshold.confidence})
-    fields = found.for_a_site("", site.classes)
+    found = pool_scores(site.task, {"": scores}, threshold and {"": threshold.confidence})
+    fields = found.for_a_site("")
     own = {name: fields.get(name) for name in ("by_class", "operating_point")}
     return dict(TypeAdapter(dict[str, Any]).dump_python(own, mode="json"))
 

@@ -21,6 +21,7 @@ from fedsight.datasets.federation import Federation, SiteData, for_its_sites, pl
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.scales import Scales
 from fedsight.datasets.source_scales import scales_of
+from fedsight.evaluation.task import Task
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.device import arithmetic, choose_device
 from fedsight.models.embedding import View, blank_view, embed
@@ -44,6 +45,11 @@ class Site:
     device: torch.device
     sends_sums: bool = True
     scales: Scales | None = None
+
+    @property
+    def task(self) -> Task:
+        """What the model is to tell about the site's images."""
+        return self.settings.task_for(self.classes)
 
     def embed(self, paths: Sequence[Path], role: str, view: View | None = None) -> Features:
         """Return the frozen encoder's features of some images; `role` names them in the log."""

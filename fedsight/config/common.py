@@ -21,6 +21,9 @@ from fedsight.core.locations import absolute
 from fedsight.core.names import identity
 from fedsight.evaluation.figures import Target
 
+if TYPE_CHECKING:
+    from fedsight.evaluation.task import Task
+
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Layout = Literal["auto", "classes", "sites"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -210,6 +213,12 @@ class CommonSettings(ManifestSettings, _SourceSettings):
             rate = "specificity" if self.specificity else "sensitivity"
             raise ValueError(f"--{rate} needs the class to detect. Name it with --positive.")
         return self
+
+    def task_for(self, classes: Sequence[str]) -> "Task":
+        """Return what the model is to tell about images of these classes."""
+        from fedsight.evaluation.task import Task  # It loads SciPy, which --help does not need.
+
+        return Task.of(classes, self.positive, self.specificity, self.sensitivity)
 
     def target_among(self, classes: Sequence[str]) -> Target | None:
         """Return what the threshold is to achieve, if the run has a positive class."""

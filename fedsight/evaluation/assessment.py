@@ -47,7 +47,7 @@ class Assessment:
     by_classifier
         The tests of the classifiers, if there are several.
     accuracies, by_site
-        On each site's own images: the accuracy, and the `own_figures`.
+        On each site's own images: the accuracy, and the fields of `SiteResult` by class.
     """
 
     figures: Figures | None
@@ -184,13 +184,14 @@ def pool_scores(
         by_classifier=_test_each_classifier(task, scores, thresholds),
         accuracies={name: tally.overall.share().value for name, (tally, _) in own.items()},
         by_site={
-            name: {"scored_on": split} | own_figures(task, tally, thresholds.get(classifiers[name]))
+            name: {"scored_on": split}
+            | _own_figures(task, tally, thresholds.get(classifiers[name]))
             for name, (tally, split) in own.items()
         },
     )
 
 
-def own_figures(task: Task, tally: Tally, threshold: float | None) -> dict[str, Any]:
+def _own_figures(task: Task, tally: Tally, threshold: float | None) -> dict[str, Any]:
     """Return the fields of `SiteResult` that tell a site's classes apart."""
     if not (by_class := pool_by_class({"": tally})):
         return {}

@@ -60,13 +60,9 @@ class SiteScores:
         task: Task,
         validation: Predictions | None,
         test: Predictions | None,
-        asked: TallyRequest | None,
+        asked: TallyRequest,
     ) -> Self:
-        """Count a site's predictions under the rule that is `asked`, or else to calibrate them."""
-        if asked is None:
-            if not validation:
-                return cls()
-            return cls(margins=task.calibration_counts(validation.logits, validation.labels))
+        """Count a site's predictions."""
 
         def count(images: Predictions | None, histograms: list[float] | None) -> Tally | None:
             return task.tally(images, asked.rule, histograms) if images else None

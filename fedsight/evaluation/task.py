@@ -15,7 +15,7 @@ from fedsight.core.arrays import Integers, Mask, Matrix, Vector
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import identity
 from fedsight.evaluation import calibration, roc
-from fedsight.evaluation.figures import Detection, Estimate, Threshold
+from fedsight.evaluation.figures import Detection, Estimate, Threshold, fewest_images_for
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.evaluation.tally import (
@@ -135,11 +135,33 @@ class Task:
             return roc.threshold_for_sensitivity(histograms, self.sensitivity, num_classes)
         return rule.even_odds(self._positive_label)
 
+    @property
+    def images_for_threshold(self) -> int:
+        """How many images of the kind that the target is about it takes to set the threshold."""
+        return fewest_images_for(self.specificity or self.sensitivity or 0)
+
+    def require_images_for_threshold(self, validation_labels: Integers) -> None:
+        """Refuse a target now, if it would be found unattainable only after the last round."""
+        if not (share := self.specificity or self.sensitivity):
+            return
+        if (images := self._sets_threshold(validation_labels).sum()) < self.images_for_threshold:
+            rate = "specificity" if self.specificity else "sensitivity"
+            raise InputError(
+                f"A {rate} of {share:g} can be set only on {self.images_for_threshold:,} or more "
+                f"validation images that are {'not ' if self.specificity else ''}"
+                f'"{self.positive}", and the sites have {images:,}. Lower --{rate}, raise '
+                "--validation-fraction, or add images."
+            )
+
     def groups_behind_threshold(self, validations: Sequence[Tally]) -> int:
-        """Count the groups that set it: the other classes' for a specificity, or else its own."""
+        """Count the groups whose images set the threshold."""
         groups = sum(tally.by_class.groups for tally in validations if tally.by_class)
-        is_positive = np.arange(len(self.classes)) == self._positive_label
-        return int(np.sum(groups, where=~is_positive if self.specificity else is_positive))
+        return int(np.sum(groups, where=self._sets_threshold(np.arange(len(self.classes)))))
+
+    def _sets_threshold(self, labels: Integers) -> Mask:
+        """Mark the other classes' images for a specificity, or else the positive class's."""
+        marks: Mask = (labels == self._positive_label) == (self.specificity is None)
+        return marks
 
     # The counts behind the figures
 

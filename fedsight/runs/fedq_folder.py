@@ -13,7 +13,7 @@ from fedsight.config.site_file import OWN_MODEL, EncoderChoice
 from fedsight.core.arrays import Arrays
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.datasets.images.scales import Scales
-from fedsight.evaluation.site_scores import Assessment
+from fedsight.evaluation.assessment import Assessment
 from fedsight.runs import layout
 from fedsight.runs.formats import Caution, QuotientCard
 from fedsight.runs.reading import damaged, find_private, read_tensors, where_private
@@ -50,7 +50,6 @@ def store_model(
     encoders = dict.fromkeys([*(summary.encoder for summary in summaries), *folders])
     have_heads = {choice.encoder for choice in heads.tensors}
     encoders = dict.fromkeys(sorted(encoders, key=lambda name: name not in have_heads))
-    target = settings.target_among(classes)
     card = QuotientCard(
         classes=list(classes),
         image_size=settings.image_size,
@@ -62,7 +61,7 @@ def store_model(
         readout=settings.readout,
         anchors=names,
         calibrations=dict(assessment.calibrations) if assessment else {},
-        positive=target.name if target else None,
+        positive=settings.task_for(classes).positive,
         thresholds=dict(assessment.thresholds) if assessment else {},
     )
     writer.record_model(card, reduce(or_, heads.tensors.values(), {GEOMETRY: model[GEOMETRY]}))

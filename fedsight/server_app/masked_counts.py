@@ -8,6 +8,7 @@ from fedsight.config import Settings
 from fedsight.core.arrays import Arrays
 from fedsight.core.errors import RunError, listed
 from fedsight.evaluation.site_scores import Scores, TallyRequest
+from fedsight.evaluation.task import Task
 from fedsight.evaluation.totals import joined, shapes_of_counts
 from fedsight.server_app.secure_aggregation import SecureMean
 from fedsight.server_app.site_grid import SiteGrid
@@ -24,7 +25,7 @@ class MaskedCounts:
 
     site_grid: SiteGrid
     settings: Settings
-    num_classes: int
+    task: Task
     stage: str
     counted: frozenset[str] = frozenset()
 
@@ -59,7 +60,7 @@ class MaskedCounts:
                 "the run in --out."
             )
         quorum = None if asked else self.settings.quorum
-        layout = Layout.of_statistics(shapes_of_counts(self.num_classes, asked))
+        layout = Layout.of_statistics(shapes_of_counts(self.task, asked))
         adder = SecureMean(self.site_grid, quorum, self.stage, dict.fromkeys(sites, 1))
         means, shares = adder.take("counts", layout)
         self.counted = frozenset(shares)

@@ -212,7 +212,7 @@ class Partners:
                 self._settings, [*named, *chain(*held.values())], "any site's list"
             )
         classes = agree_on_classes(self._settings.classes, held, trainers)
-        self._settings.target_among(classes)  # It refuses a wrong --positive.
+        self._settings.task_for(classes)  # It refuses a wrong --positive.
         common = {
             "classes": classes,
             "keeps_test": len(trainers) == len(profiles),

@@ -22,9 +22,10 @@ from fedsight.config.protocol import (
     ValidationReport,
 )
 from fedsight.config.registry import BASES
-from fedsight.evaluation.operating_point import pool_detections
+from fedsight.evaluation.assessment import check_scores
 from fedsight.evaluation.review import Review, SiteReview
-from fedsight.evaluation.site_scores import SiteScores, calibrate, pool_scores
+from fedsight.evaluation.site_scores import SiteScores
+from fedsight.evaluation.task import Task
 
 # No round of SGD that is still learning multiplies a model's largest weight by this much.
 _LARGEST_GROWTH = 1e4
@@ -119,14 +120,9 @@ class ReplyValidator:
         for record in protocol.without_own(content).array_records.values():
             arrays = protocol.from_record(record)
             _require(not any(np.isnan(a).any() for a in arrays.values()), "its scores hold NaN")
-            scores = SiteScores.from_arrays(arrays)
-            pool_scores({"": scores})
-            for calibration in calibrate({"": scores}).values():
-                _require(len(calibration.shares) == self.num_classes, "its classes differ")
-            for tally in (scores.test, scores.validation, scores.by_group):
-                if tally and tally.by_class:
-                    _require(len(tally.by_class.groups) == self.num_classes, "its classes differ")
-                    pool_detections([tally], positive=0)
+            classes = tuple(map(str, range(self.num_classes)))
+            task = Task(classes, self.settings.positive and classes[0])
+            check_scores(task, SiteScores.from_arrays(arrays))
 
     def _check_validation(self, site: Introduction, report: ValidationReport) -> None:
         images, correct = report.validation_images, report.validation_correct

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fedsight.config import Settings
-from fedsight.evaluation.site_scores import Assessment
+from fedsight.evaluation.assessment import Assessment
 from fedsight.report.cautions import about_the_data, with_cautions
 from fedsight.report.run import Run
 from fedsight.runs.formats import RunResult, SiteResult
@@ -43,7 +43,7 @@ def build_result(
             largest_upload_bytes=before_scoring.largest[name],
             score_bytes=site_grid.total_upload[name] - before_scoring.total[name],
             total_upload_bytes=site_grid.total_upload[name],
-            **assessment.for_a_site(name, participants.classes),
+            **assessment.for_a_site(name),
             **site_figures.get(name, {}),
         )
         for name, introduction in site_grid.sites.items()
@@ -72,8 +72,7 @@ def _restate_by_the_rule(result: RunResult, assessment: Assessment) -> None:
     """Replace the figures of the rounds and the reviews, which the stored rule did not make."""
     for name, site in result.per_site.items():
         if site.shared_accuracy is not None:
-            own = assessment.accuracies.get(name)
-            site.shared_accuracy = own.accuracy.value if own else None
+            site.shared_accuracy = assessment.accuracies.get(name)
     if (validation := assessment.validation) and result.validation_accuracy is not None:
         result.validation_accuracy = validation.overall.accuracy.value
         if validation.by_class and result.validation_balanced_accuracy is not None:

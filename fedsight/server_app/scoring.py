@@ -7,16 +7,8 @@ from dataclasses import dataclass
 from flwr.app import ConfigRecord, MessageType, RecordDict
 
 from fedsight.config import Settings, protocol
-from fedsight.evaluation.site_scores import (
-    Assessment,
-    Scores,
-    SiteScores,
-    TallyRequest,
-    assess,
-    calibrate,
-    pool_scores,
-    record_name,
-)
+from fedsight.evaluation.assessment import Assessment, assess, calibrate, pool_scores
+from fedsight.evaluation.site_scores import Scores, SiteScores, TallyRequest, record_name
 from fedsight.runs.split_list import TestLogits, list_images
 from fedsight.runs.writing import RunWriter
 from fedsight.server_app.masked_counts import TOTAL, MaskedCounts
@@ -39,13 +31,13 @@ class Scoring:
     def assess(self, settings: Settings, outliers: Container[str] = ()) -> Assessment:
         """Calibrate the model, set any threshold, and have the sites test it under that rule."""
         site_grid, classes = self.participants.site_grid, self.participants.classes
-        target, scored = settings.target_among(classes), self._scores()
+        task, scored = settings.task_for(classes), self._scores()
         if not scored:
             return Assessment(None)
-        if target:
-            logger.info('The sites help to set the threshold for "%s".', target.name)
-        stage = THE_THRESHOLD if target else THE_TEST
-        masked = MaskedCounts(site_grid, settings, len(classes), stage)
+        if task.positive:
+            logger.info('The sites help to set the threshold for "%s".', task.positive)
+        stage = THE_THRESHOLD if task.positive else THE_TEST
+        masked = MaskedCounts(site_grid, settings, task, stage)
         private = [site for site in self.replies if site not in scored]
 
         def ask_again(content: Callable[[str], RecordDict]) -> None:
@@ -58,7 +50,9 @@ class Scoring:
                 but=site_grid.sites.keys() - (self._scores().keys() - missed),
             )
             self.replies = {site: reply.content for site, reply in answers.items()}
-            if target:  # A site that missed the test is not asked, so it does not count either.
+            if (
+                task.positive
+            ):  # A site that missed the test is not asked, so it does not count either.
                 steps = (set(site_grid.missed.get(site, ())) for site in site_grid.training_sites)
                 site_grid.require_quorum(sum(not own & {THE_TEST, stage} for own in steps), stage)
 
@@ -77,15 +71,14 @@ class Scoring:
             ask_again(lambda _: self.request)
         first = masked.join(self._scores(), None)
         classifiers = {name: own.classifier for name, own in first.items()}
-        found = assess(ask, classifiers, calibrate(first, outliers), target, outliers)
+        found = assess(task, ask, classifiers, calibrate(task, first, outliers), outliers)
         if found.operating_point:
             found.operating_point.left_out += private
         if TOTAL not in first:
             return found
         # Only simulated sites hand over their own counts by class.
         apart = self._scores() | self._scores(protocol.OWN_SCORES)
-        positive = target.label if target else None
-        return found.with_the_sites_of(pool_scores(apart, positive, found.thresholds))
+        return found.with_the_sites_of(pool_scores(task, apart, found.thresholds))
 
     def record(self, assessment: Assessment, writer: RunWriter) -> None:
         """Store the figures and, in a simulation, the split. The model must be stored already."""

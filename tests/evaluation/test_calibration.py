@@ -3,6 +3,7 @@ import pytest
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 
+from fedsight.evaluation.assessment import calibrate
 from fedsight.evaluation.calibration import (
     confidence_bands,
     confidence_table,
@@ -11,7 +12,8 @@ from fedsight.evaluation.calibration import (
 )
 from fedsight.evaluation.figures import Threshold
 from fedsight.evaluation.rule import Calibration, Rule
-from fedsight.evaluation.site_scores import SiteScores, calibrate
+from fedsight.evaluation.site_scores import SiteScores
+from fedsight.evaluation.task import Task
 
 
 def drawn(shares, count=4000, seed=0):
@@ -72,7 +74,8 @@ def test_other_shares_follow_by_bayes_rule():
 def test_every_encoder_assumes_the_shares_of_all_the_sites():
     sites = {"a": drawn([0.9, 0.1]), "b": drawn([0.3, 0.7])}
     found = calibrate(
-        {n: SiteScores(margins=margin_counts(*own), classifier=n) for n, own in sites.items()}
+        Task(("a", "b")),
+        {n: SiteScores(margins=margin_counts(*own), classifier=n) for n, own in sites.items()},
     )
     assert found["a"].shares == found["b"].shares == pytest.approx([0.6, 0.4], abs=0.02)
     assert np.diff(found["a"].intercepts) == pytest.approx(np.log(0.4 / 0.6), abs=0.2)

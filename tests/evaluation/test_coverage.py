@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from fedsight.evaluation.figures import Target
-from fedsight.evaluation.site_scores import assess_here
+from fedsight.evaluation.assessment import assess_here
 from fedsight.evaluation.tally import Predictions
+from fedsight.evaluation.task import Task
 
 SIZES = {
     "one": lambda generator, count: np.ones(count, int),
@@ -34,7 +34,7 @@ def estimates(generator, count, sizes, alike, gap):
             generator.integers(2**60, size=2), (groups % 2 == 0, groups % 2 == 1), strict=True
         )
     }
-    found = assess_here(sites, None, Target("ill", 1, 2), {"": 0.5})
+    found = assess_here(Task(("well", "ill"), "ill"), sites, None, {"": 0.5})
     overall, rates = found.figures.overall, ("sensitivity", "specificity", "ppv", "npv", "auroc")
     return {
         "accuracy": overall.accuracy,

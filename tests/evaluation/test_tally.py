@@ -9,15 +9,17 @@ from sklearn import metrics
 
 from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.site_scores import SiteScores
-from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally
+from fedsight.evaluation.tally import Predictions, pool_figures
+from fedsight.evaluation.task import Task
 
 
-def sent(scores, labels, groups=None, seed=0, classifier="", scores_alone=None):
+def sent(scores, labels, groups=None, seed=0, scores_alone=None):
     labels = np.asarray(labels)
     groups = np.arange(len(labels)) if groups is None else groups
     rival = None if scores_alone is None else scores_alone.argmax(axis=1)
-    counted = tally(Predictions(np.asarray(scores, float), labels, groups, seed, rival), Rule())
-    return SiteTest(SiteScores.from_arrays(SiteScores(counted).arrays()).test, classifier)
+    images = Predictions(np.asarray(scores, float), labels, groups, seed, rival)
+    counted = Task(tuple("abcd"[: scores.shape[1]])).tally(images, Rule())
+    return SiteScores.from_arrays(SiteScores(counted).arrays()).test
 
 
 def answers(right):
@@ -108,8 +110,8 @@ def test_images_that_many_sites_score_count_once(group_size):
 
 def test_classifiers_are_ranked_each_on_its_own_scale():
     scores, labels = np.array([[3, 0], [2, 0], [1, 0], [0.5, 0]]), [0, 0, 1, 1]
-    sites = {name: sent(k * scores, labels, classifier=name) for name, k in (("a", 1), ("b", 50))}
-    assert pool_figures(sites).by_class.classes[0].auroc == 1
+    sites = {name: sent(k * scores, labels) for name, k in (("a", 1), ("b", 50))}
+    assert pool_figures(sites, {"a": "one", "b": "another"}).by_class.classes[0].auroc == 1
 
 
 def test_intervals_cover_the_truth_when_patients_differ():
@@ -157,7 +159,7 @@ def test_a_rare_class_makes_balanced_accuracy_uncertain():
 def test_nothing_that_is_sent_grows_with_the_images():
     def shapes(images):
         scores = log_softmax(answers(np.arange(images) % 3 > 0)[0], axis=1)
-        arrays = SiteScores(sent(scores, np.arange(images) % 2).tally).arrays()
+        arrays = SiteScores(sent(scores, np.arange(images) % 2)).arrays()
         return {name: array.shape for name, array in arrays.items()}
 
     assert shapes(12) == shapes(1200)

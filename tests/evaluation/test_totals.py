@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
+from fedsight.evaluation.assessment import assess, assess_here
 from fedsight.evaluation.calibration import fit_calibration, margin_counts
-from fedsight.evaluation.figures import Target
 from fedsight.evaluation.rule import Rule
-from fedsight.evaluation.site_scores import SiteScores, TallyRequest, assess, assess_here
+from fedsight.evaluation.site_scores import SiteScores, TallyRequest
 from fedsight.evaluation.totals import joined, shapes_of_counts, take_out_counts
+from tests.evaluation.test_assessment import CALIBRATION, patients, task_of
 from tests.evaluation.test_calibration import drawn
-from tests.evaluation.test_operating_point import CALIBRATION, patients
 
 
 def added_up(sites, shapes):
@@ -20,8 +20,8 @@ def added_up(sites, shapes):
     return joined(rests, {name: sum(own[name] for own in counts) + 1e-9 for name in shapes})
 
 
-@pytest.mark.parametrize("target", [None, Target("ill", 1, 3, sensitivity=0.9)])
-def test_the_figures_are_the_same(target):
+@pytest.mark.parametrize("task", [task_of(3), task_of(3, "1", sensitivity=0.9)])
+def test_the_figures_are_the_same(task):
     sites = {
         "a": (patients(0, 60), patients(1, 70)),
         "without groups": (patients(2, 60, images=1), patients(3, 70, images=1)),
@@ -29,11 +29,11 @@ def test_the_figures_are_the_same(target):
     }
 
     def ask(requests):
-        scores = [SiteScores.of(*own, requests[""]) for own in sites.values()]
-        return {"": added_up(scores, shapes_of_counts(3, requests[""]))}
+        scores = [SiteScores.of(task, *own, requests[""]) for own in sites.values()]
+        return {"": added_up(scores, shapes_of_counts(task, requests[""]))}
 
-    found = assess(ask, {"": ""}, {"": CALIBRATION}, target)
-    expected = assess_here(sites, CALIBRATION, target)
+    found = assess(task, ask, {"": ""}, {"": CALIBRATION})
+    expected = assess_here(task, sites, CALIBRATION)
     assert found.figures.by_group.by_class is not None
     assert numbers(found.with_the_sites_of(expected)) == pytest.approx(numbers(expected))
 
@@ -45,7 +45,9 @@ def numbers(assessment):
 
 def calibrations(shares):
     margins = [margin_counts(*drawn(shares, seed=seed)) for seed in range(2)]
-    total = added_up([SiteScores(margins=m) for m in margins], shapes_of_counts(len(shares), None))
+    total = added_up(
+        [SiteScores(margins=m) for m in margins], shapes_of_counts(task_of(len(shares)), None)
+    )
     return fit_calibration([total.margins]), fit_calibration(margins)
 
 
@@ -58,15 +60,15 @@ def test_the_calibration_is_the_same():
 
 def test_many_classes_share_one_histogram_and_take_their_intercepts_from_their_shares():
     found, expected = calibrations(np.linspace(1, 4, 80) / 200)
-    assert shapes_of_counts(80, None)["margins"][:2] == (1, 1)
+    assert shapes_of_counts(task_of(80), None)["margins"][:2] == (1, 1)
     assert found.temperature == pytest.approx(1, rel=0.1)
     assert softmax(found.intercepts) == pytest.approx(expected.shares)
 
 
 def test_what_stays_open_does_not_tell_a_sites_classes():
     asked = TallyRequest(rule=Rule())
-    scores = SiteScores.of(None, patients(0, 200, images=1), asked)
-    rest, counts = take_out_counts(scores, shapes_of_counts(3, asked))
+    scores = SiteScores.of(task_of(3), None, patients(0, 200, images=1), asked)
+    rest, counts = take_out_counts(scores, shapes_of_counts(task_of(3), asked))
     assert {name.split(".")[1] for name in rest.arrays() if "." in name} == {
         "sample",
         "confidence",

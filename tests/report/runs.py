@@ -5,7 +5,8 @@ import numpy as np
 from fedsight.algorithms.linalg import cosines
 from fedsight.config import Settings
 from fedsight.evaluation.rule import Rule
-from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally
+from fedsight.evaluation.tally import Predictions, pool_figures
+from fedsight.evaluation.task import Task
 from fedsight.report.page import write_report_or_warn
 from fedsight.runs.formats import QuotientCard, RoundRecord, RunResult, SiteResult
 from fedsight.runs.writing import claim
@@ -33,7 +34,8 @@ def write_run(folder, method, classes, sites, skill=3.0, rounds=12, **changes):
         alone = noise + np.diag(shares)[labels] if method == "fedq" else None
         alone = None if alone is None else alone.argmax(axis=1)
         groups = np.arange(len(labels)) // 2
-        tests[site] = SiteTest(tally(Predictions(scores, labels, groups, number, alone), Rule()))
+        images = Predictions(scores, labels, groups, number, alone)
+        tests[site] = Task.of(classes).tally(images, Rule())
     figures = pool_figures(tests)
     site = SiteResult(encoder="/home/ada/encoder", largest_upload_bytes=351_000, reliability=0.875)
     fields = {

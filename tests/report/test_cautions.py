@@ -5,7 +5,8 @@ import pytest
 
 from fedsight.evaluation.figures import Detection, Estimate, Forecast, OperatingPoint
 from fedsight.evaluation.rule import Rule
-from fedsight.evaluation.tally import Predictions, SiteTest, pool_figures, tally
+from fedsight.evaluation.tally import Predictions, pool_figures
+from fedsight.evaluation.task import Task
 from fedsight.report.cautions import with_cautions
 from fedsight.report.opening import opening_of
 from fedsight.report.page import render
@@ -21,8 +22,8 @@ LABELS = np.repeat([0, 1, 2], [120, 79, 1])
 def run_with(wrong=0, margin=3.0, **changes):
     """Return a run that takes so many of "common" for "other", and misses the one "rare"."""
     answers = np.where((np.arange(200) < wrong) | (LABELS == 2), 1, LABELS)
-    counts = tally(Predictions(margin * np.eye(3)[answers], LABELS, np.arange(200), seed=0), Rule())
-    figures = pool_figures({"oslo": SiteTest(counts)})
+    images = Predictions(margin * np.eye(3)[answers], LABELS, np.arange(200), seed=0)
+    figures = pool_figures({"oslo": Task.of(CLASSES).tally(images, Rule())})
     values = {
         "method": "ga",
         "classes": CLASSES,

@@ -27,11 +27,11 @@ from fedsight.datasets.earlier_split import ListedImage, read_split_list, splits
 from fedsight.datasets.images.scales import for_new_source
 from fedsight.datasets.partition import SiteSplits, assign_folds
 from fedsight.datasets.source_scales import measure_scales
-from fedsight.evaluation.calibration import fit_calibration, margin_counts
+from fedsight.evaluation.assessment import Assessment, assess_here
 from fedsight.evaluation.figures import OperatingPoint
 from fedsight.evaluation.rule import Calibration
-from fedsight.evaluation.site_scores import Assessment, assess_here
 from fedsight.evaluation.tally import Predictions
+from fedsight.evaluation.task import Task
 from fedsight.models.device import feed
 from fedsight.models.embedding import batch_size_of, embed
 from fedsight.models.feature_cache import Features
@@ -87,7 +87,7 @@ class NewSite:
                 encoder=self.encoder,
                 largest_upload_bytes=0,
                 test_images=len(images),
-                **assessment.for_a_site(name, self.model.classes),
+                **assessment.for_a_site(name),
             )
             for name, images in sites.items()
         }
@@ -146,7 +146,7 @@ class NewSite:
         for fold in np.unique(folds):
             rest = folds != fold
             after[~rest] = fit(rest)(logits[~rest], points[~rest])
-        calibration = fit_calibration([margin_counts(after, labels)])
+        calibration = self._task.fit_calibration([self._task.calibration_counts(after, labels)])
         # The pairing that compares a site with itself alone compares before and after here.
         held_out = _predictions("", after, images, before)
         point, doubts = self._adapted_threshold(calibration, held_out)
@@ -232,8 +232,9 @@ class NewSite:
     ) -> Assessment:
         """Test a model whose rule is known."""
         sites = {name: (None, test) for name, test in tests.items()}
-        target = self.settings.target_among(self.model.classes)
-        return assess_here(sites, calibration, target, {} if threshold is None else {"": threshold})
+        return assess_here(
+            self._task, sites, calibration, {} if threshold is None else {"": threshold}
+        )
 
     def _adapted_threshold(
         self, calibration: Calibration | None, held_out: Predictions | None = None
@@ -242,9 +243,9 @@ class NewSite:
 
         That can be kept only as far as the adapted model's confidences are calibrated too.
         """
-        if not (target := self.settings.target_among(self.model.classes)):
+        if self._task.positive is None:
             return None, []
-        point = assess_here({"": (held_out, None)}, calibration, target).operating_point
+        point = assess_here(self._task, {"": (held_out, None)}, calibration).operating_point
         assert point is not None
         point.set_in_adapting, point.left_out = held_out is not None, []
         if point.threshold is not None and not point.target:
@@ -256,9 +257,13 @@ class NewSite:
         then = self._origin.operating_point
         point.threshold, point.set_on, point.validation = former.confidence, 0, None
         point.set_in_adapting = bool(then and then.set_in_adapting)
-        lack = f"too few labels for a new one, which takes {target.fewest_images}"
+        lack = f"too few labels for a new one, which takes {self._task.images_for_threshold}"
         origin = f"is still that of the run, since there are {lack if held_out else 'no labels'}"
         return point, [_untested_threshold(origin)]
+
+    @cached_property
+    def _task(self) -> Task:
+        return self.settings.task_for(self.model.classes)
 
     @cached_property
     def _origin(self) -> RunResult:

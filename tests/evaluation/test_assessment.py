@@ -5,13 +5,18 @@ import pytest
 from scipy.special import softmax
 from sklearn import metrics
 
-from fedsight.evaluation import roc, tally
-from fedsight.evaluation.figures import Target, Threshold, threshold_text
+from fedsight.evaluation.assessment import assess, pool_scores
+from fedsight.evaluation.figures import Threshold, threshold_text
 from fedsight.evaluation.rule import Calibration, Rule
-from fedsight.evaluation.site_scores import SiteScores, TallyRequest, assess, pool_scores
-from fedsight.evaluation.tally import Predictions, pool_histograms
+from fedsight.evaluation.site_scores import SiteScores, TallyRequest
+from fedsight.evaluation.tally import Predictions
+from fedsight.evaluation.task import Task
 
 CALIBRATION = Calibration(temperature=4, intercepts=[0, -1, 0.5], shares=[0.3, 0.2, 0.5])
+
+
+def task_of(num_classes, positive=None, **target):
+    return Task.of(list(map(str, range(num_classes))), positive, **target)
 
 
 def patients(seed, count, classes=3, images=4):
@@ -24,16 +29,16 @@ def patients(seed, count, classes=3, images=4):
     return Predictions(4 * (2 * np.eye(classes)[labels] + noise), labels, groups, seed)
 
 
-def over_the_wire(validation, test, asked=None):
-    scores = SiteScores.of(validation, test, asked or TallyRequest(rule=Rule()))
+def over_the_wire(task, validation, test, asked=None):
+    scores = SiteScores.of(task, validation, test, asked or TallyRequest(rule=Rule()))
     return SiteScores.from_arrays(scores.arrays())
 
 
-def study(sites, target):
+def study(sites, task):
     def ask(requests):
-        return {name: over_the_wire(*sites[name], asked) for name, asked in requests.items()}
+        return {name: over_the_wire(task, *sites[name], asked) for name, asked in requests.items()}
 
-    return assess(ask, dict.fromkeys(sites, ""), {"": CALIBRATION}, target)
+    return assess(task, ask, dict.fromkeys(sites, ""), {"": CALIBRATION})
 
 
 def pooled(parts):
@@ -72,13 +77,13 @@ def sites():
 
 @pytest.mark.parametrize("rate", ["specificity", "sensitivity"])
 def test_every_figure_is_that_of_the_pooled_predictions(sites, rate):
-    found = study(sites, Target("ill", 1, 3, **{rate: 0.9}))
+    found = study(sites, task_of(3, "1", **{rate: 0.9}))
     point, (validations, tests) = found.operating_point, zip(*sites.values(), strict=True)
     assert 0.9 <= getattr(point.validation, rate) < 0.92
     assert_rates(point.validation, validations, point.threshold)
     assert_rates(point, tests, point.threshold)
     assert_rates(point.by_group, list(map(means_by_group, tests)), point.threshold)
-    assert_rates(found.detections["b"], tests[1:2], point.threshold)
+    assert_rates(found.for_a_site("b")["operating_point"], tests[1:2], point.threshold)
     assert found.figures.by_class.classes[1].auroc == pytest.approx(point.auroc)
 
     for figure, parts in (
@@ -107,7 +112,7 @@ def test_every_figure_is_that_of_the_pooled_predictions(sites, rate):
 
 def test_the_test_images_do_not_move_the_threshold(sites):
     others = {name: (validation, patients(99, 20)) for name, (validation, _) in sites.items()}
-    target = Target("ill", 1, 3, specificity=0.9)
+    target = task_of(3, "1", specificity=0.9)
     assert study(sites, target).thresholds == study(others, target).thresholds != {}
 
 
@@ -122,10 +127,9 @@ def test_the_test_images_do_not_move_the_threshold(sites):
 def test_a_threshold_by_hand(target, low, high):
     confidences = np.tile(np.arange(1, 10) / 10, 2)
     logits = np.log(np.column_stack([1 - confidences, confidences]))
-    counts = tally.tally(Predictions(logits, np.repeat([0, 1], 9), np.arange(18), 0), Rule())
-    histograms = pool_histograms([counts], 1)
-    assert low < roc.choose_threshold(histograms, Target("ill", 1, 2, **target)) <= high
-    assert roc.choose_threshold(histograms, Target("ill", 1, 2, specificity=0.91)) is None
+    counts = task_of(2).tally(Predictions(logits, np.repeat([0, 1], 9), np.arange(18), 0), Rule())
+    assert low < task_of(2, "1", **target).fit_threshold([counts], Rule()) <= high
+    assert task_of(2, "1", specificity=0.91).fit_threshold([counts], Rule()) is None
 
 
 def test_below_its_threshold_the_best_other_class_is_the_answer():
@@ -145,20 +149,21 @@ def test_groups_by_hand():
     labels, groups = np.array([1, 1, 1, 1, 1, 0, 1]), np.array([7, 7, 7, 5, 5, 9, 9])
     without_groups = Predictions(np.eye(2), np.arange(2), np.arange(2), 1)
     scores = {
-        "a": over_the_wire(None, Predictions(logits, labels, groups, 0)),
-        "b": over_the_wire(None, without_groups),
+        "a": over_the_wire(task_of(2), None, Predictions(logits, labels, groups, 0)),
+        "b": over_the_wire(task_of(2), None, without_groups),
     }
     # One sure image outweighs two unsure ones in group 7, and in 5. Group 9 has two labels.
-    by_group = pool_scores(scores).figures.by_group
+    by_group = pool_scores(task_of(2), scores).figures.by_group
     assert (by_group.groups, by_group.mixed, by_group.accuracy.value) == (4, 1, 0.75)
-    assert pool_scores({"b": scores["b"]}).figures.by_group is None
+    assert pool_scores(task_of(2), {"b": scores["b"]}).figures.by_group is None
 
 
 def test_each_sites_figures_by_class_are_its_own(sites):
-    scores = {"a": over_the_wire(*sites["a"]), "b": over_the_wire(sites["b"][0], None)}
-    found = pool_scores(scores)
+    task = Task(("x", "y", "z"))
+    scores = {"a": over_the_wire(task, *sites["a"]), "b": over_the_wire(task, sites["b"][0], None)}
+    found = pool_scores(task, scores)
     for site, images in (("a", sites["a"][1]), ("b", sites["b"][0])):
-        row, truth = found.for_a_site(site, "xyz")["by_class"]["y"], images.labels == 1
+        row, truth = found.for_a_site(site)["by_class"]["y"], images.labels == 1
         specificity, sensitivity = metrics.recall_score(
             truth, images.logits.argmax(axis=1) == 1, average=None
         )
@@ -170,6 +175,6 @@ def test_each_sites_figures_by_class_are_its_own(sites):
 def test_a_test_of_one_class_gives_the_rates_that_it_can(sites):
     validation, test = sites["a"]
     healthy = Predictions(test.logits, 0 * test.labels, test.groups, 0)
-    point = study({"a": (validation, healthy)}, Target("ill", 1, 3, 0.9)).operating_point
+    point = study({"a": (validation, healthy)}, task_of(3, "1", specificity=0.9)).operating_point
     assert (point.positives, point.sensitivity, point.auroc) == (0, None, None)
     assert 0 < point.specificity < 1
