@@ -10,22 +10,14 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import numpy as np
 from PIL import Image
 
-from fedsight.datasets.images.pixels import (
-    MAX_PIXELS,
-    Pixels,
-    Reserve,
-    bits_in_use,
-    rendered,
-    require_within_limit,
-    stretched,
-    strips,
-)
+from fedsight.core.errors import require_extra
+from fedsight.datasets.images.pixels import Pixels, bits_in_use, rendered, stretched, strips
+from fedsight.datasets.images.reader import Geometry, Reader
 from fedsight.datasets.images.scales import Rescale, sampled
 
 if TYPE_CHECKING:
@@ -33,13 +25,10 @@ if TYPE_CHECKING:
 
 Transform = Callable[[Pixels], Pixels]
 
-DICOM_SUFFIXES = (".dcm", ".dicom")
-
 _PREAMBLE_BYTES = 128
 _MARK = b"DICM"
-_HEADER_BYTES = 256
 # A data set begins with the group of the file's own attributes, or with the one that identifies it.
-_FIRST_GROUPS = (0x0002, 0x0008)
+_FIRST_GROUPS = {0x0002, 0x0008}
 _PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 # Each gives a pixel's height and then its width.
 _PIXEL_SHAPES = (
@@ -51,74 +40,69 @@ _PIXEL_SHAPES = (
 _LONGEST_PIXEL = 20
 
 
-def is_dicom(path: Path) -> bool:
-    """Tell whether a file begins as DICOM does, whatever its name."""
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return begins_as_dicom(file)
-    except OSError:
+class DicomReader(Reader):
+    """A DICOM file. It needs the extra `dicom`."""
+
+    suffixes = (".dcm", ".dicom")
+    stack = "DICOM volume"
+
+    def __init__(self, file: BinaryIO, wanted_side: int | None) -> None:
+        require_extra("dicom", "pydicom", "Reading DICOM")
+        self._scan = scan = _read_attributes(file)
+        if not any(keyword in scan for keyword in _PIXEL_DATA):
+            raise ValueError("it is a DICOM file without an image")
+        for keyword in ("Rows", "Columns", "BitsAllocated"):
+            if _number(scan, keyword, 0) < 1:
+                raise ValueError(
+                    f"its pixels cannot be laid out without a valid {keyword} attribute"
+                )
+        frames = int(_number(scan, "NumberOfFrames", 1))
+        self.geometry = Geometry(scan.Columns, scan.Rows, frames, _pixel_shape(scan))
+        self.pixels_held = max(math.prod(self.geometry.in_square_pixels), scan.Columns * scan.Rows)
+
+    @staticmethod
+    def recognises(start: bytes) -> bool:
+        """Look for DICOM's mark or, as older archives lack it, for two attributes in order."""
+        if start.startswith(_MARK, _PREAMBLE_BYTES):
+            return True
+        start = start.removeprefix(_MARK)
+        for order in "<>":
+            with suppress(struct.error):
+                group, element, kind, length = struct.unpack_from(f"{order}HH2sH", start)
+                if not (kind.isalpha() and kind.isupper()):
+                    (length,) = struct.unpack_from(f"{order}I", start, 4)
+                elif kind == b"OB":
+                    length = 4 + struct.unpack_from(f"{order}I", start, 8)[0]
+                second = struct.unpack_from(f"{order}HH", start, 8 + length)
+                if {group, second[0]} <= _FIRST_GROUPS and second > (group, element):
+                    return True
         return False
 
+    def frames(self, rescale: Rescale) -> list[Image.Image]:
+        """Decode the frames. There may be more than the header says."""
+        from fedsight.datasets.images.dicom_codecs import stored_values
 
-def begins_as_dicom(file: BinaryIO) -> bool:
-    """Look for DICOM's mark or, as older archives leave that out, for two attributes in order."""
-    header = file.read(_HEADER_BYTES)
-    file.seek(0)
-    if header.startswith(_MARK, _PREAMBLE_BYTES):
-        return True
-    header = header.removeprefix(_MARK)
-    for order in "<>":
-        with suppress(struct.error):
-            group, element, kind, length = struct.unpack_from(f"{order}HH2sH", header)
-            if not (kind.isalpha() and kind.isupper()):
-                (length,) = struct.unpack_from(f"{order}I", header, 4)
-            elif kind == b"OB":
-                length = 4 + struct.unpack_from(f"{order}I", header, 8)[0]
-            second = struct.unpack_from(f"{order}HH", header, 8 + length)
-            if group in _FIRST_GROUPS and second[0] in _FIRST_GROUPS and second > (group, element):
-                return True
-    return False
+        _complete_layout(scan := self._scan)
+        stored = stored_values(scan)
+        is_stack = stored.ndim > (3 if scan.SamplesPerPixel > 1 else 2)
+        return [_shown(frame, scan, rescale) for frame in (stored if is_stack else [stored])]
 
 
-def read_dicom(file: BinaryIO, reserve: Reserve, rescale: Rescale) -> Image.Image:
-    """Return the one frame in a file, in 8-bit RGB with square pixels."""
-    from fedsight.datasets.images.dicom_codecs import stored_values
-
-    scan = _read_attributes(file)
-    if not any(keyword in scan for keyword in _PIXEL_DATA):
-        raise ValueError("it is a DICOM file without an image")
-    for keyword in ("Rows", "Columns", "BitsAllocated"):
-        if _number(scan, keyword, 0) < 1:
-            raise ValueError(f"its pixels cannot be laid out without a valid {keyword} attribute")
-    _require_one_frame(int(_number(scan, "NumberOfFrames", 1)))
-    require_within_limit(scan.Columns, scan.Rows)
-    size = _size_in_square_pixels(scan)
-    require_within_limit(*size)
-    reserve(max(math.prod(size), scan.Columns * scan.Rows))
-
-    _complete_layout(scan)
-    stored = stored_values(scan)
-    if stored.ndim > (3 if scan.SamplesPerPixel > 1 else 2):
-        _require_one_frame(len(stored))
+def _shown(stored: Pixels, scan: "Dataset", rescale: Rescale) -> Image.Image:
     if scan.SamplesPerPixel > 1:
         bits = bits_in_use(stored) if scan.BitsStored == 16 else scan.BitsStored
         scale = rescale([sampled(stored)]) if scan.BitsStored > 8 else None
-        image = stretched(stored, *(scale or (0, 2**bits - 1)))
-    elif scan.PhotometricInterpretation == "PALETTE COLOR":
-        image = _from_palette(stored, scan)
-    else:
-        image = _from_grey(stored, scan, rescale)
-    del scan, stored
-    return image.resize(size, Image.Resampling.BICUBIC).convert("RGB")
+        return stretched(stored, *(scale or (0, 2**bits - 1)))
+    if scan.PhotometricInterpretation == "PALETTE COLOR":
+        return _from_palette(stored, scan)
+    return _from_grey(stored, scan, rescale)
 
 
 def _read_attributes(file: BinaryIO) -> "Dataset":
     """Read a file but for its pixels, which may be many."""
     from pydicom import dcmread, uid
 
-    header = file.read(_HEADER_BYTES)
+    header = file.read(_PREAMBLE_BYTES + len(_MARK))
     if header.startswith(_MARK) and not header.startswith(_MARK, _PREAMBLE_BYTES):
         file = io.BytesIO(bytes(_PREAMBLE_BYTES) + header + file.read())
     file.seek(0)
@@ -128,11 +112,6 @@ def _read_attributes(file: BinaryIO) -> "Dataset":
         explicit = uid.ExplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian
         scan.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else explicit
     return scan
-
-
-def _require_one_frame(frames: int) -> None:
-    if frames > 1:
-        raise ValueError(f"it is a DICOM volume of {frames} frames, and only single ones are read")
 
 
 def _complete_layout(scan: "Dataset") -> None:
@@ -148,15 +127,9 @@ def _complete_layout(scan: "Dataset") -> None:
     }
     for keyword, value in usual.items():
         if keyword == "NumberOfFrames" or _value(scan, keyword) is None:
-            _remove(scan, keyword)
+            scan.pop(keyword, None)
             setattr(scan, keyword, value)
-    # One frame needs no table of where each begins.
-    _remove(scan, "ExtendedOffsetTable")
-
-
-def _remove(scan: "Dataset", keyword: str) -> None:
-    if keyword in scan:
-        del scan[keyword]
+    scan.pop("ExtendedOffsetTable", None)  # One frame needs no table of where each begins.
 
 
 def _value(holder: "Dataset", keyword: str) -> Any:
@@ -193,15 +166,12 @@ def _holders(scan: "Dataset", functional_group: str) -> list["Dataset"]:
     return [*(item for group in groups for item in _items(group, functional_group)), scan]
 
 
-def _size_in_square_pixels(scan: "Dataset") -> tuple[int, int]:
-    """Return the size with the coarser axis stretched, as far as the limit on pixels allows."""
+def _pixel_shape(scan: "Dataset") -> float:
+    """Return a pixel's height over its width."""
     holders = _holders(scan, "PixelMeasuresSequence")
     shapes = (_numbers(holder, keyword) for holder in holders for keyword in _PIXEL_SHAPES)
     ratios = (shape[0] / shape[1] for shape in shapes if len(shape) == 2 and min(shape) > 0)
-    tall = next((r for r in ratios if 1 / _LONGEST_PIXEL <= r <= _LONGEST_PIXEL), 1)
-    width, height = round(scan.Columns * max(1, 1 / tall)), round(scan.Rows * max(1, tall))
-    fit = min(1, math.sqrt(MAX_PIXELS / (width * height)))
-    return int(width * fit), int(height * fit)
+    return next((r for r in ratios if 1 / _LONGEST_PIXEL <= r <= _LONGEST_PIXEL), 1)
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,9 @@ from pathlib import Path
 from fedsight.config.site_file import FILE_NAME as SITE_FILE_NAME
 from fedsight.core.errors import InputError, did_you_mean
 from fedsight.core.names import composed
-from fedsight.datasets.images.dicom import DICOM_SUFFIXES, is_dicom
+from fedsight.datasets.images.decoding import READERS, is_recognised
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff"),
-    *(".webp", ".avif", ".bmp", ".gif", ".pgm", ".ppm", ".jp2", *DICOM_SUFFIXES),
-)
+IMAGE_SUFFIXES = tuple(suffix for reader in READERS for suffix in reader.suffixes)
 # Images that cannot be decoded. They are listed all the same, to be refused and not to vanish.
 _LISTED_SUFFIXES = {*IMAGE_SUFFIXES, ".heic", ".heif", ".jxl"}
 _CLUTTER = {
@@ -33,6 +30,8 @@ class Folder:
     ----------
     passed_over
         How many of its files are not images, by suffix.
+    dead_links
+        Its links that lead nowhere and may have been folders, as on a drive that is not there.
     repeats
         Its links that were not followed, because their folders are read nearer to the top.
     """
@@ -41,6 +40,7 @@ class Folder:
     images: list[Path] = field(default_factory=list)
     subfolders: list["Folder"] = field(default_factory=list)
     passed_over: Counter[str] = field(default_factory=Counter)
+    dead_links: list[Path] = field(default_factory=list)
     repeats: list[Path] = field(default_factory=list)
 
     def walk(self) -> Iterator["Folder"]:
@@ -78,8 +78,8 @@ def missing(path: Path, flag: str) -> InputError:
 
 def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     """Return the images and the subfolders directly in a folder, without clutter and loops."""
-    images, subfolders, _ = _contents(folder)
-    return images, subfolders
+    subfolders = _fill(listed := Folder(folder))
+    return listed.images, subfolders
 
 
 def list_tree(root: Path, on_error: Callable[[InputError], None] | None = None) -> Folder:
@@ -100,7 +100,7 @@ def list_tree(root: Path, on_error: Callable[[InputError], None] | None = None) 
                     f"{folder.path.parents[_MOST_LEVELS - 3]} holds folders that are nested beyond "
                     f"the limit of {_MOST_LEVELS} levels. Move their images up, or move them away."
                 )
-            folder.images, subfolders, folder.passed_over = _contents(folder.path)
+            subfolders = _fill(folder)
         except InputError as error:
             if on_error is None:
                 raise
@@ -131,29 +131,25 @@ def images_under(
         yield from below.images
 
 
-def dead_links(folder: Path) -> list[Path]:
-    """Return the links in a folder that lead nowhere and may have been folders, as on a drive."""
-    links = (folder / entry.name for entry in _entries(folder) if entry.is_symlink())
-    return list(filter(_is_dead_link, links))
-
-
-def _contents(folder: Path) -> tuple[list[Path], list[Path], Counter[str]]:
-    """Return a folder's images, its subfolders, and the suffixes of its other files."""
-    images, subfolders, suffixes = [], [], Counter[str]()
-    for entry in _entries(folder):
-        path = folder / entry.name
-        if entry.is_symlink() and os.path.isdir(path):  # noqa: PTH112 (Path.is_dir may raise)
+def _fill(folder: Folder) -> list[Path]:
+    """Note a folder's own files, and return its subfolders."""
+    subfolders = []
+    for entry in _entries(folder.path):
+        path = folder.path / entry.name
+        # Path's own methods raise where a link cannot be reached.
+        if entry.is_symlink() and os.path.isdir(path):  # noqa: PTH112
             if not _leads_back(path):
                 subfolders.append(path)
         elif entry.is_dir(follow_symlinks=False):
             subfolders.append(path)
         # Scanners name their files in any way, such as IM0001 or CT.1.2.3.MR.
-        elif (suffix := path.suffix.lower()) in _LISTED_SUFFIXES or is_dicom(path):
-            images.append(path)
-        # `dead_links` names the links that may have been folders.
-        elif entry.name != SITE_FILE_NAME and not _is_dead_link(path):
-            suffixes[suffix] += 1
-    return images, subfolders, suffixes
+        elif (suffix := path.suffix.lower()) in _LISTED_SUFFIXES or is_recognised(path):
+            folder.images.append(path)
+        elif entry.is_symlink() and not suffix and not os.path.exists(path):  # noqa: PTH110
+            folder.dead_links.append(path)
+        elif entry.name != SITE_FILE_NAME:
+            folder.passed_over[suffix] += 1
+    return subfolders
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
@@ -172,8 +168,3 @@ def _leads_back(link: Path) -> bool:
     target = link.resolve()
     route = Path(os.path.normpath(link.absolute())).parents
     return any(folder.resolve().is_relative_to(target) for folder in route)
-
-
-def _is_dead_link(path: Path) -> bool:
-    # Path's own methods raise where a link cannot be reached.
-    return not path.suffix and os.path.islink(path) and not os.path.exists(path)  # noqa: PTH110, PTH114

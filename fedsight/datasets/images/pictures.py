@@ -4,24 +4,20 @@ import io
 import re
 import struct
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import count
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 from PIL.ExifTags import Base as Tag
 
-from fedsight.datasets.images.pixels import (
-    Pixels,
-    Reserve,
-    bits_in_use,
-    require_within_limit,
-    stretched,
-    top_8_bits,
-)
+from fedsight.datasets.images.pixels import Pixels, bits_in_use, stretched, top_8_bits
+from fedsight.datasets.images.reader import Geometry, Reader
 from fedsight.datasets.images.scales import BY_DEPTH, Rescale, sampled
+
+T = TypeVar("T")
 
 # The model's own filter still does the last halving, so the decoder's coarser one barely shows.
 OVERSAMPLING = 2
@@ -57,20 +53,52 @@ _JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE} - {0xEE}
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA|[RGBA]);16[BLN]")
 
 
-def read_picture(
-    file: BinaryIO, reserve: Reserve, wanted_side: int | None, rescale: Rescale
-) -> Image.Image:
-    """Return the picture in a file, upright and in 8-bit RGB."""
-    try:
-        return _read(file, reserve, wanted_side, rescale)
-    except MemoryError:
-        raise
-    except Exception:
-        # Pillow gives up on a whole file over one malformed comment, profile or thumbnail.
-        if not (parts := _without_metadata(file)):
+class PictureReader(Reader):
+    """A file that Pillow reads. A large JPEG is decoded at a half, a quarter or an eighth."""
+
+    suffixes = (
+        *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff"),
+        *(".webp", ".avif", ".bmp", ".gif", ".pgm", ".ppm", ".jp2"),
+    )
+    stack = "TIFF stack"
+
+    def __init__(self, file: BinaryIO, wanted_side: int | None) -> None:
+        self._file, self._wanted_side, self._exif = file, wanted_side, b""
+        self._despite_metadata(self._open)
+
+    def frames(self, rescale: Rescale) -> list[Image.Image]:
+        """Decode the picture, which is the first frame of an animation."""
+
+        def decode() -> Image.Image:
+            if _has_deep_colour(self._stored):
+                return _read_deep_colour(self._file, self._stored, rescale)
+            return as_seen(self._stored, rescale)
+
+        return [self._despite_metadata(decode)]
+
+    def _open(self) -> None:
+        self._stored = stored = Image.open(self._file)
+        self.geometry = Geometry(*stored.size, _count_pages(self._file, stored))
+        if self._exif:
+            stored.info["exif"] = self._exif
+        whole = stored.width * stored.height
+        if self._wanted_side:
+            stored.draft(None, (OVERSAMPLING * self._wanted_side,) * 2)
+        # A progressive JPEG is held whole while it is decoded, however small the result.
+        self.pixels_held = whole if stored.info.get("progressive") else stored.width * stored.height
+
+    def _despite_metadata(self, step: Callable[[], T]) -> T:
+        """Take a step again without metadata, as Pillow gives up over one malformed comment."""
+        try:
+            return step()
+        except MemoryError:
             raise
-    bare, exif = parts
-    return _read(io.BytesIO(bare), reserve, wanted_side, rescale, exif)
+        except Exception:
+            if not (parts := _without_metadata(self._file)):
+                raise
+        self._file, self._exif = io.BytesIO(parts[0]), parts[1]
+        self._open()
+        return step()
 
 
 def as_seen(stored: Image.Image, rescale: Rescale = BY_DEPTH) -> Image.Image:
@@ -81,43 +109,22 @@ def as_seen(stored: Image.Image, rescale: Rescale = BY_DEPTH) -> Image.Image:
     return _turned(_to_rgb(image), _turn_of(stored))
 
 
-def _read(
-    file: BinaryIO, reserve: Reserve, side: int | None, rescale: Rescale, exif: bytes = b""
-) -> Image.Image:
-    with Image.open(file) as stored:
-        require_within_limit(*stored.size)
-        _require_one_page(file, stored)
-        if exif:
-            stored.info["exif"] = exif
-        whole = stored.width * stored.height
-        if side:
-            stored.draft(None, (OVERSAMPLING * side,) * 2)
-        # A progressive JPEG is held whole while it is decoded, however small the result.
-        reserve(whole if stored.info.get("progressive") else stored.width * stored.height)
-        if _has_deep_colour(stored):
-            return _read_deep_colour(file, stored, rescale)
-        return as_seen(stored, rescale)
-
-
 def _tiff_tags(image: Image.Image) -> Mapping[int, Any]:
     return getattr(image, "tag_v2", {})
 
 
-def _require_one_page(file: BinaryIO, stored: Image.Image) -> None:
-    """Refuse a TIFF stack. Thumbnails, masks and a pyramid's smaller levels are no pages."""
-    if stored.format != "TIFF" or not getattr(stored, "is_animated", False):
-        return
-    is_stack = False
-    # The pages end in an EOFError. Any other is in a part of the file that is not needed.
-    with Image.open(file) as pages, suppress(Exception):
-        for number in count(1):
-            pages.seek(number)
-            is_aside = _tiff_tags(pages).get(Tag.NewSubfileType, 0) & _PREVIEW_OR_MASK
-            is_smaller = pages.width < stored.width and pages.height < stored.height
-            if is_stack := not (is_aside or is_smaller):
-                break
-    if is_stack:
-        raise ValueError("it is a TIFF stack of several pages; save each as a file of its own")
+def _count_pages(file: BinaryIO, stored: Image.Image) -> int:
+    """Count a TIFF's pages. Thumbnails, masks and a pyramid's smaller levels are none."""
+    found = 1
+    if stored.format == "TIFF" and getattr(stored, "is_animated", False):
+        # The pages end in an EOFError. Any other is in a part of the file that is not needed.
+        with Image.open(file) as pages, suppress(Exception):
+            for number in count(1):
+                pages.seek(number)
+                is_aside = _tiff_tags(pages).get(Tag.NewSubfileType, 0) & _PREVIEW_OR_MASK
+                is_smaller = pages.width < stored.width and pages.height < stored.height
+                found += not (is_aside or is_smaller)
+    return found
 
 
 def _turn_of(stored: Image.Image) -> Image.Transpose | None:

@@ -1,9 +1,6 @@
-"""What every image format shares: the limits on its size, and the way down to 8 bits."""
+"""Bringing pixels of any depth down to 8 bits."""
 
-import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,54 +9,10 @@ from PIL import Image
 
 # (h, w) grey values or (h, w, 3) colours, of any depth.
 Pixels = NDArray[Any]
-# A reader calls this with a number of pixels before it decodes them. It waits until they fit.
-Reserve = Callable[[int], None]
 
-MAX_PIXELS = 80_000_000
-TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
-
-_LONGEST_SHAPE = 200
 _SENSOR_DEPTHS = (8, 10, 12, 14)
 MOST_HOT_PIXELS = 0.001
 _VALUES_PER_STRIP = 2**20
-
-# glibc keeps freed blocks of up to 32 MB for the thread that had them. In Pillow's usual 16 MB
-# blocks, each thread would hold on to the memory of the largest image that it ever decoded.
-if "PILLOW_BLOCK_SIZE" not in os.environ:
-    Image.core.set_block_size(2**26)  # type: ignore[attr-defined]
-
-
-def require_within_limit(width: int, height: int) -> None:
-    """Refuse an image by the size in its header."""
-    if width * height > MAX_PIXELS:
-        raise ValueError(f"at {width:,} × {height:,}, {TOO_LARGE}")
-    # Scaling the short side up would make the long one vast.
-    if max(width, height) > _LONGEST_SHAPE * min(width, height):
-        raise ValueError(
-            f"at {width:,} × {height:,}, it is over {_LONGEST_SHAPE} times as long as wide"
-        )
-
-
-class PixelBudget:
-    """Bounds the pixels that all threads hold at once, so memory does not grow with the cores."""
-
-    def __init__(self, pixels: int) -> None:
-        self._total = self._free = pixels
-        self._changed = threading.Condition()
-
-    @contextmanager
-    def reserved(self, pixels: int) -> Iterator[None]:
-        """Wait until this many pixels are free, and hold them."""
-        pixels = min(pixels, self._total)
-        with self._changed:
-            self._changed.wait_for(lambda: pixels <= self._free)
-            self._free -= pixels
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._free += pixels
-                self._changed.notify_all()
 
 
 def strips(values: Pixels) -> list[Pixels]:

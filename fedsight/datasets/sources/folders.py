@@ -12,13 +12,7 @@ from fedsight.config.common import Layout, ManifestSettings
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import Split, identity, split_named, split_within, usual_spellings
 from fedsight.datasets.catalogue import Entry, Listing
-from fedsight.datasets.images.files import (
-    Folder,
-    dead_links,
-    list_folder,
-    list_tree,
-    name_of,
-)
+from fedsight.datasets.images.files import Folder, list_folder, list_tree, name_of
 from fedsight.datasets.sources.masks import find_masks
 from fedsight.datasets.sources.patients import grouped_by_paths, has_digit, mostly, patient_in
 from fedsight.datasets.sources.sheets_in_folders import SHEET_SUFFIXES, compared_with_sheets
@@ -52,6 +46,7 @@ class _PlacedFolder(NamedTuple):
     names: tuple[str, ...]
     split: Split | None
     images: list[Path]
+    dead_links: list[Path]
 
 
 def list_any_folder(data: Path, settings: ManifestSettings) -> Listing | None:
@@ -92,7 +87,7 @@ def _labelled(tree: Folder, layout: Layout) -> Listing:
         raise InputError(" ".join([lack, *_notes_on_unread(tree), _LAYOUTS]))
 
     notes = [f"Left out, in no class folder: {listed(map(str, loose), most=3)}."] if loose else []
-    if dead := [str(link) for f in folders if len(f.names) < 2 for link in dead_links(f.path)]:
+    if dead := [str(link) for f in folders if len(f.names) < 2 for link in f.dead_links]:
         notes.append(f"Left out, as links that lead nowhere: {listed(dead, most=3)}.")
     notes += _notes_on_unread(tree)
     if classes_on_top or not _has_sites(filled, root, layout):
@@ -124,7 +119,7 @@ def unwrapped(root: Path) -> Path:
 def _walk(
     folder: Folder, classes_on_top: bool, names: tuple[str, ...] = (), split: Split | None = None
 ) -> Iterator[_PlacedFolder]:
-    yield _PlacedFolder(folder.path, names, split, folder.images)
+    yield _PlacedFolder(folder.path, names, split, folder.images, folder.dead_links)
     may_be_classes = classes_on_top and not names
     if (
         not split

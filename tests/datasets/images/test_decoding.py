@@ -12,9 +12,8 @@ from PIL import Image, ImageOps
 
 from fedsight.core.errors import InputError, OutOfMemoryError
 from fedsight.datasets.images import decoding
-from fedsight.datasets.images.decoding import content_digest, with_image
+from fedsight.datasets.images.decoding import PixelBudget, content_digest, with_image
 from fedsight.datasets.images.pictures import as_seen
-from fedsight.datasets.images.pixels import PixelBudget
 from fedsight.models.feature_cache import library_versions
 from tests.datasets.helpers import open_image, read
 
