@@ -39,7 +39,7 @@ def test_imports_run_one_way():
         ("import fedsight.config", {"scipy"}),
         ("import fedsight.datasets.federation", {"torch", "flwr"}),
         ("import fedsight.training.loop, fedsight.runs.inference.predictor", {"flwr"}),
-        ("import fedsight.cli.entry as e; e.build_parser().format_help()", {"torch", "flwr"}),
+        ("import fedsight.cli as c; c.main(['run', '--help'])", {"torch", "flwr"}),
     ],
 )
 def test_layers_do_not_load_what_they_do_not_need(statement, unwanted):

@@ -1,69 +1,97 @@
-"""Parsing the command line, and running the command that it names.
+"""The list of commands, and how a command line reaches one.
 
-A command is two functions. One declares its arguments. The other is called with them, and the first
-line of its docstring is the command's help. It imports what is slow to load only when it runs.
+A command is a function whose parameters are its arguments and whose docstring is its help. It
+imports what is slow to load only when it runs.
 """
 
-import argparse
-from collections.abc import Callable, Sequence
+import os
+import sys
+from collections.abc import Sequence
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Annotated
 
-from fedsight.cli import benchmark, data, deployment, fedq, model, new_site, predict, run
+import click
+import typer
+from typer.core import TyperCommand
+
+from fedsight.cli import benchmark, deployment, fedq, model, run
+from fedsight.cli.flags import Command
 from fedsight.core.errors import InputError
 from fedsight.core.progress import logging_to_terminal
 from fedsight.core.terminal import escaping_output
 from fedsight.models.memory import memory_guard
 
-_COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser], None], Callable[..., None]]] = {
-    "check": (data.add_check_arguments, data.execute_check),
-    "run": (run.add_run_arguments, run.execute_run),
-    "report": (model.add_report_arguments, model.execute_report),
-    "predict": (predict.add_predict_arguments, predict.execute_predict),
-    "evaluate": (new_site.add_evaluate_arguments, new_site.execute_evaluate),
-    "adapt": (new_site.add_adapt_arguments, new_site.execute_adapt),
-    "export": (model.add_export_arguments, model.execute_export),
-    "provision": (deployment.add_provision_arguments, deployment.execute_provision),
-    "serve": (deployment.add_serve_arguments, deployment.execute_serve),
-    "join": (deployment.add_join_arguments, deployment.execute_join),
-    "submit": (deployment.add_submit_arguments, deployment.execute_submit),
-    "status": (deployment.add_status_arguments, deployment.execute_status),
-    "cancel": (deployment.add_cancel_arguments, deployment.execute_cancel),
-    "approve": (deployment.add_approve_arguments, deployment.execute_approve),
-    "summarise": (fedq.add_summarise_arguments, fedq.execute_summarise),
-    "update": (fedq.add_update_arguments, fedq.execute_update),
-    "geometry": (fedq.add_geometry_arguments, fedq.execute_geometry),
-    "compare-encoders": (fedq.add_compare_encoders_arguments, fedq.execute_compare_encoders),
-    "benchmark": (benchmark.add_benchmark_arguments, benchmark.execute_benchmark),
-    "cache": (data.add_cache_arguments, data.execute_cache),
+_PANELS: dict[str, tuple[Command, ...]] = {
+    "Train on this machine": (run.check, run.run),
+    "Use a model": (model.predict, model.evaluate, model.adapt, model.export),
+    "Run a server for partner sites": (
+        *(deployment.provision, deployment.serve, deployment.submit),
+        *(deployment.status, deployment.cancel),
+    ),
+    "Take part as a site": (deployment.join, deployment.approve),
+    "FedQ": (fedq.summarise, fedq.update, fedq.geometry, fedq.compare_encoders),
+    "Studies and upkeep": (benchmark.benchmark, run.report, run.cache),
 }
+# Each of these takes all the words up to the next flag.
+FLAGS_WITH_LISTS = ("--add", "--remove", "--transfer")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See `{self.prog} --help`.")
+class _Command(TyperCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Repeat a flag for each word of its list, and take no flag for the value of another."""
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        flags = {flag for each in options for flag in (*each.opts, *each.secondary_opts)}
+        with_value = {flag for each in options if not each.is_flag for flag in each.opts}
+        words: list[str] = []
+        for word in args:
+            if word.partition("=")[0] in flags and words and words[-1] in with_value:
+                ctx.fail(f"{words[-1]} needs a value.")
+            if len(words) > 1 and words[-2] in FLAGS_WITH_LISTS and not word.startswith("-"):
+                words.append(words[-2])
+            words.append(word)
+        return super().parse_args(ctx, words)
+
+    def invoke(self, ctx: click.Context) -> None:
+        """Run the command, with all that it prints made safe for a terminal."""
+        with escaping_output(), logging_to_terminal(), memory_guard():
+            super().invoke(ctx)
 
 
-def build_parser() -> argparse.ArgumentParser:
-    """Return the parser of every command."""
-    # Abbreviated flags would break whenever a later release added a similar one.
-    parser = _Parser(
-        prog="fedsight",
-        description="Train one image classifier across sites that cannot pool their images.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"fedsight {version('fedsight')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (add_arguments, run_command) in _COMMANDS.items():
-        summary = (run_command.__doc__ or "").partition("\n")[0]
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        add_arguments(command)
-        command.set_defaults(execute=run_command)
-    return parser
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"fedsight {version('fedsight')}")
+        raise typer.Exit
+
+
+def _fedsight(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train one image classifier across sites that cannot pool their images."""
+
+
+def build_commands() -> click.Command:
+    """Return the `fedsight` command, with the others below it."""
+    app = typer.Typer(callback=_fedsight, context_settings={"help_option_names": ["--help", "-h"]})
+    for panel, commands in _PANELS.items():
+        for command in commands:
+            app.command(cls=_Command, rich_help_panel=panel)(command)
+    return typer.main.get_command(app)
 
 
 def execute(argv: Sequence[str] | None) -> None:
-    """Run a command."""
-    arguments = vars(build_parser().parse_args(argv))
-    with escaping_output(), logging_to_terminal(), memory_guard():
-        arguments.pop("execute")(**arguments)
+    """Run a command line."""
+    commands = build_commands()
+    if "_FEDSIGHT_COMPLETE" in os.environ:  # The shell asks how a word may go on.
+        commands.main(prog_name="fedsight")
+    # Typer's own `main` would hide Ctrl-C and a closed pipe, which `status_of` reports.
+    try:
+        with commands.make_context("fedsight", list(sys.argv[1:] if argv is None else argv)) as ctx:
+            commands.invoke(ctx)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "fedsight"
+        raise InputError(f"{error.format_message()} See `{command} --help`.") from None
+    except typer.Exit as ending:  # As after --help.
+        if ending.exit_code:
+            raise SystemExit(ending.exit_code) from None

@@ -1,53 +1,89 @@
-"""The flags that several commands share: those of the settings, and the choice of encoder."""
+"""The arguments that several commands share, and a flag for each setting."""
 
-import argparse
-from collections.abc import Container
+import functools
+import inspect
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
+from typer import Argument, Option
 
 from fedsight.config import GROUPS, Device, absolute_if_folder, key_of
-from fedsight.config.common import READING_SETTINGS
 from fedsight.config.site_file import EncoderChoice, read_site_file
 from fedsight.core.errors import InputError
 
-RUN_ENCODER_HELP = (
-    "Any encoder for a fedq run; for the others, where theirs is now. Default: the run's."
-)
+Command = Callable[..., None]
+# The settings that were given, by run-config key. They stay text, for `Settings` to validate.
+Flags = dict[str, Any]
+
+# --help shows these with the command's own flags, and each other setting in its group's panel.
+EVERYDAY = ("data", "method", "holdout", "model", "tune", "positive", "out", "resume", "overwrite")
+ALL_SETTINGS = frozenset(name for group in GROUPS for name in group.model_fields)
+
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in --out.")]
+OwnSite = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Use the own model of this site, which took part in the run. Default: the shared one.",
+    ),
+]
+EncoderName = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="Any encoder for a fedq run; for the others, where theirs is now. Default: the run's.",
+        rich_help_panel="Encoder",
+    ),
+]
+SiteFile = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="A site.toml that names the site's own model, in place of --encoder.",
+        rich_help_panel="Encoder",
+    ),
+]
+EncoderDevice = Annotated[Device, Option(help="Where it computes.", rich_help_panel="Encoder")]
 
 
-def add_data_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that say how data is read, for a command that passes them to `read_data`."""
-    add_setting_flags(parser, READING_SETTINGS)
+def chosen_encoder(name: str | None, site_file: Path | None) -> EncoderChoice | None:
+    """Return the encoder that --encoder or --site-file names, if either is given."""
+    if name is None:
+        return None if site_file is None else read_site_file(site_file)
+    if site_file is not None:
+        raise InputError("--encoder and --site-file both name the encoder. Leave one of them out.")
+    return EncoderChoice(encoder=absolute_if_folder(_not_empty("encoder", name)))
 
 
-def add_setting_flags(
-    parser: argparse.ArgumentParser, only: Container[str] | None = None, hidden: Container[str] = ()
-) -> None:
-    """Add a flag for each setting, or only some. Values stay text, for the settings to validate."""
-    for settings in GROUPS:
-        title = (settings.__doc__ or "").rstrip(".")
-        group = parser.add_argument_group(title) if only is None else parser
-        for name, field in settings.model_fields.items():
-            if only is not None and name not in only:
-                continue
-            default = default_of(field)
-            text = f"{field.description} Default: {default}." if default else field.description
-            shape: dict[str, Any] = (
-                {"action": argparse.BooleanOptionalAction}
-                if field.annotation is bool
-                else {"metavar": _placeholder(name, field)}
-            )
-            if name == "data":
-                shape["action"] = _OneSource
-            group.add_argument(
-                f"--{key_of(name)}",
-                dest=key_of(name),
-                default=argparse.SUPPRESS,
-                help=argparse.SUPPRESS if name in hidden else text,
-                **shape,
-            )
+def with_settings(*names: str, hidden: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command a flag for each of these settings. Its parameter `flags` gets those given."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gathering_flags(**values: Any) -> None:
+            given = {key_of(name): values.pop(name) for name in names}
+            flags = {key: _as_given(key, each) for key, each in given.items() if each is not None}
+            command(**values, flags=flags)
+
+        # Typer makes its options from a function's signature, so the flags are added to that.
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
+        added = [
+            _parameter(name, field, group.__doc__ or "", name in hidden)
+            for group in GROUPS
+            for name, field in group.model_fields.items()
+            if name in names
+        ]
+        everyday = [each for name in EVERYDAY for each in added if each.name == name]
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
+        parameters = [*everyday, *parameters, *(each for each in added if each not in everyday)]
+        vars(gathering_flags)["__signature__"] = inspect.Signature(parameters)
+        gathering_flags.__annotations__ = {each.name: each.annotation for each in parameters}
+        return gathering_flags
+
+    return decorate
 
 
 def default_of(field: FieldInfo) -> str:
@@ -60,70 +96,35 @@ def default_of(field: FieldInfo) -> str:
     return str(field.default).lower() if field.annotation is bool else str(field.default)
 
 
-def add_encoder_flags(parser: argparse.ArgumentParser, encoder_help: str, required: bool) -> None:
-    """Add the choice of encoder, and --device."""
-    add_encoder_choice(parser, encoder_help, required)
-    parser.add_argument("--device", choices=get_args(Device), default="auto")
-
-
-def add_encoder_choice(parser: argparse.ArgumentParser, encoder_help: str, required: bool) -> None:
-    """Add --encoder and --site-file, which both give `choice`."""
-    either = parser.add_mutually_exclusive_group(required=required)
-    either.add_argument("--encoder", dest="choice", type=_named, metavar="NAME", help=encoder_help)
-    either.add_argument(
-        "--site-file",
-        dest="choice",
-        action=_ReadSiteFile,
-        metavar="FILE",
-        help="A site.toml that names the site's own model.",
+def _parameter(name: str, field: FieldInfo, panel: str, hidden: bool) -> inspect.Parameter:
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    default = default_of(field)
+    kind = bool if field.annotation is bool else list[str] if name == "data" else str
+    option = Option(
+        metavar=None if kind is bool else "|".join(choices) or name.rpartition("_")[2].upper(),
+        help=f"{field.description} Default: {default}." if default else field.description,
+        autocompletion=lambda: list(choices),
+        rich_help_panel=None if name in EVERYDAY else panel.rstrip("."),
+        hidden=hidden,
+    )
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
     )
 
 
-def add_site_flag(parser: argparse.ArgumentParser) -> None:
-    """Add --site, which chooses a member's own head."""
-    parser.add_argument(
-        "--site",
-        metavar="NAME",
-        help="Use the own model of this site, which took part in the run. Default: the shared one.",
-    )
-
-
-def _placeholder(name: str, field: FieldInfo) -> str:
-    if get_origin(field.annotation) is Literal:
-        return "|".join(get_args(field.annotation))
-    return name.rpartition("_")[2].upper()
-
-
-def _named(name: str) -> EncoderChoice:
-    if not name:
-        raise argparse.ArgumentTypeError("it is empty")
-    return EncoderChoice(encoder=absolute_if_folder(name))
-
-
-class _OneSource(argparse.Action):
-    # argparse would let a second --data replace the first, and the run would lack its images.
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: object,
-        option_string: str | None = None,
-    ) -> None:
-        if hasattr(namespace, self.dest):
+def _as_given(key: str, value: str | bool | list[str]) -> str | bool:
+    if isinstance(value, list):
+        if len(value) > 1:  # The second would replace the first, and the run would lack images.
             raise InputError(
-                "--data is given twice. List several sources in a TOML file, and give that as "
-                "--data."
+                f"--{key} is given twice. List several sources in a TOML file, and give that as "
+                f"--{key}."
             )
-        setattr(namespace, self.dest, values)
+        (value,) = value
+    return value if isinstance(value, bool) else _not_empty(key, value)
 
 
-class _ReadSiteFile(argparse.Action):
-    # As a `type`, argparse would replace the reader's message with its own.
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: object,
-        option_string: str | None = None,
-    ) -> None:
-        setattr(namespace, self.dest, read_site_file(Path(str(values))))
+def _not_empty(key: str, text: str) -> str:
+    # In a run config "" means the default, but here it is more likely an unset shell variable.
+    if not text:
+        raise InputError(f"--{key} is empty. Give it a value, or leave it out.")
+    return text

@@ -1,27 +1,126 @@
-"""The commands that write a file from a finished run: export and report."""
+"""The commands that use a finished run's model: predict, evaluate, adapt and export."""
 
-import argparse
+import sys
 from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
 
 from fedsight.cli.flags import (
-    RUN_ENCODER_HELP,
-    add_encoder_choice,
-    add_site_flag,
+    EncoderDevice,
+    EncoderName,
+    Flags,
+    Overwrite,
+    OwnSite,
+    RunFolder,
+    SiteFile,
+    chosen_encoder,
+    with_settings,
 )
-from fedsight.config.site_file import EncoderChoice
+from fedsight.config import CLASS_SETTINGS, READING_SETTINGS
+from fedsight.core.csv_output import write_csv
 from fedsight.core.errors import InputError, require_extra
 
-
-def add_export_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `fedsight export`."""
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
-    parser.add_argument("--out", type=Path, help="A new file. Default: RUN/model.onnx.")
-    add_site_flag(parser)
-    add_encoder_choice(parser, RUN_ENCODER_HELP, required=False)
+_with_data_flags = with_settings(*READING_SETTINGS, *CLASS_SETTINGS, "skip_unreadable")
 
 
-def execute_export(
-    run: Path, out: Path | None, site: str | None, choice: EncoderChoice | None
+@with_settings("path_column", "site_column", "group_column", "image_root", "encoding")
+def predict(
+    run: RunFolder,
+    images: Annotated[
+        list[Path],
+        Argument(
+            help="Image files, folders to search, or manifests, which need no labels.",
+            readable=False,  # One that cannot be read must not keep the others from an answer.
+        ),
+    ],
+    flags: Flags,
+    top_k: Annotated[
+        int,
+        Option(metavar="K", help="Give an image K rows: the answer, then the likeliest others."),
+    ] = 1,
+    by_group: Annotated[
+        bool,
+        Option("--by-group", help="Give one answer for each patient or other group of a manifest."),
+    ] = False,
+    flag_unfamiliar: Annotated[
+        bool,
+        Option(
+            "--flag-unfamiliar",
+            help="Add a column that marks images far from the training images, like a blank page.",
+        ),
+    ] = False,
+    site: OwnSite = None,
+    encoder: EncoderName = None,
+    site_file: SiteFile = None,
+    device: EncoderDevice = "auto",
+) -> None:
+    """Classify images with a run's model, as CSV on standard output: path,label,confidence."""
+    from fedsight.runs.answer_table import answer_table
+
+    if top_k < 1:
+        raise InputError(f"--top-k cannot be {top_k}: it must be at least 1.")
+    choice = chosen_encoder(encoder, site_file)
+    rows = answer_table(run, images, top_k, by_group, flag_unfamiliar, site, choice, device, flags)
+    write_csv(sys.stdout, rows)
+
+
+@_with_data_flags
+def evaluate(
+    run: RunFolder,
+    data: Annotated[
+        str, Argument(help="A folder of class/image or site/class/image, or a manifest.")
+    ],
+    flags: Flags,
+    out: Annotated[
+        str | None,
+        Option(metavar="PATH", help="A folder for the scores. Default: a new one under runs/."),
+    ] = None,
+    overwrite: Overwrite = False,
+    site: OwnSite = None,
+    encoder: EncoderName = None,
+    site_file: SiteFile = None,
+    device: EncoderDevice = "auto",
+) -> None:
+    """Score a run's model on a site's labelled images, and write result.json and report.html."""
+    from fedsight.report.terminal import print_summary
+    from fedsight.runs import new_site_job
+
+    flags |= {"data": data, "out": out, "overwrite": overwrite}
+    choice = chosen_encoder(encoder, site_file)
+    print_summary(*new_site_job.evaluate(run, site, choice, device, flags))
+
+
+@_with_data_flags
+def adapt(
+    run: RunFolder,
+    images: Annotated[
+        str,
+        Argument(
+            help="One site's images: a folder. For labels, a folder of class/image, or a manifest."
+        ),
+    ],
+    out: Annotated[str, Option(metavar="PATH", help="The new run folder.")],
+    flags: Flags,
+    overwrite: Overwrite = False,
+    encoder: EncoderName = None,
+    site_file: SiteFile = None,
+    device: EncoderDevice = "auto",
+) -> None:
+    """Adapt a run's model to a new site's images, with a few labels or none, as a new run."""
+    from fedsight.report.terminal import print_summary
+    from fedsight.runs import new_site_job
+
+    flags |= {"data": images, "out": out, "overwrite": overwrite}
+    print_summary(*new_site_job.adapt(run, chosen_encoder(encoder, site_file), device, flags))
+
+
+def export(
+    run: RunFolder,
+    out: Annotated[Path | None, Option(help="A new file. Default: RUN/model.onnx.")] = None,
+    site: OwnSite = None,
+    encoder: EncoderName = None,
+    site_file: SiteFile = None,
 ) -> None:
     """Write a run's model as ONNX, with its preprocessing, its threshold and its model card."""
     from fedsight.core.outputs import choose_output, explaining_write_errors, replacing
@@ -31,6 +130,7 @@ def execute_export(
     from fedsight.runs.model_card import model_card
     from fedsight.runs.reading import read_origin
 
+    choice = chosen_encoder(encoder, site_file)
     for module in ("onnx", "onnxscript"):
         require_extra("onnx", module, "fedsight export")
     result = read_origin(run)
@@ -46,25 +146,8 @@ def execute_export(
 
     model = load_stored_model(run, choice, "cpu", site)
     warn_of_what_it_lacks(model)
-    encoder = (choice or own_encoder(run, model.card)).label if result.one_shot else None
-    card = model_card(result, model.card, encoder, model.encoder.fingerprint, site)
+    label = (choice or own_encoder(run, model.card)).label if result.one_shot else None
+    card = model_card(result, model.card, label, model.encoder.fingerprint, site)
     with explaining_write_errors(target), replacing(target) as draft:
         size = draft.write_bytes(to_onnx(model, card))
     print(f"{card}\nWrote {target} ({size / 1e6:,.1f} MB), with this card in it.")
-
-
-def add_report_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `fedsight report`."""
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
-    parser.add_argument("--out", type=Path, help="A new file. Default: RUN/report.html.")
-
-
-def execute_report(run: Path, out: Path | None) -> None:
-    """Rebuild a run's report.html from its other files."""
-    from fedsight.core.outputs import choose_output
-    from fedsight.report.page import write_report
-    from fedsight.runs import layout
-
-    target = choose_output(out, run / layout.REPORT)
-    write_report(run, target)
-    print(f"Report: {target}")

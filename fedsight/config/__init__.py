@@ -5,7 +5,10 @@ come from that declaration or are tested against it.
 """
 
 from fedsight.config.common import (
+    CLASS_SETTINGS,
     DEFAULT_SITES,
+    MANIFEST_SETTINGS,
+    READING_SETTINGS,
     CommonSettings,
     Device,
     MethodName,
@@ -18,8 +21,11 @@ from fedsight.config.settings import GROUPS, RunConfig, Settings
 from fedsight.config.training import Augmentation, HeadKind, TrainingSettings
 
 __all__ = [
+    "CLASS_SETTINGS",
     "DEFAULT_SITES",
     "GROUPS",
+    "MANIFEST_SETTINGS",
+    "READING_SETTINGS",
     "Augmentation",
     "CommonSettings",
     "Device",

@@ -132,12 +132,16 @@ class TrainingSettings(Group):
         """Whether the steps are AdamW's, with which adapters learn faster than with SGD."""
         return self.tune == "lora" and not BASES[self.base].needs_sgd
 
+    @property
+    def initial_learning_rate(self) -> float:
+        """The learning rate until it drops."""
+        usual = _HEAD_LEARNING_RATE if self.frozen else _FINE_TUNING_LEARNING_RATE
+        return self.learning_rate or (_ADAM_LEARNING_RATE if self.uses_adam else usual)
+
     def learning_rate_in(self, server_round: int) -> float:
         """Return the learning rate of a round, counted from 1."""
         dropped = (server_round - 1) / self.rounds >= self.learning_rate_drop
-        usual = _HEAD_LEARNING_RATE if self.frozen else _FINE_TUNING_LEARNING_RATE
-        usual = _ADAM_LEARNING_RATE if self.uses_adam else usual
-        return (self.learning_rate or usual) * (_LEARNING_RATE_DROP if dropped else 1)
+        return self.initial_learning_rate * (_LEARNING_RATE_DROP if dropped else 1)
 
     @property
     def fits_the_head_first(self) -> bool:

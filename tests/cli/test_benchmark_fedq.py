@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from fedsight.cli.benchmark import FEDQ_STUDIES
+from fedsight.experiments.benchmark import FEDQ_STUDIES
 from fedsight.experiments.fedq.studies import STUDIES
 from tests.support.images import DINO, RESNET
 from tests.support.in_process import run_in_process

@@ -46,10 +46,11 @@ def flower_must_not_start(monkeypatch, tmp_path):
         ("--data {data} --step-size 1.5", "--step-size cannot be 1.5: it must be less than 1"),
         ("--data {data} --sites 4 --alpha nan", "--alpha cannot be nan"),
         ("--data {data} --augment blur", "--augment cannot be blur"),
-        ("--data {data} --round 3", "unrecognized arguments: --round"),
+        ("--data {data} --round 3", "No such option"),
         ("--data {data} --out {data}/run", "lies inside --data"),
         ("--data {data}/lyon --out {data}/oslo --overwrite", "holds files that are not a run"),
         ("--data {data}/lyon --out {data}/oslo/disc/000.png", "Cannot make the run folder"),
+        ("--data {data} --out --overwrite", "--out needs a value"),
         ("--data {data} --demo", "either --demo or --data"),
         pytest.param(
             "--data {data} --device cuda",

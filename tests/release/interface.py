@@ -1,9 +1,10 @@
 """The public interface of whichever fedsight is imported, as plain data."""
 
-import argparse
 import importlib
 import inspect
 from typing import Literal, get_args, get_origin
+
+import click
 
 MODULES = ("fedsight", "fedsight.strategies", "fedsight.ga", "fedsight.fedq")
 
@@ -44,20 +45,23 @@ def parameters_of(member):
 
 
 def _commands():
-    from fedsight.cli.entry import build_parser
+    """Describe each argument as argparse did: its count of words, need and choices."""
+    from fedsight.cli.entry import FLAGS_WITH_LISTS, build_commands
 
-    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
-    for name, parser in commands.choices.items():
-        positional = [action for action in parser._actions if not action.option_strings]
-        arguments = {f"argument {n}": action for n, action in enumerate(positional, start=1)}
-        arguments |= {flag: action for action in parser._actions for flag in action.option_strings}
-        yield (
-            name,
-            {
-                flag: [action.nargs, action.required, list(action.choices or ())]
-                for flag, action in arguments.items()
-            },
-        )
+    group = build_commands()
+    for name, command in group.commands.items():
+        context = click.Context(command, click.Context(group, **group.context_settings))
+        arguments = {}
+        for each in command.get_params(context):
+            if isinstance(each, click.Argument):
+                flags = [f"argument {sum(key.startswith('argument') for key in arguments) + 1}"]
+                count = "+" if each.nargs == -1 else None if each.required else "?"
+            else:
+                flags = [*each.opts, *each.secondary_opts]
+                count = 0 if each.is_flag else "+" if flags[0] in FLAGS_WITH_LISTS else None
+            choices = list(getattr(each.type, "choices", ()))
+            arguments |= dict.fromkeys(flags, (count, each.required, choices))
+        yield name, arguments
 
 
 def _keys(model):

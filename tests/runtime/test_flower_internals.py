@@ -57,7 +57,7 @@ def test_internals_are_told_from_the_public_api(source, is_internal):
 def test_what_runs_on_an_old_flower_loads_no_adapter_that_needs_a_current_one():
     script = (
         "import sys, fedsight.server_app, fedsight.client_app, fedsight.strategies; "
-        "import fedsight.cli.entry as entry; entry.build_parser(); print(*sys.modules)"
+        "import fedsight.cli.entry as entry; entry.build_commands(); print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     adapters = {name.partition("fedsight.runtime.flower_internals.")[2] for name in loaded}

@@ -1,65 +1,34 @@
-"""`fedsight predict`, which classifies images, or groups of them, with a finished run."""
+"""The table that `fedsight predict` writes: an answer for each image, or for each group."""
 
-import argparse
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedsight.cli.flags import RUN_ENCODER_HELP, add_encoder_flags, add_setting_flags, add_site_flag
+import numpy as np
+
 from fedsight.config import Device, Settings
 from fedsight.config.site_file import EncoderChoice
-from fedsight.core.csv_output import write_csv
 from fedsight.core.errors import InputError, listed
 from fedsight.core.progress import report_progress
+from fedsight.datasets.catalogue import Entry
+from fedsight.datasets.images.files import images_under
+from fedsight.datasets.sources.manifests import MANIFEST_SUFFIXES, list_unlabelled
+from fedsight.runs.reading import read_origin
 
 if TYPE_CHECKING:
-    from fedsight.datasets.catalogue import Entry
     from fedsight.runs.inference.predictor import Answer
     from fedsight.runs.inference.stored_model import StoredModel
 
 ReportError = Callable[[InputError], None]
 
-_MANIFEST_SETTINGS = ("path_column", "site_column", "group_column", "image_root", "encoding")
 _NAME_IMAGES = "Name image files, folders that hold some, or a manifest."
 
 logger = logging.getLogger(__name__)
 
 
-def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `fedsight predict`."""
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
-    parser.add_argument(
-        "inputs",
-        type=Path,
-        nargs="+",
-        metavar="IMAGES",
-        help="Image files, folders to search, or manifests, which need no labels.",
-    )
-    parser.add_argument(
-        "--top-k",
-        type=int,
-        default=1,
-        metavar="K",
-        help="Give an image K rows: the answer, and then the likeliest other classes. Default: 1.",
-    )
-    parser.add_argument(
-        "--by-group",
-        action="store_true",
-        help="Give one answer for each patient or other group of a manifest.",
-    )
-    parser.add_argument(
-        "--flag-unfamiliar",
-        action="store_true",
-        help="Add a column that marks images far from the training images, such as a blank page.",
-    )
-    add_site_flag(parser)
-    add_setting_flags(parser, _MANIFEST_SETTINGS)
-    add_encoder_flags(parser, RUN_ENCODER_HELP, required=False)
-
-
-def execute_predict(
+def answer_table(
     run: Path,
     inputs: list[Path],
     top_k: int,
@@ -68,17 +37,12 @@ def execute_predict(
     site: str | None,
     choice: EncoderChoice | None,
     device: Device,
-    **flags: Any,
-) -> None:
-    """Classify images with a run's model, as CSV on standard output: path,label,confidence.
+    flags: dict[str, Any],
+) -> Iterator[Sequence[object]]:
+    """Yield the titles, and then each image's rows as they come.
 
-    An image's rows are written as they come. An input that cannot be read fails the command at the
-    end.
+    An input that cannot be read is logged, and raises an error after the last row.
     """
-    from fedsight.runs.reading import read_origin
-
-    if top_k < 1:
-        raise InputError(f"--top-k cannot be {top_k}: it must be at least 1.")
     read_origin(run)  # Refuse a wrong folder before torch is loaded.
     failures = 0
 
@@ -120,27 +84,22 @@ def execute_predict(
     titles += ["unfamiliar"] * flag_unfamiliar
     answers = _answers(model, entries, flag_unfamiliar, report_error)
     subjects = _groups(answers) if by_group else (({"path": e.path}, a) for e, a in answers)
-    write_csv(sys.stdout, [titles])
+    yield titles
     for subject, answer in subjects:
         rows = (subject | row for row in _rows(model, answer, top_k))
-        write_csv(sys.stdout, ([row[title] for title in titles] for row in rows))
+        yield from ([row[title] for title in titles] for row in rows)
     if failures:
         lacking = "The groups' answers leave out" if by_group else "No row for"
         raise InputError(f"{lacking} {failures} of the inputs, for the reasons above.")
 
 
 def _is_manifest(path: Path) -> bool:
-    from fedsight.datasets.sources.manifests import MANIFEST_SUFFIXES
 
     return path.suffix.lower() in MANIFEST_SUFFIXES and not path.is_dir()
 
 
-def _images_at(path: Path, flags: dict[str, Any], report_error: ReportError) -> Iterator["Entry"]:
+def _images_at(path: Path, flags: dict[str, Any], report_error: ReportError) -> Iterator[Entry]:
     """Yield the images that an argument names."""
-    from fedsight.datasets.catalogue import Entry
-    from fedsight.datasets.images.files import images_under
-    from fedsight.datasets.sources.manifests import list_unlabelled
-
     try:
         is_folder = path.is_dir()
         path.stat()
@@ -167,8 +126,8 @@ def _images_at(path: Path, flags: dict[str, Any], report_error: ReportError) -> 
 
 
 def _answers(
-    model: "StoredModel", entries: list["Entry"], are_flagged: bool, report_error: ReportError
-) -> Iterator[tuple["Entry", "Answer"]]:
+    model: "StoredModel", entries: list[Entry], are_flagged: bool, report_error: ReportError
+) -> Iterator[tuple[Entry, "Answer"]]:
     """Yield the images that can be read, and at the end warn of the unfamiliar ones."""
     from fedsight.runs.inference.predictor import classify, warn_of_unfamiliar
 
@@ -190,11 +149,9 @@ def _answers(
 
 
 def _groups(
-    answers: Iterable[tuple["Entry", "Answer"]],
+    answers: Iterable[tuple[Entry, "Answer"]],
 ) -> Iterator[tuple[dict[str, object], "Answer"]]:
     """Yield one answer for each group. An image without a group is one, named by its path."""
-    import numpy as np
-
     from fedsight.runs.inference.predictor import Answer
 
     groups: dict[str | Path, list[Answer]] = {}

@@ -1,6 +1,5 @@
-"""The commands that take a finished model to a new site: evaluate and adapt."""
+"""Taking a finished model to a new site's data: what `evaluate` and `adapt` read and write."""
 
-import argparse
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,48 +7,45 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from fedsight.cli.flags import (
-    RUN_ENCODER_HELP,
-    add_data_flags,
-    add_encoder_flags,
-    add_setting_flags,
-    add_site_flag,
-)
-from fedsight.config import Device, Settings
-from fedsight.config.common import CLASS_SETTINGS, READING_SETTINGS
-from fedsight.config.fields import key_of
+from fedsight.config import CLASS_SETTINGS, READING_SETTINGS, Device, Settings, key_of
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError, listed
+from fedsight.core.names import identity, split_named, split_within
+from fedsight.datasets.catalogue import Catalogue, ImageSet
+from fedsight.datasets.checking import require_readable_files
+from fedsight.datasets.copies import with_copies_joined
+from fedsight.datasets.earlier_split import read_split_list, splits_in
+from fedsight.datasets.federation import TEST_SPLIT
+from fedsight.datasets.images.files import images_under, list_folder
+from fedsight.datasets.images.inspection import find_unreadable
+from fedsight.datasets.partition import TEST_LEFT_OUT, held_out_images, without_test_split
+from fedsight.datasets.sources.masks import find_masks
+from fedsight.datasets.sources.reading import list_data, read_data, without_changes_made
+from fedsight.datasets.sources.sheets_in_folders import manifest_settings
+from fedsight.runs import layout
+from fedsight.runs.formats import RunResult
+from fedsight.runs.ownership import files_of_encoder, refuse_data_in, refuse_inputs_in
+from fedsight.runs.reading import find_private, read_origin, read_stored_settings
+from fedsight.runs.resuming import complete
+from fedsight.runs.writing import RunWriter, choose_run_folder, claim
 
 if TYPE_CHECKING:
-    from fedsight.datasets.catalogue import Catalogue, ImageSet
     from fedsight.runs.inference.new_site import NewSite
-    from fedsight.runs.writing import RunWriter
 
 logger = logging.getLogger(__name__)
 
 
-def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `fedsight evaluate`."""
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
-    parser.add_argument(
-        "data", metavar="DATA", help="A folder of class/image or site/class/image, or a manifest."
-    )
-    parser.add_argument("--out", help="A folder for the scores. Default: a new one under runs/.")
-    add_site_flag(parser)
-    _add_shared_flags(parser)
-
-
-def execute_evaluate(
-    run: Path, site: str | None, choice: EncoderChoice | None, device: Device, **flags: Any
-) -> None:
+def evaluate(
+    run: Path,
+    site: str | None,
+    choice: EncoderChoice | None,
+    device: Device,
+    flags: Mapping[str, Any],
+) -> tuple[RunResult, Path]:
     """Score a run's model on a site's labelled images, and write result.json and report.html.
 
     If the data has a test split, the images of its other splits are not scored.
     """
-    from fedsight.datasets.partition import held_out_images
-    from fedsight.report.terminal import print_summary
-
     job = _NewSiteJob.of(run, flags)
     catalogue = job.read_labelled()
     sites = {name: images for name, images in catalogue.sites.items() if images}
@@ -69,27 +65,13 @@ def execute_evaluate(
         warnings.append("The data brings a test split, so its other images are not scored.")
     with job.opened(paths, warnings, choice, device, site) as (new_site, writer):
         result = new_site.evaluate(tests, catalogue.group_names, writer)
-    print_summary(result, writer.folder)
+    return result, writer.folder
 
 
-def add_adapt_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `fedsight adapt`."""
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder.")
-    parser.add_argument(
-        "data",
-        metavar="IMAGES",
-        help="One site's images: a folder. For labels, a folder of class/image, or a manifest.",
-    )
-    parser.add_argument("--out", required=True, help="The new run folder.")
-    _add_shared_flags(parser)
-
-
-def execute_adapt(run: Path, choice: EncoderChoice | None, device: Device, **flags: Any) -> None:
+def adapt(
+    run: Path, choice: EncoderChoice | None, device: Device, flags: Mapping[str, Any]
+) -> tuple[RunResult, Path]:
     """Adapt a run's model to a new site's images, with a few labels or none, as a new run."""
-    from fedsight.datasets.images.inspection import find_unreadable
-    from fedsight.report.terminal import print_summary
-    from fedsight.runs.reading import read_stored_settings
-
     job = _NewSiteJob.of(run, flags)
     if job.settings.positive and "sensitivity" not in read_stored_settings(run):
         raise InputError(
@@ -105,7 +87,7 @@ def execute_adapt(run: Path, choice: EncoderChoice | None, device: Device, **fla
             result = new_site.adapt_to_labels(images, unlabelled, writer)
         else:
             result = new_site.adapt_without_labels(unlabelled, writer)
-    print_summary(result, writer.folder)
+    return result, writer.folder
 
 
 @dataclass(frozen=True)
@@ -119,9 +101,6 @@ class _NewSiteJob:
     @classmethod
     def of(cls, run: Path, flags: Mapping[str, Any]) -> Self:
         """Read the run, and refuse wrong flags before anything slow is done."""
-        from fedsight.runs.reading import read_origin, read_stored_settings
-        from fedsight.runs.resuming import complete
-
         classes = read_origin(run).classes
         not_inherited = {*map(key_of, READING_SETTINGS), "skip-unreadable", "holdout", "resume"}
         has_own_changes = bool(flags.keys() & map(key_of, CLASS_SETTINGS))
@@ -134,16 +113,11 @@ class _NewSiteJob:
 
     def site_name(self) -> str:
         """Name data that names no site. Its own name may be a patient's, unless the run has it."""
-        from fedsight.runs.reading import read_origin
-
         name = self.settings.data.name
         return name if name in read_origin(self.run).per_site else "new site"
 
     def has_class_folders(self) -> bool:
         """Tell whether the data is a folder with any of the run's classes in it or its splits."""
-        from fedsight.core.names import identity, split_within
-        from fedsight.datasets.images.files import list_folder
-
         folders = list_folder(self.settings.data)[1] if self.settings.data.is_dir() else []
         if all(split_within(folder.name) for folder in folders):
             folders = [*folders, *(below for split in folders for below in list_folder(split)[1])]
@@ -152,13 +126,8 @@ class _NewSiteJob:
         )
         return any(identity(folder.name) in classes for folder in folders)
 
-    def read_labelled(self) -> "Catalogue":
+    def read_labelled(self) -> Catalogue:
         """Return the images, labelled by the run's class list, with copies in one group."""
-        from fedsight.datasets.copies import with_copies_joined
-        from fedsight.datasets.sources.reading import read_data, without_changes_made
-        from fedsight.datasets.sources.sheets_in_folders import manifest_settings
-        from fedsight.runs.ownership import refuse_data_in
-
         settings = self.settings
         if not self.has_own_changes:
             settings = without_changes_made(settings, settings.data, settings.classes or ())
@@ -176,11 +145,6 @@ class _NewSiteJob:
 
     def tested_among(self, paths: Sequence[Path]) -> set[Path]:
         """Return the images that the run kept back for its test. A held-out site is a new one."""
-        from fedsight.datasets.earlier_split import read_split_list, splits_in
-        from fedsight.datasets.federation import TEST_SPLIT
-        from fedsight.runs import layout
-        from fedsight.runs.reading import find_private
-
         file = find_private(self.run, layout.SPLIT_LIST)
         rows = read_split_list(file) if file else []
         members = {TEST_SPLIT, *(row.site for row in rows if row.split != "test")}
@@ -195,13 +159,8 @@ class _NewSiteJob:
         choice: EncoderChoice | None,
         device: Device,
         site: str | None = None,
-    ) -> Iterator[tuple["NewSite", "RunWriter"]]:
+    ) -> Iterator[tuple["NewSite", RunWriter]]:
         """Reserve the new folder and open every image, and only then load the model."""
-        from fedsight.datasets.checking import require_readable_files
-        from fedsight.runs import layout
-        from fedsight.runs.ownership import files_of_encoder, refuse_inputs_in
-        from fedsight.runs.writing import choose_run_folder, claim
-
         folder = choose_run_folder(self.settings)
         encoder_files = files_of_encoder(choice) if choice else ()
         refuse_inputs_in(folder, [self.run / layout.MODEL, *images, *encoder_files])
@@ -216,13 +175,8 @@ class _NewSiteJob:
             yield NewSite(self.run, model, encoder, self.settings, warnings), writer
 
 
-def _images_to_adapt_to(job: _NewSiteJob) -> tuple["ImageSet", list[Path], list[str]]:
+def _images_to_adapt_to(job: _NewSiteJob) -> tuple[ImageSet, list[Path], list[str]]:
     """Return one site's labelled images, its others, and the warnings. None is of a test split."""
-    from fedsight.datasets.catalogue import Catalogue, ImageSet
-    from fedsight.datasets.partition import without_test_split
-    from fedsight.datasets.sources.reading import list_data
-    from fedsight.datasets.sources.sheets_in_folders import manifest_settings
-
     data = job.settings.data
     is_sheet = data.is_file() or bool(manifest_settings(job.settings))
     has_layout = job.settings.layout != "auto" or job.has_class_folders()
@@ -262,10 +216,6 @@ def _left_out(tested: set[Path]) -> list[str]:
 
 
 def _unlabelled_folder(job: _NewSiteJob) -> tuple[list[Path], list[str]]:
-    from fedsight.core.names import split_named
-    from fedsight.datasets.images.files import images_under
-    from fedsight.datasets.partition import TEST_LEFT_OUT
-    from fedsight.datasets.sources.masks import find_masks
 
     data = job.settings.data
     found = list(images_under(data))
@@ -279,11 +229,3 @@ def _unlabelled_folder(job: _NewSiteJob) -> tuple[list[Path], list[str]]:
             f"{listed(job.settings.classes or ())}."
         )
     return [path for path in paths if path not in masks], warnings
-
-
-def _add_shared_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags of the data, of the new folder and of the encoder."""
-    parser.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
-    add_data_flags(parser)
-    add_setting_flags(parser, {*CLASS_SETTINGS, "skip_unreadable"})
-    add_encoder_flags(parser, RUN_ENCODER_HELP, required=False)

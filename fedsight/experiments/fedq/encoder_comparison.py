@@ -1,0 +1,38 @@
+"""Whether encoders see the classes alike, as FedQ needs them to."""
+
+import logging
+from dataclasses import asdict, fields
+from itertools import combinations
+
+from fedsight.algorithms.fedq.analysis import EncoderComparison, compare_encoders
+from fedsight.algorithms.fedq.summary import class_means
+from fedsight.config import Settings
+from fedsight.core.errors import InputError
+from fedsight.datasets.source_scales import measure_scales
+from fedsight.datasets.sources.reading import read_data
+
+logger = logging.getLogger(__name__)
+
+
+def comparison_table(settings: Settings) -> list[list[str]]:
+    """Return a row for each pair of encoders, from their class means over the training images."""
+    if len(set(settings.encoders)) < 2:
+        raise InputError("--encoders needs two different names to compare.")
+    catalogue = read_data(settings)
+    for line in (*catalogue.columns, *catalogue.notes):
+        logger.info("%s", line)
+
+    from fedsight.experiments.fedq.trial import Embedder
+
+    # The comparison may choose an encoder, so a test split that the data brings takes no part.
+    images = catalogue.part(catalogue.images, "train")
+    embed = Embedder(settings, measure_scales([images.paths], settings))
+    means = {
+        name: class_means(embed(name, images.paths), images.labels, len(catalogue.classes))
+        for name in settings.encoders
+    }
+    rows: list[list[str]] = [["first", "second", *(f.name for f in fields(EncoderComparison))]]
+    for first, second in combinations(means, 2):
+        measures = asdict(compare_encoders(means[first], means[second], settings.rank))
+        rows.append([first, second, *(f"{value:.3f}" for value in measures.values())])
+    return rows
