@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import mean
 
+from fedsight.core.wording import count, counted, percent, points, quoted
 from fedsight.evaluation.figures import Accuracy, Figures, Forecast
-from fedsight.report import cautions, threshold
-from fedsight.report.run import Run
-from fedsight.report.wording import count, counted, effect_of, interval, percent, points, quoted
+from fedsight.report.wording import effect_of, interval
+from fedsight.runs import cautions
+from fedsight.runs.finished import Run
 
 # A sentence, and the command that does what it says.
 NextStep = tuple[str, str]
@@ -66,7 +67,7 @@ def _headline(run: Run) -> str:
     elif result.made_by:
         where = "that it was given"
     images = counted(run.figures.overall.images, "image") if run.figures else "the images"
-    if point and (finding := threshold.finding(point, point)):
+    if point and (finding := cautions.finding(point, point)):
         return (
             f"{model} {finding}, among {images} {where}. It is right on "
             f"{percent(result.accuracy)} in all. {against}"
@@ -89,7 +90,7 @@ def _at_home(run: Run) -> Iterator[str]:
         return
     site, where = result.per_site[result.copy_for], f"At {quoted(result.copy_for)}, the"
     point = result.operating_point
-    if point and (finding := threshold.finding(point, site.operating_point)):
+    if point and (finding := cautions.finding(point, site.operating_point)):
         yield f"{where} shared model {finding}, among its {site.scored_on} images."
     elif site.own_accuracy is not None and site.kept_back_images:
         images = counted(site.kept_back_images, "image")
@@ -110,7 +111,7 @@ def _at_the_threshold(run: Run) -> str | None:
     if result.copy_for:
         site = result.per_site[result.copy_for]
         rates, images = site.operating_point, site.scored_on or ""
-    finding = threshold.finding(point, rates, doing=True)
+    finding = cautions.finding(point, rates, doing=True)
     source = "test images" if images == "test" else "validation images, so they are optimistic"
     return finding and f"Yes, if {finding} is enough. Those figures are of the {source}."
 
@@ -140,7 +141,7 @@ def _at_a_member(run: Run) -> str:
 def _at_a_new_site(run: Run, kinds: set[str]) -> str:
     result, evidence = run.result, []
     point = result.operating_point
-    if result.holdout and point and (finding := threshold.finding(point, point)):
+    if result.holdout and point and (finding := cautions.finding(point, point)):
         evidence.append(f"At {quoted(result.holdout)} it {finding}.")
     elif result.holdout and result.accuracy is not None:
         evidence.append(f"It was right on {percent(result.accuracy)} at {quoted(result.holdout)}.")
@@ -148,7 +149,7 @@ def _at_a_new_site(run: Run, kinds: set[str]) -> str:
         evidence.append(_forecast(result.forecast))
     if cautions.WORSE_THAN_GUESSING in kinds:
         answer = "No. It did worse than guessing."
-    elif result.holdout and threshold.THRESHOLD_FAILS in kinds:
+    elif result.holdout and cautions.THRESHOLD_FAILS in kinds:
         answer = "Not as it is. Set the threshold again there, on labelled images."
     elif kinds & {cautions.FAR_BELOW_VALIDATION, cautions.LOW_FORECAST}:
         answer = "Not as it is. It loses much of its accuracy away from the sites that trained it."
@@ -183,10 +184,10 @@ def _here(run: Run, kinds: set[str]) -> str:
     accuracy = run.figures.overall.accuracy
     if cautions.WORSE_THAN_GUESSING in kinds:
         return "No. On these images it does worse than guessing."
-    if threshold.THRESHOLD_FAILS in kinds:
+    if cautions.THRESHOLD_FAILS in kinds:
         return "Not at this threshold. Set it again on labelled images from here."
     if (point := run.result.operating_point) and point.threshold is not None:
-        if not (finding := threshold.finding(point, point, doing=True)):
+        if not (finding := cautions.finding(point, point, doing=True)):
             return "Not yet. Test its threshold on other labelled images, of both kinds."
         if _beats_guessing(run):
             return f"Yes, if {finding} is enough for your purpose."

@@ -7,20 +7,22 @@ from typing import Any
 import jinja2
 
 from fedsight.config.registry import method_named
+from fedsight.core import wording
 from fedsight.core.errors import first_line, listed
 from fedsight.core.outputs import explaining_write_errors, replacing
 from fedsight.evaluation.figures import RATES
-from fedsight.report import charts, templates, threshold, wording
-from fedsight.report.cautions import cautions_of
+from fedsight.report import charts, templates, threshold
 from fedsight.report.opening import opening_of
-from fedsight.report.run import Run
+from fedsight.report.wording import interval, kept_model
 from fedsight.runs import layout
+from fedsight.runs.cautions import cautions_of
+from fedsight.runs.finished import Run
 
 logger = logging.getLogger(__name__)
 
 _FILTERS = (
-    *(wording.count, wording.counted, wording.shares, wording.decimal, wording.interval),
-    *(wording.percent, wording.points, wording.setting, wording.size, wording.kept_model),
+    *(wording.count, wording.counted, wording.shares, wording.decimal, interval),
+    *(wording.percent, wording.points, wording.setting, wording.size, kept_model),
 )
 
 

@@ -8,9 +8,9 @@ from statistics import fmean
 from fedsight.core.tables import format_table
 from fedsight.evaluation.figures import Estimate, OperatingPoint
 from fedsight.report import threshold
-from fedsight.report.cautions import cautions_of
-from fedsight.report.run import Run
 from fedsight.report.wording import effect_of, kept_model
+from fedsight.runs import cautions
+from fedsight.runs.finished import Run
 from fedsight.runs.formats import RunResult
 
 SiteColumns = dict[str, Callable[[str], str | int | float | None]]
@@ -59,8 +59,8 @@ def summary_lines(result: RunResult) -> list[str]:
         )
     if point := result.operating_point:
         lines += _threshold(result, point)
-    cautions = [f"Caution: {caution.text}" for caution in cautions_of(run)]
-    return [*_verdict(run), "", *lines, *_details(run), *cautions]
+    warnings = [f"Caution: {caution.text}" for caution in cautions.cautions_of(run)]
+    return [*_verdict(run), "", *lines, *_details(run), *warnings]
 
 
 def _threshold(result: RunResult, point: OperatingPoint) -> list[str]:
@@ -117,7 +117,7 @@ def _verdict(run: Run) -> list[str]:
     if baseline := run.baseline:
         answer = f'"{baseline.answer}", the commonest class of the test'
         lines.append(f"Always answering {answer}: {baseline.accuracy:.3f}")
-    if (point := result.operating_point) and (finding := threshold.finding(point, point)):
+    if (point := result.operating_point) and (finding := cautions.finding(point, point)):
         lines.append(f"At its threshold it {finding}.")
     if result.validation_accuracy is not None and not result.made_by:
         where = "the sites that trained it, which is optimistic"

@@ -25,6 +25,7 @@ from fedsight.core.locations import RUNS
 from fedsight.core.outputs import remove_drafts, write_whole
 from fedsight.datasets.earlier_split import ListedImage
 from fedsight.evaluation.figures import Figures
+from fedsight.report.model_card import model_card
 from fedsight.runs import layout
 from fedsight.runs.checkpoint import (
     Checkpoint,
@@ -41,7 +42,6 @@ from fedsight.runs.formats import (
     StoredSettings,
     Versioned,
 )
-from fedsight.runs.model_card import model_card
 from fedsight.runs.ownership import (
     files_of_run,
     inputs_of,

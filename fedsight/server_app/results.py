@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from fedsight.config import Settings
 from fedsight.evaluation.assessment import Assessment
-from fedsight.report.cautions import about_the_data, with_cautions
-from fedsight.report.run import Run
+from fedsight.runs.cautions import about_the_data, with_cautions
+from fedsight.runs.finished import Run
 from fedsight.runs.formats import RunResult, SiteResult
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.site_grid import SiteGrid

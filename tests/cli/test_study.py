@@ -13,7 +13,7 @@ from sklearn import metrics
 
 import fedsight as library
 from fedsight.core.errors import InputError, RunError
-from fedsight.runs.model_card import model_card
+from fedsight.report.model_card import model_card
 from fedsight.runs.reading import read_evaluation, read_model, read_result
 from tests.support.images import CLASSES, RESNET, draw, write_sites
 from tests.support.in_process import run_in_process

@@ -12,7 +12,7 @@ import fedsight
 from fedsight.client_app.partner import answering
 from fedsight.core.errors import InputError, RunError
 from fedsight.models.loading import load_by_name
-from fedsight.report.run import Run
+from fedsight.runs.finished import Run
 from fedsight.server_app.partners import SiteRegistration
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process

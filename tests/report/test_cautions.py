@@ -7,12 +7,11 @@ from fedsight.evaluation.figures import Detection, Estimate, Forecast, Operating
 from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.tally import Predictions, pool_figures
 from fedsight.evaluation.task import Task
-from fedsight.report.cautions import with_cautions
 from fedsight.report.opening import opening_of
 from fedsight.report.page import render
-from fedsight.report.run import Run
 from fedsight.report.terminal import summary_lines
-from fedsight.report.threshold import threshold_cautions
+from fedsight.runs.cautions import threshold_cautions, with_cautions
+from fedsight.runs.finished import Run
 from fedsight.runs.formats import Adaptation, RunResult, SiteResult
 
 CLASSES = ["common", "other", "rare"]

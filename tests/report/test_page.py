@@ -6,7 +6,8 @@ from html import unescape
 import numpy as np
 import pytest
 
-from fedsight.report import charts, wording
+from fedsight.core import wording
+from fedsight.report import charts
 from fedsight.report.charts import geometry_map
 from fedsight.runs.reading import read_result
 from tests.report.runs import write_run

@@ -38,7 +38,7 @@ from fedsight.datasets.own_images import (
 from fedsight.datasets.relabelling import relabelled
 from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.models.device import choose_device
-from fedsight.report.cautions import about_the_data
+from fedsight.runs.cautions import about_the_data
 from fedsight.runs.data import scales_of
 from fedsight.runs.inference.fedq_heads import Head
 from fedsight.runs.split_list import TestLogits, list_images

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from fedsight.core.csv_output import write_csv
 from fedsight.core.tables import as_text, markdown, mean_and_sd, with_spread
+from fedsight.core.wording import NOTHING
 from fedsight.experiments.ga.plan import EQUAL, PLAIN, Cell, Key, Plan, Weighting
 from fedsight.experiments.ga.plots import plot_rounds, plot_surfaces
 from fedsight.experiments.statistics import mean_interval
-from fedsight.report.wording import NOTHING
 from fedsight.runs.sharing import shared_name
 
 SeedsBySites = NDArray[np.float64]

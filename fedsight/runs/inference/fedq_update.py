@@ -7,11 +7,10 @@ from fedsight.algorithms.fedq.server import federate
 from fedsight.config.site_file import OWN_MODEL, EncoderChoice
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import spelled_as
+from fedsight.core.wording import counted, quoted
 from fedsight.models.spec import EncoderSpec
-from fedsight.report.cautions import with_cautions
 from fedsight.report.page import write_report_or_warn
-from fedsight.report.run import Run
-from fedsight.report.wording import counted, quoted
+from fedsight.runs.cautions import with_cautions
 from fedsight.runs.fedq_folder import (
     anchor_files,
     finding_cautions,
@@ -20,6 +19,7 @@ from fedsight.runs.fedq_folder import (
     site_figures,
     store_model,
 )
+from fedsight.runs.finished import Run
 from fedsight.runs.formats import Caution, RunResult, SiteResult
 from fedsight.runs.inference.fedq_heads import make_heads
 from fedsight.runs.ownership import refuse_inputs_in

@@ -22,6 +22,7 @@ from fedsight.core.arrays import Integers, Mask, Matrix
 from fedsight.core.errors import InputError
 from fedsight.core.progress import report_progress
 from fedsight.core.seeds import derive_seed
+from fedsight.core.wording import counted, percent, quoted
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.earlier_split import ListedImage, read_split_list, splits_in
 from fedsight.datasets.images.scales import for_new_source
@@ -35,12 +36,15 @@ from fedsight.evaluation.task import Task
 from fedsight.models.device import feed
 from fedsight.models.embedding import batch_size_of, embed
 from fedsight.models.feature_cache import Features
-from fedsight.report.cautions import about_the_data, unfamiliar_images, with_cautions
 from fedsight.report.page import write_report_or_warn
-from fedsight.report.run import Run
-from fedsight.report.threshold import UNTESTED_THRESHOLD
-from fedsight.report.wording import counted, percent, quoted
 from fedsight.runs import layout, reading
+from fedsight.runs.cautions import (
+    UNTESTED_THRESHOLD,
+    about_the_data,
+    unfamiliar_images,
+    with_cautions,
+)
+from fedsight.runs.finished import Run
 from fedsight.runs.formats import Adaptation, Caution, RunResult, SiteResult, TrainedCard
 from fedsight.runs.inference.fedq_adapt import QuotientAdapter
 from fedsight.runs.inference.stored_model import StoredModel

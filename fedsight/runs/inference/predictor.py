@@ -19,7 +19,7 @@ from fedsight.core.locations import absolute
 from fedsight.datasets.images.pictures import as_seen
 from fedsight.datasets.images.scales import among
 from fedsight.models.embedding import batch_size_of
-from fedsight.report.cautions import unfamiliar_images
+from fedsight.runs.cautions import unfamiliar_images
 from fedsight.runs.inference.stored_model import StoredModel, load_stored_model
 
 PathName = str | os.PathLike[str]

@@ -6,11 +6,11 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from fedsight.config.site_file import OWN_MODEL
-from fedsight.report.cautions import cautions_for_a_site
+from fedsight.report.model_card import model_card
 from fedsight.runs import layout
+from fedsight.runs.cautions import cautions_for_a_site
 from fedsight.runs.fedq_folder import anchor_files
 from fedsight.runs.formats import ModelCard, QuotientCard, RunResult
-from fedsight.runs.model_card import model_card
 from fedsight.runs.reading import find_private, read_quotient_card
 
 _FOR_EVERYONE = {
