@@ -90,8 +90,7 @@ class Bench:
         config |= {"frozen": frozen, "bf16": bf16}
         arguments = [
             *("-m", f"{__package__}.run_stock"),
-            " ".join(f"{key}={json.dumps(value)}" for key, value in config.items()),
-            federation_config(len(self.sites) - 1, self.share),
+            *map(json.dumps, (config, federation_config(len(self.sites) - 1, self.share))),
         ]
         return self.python(arguments, {"THP_MEM_ALLOC_ENABLE": "0"})
 

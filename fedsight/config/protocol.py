@@ -91,6 +91,7 @@ BAD_INPUT = 1002
 SITE_FAILED = 1001
 # The site's administrator has yet to decide. The server sends the message again, and waits.
 AWAITS_APPROVAL = 1003
+NOT_APPROVED_IN_TIME = "its administrator did not approve the run within --round-timeout."
 
 
 def site_name(reply: Message) -> str:
@@ -338,12 +339,16 @@ class ScoreRequest(Record):
 
 
 class MessageHeader(Record):
-    """Goes with every message to a partner: its name, the server's version and the time limit."""
+    """Goes with every message to a partner: its name, the server's version and the time limit.
+
+    `step` names the part of the run for the site's administrator, such as "round 3 of 5".
+    """
 
     record_type = ConfigRecord
 
     name: str
     version: str
+    step: str
     seconds: float
 
 

@@ -5,7 +5,6 @@ A SuperNode that is refused ends with much the same message whatever the cause, 
 
 import socket
 import ssl
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -83,30 +82,19 @@ class ConnectionCheck:
                 f"the key that you sent to the server's operator. {kits.GUIDE} says more."
             )
         self._key = read_private_key(kit / kits.SITE_KEY)
-        self._fleet = supernode.FleetClient(self.address, authority, self._key)
+        self.fleet = supernode.FleetClient(self.address, authority, self._key)
         _require_usable_proxy()
 
     def find_problem(self) -> ConnectionProblem | None:
         """Return what would keep a SuperNode out, other than a second one with its key."""
         attempt = _Attempt()
         try:
-            is_accepted = self._fleet.is_key_accepted(attempt.note)
+            is_accepted = self.fleet.is_key_accepted(attempt.note)
         except httpx.HTTPStatusError as error:
             return self._explain_status(error.response)
         except httpx.HTTPError as error:
             return self._explain_failure(error, attempt)
         return None if is_accepted else self._unknown_key()
-
-    def has_ended(self, node_id: int, run_id: int) -> bool:
-        """Tell whether the server says that a run is over."""
-        with suppress(httpx.HTTPError):
-            return self._fleet.has_ended(node_id, run_id)
-        return False
-
-    def deactivate(self, node_id: int) -> None:
-        """Say that a SuperNode has ended. Otherwise its key stays in use for a minute."""
-        with suppress(httpx.HTTPError):
-            self._fleet.deactivate(node_id)
 
     def _explain_failure(self, error: httpx.HTTPError, attempt: _Attempt) -> ConnectionProblem:
         host, port = attempt.first_hop or (self._server.host, self._server.port)

@@ -1,99 +1,72 @@
 """Finding the server that runs from a kit on this machine, and steering its runs."""
 
-import os
 import shlex
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Self
 
 import httpx
 
 from fedsight.config import RunConfig
-from fedsight.core.errors import FedsightError, InputError, RunError, first_line, listed
+from fedsight.core.errors import InputError, RunError, first_line, listed
 from fedsight.core.locations import absolute
 from fedsight.deployment import kits
-from fedsight.deployment.kits import KitFile, read_members
-from fedsight.deployment.run_status import RunStatus
+from fedsight.deployment.kits import read_members
+from fedsight.deployment.proxy import proxy_pid
 from fedsight.deployment.service import raise_on_termination
-from fedsight.deployment.submissions import as_submitted, for_the_sites
+from fedsight.deployment.submissions import RunStatus, as_submitted, for_the_sites
 from fedsight.runs import layout
-from fedsight.runtime.app_bundle import follow, with_log, write_app
-from fedsight.runtime.environment import LOOPBACK
+from fedsight.runtime.app_bundle import app_folder, follow, with_log
+from fedsight.runtime.environment import LocalPort
 from fedsight.runtime.flower_internals import superlink
 from fedsight.runtime.flower_internals.superlink import ControlClient, SubmittedRun
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
-class ControlFile(KitFile):
-    """How to reach the SuperLink that runs from a kit. The file goes when the SuperLink does."""
+def connect(kit: Path) -> AbstractContextManager[ControlClient]:
+    """Return a client that talks to a kit's SuperLink, and to nothing else on its port."""
+    port = LocalPort(kit / kits.FLOWER_SCRATCH)
+    authority, secret = port.authority_file.read_bytes(), port.secret_file.read_text()
+    return superlink.connect(port.address, authority, secret)
 
-    FILE_NAME = f"{kits.FLOWER_SCRATCH}/control.toml"
-    KIT = "the kit of a running server"
 
-    port: int
-    authority: str
-    secret: str = ""  # A server of an earlier release has none.
-
-    @classmethod
-    def find(cls, kit: Path) -> Self | None:
-        """Return a kit's file, if its server is running and answers."""
-        if not os.path.exists(kit / cls.FILE_NAME):  # noqa: PTH110 (never raises)
-            return None
-        control = cls.read(kit)
-        try:
-            with control.connect() as client:
-                client.nodes()
-        except httpx.HTTPError:
-            return None
-        return control
-
-    def connect(self) -> AbstractContextManager[ControlClient]:
-        """Return a client that talks to this SuperLink, and to nothing else on its port."""
-        # httpx would otherwise send even this to the web proxy that the environment names.
-        direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-        if LOOPBACK not in direct.split(",") and direct != "*":
-            os.environ["no_proxy"] = ",".join(filter(None, (LOOPBACK, direct)))
-        return superlink.connect(f"{LOOPBACK}:{self.port}", self.authority, self.secret)
+def is_serving(kit: Path) -> bool:
+    """Tell whether a server runs from a kit, has opened its port, and answers."""
+    with suppress(OSError), connect(kit) as client:
+        return bool(proxy_pid(kit)) and client.answers()
+    return False
 
 
 def submit(kit: Path, run_config: RunConfig, folder: Path, show: Callable[[str], None]) -> None:
     """Run to the end, passing each line of progress to `show`. If this is ended, so is the run."""
-    start_server = f"fedsight serve {shlex.quote(str(kit))}"
     resume = f"the same command and --resume --out {shlex.quote(str(folder))}"
-    control = _require_server(kit)
     log: list[str] = []
-    failure: FedsightError | None
-    try:
-        with raise_on_termination(KeyboardInterrupt), control.connect() as client:
-            with tempfile.TemporaryDirectory() as scratch:
-                config = for_the_sites(kit, run_config | {"out": str(folder)})
-                app = write_app(Path(scratch), config)
-                run_id = client.start_run(app, Path(str(config["out"])))
-            try:
-                if _wait_for_turn(client, run_id, kit, show):
-                    show(f"The server has started the run {folder.name}.")
-                failure = follow(client.stream_log(run_id), show, log)
-                if failure and any(r.was_stopped for r in client.runs() if r.run_id == run_id):
-                    raise RunError(f"The run was cancelled. Continue it with {resume}")
-            except (KeyboardInterrupt, OSError):  # The latter is a pipe or a terminal that is gone.
-                with suppress(httpx.HTTPError):
-                    client.stop_run(run_id)
-                with suppress(OSError):
-                    show(f"The run is stopped. Continue it with {resume}")
-                raise
-    except httpx.TransportError:
-        failure = RunError(
-            f"The server stopped during the run. Start it with `{start_server}`, and continue with "
-            f"{resume}"
-        )
-    except httpx.HTTPStatusError as error:
-        failure = RunError(f"Flower refused the run: {first_line(error)}. Restart the server.")
+    with raise_on_termination(KeyboardInterrupt), _connected(kit) as client:
+        config = for_the_sites(kit, run_config | {"out": str(folder)})
+        with app_folder(config) as app:
+            # The SuperLink lists only the settings that override the bundle's.
+            run_id = client.start_run(app, {"out": config["out"]})
+        try:
+            if _wait_for_turn(client, run_id, kit, show):
+                show(f"The server has started the run {folder.name}.")
+            failure = follow(client.stream_log(run_id), show, log)
+            if failure and any(run.was_stopped for run in client.runs() if run.run_id == run_id):
+                raise RunError(f"The run was cancelled. Continue it with {resume}")
+        except (KeyboardInterrupt, OSError):  # The latter is a pipe or a terminal that is gone.
+            with suppress(httpx.HTTPError):
+                client.stop_run(run_id)
+            with suppress(OSError):
+                show(f"The run is stopped. Continue it with {resume}")
+            raise
+        except httpx.TransportError:
+            failure = RunError(
+                f"The server stopped during the run. Start it with `{_command('serve', kit)}`, "
+                f"and continue with {resume}"
+            )
     if failure:
         raise with_log(failure, log, layout.failure_log(folder))
 
@@ -126,21 +99,20 @@ def cancel(kit: Path, name: str | None) -> str:
         client.stop_run(run.run_id)
     if run.is_waiting:
         return f"The run {run.folder.name} is cancelled. It had not begun."
-    resume = shlex.join(["fedsight", "submit", str(kit), "--resume", "--out", str(run.folder)])
+    resume = _command("submit", kit, "--resume", "--out", run.folder)
     return f"The run {run.folder.name} is cancelled. Continue it with: {resume}"
 
 
-def _require_server(kit: Path) -> ControlFile:
-    if control := ControlFile.find(kit):
-        return control
-    start = f"fedsight serve {shlex.quote(str(kit))}"
-    raise RunError(f"No server is running from {kit}. Start it with: {start}")
+def _command(name: str, *arguments: str | Path) -> str:
+    return shlex.join(["fedsight", name, *map(str, arguments)])
 
 
 @contextmanager
 def _connected(kit: Path) -> Iterator[ControlClient]:
+    if not is_serving(kit):
+        raise RunError(f"No server is running from {kit}. Start it with: {_command('serve', kit)}")
     try:
-        with _require_server(kit).connect() as client:
+        with connect(kit) as client:
             yield client
     except httpx.HTTPError as error:
         raise RunError(f"The server did not do as asked: {first_line(error)}. Try again.") from None
@@ -177,16 +149,14 @@ def _wait_for_turn(
         if ahead != last_ahead:
             show(
                 f"Waiting for {listed(ahead)} to end, as the server conducts one run at a time. "
-                f"See: fedsight status {shlex.quote(str(kit))}"
+                f"See: {_command('status', kit)}"
             )
         last_ahead = ahead
         time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
 def _progress_of(run: SubmittedRun, kit: Path) -> Iterator[str]:
-    now = None
-    with suppress(InputError):
-        now = RunStatus.read(kit)
+    now = RunStatus.find(kit)
     if now is None or run.is_waiting or now.folder != str(run.folder):
         yield "It is starting."
         return

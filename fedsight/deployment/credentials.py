@@ -149,8 +149,7 @@ def renewal_command(server_kit: Path) -> str:
 
 def new_authority() -> Identity:
     """Make an authority that can sign servers' certificates, and no other authority's."""
-    key = ec.generate_private_key(ec.SECP384R1())
-    name = _name(f"fedsight authority {token_hex(4)}")
+    key, name = new_key(), _name(f"fedsight authority {token_hex(4)}")
     certificate = (
         _certificate_builder(name, key, datetime.now(UTC) + AUTHORITY_LIFE, is_authority=True)
         .issuer_name(name)

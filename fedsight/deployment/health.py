@@ -8,14 +8,14 @@ The status is 0 if the kit's server answers, or its site is connected, and other
 import sys
 from pathlib import Path
 
-from fedsight.deployment.control import ControlFile
+from fedsight.deployment.control import is_serving
 from fedsight.deployment.kits import CONNECTED
 from fedsight.deployment.service import is_in_use
 
 
 def is_healthy(kit: Path) -> bool:
     """Tell whether the command that runs from a kit is doing its job."""
-    return is_in_use(kit) and ((kit / CONNECTED).exists() or ControlFile.find(kit) is not None)
+    return is_in_use(kit) and ((kit / CONNECTED).exists() or is_serving(kit))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ docs/deployment.md describes them for users.
 import os
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, Self
@@ -36,9 +37,7 @@ CONNECTED = f"{FLOWER_SCRATCH}/connected"
 
 # `fedsight serve` sets this to its kit's absolute path, so the ServerApp knows that it is deployed.
 SERVER_KIT_VARIABLE = "FEDSIGHT_SERVER_KIT"
-# `fedsight join` does the same for its worker.
-SITE_KIT_VARIABLE = "FEDSIGHT_SITE_KIT"
-# With each message, that worker prints this, the run's id and its name, for `join` to read.
+# With each message, a site's worker prints this, the run's id and its name, for `join` to read.
 LOG_RUN = "Answering for the run"
 
 
@@ -78,6 +77,17 @@ class KitFile(BaseModel):
         except ValueError as error:
             reason = first_line(error)
         raise InputError(f"{path} is damaged ({reason}). Undo the edit, or restore the file.")
+
+    @classmethod
+    def find(cls, kit: Path) -> Self | None:
+        """Return this file, unless it is missing or damaged."""
+        with suppress(InputError):
+            return cls.read(kit)
+        return None
+
+    def write(self, kit: Path) -> None:
+        """Replace this file in a kit."""
+        write_file(kit / self.FILE_NAME, self.to_bytes())
 
     def to_bytes(self) -> bytes:
         """Return the file's content."""
@@ -158,6 +168,7 @@ def read_file(path: Path) -> bytes:
 
 def write_file(path: Path, content: bytes) -> None:
     """Put a file in place whole or not at all, where only this user can read it."""
+    path.parent.mkdir(mode=0o700, exist_ok=True)
     write_whole(path, content, private=True)
 
 

@@ -104,7 +104,7 @@ def provision(
                     kit = folders.sites / name
                     _write_site(kit, folders.server, before, after, new_keys.get(name))
             if after != before:
-                write_file(folders.server / FederationFile.FILE_NAME, after.to_bytes())
+                after.write(folders.server)
     except OSError as error:
         raise InputError(
             f"Cannot write to {folders.root}: {error.strerror}. Fix that, and repeat the command."
@@ -199,11 +199,9 @@ def _require_unique_keys(sites: Mapping[str, str], revoked: Sequence[str]) -> No
 
 def _key_in(kit: Path) -> str | None:
     path = kit / kits.SITE_KEY
-    return (
-        credentials.public_line(credentials.read_private_key(path).public_key())
-        if path.exists()
-        else None
-    )
+    if not path.exists():
+        return None
+    return credentials.public_line(credentials.read_private_key(path).public_key())
 
 
 def _write_server(

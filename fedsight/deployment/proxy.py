@@ -18,7 +18,7 @@ from typing import Self
 from fedsight.core.errors import InputError
 from fedsight.deployment import kits
 from fedsight.deployment.service import Service
-from fedsight.runtime.environment import LOOPBACK
+from fedsight.runtime.environment import LocalPort
 from fedsight.runtime.watchdog import SupervisedProcess
 
 # All of Flower's Fleet API but register-node and unregister-node.
@@ -26,9 +26,8 @@ OPEN_ROUTES = (
     *("activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab"),
     *("pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received"),
 )
-SUPERLINK_NAME = "localhost"
 
-_PID_FILE, _SUPERLINK_CA = "nginx.pid", "superlink-ca.crt"
+_PID_FILE = "nginx.pid"
 # Each route is matched whole and forwarded under a fixed path, so no spelling reaches another.
 _ROUTE = Template("location = /v1/fleet/$route { proxy_pass https://superlink/v1/fleet/$route; }")
 _CONFIGURATION = Template("""\
@@ -69,8 +68,8 @@ http {
         # Only this start's SuperLink, which authenticates nodes, has a certificate from this
         # authority. Whatever else might take its port gets no request.
         proxy_ssl_verify on;
-        proxy_ssl_trusted_certificate $superlink_ca;
-        proxy_ssl_name $superlink_name;
+        proxy_ssl_trusted_certificate ../$superlink_ca;
+        proxy_ssl_name localhost;
 
         $routes
         location / { return 403; }
@@ -126,19 +125,15 @@ def find_nginx() -> str:
     )
 
 
-def start_proxy(
-    service: Service, addresses: list[str], superlink_port: int, superlink_ca: str
-) -> SupervisedProcess:
-    """Start nginx in front of the SuperLink that has a certificate from this authority."""
+def start_proxy(service: Service, addresses: list[str], superlink: LocalPort) -> SupervisedProcess:
+    """Start nginx in front of the SuperLink."""
     scratch = service.new_scratch(kits.PROXY_SCRATCH)
-    (scratch / _SUPERLINK_CA).write_text(superlink_ca)
     configuration = _CONFIGURATION.substitute(
         pid_file=_PID_FILE,
         listen=" ".join(f"listen {address} ssl;" for address in addresses),
         identity=kits.SERVER_IDENTITY,
-        superlink=f"{LOOPBACK}:{superlink_port}",
-        superlink_ca=_SUPERLINK_CA,
-        superlink_name=SUPERLINK_NAME,
+        superlink=superlink.address,
+        superlink_ca=superlink.authority_file.relative_to(service.kit),
         routes="\n        ".join(_ROUTE.substitute(route=route) for route in OPEN_ROUTES),
     )
     (scratch / "nginx.conf").write_text(configuration)

@@ -1,7 +1,6 @@
 """The server: a SuperLink on loopback that knows the sites' keys, behind the proxy."""
 
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -10,16 +9,16 @@ import httpx
 
 from fedsight.core.errors import InputError, RunError
 from fedsight.deployment import credentials, kits, proxy
-from fedsight.deployment.control import ControlFile
+from fedsight.deployment.control import connect
 from fedsight.deployment.credentials import Identity
 from fedsight.deployment.kits import SERVER_KIT_VARIABLE, FederationFile, read_members
-from fedsight.deployment.service import Service, WorkerWatch, running_from, say
+from fedsight.deployment.service import running_from, say
+from fedsight.runtime.environment import LocalPort
 from fedsight.runtime.flower_internals import superlink
 from fedsight.runtime.flower_internals.superlink import ControlClient, is_routine
-from fedsight.runtime.watchdog import SupervisedProcess
+from fedsight.runtime.flower_internals.workers import WorkerWatch
 
 _WORKER = "fedsight.server_app.worker"
-_SECONDS_TO_START = 120
 _POLL_SECONDS = 1
 _EXPIRY_WARNING_PERIOD = timedelta(days=30)
 
@@ -33,57 +32,31 @@ def serve(kit: Path, listen: proxy.ListenAddress | None) -> None:
     with running_from(kit, "serve") as service, ExitStack() as stack:
         service.log.addFilter(lambda record: not is_routine(record.getMessage()))
         addresses = (listen or proxy.ListenAddress(federation.port)).free_addresses()
-        flower, control = _start_superlink(service)
-        programs = {"Flower's SuperLink": stack.enter_context(flower)}
-        registry = _KeyRegistry(kit, stack.enter_context(control.connect()))
-        _wait_until(registry.update, programs, kit)
+        program = superlink.__name__, _WORKER, "--enable-supernode-auth"
+        flower = service.start_flower(*program, **{SERVER_KIT_VARIABLE: str(kit)})
+        stack.enter_context(flower)
+        registry = _KeyRegistry(kit, stack.enter_context(connect(kit)))
+        _require(flower.starts(registry.update), "Flower's SuperLink did not start", kit)
 
-        nginx = proxy.start_proxy(service, addresses, control.port, control.authority)
-        programs["nginx"] = stack.enter_context(nginx)
-        _wait_until(lambda: proxy.proxy_pid(kit) is not None, programs, kit)
-        kits.write_file(kit / ControlFile.FILE_NAME, control.to_bytes())
+        port = LocalPort(kit / kits.FLOWER_SCRATCH)
+        nginx = stack.enter_context(proxy.start_proxy(service, addresses, port))
+        _require(nginx.starts(lambda: bool(proxy.proxy_pid(kit))), "nginx did not start", kit)
         say(f"Serving {federation.address} for {', '.join(members) or 'no site yet'}.")
 
-        worker = WorkerWatch(kit)
+        worker = WorkerWatch(kit / kits.LOG)
         while True:
-            for line in flower.new_lines():
+            for line in service.new_lines():
                 worker.has_crashed(line)  # A run that fails ends its worker in the same way.
-            nginx.new_lines()  # The log has them.
             certificate.check()
             registry.update()
             time.sleep(_POLL_SECONDS)
-            _require_running(programs, kit)
+            _require(flower.is_running, "Flower's SuperLink has stopped", kit)
+            _require(nginx.is_running, "nginx has stopped", kit)
 
 
-def _start_superlink(service: Service) -> tuple[SupervisedProcess, ControlFile]:
-    """Start it with an authority of its own, by which the proxy and `submit` recognise it."""
-    port = service.new_port()
-    control = ControlFile(
-        port=int(port.address.rpartition(":")[2]),
-        authority=port.authority_file.read_text(),
-        secret=port.secret_file.read_text(),
-    )
-    command = [*port.command(superlink.__name__, _WORKER), "--enable-supernode-auth"]
-    return service.start(command, port.folder, **{SERVER_KIT_VARIABLE: str(service.kit)}), control
-
-
-def _wait_until(
-    is_ready: Callable[[], bool], programs: dict[str, SupervisedProcess], kit: Path
-) -> None:
-    deadline = time.monotonic() + _SECONDS_TO_START
-    while not is_ready():
-        _require_running(programs, kit)
-        if time.monotonic() > deadline:
-            raise RunError(f"{list(programs)[-1]} did not start. See {kit / kits.LOG}.")
-        time.sleep(0.1)
-
-
-def _require_running(programs: dict[str, SupervisedProcess], kit: Path) -> None:
-    for name, program in programs.items():
-        if not program.is_running:
-            raise RunError(
-                f"{name} has stopped. See {kit / kits.LOG} for why, and start the server again."
-            )
+def _require(condition: bool, failure: str, kit: Path) -> None:
+    if not condition:
+        raise RunError(f"{failure}. See {kit / kits.LOG} for why, and start the server again.")
 
 
 class _KeyRegistry:
@@ -97,11 +70,10 @@ class _KeyRegistry:
 
     def update(self) -> bool:
         """Apply the kit's changes and report on the sites. Tell whether the SuperLink answered."""
-        try:
+        with suppress(httpx.HTTPError):
             self._update()
-        except httpx.HTTPError:
-            return False
-        return True
+            return True
+        return False
 
     def _update(self) -> None:
         before, problems = self._members, set()

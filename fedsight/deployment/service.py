@@ -5,27 +5,24 @@ import logging
 import secrets
 import shutil
 import signal
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
-from typing import TYPE_CHECKING
+from queue import Empty, SimpleQueue
 
 from fedsight.core.errors import InputError, RunError
 from fedsight.core.progress import printable
 from fedsight.deployment import credentials, kits
-from fedsight.runtime.environment import LOOPBACK, free_port, scratch_environment
+from fedsight.runtime.environment import LOOPBACK, LocalPort, free_port, scratch_environment
 from fedsight.runtime.watchdog import SupervisedProcess
-
-if TYPE_CHECKING:
-    from fedsight.runtime.flower_internals.workers import LocalPort
 
 _LOG_BYTES = 20_000_000
 # The watchdogs of a command that was killed hold its lock until they have cleaned up.
 _SECONDS_FOR_LOCK = 3
-_MOST_FAILED_STARTS = 5
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,7 @@ class Service:
     kit: Path
     lock: int
     log: logging.Handler
+    _lines: SimpleQueue[str] = field(default_factory=SimpleQueue)
 
     def new_scratch(self, name: str) -> Path:
         """Make an empty folder in the kit, for a watchdog to delete."""
@@ -43,46 +41,44 @@ class Service:
         scratch.mkdir(mode=0o700)
         return scratch
 
-    def new_port(self) -> "LocalPort":
+    def new_port(self) -> LocalPort:
         """Choose a loopback port for Flower, with an authority and a secret for this start only."""
-        from fedsight.runtime.flower_internals.workers import (
-            LocalPort,  # `provision` needs no Flower.
-        )
-
-        port = LocalPort(f"{LOOPBACK}:{free_port()}", self.new_scratch(kits.FLOWER_SCRATCH))
+        port = LocalPort(self.new_scratch(kits.FLOWER_SCRATCH))
         authority = credentials.new_authority()
         life = credentials.AUTHORITY_LIFE
         identity = credentials.new_server(authority, LOOPBACK, "localhost", life=life)
+        kits.write_file(port.number_file, str(free_port()).encode())
         kits.write_file(port.authority_file, authority.certificate_pem())
         kits.write_file(port.identity_file, identity.pem())
         kits.write_file(port.secret_file, secrets.token_hex().encode())
         return port
 
+    def start_flower(
+        self, program: str, worker: str, *flags: str | Path, **variables: str
+    ) -> SupervisedProcess:
+        """Start the module `program` on a new port. It keeps the module `worker` running."""
+        folder = self.new_port().folder
+        command: list[str | Path] = [sys.executable, "-m", program, worker, folder, *flags]
+        # The lines that report a node's state are logged at this level.
+        return self.start(command, folder, FLWR_LOG_LEVEL="INFO", **variables)
+
     def start(
         self, command: Sequence[str | Path], scratch: Path, **variables: str
     ) -> SupervisedProcess:
         """Start a program that sends no telemetry, installs nothing and ends with this command."""
-        # The lines that report a node's state are logged at this level.
-        environment = scratch_environment(scratch) | {"FLWR_LOG_LEVEL": "INFO"}
-        return SupervisedProcess(command, scratch, environment | variables, self.lock, self.log)
+        environment = scratch_environment(scratch) | variables
+        return SupervisedProcess(command, scratch, environment, self._note, [self.lock])
 
+    def new_lines(self, seconds: float = 0) -> Iterator[str]:
+        """Yield what the programs have printed, waiting this long if that is nothing yet."""
+        with suppress(Empty):
+            yield self._lines.get(timeout=seconds)
+            while True:
+                yield self._lines.get_nowait()
 
-@dataclass
-class WorkerWatch:
-    """Reads a log for the crashes of a worker, and gives up on one that never gets ready."""
-
-    kit: Path
-    _failed_starts: int = 0
-
-    def has_crashed(self, line: str) -> bool:
-        """Tell whether a line reports a crash."""
-        from fedsight.runtime.flower_internals.workers import LOG_CRASHED, LOG_READY
-
-        crashed = line.startswith(LOG_CRASHED)
-        self._failed_starts = 0 if line == LOG_READY else self._failed_starts + crashed
-        if self._failed_starts > _MOST_FAILED_STARTS:
-            raise RunError(f"The worker does not start. See {self.kit / kits.LOG} for why.")
-        return crashed
+    def _note(self, line: str) -> None:
+        self.log.handle(logging.makeLogRecord({"msg": line}))
+        self._lines.put(line)
 
 
 class _LogHandler(RotatingFileHandler):

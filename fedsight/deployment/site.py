@@ -11,8 +11,9 @@ from fedsight.core import progress
 from fedsight.core.errors import InputError, RunError
 from fedsight.deployment import kits
 from fedsight.deployment.connection_check import Cause, ConnectionCheck, ConnectionProblem
-from fedsight.deployment.service import Service, WorkerWatch, running_from, say
+from fedsight.deployment.service import Service, running_from, say
 from fedsight.runtime.flower_internals import supernode
+from fedsight.runtime.flower_internals.workers import WorkerWatch
 from fedsight.runtime.watchdog import SupervisedProcess
 
 _WORKER = "fedsight.client_app.partner.worker"
@@ -53,7 +54,7 @@ class _Supervisor:
         self._service, self._connection = service, connection
         self._failed_starts = 0
         self._waiting: tuple[Cause, float] | None = None
-        self._worker = WorkerWatch(service.kit)
+        self._worker = WorkerWatch(service.kit / kits.LOG)
         self._run: _Run | None = None
         # These three describe the SuperNode that is running.
         self._node_id: int | None = None
@@ -92,20 +93,20 @@ class _Supervisor:
     def _run_supernode(self) -> ConnectionProblem | None:
         """Run one SuperNode until it ends or drops a message. Leaving is what tells the server."""
         self._node_id, self._was_refused, self._has_given_up = None, False, False
-        next_look = 0.0
+        fleet, next_look = self._connection.fleet, 0.0
         try:
             with self._start_supernode() as process:
                 while process.is_running and not self._has_given_up:
-                    self._read_log(process.new_lines(0.5))
+                    self._read_log(seconds=0.5)
                     if self._run and self._node_id and time.monotonic() >= next_look:
-                        if self._connection.has_ended(self._node_id, run_id := self._run.id):
-                            self._read_log(process.new_lines())
+                        if fleet.has_ended(self._node_id, run_id := self._run.id):
+                            self._read_log()
                             self._end_run(run_id)
                         next_look = time.monotonic() + _SECONDS_BETWEEN_TRIES
-            self._read_log(process.new_lines())
+            self._read_log()
         finally:
             if self._node_id is not None:
-                self._connection.deactivate(self._node_id)
+                fleet.deactivate(self._node_id)
 
         if self._node_id is not None:
             say("The connection has ended. Joining again.")
@@ -121,16 +122,15 @@ class _Supervisor:
         return None
 
     def _start_supernode(self) -> SupervisedProcess:
-        kit, port = self._service.kit, self._service.new_port()
-        command: list[str | Path] = [
-            *port.command(supernode.__name__, _WORKER),
+        kit = self._service.kit
+        return self._service.start_flower(
+            *(supernode.__name__, _WORKER),
             *("--superlink", self._connection.address),
             *("--root-certificates", kit / kits.CA_CERTIFICATE),
             *("--auth-supernode-private-key", kit / kits.SITE_KEY),
             # A node that the server has dropped must ask again, since its key may be in use.
             *("--max-wait-time", str(supernode.SECONDS_UNTIL_DROPPED)),
-        ]
-        return self._service.start(command, port.folder, **{kits.SITE_KIT_VARIABLE: str(kit)})
+        )
 
     def _end_run(self, run_id: int) -> None:
         if self._run is None or self._run.id != run_id:
@@ -144,44 +144,42 @@ class _Supervisor:
             )
         self._run = None
 
-    def _follow_run(self, line: str) -> None:
-        if answering := _LOG_RUN.fullmatch(line):
-            run = _Run(int(answering[1]), answering[2])
-            if self._run and self._run.id != run.id:
-                self._end_run(self._run.id)
-            if not self._run and not kits.end_marker(self._service.kit, run.id).exists():
-                self._run = run
-        elif (entry := progress.read_line(line)) and entry.text:
-            say(entry.text)
-            if self._run and entry.outcome is progress.Outcome.FINISHED:
-                self._run.has_model = True
-        elif self._worker.has_crashed(line):
-            say("The worker has crashed, as happens when memory runs out. Starting another.")
+    def _read_log(self, seconds: float = 0) -> None:
+        # The worker's lines come first, since they may quote a name that reads like Flower's lines.
+        for line in self._service.new_lines(seconds):
+            if answering := _LOG_RUN.fullmatch(line):
+                self._follow_run(_Run(int(answering[1]), answering[2]))
+            elif entry := progress.read_line(line):
+                if entry.text:
+                    say(entry.text)
+                if self._run and entry.outcome is progress.Outcome.FINISHED:
+                    self._run.has_model = True
+            elif self._worker.has_crashed(line):
+                say("The worker has crashed, as happens when memory runs out. Starting another.")
+            else:
+                # The marker's folder goes with the SuperNode, perhaps before its last lines come.
+                with suppress(FileNotFoundError):
+                    self._follow_node(line, self._service.kit / kits.CONNECTED)
 
-    def _read_log(self, lines: list[str]) -> None:
-        marker = self._service.kit / kits.CONNECTED
-        for line in lines:
-            self._follow_run(line)
-            if progress.read_line(line) or _LOG_RUN.fullmatch(line):
-                continue  # It may quote a name that reads like one of Flower's lines.
-            # The marker's folder goes with the SuperNode, perhaps before its last lines are read.
-            with suppress(FileNotFoundError):
-                if joined := supernode.LOG_JOINED.search(line):
-                    self._node_id, self._waiting, self._failed_starts = int(joined[1]), None, 0
-                    (self._service.kit / kits.HAS_JOINED).touch()
-                    marker.touch()
-                    say(f"Connected to {self._connection.address}. Waiting for runs.")
-                elif supernode.LOG_LOST_CONTACT in line:
-                    marker.unlink()
-                    say("Lost contact with the server. Trying again.")
-                elif (
-                    supernode.LOG_REGAINED_CONTACT in line
-                    and self._node_id is not None
-                    and not marker.exists()
-                ):
-                    marker.touch()
-                    say("In contact with the server again.")
-                elif supernode.LOG_REFUSED in line:
-                    self._was_refused = True
-                elif supernode.LOG_GAVE_UP.search(line):
-                    self._has_given_up = True
+    def _follow_run(self, run: _Run) -> None:
+        if self._run and self._run.id != run.id:
+            self._end_run(self._run.id)
+        if not self._run and not kits.end_marker(self._service.kit, run.id).exists():
+            self._run = run
+
+    def _follow_node(self, line: str, marker: Path) -> None:
+        if joined := supernode.LOG_JOINED.search(line):
+            self._node_id, self._waiting, self._failed_starts = int(joined[1]), None, 0
+            (self._service.kit / kits.HAS_JOINED).touch()
+            marker.touch()
+            say(f"Connected to {self._connection.address}. Waiting for runs.")
+        elif supernode.LOG_LOST_CONTACT in line:
+            marker.unlink()
+            say("Lost contact with the server. Trying again.")
+        elif supernode.LOG_REGAINED_CONTACT in line and self._node_id and not marker.exists():
+            marker.touch()
+            say("In contact with the server again.")
+        elif supernode.LOG_REFUSED in line:
+            self._was_refused = True
+        elif supernode.LOG_GAVE_UP.search(line):
+            self._has_given_up = True

@@ -1,4 +1,8 @@
-"""Keeping the server's paths out of a run config, which Flower hands to every site."""
+"""What the operator's commands and the ServerApp tell each other, through the server's kit.
+
+Flower hands a run config to every site, so the server's paths go this way instead. The ServerApp
+writes back where its run stands.
+"""
 
 import json
 import secrets
@@ -11,6 +15,19 @@ from fedsight.deployment import kits
 from fedsight.runs.sharing import LOCAL, without_paths
 
 _SUBMITTED = f"{kits.FLOWER_SCRATCH}/submitted"
+
+
+class RunStatus(kits.KitFile):
+    """What the running run waits for. It writes this for `fedsight status`."""
+
+    FILE_NAME = f"{kits.FLOWER_SCRATCH}/run.toml"
+    KIT = "the kit of a running server"
+
+    folder: str
+    step: str
+    to_connect: tuple[str, ...] = ()
+    to_approve: tuple[str, ...] = ()
+    to_answer: tuple[str, ...] = ()
 
 
 def for_the_sites(kit: Path, config: RunConfig) -> RunConfig:

@@ -1,7 +1,8 @@
 """Writing the app that is sent to Flower, and following the log of its run."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,22 +13,19 @@ from fedsight.core import progress
 from fedsight.core.errors import FedsightError, InputError, RunError, is_disk_full
 
 COMPONENTS = {"serverapp": "fedsight.server_app:app", "clientapp": "fedsight.client_app:app"}
+FLOWER_STOPPED = "Flower stopped before the run had finished."
 
 
-def write_app(scratch: Path, run_config: RunConfig) -> Path:
+@contextmanager
+def app_folder(run_config: RunConfig) -> Iterator[Path]:
     """Write a Flower app that only points at the installed package, so no checkout is needed."""
-    project = {
-        "project": {"name": "fedsight", "version": version("fedsight")},
-        "tool": {
-            "flwr": {
-                "app": {"publisher": "fedsight", "components": COMPONENTS, "config": run_config}
-            }
-        },
-    }
-    folder = scratch / "app"
-    folder.mkdir()
-    (folder / "pyproject.toml").write_text(tomli_w.dumps(project), encoding="utf-8")
-    return folder
+    app = {"publisher": "fedsight", "components": COMPONENTS, "config": run_config}
+    project = {"name": "fedsight", "version": version("fedsight")}
+    text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, "app")).mkdir()
+        (folder / "pyproject.toml").write_text(text, encoding="utf-8")
+        yield folder
 
 
 def follow(
@@ -48,7 +46,7 @@ def follow(
             show(entry.text)
             if entry.outcome is progress.Outcome.FINISHED:
                 return None
-    return RunError("Flower stopped before the run had finished.")
+    return RunError(FLOWER_STOPPED)
 
 
 def with_log(failure: FedsightError, log: list[str], path: Path) -> FedsightError:

@@ -1,10 +1,12 @@
-"""The environment in which Flower and Ray keep to this machine."""
+"""The environment and the ports with which Flower and Ray keep to this machine."""
 
 import os
 import site
 import socket
 import sysconfig
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from fedsight.core.locations import USER_HOME_VARIABLE, absolute, cache_folder
@@ -92,3 +94,29 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return int(probe.getsockname()[1])
+
+
+@dataclass
+class LocalPort:
+    """The loopback port of a SuperLink or a SuperNode, by the private folder that describes it.
+
+    TLS tells a caller that the port is its program's, and the secret does the reverse.
+    """
+
+    folder: Path
+
+    def __post_init__(self) -> None:
+        self.number_file = self.folder / "port"
+        self.identity_file = self.folder / "server.pem"  # The port's certificate and key.
+        self.authority_file = self.folder / "ca.crt"  # The certificate that signed it.
+        self.secret_file = self.folder / "secret"
+
+    @cached_property
+    def number(self) -> int:
+        """The port's number."""
+        return int(self.number_file.read_text())
+
+    @property
+    def address(self) -> str:
+        """The host and the port."""
+        return f"{LOOPBACK}:{self.number}"

@@ -7,7 +7,6 @@ the command until that ends or the pipe closes, which the system does even when 
 Then it ends all that the command started, and deletes the scratch folder.
 """
 
-import logging
 import os
 import re
 import select
@@ -17,22 +16,27 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from queue import Empty, SimpleQueue
 from typing import Self
 
 import psutil
 
 _POLL_SECONDS = 0.5
+_SECONDS_TO_START = 120
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 
 
 class SupervisedProcess:
-    """A program under a watchdog, for a `with` block. All that it prints goes to `log`.
+    """A program under a watchdog, for a `with` block.
 
-    The watchdog holds the open file `lock` until it has ended the program and deleted `scratch`.
+    Parameters
+    ----------
+    on_line
+        Gets each line that the program prints, in another thread.
+    locks
+        Open files, which the watchdog holds until it has ended the program and deleted `scratch`.
     """
 
     def __init__(
@@ -40,55 +44,56 @@ class SupervisedProcess:
         command: Sequence[str | Path],
         scratch: Path,
         environment: Mapping[str, str],
-        lock: int,
-        log: logging.Handler,
+        on_line: Callable[[str], None] = lambda _: None,
+        locks: Sequence[int] = (),
     ) -> None:
+        self.last_line = ""
         self._watchdog = subprocess.Popen(
-            under_watchdog(command, scratch),
+            [sys.executable, "-m", __name__, scratch, *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd=scratch,
             env=environment,
-            pass_fds=[lock],
+            pass_fds=locks,
             start_new_session=True,
             encoding="utf-8",
             errors="replace",
         )
         self._family = ProcessFamily(self._watchdog.pid)
-        self._lines: SimpleQueue[str] = SimpleQueue()
-        self._reader = threading.Thread(target=self._read, args=[log], daemon=True)
+        self._reader = threading.Thread(target=self._read, args=[on_line], daemon=True)
         self._reader.start()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._watchdog.terminate()
-        self._watchdog.wait()
-        self._family.kill()  # In case it was the watchdog that somebody killed.
-        self._reader.join()
-        self._watchdog.__exit__(None, None, None)
+        with self._watchdog:
+            assert self._watchdog.stdin
+            self._watchdog.stdin.close()  # This makes it clean up and end.
+            self._watchdog.wait()
+            self._family.kill()  # In case it was the watchdog that somebody killed.
+            self._reader.join()
 
     @property
     def is_running(self) -> bool:
         """Whether the program has yet to end."""
         return self._watchdog.poll() is None
 
-    def new_lines(self, seconds: float = 0) -> list[str]:
-        """Return what was printed since the last call, waiting this long if that is nothing."""
-        lines = []
-        with suppress(Empty):
-            lines.append(self._lines.get(timeout=seconds))
-            while True:
-                lines.append(self._lines.get_nowait())
-        return lines
+    def starts(self, is_ready: Callable[[], bool]) -> bool:
+        """Wait for the program to get ready, and tell whether it did."""
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while self.is_running and time.monotonic() < deadline:
+            if is_ready():
+                return True
+            time.sleep(0.1)
+        return False
 
-    def _read(self, log: logging.Handler) -> None:
+    def _read(self, on_line: Callable[[str], None]) -> None:
         for line in self._watchdog.stdout or ():
             if text := _COLOUR_CODE.sub("", line).rstrip():
-                log.handle(logging.makeLogRecord({"msg": text}))
-                self._lines.put(text)
+                self.last_line = text
+                on_line(text)
 
 
 class ProcessFamily:
@@ -128,11 +133,6 @@ class ProcessFamily:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             time.sleep(0.05)
-
-
-def under_watchdog(command: Sequence[str | Path], scratch: Path) -> list[str | Path]:
-    """Return the command line of a watchdog that runs `command`."""
-    return [sys.executable, "-m", __name__, scratch, *command]
 
 
 def watch(scratch: str, command: list[str]) -> None:

@@ -15,7 +15,7 @@ from flwr.serverapp import Grid
 
 from fedsight.config import Settings, key_of, protocol
 from fedsight.config.protocol import Profile, Readiness, Record, SiteAssignment
-from fedsight.core.errors import FedsightError, InputError, RunError, did_you_mean, listed
+from fedsight.core.errors import InputError, RunError, did_you_mean, listed
 from fedsight.core.names import identity, spelled_as, usual_spellings
 from fedsight.core.tables import format_table
 from fedsight.datasets.anchors import without_tags
@@ -31,13 +31,15 @@ from fedsight.runs.formats import RunResult
 from fedsight.runs.inference.site_copy import site_copy
 from fedsight.runs.reading import read_result, stored_settings_in
 from fedsight.server_app.participants import Participants, SiteRegistrations
-from fedsight.server_app.partner_transport import PartnerTransport
-from fedsight.server_app.site_grid import SiteGrid
-from fedsight.server_app.transport import fault_in
+from fedsight.server_app.site_grid import FaultPolicy, SiteGrid
+from fedsight.server_app.transport import Faults, PartnerTransport
 
 # A short --round-timeout must leave time to start PyTorch, and then to download a model and open
 # every image, which no round does.
-_LEAST_SECONDS: dict[type[Record], int] = {Profile: 120, Readiness: 1800}
+_STAGES = {
+    MessageType.QUERY: ("the first check", 120),
+    protocol.PREPARE_RUN: ("the check of images and encoder", 1800),
+}
 
 _Answer = TypeVar("_Answer", bound=Record)
 
@@ -73,7 +75,10 @@ class Partners:
     data_id = "at the partner sites"
 
     def __init__(self, grid: Grid, settings: Settings) -> None:
-        self._transport = PartnerTransport(grid, settings)
+        self._transport = PartnerTransport(grid, settings.data, settings.out, settings.rounds)
+        self._policy = FaultPolicy(
+            settings.quorum, settings.round_timeout, settings.site_wait, strict=True
+        )
         self._settings = settings
         self._holdout = settings.holdout
         self._absent: list[str] = []
@@ -91,7 +96,7 @@ class Partners:
 
         sites = {name: site.readiness for name, site in registered.items()}
         self._require_enough(sites)
-        site_grid = SiteGrid(self._transport, sites, self._settings, strict=True)
+        site_grid = SiteGrid(self._transport, sites, self._policy)
         site_grid.missed = {name: ["the whole run"] for name in self._absent if name not in sites}
         logger.info("%d training images.", sum(site.train_images or 0 for site in sites.values()))
         logger.info("%s", what_the_server_sees(self._settings, len(site_grid.training_sites)))
@@ -109,24 +114,20 @@ class Partners:
 
     def deliver(self, folder: Path, result: RunResult) -> None:
         """Send the model to the sites that took part. One that is away does not fail the run."""
-        members, timeout = self._transport.members(), self._settings.round_timeout
-        sites = [name for name in result.per_site if name in members]
+        sites = [name for name in result.per_site if name in self._transport.members()]
         # The run has only just seen who is away, unless it had finished before.
-        seconds = 0 if self._transport.assignments else self._settings.site_wait
-        nodes = self._transport.wait_for(sites, seconds)
+        seconds = 0 if self._transport.assignments else self._policy.site_wait
+        nodes, faults = self._find(sites, seconds)
         messages = {
             name: Message(_copy_for(name, folder, result), node, protocol.DELIVER_MODEL)
             for name, node in nodes.items()
         }
-        replies, delivered = dict(self._transport.exchange(messages, timeout)), []
-        for name in sites:
-            who = f'Site "{name}"'
-            away = None if name in nodes else RunError(f"{who} is not connected.")
-            if fault := away or fault_in(replies.get(name), who, timeout):
-                hint = "It lacks the model until this command is run again with --resume."
-                logger.warning("Warning: %s %s", fault, hint)
-            else:
-                delivered.append(name)
+        delivered, failures = self._transport.ask(
+            messages, "the delivery of the model", self._policy.round_timeout, lambda *_: None
+        )
+        for fault in (faults | failures).values():
+            hint = "It lacks the model until this command is run again with --resume."
+            logger.warning("Warning: %s %s", fault, hint)
         if delivered:
             logger.info("These sites have the model: %s.", listed(delivered))
 
@@ -191,8 +192,9 @@ class Partners:
                 f'There is no site "{self._holdout}" to hold out.'
                 f"{did_you_mean(self._holdout, members)} The sites are {listed(members)}."
             )
-        nodes = self._wait_for(members)
-        profiles, faults = self._ask(nodes, RecordDict(), MessageType.QUERY, Profile)
+        profiles, faults = self._ask(
+            self._wait_for(members), RecordDict(), MessageType.QUERY, Profile
+        )
         logger.info("%s", describe_sites(profiles, self._trainers(profiles)))
         self._tolerate(faults)
         return profiles
@@ -263,46 +265,43 @@ class Partners:
         content = RecordDict({protocol.FILES: protocol.pack_files(named)})
         ready, faults = self._ask(nodes, content, protocol.PREPARE_RUN, Readiness)
         self._tolerate(faults)
-        return ready
+        return {name: ready[name] for name in assignments if name in ready}
 
     def _wait_for(self, sites: Collection[str]) -> dict[str, int]:
-        members = self._transport.members()
-        nodes = self._transport.wait_for(
-            [s for s in sites if s in members], self._settings.site_wait
-        )
-        away = "is not connected. Its administrator starts it with `fedsight join`"
-        self._tolerate(
-            {
-                name: RunError(f'Site "{name}" {away if name in members else "has been revoked"}.')
-                for name in sites
-                if name not in nodes
-            }
-        )
+        hint = " Its administrator starts it with `fedsight join`."
+        nodes, faults = self._find(sites, self._policy.site_wait, hint)
+        self._tolerate(faults)
         return nodes
+
+    def _find(
+        self, sites: Collection[str], seconds: float, hint: str = ""
+    ) -> tuple[dict[str, int], Faults]:
+        """Wait for these sites to connect. Return their nodes, and why the others have none."""
+        members = self._transport.members().keys() & sites
+        nodes = self._transport.wait(lambda present: sorted(members - set(present)), seconds)
+        faults: Faults = {}
+        for name in sorted(set(sites) - nodes.keys()):
+            cause = f"is not connected.{hint}" if name in members else "has been revoked."
+            faults[name] = RunError(f'Site "{name}" {cause}')
+        return {name: nodes[name] for name in sites if name in nodes}, faults
 
     def _ask(
         self, nodes: Mapping[str, int], content: RecordDict, kind: str, answer: type[_Answer]
-    ) -> tuple[dict[str, _Answer], dict[str, FedsightError]]:
-        timeout = max(self._settings.round_timeout, _LEAST_SECONDS[answer])
-        messages = {name: Message(content, node, kind) for name, node in nodes.items()}
-        replies = dict(self._transport.exchange(messages, timeout))
-        answers, faults = {}, {}
-        for name in nodes:
-            if fault := fault_in(replies.get(name), f'Site "{name}"', timeout):
-                faults[name] = fault
-                continue
-            try:
-                answers[name] = answer.unpack(replies[name].content[protocol.CONFIG])
-            except (KeyError, ValueError):
-                faults[name] = RunError(f'Site "{name}" sent a reply that makes no sense.')
-        return answers, faults
+    ) -> tuple[dict[str, _Answer], Faults]:
+        stage, least_seconds = _STAGES[kind]
+        return self._transport.ask(
+            {name: Message(content, node, kind) for name, node in nodes.items()},
+            stage,
+            max(self._policy.round_timeout, least_seconds),
+            lambda _, reply: answer.unpack(reply.content[protocol.CONFIG]),
+        )
 
-    def _tolerate(self, faults: Mapping[str, FedsightError]) -> None:
+    def _tolerate(self, faults: Faults) -> None:
         """Stop on any mismatch. Only a quorum lets the run do without a site that is away."""
         together = " ".join(map(str, faults.values()))
         if any(isinstance(fault, InputError) for fault in faults.values()):
             raise InputError(together)
-        if faults and self._settings.quorum is None:
+        if faults and self._policy.quorum is None:
             raise RunError(f"{together} With --quorum, a run can do without a site.")
         for name, fault in faults.items():
             logger.warning("Warning: %s", fault)

@@ -11,9 +11,9 @@ from flwr.app import Message, MessageType, RecordDict
 from flwr.common import DEFAULT_TTL
 from flwr.serverapp import Grid
 
-from fedsight.config import Settings, SiteSettings, protocol
+from fedsight.config import Settings, protocol
 from fedsight.config.protocol import Introduction
-from fedsight.core.errors import InputError, listed
+from fedsight.core.errors import InputError, RunError, listed
 from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
 from fedsight.datasets.federation import Federation
 from fedsight.report.privacy import what_the_server_sees
@@ -21,8 +21,8 @@ from fedsight.runs.data import federation_of, scales_of
 from fedsight.runs.ownership import files_of_encoder, refuse_inputs_in
 from fedsight.runs.resume_key import identify_data
 from fedsight.server_app.participants import Participants, SiteRegistrations
-from fedsight.server_app.site_grid import SiteGrid
-from fedsight.server_app.transport import SimulatedTransport, fault_in
+from fedsight.server_app.site_grid import FaultPolicy, SiteGrid
+from fedsight.server_app.transport import Transport, explain
 
 _SECONDS_TO_WAIT_FOR_A_NODE = 30
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -50,9 +50,8 @@ class Simulation:
             refuse_inputs_in(out, chain(federation.anchors, *encoders))
         _describe(federation, self.settings)
         require_readable(federation)
-        site_grid = discover_sites(
-            self.grid, [site.name for site in federation.sites], self.settings
-        )
+        policy = FaultPolicy(self.settings.quorum, self.settings.round_timeout)
+        site_grid = discover_sites(self.grid, [site.name for site in federation.sites], policy)
         devices = sorted(
             {f"{site.device} in {site.precision}" for site in site_grid.sites.values()}
         )
@@ -75,7 +74,7 @@ class Simulation:
 def discover_sites(
     grid: Grid,
     expected: Sequence[str],
-    settings: SiteSettings | None = None,
+    policy: FaultPolicy | None = None,
     patience: float = _SECONDS_TO_WAIT_FOR_A_NODE,
 ) -> SiteGrid:
     """Ask each node who it is as it appears, until every expected site has answered.
@@ -87,9 +86,7 @@ def discover_sites(
     deadline = time.monotonic() + patience
     while missing := [name for name in expected if name not in answers]:
         if arrivals := set(grid.get_node_ids()) - asked:
-            answers |= {
-                protocol.site_name(reply): reply for reply in _ask_for_introductions(grid, arrivals)
-            }
+            answers |= _ask_for_introductions(grid, arrivals)
             asked |= arrivals
             deadline = time.monotonic() + patience
         elif time.monotonic() < deadline:
@@ -101,20 +98,19 @@ def discover_sites(
                 f"--federation-config num-supernodes={len(expected)}."
             )
     return SiteGrid(
-        SimulatedTransport(grid, {name: answers[name].metadata.src_node_id for name in expected}),
+        Transport(grid, {name: answers[name].metadata.src_node_id for name in expected}),
         {name: Introduction.unpack(answers[name].content[protocol.CONFIG]) for name in expected},
-        settings or SiteSettings(),
+        policy or FaultPolicy(),
     )
 
 
-def _ask_for_introductions(grid: Grid, nodes: set[int]) -> list[Message]:
+def _ask_for_introductions(grid: Grid, nodes: set[int]) -> dict[str, Message]:
     queries = {str(node): Message(RecordDict(), node, MessageType.QUERY) for node in nodes}
-    transport = SimulatedTransport(grid, {str(node): node for node in nodes})
-    replies = dict(transport.exchange(queries, DEFAULT_TTL))
-    for node in queries:
-        if fault := fault_in(replies.get(node), "A site", DEFAULT_TTL):
-            raise fault
-    return list(replies.values())
+    replies = dict(Transport(grid, {}).exchange(queries, "the first check", DEFAULT_TTL))
+    for reply in map(replies.get, queries):
+        if reply is None or reply.has_error():
+            raise explain(reply.error, "A site") if reply else RunError("A site did not answer.")
+    return {protocol.site_name(reply): reply for reply in replies.values()}
 
 
 def _describe(federation: Federation, settings: Settings) -> None:

@@ -1,15 +1,16 @@
 """The sites of a run by name, and the policy for those that fail."""
 
 import logging
-import time
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from dataclasses import dataclass
 
 from flwr.app import Message, RecordDict
+from flwr.common import DEFAULT_TTL
 
-from fedsight.config import SiteSettings, protocol
+from fedsight.config import protocol
 from fedsight.config.protocol import Introduction
-from fedsight.core.errors import DivergenceError, FedsightError, InputError, RunError, first_line
-from fedsight.server_app.transport import Transport, fault_in
+from fedsight.core.errors import DivergenceError, FedsightError, InputError, RunError
+from fedsight.server_app.transport import Transport
 
 # Looks at a site's reply, and raises if it makes no sense.
 ReplyCheck = Callable[[Introduction, RecordDict], object]
@@ -19,7 +20,6 @@ Receiver = Callable[[str, RecordDict], None]
 # A stage is what messages and result.json call one exchange, such as "round 3" or one of these.
 THE_TEST, THE_THRESHOLD = "the test", "the threshold"
 
-_SECONDS_BETWEEN_LOOKS = 1
 _RESUME = "Once that is fixed, --resume goes on with the run in --out."
 
 logger = logging.getLogger(__name__)
@@ -27,6 +27,19 @@ logger = logging.getLogger(__name__)
 
 class UnusableReplyError(RunError):
     """A site answered properly, but with something that the run cannot use."""
+
+
+@dataclass(frozen=True)
+class FaultPolicy:
+    """How many training sites must answer, and how many seconds they get to answer and to connect.
+
+    Without a quorum all must, but only a `strict` run stops at a reply that it cannot use.
+    """
+
+    quorum: int | None = None
+    round_timeout: float = DEFAULT_TTL
+    site_wait: float = 0
+    strict: bool = False
 
 
 class SiteGrid:
@@ -46,8 +59,7 @@ class SiteGrid:
         self,
         transport: Transport,
         sites: Mapping[str, Introduction],
-        settings: SiteSettings,
-        strict: bool = False,
+        policy: FaultPolicy,
     ) -> None:
         self.sites = dict(sites)
         self.training_sites = [name for name, site in sites.items() if site.trains]
@@ -55,12 +67,12 @@ class SiteGrid:
         self.total_upload = dict.fromkeys(sites, 0)
         self.missed: dict[str, list[str]] = {}
         self._transport = transport
-        self._settings = settings
-        self._quorum = settings.quorum or (len(self.training_sites) if strict else 0)
-        self._nodes = self._connected()
-        if settings.quorum and settings.quorum > len(self.training_sites):
+        self._policy = policy
+        self._quorum = policy.quorum or (len(self.training_sites) if policy.strict else 0)
+        self._nodes = self._of_the_run(transport.connected())
+        if policy.quorum and policy.quorum > len(self.training_sites):
             raise InputError(
-                f"--quorum is {settings.quorum}, and only {len(self.training_sites)} sites train. "
+                f"--quorum is {policy.quorum}, and only {len(self.training_sites)} sites train. "
                 "Lower it, or bring more sites."
             )
 
@@ -71,14 +83,14 @@ class SiteGrid:
 
     def wait_for_sites(self, also: Collection[str] = ()) -> None:
         """See who is connected, after waiting a while for a quorum and for the sites in `also`."""
-        needed = self._settings.quorum or len(self.training_sites)
-        deadline = time.monotonic() + self._settings.site_wait
-        while True:
-            self._nodes = self._connected()
-            enough = len(self.get_node_ids()) >= needed and self._nodes.keys() >= set(also)
-            if enough or time.monotonic() >= deadline:
-                return
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        needed = self._policy.quorum or len(self.training_sites)
+
+        def awaited(present: Collection[str]) -> list[str]:
+            away = [name for name in self.training_sites if name not in present]
+            has_quorum = len(self.training_sites) - len(away) >= needed
+            return ([] if has_quorum else away) + [name for name in also if name not in present]
+
+        self._nodes = self._of_the_run(self._transport.wait(awaited, self._policy.site_wait))
 
     def get_node_ids(self) -> list[int]:
         """Return the connected nodes of the sites that have training images."""
@@ -119,12 +131,12 @@ class SiteGrid:
         """Continue without some sites for one stage, or stop the run.
 
         With a quorum, the run continues while that many training sites are left. Without one,
-        every fault stops it, except an `UnusableReplyError` if the grid is not `strict`.
+        every fault stops it, except an `UnusableReplyError` if the policy is not `strict`.
         """
         if not faults:
             return
         first = next(iter(faults.values()))
-        if self._settings.quorum is None and not isinstance(first, UnusableReplyError):
+        if self._policy.quorum is None and not isinstance(first, UnusableReplyError):
             if isinstance(first, InputError | DivergenceError):  # These have their own advice.
                 raise first
             raise RunError(f"In {stage}: {first} {_RESUME} With --quorum, it need not stop.")
@@ -137,7 +149,7 @@ class SiteGrid:
     def require_quorum(self, left: int, stage: str, cause: str = "") -> None:
         """Stop the run if too few training sites are left."""
         if left < self._quorum:
-            rule = f"--quorum is {self._quorum}" if self._settings.quorum else "no --quorum is set"
+            rule = f"--quorum is {self._quorum}" if self._policy.quorum else "no --quorum is set"
             shortfall = (
                 f"In {stage}, only {left} of {len(self.training_sites)} training sites counted, "
                 f"and {rule}."
@@ -152,7 +164,7 @@ class SiteGrid:
         check_reply: ReplyCheck,
         receive: Receiver | None,
     ) -> dict[str, Message]:
-        names, timeout = self.names, self._settings.round_timeout
+        names, timeout = self.names, self._policy.round_timeout
         addressed = {names[message.metadata.dst_node_id]: message for message in messages}
         faults: dict[str, FedsightError] = {
             name: RunError(f'Site "{name}" is not connected.')
@@ -160,30 +172,19 @@ class SiteGrid:
             if name not in addressed
         }
         self.leave_out(faults, stage)  # Before the others work on a round that cannot count.
-        replies, found = {}, {name: fault_in(None, f'Site "{name}"', timeout) for name in addressed}
-        for name, reply in self._transport.exchange(addressed, timeout):
-            fault = fault_in(reply, f'Site "{name}"', timeout)
-            found[name], replies[name] = fault or self._check(name, reply, check_reply), reply
-            if receive and not found[name]:
-                receive(name, reply.content)
-        faults = {name: fault for name in sorted(found) if (fault := found[name])}
-        self.leave_out(faults, stage)
-        return {name: replies[name] for name in sorted(addressed) if name not in faults}
 
-    def _check(self, name: str, reply: Message, check_reply: ReplyCheck) -> RunError | None:
-        size = protocol.count_bytes(protocol.without_own(reply.content))
-        self.largest_upload[name] = max(self.largest_upload[name], size)
-        self.total_upload[name] += size
-        try:
+        def read(name: str, reply: Message) -> Message:
+            size = protocol.count_bytes(protocol.without_own(reply.content))
+            self.largest_upload[name] = max(self.largest_upload[name], size)
+            self.total_upload[name] += size
             if protocol.site_name(reply) != name:
                 raise ValueError(f'it is signed "{protocol.site_name(reply)}"')
             check_reply(self.sites[name], reply.content)
-        except Exception as error:  # A malformed reply can make a check fail in any way.
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-            return RunError(f'Site "{name}" sent a reply that makes no sense: {cause}.')
-        return None
+            return reply
 
-    def _connected(self) -> dict[str, int]:
-        return {
-            name: node for name, node in self._transport.connected().items() if name in self.sites
-        }
+        replies, faults = self._transport.ask(addressed, stage, timeout, read, receive)
+        self.leave_out(faults, stage)
+        return replies
+
+    def _of_the_run(self, nodes: Mapping[str, int]) -> dict[str, int]:
+        return {name: node for name, node in nodes.items() if name in self.sites}

@@ -4,16 +4,17 @@ There is one at a time, so runs wait their turn.
 """
 
 import importlib
-import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
-from fedsight.deployment.kits import SERVER_KIT_VARIABLE
-from fedsight.deployment.run_status import RunStatus
-from fedsight.runtime.flower_internals.workers import LocalPort, run_one_server_app
+from fedsight.deployment.submissions import RunStatus
+from fedsight.runtime.environment import LocalPort
+from fedsight.runtime.flower_internals.workers import run_one_server_app
 
 if __name__ == "__main__":
-    Path(os.environ[SERVER_KIT_VARIABLE], RunStatus.FILE_NAME).unlink(missing_ok=True)
+    port = LocalPort(Path(sys.argv[1]))
+    (port.folder.parent / RunStatus.FILE_NAME).unlink(missing_ok=True)
     with suppress(Exception):  # The run meets the error again, and reports it.
         importlib.import_module("fedsight.server_app.supervised")  # PyTorch takes seconds.
-    run_one_server_app(LocalPort.of_this_worker())
+    run_one_server_app(port)

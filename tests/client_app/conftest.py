@@ -2,14 +2,14 @@ import shutil
 
 import pytest
 
-from fedsight.server_app import partner_transport
+from fedsight.server_app.transport import PartnerTransport
 from tests.support.images import write_sites
 from tests.support.partners import Partners
 
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(partner_transport, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(PartnerTransport, "poll_seconds", 0)
 
 
 @pytest.fixture(scope="package")

@@ -15,7 +15,7 @@ from fedsight.config import protocol
 from fedsight.config.protocol import ValidationReport
 from fedsight.core.errors import InputError, RunError
 from fedsight.runs.reading import read_rounds
-from fedsight.server_app import partner_transport
+from fedsight.server_app import transport
 from fedsight.server_app.selection import Candidate, Validation, better
 
 
@@ -125,7 +125,7 @@ def test_a_late_site_and_one_out_of_memory_are_named(partners, ga, monkeypatch, 
 
     monkeypatch.setattr(supervised, "on_train", greedy)
     clock = SimpleNamespace(monotonic=itertools.count(step=100).__next__, sleep=time.sleep)
-    monkeypatch.setattr(partner_transport, "time", clock)
+    monkeypatch.setattr(transport, "time", clock)
     partners.faults["pune", 2] = lambda _: None
     result = partners.submit(ga | {"quorum": 2, "round-timeout": 600})
     assert result.missed == {"lyon": ["round 1"], "pune": ["round 2"]}

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from fedsight.deployment.control import ControlFile
+from fedsight.deployment.control import connect
 
 PROJECT = """
 [project]
@@ -48,9 +48,9 @@ def answer(message, context):
 
 if __name__ == "__main__":
     kit, markers = sys.argv[1:]
-    with tempfile.TemporaryDirectory() as name, ControlFile.read(Path(kit)).connect() as client:
+    with tempfile.TemporaryDirectory() as name, connect(Path(kit)) as client:
         (app := Path(name, "app")).mkdir()
         (app / "pyproject.toml").write_text(PROJECT)
         (app / "asking.py").write_text(ASKING)
         (app / "marking.py").write_text(MARKING.format(markers=markers))
-        print(*client.stream_log(client.start_run(app, Path("foreign"))))
+        print(*client.stream_log(client.start_run(app, {"out": "foreign"})))

@@ -18,9 +18,8 @@ from flwr.superlink.routers.fleet.router import router
 from fedsight.cli import main
 from fedsight.config import protocol
 from fedsight.deployment import credentials
-from fedsight.deployment.control import ControlFile
 from fedsight.deployment.proxy import OPEN_ROUTES
-from fedsight.runtime.environment import GUARDS, LOOPBACK
+from fedsight.runtime.environment import GUARDS, LOOPBACK, LocalPort
 from fedsight.runtime.flower_internals.workers import LOG_READY
 from tests.deployment.consortium import SITES, Consortium, assert_ends, edit, stop
 from tests.deployment.network import SERVER_ADDRESS
@@ -75,6 +74,10 @@ def post(consortium, tmp_path):
     return call
 
 
+def port_of(kit):
+    return LocalPort(kit / ".flower").number
+
+
 def test_the_proxy_knows_every_route_of_flowers_fleet_api():
     routes = {route.path.removeprefix("/v1/fleet/") for route in router.routes}
     assert routes == {*OPEN_ROUTES, "register-node", "unregister-node"}
@@ -85,20 +88,20 @@ def test_a_site_can_neither_submit_a_run_nor_register_a_node(consortium, post):
         public_key=public_key_to_bytes(credentials.new_key().public_key())
     )
     assert post(request, *CLOSED) == {path: [403, "nginx"] for path in CLOSED}
-    own_port = ControlFile.read(consortium.server_kit).port
+    own_port = port_of(consortium.server_kit)
     assert post(request, CLOSED[0], port=own_port) == {CLOSED[0]: [None, "nobody"]}
 
 
 def test_other_users_of_a_machine_can_neither_submit_a_run_nor_take_a_task(consortium, post):
-    acquire, lyon = "/v1/runtime/acquire-task", consortium.sites["lyon"]
+    acquire = "/v1/runtime/acquire-task"
     task = AcquireTaskRequest(supported_task_types=["flwr-clientapp", "flwr-serverapp"])
-    control = ControlFile.read(consortium.server_kit)
-    at_server = {"port": control.port, "local": (consortium.network.server, consortium.server_kit)}
+    port = port_of(consortium.server_kit)
+    at_server = {"port": port, "local": (consortium.network.server, consortium.server_kit)}
     paths = ["/v1/control/list-nodes", "/v1/control/start-run", "/v1/control/stop-run"]
     assert post(ListNodesRequest(), *paths, **at_server) == {p: [401, "Flower"] for p in paths}
     assert post(task, acquire, **at_server) == {acquire: [401, "Flower"]}
 
-    port = lyon.find("flower_internals.supernode").cmdline()[4].rpartition(":")[2]
+    port = port_of(consortium.kit("lyon"))
     at_site = {"port": port, "local": (consortium.network.site("lyon"), consortium.kit("lyon"))}
     assert post(task, acquire, **at_site) == {acquire: [401, "Flower"]}
     for kit in (consortium.server_kit, consortium.kit("lyon")):

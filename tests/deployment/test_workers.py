@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from fedsight.core.errors import RunError
-from fedsight.deployment.service import WorkerWatch
-from fedsight.runtime.flower_internals.workers import LOG_CRASHED, LOG_READY
+from fedsight.runtime.flower_internals.workers import LOG_CRASHED, LOG_READY, WorkerWatch
 from tests.deployment.consortium import assert_ends
 from tests.deployment.network import Network, can_make_networks
 from tests.support.processes import Watched

@@ -12,7 +12,7 @@ from flwr.app import Message, RecordDict
 from benchmarks.closed_form import serve
 from fedsight.core.errors import RunError
 from fedsight.runtime.flower_internals.messages import act_as_node
-from fedsight.server_app.transport import SimulatedTransport
+from fedsight.server_app.transport import Transport
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_simulated_sites_are_all_asked_at_once_and_each_reply_is_passed_on_as_it
         ready = sorted(set(ids) - {"4"})[-1:]
         return [Message(RecordDict(), reply_to=waiting.pop(id_)) for id_ in ready]
 
-    transport = SimulatedTransport(SimpleNamespace(push_messages=push, pull_messages=pull), nodes)
+    transport = Transport(SimpleNamespace(push_messages=push, pull_messages=pull), nodes)
     messages = {site: Message(RecordDict(), node, "train") for site, node in nodes.items()}
-    seen = [(site, len(waiting)) for site, _ in transport.exchange(messages, timeout=1)]
+    seen = [(site, len(waiting)) for site, _ in transport.exchange(messages, "round 1", timeout=1)]
     assert seen == [("oslo", 2), ("lyon", 1)]

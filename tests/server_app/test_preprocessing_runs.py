@@ -98,7 +98,7 @@ def test_a_scale_for_each_image_shares_no_cached_features_with_that_of_the_sourc
 
 
 def test_partner_sites_agree_on_the_simulations_scales(deep, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedsight.server_app.partner_transport._POLL_SECONDS", 0)
+    monkeypatch.setattr("fedsight.server_app.transport.PartnerTransport.poll_seconds", 0)
     config = {"model": RESNET, "holdout": "pune", "image-size": 32}
     result = Partners(tmp_path / "sites", deep).submit(config | {"out": tmp_path / "run"})
     assert card_of(tmp_path / "run")["scales"] == [[0, 4096, 256], [32768, 36864, 256]]

@@ -43,7 +43,6 @@ from fedsight.config.protocol import MessageHeader
 from fedsight.config.site_file import FILE_NAME, PartnerFile, read_partner_file
 from fedsight.core.errors import InputError, OutOfMemoryError, RefusalError, first_line
 from fedsight.core.progress import Outcome, printable
-from fedsight.deployment.run_status import step_of
 from fedsight.models.memory import memory_guard
 from fedsight.runs import layout
 
@@ -124,7 +123,7 @@ def _handle(
         from fedsight.client_app.partner.work import work  # Needs torch.
 
         content = work(file, path.parent, kind, request, settings, context.state)
-    return protocol.signed(content, file.name), step_of(message, settings)
+    return protocol.signed(content, file.name), printable(header.step[:_LONGEST_NAME]) or "?"
 
 
 def _read_header(request: RecordDict) -> MessageHeader:

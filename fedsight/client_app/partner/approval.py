@@ -6,21 +6,20 @@ import secrets
 import shlex
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
 from flwr.app import Context
 
 from fedsight.client_app.partner.limits import is_on_the_server, sends_sums, trains
 from fedsight.config import Settings
+from fedsight.config.protocol import NOT_APPROVED_IN_TIME
 from fedsight.config.registry import METHODS
 from fedsight.config.site_file import FILE_NAME, PartnerFile, read_partner_file
 from fedsight.core.errors import InputError, RefusalError, listed
 from fedsight.core.progress import printable
 from fedsight.deployment import kits
 from fedsight.deployment.kits import KitFile
-from fedsight.deployment.run_status import NOT_APPROVED_IN_TIME
 from fedsight.report.privacy import what_the_server_sees
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -48,6 +47,7 @@ class Approval(KitFile):
     """The latest run that asked for approval.
 
     The site makes up `code`, so that a decision cannot fall on a run that came after the one shown.
+    A damaged file approves nothing.
     """
 
     FILE_NAME = "approval.toml"
@@ -59,17 +59,6 @@ class Approval(KitFile):
     description: tuple[str, ...]
     code: str
     decision: Literal["waiting", "approved", "declined"] = "waiting"
-
-    @classmethod
-    def find(cls, home: Path) -> Self | None:
-        """Return the site's file. A damaged one approves nothing."""
-        with suppress(InputError):
-            return cls.read(home)
-        return None
-
-    def write(self, home: Path) -> None:
-        """Replace the site's file."""
-        kits.write_file(home / self.FILE_NAME, self.to_bytes())
 
     def question(self, home: Path) -> str:
         """Return what the administrator is asked."""

@@ -6,6 +6,7 @@ run inherits anything from an earlier one, and an idle site holds no GPU memory.
 
 import importlib
 import os
+import sys
 import threading
 import time
 import traceback
@@ -20,16 +21,16 @@ from fedsight.config import protocol
 from fedsight.config.site_file import FILE_NAME
 from fedsight.core import progress
 from fedsight.deployment import kits
-from fedsight.runtime.flower_internals.workers import LOG_READY, LocalPort, SiteTasks
+from fedsight.runtime.environment import LocalPort
+from fedsight.runtime.flower_internals.workers import LOG_READY, SiteTasks
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 
-def main() -> None:
+def main(port: LocalPort) -> None:
     """Answer the messages of one run. End early after a failure, which may have left damage."""
     progress.log_to_flower()
-    kit = Path(os.environ[kits.SITE_KIT_VARIABLE])
-    tasks = SiteTasks(LocalPort.of_this_worker())
+    kit, tasks = port.folder.parent, SiteTasks(port)
     tasks.report_crash()
     with suppress(Exception):  # The first message meets the error again, and reports it.
         importlib.import_module("fedsight.client_app.partner.work")
@@ -65,5 +66,5 @@ def _end_with_run(kit: Path, run_id: int, tasks: SiteTasks) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(LocalPort(Path(sys.argv[1])))
     os._exit(0)  # After a time limit, a thread may still be at work.

@@ -1,6 +1,6 @@
 """Running a SuperLink that obeys only its owner, and calling its Control API.
 
-    python -m fedsight.runtime.flower_internals.superlink WORKER ADDRESS FOLDER FLAG...
+    python -m fedsight.runtime.flower_internals.superlink WORKER FOLDER FLAG...
 
 is `flower-superlink` with our own worker, and with a Control API that wants the folder's secret.
 
@@ -11,24 +11,26 @@ the server's checks, and exits with status 0 when a run fails. Here, a request t
 
 import hashlib
 import hmac
+import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import httpx
 from flwr.common.constant import Status, SubStatus
 from flwr.common.serde import user_config_to_proto
 from flwr.proto import control_pb2
 from flwr.proto.fab_pb2 import Fab
+from flwr.proto.federation_config_pb2 import SimulationConfig
 from flwr.supercore.constant import NodeStatus
 from flwr.supercore.control.control_http_client import ControlHttpClient
 from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-if TYPE_CHECKING:
-    from starlette.types import ASGIApp, Receive, Scope, Send
+from fedsight.runtime.environment import LOOPBACK
 
 _ROUTINE_LINE = re.compile(
     r'\[uvicorn\.access\].*" 200$|ControlServicer\.List\w+$|\[Fleet\.GetRun\]'
@@ -36,7 +38,6 @@ _ROUTINE_LINE = re.compile(
 _SECRET_HEADER = "x-fedsight-secret"
 # Flower itself wants a node's signature on the first, and a worker's secret or token on the second.
 _GUARDED_BY_FLOWER = ("/v1/fleet/", "/v1/runtime/")
-_FOLDER_KEY = "out"
 _ALL_RUNS = 2**31 - 1
 
 
@@ -51,7 +52,7 @@ class RegisteredNode:
 
 @dataclass(frozen=True)
 class SubmittedRun:
-    """A run that the SuperLink has on record, and the folder that it writes."""
+    """A run that the SuperLink has on record, and the folder that overrides its `out`."""
 
     run_id: int
     folder: Path
@@ -62,9 +63,16 @@ class SubmittedRun:
 
 @dataclass(frozen=True)
 class ControlClient:
-    """The requests that a server's operator makes. Get one from `connect`."""
+    """The requests that a SuperLink's owner makes. Get one from `connect`."""
 
     _api: ControlHttpClient
+
+    def answers(self) -> bool:
+        """Tell whether the SuperLink is there."""
+        with suppress(httpx.HTTPError):
+            self._api.ListRuns(control_pb2.ListRunsRequest(limit=1))
+            return True
+        return False
 
     def nodes(self) -> dict[bytes, RegisteredNode]:
         """Return the nodes by their public keys, in PEM form."""
@@ -85,15 +93,18 @@ class ControlClient:
         """Disconnect a node, and refuse its key from now on."""
         self._api.UnregisterNode(control_pb2.UnregisterNodeRequest(node_id=node_id))
 
-    def start_run(self, app_folder: Path, run_folder: Path) -> int:
-        """Bundle an app as `flwr run` does, queue it, and return the run's id."""
+    def start_run(
+        self, app: Path, overrides: dict[str, Any], simulation: Mapping[str, Any] | None = None
+    ) -> int:
+        """Do as `flwr run` with --run-config and --federation-config. Return the run's id."""
         from flwr.cli.build import build_fab_from_disk  # The health check need not load the CLI.
 
-        content = build_fab_from_disk(app_folder)
-        fab = Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
-        # The SuperLink lists only the settings that override the bundle's.
-        override = user_config_to_proto({_FOLDER_KEY: str(run_folder)})
-        request = control_pb2.StartRunRequest(fab=fab, override_config=override)
+        content = build_fab_from_disk(app)
+        request = control_pb2.StartRunRequest(
+            fab=Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content),
+            override_config=user_config_to_proto(overrides),
+            override_federation_config=SimulationConfig(**simulation) if simulation else None,
+        )
         return self._api.StartRun(request).run_id
 
     def runs(self) -> list[SubmittedRun]:
@@ -102,7 +113,7 @@ class ControlClient:
         return [
             SubmittedRun(
                 run.run_id,
-                Path(run.override_config[_FOLDER_KEY].string),
+                Path(run.override_config["out"].string),
                 is_waiting=run.status.status == Status.PENDING,
                 has_ended=run.status.status == Status.FINISHED,
                 was_stopped=run.status.sub_status == SubStatus.STOPPED,
@@ -124,10 +135,16 @@ class ControlClient:
 
 
 @contextmanager
-def connect(address: str, authority: str, secret: str) -> Iterator[ControlClient]:
-    """Connect to a SuperLink whose certificate is signed by `authority`, given in PEM form."""
+def connect(
+    address: str, authority: bytes | None = None, secret: str = ""
+) -> Iterator[ControlClient]:
+    """Connect to a SuperLink on loopback: over TLS, if given the `authority` in PEM form."""
+    # httpx would otherwise send even this to the web proxy that the environment names.
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if LOOPBACK not in direct.split(",") and direct != "*":
+        os.environ["no_proxy"] = ",".join(filter(None, (LOOPBACK, direct)))
     with ControlHttpClient.from_server_address(
-        address, False, authority.encode(), interceptors=[_WithSecret(secret)]
+        address, authority is None, authority, interceptors=[_WithSecret(secret)]
     ) as api:
         yield ControlClient(api)
 
@@ -150,10 +167,10 @@ class _WithSecret:
 class _RequireSecret:
     """ASGI middleware. Flower's open edition takes a run from anyone who reaches its port."""
 
-    app: "ASGIApp"
+    app: ASGIApp
     secret: bytes
 
-    async def __call__(self, scope: "Scope", receive: "Receive", send: "Send") -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan" and not scope["path"].startswith(_GUARDED_BY_FLOWER):
             given = dict(scope["headers"]).get(_SECRET_HEADER.encode(), b"")
             if not hmac.compare_digest(given, self.secret):

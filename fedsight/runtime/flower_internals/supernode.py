@@ -1,6 +1,6 @@
 """Running a SuperNode and learning its state, for which Flower has no public interface.
 
-    python -m fedsight.runtime.flower_internals.supernode WORKER ADDRESS FOLDER FLAG...
+    python -m fedsight.runtime.flower_internals.supernode WORKER FOLDER FLAG...
 
 is `flower-supernode` with our own worker, in a process that ends when the node does. When Flower's
 command gives up on the server, a thread keeps it alive for ever, so nothing would restart it.
@@ -13,6 +13,7 @@ import ssl
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,14 +53,14 @@ Trace = Callable[[str, dict[str, Any]], None]
 
 @dataclass(frozen=True)
 class FleetClient:
-    """A site's own requests to a SuperLink. One that fails raises `httpx.HTTPError`."""
+    """A site's own requests to a SuperLink."""
 
     address: str
     authority: str
     key: EllipticCurvePrivateKey
 
     def is_key_accepted(self, trace: Trace) -> bool:
-        """Ask whether the SuperLink knows the key.
+        """Ask whether the SuperLink knows the key. If it does not say, raise `httpx.HTTPError`.
 
         The Fleet API has no such request. On activating a node, the SuperLink checks the clock,
         then the key, and only then the heartbeat interval. It refuses an interval of 0 at that last
@@ -77,19 +78,17 @@ class FleetClient:
         return True
 
     def has_ended(self, node_id: int, run_id: int) -> bool:
-        """Ask whether a run is over. A SuperNode would find out only when it sent its reply."""
+        """Tell whether the server says that a run is over, which a SuperNode never asks."""
         try:
             with self._connect() as client:
                 client.GetRun(GetRunRequest(node=Node(node_id=node_id), run_id=run_id))
-        except httpx.HTTPStatusError as error:
-            if _code_of(error) in _NO_SUCH_RUN:
-                return True
-            raise
+        except httpx.HTTPError as error:
+            return isinstance(error, httpx.HTTPStatusError) and _code_of(error) in _NO_SUCH_RUN
         return False
 
     def deactivate(self, node_id: int) -> None:
-        """Say that a node has ended, which a SuperNode that was killed cannot do."""
-        with self._connect() as client:
+        """Try to say that a node has ended. Otherwise its key stays in use for a minute."""
+        with suppress(httpx.HTTPError), self._connect() as client:
             client.DeactivateNode(DeactivateNodeRequest(node_id=node_id))
 
     def _connect(self, *tracers: "_Tracer") -> FleetHttpClient:

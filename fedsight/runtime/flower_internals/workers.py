@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import httpx
 from flwr.app import Context, Error, Message, RecordDict
@@ -28,60 +27,29 @@ from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAu
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
+from fedsight.core.errors import RunError
+from fedsight.core.outputs import write_whole
+from fedsight.runtime.environment import LOOPBACK, LocalPort
+
 LOG_READY = "The worker is ready."
 LOG_CRASHED = "The worker has crashed, with status"
 
+_MOST_FAILED_STARTS = 5
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 _SECONDS_FOR_A_MESSAGE_TO_BE_STORED = 10
 # A worker that ends with this status takes its SuperNode along.
 _NODE_IS_STUCK = 75
 
 
-@dataclass(frozen=True)
-class LocalPort:
-    """The port of a SuperLink or a SuperNode, and the private folder with what it takes to use it.
-
-    TLS tells the worker that the port is its program's, and the secret does the reverse.
-    """
-
-    address: str
-    folder: Path
-
-    @property
-    def authority_file(self) -> Path:
-        """The certificate that signed the port's own."""
-        return self.folder / "ca.crt"
-
-    @property
-    def identity_file(self) -> Path:
-        """The port's certificate and key."""
-        return self.folder / "server.pem"
-
-    @property
-    def secret_file(self) -> Path:
-        """The secret without which the port gives out no task."""
-        return self.folder / "secret"
-
-    def command(self, program: str, worker: str) -> list[str]:
-        """Return the command of the module `program`, which keeps the module `worker` running."""
-        return [sys.executable, "-m", program, worker, self.address, str(self.folder)]
-
-    @classmethod
-    def of_this_worker(cls) -> Self:
-        """Return the port that `start_worker` gave to this process."""
-        address, folder = sys.argv[1:]
-        return cls(address, Path(folder))
-
-
 def start_worker() -> LocalPort:
-    """In a process from `LocalPort.command`, start the worker, and start it again whenever it ends.
+    """Start the worker that the command line names, and start it again whenever it ends.
 
     This leaves in `sys.argv` the flags for Flower's own command.
     """
-    worker, address, folder, *flags = sys.argv[1:]
-    port, (host, _, number) = LocalPort(address, Path(folder)), address.rpartition(":")
+    worker, folder, *flags = sys.argv[1:]
+    port = LocalPort(Path(folder))
     sys.argv[1:] = [
-        *(*flags, "--host", host, "--port", number, "--isolation", "process"),
+        *(*flags, "--host", LOOPBACK, "--port", str(port.number), "--isolation", "process"),
         *("--ssl-certfile", str(port.identity_file), "--ssl-keyfile", str(port.identity_file)),
         *("--ssl-ca-certfile", str(port.authority_file)),
         *("--superexec-auth-secret-file", str(port.secret_file)),
@@ -89,7 +57,7 @@ def start_worker() -> LocalPort:
 
     def keep_running() -> None:
         try:
-            command = [sys.executable, "-m", worker, address, folder]
+            command = [sys.executable, "-m", worker, folder]
             while (status := subprocess.call(command)) != _NODE_IS_STUCK:
                 if status:
                     print(LOG_CRASHED, status, flush=True)
@@ -98,6 +66,22 @@ def start_worker() -> LocalPort:
 
     threading.Thread(target=keep_running, daemon=True).start()
     return port
+
+
+@dataclass
+class WorkerWatch:
+    """Reads a log for the crashes of a worker, and gives up on one that never gets ready."""
+
+    log_file: Path
+    _failed_starts: int = 0
+
+    def has_crashed(self, line: str) -> bool:
+        """Tell whether a line reports a crash."""
+        crashed = line.startswith(LOG_CRASHED)
+        self._failed_starts = 0 if line == LOG_READY else self._failed_starts + crashed
+        if self._failed_starts > _MOST_FAILED_STARTS:
+            raise RunError(f"The worker does not start. See {self.log_file} for why.")
+        return crashed
 
 
 def pause_after(idle_seconds: float, longest: float) -> float:
@@ -164,7 +148,7 @@ class SiteTasks:
                 # Any other task is claimed only to refuse it, as the SuperNode waits for a reply.
                 kinds = [TaskType.CLIENT_APP, TaskType.AGENT_APP]
                 if not self._claim_file.exists() and (claim := _claim(self._client, kinds)):
-                    _write(self._claim_file, claim.SerializeToString())
+                    write_whole(self._claim_file, claim.SerializeToString())
                 if self._claim_file.exists():
                     return self._claimed().task.run_id
             time.sleep(pause_after(time.monotonic() - start, _LONGEST_PAUSE))
@@ -176,7 +160,7 @@ class SiteTasks:
             with self.lock:
                 message, context, _, _ = pull_task_input(client)
                 heading = message_to_proto(remove_content_from_message(message))
-                _write(self._message_file, heading.SerializeToString())
+                write_whole(self._message_file, heading.SerializeToString())
             if task.type == TaskType.CLIENT_APP:
                 reply = app(message, context)
             else:
@@ -272,8 +256,3 @@ def _claim(
         claim = client.AcquireTask(runtime_pb2.AcquireTaskRequest(supported_task_types=kinds))
         return claim if claim.token else None
     return None
-
-
-def _write(path: Path, content: bytes) -> None:
-    (draft := path.with_suffix(".new")).write_bytes(content)
-    draft.replace(path)
