@@ -1,41 +1,28 @@
-"""A round of Generalization Adjustment, which Flower's two APIs share.
+"""Generalization Adjustment as a strategy: all of it that Flower's two APIs share.
 
-`Adjuster._run_round` is the algorithm, and ga_rule.py has its formulas. What real federations need
-besides is elsewhere: screening.py leaves faulty replies out, and reweighting.py makes each kind of
-base follow the weights.
+`Adjuster._run_round` is the algorithm, and algorithms/ga.py has its formulas. losses.py gets the
+sites' losses, reweighting.py makes each kind of base follow the weights, and screening.py and
+probing.py guard against faulty replies and bases.
 """
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import asdict, fields
-from logging import INFO, WARNING
+from collections.abc import Hashable, Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, fields
+from logging import WARNING
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord
 from pydantic import TypeAdapter, ValidationError
 
 from fedsight.algorithms.ga import GaState, Losses, decayed, look_like_sums
-from fedsight.config.protocol import GAP_ERROR, LOSS_AFTER, LOSS_BEFORE
-from fedsight.core.errors import InputError, RunError, first_line, listed
-from fedsight.strategies.log import log
-from fedsight.strategies.probing import BaseProbe, copy_of
-from fedsight.strategies.replies import (
-    Aggregate,
-    RoundReplies,
-    Update,
-    Updates,
-    all_alike,
-    number_named,
-)
-from fedsight.strategies.reweighting import (
-    BaseTraits,
-    is_called_by_dp_wrapper,
-    traits_of,
-    with_zero_updates,
-)
-from fedsight.strategies.screening import Screen, ScreenedUpdates, WarnOnce, laid_over
+from fedsight.core.errors import InputError, listed
+from fedsight.strategies.log import WarnOnce, log
+from fedsight.strategies.losses import LossCollector, drop_diverged
+from fedsight.strategies.replies import Aggregate, Round, Updates, all_alike
+from fedsight.strategies.reweighting import BaseTraits, is_called_by_dp_wrapper
+from fedsight.strategies.screening import Screen, with_former_dtypes
 
+TIMEOUT = 3600
 # If the weights are still equal in this round, GA says so.
 _ROUNDS_OF_PATIENCE = 10
 # A weight below this part of an equal share has all but vanished.
@@ -43,46 +30,39 @@ _VANISHED = 0.1
 _SUMS_KEY = "summed_losses"
 
 
+@dataclass(eq=False, repr=False)
 class Adjuster:
-    """All of GA but the sending of messages. `GeneralizationAdjustment` has the parameters."""
+    """All of GA but the sending of messages. `GeneralizationAdjustment` explains the parameters."""
 
-    def _run_round(self, replies: RoundReplies) -> Aggregate:
+    base: Any
+    step_size: float = 0.05
+    _: KW_ONLY
+    num_rounds: int | None = None
+    decay: bool = True
+    min_weight: float = 0.0
+    max_weight: float = 1.0
+    loss_key: str | None = None
+    summed_losses: bool | None = None
+    validate: bool = True
+
+    def _run_round(self, round_: Round) -> Aggregate:
         """Return the next global model, given the sites' replies to a round of training."""
         state, bounds = self._state, (self.min_weight, self.max_weight)
-        state.round = self._round_offset + replies.number
-        usable, losses = self._updates_and_losses(replies)
-        state.add_sites(usable.updates, bounds)
+        state.round = self._round_offset + round_.number
+        updates, losses = self._updates_and_losses(round_)
+        state.add_sites(updates, bounds)
 
         # 1. Measure how much worse the global model is, at each site, than the site's own was.
         gaps = state.measure_gaps(losses, self._are_sums(losses))
         # 2. Move weight towards the sites whose gap is large.
         state.adjust_weights(gaps, self._step(state.round), bounds)
         # 3. Let the base aggregate with these weights, in place of the counts of examples.
-        weights = {site: state.weights[site] for site in usable.updates}
-        self._warn_of_weights(usable.updates, is_damped=bool(losses.gap_errors))
-        return self._aggregate(replies, usable, weights)
+        self._warn_of_weights(updates, is_damped=bool(losses.gap_errors))
+        return self._aggregate(round_, updates, {site: state.weights[site] for site in updates})
 
-    def __init__(
-        self,
-        base: Any,
-        step_size: float,
-        num_rounds: int | None,
-        decay: bool,
-        min_weight: float,
-        max_weight: float,
-        validate: bool,
-        summed_losses: bool | None,
-    ) -> None:
-        _check_arguments(step_size, num_rounds, min_weight, max_weight)
-        self.base = base
-        self.step_size = step_size
-        self.num_rounds = num_rounds
-        self.decay = decay
-        self.min_weight = min_weight
-        self.max_weight = max_weight
-        self.summed_losses = summed_losses
-        self._traits = traits_of(base, is_trusted=not validate)
-        self._probe = BaseProbe.for_base(self._traits)
+    def __post_init__(self) -> None:
+        _check_arguments(self.step_size, self.num_rounds, self.min_weight, self.max_weight)
+        self._traits = BaseTraits(self.base, is_trusted=not self.validate)
         self._site_of_node: dict[Hashable, str] = {}  # Only for the log.
         self._is_resuming = False
         self._found_sums: bool | None = None
@@ -129,7 +109,7 @@ class Adjuster:
         self._round_offset = 0
         self._warn_once = WarnOnce()
         self._screen = Screen(self._traits, self._warn_once)
-        self._collector = LossCollector(self._traits, self._warn_once)
+        self._collector = LossCollector(self._traits, self._warn_once, self.loss_key, TIMEOUT)
 
     def _begin_round(self, server_round: int, last_round: int | None = None) -> None:
         """Note where the run stands. `last_round` is the calling loop's, if GA has been told it."""
@@ -151,22 +131,23 @@ class Adjuster:
             )
         return decayed(self.step_size, number - 1, self.num_rounds)
 
-    def _updates_and_losses(self, replies: RoundReplies) -> tuple[ScreenedUpdates, Losses]:
+    def _updates_and_losses(self, round_: Round) -> tuple[Updates, Losses]:
         """Return the updates that count in this round, and the losses of their sites."""
+        self._warn_of_absent(round_)
         self._warn_of_privacy()
-        usable = self._screen.check_updates(self.base, replies)
+        updates = self._screen.usable_updates(round_) if self.validate else round_.updates
         last_round = self.num_rounds and self.num_rounds - self._round_offset
-        self._collector.preview_evaluation(self.base, replies, usable.updates, last_round)
-        losses = self._collector.collect(replies, usable.updates, self._state.local_losses)
-        self._screen.drop_diverged(usable, losses)
-        return usable, losses
+        losses = self._collector.collect(round_, updates, self._state.local_losses, last_round)
+        if self.validate:
+            drop_diverged(updates, losses)
+        return updates, losses
 
     def _are_sums(self, losses: Losses) -> bool:
         """Tell whether the losses are sums, whose gaps would only rank the sites by size.
 
         The first round that can show it decides, as sites differ least before they have trained.
         """
-        if self.summed_losses is not None or self._traits.is_trusted:
+        if self.summed_losses is not None or not self.validate:
             return bool(self.summed_losses)
         sites = losses.before.keys() & losses.counts.keys()
         if self._found_sums is None and len({losses.counts[site] for site in sites}) > 1:
@@ -179,32 +160,23 @@ class Adjuster:
             )
         return bool(self._found_sums)
 
-    def _aggregate(
-        self, replies: RoundReplies, usable: ScreenedUpdates, weights: Mapping[str, float]
-    ) -> Aggregate:
+    def _aggregate(self, round_: Round, updates: Updates, weights: dict[str, float]) -> Aggregate:
         """Return what the base makes of the updates under these weights."""
-        if not usable.updates:
+        if not updates:
             log(WARNING, "No site sent a usable update, so the model stays as it is.")
             return Aggregate(None, None)
         if not any(weights.values()):
             log(WARNING, "Only sites without weight replied, so they count equally in this round.")
             weights = dict.fromkeys(weights, 1.0)
-        updates = usable.updates
         if not all(update.has_losses for update in updates.values()):
             # Flower aggregates only replies that have the same metrics.
             updates = {site: update.without_losses() for site, update in updates.items()}
 
-        weighted = self._traits.reweight(updates, weights, usable.global_model)
-        if self._traits.clips:
-            weighted = with_zero_updates(weighted, replies.updates, usable.global_model)
-        with usable.explaining_failure_of(self.base):
-            if self._probe:
-                result = self._probe.aggregate(self.base, replies, weighted)
-            else:
-                result = replies.aggregate(self.base, weighted)
-        if result.model is None:
-            return result
-        return Aggregate(self._screen.check_model(self.base, result.model, usable), result.metrics)
+        weighted = self._traits.reweight(round_, updates, weights)
+        if self.validate:
+            return self._screen.aggregate(round_, weighted, updates)
+        model, metrics = round_.aggregate(self.base, weighted)
+        return Aggregate(model and with_former_dtypes(model, round_.model, updates), metrics)
 
     def _warn_of_privacy(self) -> None:
         outside = (
@@ -219,10 +191,11 @@ class Adjuster:
                 "by more than the noise hides. Put GA around the DP wrapper."
             )
 
-    def _warn_of_absent(self, asked: Iterable[Hashable], answered: Mapping[str, Hashable]) -> None:
+    def _warn_of_absent(self, round_: Round) -> None:
         """Log the nodes that sent no update, by the names that they last gave."""
-        self._site_of_node |= {node: site for site, node in answered.items()}
-        for node in set(asked) - set(answered.values()):
+        answered = {update.node: site for site, update in round_.updates.items()}
+        self._site_of_node |= answered
+        for node in round_.requests.keys() - answered.keys():
             site = self._site_of_node.get(node, f"node {node}")
             log(WARNING, '"%s" is left out of the round: it failed, or was late.', site)
 
@@ -258,95 +231,6 @@ class Adjuster:
                 "that takes two sites in one round that have trained before and whose gaps differ"
             )
         return None
-
-
-class LossCollector:
-    """Gets each site's two losses: from its train reply, or else in two evaluate messages."""
-
-    def __init__(self, traits: BaseTraits, warn_once: WarnOnce) -> None:
-        self._traits = traits
-        self._warn_once = warn_once
-        self._needs_preview = traits.configures_evaluation
-
-    def collect(self, replies: RoundReplies, updates: Updates, known: Collection[str]) -> Losses:
-        """Return the losses of the updates' sites. Those that are `known` have trained before."""
-        losses, unreported = Losses(), {}
-        for site, update in updates.items():
-            if update.has_losses:
-                self._read(site, update, losses)
-            else:
-                unreported[site] = update.model
-        if not unreported:
-            return losses
-
-        # A new site has no gap yet, so the global model's loss there would serve nothing.
-        if returning := [site for site in unreported if site in known]:
-            models = dict.fromkeys(returning, replies.global_model)
-            self._ask(replies, models, losses.before, losses.counts)
-        if self._traits.is_custom:
-            unreported = {s: laid_over(replies.global_model, m) for s, m in unreported.items()}
-        # This comes last, so that a client which keeps a model in memory is left with its own.
-        has_answer = self._ask(replies, unreported, losses.after, {})
-        if not (has_answer or losses.after or known) and replies.knows_evaluate_config:
-            raise RunError(
-                f"GA has no losses: none of {listed(unreported)} answered its evaluate "
-                "message. The log above has their errors. Give the client an evaluate "
-                "function, or have its train reply report them with "
-                "fedsight.ga.with_losses."
-            )
-        return losses
-
-    def preview_evaluation(
-        self, base: object, replies: RoundReplies, updates: Updates, last_round: int | None
-    ) -> None:
-        """Before the first evaluate message, learn from a copy of the base what it adds to one."""
-        if not self._needs_preview or all(update.has_losses for update in updates.values()):
-            return
-        self._needs_preview = False
-        try:
-            with copy_of(base) as twin:
-                if not replies.learn_evaluation(twin, replies.number) and last_round:
-                    # A base that evaluates only now and then is likely to in the last round.
-                    replies.learn_evaluation(twin, last_round)
-        except Exception as error:
-            replies.knows_evaluate_config = False
-            log(INFO, "GA could not preview the base's evaluate messages: %s.", first_line(error))
-
-    def _read(self, site: str, update: Update, losses: Losses) -> None:
-        """Add the losses that a train reply reports to `losses`."""
-        hint = "Report both losses, or neither."
-        losses.before[site] = number_named(LOSS_BEFORE, update.metrics, site, hint)
-        losses.after[site] = number_named(LOSS_AFTER, update.metrics, site, hint)
-        losses.counts[site] = update.weight
-        if GAP_ERROR in update.metrics:
-            losses.gap_errors[site] = number_named(GAP_ERROR, update.metrics, site, "")
-        if losses.before[site] == losses.after[site] == 0:
-            self._warn_once(
-                f'"{site}" reports losses of exactly 0, and may lose its weight. If it has '
-                "no validation images, measure them on its training images."
-            )
-
-    def _ask(
-        self,
-        replies: RoundReplies,
-        models: Mapping[str, ArrayRecord],
-        losses: dict[str, float],
-        counts: dict[str, float],
-    ) -> bool:
-        """Note each site's loss on its model and its count, and tell whether any site answered."""
-        answers = replies.evaluate(models)
-        for site in models:
-            if site not in answers:
-                log(WARNING, '"%s" did not answer an evaluate message, so GA lacks its loss.', site)
-            elif (score := answers[site]) is None:
-                self._warn_once(
-                    f'"{site}" evaluated on no examples, so it has no gap and keeps its weight. '
-                    "Give it validation images, or have it evaluate on its training images."
-                )
-            else:
-                losses[site] = score.loss
-                counts[site] = score.examples or replies.updates[site].weight
-        return bool(answers)
 
 
 def _check_arguments(

@@ -5,42 +5,40 @@ This module connects GA's round, in ga_round.py, to the messages of `flwr.server
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from logging import INFO, WARNING
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from fedsight.config import protocol
 from fedsight.core.errors import InputError, RunError
-from fedsight.strategies.ga_round import Adjuster
+from fedsight.strategies.ga_round import TIMEOUT, Adjuster
 from fedsight.strategies.log import log
 from fedsight.strategies.replies import (
     Aggregate,
-    Score,
+    Metrics,
+    Request,
+    Round,
     Update,
+    Updates,
     by_site,
-    common_items,
     metrics_of,
     number_named,
+    record_name,
 )
 from fedsight.strategies.reweighting import counting_examples, setting_of
 
 # What a loop of rounds calls.
-_HOOKS = (
-    "summary",
-    "configure_train",
-    "aggregate_train",
-    "configure_evaluate",
-    "aggregate_evaluate",
-)
+_HOOKS = Strategy.__abstractmethods__
 
 
+@dataclass(eq=False, repr=False)
 class GeneralizationAdjustment(Adjuster, Strategy):
     """Re-weight the sites each round, towards those that the global model serves worst.
 
@@ -79,31 +77,17 @@ class GeneralizationAdjustment(Adjuster, Strategy):
     """
 
     base: Strategy
+    loss_key: str = field(default="eval_loss", kw_only=True)
 
-    def __init__(
-        self,
-        base: Strategy,
-        step_size: float = 0.05,
-        *,
-        num_rounds: int | None = None,
-        decay: bool = True,
-        min_weight: float = 0.0,
-        max_weight: float = 1.0,
-        loss_key: str = "eval_loss",
-        summed_losses: bool | None = None,
-        validate: bool = True,
-    ) -> None:
-        if not isinstance(base, Strategy):
+    def __post_init__(self) -> None:
+        if not isinstance(self.base, Strategy):
             raise InputError(
-                f"The base cannot be {base!r}: pass an instance of a flwr.serverapp.strategy, such "
-                "as FedAvg(). For flwr.server.strategy, use LegacyGeneralizationAdjustment."
+                f"The base cannot be {self.base!r}: pass an instance of a flwr.serverapp.strategy, "
+                "such as FedAvg(). For flwr.server.strategy, use LegacyGeneralizationAdjustment."
             )
-        super().__init__(
-            base, step_size, num_rounds, decay, min_weight, max_weight, validate, summed_losses
-        )
-        self._evaluation = LossRequest(loss_key)
-        self._requests: TrainRequests | None = None
-        self._has_aggregated = self._has_model = False
+        super().__post_init__()
+        self._round: MessageRound | None = None
+        self._made_model: list[bool] = []  # One entry for each round since `start`.
         self._last_round: int | None = None
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
@@ -114,27 +98,14 @@ class GeneralizationAdjustment(Adjuster, Strategy):
 
         A base that has a `start` of its own runs it, with all that it saves and logs.
         """
-        start, name = self.base.start, type(self.base).__name__
-        is_own = type(self.base).start is not Strategy.start
-        try:
-            settings = _arguments_of(start, args, kwargs)
-        except TypeError as error:
-            settings, is_own = _arguments_of(super().start, args, kwargs), False
-            log(
-                WARNING,
-                "GA runs Flower's rounds, not %s's own start, which refuses these arguments: %s.",
-                name,
-                error,
-            )
-        self._last_round = settings.get("num_rounds")
+        start, arguments = self.base.start, _arguments_of(self.base.start, args, kwargs)
+        self._round, self._made_model, self._last_round = None, [], arguments.get("num_rounds")
         self.num_rounds = self._last_round or self.num_rounds
         self._begin_run()
-        self._requests, self._has_aggregated, self._has_model = None, False, False
-        self._evaluation = LossRequest(
-            self._evaluation.loss_key,
-            settings.get("evaluate_config") or ConfigRecord(),
-            settings.get("timeout", LossRequest.timeout),
-        )
+        self._collector.config = arguments.get("evaluate_config") or {}
+        self._collector.timeout = arguments.get("timeout", TIMEOUT)
+
+        is_own = type(self.base).start is not Strategy.start
         if is_own:
             own = {hook: vars(self.base).get(hook) for hook in _HOOKS}
             with _replacing(self.base, {hook: partial(self._relay, hook, own) for hook in _HOOKS}):
@@ -144,12 +115,13 @@ class GeneralizationAdjustment(Adjuster, Strategy):
 
         if self._is_resuming and not self._last_round:
             return result  # The run had no rounds left.
-        if is_own and not self._has_aggregated:
+        if is_own and not self._made_model:
+            name = type(self.base).__name__
             bypassed = f"GA took no part, since {name}'s start never called self.aggregate_train."
-            if self._requests:
+            if self._round:
                 raise InputError(f"{bypassed} Move its aggregation into that method.")
-            log(WARNING, "%s", bypassed)  # It may have resumed a run that had no rounds left.
-        elif not self._has_model:
+            log(WARNING, bypassed)  # It may have resumed a run that had no rounds left.
+        elif not any(self._made_model):
             raise RunError("No round made a model. The log above has the sites' errors.")
         return result
 
@@ -169,32 +141,28 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         """Let the base configure the round."""
         self._begin_round(server_round, self._last_round)
         messages = list(self.base.configure_train(server_round, arrays, config, grid))
-        contents = {m.metadata.dst_node_id: RecordDict(dict(m.content)) for m in messages}
-        self._requests = TrainRequests(grid, arrays, contents)
+        self._round = MessageRound(self.base, server_round, arrays, messages, grid)
         return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Adjust the weights by this round's gaps, and let the base aggregate with them."""
-        requests, self._requests = self._requests, None
-        if requests is None:
+        round_, self._round = self._round, None
+        if round_ is None:
             raise InputError("GA has no round to aggregate. Call its configure_train first.")
-        round_ = MessageRound(server_round, self.base, requests, list(replies), self._evaluation)
-        self._warn_of_absent(asked=requests.contents, answered=round_.nodes)
-        result = self._run_round(round_)
-        self._has_aggregated = True
-        self._has_model |= bool(result.model)
-        return result.model, None if result.metrics is None else MetricRecord(dict(result.metrics))
+        round_.receive(list(replies))
+        model, metrics = self._run_round(round_)
+        self._made_model.append(bool(model))
+        return model, None if metrics is None else MetricRecord(dict(metrics))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Leave evaluation to the base, and note its settings for GA's own evaluate messages."""
-        self._evaluation.config = config
         messages = list(self.base.configure_evaluate(server_round, arrays, config, grid))
-        if self._traits.configures_evaluation:
-            self._evaluation.note(messages, arrays)
+        self._collector.config = config
+        self._collector.note(_templates(messages, arrays))
         return messages
 
     def aggregate_evaluate(
@@ -204,92 +172,49 @@ class GeneralizationAdjustment(Adjuster, Strategy):
         return self.base.aggregate_evaluate(server_round, replies)
 
 
-@dataclass(frozen=True)
-class MessageTemplate:
-    """An evaluate message, but for the node that it goes to."""
-
-    message_type: str
-    content: RecordDict
-
-
-@dataclass
-class LossRequest:
-    """How to ask a client for a loss."""
-
-    loss_key: str
-    config: ConfigRecord | None = None
-    timeout: float = 3600
-    # The latest evaluate message that a custom base wrote for each node, and for any other.
-    by_node: dict[int, MessageTemplate] = field(default_factory=dict)
-    shared: MessageTemplate | None = None
-
-    def note(self, messages: Iterable[Message], model: ArrayRecord) -> bool:
-        """Keep the base's evaluate messages as templates, and tell if there were any."""
-        latest = {}
-        for message in messages:
-            # Only the model's place is kept, so that old models do not pile up.
-            records = {n: ArrayRecord() if r is model else r for n, r in message.content.items()}
-            latest[message.metadata.dst_node_id] = MessageTemplate(
-                message.metadata.message_type, RecordDict(records)
-            )
-        if not latest:
-            return False
-        self.by_node |= latest
-        first, contents = next(iter(latest.values())), [t.content for t in latest.values()]
-        configs = {
-            name: ConfigRecord(common_items([c.config_records.get(name, {}) for c in contents]))
-            for name in first.content.config_records
-        }
-        self.shared = MessageTemplate(first.message_type, RecordDict({**first.content, **configs}))
-        return True
-
-
-@dataclass(frozen=True)
-class TrainRequests:
-    """What a round's train messages held, by node, and the grid that carried them."""
-
-    grid: Grid
-    model: ArrayRecord
-    contents: dict[int, RecordDict]
-
-
-class MessageRound:
-    """The `RoundReplies` of a list of train replies."""
+class MessageRound(Round):
+    """A round of `flwr.serverapp`'s messages."""
 
     def __init__(
-        self,
-        number: int,
-        base: Strategy,
-        requests: TrainRequests,
-        replies: list[Message],
-        evaluation: LossRequest,
+        self, base: Strategy, number: int, model: ArrayRecord, messages: list[Message], grid: Grid
     ) -> None:
-        self.number = number
-        self.global_model = requests.model
-        self.knows_evaluate_config = evaluation.config is not None or number > 1
-        self._requests = requests
-        self._evaluation = evaluation
+        self.base, self.number, self.sent_model, self._grid = base, number, model, grid
+        self.requests = {m.metadata.dst_node_id: RecordDict(dict(m.content)) for m in messages}
+        self.own_config = {protocol.SERVER_ROUND: number}
         self._weight_key = setting_of(base, "weighted_by_key", protocol.NUM_EXAMPLES)
         self._model_key = setting_of(base, "arrayrecord_key", protocol.ARRAYS)
-        self._config_key = setting_of(base, "configrecord_key", protocol.CONFIG)
+
+    def receive(self, replies: list[Message]) -> None:
+        """Read the train replies."""
         self._failures = [reply for reply in replies if reply.has_error()]
-        self._replies = by_site(replies)
-        self.nodes = {site: reply.metadata.src_node_id for site, reply in self._replies.items()}
-        self.updates = {site: self._read(site, reply) for site, reply in self._replies.items()}
+        self._replies, self.updates = by_site(replies), {}
+        for site, reply in self._replies.items():
+            records, metrics = dict(reply.content.array_records), metrics_of(reply)
+            if not records:
+                raise RunError(f'The train reply of "{site}" holds no ArrayRecord. Send the model.')
+            model = records.pop(record_name(self._model_key, records))
+            hint = "Add it to the client's MetricRecord, or set the base's weighted_by_key."
+            node, count = (
+                reply.metadata.src_node_id,
+                number_named(self._weight_key, metrics, site, hint),
+            )
+            self.updates[site] = Update(node, model, count, count, metrics, [*records.values()])
 
-    def learn_evaluation(self, base: Strategy, number: int) -> bool:
-        """Note the evaluate messages that a base writes for a round, and tell if it writes any."""
-        config, grid = ConfigRecord(dict(self._evaluation.config or {})), self._requests.grid
-        messages = base.configure_evaluate(number, self.global_model, config, grid)
-        return self._evaluation.note(messages, self.global_model)
+    def evaluation_by(self, base: Any, number: int, config: Metrics) -> dict[Hashable, Request]:
+        """Return the evaluate messages that a copy of the base writes for a round, by node."""
+        model, config = self.sent_model, ConfigRecord(dict(config))
+        return _templates(base.configure_evaluate(number, model, config, self._grid), model)
 
-    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, Score | None]:
-        """Send each site a model, and return the losses: None where it was scored on nothing."""
-        messages = [self._evaluate_message(self.nodes[site], m) for site, m in models.items()]
-        replies = self._requests.grid.send_and_receive(messages, timeout=self._evaluation.timeout)
-        site_at = {node: site for site, node in self.nodes.items()}
-        losses: dict[str, Score | None] = {}
-        for reply in replies:
+    def evaluate(
+        self, requests: Mapping[str, Request], loss_key: str | None, timeout: float
+    ) -> Iterator[tuple[str, float, float]]:
+        """Send each site its request. Yield those that answer, with their losses and counts."""
+        site_at = {self._replies[site].metadata.src_node_id: site for site in requests}
+        messages = [
+            Message(requests[site].content, node, requests[site].message_type)
+            for node, site in site_at.items()
+        ]
+        for reply in self._grid.send_and_receive(messages, timeout=timeout):
             site = site_at.get(reply.metadata.src_node_id, "A lost node")
             if reply.has_error():
                 log(WARNING, "%s failed to evaluate: %s", site, reply.error.reason)
@@ -297,97 +222,66 @@ class MessageRound:
             metrics = metrics_of(reply)
             counts = [metrics.get(key) for key in (protocol.NUM_EXAMPLES, self._weight_key)]
             if 0 in counts:
-                losses[site] = None
-            else:
-                hint = "Set GA's loss_key to the name of the loss in the client's evaluate reply."
-                losses[site] = Score(
-                    number_named(self._evaluation.loss_key, metrics, site, hint),
-                    next((count for count in counts if isinstance(count, int | float)), None),
-                )
-        return losses
+                yield site, 0, 0
+                continue
+            hint = "Set GA's loss_key to the name of the loss in the client's evaluate reply."
+            given = (count for count in counts if isinstance(count, int | float))
+            count = next(given, self.updates[site].examples)
+            yield site, number_named(str(loss_key), metrics, site, hint), count
 
-    def aggregate(self, base: Strategy, updates: Mapping[str, Update]) -> Aggregate:
-        """Let a base aggregate these updates in place of the ones that came."""
-        replies = {site: self._rewritten(site, update) for site, update in updates.items()}
-        true_metrics = {
-            id(metrics_of(reply)): MetricRecord(
-                {**metrics_of(reply), self._weight_key: self.updates[site].weight}
-            )
-            for site, reply in replies.items()
-        }
+    def aggregate(self, base: Any, updates: Updates) -> Aggregate:
+        """Let the base, or a copy of it, aggregate these updates in place of the ones that came."""
+        replies, counted = [], {}
+        for site, update in updates.items():
+            # The base may empty the records of this copy. The arrays themselves are shared.
+            reply = copy.copy(self._replies[site])
+            arrays = dict(reply.content.array_records)
+            arrays[record_name(self._model_key, arrays)] = update.model
+            records = {name: ArrayRecord(dict(record)) for name, record in arrays.items()}
+            (metrics_key,) = reply.content.metric_records
+            metrics = MetricRecord({**update.metrics, self._weight_key: update.weight})
+            reply.content = RecordDict({**reply.content, **records, metrics_key: metrics})
+            replies.append(reply)
+            counted[id(metrics)] = MetricRecord({**metrics, self._weight_key: update.examples})
 
         def restore(content: RecordDict) -> RecordDict:
-            return RecordDict({name: true_metrics.get(id(r), r) for name, r in content.items()})
+            return RecordDict({name: counted.get(id(r), r) for name, r in content.items()})
 
         with counting_examples(base, "train_metrics_aggr_fn", restore):
             # The base sees the failures too: whether to go on after one is its decision.
-            return Aggregate(
-                *base.aggregate_train(self.number, [*replies.values(), *self._failures])
-            )
+            return Aggregate(*base.aggregate_train(self.number, [*replies, *self._failures]))
 
-    def _read(self, site: str, reply: Message) -> Update:
-        records = dict(reply.content.array_records)
-        if not records:
-            raise RunError(f'The train reply of "{site}" holds no ArrayRecord. Send the model.')
-        model = records.pop(_choose(self._model_key, records))
-        hint = "Add it to the client's MetricRecord, or set the base's weighted_by_key."
-        count = number_named(self._weight_key, metrics_of(reply), site, hint)
-        return Update(model, count, metrics_of(reply), list(records.values()))
 
-    def _rewritten(self, site: str, update: Update) -> Message:
-        """Return a copy of a reply, whose records the base may empty. The arrays are shared."""
-        reply = copy.copy(self._replies[site])
-        arrays = dict(reply.content.array_records)
-        arrays[_choose(self._model_key, arrays)] = update.model
-        (metrics_key,) = reply.content.metric_records
-        reply.content = RecordDict(
-            {
-                **reply.content,
-                **{name: ArrayRecord(dict(record)) for name, record in arrays.items()},
-                metrics_key: MetricRecord({**update.metrics, self._weight_key: update.weight}),
-            }
+def _templates(messages: Iterable[Message], model: ArrayRecord) -> dict[Hashable, Request]:
+    """Return evaluate messages with only the model's place, so that old models do not pile up."""
+    return {
+        message.metadata.dst_node_id: Request(
+            RecordDict({n: ArrayRecord() if r is model else r for n, r in message.content.items()}),
+            message.metadata.message_type,
         )
-        return reply
-
-    def _evaluate_message(self, node: int, model: ArrayRecord) -> Message:
-        """Write the message as the base would, or else like the node's train message."""
-        evaluation, train = self._evaluation, self._requests.contents[node]
-        template = evaluation.by_node.get(node, evaluation.shared)
-        written = template.content if template else RecordDict()
-        content = RecordDict({**train.config_records, **written} if template else dict(train))
-        places = [name for name, record in written.array_records.items() if not record]
-        content[_choose(self._model_key, places or content.array_records)] = model
-        config_key = _choose(self._config_key, written.config_records or train.config_records)
-        content[config_key] = ConfigRecord(
-            {
-                **train.config_records.get(config_key, {}),
-                **(evaluation.config or {}),
-                **written.config_records.get(config_key, {}),
-                protocol.SERVER_ROUND: self.number,
-            }
-        )
-        return Message(content, node, template.message_type if template else MessageType.EVALUATE)
-
-
-def _choose(preferred: str, names: Iterable[str]) -> str:
-    """Return a record's usual name, unless the message has only others of that kind."""
-    names = list(names)
-    return names[0] if names and preferred not in names else preferred
+        for message in messages
+    }
 
 
 def _arguments_of(
     start: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return the arguments of a call of `start` by name, or raise TypeError if they do not fit."""
+    """Return the arguments of a call of `start` by name."""
     signature = inspect.signature(start)
-    bound = signature.bind(*args, **kwargs)
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(
+            f"GA's start takes the arguments of {start.__qualname__}, which refuses these: {error}."
+        ) from None
     bound.apply_defaults()
-    if not any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
+    kinds = {parameter.kind for parameter in signature.parameters.values()}
+    if not kinds & {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}:
         return bound.arguments
     # What `*args` and `**kwargs` take in is on its way to Flower's `start`.
     _, *flowers = inspect.signature(Strategy.start).parameters.values()
     passed_on = {p.name: p.default for p in flowers if p.default is not p.empty}
-    if any(p.kind is p.VAR_POSITIONAL for p in signature.parameters.values()):
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
         passed_on |= {p.name: value for p, value in zip(flowers, args, strict=False)}
     return {**passed_on, **kwargs, **bound.arguments}
 

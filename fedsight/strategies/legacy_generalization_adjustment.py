@@ -1,42 +1,38 @@
 """Generalization Adjustment around a strategy of Flower's legacy API, `flwr.server.strategy`."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from logging import WARNING
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
-from flwr.common import (
-    EvaluateIns,
-    EvaluateRes,
-    FitIns,
-    FitRes,
-    Parameters,
-    Scalar,
-)
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
 from flwr.server import ClientManager
 from flwr.server.strategy import Strategy
 
-from fedsight.config import protocol
+from fedsight.config.protocol import ARRAYS, CONFIG
 from fedsight.core.errors import InputError
 from fedsight.strategies.flower_internals import ClientProxy, evaluate_at_clients
-from fedsight.strategies.ga_round import Adjuster
+from fedsight.strategies.ga_round import TIMEOUT, Adjuster
 from fedsight.strategies.log import log
 from fedsight.strategies.replies import (
     NUMPY,
     Aggregate,
-    Score,
+    Metrics,
+    Request,
+    Round,
     Update,
-    add_once,
-    common_items,
+    Updates,
+    by_name,
     counterpart,
     number_named,
     numbers_in,
     values_of,
+    with_arrays,
 )
-from fedsight.strategies.reweighting import BaseTraits, counting_examples, setting_of
+from fedsight.strategies.reweighting import counting_examples, setting_of
 
 Config = dict[str, Scalar]
 Results = list[tuple[ClientProxy, FitRes]]
@@ -46,6 +42,7 @@ Failures = list[tuple[ClientProxy, FitRes] | BaseException]
 SITE_NAME_METRIC = "site-name"
 
 
+@dataclass(eq=False, repr=False)
 class LegacyGeneralizationAdjustment(Adjuster, Strategy):
     """`GeneralizationAdjustment` for the legacy API, with the same parameters but for these.
 
@@ -65,32 +62,18 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
     """
 
     base: Strategy
+    timeout: float = field(default=TIMEOUT, kw_only=True)
 
-    def __init__(
-        self,
-        base: Strategy,
-        step_size: float = 0.05,
-        *,
-        num_rounds: int | None = None,
-        decay: bool = True,
-        min_weight: float = 0.0,
-        max_weight: float = 1.0,
-        loss_key: str | None = None,
-        timeout: float = 3600,
-        summed_losses: bool | None = None,
-        validate: bool = True,
-    ) -> None:
-        if not isinstance(base, Strategy):
+    def __post_init__(self) -> None:
+        if not isinstance(self.base, Strategy):
             raise InputError(
-                f"The base cannot be {base!r}: pass an instance of a flwr.server.strategy, such "
-                "as FedAvg(). For flwr.serverapp.strategy, use GeneralizationAdjustment."
+                f"The base cannot be {self.base!r}: pass an instance of a flwr.server.strategy, "
+                "such as FedAvg(). For flwr.serverapp.strategy, use GeneralizationAdjustment."
             )
-        super().__init__(
-            base, step_size, num_rounds, decay, min_weight, max_weight, validate, summed_losses
-        )
+        super().__post_init__()
         self._step(1)  # Fails if the step cannot be known.
-        self._evaluation = LegacyLossRequest(loss_key, timeout)
-        self._requests: FitRequests | None = None
+        self._collector.timeout = self.timeout
+        self._round: LegacyRound | None = None
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Leave the first model to the base."""
@@ -102,36 +85,31 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
         """Let the base configure the round."""
         self._begin_round(server_round)
         instructions = self.base.configure_fit(server_round, parameters, client_manager)
-        configs = {client.cid: dict(ins.config) for client, ins in instructions}
-        self._requests = FitRequests(parameters, configs, client_manager)
+        self._round = LegacyRound(
+            self.base, server_round, parameters, client_manager, self._traits.is_custom
+        )
+        self._round.requests = _contents(instructions)
         return instructions
 
     def aggregate_fit(
         self, server_round: int, results: Results, failures: Failures
     ) -> tuple[Parameters | None, Config]:
         """Adjust the weights by this round's gaps, and let the base aggregate with them."""
-        requests, self._requests = self._requests, None
-        if requests is None:
+        round_, self._round = self._round, None
+        if round_ is None:
             raise InputError("GA has no round to aggregate. Call its configure_fit first.")
         if config_for := setting_of(self.base, "on_evaluate_config_fn"):
-            self._evaluation.config = config_for(server_round)
-        outcome = (results, failures)
-        round_ = LegacyRound(
-            server_round, self.base, requests, outcome, self._evaluation, self._traits
-        )
-        answered = {site: client.cid for site, client in round_.clients.items()}
-        self._warn_of_absent(asked=requests.configs, answered=answered)
-        result = self._run_round(round_)
-        model = None if result.model is None else round_.encode(result.model)
-        return model, dict(result.metrics or {})
+            self._collector.config = config_for(server_round)
+        round_.receive(results, failures)
+        model, metrics = self._run_round(round_)
+        return None if model is None else round_.encode(model), dict(metrics or {})
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         """Leave evaluation to the base, and note its settings for GA's own evaluate messages."""
         instructions = self.base.configure_evaluate(server_round, parameters, client_manager)
-        if self._traits.configures_evaluation:
-            self._evaluation.note(instructions)
+        self._collector.note(_templates(instructions))
         return instructions
 
     def aggregate_evaluate(
@@ -148,121 +126,75 @@ class LegacyGeneralizationAdjustment(Adjuster, Strategy):
         return self.base.evaluate(server_round, parameters)
 
 
-@dataclass
-class LegacyLossRequest:
-    """How to ask a client for a loss."""
-
-    loss_key: str | None
-    timeout: float
-    config: Config | None = None
-    # The latest config that a custom base wrote for each client, and for any other.
-    by_client: dict[str, Config] = field(default_factory=dict)
-    shared: Config = field(default_factory=dict)
-
-    def note(self, instructions: list[tuple[ClientProxy, EvaluateIns]]) -> bool:
-        """Keep the base's configs for GA's own evaluate messages, and tell if there were any."""
-        if latest := {client.cid: dict(ins.config) for client, ins in instructions}:
-            self.by_client |= latest
-            self.shared = common_items(list(latest.values()))
-        return bool(latest)
-
-    def config_for(self, cid: str) -> Config:
-        """Return what the base would ask of a client."""
-        return (self.config or {}) | self.by_client.get(cid, self.shared)
-
-
-@dataclass(frozen=True)
-class FitRequests:
-    """A round's global model, and the fit config of each client."""
-
-    model: Parameters
-    configs: dict[str, Config]
-    clients: ClientManager
-
-
-class LegacyRound:
-    """The `RoundReplies` of a list of fit results."""
+class LegacyRound(Round):
+    """A round of the legacy API, in which a model's arrays are named by their positions."""
 
     def __init__(
         self,
-        number: int,
         base: Strategy,
-        requests: FitRequests,
-        outcome: tuple[Results, Failures],
-        evaluation: LegacyLossRequest,
-        traits: BaseTraits,
+        number: int,
+        model: Parameters,
+        clients: ClientManager,
+        is_custom: bool,
     ) -> None:
-        self.number = number
-        self.knows_evaluate_config = evaluation.config is not None or number > 1
-        self._is_custom = traits.is_custom
-        self._requests = requests
-        self._evaluation = evaluation
+        self.base, self.number, self.own_config = base, number, {}
+        self._clients, self._is_custom = clients, is_custom
         # FedAvgAndroid has an encoding of its own.
         self._to_parameters = setting_of(base, "ndarrays_to_parameters")
         self._to_arrays = self._to_parameters and setting_of(base, "parameters_to_ndarrays")
         self._decoded: list[tuple[ArrayRecord, Parameters]] = []
-        results, self._failures = outcome
-        self._results: dict[str, tuple[ClientProxy, FitRes]] = {}
-        for result in sorted(results, key=_site_name):
-            add_once(self._results, _site_name(result), result)
-        self.clients = {site: client for site, (client, _) in self._results.items()}
-        self.global_model = self._decode(requests.model)
-        self.updates = {
-            site: Update(self._decode(fit.parameters), fit.num_examples, fit.metrics)
-            for site, (_, fit) in self._results.items()
-        }
+        self.sent_model = self._decode(model)
 
-    def learn_evaluation(self, base: Strategy, number: int) -> bool:
-        """Note the evaluate messages that a base writes for a round, and tell if it writes any."""
-        return self._evaluation.note(
-            base.configure_evaluate(number, self._requests.model, self._requests.clients)
-        )
+    def receive(self, results: Results, failures: Failures) -> None:
+        """Read the fit results."""
+        self._results, self._failures, self.updates = by_name(results, _site_name), failures, {}
+        for site, (client, fit) in self._results.items():
+            model, count = self._decode(fit.parameters), fit.num_examples
+            self.updates[site] = Update(client.cid, model, count, count, fit.metrics)
 
-    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, Score | None]:
-        """Send each site a model, and return the losses: None where it was scored on nothing."""
+    def evaluation_by(self, base: Any, number: int, config: Metrics) -> dict[Hashable, Request]:
+        """Return the evaluate messages that a copy of the base writes for a round, by node."""
+        model = self.encode(self.sent_model)
+        return _templates(base.configure_evaluate(number, model, self._clients))
+
+    def evaluate(
+        self, requests: Mapping[str, Request], loss_key: str | None, timeout: float
+    ) -> Iterator[tuple[str, float, float]]:
+        """Send each site its request. Yield those that answer, with their losses and counts."""
         instructions = []
-        for site, model in models.items():
-            client = self.clients[site]
-            config = self._requests.configs[client.cid] | self._evaluation.config_for(client.cid)
-            instructions.append((client, EvaluateIns(self.encode(model), config)))
-        results, failures = evaluate_at_clients(instructions, self._evaluation.timeout, self.number)
+        for site, (content, _) in requests.items():
+            model, config = content.array_records[ARRAYS], cast(Config, dict(content[CONFIG]))
+            instructions.append((self._results[site][0], EvaluateIns(self.encode(model), config)))
+        results, failures = evaluate_at_clients(instructions, timeout, self.number)
         for failure in failures:
             reason = failure if isinstance(failure, BaseException) else failure[1].status.message
             log(WARNING, "A site failed to evaluate: %s", reason)
 
-        site_at = {client.cid: site for site, client in self.clients.items()}
-        key, hint = self._evaluation.loss_key, "Set GA's loss_key to one of them, or to None."
-        losses: dict[str, Score | None] = {}
+        site_at = {update.node: site for site, update in self.updates.items()}
         for client, result in results:
-            site = site_at[client.cid]
-            if result.num_examples == 0:
-                losses[site] = None
-            else:
-                loss = number_named(key, result.metrics, site, hint) if key else result.loss
-                losses[site] = Score(loss, result.num_examples)
-        return losses
+            site, loss = site_at[client.cid], result.loss
+            if loss_key and result.num_examples:
+                hint = "Set GA's loss_key to one of them, or to None."
+                loss = number_named(loss_key, result.metrics, site, hint)
+            yield site, loss, result.num_examples
 
-    def aggregate(self, base: Strategy, updates: Mapping[str, Update]) -> Aggregate:
-        """Let a base aggregate these updates in place of the ones that came."""
+    def aggregate(self, base: Any, updates: Updates) -> Aggregate:
+        """Let the base, or a copy of it, aggregate these updates in place of the ones that came."""
         results, counts = [], {}
         for site, update in updates.items():
             client, fit = self._results[site]
-            rewritten = replace(
-                fit,
-                parameters=self.encode(self._as_floats(update.model)),
-                num_examples=cast(int, update.weight),  # On the server a float serves as well.
-                metrics=dict(fit.metrics),
-            )
-            results.append((client, rewritten))
-            counts[id(rewritten.metrics)] = fit.num_examples
+            model, metrics = self.encode(self._as_floats(update.model)), dict(fit.metrics)
+            # On the server, a float serves as well as a count.
+            results.append((client, FitRes(fit.status, model, cast(int, update.weight), metrics)))
+            counts[id(metrics)] = fit.num_examples
 
         def restore(entry: tuple[int, Config]) -> tuple[int, Config]:
             weight, metrics = entry
             return counts.get(id(metrics), weight), metrics
 
         with counting_examples(base, "fit_metrics_aggregation_fn", restore):
-            model, metrics = base.aggregate_fit(self.number, results, list(self._failures))
-        return Aggregate(None if model is None else self._decode(model), metrics)
+            made, metrics = base.aggregate_fit(self.number, results, list(self._failures))
+        return Aggregate(None if made is None else self._decode(made), metrics)
 
     def encode(self, model: ArrayRecord) -> Parameters:
         """Return a model as the legacy API sends it, and in its own bytes if GA changed nothing."""
@@ -291,10 +223,21 @@ class LegacyRound:
         floats = {}
         for name, values in numbers_in(model):
             if values.dtype.kind in "iub":
-                former = counterpart(self.global_model, name, values)
+                former = counterpart(self.sent_model, name, values)
                 if not self._is_custom or (former is not None and former.dtype.kind in "iub"):
                     floats[name] = values.astype(np.float64)
-        return ArrayRecord({**model, **protocol.to_record(floats)}) if floats else model
+        return with_arrays(model, floats)
+
+
+def _contents(
+    instructions: Sequence[tuple[ClientProxy, FitIns | EvaluateIns]],
+) -> dict[Hashable, RecordDict]:
+    """Return the configs as the Message API would carry them, by node."""
+    return {c.cid: RecordDict({CONFIG: ConfigRecord(dict(ins.config))}) for c, ins in instructions}
+
+
+def _templates(instructions: list[tuple[ClientProxy, EvaluateIns]]) -> dict[Hashable, Request]:
+    return {node: Request(content) for node, content in _contents(instructions).items()}
 
 
 def _site_name(result: tuple[ClientProxy, FitRes]) -> str:

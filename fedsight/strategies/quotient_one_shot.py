@@ -15,7 +15,7 @@ from fedsight.config import protocol
 from fedsight.core.errors import InputError
 from fedsight.strategies.flower_internals import average_metrics
 from fedsight.strategies.log import log
-from fedsight.strategies.replies import by_site, metrics_of, number_in
+from fedsight.strategies.replies import by_site, metrics_of, number_named
 
 
 class QuotientOneShot(Strategy):
@@ -138,10 +138,12 @@ class QuotientOneShot(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """Average the sites' metrics by their numbers of test images."""
+        hint = "Add it to the client's MetricRecord."
         scored = {
             site: reply
             for site, reply in by_site(replies).items()
-            if reply.content.metric_records and number_in(reply, protocol.NUM_EXAMPLES) > 0
+            if reply.content.metric_records
+            and number_named(protocol.NUM_EXAMPLES, metrics_of(reply), site, hint) > 0
         }
         self.site_metrics = {site: metrics_of(reply) for site, reply in scored.items()}
         if not scored:

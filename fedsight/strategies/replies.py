@@ -1,33 +1,37 @@
-"""The sites' replies, and a round of them as GA sees it on either of Flower's two APIs."""
+"""The sites' replies, and a round of them in the terms that Flower's two APIs share."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from logging import WARNING
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
-import numpy as np
-from flwr.app import Array, ArrayRecord, Message, MetricRecord
+from flwr.app import Array, ArrayRecord, Message, MessageType, MetricRecord, RecordDict
+from numpy.lib.format import MAGIC_PREFIX
 from numpy.typing import NDArray
 
-from fedsight.config.protocol import LOSS_AFTER, LOSS_BEFORE, site_name
+from fedsight.config.protocol import LOSS_AFTER, LOSS_BEFORE, site_name, to_record
+from fedsight.core.arrays import Arrays
 from fedsight.core.errors import RunError, did_you_mean
 from fedsight.strategies.log import log
 
-Metrics = Mapping[str, Any]
-
 NUMPY = "numpy.ndarray"
 
-AnyReply = TypeVar("AnyReply")
+Metrics = Mapping[str, Any]
+Reply = TypeVar("Reply")
 
 
 @dataclass(frozen=True)
 class Update:
-    """What one site sent back. Its `weight` is a count of images until GA replaces it."""
+    """What one site sent back. Its `weight` is its count of `examples` until GA replaces it."""
 
+    node: Hashable
     model: ArrayRecord
+    examples: float
     weight: float
     metrics: Metrics
-    other_arrays: list[ArrayRecord] = field(default_factory=list)
+    other_arrays: Sequence[ArrayRecord] = ()
 
     @property
     def has_losses(self) -> bool:
@@ -43,38 +47,96 @@ class Update:
 Updates = Mapping[str, Update]
 
 
-@dataclass(frozen=True)
-class Aggregate:
+class Aggregate(NamedTuple):
     """What the base made of a round's updates."""
 
     model: ArrayRecord | None
     metrics: Metrics | None
 
 
-class Score(NamedTuple):
-    """A model's loss at a site, and on how many examples, if the site says."""
+class Request(NamedTuple):
+    """An evaluate message, but for the node that it goes to."""
 
-    loss: float
-    examples: float | None
+    content: RecordDict
+    message_type: str = MessageType.EVALUATE
 
 
-class RoundReplies(Protocol):
-    """The replies to one round's train messages, and the means to act on them."""
+class Round(ABC):
+    """One round's messages. Each of Flower's two APIs has a subclass that reads and sends them.
 
+    Attributes
+    ----------
+    number
+        The round's number, as the loop that calls GA counts.
+    sent_model, requests
+        The global model, and what the train message to each node held.
+    own_config
+        What GA adds to the config of its own evaluate messages.
+    updates
+        The replies that have come, in the order of their sites' names.
+    """
+
+    base: Any
     number: int
-    global_model: ArrayRecord
+    sent_model: ArrayRecord
+    requests: dict[Hashable, RecordDict]
+    own_config: Metrics
     updates: dict[str, Update]
-    # Whether the app's settings for evaluation are known, so that a failure would happen again.
-    knows_evaluate_config: bool
 
-    def learn_evaluation(self, base: Any, number: int) -> bool:
-        """Note the evaluate messages that a base writes for a round, and tell if it writes any."""
+    @abstractmethod
+    def evaluation_by(self, base: Any, number: int, config: Metrics) -> dict[Hashable, Request]:
+        """Return the evaluate messages that a copy of the base writes for a round, by node."""
 
-    def evaluate(self, models: Mapping[str, ArrayRecord]) -> dict[str, Score | None]:
-        """Send each site a model, and return the losses: None where it was scored on nothing."""
+    @abstractmethod
+    def evaluate(
+        self, requests: Mapping[str, Request], loss_key: str | None, timeout: float
+    ) -> Iterator[tuple[str, float, float]]:
+        """Send each site its request. Yield those that answer, with their losses and counts."""
 
+    @abstractmethod
     def aggregate(self, base: Any, updates: Updates) -> Aggregate:
-        """Let a base aggregate these updates in place of the ones that came."""
+        """Let the base, or a copy of it, aggregate these updates in place of the ones that came."""
+
+    @cached_property
+    def model(self) -> ArrayRecord:
+        """The global model, renamed if it is a bare list of the arrays that all sites name."""
+        model, replies = self.sent_model, [update.model for update in self.updates.values()]
+        names = list(replies[0]) if replies else []
+        if not replies or model.keys() & names or any(list(reply) != names for reply in replies):
+            return model
+        is_bare = all(map(str.isdigit, model)) or all(map(str.isdigit, names))
+        if not is_bare or [*shapes_of(replies[0]).values()] != [*shapes_of(model).values()]:
+            return model
+        return ArrayRecord(dict(zip(names, model.values(), strict=True)))
+
+
+def by_name(replies: Iterable[Reply], name_of: Callable[[Reply], str]) -> dict[str, Reply]:
+    """Return replies in the order of their sites' names, since a sum of floats depends on it."""
+    named: dict[str, Reply] = {}
+    for reply in sorted(replies, key=name_of):
+        if (name := name_of(reply)) in named:
+            raise RunError(f'Two nodes call themselves "{name}". Give each site its own name.')
+        named[name] = reply
+    return named
+
+
+def by_site(replies: Iterable[Message]) -> dict[str, Message]:
+    """Return the replies that have content `by_name`, and log the others."""
+    replies = list(replies)
+    for reply in filter(Message.has_error, replies):
+        log(WARNING, "%s failed and is left out: %s", site_name(reply), reply.error.reason)
+    return by_name(filter(Message.has_content, replies), site_name)
+
+
+def metrics_of(reply: Message) -> MetricRecord:
+    """Return a reply's one MetricRecord, whatever it is called."""
+    records = list(reply.content.metric_records.values())
+    if len(records) != 1:
+        raise RunError(
+            f'The reply of "{site_name(reply)}" holds {len(records)} MetricRecords. '
+            "Send exactly one."
+        )
+    return records[0]
 
 
 def number_named(key: str, metrics: Metrics, site: str, hint: str) -> float:
@@ -89,13 +151,15 @@ def number_named(key: str, metrics: Metrics, site: str, hint: str) -> float:
     return value
 
 
+def record_name(usual: str, names: Iterable[str]) -> str:
+    """Return a record's usual name, unless the message has only others of that kind."""
+    names = list(names)
+    return names[0] if names and usual not in names else usual
+
+
 def values_of(array: Array | None) -> NDArray[Any] | None:
     """Return an array's numbers, or None if it is missing, damaged or in another encoding."""
-    if (
-        array is None
-        or array.stype != NUMPY
-        or not array.data.startswith(np.lib.format.MAGIC_PREFIX)
-    ):
+    if array is None or array.stype != NUMPY or not array.data.startswith(MAGIC_PREFIX):
         return None
     try:
         values = array.numpy()
@@ -109,57 +173,23 @@ def numbers_in(model: ArrayRecord) -> Iterator[tuple[str, NDArray[Any]]]:
     return ((name, v) for name, array in model.items() if (v := values_of(array)) is not None)
 
 
+def shapes_of(model: ArrayRecord) -> dict[str, tuple[int, ...] | None]:
+    """Return the shapes that the arrays really have, and None for one that GA cannot read."""
+    return dict.fromkeys(model) | {name: values.shape for name, values in numbers_in(model)}
+
+
 def counterpart(model: ArrayRecord, name: str, values: NDArray[Any]) -> NDArray[Any] | None:
     """Return a model's array of the same name and shape, if it has one."""
     other = values_of(model.get(name))
     return other if other is not None and other.shape == values.shape else None
 
 
+def with_arrays(model: ArrayRecord, arrays: Arrays) -> ArrayRecord:
+    """Return a model with some arrays replaced, or the very same record if there are none."""
+    return ArrayRecord({**model, **to_record(arrays)}) if arrays else model
+
+
 def all_alike(updates: Updates) -> bool:
     """Tell whether all the sites sent the same model, which no weights can change."""
     first, *others = (update.model for update in updates.values())
     return all(model == first for model in others)
-
-
-def common_items(configs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Return the settings that all these configs share, and so are meant for no one site."""
-    return {k: v for k, v in configs[0].items() if all(other.get(k) == v for other in configs)}
-
-
-def by_site(replies: Iterable[Message]) -> dict[str, Message]:
-    """Return the replies that have content, in the order of their sites' names.
-
-    Floating-point sums depend on their order, and replies arrive in any.
-    """
-    answered: dict[str, Message] = {}
-    for reply in sorted(replies, key=site_name):
-        name = site_name(reply)
-        if reply.has_error():
-            log(WARNING, "%s failed and is left out: %s", name, reply.error.reason)
-        else:
-            add_once(answered, name, reply)
-    return answered
-
-
-def add_once(by_name: dict[str, AnyReply], name: str, reply: AnyReply) -> None:
-    """File a reply under its site's name, which no other may have taken."""
-    if name in by_name:
-        raise RunError(f'Two nodes call themselves "{name}". Give each site its own name.')
-    by_name[name] = reply
-
-
-def metrics_of(reply: Message) -> MetricRecord:
-    """Return a reply's one MetricRecord, whatever it is called."""
-    records = list(reply.content.metric_records.values())
-    if len(records) != 1:
-        raise RunError(
-            f'The reply of "{site_name(reply)}" holds {len(records)} MetricRecords. '
-            "Send exactly one."
-        )
-    return records[0]
-
-
-def number_in(reply: Message, key: str) -> float:
-    """Return one of a reply's metrics."""
-    hint = "Add it to the client's MetricRecord."
-    return number_named(key, metrics_of(reply), site_name(reply), hint)

@@ -1,14 +1,14 @@
 """How each base gets GA's weights, so that more weight means more influence, or why it cannot.
 
-`traits_of` recognises a base by its classes, and picks one of the `as_...` functions for it.
-Flower's two APIs give their strategies the same names, so one table serves both.
+A base is recognised by its classes. Flower's two APIs give them the same names, so one table serves
+both.
 """
 
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from logging import WARNING
 from typing import Any
@@ -23,14 +23,9 @@ from fedsight.config.protocol import from_record, to_record
 from fedsight.core.arrays import Vector
 from fedsight.core.errors import InputError
 from fedsight.strategies.log import log
-from fedsight.strategies.replies import (
-    Update,
-    Updates,
-)
+from fedsight.strategies.replies import Round, Updates
 
 SiteWeights = Mapping[str, float]
-# Takes the sites' updates, their weights and the global model; returns what the base is to see.
-Reweighting = Callable[[Updates, SiteWeights, ArrayRecord], Updates]
 
 # Stands in for a weight of 0 where the base would divide by it.
 _LEAST_WEIGHT = 1e-9
@@ -57,7 +52,7 @@ _REFUSALS = {
     "Adjuster": "it sets the weights itself",
 }
 _KRUM = {"Krum", "MultiKrum"}
-_ROBUST = {"FedMedian", "FedTrimmedAvg", *_KRUM}
+_CENTRES = {"FedMedian", "FedTrimmedAvg"}
 _CLIP_AT_SERVER = {
     "DifferentialPrivacyServerSideFixedClipping",
     "DifferentialPrivacyServerSideAdaptiveClipping",
@@ -66,69 +61,58 @@ _SERVER_OPTIMISERS = {"FedAvgM", "FedAdam", "FedYogi", "FedAdagrad"}
 _FOLLOW_WEIGHTS = {"FedAvg", "FaultTolerantFedAvg", "FedAvgAndroid", *_SERVER_OPTIMISERS}
 
 
-@dataclass(frozen=True)
 class BaseTraits:
-    """What GA can tell of a base from its classes."""
+    """What GA can tell of a base from its classes. It refuses one that cannot follow weights.
 
-    reweight: Reweighting
-    # Some of the code that aggregates is not Flower's, and so has to be checked.
-    is_custom: bool
-    # The app has passed `validate=False`: its base follows weights, and it checks the replies.
-    is_trusted: bool
-    # It adds noise that is sized for a mean over all the sites that reply.
-    clips: bool
-    # The global model is subtracted from the replies, which must therefore have its arrays.
-    subtracts_model: bool
-    # The user's code writes the evaluate messages, and may add what the clients need.
-    configures_evaluation: bool
-
-    @property
-    def rewrites_arrays(self) -> bool:
-        """Whether GA puts the weights into the models, where no base can ignore them."""
-        return self.reweight not in (as_weights, as_counts, as_positive_weights)
-
-
-def traits_of(base: object, is_trusted: bool) -> BaseTraits:
-    """Return what GA needs to know of a base, or raise the reason why it cannot work over it."""
-    layers = layers_of(base)
-    is_custom = not (is_trusted or _is_flowers(layers))
-    clips = any(_known_names(layer) & _CLIP_AT_SERVER for layer in layers)
-    # FedAvgM without momentum or a learning rate is FedAvg.
-    optimises = _known_names(layers[-1]) & _SERVER_OPTIMISERS and setting_of(
-        base, "server_opt", True
-    )
-    return BaseTraits(
-        reweight=_reweighting_for(layers, is_trusted),
-        is_custom=is_custom,
-        is_trusted=is_trusted,
-        clips=clips,
-        subtracts_model=clips or (bool(optimises) and not is_custom),
-        configures_evaluation=not _is_flowers(layers, "configure_evaluate"),
-    )
-
-
-def _reweighting_for(layers: Sequence[Any], is_trusted: bool) -> Reweighting:
-    """Return the way to give this base GA's weights, or raise the reason why there is none.
-
-    A base of which nothing is known gets `as_counts`, and has yet to show that it follows them.
+    Attributes
+    ----------
+    is_custom
+        Some of the code that aggregates is not Flower's, and the app does not vouch for it.
+    follows_weights
+        It is known to average with whatever stands in the place of the counts of examples.
+    clips
+        It clips the updates, and adds noise that is sized for a mean over all sites that reply.
+    rewrites_arrays
+        GA puts the weights into the models, where no base can ignore them.
+    subtracts_model
+        The global model is subtracted from the replies, which must therefore have its arrays.
+    configures_evaluation
+        The user's code writes the evaluate messages, and may add what the clients need.
     """
-    for layer in layers:
-        _refuse_if_unweighted(layer)
-    innermost = _known_names(layers[-1])
-    for layer in layers:
-        if _known_names(layer) & _CLIP_AT_SERVER:
-            if innermost & _ROBUST:
-                reason = "under clipping a weight scales an update, which would make it an outlier"
-                raise _refusal(layers[-1], reason)
-            return partial(as_scaled_updates, layer)
-    if "FedMedian" in innermost:
-        return as_median
-    if "FedTrimmedAvg" in innermost:
-        return partial(as_trimmed_mean, layers[-1])
-    if innermost & _KRUM:
-        return as_positive_weights
-    is_known = _is_flowers(layers) and _defining_class(layers[0]).__name__ in _FOLLOW_WEIGHTS
-    return as_weights if is_known or is_trusted else as_counts
+
+    def __init__(self, base: object, is_trusted: bool) -> None:
+        layers = layers_of(base)
+        for layer in layers:
+            _refuse_if_unweighted(layer)
+        self._innermost = innermost = _known_names(layers[-1])
+        self.clips = any(_known_names(layer) & _CLIP_AT_SERVER for layer in layers)
+        if self.clips and innermost & (_CENTRES | _KRUM):
+            reason = "under clipping a weight scales an update, which would make it an outlier"
+            raise _refusal(layers[-1], reason)
+
+        self.is_custom = not (is_trusted or _is_flowers(layers))
+        is_listed = _defining_class(base).__name__ in _FOLLOW_WEIGHTS or bool(innermost & _KRUM)
+        self.follows_weights = is_trusted or (is_listed and not self.is_custom)
+        self.rewrites_arrays = self.clips or bool(innermost & _CENTRES)
+        # FedAvgM without momentum or a learning rate is FedAvg.
+        optimises = bool(innermost & _SERVER_OPTIMISERS and setting_of(base, "server_opt", True))
+        self.subtracts_model = self.clips or (optimises and not self.is_custom)
+        self.configures_evaluation = not _is_flowers(layers, "configure_evaluate")
+
+    def reweight(self, round_: Round, updates: Updates, weights: SiteWeights) -> Updates:
+        """Return what the base is to see, so that a site with more weight has more influence."""
+        if self.clips:
+            return _scaled_updates(round_, updates, weights)
+        if "FedMedian" in self._innermost:
+            return _replaced_by_centre(updates, weights, weighted_median)
+        if "FedTrimmedAvg" in self._innermost:
+            cut = int(layers_of(round_.base)[-1].beta * len(updates)) / len(updates)
+            return _replaced_by_centre(updates, weights, partial(weighted_trimmed_mean, cut=cut))
+        if self._innermost & _KRUM:  # It divides by the weights of only the sites that it keeps.
+            weights = {site: max(weight, _LEAST_WEIGHT) for site, weight in weights.items()}
+        elif not self.follows_weights:
+            return as_counts(updates, weights)
+        return {site: replace(update, weight=weights[site]) for site, update in updates.items()}
 
 
 def is_called_by_dp_wrapper() -> bool:
@@ -182,69 +166,41 @@ def _refusal(layer: object, reason: str) -> InputError:
     )
 
 
-def as_weights(updates: Updates, weights: SiteWeights, _: ArrayRecord) -> Updates:
-    """Put each weight in the place of the site's count of examples."""
-    return {site: replace(update, weight=weights[site]) for site, update in updates.items()}
-
-
-def as_counts(updates: Updates, weights: SiteWeights, model: ArrayRecord) -> Updates:
+def as_counts(updates: Updates, weights: SiteWeights) -> Updates:
     """Share out the sites' examples by weight, for a base that may round them or know their sum."""
     scale = sum(update.weight for update in updates.values()) / sum(weights.values())
-    return as_weights(updates, {site: a * scale for site, a in weights.items()}, model)
+    return {site: replace(update, weight=weights[site] * scale) for site, update in updates.items()}
 
 
-def as_positive_weights(updates: Updates, weights: SiteWeights, model: ArrayRecord) -> Updates:
-    """Keep the weights above 0, for a base that averages only some of the sites."""
-    return as_weights(updates, {site: max(a, _LEAST_WEIGHT) for site, a in weights.items()}, model)
-
-
-def as_median(updates: Updates, weights: SiteWeights, _: ArrayRecord) -> Updates:
-    """Give every site the weighted median, which the base's own median then leaves as it is."""
-    return _replaced_by_centre(updates, weights, weighted_median)
-
-
-def as_trimmed_mean(base: Any, updates: Updates, weights: SiteWeights, _: ArrayRecord) -> Updates:
-    """Give every site the weighted mean, trimmed by the share that the base would trim."""
-    cut = int(base.beta * len(updates)) / len(updates)
-    return _replaced_by_centre(
-        updates, weights, lambda values, a: weighted_trimmed_mean(values, a, cut)
-    )
-
-
-def as_scaled_updates(
-    base: Any, updates: Updates, weights: SiteWeights, model: ArrayRecord
-) -> Updates:
+def _scaled_updates(round_: Round, updates: Updates, weights: SiteWeights) -> Updates:
     """Scale each update to θ + M·aᵢ·(θᵢ − θ), for a base that clips them and adds noise.
 
-    The noise is sized for a mean with equal weights, so that is what the base must take.
+    The noise is sized for a mean with equal weights, so that is what the base must take. A site
+    that GA left out gets an update of zero, so that no other's share grows.
     """
-    origin, mean_weight = from_record(model), sum(weights.values()) / len(weights)
-    scaled, norms = {}, []
+    origin, mean_weight = from_record(round_.model), sum(weights.values()) / len(weights)
+    models, norms = {}, []
     for site, update in updates.items():
         scale, ends = weights[site] / mean_weight, from_record(update.model)
         arrays = {name: _scaled(name, start, ends[name], scale) for name, start in origin.items()}
         with np.errstate(over="ignore"):
             norms.append(np.linalg.norm([np.linalg.norm(arrays[n] - origin[n]) for n in origin]))
-        scaled[site] = replace(
-            update, model=to_record(arrays) if norms[-1] else _barely_moved(model), weight=1.0
-        )
-    if min(norms) >= base.clipping_norm and len(set(weights.values())) > 1:
+        if norms[-1]:
+            models[site] = to_record(arrays)
+    clipping_norm = setting_of(round_.base, "clipping_norm")
+    if min(norms) >= clipping_norm and len(set(weights.values())) > 1:
         log(
             WARNING,
             "GA's weights have no effect in this round: every update is clipped to the same "
-            "length. Raise the clipping norm from %.3g to above %.3g.",
-            base.clipping_norm,
-            min(norms),
+            f"length. Raise the clipping norm from {clipping_norm:.3g} to above {min(norms):.3g}.",
         )
-    return scaled
-
-
-def with_zero_updates(weighted: Updates, sent: Updates, model: ArrayRecord) -> Updates:
-    """Give each site that GA left out an update of zero, so that no other's share grows."""
-    if weighted.keys() == sent.keys():
-        return weighted
-    zero = Update(_barely_moved(model), 1.0, next(iter(weighted.values())).metrics)
-    return {site: weighted.get(site, zero) for site in sent}
+    zero, first = _barely_moved(round_.model), next(iter(updates.values()))
+    return {
+        site: replace(
+            sent, model=models.get(site, zero), weight=1.0, metrics=updates.get(site, first).metrics
+        )
+        for site, sent in round_.updates.items()
+    }
 
 
 def _barely_moved(model: ArrayRecord) -> ArrayRecord:
@@ -274,7 +230,7 @@ def _scaled(name: str, start: NDArray[Any], end: NDArray[Any], scale: float) -> 
 def _replaced_by_centre(
     updates: Updates, weights: SiteWeights, centre: Callable[[NDArray[Any], Vector], NDArray[Any]]
 ) -> Updates:
-    """Replace every site's model by the weighted centre of them all."""
+    """Give every site the models' weighted centre, which the base then leaves as it is."""
     models = [update.model for update in updates.values()]
     vector = np.array([weights[site] for site in updates])
     combined = ArrayRecord()

@@ -145,13 +145,13 @@ def test_nested_in_another_strategy_it_takes_the_number_of_rounds(warnings):
     assert warnings().count("has gone past num_rounds=40") == 1
 
 
-def test_a_start_that_refuses_the_arguments_is_not_passed_over_in_silence(warnings):
+def test_a_start_that_refuses_the_arguments_is_not_passed_over():
     class Looping(FedAvg):
         def start(self):
             raise NotImplementedError
 
-    MESSAGE.run(GeneralizationAdjustment(MESSAGE.base(Looping)), Sites())
-    assert "not Looping's own start" in warnings()
+    with pytest.raises(InputError, match=r"Looping\.start, which refuses these: too many"):
+        MESSAGE.run(GeneralizationAdjustment(MESSAGE.base(Looping)), Sites())
 
 
 def test_noise_from_a_generator_of_its_own_does_not_pass_for_influence(api, warnings):
