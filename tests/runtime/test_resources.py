@@ -97,9 +97,10 @@ def test_as_many_sites_as_were_asked_for_fit_on_the_gpus(cores, gpus, at_once):
 
 
 def test_only_a_ray_of_our_own_is_given_a_size():
-    on_cluster = "num-supernodes=9 client-resources-num-cpus=4 client-resources-num-gpus=0.5"
+    on_cluster = {"num_supernodes": 9, "client_resources_num_cpus": 4}
+    on_cluster["client_resources_num_gpus"] = 0.5
     assert federation_config(9, Allocation(4, 0.5, 2), starts_ray=False) == on_cluster
-    assert federation_config(9, Allocation(4, 0.5, 2)) == f"{on_cluster} init-args-num-cpus=8"
+    assert federation_config(9, Allocation(4, 0.5, 2)) == on_cluster | {"init_args_num_cpus": 8}
 
 
 @pytest.mark.parametrize("address", ["auto", "head", "ray://head:10001", ":6379", "head:99999"])
