@@ -215,7 +215,7 @@ class Adjuster:
                     "To keep it in, set min_weight or lower step_size.",
                     topic=f"vanished weight of {site}",
                 )
-        if len(updates) > 1 and all_alike(updates):
+        if self.validate and len(updates) > 1 and all_alike(updates):
             log(WARNING, "GA has no effect: all sites sent the same model, as under SecAgg.")
 
     def _why_weights_stand_still(self) -> str | None:

@@ -130,6 +130,18 @@ def test_without_validation_a_subclass_is_not_copied_and_gets_the_weights_as_the
     assert seen == [(1 / 3,) * 3]
 
 
+def test_without_validation_the_models_may_stay_at_the_sites(warnings):
+    class Masked(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            return to_record({"w": [reply.content["m"]["num-examples"] for reply in replies]}), None
+
+    strategy = GeneralizationAdjustment(MESSAGE.base(Masked), 0.1, decay=False, validate=False)
+    sites, before = Sites((1, 0), trained=lambda *_: {}), warnings()
+    sites.loss = lambda index, _, model: 1.0 + (index == 0 and "w" in model)
+    assert MESSAGE.run(strategy, sites).model["w"] == pytest.approx([0.6, 0.4])
+    assert warnings() == before
+
+
 def test_a_wrapper_is_treated_as_the_strategy_inside_it():
     for inner, expected in ((FedAvg, 1 / 3 + 0.3), (FedMedian, 1)):
         strategy = GeneralizationAdjustment(Wrapper(MESSAGE.base(inner)), 0.3, decay=False)
