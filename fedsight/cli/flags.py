@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 from typer import Argument, Option
 
-from fedsight.config import GROUPS, Device, absolute_if_folder, key_of
+from fedsight.config import GROUPS, Device, Settings, absolute_if_folder, key_of
 from fedsight.config.site_file import EncoderChoice, read_site_file
 from fedsight.core.errors import InputError
 
@@ -18,8 +18,8 @@ Command = Callable[..., None]
 Flags = dict[str, Any]
 
 # --help shows these with the command's own flags, and each other setting in its group's panel.
-EVERYDAY = ("data", "method", "holdout", "model", "tune", "positive", "out", "resume", "overwrite")
-ALL_SETTINGS = frozenset(name for group in GROUPS for name in group.model_fields)
+EVERYDAY = ("data", "method", "holdout", "model", "tune", "positive", "out")
+ALL_SETTINGS = frozenset(name for names in GROUPS.values() for name in names)
 
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run in --out.")]
@@ -71,14 +71,14 @@ def with_settings(*names: str, hidden: Collection[str] = ()) -> Callable[[Comman
         # Typer makes its options from a function's signature, so the flags are added to that.
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "flags"]
         added = [
-            _parameter(name, field, group.__doc__ or "", name in hidden)
-            for group in GROUPS
-            for name, field in group.model_fields.items()
+            _parameter(name, title, name in hidden)
+            for title, group in GROUPS.items()
+            for name in group
             if name in names
         ]
         everyday = [each for name in EVERYDAY for each in added if each.name == name]
         parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
-        parameters = [*everyday, *parameters, *(each for each in added if each not in everyday)]
+        parameters = [*everyday, *(each for each in added if each not in everyday), *parameters]
         vars(gathering_flags)["__signature__"] = inspect.Signature(parameters)
         gathering_flags.__annotations__ = {each.name: each.annotation for each in parameters}
         return gathering_flags
@@ -96,15 +96,20 @@ def default_of(field: FieldInfo) -> str:
     return str(field.default).lower() if field.annotation is bool else str(field.default)
 
 
-def _parameter(name: str, field: FieldInfo, panel: str, hidden: bool) -> inspect.Parameter:
+def _parameter(name: str, panel: str, hidden: bool) -> inspect.Parameter:
+    field = Settings.model_fields[name]
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    default = default_of(field)
     kind = bool if field.annotation is bool else list[str] if name == "data" else str
+    text = field.description or ""
+    if not all(choice in text for choice in choices):
+        text += f" Choices: {', '.join(choices)}."
+    if default := default_of(field):
+        text += f" Default: {default}."
     option = Option(
-        metavar=None if kind is bool else "|".join(choices) or name.rpartition("_")[2].upper(),
-        help=f"{field.description} Default: {default}." if default else field.description,
+        metavar=None if kind is bool else name.rpartition("_")[2].upper(),
+        help=text,
         autocompletion=lambda: list(choices),
-        rich_help_panel=None if name in EVERYDAY else panel.rstrip("."),
+        rich_help_panel=None if name in EVERYDAY else panel,
         hidden=hidden,
     )
     return inspect.Parameter(

@@ -49,6 +49,7 @@ def run(
             help="How many sites work at the same time, sharing the cores and GPUs. "
             "Default: one for each GPU, or else for each two cores, but only one on up to 16 cores "
             "if the encoders are frozen. Each node of a cluster has room for at least one.",
+            rich_help_panel="The machine",
         ),
     ] = None,
     ray_address: Annotated[
@@ -56,6 +57,7 @@ def run(
         Option(
             metavar="HOST:PORT",
             help="Play the sites on the Ray cluster with this head. This machine must be a node.",
+            rich_help_panel="The machine",
         ),
     ] = None,
 ) -> None:

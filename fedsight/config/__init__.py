@@ -1,24 +1,26 @@
 """The settings of a run.
 
 Each is declared once, in its group. Its flag, run-config key, help text and entry in the manual
-come from that declaration or are tested against it.
+come from that declaration or are tested against it. `defaults` has the defaults that follow from
+other settings, and `Settings` joins the groups and refuses what contradicts itself.
 """
 
 from fedsight.config.common import (
     CLASS_SETTINGS,
-    DEFAULT_SITES,
+    GROUPS,
     MANIFEST_SETTINGS,
     READING_SETTINGS,
-    CommonSettings,
+    Augmentation,
     Device,
+    HeadKind,
     MethodName,
     Precision,
     SiteSettings,
+    TrainingSettings,
 )
+from fedsight.config.defaults import DEFAULT_SITES
 from fedsight.config.fields import absolute_if_folder, key_of
-from fedsight.config.quotient import QuotientSettings
-from fedsight.config.settings import GROUPS, RunConfig, Settings
-from fedsight.config.training import Augmentation, HeadKind, TrainingSettings
+from fedsight.config.settings import RunConfig, Settings
 
 __all__ = [
     "CLASS_SETTINGS",
@@ -27,12 +29,10 @@ __all__ = [
     "MANIFEST_SETTINGS",
     "READING_SETTINGS",
     "Augmentation",
-    "CommonSettings",
     "Device",
     "HeadKind",
     "MethodName",
     "Precision",
-    "QuotientSettings",
     "RunConfig",
     "Settings",
     "SiteSettings",

@@ -1,6 +1,5 @@
-"""The settings that every method has: the data, the sites, the machine and the run folder."""
+"""The declaration of each setting: its type, its range, its fixed default and its help text."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -14,16 +13,17 @@ from pydantic import (
     model_validator,
 )
 
-from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, key_of
-from fedsight.config.registry import METHODS
-from fedsight.core.errors import InputError, did_you_mean, listed
+from fedsight.algorithms.fedq.options import DEFAULT_DELTA, DEFAULT_RANK, DEFAULT_READOUT, Readout
+from fedsight.config import defaults
+from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, ModelName, key_of
+from fedsight.config.registry import BASES, METHODS
+from fedsight.core.errors import did_you_mean
 from fedsight.core.locations import absolute
-from fedsight.core.names import identity
-from fedsight.evaluation.figures import Target
+from fedsight.core.names import composed, identity
 
-if TYPE_CHECKING:
-    from fedsight.evaluation.task import Task
-
+Augmentation = Literal["crop", "flip", "jitter", "greyscale", "rotate", "zoom", "stain"]
+HeadKind = Literal["scaled", "linear"]
+Tuning = Literal["head", "lora", "full"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Layout = Literal["auto", "classes", "sites"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -32,11 +32,12 @@ if TYPE_CHECKING:  # A type checker cannot read a Literal that is computed.
 else:
     MethodName = Literal[tuple(METHODS)]
 
-DEFAULT_SITES = 10
 NO_COLUMN = "none"
 
 # Flower keeps a message for no longer.
-_TWELVE_HOURS = 43_200
+TWELVE_HOURS = 43_200
+_HEAD_ROUNDS_WITHOUT_SUMS = 10
+_LEARNING_RATE_DROP = 0.1
 
 
 def named_source(data: Path) -> tuple[str, str] | None:
@@ -78,6 +79,27 @@ def _as_pairs(value: Any) -> list[tuple[str, str]]:
     return [(old.strip(), new.strip()) for old, new in pairs]
 
 
+def _attainable(share: float) -> float:
+    if not 0 < share < 1:
+        raise ValueError("give a share above 0 and below 1, such as 0.9 for 90%")
+    return share
+
+
+def _in_order(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Sort as the classes of a folder are sorted, so that a label means the same either way."""
+    if len(set(map(identity, names))) < max(len(names), 2):
+        raise ValueError("name two classes or more, each once")
+    return tuple(sorted(names, key=identity))
+
+
+def _known_base(name: str) -> str:
+    if name not in BASES:
+        raise ValueError(f"choose among {', '.join(BASES)}.{did_you_mean(name, BASES)}".rstrip("."))
+    return name
+
+
+_Target = Annotated[float, AfterValidator(_attainable)]
+_SiteName = Annotated[str, AfterValidator(composed)]
 _Renames = Annotated[
     tuple[tuple[str, str], ...],
     BeforeValidator(_as_pairs),
@@ -133,34 +155,35 @@ class ManifestSettings(ClassSettings):
     """The encoding of a text manifest, such as cp1250 or gbk. Unset: detected."""
 
 
-class _SourceSettings(Group):
+class DataSettings(Group):
+    """Which images there are."""
+
     data: Annotated[Path, AfterValidator(_pin)]
     """A folder of images, a manifest, a TOML file of several, torchvision:NAME or hf:NAME."""
     layout: Layout = "auto"
     """Whether the top folders are classes or sites. auto tells from their names and contents."""
+    skip_unreadable: bool = False
+    """Leave out the images that cannot be read, and count them, instead of stopping."""
 
 
-# The settings that say how `data` is read fit only that data, but the changes to its classes hold
-# at every site.
-CLASS_SETTINGS = tuple(ClassSettings.model_fields)
-MANIFEST_SETTINGS = tuple(n for n in ManifestSettings.model_fields if n not in CLASS_SETTINGS)
-READING_SETTINGS = ("layout", *MANIFEST_SETTINGS)
-
-
-def _attainable(share: float) -> float:
-    if not 0 < share < 1:
-        raise ValueError("give a share above 0 and below 1, such as 0.9 for 90%")
-    return share
-
-
-_Target = Annotated[float, AfterValidator(_attainable)]
-
-
-class CommonSettings(ManifestSettings, _SourceSettings):
-    """Every method."""
+class RunSettings(Group):
+    """The method, and where the run is written."""
 
     method: MethodName = "ga"
     """ga wraps the base in Generalization Adjustment, plain runs it alone, and fedq is FedQ."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seed of the splits and of training."""
+    out: AbsolutePath | None = None
+    """The run folder. Unset: a new folder under runs/."""
+    overwrite: bool = False
+    """Replace the run that the run folder already holds."""
+    resume: bool = False
+    """Go on from the last round that the run in --out finished, with its settings, or begin."""
+
+
+class SplitSettings(Group):
+    """How the images are divided among sites and splits."""
+
     holdout: str | None = None
     """A site that takes no part, and whose images are the test set."""
     sites: int | None = Field(None, ge=2, le=10_000)
@@ -174,84 +197,194 @@ class CommonSettings(ManifestSettings, _SourceSettings):
     split_from: AbsolutePath | None = None
     """An earlier run whose split is kept, so that the two models can be compared."""
     split_by: Literal["content", "order"] = "content"
-    """What the split follows from. order is for resuming runs that were stored before 0.3."""
+    """No flag sets this. It is order only in a resumed run that was stored with that split."""
+
+
+class ThresholdSettings(Group):
+    """The threshold for one class."""
+
     positive: str | None = None
     """The class to detect. The model then answers it wherever its confidence passes a threshold."""
     specificity: _Target | None = None
     """Set that threshold on validation images to this specificity, such as 0.9. Unset: at 0.5."""
     sensitivity: _Target | None = None
     """Set it to this sensitivity instead."""
-    skip_unreadable: bool = False
-    """Leave out the images that cannot be read, and count them, instead of stopping."""
+
+
+class ImageSettings(Group):
+    """What an encoder is given."""
+
     image_size: int | None = Field(None, ge=16, le=4096)
     """Side of the model's input in pixels. Unset: the size that each model was trained at."""
     whole_image: bool = True
     """Squeeze each whole image into the model's input. Without this, its centre is cut out."""
     scale_by: Literal["source", "image"] = "source"
     """Bring 16-bit images to 8 bits on one scale for each source, or on one for each image."""
+
+
+class MachineSettings(Group):
+    """Where and how the sites compute."""
+
     device: Device = "auto"
     """Where sites compute. auto is CUDA or Apple's MPS where there is one, and else the CPU."""
     precision: Precision = "auto"
     """The encoder's arithmetic. auto is bf16 or fp16 at a site whose device has it, else fp32."""
-    seed: int = Field(0, ge=0, lt=2**63)
-    """Seed of the splits and of training."""
-    out: AbsolutePath | None = None
-    """The run folder. Unset: a new folder under runs/."""
-    overwrite: bool = False
-    """Replace the run that the run folder already holds."""
-    resume: bool = False
-    """Go on from the last round that the run in --out finished, with its settings, or begin."""
 
-    @model_validator(mode="after")
-    def _require_one_target_and_its_class(self) -> Self:
-        if self.specificity and self.sensitivity:
-            raise ValueError(
-                "One threshold cannot be set to both --specificity and --sensitivity. "
-                "Give the one that matters more, and the report will show the other."
-            )
-        if (self.specificity or self.sensitivity) and self.positive is None:
-            rate = "specificity" if self.specificity else "sensitivity"
-            raise ValueError(f"--{rate} needs the class to detect. Name it with --positive.")
-        return self
 
-    def task_for(self, classes: Sequence[str]) -> "Task":
-        """Return what the model is to tell about images of these classes."""
-        from fedsight.evaluation.task import Task  # It loads SciPy, which --help does not need.
+class ModelSettings(Group):
+    """What ga and plain train, and which round they keep."""
 
-        return Task.of(classes, self.positive, self.specificity, self.sensitivity)
+    model: ModelName = Field(
+        defaults.MODELS["head"],
+        description="The pretrained model: timm/NAME, torchvision/NAME, a Hugging Face id, "
+        "./FOLDER or FILE.toml. Unset: {head} for a head alone, {lora} for LoRA, and {full} to "
+        "tune in full.".format_map(defaults.MODELS),
+    )
+    weights: AbsolutePath | None = None
+    """A file of weights for that model, to start from in place of its published ones."""
+    tune: Tuning = "head"
+    """What the sites train: the head alone, LoRA adapters too, or the full model."""
+    head: HeadKind = "scaled"
+    """The linear head sees features that are scaled to one length, or as they are."""
+    base: Annotated[str, AfterValidator(_known_base)] = Field(
+        "fedavg",
+        description=f"The method that GA wraps, or that runs alone: {', '.join(BASES)}. "
+        "Unset: discriminant under --tune head, and else fedavg.",
+    )
+    proximal_mu: float = Field(0.01, ge=0)
+    """How strongly fedprox pulls a site's model towards the global one."""
+    rounds: int = Field(defaults.ROUNDS, ge=1)
+    """Rounds of training. Unset: 20. For discriminant it is 1, or 5 under ga without masks."""
+    select_by: Literal["accuracy", "balanced-accuracy"] = "accuracy"
+    """The validation score that chooses the round to keep."""
+    average_rounds: int = Field(1, ge=1)
+    """Above 1, keep the mean of this many last rounds' models instead of the best round's."""
+    tensorboard: bool = False
+    """Also write each round's metrics for TensorBoard, in the run folder."""
 
-    def target_among(self, classes: Sequence[str]) -> Target | None:
-        """Return what the threshold is to achieve, if the run has a positive class."""
-        if self.positive is None:
-            return None
-        for label, name in enumerate(classes):
-            if identity(name) == identity(self.positive):
-                return Target(name, label, len(classes), self.specificity, self.sensitivity)
-        raise InputError(
-            f'There is no class "{self.positive}".{did_you_mean(self.positive, classes)} '
-            f"Set --positive to one of: {listed(classes)}."
+
+class GaSettings(Group):
+    """How Generalization Adjustment moves the sites' weights."""
+
+    step_size: float = Field(0.05, ge=0, lt=1)
+    """GA's step size d. At 0 the sites keep equal weights."""
+    step_decay: bool = True
+    """Let GA's step fall linearly over the run."""
+    step_damping: bool = True
+    """Shorten GA's step as far as the differences between the gaps may be noise."""
+    min_weight: float = Field(0, ge=0, lt=1)
+    """The least weight that GA leaves a site."""
+    max_weight: float = Field(1, gt=0, le=1)
+    """The most weight that GA gives a site."""
+    gap_images: Literal["validation", "training"] = "validation"
+    """Where a site measures its gap. Training images cost two more passes in each round."""
+
+
+class SgdSettings(Group):
+    """Any training by gradient descent."""
+
+    local_epochs: int = Field(1, ge=1)
+    """Passes over a site's images in each round."""
+    batch_size: int = Field(16, ge=1)
+    """Images in each step of SGD."""
+    learning_rate: float | None = Field(None, gt=0)
+    """The learning rate. Unset: 0.03 for a head alone, 0.001 for LoRA's AdamW, and else 0.01."""
+    learning_rate_drop: float = Field(0.75, gt=0, le=1)
+    """Share of the rounds after which the learning rate falls to a tenth. At 1 it stays."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD's momentum, or AdamW's first beta. It restarts each round."""
+    weight_decay: float = Field(5e-4, ge=0)
+    """The weight decay of SGD or AdamW."""
+    class_weighted: bool = False
+    """Weight the loss so that each of a site's classes counts alike, however rare."""
+
+
+class FineTuningSettings(Group):
+    """Training the encoder too."""
+
+    augment: Annotated[tuple[Augmentation, ...], CommaSeparated] = ("flip",)
+    """While fine-tuning: any of crop,flip,jitter,greyscale,rotate,zoom,stain, or none."""
+    head_rounds: int | None = Field(None, ge=0)
+    """Before fine-tuning, fit the head by this many rounds of FedAvg. Unset: in closed form."""
+    freeze_batchnorm: bool = True
+    """Keep the pretrained BatchNorm statistics while fine-tuning."""
+
+
+class TrainingSettings(FineTuningSettings, SgdSettings, GaSettings, ModelSettings):
+    """All that only ga and plain use."""
+
+    @property
+    def frozen(self) -> bool:
+        """Whether the sites train the head alone."""
+        return self.tune == "head"
+
+    @property
+    def closed_form(self) -> bool:
+        """Whether the head follows from the sites' sums, without SGD."""
+        return BASES[self.base].closed_form
+
+    @property
+    def uses_adam(self) -> bool:
+        """Whether the steps are AdamW's, with which adapters learn faster than with SGD."""
+        return defaults.uses_adam(self.tune, self.base)
+
+    @property
+    def initial_learning_rate(self) -> float:
+        """The learning rate until it drops."""
+        return self.learning_rate or defaults.learning_rate(self.tune, self.base)
+
+    def learning_rate_in(self, server_round: int) -> float:
+        """Return the learning rate of a round, counted from 1."""
+        dropped = (server_round - 1) / self.rounds >= self.learning_rate_drop
+        return self.initial_learning_rate * (_LEARNING_RATE_DROP if dropped else 1)
+
+    @property
+    def fits_the_head_first(self) -> bool:
+        """Whether rounds of the head alone come before round 1."""
+        return self.head_rounds != 0 and not self.frozen
+
+    def for_fitting_the_head(self, from_sums: bool) -> Self:
+        """Return the settings of the rounds that come before fine-tuning."""
+        # Equal weights under GA, as in its first round, keep a large site from standing alone.
+        method = {} if from_sums and getattr(self, "uses_ga", False) else {"method": "plain"}
+        return self.model_copy(
+            update={
+                **method,
+                "base": "discriminant" if from_sums else "fedavg",
+                "tune": "head",
+                "rounds": 1 if from_sums else self.head_rounds or _HEAD_ROUNDS_WITHOUT_SUMS,
+                "head_rounds": 0,
+                "average_rounds": 1,
+                "learning_rate": None,
+            }
         )
 
-    @property
-    def one_shot(self) -> bool:
-        """Whether each site keeps its own frozen encoder and sends one summary, as under FedQ."""
-        return METHODS[self.method].one_shot
 
-    @property
-    def uses_ga(self) -> bool:
-        """Whether GA weights the sites."""
-        return METHODS[self.method].uses_ga
+class QuotientSettings(Group):
+    """All that only fedq uses."""
 
-
-def _in_order(names: tuple[str, ...]) -> tuple[str, ...]:
-    """Sort as the classes of a folder are sorted, so that a label means the same either way."""
-    if len(set(map(identity, names))) < max(len(names), 2):
-        raise ValueError("name two classes or more, each once")
-    return tuple(sorted(names, key=identity))
+    encoders: Annotated[tuple[ModelName, ...], CommaSeparated] = Field(
+        ("timm/resnet50.a1_in1k", "facebook/dinov2-small"), min_length=1
+    )
+    """Frozen encoders, separated by commas, which the sites take in turn."""
+    readout: Readout = DEFAULT_READOUT
+    """How an image is classified. Each of none, prototype, moments and transport sends more."""
+    rank: int = Field(DEFAULT_RANK, ge=1)
+    """Eigenpairs of its class Gram matrix that a site sends."""
+    anchors: AbsolutePath | None = None
+    """A folder of unlabelled images that all sites share. Unset: set aside from the data."""
+    anchor_count: int = Field(256, ge=2)
+    """The most anchors to use."""
+    keep_sites: Annotated[tuple[_SiteName, ...], CommaSeparated] | None = None
+    """Sites, separated by commas, that are never left out as outliers."""
+    epsilon: float | None = Field(None, gt=0, le=500)
+    """Sites send only noised class sums, with this differential privacy. Needs prototype."""
+    delta: float = Field(DEFAULT_DELTA, gt=0, lt=1)
+    """The δ that goes with epsilon."""
 
 
 class SiteSettings(Group):
-    """Sites and their faults."""
+    """What the sites send, and what happens when one fails."""
 
     classes: Annotated[tuple[str, ...], CommaSeparated, AfterValidator(_in_order)] | None = None
     """The class list, separated by commas. Unset: the data's, on which partner sites must agree."""
@@ -261,12 +394,30 @@ class SiteSettings(Group):
     """A site withholds each class with fewer training images. Unset: 5 at real sites, else 1."""
     quorum: int | None = Field(None, ge=1)
     """Go on without sites that fail, while this many training sites answer. Unset: all must."""
-    round_timeout: int = Field(_TWELVE_HOURS, ge=1, le=_TWELVE_HOURS)
+    round_timeout: int = Field(TWELVE_HOURS, ge=1, le=TWELVE_HOURS)
     """Seconds after which a site that has not answered counts as failed."""
     site_wait: int = Field(120, ge=0)
     """Seconds to wait for partner sites to connect: at the start, and when too few are left."""
 
-    @property
-    def expects_faults(self) -> bool:
-        """Whether the run must outlive a site that crashes, or give up on one that hangs."""
-        return self.quorum is not None or self.round_timeout < _TWELVE_HOURS
+
+# The settings that say how `data` is read fit only that data, but the changes to its classes hold
+# at every site.
+CLASS_SETTINGS = tuple(ClassSettings.model_fields)
+MANIFEST_SETTINGS = tuple(n for n in ManifestSettings.model_fields if n not in CLASS_SETTINGS)
+READING_SETTINGS = ("layout", *MANIFEST_SETTINGS)
+# Every flag of `fedsight run`, under the titles that --help and the manual give them.
+GROUPS = {
+    "The run": tuple(RunSettings.model_fields),
+    "Data": (*DataSettings.model_fields, *CLASS_SETTINGS),
+    "Manifests": MANIFEST_SETTINGS,
+    "The split": tuple(name for name in SplitSettings.model_fields if name != "split_by"),
+    "A threshold": tuple(ThresholdSettings.model_fields),
+    "Images": tuple(ImageSettings.model_fields),
+    "The machine": tuple(MachineSettings.model_fields),
+    "Sites": tuple(SiteSettings.model_fields),
+    "The model (ga and plain)": tuple(ModelSettings.model_fields),
+    "Generalization Adjustment": tuple(GaSettings.model_fields),
+    "Gradient descent": tuple(SgdSettings.model_fields),
+    "Fine-tuning": tuple(FineTuningSettings.model_fields),
+    "FedQ": tuple(QuotientSettings.model_fields),
+}

@@ -1,31 +1,40 @@
-"""The groups of settings joined, read from flags or a run config, and written back."""
+"""The settings of a run as a whole: read from flags or a run config, checked, and written back."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError, model_validator
 
-from fedsight.algorithms.fedq.options import DEFAULT_MIN_CLASS_IMAGES, Disclosure
-from fedsight.config.common import READING_SETTINGS, CommonSettings, SiteSettings
+from fedsight.algorithms.fedq.options import DEFAULT_DELTA, Disclosure
+from fedsight.config import common, defaults
 from fedsight.config.fields import key_of
-from fedsight.config.quotient import QuotientSettings
-from fedsight.config.registry import BASES
-from fedsight.config.training import DEFAULT_MODELS, FINE_TUNING, SGD, TrainingSettings
-from fedsight.core.errors import InputError, did_you_mean
+from fedsight.config.registry import BASES, METHODS
+from fedsight.core.errors import InputError, did_you_mean, listed
+from fedsight.core.names import identity
+from fedsight.evaluation.figures import Target
+
+if TYPE_CHECKING:
+    from fedsight.evaluation.task import Task
 
 RunConfig = dict[str, bool | float | int | str]
 
-GROUPS = (CommonSettings, TrainingSettings, QuotientSettings, SiteSettings)
-
-# The sums travel in the first round. The others only let GA weigh the sites, by two losses each.
-_CLOSED_FORM_ROUNDS_WITH_GA = 5
-
-SIMULATION_ONLY = ("data", *READING_SETTINGS, "sites", "alpha", "device")
+SIMULATION_ONLY = ("data", *common.READING_SETTINGS, "sites", "alpha", "device")
 
 
-class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings):
-    """Everything that decides a run."""
+class Settings(
+    common.SiteSettings,
+    common.QuotientSettings,
+    common.TrainingSettings,
+    common.MachineSettings,
+    common.ImageSettings,
+    common.ThresholdSettings,
+    common.SplitSettings,
+    common.RunSettings,
+    common.ManifestSettings,
+    common.DataSettings,
+):
+    """Everything that decides a run. Only the top of a run or of a command sees all of it."""
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -37,57 +46,81 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
             raise InputError(_explain(error.errors()[0])) from None
 
     @model_validator(mode="after")
-    def _refuse_settings_of_other_methods(self) -> Self:
-        for name in sorted(self.model_fields_set & self._unused_fields):
-            fix = {"model": "Use --encoders", "encoders": "Use --model"}.get(name, "Leave it out")
-            raise ValueError(
-                f"--{key_of(name)} does not apply to --method {self.method}. "
-                f"{fix}, or change the method."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _complete_the_recipe(self) -> Self:
-        """Fill in the defaults that follow from --tune and from --base."""
-        if self.one_shot:
-            return self
+    def _complete_and_check(self) -> Self:
         given = self.model_fields_set
-
-        def default(name: str, value: object) -> None:
-            if name not in given:
-                self.__dict__[name] = value  # It stays unset, as `to_run_config` needs.
-
-        default("model", DEFAULT_MODELS[self.tune])
-        if self.frozen:
-            default("base", "discriminant")
-        if self.closed_form:
-            reweights = self.uses_ga and not self.secure_aggregation
-            default("rounds", _CLOSED_FORM_ROUNDS_WITH_GA if reweights else 1)
-
-        if self.average_rounds > self.rounds:
-            raise ValueError(
-                f"--average-rounds cannot be {self.average_rounds} in a run of {self.rounds} "
-                "rounds. Lower it, or raise --rounds."
-            )
+        if not self.one_shot:
+            base = self.base if "base" in given else None
+            usual = defaults.for_training(self.tune, base, self.uses_ga, self.secure_aggregation)
+            # They stay unset, so that they follow any change to what they depend on.
+            vars(self).update({name: usual[name] for name in usual.keys() - given})
+        if contradiction := next(_contradictions(self), None):
+            raise ValueError(contradiction)
         return self
 
-    def _asks_for(self, name: str) -> bool:
-        """Tell whether a setting was given, other than as no augmentation or no head rounds."""
-        asks_for_none = name in ("augment", "head_rounds") and not getattr(self, name)
-        return name in self.model_fields_set and not asks_for_none
+    def at_sites(self, real: bool) -> Self:
+        """Return these settings with the defaults of real sites, or of artificial ones."""
+        usual = defaults.for_sites(real, not self.obstacle_to_masks, self.epsilon is not None)
+        return self.changed(**{name: usual[name] for name in usual.keys() - self.model_fields_set})
 
     def changed(self, **changes: Any) -> Self:
         """Return these settings with other values, and with the defaults that follow from those."""
         return self.parse(self.model_dump(exclude_unset=True) | changes)
 
-    def at_sites(self, real: bool) -> Self:
-        """Fill in the defaults that protect real sites. Artificial ones are an experiment."""
-        withholds = real and self.epsilon is None  # Noise hides a small class as it does any other.
-        defaults = {
-            "secure_aggregation": real and not self.obstacle_to_masks,
-            "min_class_images": DEFAULT_MIN_CLASS_IMAGES if withholds else 1,
+    def to_run_config(self) -> RunConfig:
+        """Return what the user set, in the form that Flower carries and `parse` reads."""
+        values = self.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude_none=True)
+        return {
+            key: (",".join(value) or "none") if isinstance(value, list) else value
+            for key, value in values.items()
         }
-        return self.changed(**{n: v for n, v in defaults.items() if n not in self.model_fields_set})
+
+    def resolved(self) -> dict[str, Any]:
+        """Return every setting that this method uses, with its default filled in."""
+        return self.model_dump(mode="json", by_alias=True, exclude=self.of_other_methods)
+
+    def task_for(self, classes: Sequence[str]) -> "Task":
+        """Return what the model is to tell about images of these classes."""
+        from fedsight.evaluation.task import Task  # It loads SciPy, which --help does not need.
+
+        return Task.of(classes, self.positive, self.specificity, self.sensitivity)
+
+    def target_among(self, classes: Sequence[str]) -> Target | None:
+        """Return what the threshold is to achieve, if the run has a positive class."""
+        if self.positive is None:
+            return None
+        for label, name in enumerate(classes):
+            if identity(name) == identity(self.positive):
+                return Target(name, label, len(classes), self.specificity, self.sensitivity)
+        raise InputError(
+            f'There is no class "{self.positive}".{did_you_mean(self.positive, classes)} '
+            f"Set --positive to one of: {listed(classes)}."
+        )
+
+    @property
+    def one_shot(self) -> bool:
+        """Whether each site keeps its own frozen encoder and sends one summary, as under FedQ."""
+        return METHODS[self.method].one_shot
+
+    @property
+    def uses_ga(self) -> bool:
+        """Whether GA weights the sites."""
+        return METHODS[self.method].uses_ga
+
+    @property
+    def only_encodes(self) -> bool:
+        """Whether no site trains its encoder, so that features are all that a run needs of it."""
+        return self.frozen or self.one_shot
+
+    @property
+    def of_other_methods(self) -> set[str]:
+        """The names of the settings that this method does not have."""
+        group = common.TrainingSettings if self.one_shot else common.QuotientSettings
+        return set(group.model_fields)
+
+    @property
+    def expects_faults(self) -> bool:
+        """Whether the run must outlive a site that crashes, or give up on one that hangs."""
+        return self.quorum is not None or self.round_timeout < common.TWELVE_HOURS
 
     @property
     def obstacle_to_masks(self) -> str | None:
@@ -116,66 +149,25 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
                 "--max-weight above it. Move them apart."
             )
 
-    @model_validator(mode="after")
-    def _require_scores_for_a_threshold(self) -> Self:
-        for flag, withholds in (
-            ("--epsilon", self.epsilon is not None),
-            ("--readout none", self.readout == "none"),
-        ):
-            if withholds and self.positive is not None:
-                raise ValueError(
-                    f"--positive cannot work with {flag}, under which the sites send no scores by "
-                    "class to set a threshold on. Leave one of them out."
-                )
-        return self
-
-    @model_validator(mode="after")
-    def _refuse_what_needs_a_single_update(self) -> Self:
-        if not self.secure_aggregation:
-            return self
-        if flag := self.obstacle_to_masks:
-            raise ValueError(
-                f"{flag} works on what each single site sends, which --secure-aggregation hides. "
-                "Leave one of them out."
-            )
-        if self.closed_form and self.rounds > 1:
-            raise ValueError(
-                "Under secure aggregation, --base discriminant has one round, because the same "
-                "sums under several weights would give each site's away. Leave --rounds out, or "
-                "train with --base fedavg, or add --no-secure-aggregation."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _require_a_folder_to_resume(self) -> Self:
-        if self.resume and self.out is None:
-            raise ValueError("--resume needs to know which run. Give its folder as --out.")
-        return self
-
-    @property
-    def only_encodes(self) -> bool:
-        """Whether no site trains its encoder, so that features are all that a run needs of it."""
-        return self.frozen or self.one_shot
-
-    @property
-    def _unused_fields(self) -> set[str]:
-        return set((TrainingSettings if self.one_shot else QuotientSettings).model_fields)
-
     def without_effect(self) -> Iterator[tuple[str, str]]:
         """Yield the key of each setting that was given in vain, with what would make it apply."""
-        ga = ("step_size", "step_decay", "step_damping", "min_weight", "max_weight", "gap_images")
+        # To ask for no augmentation or no head rounds is never in vain.
+        turned_off = {name for name in ("augment", "head_rounds") if not getattr(self, name)}
+        given = self.model_fields_set - turned_off
+        ga, sgd = common.GaSettings.model_fields, common.SgdSettings.model_fields
+        fine_tuning = common.FineTuningSettings.model_fields
         for names, idle, remedy in (
             (ga, not self.uses_ga, "with --method ga"),
             (ga, self.keeps_equal_weights, "with --base fedavg or --no-secure-aggregation"),
-            (FINE_TUNING, self.frozen, "with --tune lora or --tune full"),
-            (SGD, self.closed_form, "with a base that trains by SGD, such as --base fedavg"),
+            (fine_tuning, self.frozen, "with --tune lora or --tune full"),
+            (sgd, self.closed_form, "with a base that trains by SGD, such as --base fedavg"),
             (("proximal_mu",), self.base != "fedprox", "with --base fedprox"),
             (("select_by",), self.average_rounds > 1, "without --average-rounds"),
             (("validation_fraction",), self.one_shot and not self.positive, "with --positive"),
             (("test_fraction",), self.holdout is not None, "without --holdout"),
         ):
             if idle:
-                yield from ((key_of(name), remedy) for name in names if self._asks_for(name))
+                yield from ((key_of(name), remedy) for name in names if name in given)
 
     def refuse_those_without_effect(self, but: Container[str] = ()) -> None:
         """Refuse a setting that does not apply, unless its key is in `but`.
@@ -189,17 +181,71 @@ class Settings(SiteSettings, QuotientSettings, TrainingSettings, CommonSettings)
                     f"Run it that way, or leave --{key} out."
                 )
 
-    def to_run_config(self) -> RunConfig:
-        """Return what the user set, in the form that Flower carries and `parse` reads."""
-        values = self.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude_none=True)
-        return {
-            key: (",".join(value) or "none") if isinstance(value, list) else value
-            for key, value in values.items()
-        }
 
-    def resolved(self) -> dict[str, Any]:
-        """Return every setting that this method uses, with its default filled in."""
-        return self.model_dump(mode="json", by_alias=True, exclude=self._unused_fields)
+def _contradictions(run: Settings) -> Iterator[str]:
+    """Yield a message for each pair of settings that cannot both hold."""
+    for name in sorted(run.model_fields_set & run.of_other_methods):
+        fix = {"model": "Use --encoders", "encoders": "Use --model"}.get(name, "Leave it out")
+        yield (
+            f"--{key_of(name)} does not apply to --method {run.method}. "
+            f"{fix}, or change the method."
+        )
+    if run.resume and run.out is None:
+        yield "--resume needs to know which run. Give its folder as --out."
+
+    if run.specificity and run.sensitivity:
+        yield (
+            "One threshold cannot be set to both --specificity and --sensitivity. "
+            "Give the one that matters more, and the report will show the other."
+        )
+    if (run.specificity or run.sensitivity) and run.positive is None:
+        rate = "specificity" if run.specificity else "sensitivity"
+        yield f"--{rate} needs the class to detect. Name it with --positive."
+    if run.positive is not None and (run.epsilon or run.readout == "none"):
+        yield (
+            f"--positive cannot work with {'--epsilon' if run.epsilon else '--readout none'}, "
+            "under which the sites send no scores by class to set a threshold on. "
+            "Leave one of them out."
+        )
+
+    base = BASES[run.base]
+    if run.frozen and base.needs:
+        yield (
+            f"--base {run.base} cannot work with --tune head: it {base.needs}. "
+            "Use --tune full, or choose another base."
+        )
+    if run.closed_form and not run.frozen:
+        yield (
+            f"--base {run.base} fits a head to a frozen encoder. "
+            "Use --tune head, or choose another base."
+        )
+    if run.batch_size < base.smallest_batch:
+        yield (
+            f"--base {run.base} compares the images of a batch. "
+            f"Raise --batch-size to {base.smallest_batch} or more."
+        )
+    if run.average_rounds > run.rounds:
+        yield (
+            f"--average-rounds cannot be {run.average_rounds} in a run of {run.rounds} "
+            "rounds. Lower it, or raise --rounds."
+        )
+
+    if run.epsilon is None and run.delta != DEFAULT_DELTA:
+        yield "--delta has no effect without --epsilon. Set both, or neither."
+    if run.readout == "none" and run.anchors is not None:
+        yield "--readout none uses no anchors. Leave --anchors out."
+
+    if run.secure_aggregation and run.obstacle_to_masks:
+        yield (
+            f"{run.obstacle_to_masks} works on what each single site sends, which "
+            "--secure-aggregation hides. Leave one of them out."
+        )
+    if run.secure_aggregation and run.closed_form and run.rounds > 1:
+        yield (
+            "Under secure aggregation, --base discriminant has one round, because the same "
+            "sums under several weights would give each site's away. Leave --rounds out, or "
+            "train with --base fedavg, or add --no-secure-aggregation."
+        )
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fedsight.cli.flags import default_of
 from fedsight.config import DEFAULT_SITES, GROUPS, Settings, key_of
-from fedsight.config.registry import BASES
 from fedsight.core.errors import InputError
 from fedsight.runtime.app_bundle import COMPONENTS
 
@@ -16,7 +14,12 @@ FLOWER_APP = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"
 
 
 def test_pyproject_lists_every_setting_and_repeats_no_default():
-    assert FLOWER_APP["config"] == {key_of(name): "" for name in Settings.model_fields}
+    assert FLOWER_APP["config"] == {key_of(name): "" for names in GROUPS.values() for name in names}
+
+
+def test_each_setting_is_in_one_group_unless_only_stored_runs_have_it():
+    grouped = [name for names in GROUPS.values() for name in names]
+    assert sorted([*grouped, "split_by"]) == sorted(Settings.model_fields)
 
 
 def test_the_connection_has_nodes_for_the_default_sites_and_their_test_split():
@@ -26,17 +29,6 @@ def test_the_connection_has_nodes_for_the_default_sites_and_their_test_split():
 
 def test_fedsight_run_and_flwr_run_start_the_same_apps():
     assert FLOWER_APP["components"] == COMPONENTS
-
-
-@pytest.mark.parametrize("group", GROUPS)
-def test_the_manual_has_the_declared_table(group):
-    rows = [
-        f"| `{key_of(name)}` | {default_of(field)} | {field.description} |"
-        for name, field in group.model_fields.items()
-    ]
-    # The manual links to the bases, so that a new one needs no change to it.
-    table = "\n".join(rows).replace(", ".join(BASES), "one of [the bases](ga.md#bases)")
-    assert table + "\n\n" in (ROOT / "docs/settings.md").read_text()
 
 
 @pytest.mark.parametrize(

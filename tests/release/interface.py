@@ -11,8 +11,8 @@ MODULES = ("fedsight", "fedsight.strategies", "fedsight.ga", "fedsight.fedq")
 
 def describe():
     from fedsight.config import Settings
+    from fedsight.config.registry import BASES
     from fedsight.config.site_file import SiteFile
-    from fedsight.config.training import BASES
 
     return {
         "python": dict(_signatures()),
