@@ -86,7 +86,7 @@ def _timm_features(network: Any, images: Tensor, pooling: Pooling | None) -> Ten
     if features.ndim == 3:
         raise InputError(
             "This model gives a vector for each token, and does not say how to pool them. Set "
-            'pooling in a model file, to "class", "mean" or "class+mean" (docs/encoders.md).'
+            'pooling in a model file, to "class", "mean" or "class+mean" (docs/training.md).'
         )
     return features
 

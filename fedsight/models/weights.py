@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from fedsight.core.errors import InputError, listed
 
-USE_A_FACTORY = "To use it anyway, build it in a factory of your own (docs/encoders.md)."
+USE_A_FACTORY = "To use it anyway, build it in a factory of your own (docs/training.md)."
 
 # Of several state dicts in a checkpoint that fit alike, the first of these is taken.
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "teacher", "net")
@@ -40,7 +40,7 @@ _IMAGE_HALVES = ("visual.", "vision_model.")
 _MOST_NAMES = 4
 _NAME_THE_ARCHITECTURE = (
     "Name the architecture that they were trained in. If it is timm's and takes arguments, such "
-    "as init_values, give those in a model file (docs/encoders.md)."
+    "as init_values, give those in a model file (docs/training.md)."
 )
 
 logger = logging.getLogger(__name__)
