@@ -15,7 +15,7 @@ from fedsight.config import Settings, protocol
 from fedsight.config.protocol import Introduction, TrainReport, TrainRequest
 from fedsight.evaluation.review import SiteReview
 from fedsight.models.classifier import get_weights
-from fedsight.runs.resume_key import ResumeKey
+from fedsight.runs.resuming import ResumeKey
 from fedsight.runs.writing import RunWriter, claim
 from fedsight.runtime.flower_internals.messages import SynchronousGrid, act_as_node
 from fedsight.server_app.conclusion import gather_frozen_sums, review
@@ -101,12 +101,12 @@ def serve(num_classes: int, num_sites: int, width: int, folder: Path) -> float:
         rounds = Rounds(site_grid, settings, network, TrainRequest(measure_gap=True))
         participants = Participants(site_grid, (), (), None, 0, 0)
         model = protocol.to_record(get_weights(network))
-        if checkpoint := writer.last_checkpoint():
+        key = ResumeKey(terms={}, found={})
+        if checkpoint := writer.checkpoint_for(key):
             _restore_checkpoint(checkpoint, rounds)
             model = rounds.history.latest.arrays
 
         def after_round() -> None:
-            key = ResumeKey(terms={}, found={})
             writer.record_checkpoint(_capture_checkpoint(key, participants, rounds))
             if rounds.history.latest.number == 2:
                 raise _StoppedError
@@ -115,7 +115,7 @@ def serve(num_classes: int, num_sites: int, width: int, folder: Path) -> float:
         review(rounds, rounds.history.latest.arrays, gather_frozen_sums(rounds), has_holdout=False)
 
     start = time.perf_counter()
-    with claim(folder, overwrite=False) as writer:
+    with claim(folder, overwrite=False, resume=True) as writer:
         with suppress(_StoppedError):
             run(writer)
         gc.collect()  # A resumed run has a new process.

@@ -36,7 +36,7 @@ from fedsight.models.device import choose_device
 from fedsight.models.embedding import altered_view, embed
 from fedsight.models.spec import ClassifierSpec
 from fedsight.models.warm import frozen_encoder
-from fedsight.runs.inference.fedq_heads import Head
+from fedsight.runs.fedq import EncoderHead
 
 SHRINKAGES = (0.001, 0.01, 0.1, 0.5, 1)
 MOST_VIEWS = 200
@@ -123,7 +123,7 @@ def fedq(members: Images, anchors: Matrix, readout: Readout) -> Attacks:
         for site, own in members.by_site()
     }
     model, _ = federate(sent, readout, keep=sent)
-    head, space = Head.of(model, anchors), CentredSpace(anchors)
+    head, space = EncoderHead.of(model, anchors, ""), CentredSpace(anchors)
 
     def place(features: Matrix) -> Matrix:
         if readout == "prototype":

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 __all__ = ["Classifier", "load"]
 
 if TYPE_CHECKING:
-    from fedsight.runs.inference.predictor import Classifier, load
+    from fedsight.runs.classifier import Classifier, load
 else:
 
     def __getattr__(name: str) -> object:
         # These two need torch, which `import fedsight` must not load.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from fedsight.runs.inference import predictor
+        from fedsight.runs import classifier
 
-        return getattr(predictor, name)
+        return getattr(classifier, name)

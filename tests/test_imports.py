@@ -38,7 +38,7 @@ def test_imports_run_one_way():
         ("import fedsight.algorithms.fedq.server", {"torch", "flwr", "fedsight.config"}),
         ("import fedsight.config", {"scipy"}),
         ("import fedsight.datasets.federation", {"torch", "flwr"}),
-        ("import fedsight.training.loop, fedsight.runs.inference.predictor", {"flwr"}),
+        ("import fedsight.training.loop, fedsight.runs.classifier", {"flwr"}),
         ("import fedsight.cli as c; c.main(['run', '--help'])", {"torch", "flwr"}),
     ],
 )

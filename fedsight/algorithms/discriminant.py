@@ -243,9 +243,3 @@ def logits(head: Mapping[str, Matrix], points: Matrix) -> Matrix:
 def typical_of(head: Mapping[str, Matrix], means: Matrix, held: Mask) -> Typical:
     """Describe the training images by their (C, d) class means, without giving those away."""
     return Typical.of(logits(head, means), means[held].mean(axis=0))
-
-
-def from_arrays(arrays: Mapping[str, NDArray[Any]]) -> Gaussians:
-    """Return the classes in the statistics of a run folder of format 1."""
-    means = arrays["means"].astype(np.float64)
-    return Gaussians(means, unpack_symmetric(arrays["covariance"], means.shape[1]), arrays["held"])

@@ -96,8 +96,8 @@ def submit(kit: ServerKit, flags: Flags) -> None:
     kit = _server_kit(kit, "fedsight submit")
 
     from fedsight.deployment import control
+    from fedsight.runs.ownership import choose_run_folder
     from fedsight.runs.resuming import parse_resumed, submitted_to, unchanged_since_stored
-    from fedsight.runs.writing import choose_run_folder
 
     # Only the flags are checked here. The server does the rest, since it alone can ask the sites.
     settings = parse_resumed(flags, submitted_to(kit, flags))

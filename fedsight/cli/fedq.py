@@ -67,16 +67,14 @@ def update(
 
     The sites in --keep-sites join those that the run keeps already.
     """
+    from fedsight.report.documents import write_documents
     from fedsight.report.terminal import print_summary
-    from fedsight.runs.inference import fedq_update
-    from fedsight.runs.reading import read_quotient_card
+    from fedsight.runs import fedq_update
 
     add, remove = add or [], remove or []
     keep = [composed(n.strip()) for n in flags.get("keep-sites", "").split(",") if n.strip()]
-    # An update alone takes the anchors and the sums out of a folder of format 1.
-    if not (add or remove or keep) and read_quotient_card(run).format_version > 1:
-        raise InputError("Nothing would change. Give --add, --remove or --keep-sites.")
     result = fedq_update.update(run, add, remove, keep, out.absolute(), overwrite)
+    write_documents(out.absolute())
     for name in dict.fromkeys(remove):
         print(f'Removed "{name}".')
     print_summary(result, out.absolute())

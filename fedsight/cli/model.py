@@ -83,12 +83,15 @@ def evaluate(
     device: EncoderDevice = "auto",
 ) -> None:
     """Score a run's model on a site's labelled images, and write result.json and report.html."""
+    from fedsight.report.documents import write_documents
     from fedsight.report.terminal import print_summary
     from fedsight.runs import new_site_job
 
     flags |= {"data": data, "out": out, "overwrite": overwrite}
     choice = chosen_encoder(encoder, site_file)
-    print_summary(*new_site_job.evaluate(run, site, choice, device, flags))
+    result, folder = new_site_job.evaluate(run, site, choice, device, flags)
+    write_documents(folder)
+    print_summary(result, folder)
 
 
 @_with_data_flags
@@ -108,11 +111,14 @@ def adapt(
     device: EncoderDevice = "auto",
 ) -> None:
     """Adapt a run's model to a new site's images, with a few labels or none, as a new run."""
+    from fedsight.report.documents import write_documents
     from fedsight.report.terminal import print_summary
     from fedsight.runs import new_site_job
 
     flags |= {"data": images, "out": out, "overwrite": overwrite}
-    print_summary(*new_site_job.adapt(run, chosen_encoder(encoder, site_file), device, flags))
+    result, folder = new_site_job.adapt(run, chosen_encoder(encoder, site_file), device, flags)
+    write_documents(folder)
+    print_summary(result, folder)
 
 
 def export(
@@ -124,10 +130,10 @@ def export(
 ) -> None:
     """Write a run's model as ONNX, with its preprocessing, its threshold and its model card."""
     from fedsight.core.outputs import choose_output, explaining_write_errors, replacing
-    from fedsight.report.cautions import cautions_of
-    from fedsight.report.run import Run
+    from fedsight.report.model_card import model_card
     from fedsight.runs import layout
-    from fedsight.runs.model_card import model_card
+    from fedsight.runs.cautions import cautions_of
+    from fedsight.runs.finished import Run
     from fedsight.runs.reading import read_origin
 
     choice = chosen_encoder(encoder, site_file)
@@ -140,14 +146,14 @@ def export(
         raise InputError(f"{layout.EXPORT} is for the shared model. With --site, give --out too.")
     target = choose_output(out, run / layout.EXPORT)
 
-    from fedsight.runs.inference.export import to_onnx
-    from fedsight.runs.inference.predictor import warn_of_what_it_lacks
-    from fedsight.runs.inference.stored_model import load_stored_model, own_encoder
+    from fedsight.runs.classifier import warn_of_what_it_lacks
+    from fedsight.runs.export import to_onnx
+    from fedsight.runs.model import load_stored_model
 
     model = load_stored_model(run, choice, "cpu", site)
     warn_of_what_it_lacks(model)
-    label = (choice or own_encoder(run, model.card)).label if result.one_shot else None
-    card = model_card(result, model.card, label, model.encoder.fingerprint, site)
+    label = model.encoder_name if result.one_shot else None
+    card = model_card(result, model.info, label, model.fingerprint, site)
     with explaining_write_errors(target), replacing(target) as draft:
         size = draft.write_bytes(to_onnx(model, card))
     print(f"{card}\nWrote {target} ({size / 1e6:,.1f} MB), with this card in it.")

@@ -65,8 +65,9 @@ def run(
     from fedsight.datasets.demo import prepare_demo
     from fedsight.report.terminal import print_summary
     from fedsight.runs import layout
+    from fedsight.runs.ownership import choose_run_folder
     from fedsight.runs.resuming import finished_already, parse_resumed, parse_simulated
-    from fedsight.runs.writing import choose_run_folder, claim
+    from fedsight.runs.writing import claim
     from fedsight.runtime import preflight
     from fedsight.runtime.flower_version import require_current_flower
     from fedsight.runtime.simulation import simulate

@@ -73,7 +73,7 @@ class Assessment:
                     fields |= {name: share.value, f"{name}_interval": share.interval}
             fields["balanced_accuracy"] = test.by_class and test.by_class.balanced_accuracy.value
             fields["baseline"] = test.by_class and test.by_class.baseline(classes)
-            fields["local_only_accuracy"] = test.overall.alone and test.overall.alone.value
+            fields["alone_accuracy"] = test.overall.alone and test.overall.alone.value
         return fields
 
     def for_a_site(self, site: str) -> dict[str, Any]:
@@ -81,7 +81,8 @@ class Assessment:
         fields = dict(self.by_site.get(site, {}))
         if self.figures and (test := self.figures.per_site.get(site)):
             fields["accuracy"] = test.accuracy.value
-            fields["local_only_accuracy"] = test.alone and test.alone.value
+            if test.alone:
+                fields["alone_accuracy"] = test.alone.value
         return fields
 
     def with_the_sites_of(self, other: "Assessment") -> "Assessment":

@@ -124,13 +124,13 @@ def _without_masks(values: dict[str, Any]) -> Settings:
 def _as_it_was_begun(folder: Path, method: str) -> dict[str, Any]:
     """Return the settings of the sweep in a folder, where they are not today's defaults."""
     from fedsight.experiments.sweep_folder import stored_settings
-    from fedsight.runs.resume_key import with_added_settings
+    from fedsight.runs.migrations import upgrade_settings
 
     stored = stored_settings(folder)
     defaults = Settings.parse({"method": method, "data": "."}).resolved()
     return {
         key: value
-        for key, value in (with_added_settings(stored, defaults) if stored else {}).items()
+        for key, value in (upgrade_settings(stored, defaults) if stored else {}).items()
         # These two defaults follow from --tune and from the data.
         if key in defaults and (value != defaults[key] or key in ("model", "min-class-images"))
     }

@@ -16,7 +16,7 @@ from fedsight.core.outputs import write_whole
 from fedsight.runs import layout
 from fedsight.runs.formats import FORMAT_VERSION, Versioned
 from fedsight.runs.ownership import refuse_mixing_private_and_shared
-from fedsight.runs.resume_key import ResumeKey
+from fedsight.runs.resuming import ResumeKey
 from fedsight.runs.sharing import is_hidden, without_paths
 
 Document = TypeVar("Document", bound=Versioned)

@@ -16,8 +16,8 @@ def write_documents(folder: Path) -> None:
     """Write them into the run folder. The run is complete without them, so a failure only warns."""
     target = folder / layout.CARD_TEXT
     try:
-        if (folder / layout.MODEL_CARD).exists():
-            text = model_card(reading.read_result(folder), reading.read_card(folder))
+        if (folder / layout.MODEL_INFO).exists():
+            text = model_card(reading.read_result(folder), reading.read_info(folder))
             with explaining_write_errors(target), replacing(target) as draft:
                 draft.write_text(text, encoding="utf-8", errors="replace")
     except Exception as error:

@@ -12,8 +12,8 @@ from fedsight.evaluation.figures import RATES, Detection, Interval
 from fedsight.runs.formats import (
     DATA_CAUTION,
     FORMAT_VERSION,
-    ModelCard,
-    QuotientCard,
+    ModelInfo,
+    QuotientInfo,
     RunResult,
 )
 from fedsight.runs.sharing import LOCAL
@@ -23,25 +23,25 @@ _WIDTH, _MOST_NAMES = 100, 50
 
 def model_card(
     result: RunResult,
-    card: ModelCard,
+    info: ModelInfo,
     encoder: str | None = None,
     fingerprint: str | None = None,
     site: str | None = None,
 ) -> str:
     """Describe a run's model, or only its part for one encoder or for one site's own head."""
-    encoders = card.encoders if isinstance(card, QuotientCard) else [card.encoder]
+    encoders = info.encoders if isinstance(info, QuotientInfo) else [info.encoder]
     facts = {
-        "Classes": listed(card.classes, _MOST_NAMES),
+        "Classes": listed(info.classes, _MOST_NAMES),
         "Encoder": listed(map(_without_path, [encoder] if encoder else encoders)) or "unnamed",
-        "Tuned": _tuned(card),
+        "Tuned": _tuned(info),
         "Method": ("equal weights" if result.has_equal_weights else result.method)
         + (", adapted to one site" if result.made_by == "adapt" else ""),
         "Trained at": listed(result.sites_in_model, _MOST_NAMES) or "not recorded",
         "Date": result.date or "not recorded",
         "Made with": f"fedsight {result.fedsight_version}",
         **dict(_own_test(result, site) if site else _test(result, fingerprint)),
-        "Threshold": _threshold(result, card, fingerprint),
-        "Confidences": _confidences(result, card, fingerprint),
+        "Threshold": _threshold(result, info, fingerprint),
+        "Confidences": _confidences(result, info, fingerprint),
     }
     lines = [f"Model card (format {FORMAT_VERSION})", ""]
     lines += [_wrapped(f"{title}: {text}") for title, text in facts.items()]
@@ -60,10 +60,10 @@ def public_cautions(result: RunResult) -> list[str]:
     return texts
 
 
-def _tuned(card: ModelCard) -> str:
-    if isinstance(card, QuotientCard) or card.classifier.frozen:
+def _tuned(info: ModelInfo) -> str:
+    if isinstance(info, QuotientInfo) or info.classifier.frozen:
         return "only a head, on the frozen encoder"
-    return "LoRA's adapters and a head" if card.classifier.lora_rank else "the whole model"
+    return "LoRA's adapters and a head" if info.classifier.lora_rank else "the whole model"
 
 
 def _test(result: RunResult, fingerprint: str | None) -> Iterator[tuple[str, str]]:
@@ -115,12 +115,12 @@ def _rates(rates: Detection, suffix: str) -> Iterator[tuple[str, str]]:
             yield title + suffix, _figure(value, getattr(rates, f"{name}_interval"))
 
 
-def _confidences(result: RunResult, card: ModelCard, fingerprint: str | None) -> str:
+def _confidences(result: RunResult, info: ModelInfo, fingerprint: str | None) -> str:
     calibrated, shares = result.calibrated, result.class_shares or {}
     if fingerprint:
-        known = card.rule_for(fingerprint).calibration
+        known = info.rule_for(fingerprint).calibration
         calibrated = known is not None
-        shares = dict(zip(card.classes, known.shares if known else (), strict=False))
+        shares = dict(zip(info.classes, known.shares if known else (), strict=False))
     if not calibrated:
         return "not calibrated, so they are not chances of being right"
     assumed = listed((f"{name} {share:.1%}" for name, share in shares.items()), _MOST_NAMES)
@@ -128,16 +128,16 @@ def _confidences(result: RunResult, card: ModelCard, fingerprint: str | None) ->
     return f"calibrated{where}. That does not make them right at a new site"
 
 
-def _threshold(result: RunResult, card: ModelCard, fingerprint: str | None) -> str:
+def _threshold(result: RunResult, info: ModelInfo, fingerprint: str | None) -> str:
     if not (point := result.operating_point):
-        if own := card.rule_for(fingerprint or "").threshold:
-            return f'the answer is "{card.positive}" from a confidence of {own.confidence:.3g}'
+        if own := info.rule_for(fingerprint or "").threshold:
+            return f'the answer is "{info.positive}" from a confidence of {own.confidence:.3g}'
         return "none, so the answer is the class with the highest score"
     if fingerprint is None:
         return point.rule(point.threshold) + " Each other encoder has its own." * bool(
             result.per_encoder
         )
-    found = card.rule_for(fingerprint).threshold
+    found = info.rule_for(fingerprint).threshold
     return point.rule(found.confidence if found else None)
 
 

@@ -37,7 +37,7 @@ def summary_lines(result: RunResult) -> list[str]:
         "last gap": lambda name: gaps.get(name, [None])[-1],
         "reliability": lambda name: sites[name].reliability,
         "coverage": lambda name: sites[name].coverage,
-        "alone": lambda name: None if sites[name].gain else sites[name].local_only_accuracy,
+        "alone": lambda name: None if sites[name].gain else sites[name].alone_accuracy,
         "accuracy": lambda name: sites[name].accuracy,
         "forecast": (result.forecast.by_site if result.forecast else {}).get,
     }
@@ -167,8 +167,8 @@ def _details(run: Run) -> list[str]:
             f"With each site's own model (predict --site): {own:.3f}. Alone: {alone:.3f}. "
             "Both are on the images that the sites kept back."
         )
-    elif result.local_only_accuracy is not None:
-        lines.append(f"Each site alone, on the same images: {result.local_only_accuracy:.3f}")
+    elif result.alone_accuracy is not None:
+        lines.append(f"Each site alone, on the same images: {result.alone_accuracy:.3f}")
     if result.kept_round is not None:
         lines.append(f"Kept {kept_model(result)}")
     if result.made_by:

@@ -1,1 +1,1 @@
-"""The run folder: the formats of its files, and how it is written, read and resumed."""
+"""The run folder: how it is written, read and resumed, and all that uses its stored model."""

@@ -18,8 +18,7 @@ from fedsight.datasets.sources.manifests import MANIFEST_SUFFIXES, list_unlabell
 from fedsight.runs.reading import read_origin
 
 if TYPE_CHECKING:
-    from fedsight.runs.inference.predictor import Answer
-    from fedsight.runs.inference.stored_model import StoredModel
+    from fedsight.runs.model import Answer, StoredModel
 
 ReportError = Callable[[InputError], None]
 
@@ -71,13 +70,13 @@ def answer_table(
             "Give one as the images, and name the column with --group-column."
         )
 
-    from fedsight.runs.inference import predictor
-    from fedsight.runs.inference.stored_model import load_stored_model
+    from fedsight.runs import classifier
+    from fedsight.runs.model import load_stored_model
 
     model = load_stored_model(run, choice, device, site)
     if flag_unfamiliar and not model.flags_unfamiliar:
-        raise InputError(f"{predictor.CANNOT_FLAG} Leave --flag-unfamiliar out.")
-    predictor.warn_of_what_it_lacks(model)
+        raise InputError(f"{classifier.CANNOT_FLAG} Leave --flag-unfamiliar out.")
+    classifier.warn_of_what_it_lacks(model)
 
     titles = ["group" if by_group else "path", "label", "confidence"]
     titles += ["positive_confidence"] * bool(model.rule.threshold) + ["images"] * by_group
@@ -94,7 +93,6 @@ def answer_table(
 
 
 def _is_manifest(path: Path) -> bool:
-
     return path.suffix.lower() in MANIFEST_SUFFIXES and not path.is_dir()
 
 
@@ -129,7 +127,7 @@ def _answers(
     model: "StoredModel", entries: list[Entry], are_flagged: bool, report_error: ReportError
 ) -> Iterator[tuple[Entry, "Answer"]]:
     """Yield the images that can be read, and at the end warn of the unfamiliar ones."""
-    from fedsight.runs.inference.predictor import classify, warn_of_unfamiliar
+    from fedsight.runs.classifier import classify, warn_of_unfamiliar
 
     answered, unfamiliar = 0, []
     outcomes = zip(entries, classify(model, (entry.path for entry in entries)), strict=True)
@@ -152,7 +150,7 @@ def _groups(
     answers: Iterable[tuple[Entry, "Answer"]],
 ) -> Iterator[tuple[dict[str, object], "Answer"]]:
     """Yield one answer for each group. An image without a group is one, named by its path."""
-    from fedsight.runs.inference.predictor import Answer
+    from fedsight.runs.model import Answer
 
     groups: dict[str | Path, list[Answer]] = {}
     for entry, answer in answers:

@@ -12,7 +12,7 @@ from fedsight.runs.formats import DATA_CAUTION, Caution, RunResult
 WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION = "worse-than-guessing", "far-below-validation"
 CONFIDENT_AND_WRONG, LOW_FORECAST = "confident-and-wrong", "low-forecast"
 BETTER_ALONE, UNFAMILIAR_IMAGES = "better-alone", "unfamiliar-images"
-ADAPTATION_HURT = "adaptation-hurt"
+ADAPTATION_HURT, ODD_SUMMARIES = "adaptation-hurt", "summaries"
 NO_THRESHOLD, ROUGH_THRESHOLD = "no-threshold", "rough-threshold"
 THRESHOLD_FAILS, ONE_CLASS_TEST = "threshold-fails", "one-class-test"
 UNTESTED_THRESHOLD, THRESHOLD_LEAVES_OUT = "untested-threshold", "threshold-leaves-out"
@@ -35,6 +35,7 @@ def with_cautions(run: Run, more: Iterable[Caution] = ()) -> RunResult:
     """Return the run's result with its cautions: the most serious first, and then those given."""
     cautions = [*threshold_cautions(run), *_model_cautions(run), *more]
     cautions += [*_site_cautions(run.result), *_test_cautions(run)]
+    cautions.sort(key=lambda caution: caution.kind == ODD_SUMMARIES)  # These are only hints.
     return run.result.model_copy(update={"cautions": cautions})
 
 

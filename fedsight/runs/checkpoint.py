@@ -5,7 +5,6 @@ It is a safetensors file, but is written and read an array at a time, since it h
 
 import hashlib
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -19,11 +18,10 @@ from pydantic import ConfigDict
 
 from fedsight.core.array_file import ArrayFile, Place, StoredArrays, bytes_of
 from fedsight.core.errors import InputError
-from fedsight.runs import layout
+from fedsight.runs import migrations
 from fedsight.runs.formats import RoundRecord, TrainedRound, Versioned
-from fedsight.runs.resume_key import ResumeKey
+from fedsight.runs.resuming import ResumeKey
 
-# Version 1 has no checksum.
 _FORMAT_VERSION = 2
 
 # What safetensors calls each type, and the key and the length field of its header.
@@ -88,17 +86,6 @@ class Checkpoint:
             yield bytes_of(array)
 
 
-def checkpoint_places(folder: Path) -> list[Path]:
-    """Return where a run keeps its checkpoint, and then where one of format 1 did."""
-    homes = (layout.private_folder(folder), folder)
-    return [home / layout.DRAFT / layout.CHECKPOINT for home in homes]
-
-
-def has_checkpoint(folder: Path) -> bool:
-    """Tell whether a run folder holds a run that can be resumed."""
-    return any(map(os.path.exists, checkpoint_places(folder)))  # This never raises.
-
-
 def read_checkpoint(path: Path) -> Checkpoint:
     """Check a checkpoint file, and return its content. The arrays are read when they are used."""
     try:
@@ -106,7 +93,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             metadata = file.metadata()
         if (version := int(metadata["format_version"])) <= _FORMAT_VERSION:
             models = _models_in(path)
-            if version > 1 or "sha256" in metadata:
+            if "sha256" in metadata or not migrations.may_lack_checksum(version):
                 digest = hashlib.sha256(metadata["progress"].encode())
                 for key, array in _in_order(models):
                     _add_to_checksum(digest, key, array)

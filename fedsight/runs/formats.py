@@ -1,13 +1,16 @@
-"""What the JSON files of a run folder hold. docs/run-folder.md describes them for users."""
+"""What the files of a run folder hold. docs/reference.md describes them for users."""
 
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Annotated, Any, Literal, Self
 
+import safetensors.numpy
 from pydantic import BaseModel, Field, FiniteFloat, PositiveFloat, model_validator
 
 from fedsight.algorithms.fedq.options import Readout
 from fedsight.config import Precision
 from fedsight.config.registry import method_named
+from fedsight.core.arrays import Arrays
 from fedsight.evaluation.figures import (
     Baseline,
     ClassFigures,
@@ -22,6 +25,7 @@ from fedsight.evaluation.figures import (
 )
 from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.models.spec import ClassifierSpec
+from fedsight.runs import migrations
 
 FORMAT_VERSION = 2
 # The kind of the cautions that may name an image or a patient.
@@ -72,8 +76,11 @@ class Evaluation(Figures, Versioned):
 class SiteResult(Member):
     """One site's entry in result.json.
 
-    `by_class` and `operating_point` are of the images that `scored_on` names.
+    `by_class` and `operating_point` are of the images that `scored_on` names. A FedQ site that kept
+    no images back has its `alone_accuracy` on the test images.
     """
+
+    _upgrade = model_validator(mode="before")(migrations.upgrade_accuracies)
 
     encoder: str
     device: str | None = None
@@ -86,7 +93,6 @@ class SiteResult(Member):
     score_bytes: int | None = None
     total_upload_bytes: int | None = None
     accuracy: float | None = None
-    local_only_accuracy: float | None = None
     reliability: float | None = None
     coverage: float | None = None
     noise_scale: float | None = None
@@ -123,6 +129,8 @@ class RunResult(Versioned):
     `made_by` names the command, if the folder came from another run and a new site's images.
     """
 
+    _upgrade = model_validator(mode="before")(migrations.upgrade_accuracies)
+
     fedsight_version: str = Field(default_factory=lambda: version("fedsight"))
     date: str | None = None
     method: str
@@ -144,7 +152,7 @@ class RunResult(Versioned):
     operating_point: OperatingPoint | None = None
     baseline: Baseline | None = None
     calibrated: bool = False
-    secure_aggregation: bool | None = None  # Format 1 does not record it.
+    secure_aggregation: bool | None = None
     class_shares: dict[str, float] | None = None
     bytes_per_site: int
     per_site: dict[str, SiteResult]
@@ -160,7 +168,7 @@ class RunResult(Versioned):
     adapted_accuracy_interval: tuple[float, float] | None = None
     adaptation: Adaptation | None = None
 
-    local_only_accuracy: float | None = None
+    alone_accuracy: float | None = None
     per_encoder: dict[str, ClassifierFigures] | None = None
     gate: dict[str, float] | None = None
     refused: dict[str, str] | None = None
@@ -187,12 +195,14 @@ class RunResult(Versioned):
 _Confidence = Annotated[float, Field(ge=0, le=1)]
 
 
-class _Card(Versioned):
+class _Info(Versioned):
+    _upgrade = model_validator(mode="before")(migrations.upgrade_model_info)
+
     classes: list[str]
     image_size: int | None = None
     precision: Precision
     positive: str | None = None
-    # The recipe, so that the model needs no settings.json. Format 1 has none.
+    # The recipe, so that the model needs no settings.json.
     settings: dict[str, Any] = {}
     # The SHA-256 of model.safetensors.
     checksum: str | None = None
@@ -207,26 +217,12 @@ class _Card(Versioned):
         threshold = Threshold(self.classes.index(self.positive), confidence)
         return Rule(calibration=calibration, threshold=threshold)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _read_temperatures(cls, fields: Any) -> Any:
-        """Format 1 has a bare temperature where there is now a calibration."""
-        for key in fields.copy() if isinstance(fields, dict) else ():
-            if "temperature" in key and (old := fields[key]) is not None:
-                new = {"temperature": old}
-                if isinstance(old, dict):
-                    new = {encoder: {"temperature": own} for encoder, own in old.items()}
-                fields = {key.replace("temperature", "calibration"): new, **fields}
-        return fields
-
     @model_validator(mode="after")
     def _require_an_intercept_for_each_class(self) -> Self:
         for _, value in self:
             for known in value.values() if isinstance(value, dict) else [value]:
-                if isinstance(known, Calibration) and len(known.shares) not in (
-                    0,
-                    len(self.classes),
-                ):
+                shares = known.shares if isinstance(known, Calibration) else ()
+                if shares and len(shares) != len(self.classes):
                     raise ValueError("its calibration is of other classes")
         return self
 
@@ -237,13 +233,13 @@ class _Card(Versioned):
         return self
 
 
-class TrainedCard(_Card):
+class TrainedInfo(_Info):
     """model.json of a `ga` or `plain` run.
 
     `fingerprint` identifies the pretrained encoder. If it was frozen, its weights are not stored,
     unless the run started from a file of weights: the model then `brings_weights`.
-    A member's own head brings its calibration with it. In format 1 they share `own_calibration`.
-    An image is unfamiliar beyond `familiar_distance` from the nearest class. The answer is the
+    `own_calibration` is for the members' own heads that bring no calibration with them.
+    An image is unfamiliar beyond `familiar_distance` from the training images. The answer is the
     `positive` class from a confidence of `threshold`.
     """
 
@@ -257,12 +253,28 @@ class TrainedCard(_Card):
     familiar_distance: PositiveFloat | None = None
     threshold: _Confidence | None = None
 
+    @property
+    def encoders(self) -> list[str]:
+        """The one encoder, as a FedQ model lists its several."""
+        return [self.encoder]
+
+    @property
+    def whole_image(self) -> bool:
+        """Whether an image is squeezed into the encoder's input, and not cut."""
+        return self.classifier.whole_image
+
+    def with_rule(
+        self, fingerprint: str, calibration: Calibration | None, threshold: float | None
+    ) -> Self:
+        """Return it with another head's rule."""
+        return self.model_copy(update={"calibration": calibration, "threshold": threshold})
+
     def rule_for(self, fingerprint: str) -> Rule:
         """Return the rule, which is the same under any copy of the encoder."""
         return self._rule(self.calibration, self.threshold)
 
 
-class QuotientCard(_Card):
+class QuotientInfo(_Info):
     """model.json of a `fedq` run.
 
     `anchors` are file names, in the order of the profiles. `calibrations`, and the `positive`
@@ -277,9 +289,40 @@ class QuotientCard(_Card):
     calibrations: dict[str, Calibration] = {}
     thresholds: dict[str, _Confidence] = {}
 
+    def with_rule(
+        self, fingerprint: str, calibration: Calibration | None, threshold: float | None
+    ) -> Self:
+        """Return it with only the rule of another head, which is for one encoder."""
+        calibrations = {fingerprint: calibration} if calibration else {}
+        thresholds = {} if threshold is None else {fingerprint: threshold}
+        return self.model_copy(update={"calibrations": calibrations, "thresholds": thresholds})
+
     def rule_for(self, fingerprint: str) -> Rule:
         """Return an encoder's rule."""
         return self._rule(self.calibrations.get(fingerprint), self.thresholds.get(fingerprint))
 
 
-ModelCard = Annotated[TrainedCard | QuotientCard, Field(discriminator="kind")]
+ModelInfo = Annotated[TrainedInfo | QuotientInfo, Field(discriminator="kind")]
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """model.json and model.safetensors.
+
+    `pretrained` has the weights that the run started from, if they came from a file and not a hub.
+    """
+
+    info: ModelInfo
+    tensors: Arrays
+    pretrained: Arrays = field(default_factory=dict)
+
+
+def to_json(document: Versioned, indent: int | None = 2) -> bytes:
+    """Return a document's file, in today's format even if it was read from an older one."""
+    current = document.model_copy(update={"format_version": FORMAT_VERSION})
+    return f"{current.model_dump_json(indent=indent)}\n".encode()
+
+
+def tensors_to_bytes(tensors: Arrays) -> bytes:
+    """Return a file of tensors, with the format's version."""
+    return safetensors.numpy.save(dict(tensors), {"format_version": str(FORMAT_VERSION)})

@@ -13,8 +13,8 @@ from fedsight.core.outputs import explaining_write_errors, replacing
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.partition import SiteSplits, note_on_withheld
 from fedsight.datasets.sources.reading import read_site, without_changes_made
-from fedsight.runs.fedq_folder import anchor_files
-from fedsight.runs.reading import read_quotient_card
+from fedsight.runs.fedq import anchor_files
+from fedsight.runs.reading import read_quotient_info
 from fedsight.runs.resuming import read_settings
 from fedsight.runs.summaries import SiteSummary
 
@@ -33,8 +33,8 @@ def write_summary(
     name = name or (data.stem if data.is_file() else data.resolve().name)
     if not name.isprintable():
         raise InputError(f"{name!a} cannot be a site's name. Give one in plain text with --name.")
-    card = read_quotient_card(run)
-    anchors = anchor_files(run, card, "A summary")
+    info = read_quotient_info(run)
+    anchors = anchor_files(run, info, "A summary")
     # The run's columns were those of its own manifest, but its changes to the classes still hold.
     unset = dict.fromkeys(map(key_of, MANIFEST_SETTINGS), "")
     stored = read_settings(run).resolved()
@@ -42,16 +42,16 @@ def write_summary(
         unset["min-class-images"] = ""
     settings = Settings.parse(stored | unset | flags).at_sites(real=True)
     disclosure = settings.disclosure
-    disclosure.check(card.readout)
+    disclosure.check(info.readout)
     has_own_changes = flags.keys() & map(key_of, CLASS_SETTINGS)
-    reading = settings if has_own_changes else without_changes_made(settings, data, card.classes)
-    catalogue = read_site(data, card.classes, skip_unreadable, reading)
+    reading = settings if has_own_changes else without_changes_made(settings, data, info.classes)
+    catalogue = read_site(data, info.classes, skip_unreadable, reading)
     yield from (*catalogue.columns, *catalogue.notes)
     images = catalogue.part(catalogue.images, "train")
     if not images:
         raise InputError(f"{data} has no training images. Point --data at the site's own.")
     least = 1 if settings.epsilon else settings.min_class_images
-    if note := note_on_withheld(SiteSplits(name, images), card.classes, least):
+    if note := note_on_withheld(SiteSplits(name, images), info.classes, least):
         if not disclosure.allows(images.labels).any():
             raise InputError(f"{note} That leaves none. Add images, or lower --min-class-images.")
         yield note
@@ -63,17 +63,17 @@ def write_summary(
     from fedsight.models.feature_cache import FeatureCache
     from fedsight.models.loading import load_choice
 
-    encoder = load_choice(choice, card.image_size, card.precision, card.whole_image, card.scales)
+    encoder = load_choice(choice, info.image_size, info.precision, info.whole_image, info.scales)
     encoder.place_on(choose_device(device))
-    encoder.precision = unless_emulated(card.precision, encoder.device)
+    encoder.precision = unless_emulated(info.precision, encoder.device)
     contribution = contribute(
         embed(encoder, images.paths, FeatureCache.default()),
         images.labels,
         embed(encoder, anchors, FeatureCache.default(), "anchors"),
-        classes=card.classes,
+        classes=info.classes,
         anchors_id=identify_images(anchors),
         rank=settings.rank,
-        readout=card.readout,
+        readout=info.readout,
         disclosure=disclosure,
     )
     summary = SiteSummary(name, choice.label, contribution)

@@ -3,27 +3,25 @@
 import os
 from pathlib import Path
 
+from fedsight.core.errors import InputError
+
 RESULT = "result.json"
 SETTINGS = "settings.json"
 ROUNDS = "rounds.jsonl"
 EVALUATION = "evaluation.json"
 REPORT = "report.html"
 TENSORBOARD = "tensorboard"
-MODEL_CARD = "model.json"
+MODEL_INFO = "model.json"
 MODEL = "model.safetensors"
-# The weights that a run started from have this prefix in the model. Format 1 has a file for them.
+# The weights that a run started from have this prefix in the model.
 PRETRAINED = "pretrained/"
-ENCODER = "encoder.safetensors"
-STATISTICS = "statistics.safetensors"
 EXPORT = "model.onnx"
 CARD_TEXT = "model-card.txt"
-# Where format 1 has its private files.
-PRIVATE = "private"
 
 # RUN.private/ has all that names an image, a patient or a path, or that one site alone computed.
 PRIVATE_SUFFIX = ".private"
 OWN_HEADS = "own-heads.safetensors"
-# FedQ's anchors, which format 1 has in the run folder, and the sum of the sites' summaries.
+# FedQ's anchors, and the sum of the sites' summaries.
 ANCHORS = "anchors"
 SUMS = "sums.safetensors"
 SPLIT_LIST = "split.csv"
@@ -36,14 +34,11 @@ CHECKPOINT = "checkpoint.safetensors"
 FLOWER_LOG = "flower.log"
 
 # Commands make these from a finished run, so they go when the run is replaced.
-DERIVED_FILES = (REPORT, EXPORT)
+DERIVED_FILES = (REPORT, CARD_TEXT, EXPORT)
 
 # Every file or folder that a run may write. The result comes first and the settings last, so that
 # a folder which is half replaced is known as a run, and never passes for finished.
-RUN_FILES = (
-    *(RESULT, REPORT, EVALUATION, ROUNDS, TENSORBOARD),
-    *(MODEL_CARD, CARD_TEXT, MODEL, ENCODER, STATISTICS, EXPORT, ANCHORS, PRIVATE, SETTINGS),
-)
+RUN_FILES = (RESULT, *DERIVED_FILES, EVALUATION, ROUNDS, TENSORBOARD, MODEL_INFO, MODEL, SETTINGS)
 
 
 def private_folder(folder: Path) -> Path:
@@ -54,3 +49,8 @@ def private_folder(folder: Path) -> Path:
 def failure_log(folder: Path) -> Path:
     """Return where a failed run leaves Flower's log."""
     return private_folder(folder) / DRAFT / FLOWER_LOG
+
+
+def damaged(path: Path) -> InputError:
+    """Return the error for a run's file that cannot be used."""
+    return InputError(f"{path} is missing or damaged. Copy the whole run folder again.")

@@ -22,15 +22,22 @@ from fedsight.datasets.partition import TEST_LEFT_OUT, held_out_images, without_
 from fedsight.datasets.sources.masks import find_masks
 from fedsight.datasets.sources.reading import list_data, read_data, without_changes_made
 from fedsight.datasets.sources.sheets_in_folders import manifest_settings
+from fedsight.evaluation.task import Task
 from fedsight.runs import layout
+from fedsight.runs.data import scales_of
 from fedsight.runs.formats import RunResult
-from fedsight.runs.ownership import files_of_encoder, refuse_data_in, refuse_inputs_in
+from fedsight.runs.ownership import (
+    choose_run_folder,
+    files_of_encoder,
+    refuse_data_in,
+    refuse_inputs_in,
+)
 from fedsight.runs.reading import find_private, read_origin, read_stored_settings
 from fedsight.runs.resuming import complete
-from fedsight.runs.writing import RunWriter, choose_run_folder, claim
+from fedsight.runs.writing import RunWriter, claim
 
 if TYPE_CHECKING:
-    from fedsight.runs.inference.new_site import NewSite
+    from fedsight.runs.model import StoredModel
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +49,7 @@ def evaluate(
     device: Device,
     flags: Mapping[str, Any],
 ) -> tuple[RunResult, Path]:
-    """Score a run's model on a site's labelled images, and write result.json and report.html.
+    """Score a run's model on a site's labelled images, and return the result and its folder.
 
     If the data has a test split, the images of its other splits are not scored.
     """
@@ -63,9 +70,12 @@ def evaluate(
     warnings = list(catalogue.notes)
     if len(paths) < len(catalogue.images):
         warnings.append("The data brings a test split, so its other images are not scored.")
-    with job.opened(paths, warnings, choice, device, site) as (new_site, writer):
-        result = new_site.evaluate(tests, catalogue.group_names, writer)
-    return result, writer.folder
+    with job.opened(paths, choice, device, site) as (model, writer):
+        from fedsight.runs import new_site  # It loads torch, so the checks come first.
+
+        contents = new_site.evaluate(model, job.task, tests, catalogue.group_names)
+        writer.begin(job.settings)
+        return writer.finish(contents, warnings), writer.folder
 
 
 def adapt(
@@ -82,12 +92,17 @@ def adapt(
     if job.settings.skip_unreadable and (skipped := find_unreadable(unlabelled)):
         warnings.append(f"Left out as unreadable: {len(skipped):,} of the unlabelled images.")
         unlabelled = [path for path in unlabelled if path not in skipped]
-    with job.opened([*images.paths, *unlabelled], warnings, choice, device) as (new_site, writer):
+    paths = [*images.paths, *unlabelled]
+    with job.opened(paths, choice, device) as (model, writer):
+        from fedsight.runs import new_site  # It loads torch, so the checks come first.
+
+        scales = None if model.info.scales is None else scales_of([paths], job.settings)
         if images:
-            result = new_site.adapt_to_labels(images, unlabelled, writer)
+            contents = new_site.adapt_to_labels(model, job.task, images, unlabelled, scales)
         else:
-            result = new_site.adapt_without_labels(unlabelled, writer)
-    return result, writer.folder
+            contents = new_site.adapt_without_labels(model, job.task, unlabelled, scales)
+        writer.begin(job.settings)
+        return writer.finish(contents, warnings), writer.folder
 
 
 @dataclass(frozen=True)
@@ -110,6 +125,11 @@ class _NewSiteJob:
         inherited = {key: value for key, value in stored.items() if key not in not_inherited}
         settings = Settings.parse({**inherited, **flags})
         return cls(run, settings.model_copy(update={"classes": tuple(classes)}), has_own_changes)
+
+    @property
+    def task(self) -> Task:
+        """The run's classes, and what its threshold is for."""
+        return self.settings.task_for(self.settings.classes or ())
 
     def site_name(self) -> str:
         """Name data that names no site. Its own name may be a patient's, unless the run has it."""
@@ -135,7 +155,7 @@ class _NewSiteJob:
         changes = {"layout": "classes"} if is_open and self.has_class_folders() else {}
         catalogue = with_copies_joined(read_data(settings.model_copy(update=changes)))
         if self.settings.out:
-            refuse_data_in(self.settings.out, self.settings, catalogue)
+            refuse_data_in(self.settings.out, self.settings.data, catalogue)
         for line in catalogue.columns:
             logger.info("%s", line)
         if skipped := len(catalogue.skipped):
@@ -155,11 +175,10 @@ class _NewSiteJob:
     def opened(
         self,
         images: Sequence[Path],
-        warnings: Sequence[str],
         choice: EncoderChoice | None,
         device: Device,
         site: str | None = None,
-    ) -> Iterator[tuple["NewSite", RunWriter]]:
+    ) -> Iterator[tuple["StoredModel", RunWriter]]:
         """Reserve the new folder and open every image, and only then load the model."""
         folder = choose_run_folder(self.settings)
         encoder_files = files_of_encoder(choice) if choice else ()
@@ -167,12 +186,9 @@ class _NewSiteJob:
         with claim(folder, self.settings.overwrite) as writer:
             require_readable_files(images)
 
-            from fedsight.runs.inference.new_site import NewSite
-            from fedsight.runs.inference.stored_model import load_stored_model, own_encoder
+            from fedsight.runs.model import load_stored_model
 
-            model = load_stored_model(self.run, choice, device, site)
-            encoder = (choice or own_encoder(self.run, model.card)).label
-            yield NewSite(self.run, model, encoder, self.settings, warnings), writer
+            yield load_stored_model(self.run, choice, device, site), writer
 
 
 def _images_to_adapt_to(job: _NewSiteJob) -> tuple[ImageSet, list[Path], list[str]]:
@@ -216,7 +232,6 @@ def _left_out(tested: set[Path]) -> list[str]:
 
 
 def _unlabelled_folder(job: _NewSiteJob) -> tuple[list[Path], list[str]]:
-
     data = job.settings.data
     found = list(images_under(data))
     paths = [p for p in found if "test" not in map(split_named, p.relative_to(data).parent.parts)]

@@ -1,22 +1,25 @@
 """Which files a run may replace: those that an earlier run wrote, and never the user's own."""
 
-import json
 import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from datetime import datetime
 from itertools import chain, count
 from pathlib import Path
+from secrets import token_hex
 
 from fedsight.config import Settings
-from fedsight.config.registry import method_named
 from fedsight.config.site_file import EncoderChoice, is_model_file, read_site_file
 from fedsight.core.errors import InputError
+from fedsight.core.locations import RUNS
 from fedsight.datasets.catalogue import Catalogue
-from fedsight.runs import layout
-from fedsight.runs.checkpoint import has_checkpoint
-from fedsight.runs.formats import StoredSettings
+from fedsight.runs import layout, migrations
 from fedsight.runs.reading import stored_settings_in
+from fedsight.runs.resuming import has_checkpoint
+
+# The names in a run folder that a run, or a reader of one, takes for its own.
+RESERVED = (*layout.RUN_FILES, *migrations.FORMER_FILES)
 
 logger = logging.getLogger(__name__)
 
@@ -97,16 +100,23 @@ def refuse_foreign_files(folder: Path, paths: Iterable[Path]) -> None:
             )
 
 
-def inputs_of(settings: Settings) -> Iterator[Path]:
-    """Yield the paths that the settings name, and those that their models lead to."""
+def choose_run_folder(settings: Settings) -> Path:
+    """Return the folder that the settings name, or a new one under runs/. It may hold no input."""
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{settings.method}-{token_hex(2)}"
+    folder = settings.out or (RUNS / name).absolute()
+    refuse_folder_among_images(folder, settings.data, settings.anchors)
     paths = (value for name, value in settings if isinstance(value, Path) and name != "out")
-    yield from map(_without_library, paths)
+    refuse_inputs_in(folder, map(_without_library, paths))
     for name in filter(os.path.isabs, (settings.model, *settings.encoders)):
-        yield Path(name)
-        with suppress(InputError):  # Loading the model will report it.
-            yield from files_of_encoder(
-                read_site_file(Path(name)) if is_model_file(name) else EncoderChoice(encoder=name)
-            )
+        refuse_inputs_in(folder, [Path(name), *_files_of_model(name)])
+    return folder
+
+
+def _files_of_model(name: str) -> list[Path]:
+    with suppress(InputError):  # Loading the model will report it.
+        choice = read_site_file(Path(name)) if is_model_file(name) else EncoderChoice(encoder=name)
+        return list(files_of_encoder(choice))
+    return []
 
 
 def files_of_encoder(choice: EncoderChoice) -> Iterator[Path]:
@@ -126,7 +136,7 @@ def refuse_inputs_in(folder: Path, inputs: Iterable[Path]) -> None:
     private = layout.private_folder(folder)
     if not any(map(os.path.exists, (folder, private))):
         return
-    places = [folder / name for name in (*layout.RUN_FILES, layout.DRAFT)]
+    places = [folder / name for name in (*RESERVED, layout.DRAFT)]
     places += [private if _has_stray_private(folder) else private / layout.DRAFT]
     prefixes = tuple(os.path.realpath(place) + os.sep for place in places + files_of_run(private))
     for path in inputs:
@@ -137,21 +147,18 @@ def refuse_inputs_in(folder: Path, inputs: Iterable[Path]) -> None:
             )
 
 
-def refuse_data_in(folder: Path, settings: Settings, catalogue: Catalogue) -> None:
+def refuse_data_in(folder: Path, data: Path, catalogue: Catalogue) -> None:
     """Refuse a run folder that would replace a source, a list in one, or any of their images."""
-    refuse_folder_among_images(folder, settings, catalogue.parts)
-    for source in map(_without_library, (settings.data, *catalogue.parts)):
+    for source in map(_without_library, (data, *catalogue.parts)):
+        refuse_folder_among_images(folder, source)
         refuse_inputs_in(folder, (source, *source.glob("*")))
     unlabelled = (entry.path for entry in catalogue.unlabelled)
     refuse_inputs_in(folder, chain(catalogue.images.paths, catalogue.skipped, unlabelled))
 
 
-def refuse_folder_among_images(
-    folder: Path, settings: Settings, parts: Iterable[Path] = ()
-) -> None:
+def refuse_folder_among_images(folder: Path, data: Path, anchors: Path | None = None) -> None:
     """Refuse to write into a folder that images are read from."""
-    sources = (("--data", source) for source in (settings.data, *parts))
-    for flag, images in (*sources, ("--anchors", settings.anchors)):
+    for flag, images in (("--data", data), ("--anchors", anchors)):
         if images and folder.resolve().is_relative_to(images.resolve()):
             raise InputError(
                 f"The run folder {folder} lies inside {flag}, where its files would be taken for "
@@ -164,7 +171,9 @@ def files_of_run(folder: Path) -> list[Path]:
     stored = stored_settings_in(folder)
     if stored is None:
         return []
-    names = _unlisted_files(folder, stored) if stored.files is None else stored.files
+    names = (
+        migrations.unlisted_files(folder, stored.settings) if stored.files is None else stored.files
+    )
     if not (stored.run_id and folder.name.endswith(layout.PRIVATE_SUFFIX)):
         names = [layout.RESULT, *names, *layout.DERIVED_FILES]
     paths = [folder / name for name in names]
@@ -177,21 +186,3 @@ def _lies_in(folder: Path, path: Path) -> bool:
         return False
     way = path.parent.relative_to(folder)
     return (folder / way).resolve() == folder.resolve() / way
-
-
-def _unlisted_files(folder: Path, stored: StoredSettings) -> list[str]:
-    """Work out what a run of version 0.1 wrote, which kept no list."""
-    names = [layout.EVALUATION]
-    if method_named(stored.settings.get("method")).one_shot:
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            anchors = json.loads((folder / layout.MODEL_CARD).read_bytes())["anchors"]
-            names += [f"{layout.ANCHORS}/{name}" for name in anchors]
-        summaries = folder.glob(f"{layout.PRIVATE}/{'[0-9]' * 4}.safetensors")
-        names += [path.relative_to(folder).as_posix() for path in summaries]
-    else:
-        names.append(layout.ROUNDS)
-    if stored.settings.get("tensorboard"):
-        names.append(f"{layout.TENSORBOARD}/events.out.tfevents.fedsight")
-    if stored.settings.get("weights"):
-        names.append(layout.ENCODER)
-    return [*names, layout.MODEL, layout.MODEL_CARD, layout.SETTINGS]

@@ -2,11 +2,9 @@
 
 import hashlib
 import json
-import logging
 import os
-import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors
 import safetensors.numpy
@@ -16,36 +14,36 @@ from pydantic import TypeAdapter
 from fedsight.core.arrays import Arrays
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import spelled_as
-from fedsight.runs import layout
+from fedsight.runs import layout, migrations
 from fedsight.runs.formats import (
     FORMAT_VERSION,
     Evaluation,
-    ModelCard,
-    QuotientCard,
+    ModelInfo,
+    QuotientInfo,
     RoundRecord,
     RunResult,
+    SavedModel,
     StoredSettings,
-    TrainedCard,
+    TrainedInfo,
 )
-from fedsight.runs.sharing import card_with_places, is_hidden
+from fedsight.runs.sharing import is_hidden, with_places
 
-logger = logging.getLogger(__name__)
+_Document = TypeVar("_Document")
 
 
 def read_result(folder: Path) -> RunResult:
     """Return result.json."""
-    result: RunResult = _read_json(folder, layout.RESULT, TypeAdapter(RunResult))
-    return result
+    return _read_json(folder, layout.RESULT, TypeAdapter(RunResult))
 
 
 def read_origin(folder: Path) -> RunResult:
     """Return the result of a model's run or, with only the model at hand, the little it tells."""
     if (folder / layout.RESULT).is_file():
         return read_result(folder)
-    card, method = read_card(folder), read_stored_settings(folder)["method"]
+    info, method = read_info(folder), read_stored_settings(folder)["method"]
     return RunResult(
         method=method,
-        classes=card.classes,
+        classes=info.classes,
         sites=[],
         cautions=[],
         accuracy=None,
@@ -54,58 +52,40 @@ def read_origin(folder: Path) -> RunResult:
     )
 
 
-def read_card(folder: Path) -> ModelCard:
+def read_info(folder: Path) -> ModelInfo:
     """Return the model's description."""
-    if not (folder / layout.MODEL_CARD).is_file() and read_result(folder).made_by == "evaluate":
+    if not (folder / layout.MODEL_INFO).is_file() and read_result(folder).made_by == "evaluate":
         raise InputError(f"{folder} holds scores, and no model. Name the run that was evaluated.")
-    card: ModelCard = _read_json(folder, layout.MODEL_CARD, TypeAdapter(ModelCard))
-    return card_with_places(card, find_private(folder))
+    info: ModelInfo = _read_json(folder, layout.MODEL_INFO, TypeAdapter(ModelInfo))
+    return with_places(info, find_private(folder))
 
 
-def read_model(folder: Path) -> tuple[ModelCard, dict[str, NDArray[Any]]]:
-    """Return the model's description, and its tensors but for those that the run started from."""
-    card, path = read_card(folder), folder / layout.MODEL
+def read_model(folder: Path) -> SavedModel:
+    """Return the model's two files."""
+    info, path = read_info(folder), folder / layout.MODEL
     tensors = read_tensors(path)
-    if card.checksum and checksum_of(path) != card.checksum:
-        raise InputError(
-            f"{path} is damaged, or is another run's: it does not have the checksum that is in "
-            f"{layout.MODEL_CARD}. Copy both files again."
-        )
-    return card, without_pretrained(tensors)
-
-
-def checksum_of(path: Path) -> str:
-    """Return a file's SHA-256, as sha256sum prints it."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        if info.checksum not in (None, hashlib.file_digest(file, "sha256").hexdigest()):
+            raise InputError(
+                f"{path} is damaged, or is another run's: it does not have the checksum that is in "
+                f"{layout.MODEL_INFO}. Copy both files again."
+            )
+    source, prefix = pretrained_weights(folder, info)
+    start = tensors if source == path else read_tensors(source) if source else {}
+    pretrained = {n.removeprefix(prefix): start[n] for n in start if n.startswith(prefix)}
+    return SavedModel(info, without_pretrained(tensors), pretrained)
 
 
-def without_pretrained(tensors: Arrays) -> dict[str, NDArray[Any]]:
+def without_pretrained(tensors: Arrays) -> Arrays:
     """Return the tensors of model.safetensors that the run made."""
     return {name: tensors[name] for name in tensors if not name.startswith(layout.PRETRAINED)}
 
 
-def pretrained_weights(folder: Path, card: ModelCard) -> tuple[Path | None, str]:
+def pretrained_weights(folder: Path, info: ModelInfo) -> tuple[Path | None, str]:
     """Return the file with the weights that the run started from, if any, and their prefix."""
-    if isinstance(card, TrainedCard) and card.brings_weights:
+    if isinstance(info, TrainedInfo) and info.brings_weights:
         return folder / layout.MODEL, layout.PRETRAINED
-    return next(folder.glob(layout.ENCODER), None), ""
-
-
-def warn_if_unsafe_to_send(folder: Path) -> None:
-    """Tell of what format 1 has in the run folder that gives the training images away."""
-    if (folder / layout.STATISTICS).exists():
-        logger.warning(
-            "Warning: %s tells which images were trained on. Delete it before you send the model. "
-            "The answers stay the same, but unfamiliar images are no longer flagged.",
-            folder / layout.STATISTICS,
-        )
-    elif (folder / layout.ANCHORS).is_dir() and read_card(folder).format_version == 1:
-        logger.warning(
-            "Warning: %s holds images in %s/, and sums that may tell which were trained on. For a "
-            "folder without them, run `fedsight update %s --out NEW` on the server's copy.",
-            *(folder, layout.ANCHORS, shlex.quote(str(folder))),
-        )
+    return migrations.former_pretrained(folder), ""
 
 
 def find_private(folder: Path, name: str = "") -> Path | None:
@@ -113,12 +93,14 @@ def find_private(folder: Path, name: str = "") -> Path | None:
 
     A private folder that another run left under the same name does not count.
     """
-    stored, home = stored_settings_in(folder), folder / layout.PRIVATE
-    if stored and stored.run_id:
-        home = layout.private_folder(folder)
-        if not (own := stored_settings_in(home)) or own.run_id != stored.run_id:
-            return None
-    return home / name if os.access(home / name, os.R_OK) else None
+    stored, private = stored_settings_in(folder), layout.private_folder(folder)
+    if not (stored and stored.run_id):
+        path = migrations.private_file(folder, name)
+    elif (own := stored_settings_in(private)) and own.run_id == stored.run_id:
+        path = private / name
+    else:
+        return None
+    return path if os.access(path, os.R_OK) else None
 
 
 def where_private(folder: Path) -> str:
@@ -154,21 +136,21 @@ def read_own_heads(folder: Path) -> dict[str, Arrays]:
     return heads
 
 
-def read_tensors(path: Path) -> dict[str, NDArray[Any]]:
+def read_tensors(path: Path) -> Arrays:
     """Return one of a run's files of tensors."""
     try:
         return safetensors.numpy.load_file(path)
     except (OSError, safetensors.SafetensorError):
-        raise damaged(path) from None
+        raise layout.damaged(path) from None
 
 
 def read_stored_settings(folder: Path) -> dict[str, Any]:
     """Return the settings by run-config key, with their paths if this user has those."""
     if (folder / layout.SETTINGS).exists():
         return with_paths(read_settings_file(folder), folder)
-    card = read_card(folder)
-    method = "fedq" if isinstance(card, QuotientCard) else "ga"
-    return card.settings or {"method": method, "positive": card.positive}
+    info = read_info(folder)
+    method = "fedq" if isinstance(info, QuotientInfo) else "ga"
+    return info.settings or {"method": method, "positive": info.positive}
 
 
 def with_paths(stored: StoredSettings, folder: Path) -> dict[str, Any]:
@@ -183,8 +165,7 @@ def with_paths(stored: StoredSettings, folder: Path) -> dict[str, Any]:
 
 def read_settings_file(folder: Path) -> StoredSettings:
     """Return settings.json."""
-    stored: StoredSettings = _read_json(folder, layout.SETTINGS, TypeAdapter(StoredSettings))
-    return stored
+    return _read_json(folder, layout.SETTINGS, TypeAdapter(StoredSettings))
 
 
 def stored_settings_in(folder: Path) -> StoredSettings | None:
@@ -198,9 +179,9 @@ def stored_settings_in(folder: Path) -> StoredSettings | None:
 
 def read_evaluation(folder: Path, result: RunResult) -> Evaluation:
     """Return the test's figures, which a run has if it has an accuracy."""
-    figures: Evaluation = _read_json(folder, layout.EVALUATION, TypeAdapter(Evaluation))
+    figures = _read_json(folder, layout.EVALUATION, TypeAdapter(Evaluation))
     if figures.by_class and len(figures.by_class.classes) != len(result.classes):
-        raise damaged(folder / layout.EVALUATION)
+        raise layout.damaged(folder / layout.EVALUATION)
     return figures
 
 
@@ -210,32 +191,30 @@ def read_rounds(folder: Path) -> list[RoundRecord]:
         lines = (folder / layout.ROUNDS).read_bytes().splitlines()
         return [RoundRecord.model_validate_json(line) for line in lines]
     except (OSError, ValueError):
-        raise damaged(folder / layout.ROUNDS) from None
+        raise layout.damaged(folder / layout.ROUNDS) from None
 
 
-def read_quotient_card(folder: Path) -> QuotientCard:
+def read_quotient_info(folder: Path) -> QuotientInfo:
     """Return the description of a `fedq` run's model."""
-    card = read_card(folder)
-    if not isinstance(card, QuotientCard):
+    info = read_info(folder)
+    if not isinstance(info, QuotientInfo):
         raise InputError(f"{folder} is not a fedq run. Name one that was made with --method fedq.")
-    return card
+    return info
 
 
 def read_geometry(folder: Path) -> tuple[list[str], NDArray[Any]]:
     """Return a `fedq` run's classes, and their (C, C) similarities."""
-    classes, geometry = read_quotient_card(folder).classes, read_model(folder)[1].get("geometry")
+    classes, geometry = (
+        read_quotient_info(folder).classes,
+        read_model(folder).tensors.get("geometry"),
+    )
     if geometry is None or geometry.shape != (len(classes), len(classes)):
-        raise damaged(folder / layout.MODEL)
+        raise layout.damaged(folder / layout.MODEL)
     return classes, geometry
 
 
-def damaged(path: Path) -> InputError:
-    """Return the error for a run's file that cannot be used."""
-    return InputError(f"{path} is missing or damaged. Copy the whole run folder again.")
-
-
-def _read_json(folder: Path, name: str, schema: TypeAdapter[Any]) -> Any:
-    if not any((folder / mark).is_file() for mark in (layout.RESULT, layout.MODEL_CARD)):
+def _read_json(folder: Path, name: str, schema: TypeAdapter[_Document]) -> _Document:
+    if not any((folder / mark).is_file() for mark in (layout.RESULT, layout.MODEL_INFO)):
         cause = f"holds no {layout.RESULT}" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {cause}. Name the --out folder of a run that has finished.")
     try:
@@ -243,7 +222,7 @@ def _read_json(folder: Path, name: str, schema: TypeAdapter[Any]) -> Any:
         if document["format_version"] <= FORMAT_VERSION:
             return schema.validate_python(document)
     except (OSError, ValueError, KeyError, TypeError):
-        raise damaged(folder / name) from None
+        raise layout.damaged(folder / name) from None
     raise InputError(
         f"{folder} has format {document['format_version']}, and this fedsight reads up to "
         f"{FORMAT_VERSION}. Upgrade fedsight."

@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fedsight.config.common import READING_SETTINGS
-from fedsight.config.fields import key_of
 from fedsight.core.locations import cache_folder
 from fedsight.core.outputs import write_whole
 from fedsight.core.progress import printable
@@ -17,24 +15,16 @@ from fedsight.runs.formats import (
     DATA_CAUTION,
     FORMAT_VERSION,
     Caution,
-    ModelCard,
-    QuotientCard,
+    ModelInfo,
+    QuotientInfo,
     RunResult,
     Versioned,
 )
-from fedsight.runs.resume_key import WITHOUT_EFFECT
 
 # What shared files have in place of a path, and before the name of a model that is a local folder.
 HIDDEN, LOCAL = "(private)", "local:"
 
 _MODEL_KEYS = ("model", "encoders")
-_NO_RECIPE = {
-    *WITHOUT_EFFECT,
-    *map(key_of, READING_SETTINGS),
-    "holdout",
-    "keep-sites",
-    "drop-classes",
-}
 _PLACES = "local-models"
 
 # The files for the private folder, by name.
@@ -60,11 +50,6 @@ def without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: hide(key, value) for key, value in settings.items()}
 
 
-def recipe_of(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return how a model was trained, for anyone who has the model: nothing of sites or files."""
-    return {key: value for key, value in without_paths(settings).items() if key not in _NO_RECIPE}
-
-
 def is_hidden(value: object) -> bool:
     """Tell whether a setting's value stands for a path that only the private folder has."""
     if isinstance(value, list):
@@ -80,8 +65,8 @@ def shared_name(model: str) -> str:
     return f"{LOCAL}{tag}/{PurePosixPath(model).name}"
 
 
-def shared_card(card: ModelCard) -> tuple[ModelCard, PrivateFiles]:
-    """Return the card without paths, and a file for the place of each local encoder.
+def shared_info(info: ModelInfo) -> tuple[ModelInfo, PrivateFiles]:
+    """Return model.json without paths, and a file for the place of each local encoder.
 
     The cache gets those files too, so that on this machine a copy of the model alone works.
     """
@@ -92,7 +77,7 @@ def shared_card(card: ModelCard) -> tuple[ModelCard, PrivateFiles]:
             places[_place_file(name)] = _Place(path=encoder).model_dump_json().encode()
         return name
 
-    shared = _with_encoders(card, hide)
+    shared = _with_encoders(info, hide)
     with suppress(OSError):
         for name, content in places.items():
             (cache_folder() / _PLACES).mkdir(0o700, parents=True, exist_ok=True)
@@ -100,8 +85,8 @@ def shared_card(card: ModelCard) -> tuple[ModelCard, PrivateFiles]:
     return shared, places
 
 
-def card_with_places(card: ModelCard, private: Path | None) -> ModelCard:
-    """Undo `shared_card`, as far as the run's private folder or the cache knows the places."""
+def with_places(info: ModelInfo, private: Path | None) -> ModelInfo:
+    """Undo `shared_info`, as far as the run's private folder or the cache knows the places."""
 
     def find(encoder: str) -> str:
         for home in filter(None, (private, cache_folder())) if is_hidden(encoder) else ():
@@ -109,7 +94,7 @@ def card_with_places(card: ModelCard, private: Path | None) -> ModelCard:
                 return _Place.model_validate_json((home / _place_file(encoder)).read_bytes()).path
         return encoder
 
-    return _with_encoders(card, find)
+    return _with_encoders(info, find)
 
 
 def shared_result(result: RunResult) -> tuple[RunResult, PrivateFiles]:
@@ -129,10 +114,10 @@ def shared_result(result: RunResult) -> tuple[RunResult, PrivateFiles]:
     return shared, {layout.WARNINGS: page.encode(errors="replace")}
 
 
-def _with_encoders(card: ModelCard, rename: Callable[[str], str]) -> ModelCard:
-    if isinstance(card, QuotientCard):
-        return card.model_copy(update={"encoders": list(dict.fromkeys(map(rename, card.encoders)))})
-    return card.model_copy(update={"encoder": rename(card.encoder)})
+def _with_encoders(info: ModelInfo, rename: Callable[[str], str]) -> ModelInfo:
+    if isinstance(info, QuotientInfo):
+        return info.model_copy(update={"encoders": list(dict.fromkeys(map(rename, info.encoders)))})
+    return info.model_copy(update={"encoder": rename(info.encoder)})
 
 
 def _place_file(name: str) -> str:

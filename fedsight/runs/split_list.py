@@ -14,7 +14,7 @@ from fedsight.core.names import Split
 from fedsight.datasets.earlier_split import ListedImage
 from fedsight.datasets.images.decoding import content_digest
 from fedsight.datasets.partition import SiteSplits
-from fedsight.runs.formats import FORMAT_VERSION, ModelCard, QuotientCard
+from fedsight.runs.formats import FORMAT_VERSION, ModelInfo, QuotientInfo
 
 
 class TestLogits(NamedTuple):
@@ -47,16 +47,16 @@ def list_images(
 
 
 def split_list(
-    images: Iterable[ListedImage], tests: Iterable[TestLogits], card: ModelCard
+    images: Iterable[ListedImage], tests: Iterable[TestLogits], info: ModelInfo
 ) -> bytes:
     """Return the CSV file. A test image has a row for each classifier that scored it."""
     answers: dict[str, dict[str, dict[str, object]]] = {}
     for test in tests:
-        for path, answer in zip(test.paths, _answers(test, card), strict=True):
+        for path, answer in zip(test.paths, _answers(test, info), strict=True):
             answers.setdefault(path, {})[test.classifier] = answer
     titles = [*ListedImage._fields, "prediction", "confidence"]
-    titles += ["positive_confidence"] * (card.positive is not None)
-    titles += ["encoder"] * isinstance(card, QuotientCard) + ["format_version"]
+    titles += ["positive_confidence"] * (info.positive is not None)
+    titles += ["encoder"] * isinstance(info, QuotientInfo) + ["format_version"]
     rows = (
         {**image._asdict(), **answer, "format_version": FORMAT_VERSION}
         for image in images
@@ -67,13 +67,13 @@ def split_list(
     return file.getvalue().encode(errors="surrogateescape")
 
 
-def _answers(test: TestLogits, card: ModelCard) -> Iterator[dict[str, object]]:
-    rule = card.rule_for(test.classifier)
+def _answers(test: TestLogits, info: ModelInfo) -> Iterator[dict[str, object]]:
+    rule = info.rule_for(test.classifier)
     confidences, labels = rule.confidences(test.logits), rule.answers(test.logits)
     for row, label in zip(confidences.tolist(), labels, strict=True):
         yield {
-            "prediction": card.classes[label],
+            "prediction": info.classes[label],
             "confidence": row[label],
-            "positive_confidence": card.positive and row[card.classes.index(card.positive)],
+            "positive_confidence": info.positive and row[info.classes.index(info.positive)],
             "encoder": test.encoder,
         }

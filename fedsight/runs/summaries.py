@@ -11,8 +11,6 @@ from fedsight.core.errors import InputError
 from fedsight.runs.reading import find_private
 
 SUFFIX = ".safetensors"
-# Format 2 has the small form of `transport` and noise on other sums, and format 3 has covariances
-# of low rank. The arrays' names tell which.
 FORMAT_VERSION = 3
 
 

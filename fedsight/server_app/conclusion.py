@@ -24,8 +24,8 @@ from fedsight.core.errors import DivergenceError, RunError, UntestedError
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import record_name
 from fedsight.models.encoder import Encoder
-from fedsight.runs.formats import RunResult, TrainedCard
-from fedsight.runs.writing import RunWriter
+from fedsight.runs.formats import SavedModel, TrainedInfo
+from fedsight.runs.writing import RunContents
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.reply_validation import ReplyValidator
 from fedsight.server_app.results import Uploads, build_result
@@ -73,9 +73,9 @@ class ReviewOutcome:
 
 
 def conclude(
-    participants: Participants, writer: RunWriter, rounds: Rounds, pretrained: Encoder
-) -> RunResult:
-    """Store the kept model, and return the result."""
+    participants: Participants, rounds: Rounds, pretrained: Encoder, start: Arrays
+) -> RunContents:
+    """Return the kept model and the result. `start` has any weights that came from a file."""
     site_grid, settings = rounds.site_grid, rounds.settings
     frozen_sums = gather_frozen_sums(rounds)
     before_scoring = Uploads.so_far(site_grid)
@@ -88,7 +88,7 @@ def conclude(
     reviewed = review(rounds, selected.kept.arrays, frozen_sums, bool(participants.holdout))
     found = reviewed.figures
     choice = EncoderChoice.of(settings)
-    card = TrainedCard(
+    info = TrainedInfo(
         classes=list(participants.classes),
         image_size=choice.image_size or settings.image_size,
         encoder=choice.encoder or OWN_MODEL,
@@ -103,15 +103,12 @@ def conclude(
         threshold=assessment.thresholds.get(""),
     )
     typical = reviewed.typical.tensors() if reviewed.typical else {}
-    writer.record_model(card, protocol.from_record(selected.kept.arrays) | typical)
-    scoring.record(assessment, writer)
-    if reviewed.own_heads:
-        writer.record_own_heads(reviewed.own_heads)
+    model = SavedModel(info, protocol.from_record(selected.kept.arrays) | typical, start)
 
     is_partitioned = bool(participants.federation and participants.federation.partitioned)
     sites, records = site_grid.training_sites, rounds.history.records
     has_gaps = records[-1].gaps and not settings.keeps_equal_weights
-    return build_result(
+    result = build_result(
         participants,
         settings,
         before_scoring,
@@ -127,6 +124,8 @@ def conclude(
         weights=_over_rounds(sites, [record.weights for record in records]),
         gaps=_over_rounds(sites, [r.gaps or {} for r in records]) if has_gaps else None,
     )
+    images, tests = scoring.split()
+    return RunContents(result, model, assessment.figures, reviewed.own_heads, images, tests)
 
 
 def select_and_test(rounds: Rounds, in_detail: bool = False) -> SelectedModel:

@@ -1,30 +1,29 @@
 """The server's part in a `fedq` run."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 from flwr.app import Message, MessageType, RecordDict
 
-from fedsight.client_app.specs import encoder_spec
 from fedsight.config import Settings, protocol
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.arrays import Arrays
-from fedsight.core.errors import InputError, UntestedError
+from fedsight.core.errors import UntestedError
 from fedsight.core.names import spelled_as
 from fedsight.evaluation.figures import Figures
 from fedsight.evaluation.review import Review, SiteReview
-from fedsight.runs.checkpoint import has_checkpoint
-from fedsight.runs.fedq_folder import (
+from fedsight.runs.fedq import (
     finding_cautions,
+    private_files,
     require_known_sites,
     run_figures,
+    saved_model,
     site_figures,
-    store_model,
 )
-from fedsight.runs.formats import RunResult
-from fedsight.runs.inference.fedq_heads import make_heads
+from fedsight.runs.formats import QuotientInfo
 from fedsight.runs.summaries import SiteSummary
-from fedsight.runs.writing import RunWriter
+from fedsight.runs.writing import RunContents, RunWriter
 from fedsight.runtime.flower_internals.messages import SynchronousGrid
 from fedsight.server_app.participants import Participants, SiteSource
 from fedsight.server_app.reply_validation import ReplyValidator
@@ -38,12 +37,11 @@ _SUMMARY = "the summary"
 logger = logging.getLogger(__name__)
 
 
-def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> RunResult:
+def run_fedq(
+    site_source: SiteSource, settings: Settings, writer: RunWriter
+) -> tuple[RunContents, Sequence[str]]:
     """Collect the summaries, deliver the model, and store both."""
-    if settings.resume and has_checkpoint(writer.folder):
-        raise InputError(
-            f"{writer.folder} holds an unfinished run of another --method. Choose another --out."
-        )
+    writer.checkpoint_for(None)
     participants = site_source.gather({})
     site_grid, classes = participants.site_grid, participants.classes
     keep = [spelled_as(name, site_grid.training_sites) for name in settings.keep_sites or ()]
@@ -100,13 +98,21 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
 
     arrays = protocol.from_record(model)
     anchors = participants.anchors
-    scales = participants.scales
-    specs = (encoder_spec(settings, choice, scales) for choice in _encoders(participants, settings))
-    heads = make_heads(arrays, anchors, specs, scales)
-    store_model(writer, settings, classes, anchors, summaries, arrays, heads, assessment)
-    scoring.record(assessment, writer)
-    if own_heads := _records(contents, protocol.OWN_HEAD):
-        writer.record_own_heads(own_heads)
+    folders = [name for name in settings.encoders if Path(name).is_absolute()]
+    info = QuotientInfo(
+        classes=list(classes),
+        image_size=settings.image_size,
+        precision=settings.precision,
+        encoders=[*(summary.encoder for summary in summaries), *folders],
+        scales=participants.scales,
+        whole_image=settings.whole_image,
+        readout=settings.readout,
+        anchors=[],
+        calibrations=dict(assessment.calibrations),
+        positive=settings.task_for(classes).positive,
+        thresholds=dict(assessment.thresholds),
+    )
+    saved = saved_model(info, arrays, anchors, _encoders(participants, settings))
     reviews = _records(contents, protocol.REVIEW)
     members = Review.of(
         {name: SiteReview.from_arrays(own) for name, own in reviews.items()}
@@ -124,8 +130,11 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
         better_alone=_better_alone(assessment.figures),
         **run_figures(findings),
     )
-    result.cautions = [*(result.cautions or ()), *finding_cautions(findings, classes)]
-    return result
+    result.cautions = finding_cautions(findings, classes)
+    own_heads, (images, tests) = _records(contents, protocol.OWN_HEAD), scoring.split()
+    private = private_files(anchors, arrays, summaries)
+    stored = RunContents(result, saved, assessment.figures, own_heads, images, tests, private)
+    return stored, participants.warnings
 
 
 class SummaryGrid(SynchronousGrid):

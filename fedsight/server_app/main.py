@@ -18,11 +18,10 @@ from fedsight.core.errors import FedsightError, RunError, explained, first_line
 from fedsight.datasets.demo import asks_for_demo, prepare_demo
 from fedsight.deployment.kits import SERVER_KIT_VARIABLE
 from fedsight.deployment.submissions import as_submitted
-from fedsight.report.page import write_report_or_warn
+from fedsight.report.documents import write_documents
 from fedsight.report.terminal import summary_lines
 from fedsight.runs.formats import RunResult
-from fedsight.runs.ownership import refuse_data_in
-from fedsight.runs.resume_key import DataWatch
+from fedsight.runs.ownership import choose_run_folder, refuse_data_in
 from fedsight.runs.resuming import (
     finished_already,
     parse_run_config,
@@ -30,7 +29,8 @@ from fedsight.runs.resuming import (
     submitted_to,
     unchanged_since_stored,
 )
-from fedsight.runs.writing import choose_run_folder, claim, require_tensorboard
+from fedsight.runs.watch import DataWatch
+from fedsight.runs.writing import claim, require_tensorboard
 from fedsight.server_app.participants import SiteSource
 from fedsight.server_app.partners import Partners
 from fedsight.server_app.simulated import Simulation
@@ -71,7 +71,7 @@ def run(grid: Grid, settings: Settings) -> None:
     """Run a simulation, and write its run folder."""
     folder = choose_run_folder(settings)
     watch, sites = DataWatch(settings), Simulation(grid, settings)
-    refuse_data_in(folder, settings, watch.catalogue)
+    refuse_data_in(folder, settings.data, watch.catalogue)
     check_data = partial(watch.check, sites.data_id)
     _announce(_run_unless_finished(sites, settings, folder, check_data), folder)
 
@@ -97,8 +97,8 @@ def _run_unless_finished(
     settings.refuse_those_without_effect(but=unchanged_since_stored(settings))
     with claim(folder, settings.overwrite, settings.resume, check_data) as writer:
         conduct = pkgutil.resolve_name(METHODS[settings.method].server)
-        result: RunResult = conduct(site_source, settings, writer)
-        writer.finish(result, write_report_or_warn)
+        result = writer.finish(*conduct(site_source, settings, writer))
+        write_documents(folder)
     return result
 
 

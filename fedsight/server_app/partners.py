@@ -28,8 +28,8 @@ from fedsight.datasets.relabelling import require_changed_classes
 from fedsight.report.privacy import what_the_server_sees
 from fedsight.runs import layout
 from fedsight.runs.formats import RunResult
-from fedsight.runs.inference.site_copy import site_copy
 from fedsight.runs.reading import read_result, stored_settings_in
+from fedsight.runs.site_copy import site_copy
 from fedsight.server_app.participants import Participants, SiteRegistrations
 from fedsight.server_app.site_grid import FaultPolicy, SiteGrid
 from fedsight.server_app.transport import Faults, PartnerTransport

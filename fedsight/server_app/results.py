@@ -6,8 +6,6 @@ from typing import Any, Self
 
 from fedsight.config import Settings
 from fedsight.evaluation.assessment import Assessment
-from fedsight.runs.cautions import about_the_data, with_cautions
-from fedsight.runs.finished import Run
 from fedsight.runs.formats import RunResult, SiteResult
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.site_grid import SiteGrid
@@ -36,15 +34,14 @@ def build_result(
     **figures: Any,
 ) -> RunResult:
     """Join a method's own figures with those of the test and the uploads."""
-    site_grid, test = participants.site_grid, assessment.figures
+    site_grid = participants.site_grid
     per_site = {
         name: SiteResult(
             **introduction.model_dump(include=set(SiteResult.model_fields)),
             largest_upload_bytes=before_scoring.largest[name],
             score_bytes=site_grid.total_upload[name] - before_scoring.total[name],
             total_upload_bytes=site_grid.total_upload[name],
-            **assessment.for_a_site(name),
-            **site_figures.get(name, {}),
+            **assessment.for_a_site(name) | dict(site_figures.get(name, {})),
         )
         for name, introduction in site_grid.sites.items()
     }
@@ -64,8 +61,7 @@ def build_result(
         **figures,
     )
     _restate_by_the_rule(result, assessment)
-    of_the_data = about_the_data(participants.warnings)
-    return with_cautions(Run(result, settings.resolved(), test), of_the_data)
+    return result
 
 
 def _restate_by_the_rule(result: RunResult, assessment: Assessment) -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from flwr.app import ConfigRecord, MessageType, RecordDict
 
 from fedsight.config import Settings, protocol
+from fedsight.datasets.earlier_split import ListedImage
 from fedsight.evaluation.assessment import Assessment, assess, calibrate, pool_scores
 from fedsight.evaluation.site_scores import Scores, SiteScores, TallyRequest, record_name
 from fedsight.runs.split_list import TestLogits, list_images
-from fedsight.runs.writing import RunWriter
 from fedsight.server_app.masked_counts import TOTAL, MaskedCounts
 from fedsight.server_app.participants import Participants
 from fedsight.server_app.reply_validation import ReplyValidator
@@ -80,10 +80,8 @@ class Scoring:
         apart = self._scores() | self._scores(protocol.OWN_SCORES)
         return found.with_the_sites_of(pool_scores(task, apart, found.thresholds))
 
-    def record(self, assessment: Assessment, writer: RunWriter) -> None:
-        """Store the figures and, in a simulation, the split. The model must be stored already."""
-        if assessment.figures:
-            writer.record_evaluation(assessment.figures)
+    def split(self) -> tuple[list[ListedImage], list[TestLogits]]:
+        """Return a simulation's images, and the logits of its test images."""
         if federation := self.participants.federation:
             nodes, name = {site.name: site for site in federation.sites}, self.model
             tests = (
@@ -97,7 +95,8 @@ class Scoring:
                 if scores.test
             )
             images = list_images(federation.splits, federation.classes, federation.group_names)
-            writer.record_split(images, tests)
+            return images, list(tests)
+        return [], []
 
     def _scores(self, name: str | None = None) -> dict[str, SiteScores]:
         return {

@@ -19,7 +19,7 @@ from fedsight.datasets.federation import Federation
 from fedsight.report.privacy import what_the_server_sees
 from fedsight.runs.data import federation_of, scales_of
 from fedsight.runs.ownership import files_of_encoder, refuse_inputs_in
-from fedsight.runs.resume_key import identify_data
+from fedsight.runs.watch import identify_data
 from fedsight.server_app.participants import Participants, SiteRegistrations
 from fedsight.server_app.site_grid import FaultPolicy, SiteGrid
 from fedsight.server_app.transport import Transport, explain

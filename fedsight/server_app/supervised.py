@@ -1,6 +1,7 @@
 """The server's part in a `ga` or `plain` run: the first model, the rounds and the checkpoints."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from fedsight.config import Settings, protocol
 from fedsight.config.protocol import TrainRequest, ValidationReport
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.arrays import Vector
-from fedsight.core.errors import InputError
 from fedsight.core.progress import report_progress
 from fedsight.core.seeds import derive_seed
 from fedsight.models.classifier import get_weights, trainable_part
@@ -21,9 +21,8 @@ from fedsight.models.encoder import Encoder
 from fedsight.models.warm import frozen_encoder
 from fedsight.report.wording import choosing_score
 from fedsight.runs.checkpoint import Checkpoint, Progress
-from fedsight.runs.formats import RunResult
-from fedsight.runs.resume_key import DATA, LEARNING_RATE, MODEL, ResumeKey
-from fedsight.runs.writing import RunWriter
+from fedsight.runs.resuming import DATA, LEARNING_RATE, MODEL, ResumeKey
+from fedsight.runs.writing import RunContents, RunWriter
 from fedsight.server_app.conclusion import conclude
 from fedsight.server_app.participants import Participants, SiteSource
 from fedsight.server_app.rounds import Rounds
@@ -38,16 +37,13 @@ _FIRST_HEAD_SLOPE = 12
 logger = logging.getLogger(__name__)
 
 
-def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWriter) -> RunResult:
+def run_supervised(
+    site_source: SiteSource, settings: Settings, writer: RunWriter
+) -> tuple[RunContents, Sequence[str]]:
     """Train, keep the model that validates best, test it, and store it."""
     choice = EncoderChoice.of(settings)
     resume_key = ResumeKey.of(settings, {DATA: site_source.data_id, **resolved_inputs(settings)})
-    checkpoint = writer.last_checkpoint() if settings.resume else None
-    if checkpoint and (difference := checkpoint.progress.terms.difference_from(resume_key)):
-        raise InputError(
-            f"{writer.folder} holds an unfinished run {difference}. Resume it as it was, or "
-            "start anew with --overwrite and no --resume."
-        )
+    checkpoint = writer.checkpoint_for(resume_key)
     participants = site_source.gather(checkpoint.progress.enlistments if checkpoint else {})
     site_grid = participants.site_grid
     writer.begin(settings, site_source.data_id)
@@ -71,9 +67,10 @@ def run_supervised(site_source: SiteSource, settings: Settings, writer: RunWrite
 
     report_progress("Rounds", rounds.base.rounds_before, settings.rounds)
     rounds.run(model, after_round)
-    if choice.weights:
-        writer.record_encoder(get_weights(pretrained_encoder(settings).loaded().network))
-    return conclude(participants, writer, rounds, pretrained_encoder(settings))
+    start = get_weights(pretrained_encoder(settings).loaded().network) if choice.weights else {}
+    return conclude(
+        participants, rounds, pretrained_encoder(settings), start
+    ), participants.warnings
 
 
 def pretrained_encoder(settings: Settings) -> Encoder:

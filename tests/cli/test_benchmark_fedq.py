@@ -36,9 +36,7 @@ def test_every_study_runs_and_fedq_scores_as_in_a_flower_run(sweep, shapes, tmp_
     config = SETTINGS | {"method": "fedq", "data": shapes, "readout": "prototype"}
     result, _ = run_in_process(config | {"out": tmp_path / "run"})
     assert means["comparison", "FedQ prototype", "accuracy"] == pytest.approx(result.accuracy)
-    assert means["comparison", "Local-Only", "accuracy"] == pytest.approx(
-        result.local_only_accuracy
-    )
+    assert means["comparison", "Local-Only", "accuracy"] == pytest.approx(result.alone_accuracy)
     assert means["comparison", "FedQ prototype", "bytes"] == pytest.approx(
         result.bytes_per_site, abs=30
     )

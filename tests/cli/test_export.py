@@ -18,8 +18,8 @@ from PIL import Image
 from fedsight import load
 from fedsight.cli import main
 from fedsight.models.encoder import Preprocessing
-from fedsight.runs.inference.export import framing_graph
-from fedsight.runs.inference.stored_model import load_stored_model
+from fedsight.runs.export import framing_graph
+from fedsight.runs.model import load_stored_model
 
 SIZES = [(32, 32), (97, 61), (45, 120), (20, 27)]
 

@@ -8,7 +8,7 @@ import pytest
 
 from fedsight.config import Settings
 from fedsight.runs.reading import find_private, read_result
-from fedsight.runs.resume_key import identify_data
+from fedsight.runs.watch import identify_data
 from tests.support.images import RESNET, touch_images
 from tests.support.in_process import run_in_process
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 import fedsight as library
 from fedsight.datasets.earlier_split import read_split_list
-from fedsight.runs.reading import read_card, read_result
+from fedsight.runs.reading import read_info, read_result
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
 
@@ -158,7 +158,7 @@ def test_adapting_measures_a_scale_that_no_image_alone_shows(method, fedsight, t
     bare = without_labels(sorted(data.glob("pune/*/*")), tmp_path / "bare")
     for images, out in ((bare, tmp_path / "a"), (data / "pune", tmp_path / "b")):
         assert fedsight("adapt", run, images, "--out", out)[0] == 0
-        assert read_card(out).scales == ((0, 4096, 32),)
+        assert read_info(out).scales == ((0, 4096, 32),)
         assert accuracy(out, data / "pune") == 1
     assert read_result(out).adaptation.before.value == accuracy(run, data / "pune")
 

@@ -10,8 +10,8 @@ from PIL import Image
 import fedsight
 from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.models.hub import model_folder
-from fedsight.runs.inference.predictor import classify
-from fedsight.runs.inference.stored_model import load_stored_model
+from fedsight.runs.classifier import classify
+from fedsight.runs.model import load_stored_model
 from fedsight.runs.reading import read_evaluation
 from tests.support.images import DINO, RESNET
 
@@ -102,7 +102,7 @@ def test_python_gives_what_the_command_gives(runs, shapes, predict):
 
 def test_a_class_or_file_like_a_formula_stays_text(runs, shapes, predict, tmp_path, monkeypatch):
     folder = shutil.copytree(runs["frozen"][0], tmp_path / "run")
-    edit_card(classes=["disc", "=1+1", "stripes"])(folder)
+    edit_info(classes=["disc", "=1+1", "stripes"])(folder)
     shutil.copy(shapes / "oslo/ring/000.png", tmp_path / "=a.png")
     monkeypatch.chdir(tmp_path)
     rows = predict(folder, "=a.png", "--top-k", 3)[1]
@@ -126,7 +126,7 @@ def test_an_encoder_that_has_moved_can_be_named(runs, shapes, predict):
     assert moved == predict(folder, shapes / "oslo/ring")
 
 
-def edit_card(**changes):
+def edit_info(**changes):
     def edit(folder):
         card = json.loads((folder / "model.json").read_text())
         (folder / "model.json").write_text(json.dumps(card | changes))
@@ -141,21 +141,21 @@ def edit_card(**changes):
         ("frozen", lambda folder: (folder / "model.json").unlink(), "model.json"),
         ("frozen", lambda folder: (folder / "model.json").write_text("{"), "damaged"),
         ("frozen", lambda folder: (folder / "model.safetensors").write_text("x"), "damaged"),
-        ("frozen", edit_card(format_version=99), "Upgrade fedsight"),
-        ("frozen", edit_card(fingerprint="0"), "is not the encoder"),
+        ("frozen", edit_info(format_version=99), "Upgrade fedsight"),
+        ("frozen", edit_info(fingerprint="0"), "is not the encoder"),
         (
             "frozen",
-            edit_card(classes=["a", "b"], calibration=None),
+            edit_info(classes=["a", "b"], calibration=None),
             "does not fit",
         ),
-        ("frozen", edit_card(calibration={"temperature": 0}), "damaged"),
+        ("frozen", edit_info(calibration={"temperature": 0}), "damaged"),
         (
             "frozen",
-            edit_card(calibration=Calibration(temperature=1).assuming([1]).model_dump()),
+            edit_info(calibration=Calibration(temperature=1).assuming([1]).model_dump()),
             "damaged",
         ),
-        ("frozen", edit_card(encoder="/another/machine/model"), "new place with --encoder"),
-        ("fedq", edit_card(classes=["a", "b"]), "damaged"),
+        ("frozen", edit_info(encoder="/another/machine/model"), "new place with --encoder"),
+        ("fedq", edit_info(classes=["a", "b"]), "damaged"),
     ],
 )
 def test_a_harmed_run_folder_is_refused(runs, shapes, predict, tmp_path, kind, harm, expected):

@@ -289,7 +289,7 @@ def test_each_of_fedqs_encoders_has_its_own_threshold_and_figures(data, tiny_mod
     rows = [row for row in split_of(tmp_path, "test") if row["encoder"] == RESNET]
     assert_rates_of(rows, alone.operating_point)
     assert library.load(tmp_path, encoder=RESNET).threshold == alone.operating_point.threshold
-    card = model_card(result, read_model(tmp_path)[0], RESNET, fingerprint)
+    card = model_card(result, read_model(tmp_path).info, RESNET, fingerprint)
     assert f"AUROC: {alone.operating_point.auroc:.3f}" in card
     # The held-out site's images are no training site's own.
     assert result.per_site["lyon"].scored_on == "validation"

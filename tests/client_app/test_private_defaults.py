@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from fedsight.core.errors import InputError, RunError
-from fedsight.runs.reading import read_card
+from fedsight.runs.reading import read_info
 from fedsight.runs.writing import RunWriter
 from tests.client_app.test_faults import failing
 from tests.support.images import write_classes, write_sites
@@ -113,4 +113,4 @@ def test_a_tuned_run_adds_the_means_again_only_at_the_same_sites(partners, run, 
     partners.faults["pune", 2] = leave  # The first train message fits the head.
     result = partners.submit(run | {"tune": "full", "rounds": 1, "quorum": 2})
     assert "round 1" in result.missed["pune"]
-    assert (read_card(run["out"]).familiar_distance is not None) == flags_images
+    assert (read_info(run["out"]).familiar_distance is not None) == flags_images

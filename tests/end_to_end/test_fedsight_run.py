@@ -10,9 +10,10 @@ import torch
 from numpy.testing import assert_allclose
 
 from fedsight.config.registry import BASES
-from fedsight.runs.checkpoint import checkpoint_places, read_checkpoint
+from fedsight.runs.checkpoint import read_checkpoint
 from fedsight.runs.layout import failure_log
 from fedsight.runs.reading import read_rounds
+from fedsight.runs.resuming import checkpoint_places
 from tests.support.images import DINO, RESNET
 from tests.support.in_process import run_in_process
 from tests.support.processes import ON_RAY, as_flags, fedsight_run, lose_power, result_in
@@ -45,7 +46,7 @@ def test_both_methods_at_once_on_ray_give_what_each_gives_in_one_process(shapes,
     shared_keys = {"format_version", "method", "classes", "sites", "accuracy", "bytes_per_site"}
     assert result_in(tmp_path / "ga").keys() >= shared_keys | {"weights", "gaps"}
     assert result_in(tmp_path / "ga")["secure_aggregation"] is True
-    assert result_in(tmp_path / "fedq").keys() >= shared_keys | {"local_only_accuracy"}
+    assert result_in(tmp_path / "fedq").keys() >= shared_keys | {"alone_accuracy"}
     for method, on_ray in ((method, tmp_path / method) for method in configs):
         alone = tmp_path / f"{method}-alone"
         with start(method, "--out", alone, "--sites-at-once", 1) as run:

@@ -33,4 +33,4 @@ def test_fedq_beats_staying_alone_on_cifar100(real_data, tmp_path):
         assert run.finish() == 0, run.output
     result = result_in(tmp_path / "run")
     assert (len(result["classes"]), len(result["sites"])) == (20, 10)
-    assert result["accuracy"] > result["local_only_accuracy"] + 0.15
+    assert result["accuracy"] > result["alone_accuracy"] + 0.15

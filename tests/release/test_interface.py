@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from fedsight.config import Settings
-from fedsight.runs.resume_key import WITHOUT_EFFECT
-from fedsight.runs.resuming import complete
+from fedsight.runs.resuming import WITHOUT_EFFECT, complete
 from tests.release.interface import describe, parameters_of
 
 STORED = Path(__file__).with_name("stored")
@@ -75,5 +74,5 @@ def test_each_new_setting_says_what_value_a_released_run_had(run):
     settings = complete(json.loads((STORED / run / "settings.json").read_text())["settings"])
     resolved = Settings.parse(settings).resolved()
     lacking = resolved.keys() - settings.keys() - WITHOUT_EFFECT
-    assert not lacking, "Add these to ADDED_SETTINGS in fedsight/runs/resume_key.py."
+    assert not lacking, "Add these to ADDED_SETTINGS in fedsight/runs/migrations.py."
     assert {key: resolved[key] for key in settings} == settings

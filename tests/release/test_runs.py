@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import fedsight
+from fedsight.runs.reading import read_result
 from fedsight.runs.resuming import parse_resumed
 from tests.support.images import RESNET, touch_images
 from tests.support.partners import Partners
@@ -28,7 +29,12 @@ def contents(folder):
 
 
 def result_of(folder):
-    return json.loads((folder / "result.json").read_text())
+    """Return result.json, with the key that the changelog renames under its new name."""
+    result = json.loads((folder / "result.json").read_text())
+    for entry in (result, *result["per_site"].values()):
+        if (alone := entry.pop("local_only_accuracy", None)) is not None:
+            entry["alone_accuracy"] = entry.get("alone_accuracy") or alone
+    return result
 
 
 def rounds_of(folder):
@@ -75,6 +81,17 @@ def test_a_run_predicts_as_it_did_and_gets_a_report(stored, command, run):
     assert classifier.predict(released[0][0]) == [released[0][1]]
     command("report", stored / run, "--out", stored / "page.html")
     assert "rectangle" in (stored / "page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("run", "overall", "by_site"),
+    [("fedq", 0.625, [0.75, 0.5]), ("fedq-transport", 7 / 12, [1, 1])],
+    ids=["on the test images", "on the images that each site kept back"],
+)
+def test_fedqs_accuracy_alone_is_read_under_its_new_name(second, run, overall, by_site):
+    result = read_result(second / run)
+    assert result.alone_accuracy == pytest.approx(overall)
+    assert [site.alone_accuracy for site in result.per_site.values()] == by_site
 
 
 def test_the_exported_file_agrees_with_its_run(stored):
@@ -191,7 +208,9 @@ def test_a_run_is_replaced_whole_and_the_users_files_stay(stored, command, name)
     )
 
     written = json.loads((out / "settings.json").read_text())["files"]
-    assert contents(out).keys() == {out / name for name in (*own, *written, "report.html")}
+    assert contents(out).keys() == {
+        out / name for name in (*own, *written, "report.html", "model-card.txt")
+    }
     assert contents(out)[out / "model.safetensors"] != before[out / "model.safetensors"]
     result = result_of(out)
     assert result.keys() >= released.keys()

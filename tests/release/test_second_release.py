@@ -17,7 +17,7 @@ from fedsight.client_app.partner.approval import Approval
 from fedsight.config import Settings
 from fedsight.config.site_file import read_site_file
 from fedsight.core.errors import InputError
-from fedsight.runs.resume_key import identify_data
+from fedsight.runs.watch import identify_data
 from tests.release.test_runs import TOLERANCE, assert_holds, contents, result_of, rounds_of
 from tests.support.partners import Partners
 

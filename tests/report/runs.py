@@ -8,8 +8,8 @@ from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.tally import Predictions, pool_figures
 from fedsight.evaluation.task import Task
 from fedsight.report.page import write_report_or_warn
-from fedsight.runs.formats import QuotientCard, RoundRecord, RunResult, SiteResult
-from fedsight.runs.writing import claim
+from fedsight.runs.formats import QuotientInfo, RoundRecord, RunResult, SavedModel, SiteResult
+from fedsight.runs.writing import RunContents, claim
 from tests.support.images import RESNET
 
 AWKWARD_NAMES = [
@@ -46,16 +46,17 @@ def write_run(folder, method, classes, sites, skill=3.0, rounds=12, **changes):
     config |= {} if method == "fedq" else {"model": RESNET}
     with claim(folder, overwrite=False) as writer:
         writer.begin(Settings.parse(config))
-        writer.record_evaluation(figures)
+        model = None
         if method == "fedq":
-            card = QuotientCard(
+            info = QuotientInfo(
                 classes=classes, precision="fp32", encoders=[], readout="moments", anchors=[]
             )
             geometry = cosines(generator.normal(size=(len(classes), 6)))
-            writer.record_model(card, {"geometry": geometry})
+            model = SavedModel(info, {"geometry": geometry})
         else:
             fields |= _record_rounds(writer, sites, rounds, generator)
-        writer.finish(RunResult(**fields | changes), write_report_or_warn)
+        writer.finish(RunContents(RunResult(**fields | changes), model, figures))
+    write_report_or_warn(folder)
     return folder / "report.html"
 
 

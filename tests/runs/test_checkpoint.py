@@ -4,7 +4,7 @@ import safetensors.numpy
 from fedsight.core.outputs import write_whole
 from fedsight.runs.checkpoint import Checkpoint, Progress, read_checkpoint
 from fedsight.runs.formats import TrainedRound
-from fedsight.runs.resume_key import ResumeKey
+from fedsight.runs.resuming import ResumeKey
 
 ARRAYS = {
     "held": np.array([True, False, True]),

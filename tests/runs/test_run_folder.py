@@ -5,10 +5,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fedsight.config import Settings
 from fedsight.core.errors import InputError
-from fedsight.runs.checkpoint import has_checkpoint
+from fedsight.runs.ownership import choose_run_folder
 from fedsight.runs.reading import read_rounds
-from fedsight.runs.resuming import unchanged_since_stored
-from fedsight.runs.writing import choose_run_folder, claim
+from fedsight.runs.resuming import has_checkpoint, unchanged_since_stored
+from fedsight.runs.writing import claim
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_equal
 
 from fedsight.config.protocol import site_name
 from fedsight.core.errors import InputError
-from fedsight.runs.reading import read_evaluation, read_own_heads, read_quotient_card
+from fedsight.runs.reading import read_evaluation, read_own_heads, read_quotient_info
 from tests.support.images import DINO, RESNET, write_classes
 from tests.support.in_process import run_in_process
 
@@ -37,12 +37,12 @@ def test_sites_learn_the_classes_that_they_lack(config, shapes, tmp_path, readou
     shutil.rmtree(data / "lyon/disc")
     shutil.rmtree(data / "oslo/stripes")
     result, _ = run_in_process(config | {"data": data, "holdout": "pune", "readout": readout})
-    assert result.local_only_accuracy <= 2 / 3 < 0.85 < result.accuracy
+    assert result.alone_accuracy <= 2 / 3 < 0.85 < result.accuracy
     figures = read_evaluation(config["out"], result)
     assert (figures.shared, figures.overall.images) == (True, 30)
     assert figures.overall.gain.low > 0
     assert result.per_site["lyon"].own_accuracy is None  # The test is not of its own images.
-    assert len(read_quotient_card(config["out"]).calibrations) == 2
+    assert len(read_quotient_info(config["out"]).calibrations) == 2
 
 
 def test_test_images_play_no_part_in_calibration_or_in_the_choice_of_a_head(
@@ -55,8 +55,8 @@ def test_test_images_play_no_part_in_calibration_or_in_the_choice_of_a_head(
     mislabelled, _ = run_in_process(config | {"holdout": "pune", "data": data, "out": out})
     assert mislabelled.accuracy < 0.5 < correct.accuracy
     assert_equal(read_own_heads(out), read_own_heads(config["out"]))
-    calibrations = read_quotient_card(out).calibrations
-    assert calibrations == read_quotient_card(config["out"]).calibrations != {}
+    calibrations = read_quotient_info(out).calibrations
+    assert calibrations == read_quotient_info(config["out"]).calibrations != {}
 
 
 def test_the_same_seed_gives_the_same_model_whatever_the_order_of_replies(config):
@@ -80,7 +80,7 @@ def test_under_privacy_a_site_sends_no_number_but_its_noised_sums(config):
     config |= {"readout": "prototype", "epsilon": 50, "overwrite": True}
     result, grid = run_in_process(config)
     assert result.accuracy > 0.8
-    assert result.local_only_accuracy is None
+    assert result.alone_accuracy is None
     assert "Confidences are not calibrated" in (config["out"] / "report.html").read_text()
 
     arrays_sent = []

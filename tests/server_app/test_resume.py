@@ -10,7 +10,7 @@ import pytest
 
 from fedsight.config.registry import BASES
 from fedsight.core.errors import InputError, RunError
-from fedsight.runs import resume_key
+from fedsight.runs import migrations, resuming
 from fedsight.runs.reading import find_private
 from fedsight.runs.resuming import parse_resumed, parse_run_config, parse_simulated
 from fedsight.runs.writing import RunWriter
@@ -90,7 +90,7 @@ def test_every_base_ends_bit_for_bit_as_the_unbroken_run(config, base):
 )
 def test_masked_sums_are_added_once_and_the_forecast_outlasts_a_break(config, recipe):
     config |= recipe
-    fail(config, RunWriter, "record_model", call=1)
+    fail(config, RunWriter, "finish", call=1)
     result, grid = run_in_process(config | {"resume": True})
     assert result.secure_aggregation
     assert list(result.forecast.by_site) == ["lyon", "oslo"]
@@ -112,7 +112,7 @@ def test_fine_tuning_in_bf16_resumes_bit_for_bit_too(config):
     [
         (RunWriter, "record_checkpoint", 1),
         (RunWriter, "record_round", 2),
-        (RunWriter, "record_model", 1),
+        (RunWriter, "finish", 1),
         (Path, "rename", 1),
         (Path, "rename", 4),
         (Path, "rename", 7),
@@ -228,8 +228,8 @@ def test_a_setting_that_a_stored_run_lacks_takes_its_value_from_the_table(config
     with pytest.raises(InputError, match="run that does not record its --momentum"):
         run_in_process(config)
 
-    monkeypatch.setitem(resume_key.ADDED_SETTINGS, "momentum", 0.5)
-    monkeypatch.setitem(resume_key.ADDED_SETTINGS, "rank", 7)  # Of another method.
+    monkeypatch.setitem(migrations.ADDED_SETTINGS, "momentum", 0.5)
+    monkeypatch.setitem(migrations.ADDED_SETTINGS, "rank", 7)  # Of another method.
     assert parse_resumed(config).momentum == 0.5
     assert run_in_process(config)[0] == result
     with pytest.raises(InputError, match=r"finished run with --momentum 0\.5"):
@@ -237,8 +237,8 @@ def test_a_setting_that_a_stored_run_lacks_takes_its_value_from_the_table(config
 
 
 def test_a_term_that_only_one_side_has_is_a_difference():
-    fewer = resume_key.ResumeKey(terms={}, found={resume_key.DATA: "a"})
-    more = resume_key.ResumeKey(terms={}, found={resume_key.DATA: "a", resume_key.MODEL: "b"})
+    fewer = resuming.ResumeKey(terms={}, found={resuming.DATA: "a"})
+    more = resuming.ResumeKey(terms={}, found={resuming.DATA: "a", resuming.MODEL: "b"})
     expected = "with other weights in --model or --weights"
     assert fewer.difference_from(more) == more.difference_from(fewer) == expected
 
@@ -270,13 +270,13 @@ def test_an_image_that_is_only_touched_stops_nothing(config, few, tmp_path, monk
 
 def test_fedq_stores_no_run_whose_anchors_changed(few, tiny_model, tmp_path, monkeypatch):
     anchors = write_classes(tmp_path / "public", 2)
-    record = RunWriter.record_summaries
+    record = RunWriter.finish
 
-    def replace_one(writer, summaries):
+    def replace_one(writer, *arguments):
         shutil.copy(*sorted(anchors.rglob("*.png"))[:2])
-        return record(writer, summaries)
+        return record(writer, *arguments)
 
-    monkeypatch.setattr(RunWriter, "record_summaries", replace_one)
+    monkeypatch.setattr(RunWriter, "finish", replace_one)
     config = {"method": "fedq", "data": few, "encoders": tiny_model, "image-size": 32} | TINY
     with pytest.raises(InputError, match=r"changed during the run: .*public"):
         run_in_process(config | {"anchors": anchors, "out": tmp_path / "run"})

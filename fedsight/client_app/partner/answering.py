@@ -44,7 +44,7 @@ from fedsight.config.site_file import FILE_NAME, PartnerFile, read_partner_file
 from fedsight.core.errors import InputError, OutOfMemoryError, RefusalError, first_line
 from fedsight.core.progress import Outcome, printable
 from fedsight.models.memory import memory_guard
-from fedsight.runs import layout
+from fedsight.runs import layout, migrations
 
 # The key of the node config that holds the path of site.toml.
 SITE_FILE_KEY = "site-file"
@@ -54,7 +54,10 @@ _SENT_LOG_VERSION = 1
 _SECONDS_BEFORE_EXIT = 10
 _LONGEST_NAME = 255
 # A site writes its own report and private files, so it takes neither from the server.
-_DELIVERED = {*layout.RUN_FILES, layout.SUMS} - {*layout.DERIVED_FILES, layout.PRIVATE}
+_DELIVERED = {
+    *(layout.RESULT, layout.SETTINGS, layout.MODEL_INFO, layout.MODEL, layout.ANCHORS, layout.SUMS),
+    *migrations.FORMER_MODEL_FILES,
+}
 _REPLIES = {
     MessageType.QUERY: "its description",
     protocol.PREPARE_RUN: "its confirmation",
@@ -142,8 +145,8 @@ def _read_header(request: RecordDict) -> MessageHeader:
 
 def _store_model(file: PartnerFile, path: Path, run: str, request: RecordDict) -> RecordDict:
     # Only this message needs these imports.
-    from fedsight.report.page import write_report_or_warn
-    from fedsight.runs.inference.site_copy import with_encoder
+    from fedsight.report.documents import write_documents
+    from fedsight.runs.site_copy import with_encoder
 
     sent = protocol.unpack_files(request.array_records[protocol.FILES])
     files = {name: content for name, content in sent.items() if name.split("/")[0] in _DELIVERED}
@@ -154,7 +157,7 @@ def _store_model(file: PartnerFile, path: Path, run: str, request: RecordDict) -
     files = storage.with_split_list(path.parent, storage.with_own_findings(path.parent, files))
     folder = storage.store_model(path.parent, run, storage.with_shared_head(path.parent, files))
     hint = f" (use it with --site-file {path})" if needs_file else ""
-    write_report_or_warn(folder)
+    write_documents(folder)
     end = {"outcome": Outcome.FINISHED}
     logger.info("Run %s has ended. The finished model is in %s%s", run, folder, hint, extra=end)
     return RecordDict()

@@ -22,20 +22,22 @@ from fedsight.core.errors import RefusalError
 from fedsight.core.outputs import write_whole, write_whole_folder
 from fedsight.datasets.earlier_split import ListedImage
 from fedsight.datasets.images.decoding import content_digest, identify_images
-from fedsight.runs import layout
+from fedsight.runs import layout, migrations
 from fedsight.runs.formats import (
     FORMAT_VERSION,
     Caution,
-    ModelCard,
+    ModelInfo,
     RunResult,
     StoredSettings,
     Versioned,
+    tensors_to_bytes,
+    to_json,
 )
+from fedsight.runs.ownership import RESERVED
 from fedsight.runs.reading import read_tensors, stored_settings_in, without_pretrained
-from fedsight.runs.sharing import shared_card, shared_result
+from fedsight.runs.sharing import shared_info, shared_result
 from fedsight.runs.split_list import TestLogits, split_list
 from fedsight.runs.summaries import SUFFIX
-from fedsight.runs.writing import tensors_to_bytes, to_json
 
 RECEIVED = "received"
 MODELS = "models"
@@ -67,12 +69,12 @@ def store_model(home: Path, run_name: str, files: Mapping[str, bytes]) -> Path:
     for name in sorted(files):
         digest.update(files[name])
     folder = home / MODELS / f"{_safe_name(run_name)}-{digest.hexdigest()[:8]}"
-    shared = {name: files[name] for name in files if name in layout.RUN_FILES}
+    shared = {name: files[name] for name in files if name in RESERVED}
     private = {name: content for name, content in files.items() if name not in shared}
     # The site has added its own warnings and the place of its own encoder.
     result, warnings = shared_result(RunResult.model_validate_json(files[layout.RESULT]))
-    card, places = shared_card(TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD]))
-    shared |= {layout.RESULT: to_json(result), layout.MODEL_CARD: to_json(card)}
+    info, places = shared_info(TypeAdapter(ModelInfo).validate_json(files[layout.MODEL_INFO]))
+    shared |= {layout.RESULT: to_json(result), layout.MODEL_INFO: to_json(info)}
     private |= warnings | places
     stored = StoredSettings.model_validate_json(files[layout.SETTINGS])
     stored.run_id = stored.run_id or digest.hexdigest()[:16]  # Format 1 has none.
@@ -133,10 +135,7 @@ class OwnFindings(Versioned):
 
 def with_own_findings(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Return the files of the site's copy of a run, with all that the site kept for it."""
-    if layout.STATISTICS in files:  # A finished run of format 1 is delivered late.
-        key = {"means": safetensors.numpy.load(files[layout.STATISTICS])["means"]}
-    else:
-        key = _as_received(files)
+    key = migrations.key_of_own_findings(files) or _as_received(files)
     path = _path_for(home / OWN_HEADS, key)
     if not path.exists():  # The site missed that part of the run.
         return dict(files)
@@ -177,7 +176,7 @@ def with_split_list(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
     content = split_list(
         (ListedImage(*row) for row in kept["images"]),
         [TestLogits(**test | {"logits": np.array(test["logits"])})] if test else [],
-        TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD]),
+        TypeAdapter(ModelInfo).validate_json(files[layout.MODEL_INFO]),
     )
     result = json.loads(files[layout.RESULT])
     result["per_site"][result["copy_for"]] |= kept.get("figures", {})
@@ -201,8 +200,8 @@ def with_shared_head(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]
     model = tensors_to_bytes(tensors)
     # A model that arrived damaged keeps the checksum that shows it.
     old, new = (hashlib.sha256(each).hexdigest().encode() for each in (files[layout.MODEL], model))
-    card = files[layout.MODEL_CARD].replace(old, new)
-    return {**files, layout.MODEL: model, layout.MODEL_CARD: card}
+    info = files[layout.MODEL_INFO].replace(old, new)
+    return {**files, layout.MODEL: model, layout.MODEL_INFO: info}
 
 
 def _as_received(files: Mapping[str, bytes]) -> Arrays:

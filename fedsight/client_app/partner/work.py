@@ -40,7 +40,7 @@ from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.models.device import choose_device
 from fedsight.runs.cautions import about_the_data
 from fedsight.runs.data import scales_of
-from fedsight.runs.inference.fedq_heads import Head
+from fedsight.runs.fedq import EncoderHead
 from fedsight.runs.split_list import TestLogits, list_images
 from fedsight.runs.writing import own_heads_to_bytes
 
@@ -134,8 +134,9 @@ def _keep_fedq_heads(
     home: Path, site: Site, catalogue: Catalogue, request: RecordDict, reply: RecordDict
 ) -> None:
     model = protocol.from_record(request.array_records[protocol.ARRAYS])
-    head = Head.of(model, site.in_float32().embed(site.anchors, "anchors"))
-    storage.store_shared_head(home, model, head.tensors(site.encoder(frozen=True).fingerprint))
+    anchors = site.in_float32().embed(site.anchors, "anchors")
+    head = EncoderHead.of(model, anchors, site.encoder(frozen=True).fingerprint)
+    storage.store_shared_head(home, model, head.tensors())
     if protocol.OWN_HEAD in reply:  # FedQ has no review.
         _keep_own_findings(home, site, catalogue, model, reply)
 

@@ -12,7 +12,8 @@ from fedsight.experiments.sweep_folder import load, open_sweep, store
 from fedsight.runs.data import federation_of, scales_of
 from fedsight.runs.formats import Versioned
 from fedsight.runs.ownership import refuse_folder_among_images
-from fedsight.runs.resume_key import DATA, ENCODERS, DataWatch, ResumeKey
+from fedsight.runs.resuming import DATA, ENCODERS, ResumeKey
+from fedsight.runs.watch import DataWatch
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def run_sweep(
     trials: Sequence[Settings], studies: Sequence[str], folder: Path
 ) -> list[StudyResult]:
     """Run each study on each trial unless it is stored, and return all the folder's cells."""
-    refuse_folder_among_images(folder, trials[0])
+    refuse_folder_among_images(folder, trials[0].data, trials[0].anchors)
     watch, federation = DataWatch(trials[0]), federation_of(trials[0])
     embed = Embedder(trials[0], scales_of(federation.sources, trials[0]))
     in_use = [embed.name_of(site.encoder) for site in federation.sites]

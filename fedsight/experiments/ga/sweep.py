@@ -22,7 +22,8 @@ from fedsight.experiments.sweep_folder import load, open_sweep, store
 from fedsight.models.classifier import trained_parameters
 from fedsight.runs.data import federation_of
 from fedsight.runs.ownership import refuse_folder_among_images
-from fedsight.runs.resume_key import DATA, DataWatch, ResumeKey
+from fedsight.runs.resuming import DATA, ResumeKey
+from fedsight.runs.watch import DataWatch
 from fedsight.server_app.supervised import resolved_inputs
 from fedsight.training.scoring import evaluate
 
@@ -38,7 +39,7 @@ logger = logging.getLogger(__name__)
 def run_sweep(plan: Plan, folder: Path) -> tuple[Plan, dict[Key, Cell]]:
     """Return the plan, with any other study that the folder has whole, and its runs' cells."""
     logging.getLogger(FLOWER_LOGGER).setLevel(logging.WARNING)
-    refuse_folder_among_images(folder, plan.settings)
+    refuse_folder_among_images(folder, plan.settings.data, plan.settings.anchors)
     watch = DataWatch(plan.settings)
     resume_key = ResumeKey.of(plan.settings, resolved_inputs(plan.settings), _VARYING)
     with open_sweep(folder, resume_key) as place:

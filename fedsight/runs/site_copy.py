@@ -6,12 +6,11 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from fedsight.config.site_file import OWN_MODEL
-from fedsight.report.model_card import model_card
-from fedsight.runs import layout
+from fedsight.runs import layout, migrations
 from fedsight.runs.cautions import cautions_for_a_site
-from fedsight.runs.fedq_folder import anchor_files
-from fedsight.runs.formats import ModelCard, QuotientCard, RunResult
-from fedsight.runs.reading import find_private, read_quotient_card
+from fedsight.runs.fedq import anchor_files
+from fedsight.runs.formats import ModelInfo, QuotientInfo, RunResult
+from fedsight.runs.reading import find_private, read_quotient_info
 
 _FOR_EVERYONE = {
     *("fedsight_version", "method", "classes", "holdout", "calibrated", "secure_aggregation"),
@@ -25,11 +24,11 @@ _FOR_EVERYONE = {
 def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
     """Return the files by their relative paths."""
     own = result.per_site[site]
-    paths = [folder / name for name in (layout.SETTINGS, layout.MODEL_CARD, layout.MODEL)]
-    paths += [*folder.glob(layout.ENCODER), *folder.glob(layout.STATISTICS)]
+    paths = [folder / name for name in (layout.SETTINGS, layout.MODEL_INFO, layout.MODEL)]
+    paths += [path for name in migrations.FORMER_MODEL_FILES for path in folder.glob(name)]
     files = {path.name: path.read_bytes() for path in paths}
     if result.one_shot:  # The site has had these during the run, and keeps them private.
-        anchors = anchor_files(folder, read_quotient_card(folder), "A site's copy")
+        anchors = anchor_files(folder, read_quotient_info(folder), "A site's copy")
         files |= {f"{layout.ANCHORS}/{path.name}": path.read_bytes() for path in anchors}
         if sums := find_private(folder, layout.SUMS):
             files[layout.SUMS] = sums.read_bytes()
@@ -45,16 +44,14 @@ def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
         reduced.forecast = forecast.model_copy(update={"by_site": by_site})
     reduced.cautions = cautions_for_a_site(result, reduced)
     files[layout.RESULT] = f"{reduced.model_dump_json(indent=2)}\n".encode()
-    card: ModelCard = TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD])
-    files[layout.CARD_TEXT] = model_card(reduced, card).encode()
     return files if own.encoder == OWN_MODEL else with_encoder(files, own.encoder)
 
 
 def with_encoder(files: Mapping[str, bytes], encoder: str) -> dict[str, bytes]:
     """Return a copy that predicts with the encoder as the site has it, by name or in a folder."""
-    card: ModelCard = TypeAdapter(ModelCard).validate_json(files[layout.MODEL_CARD])
-    if isinstance(card, QuotientCard):
-        card.encoders = list(dict.fromkeys([encoder, *card.encoders]))
+    info: ModelInfo = TypeAdapter(ModelInfo).validate_json(files[layout.MODEL_INFO])
+    if isinstance(info, QuotientInfo):
+        info.encoders = list(dict.fromkeys([encoder, *info.encoders]))
     else:
-        card.encoder = encoder
-    return {**files, layout.MODEL_CARD: f"{card.model_dump_json(indent=2)}\n".encode()}
+        info.encoder = encoder
+    return {**files, layout.MODEL_INFO: f"{info.model_dump_json(indent=2)}\n".encode()}

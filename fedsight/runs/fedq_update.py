@@ -8,30 +8,27 @@ from fedsight.config.site_file import OWN_MODEL, EncoderChoice
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import spelled_as
 from fedsight.core.wording import counted, quoted
-from fedsight.models.spec import EncoderSpec
-from fedsight.report.page import write_report_or_warn
-from fedsight.runs.cautions import with_cautions
-from fedsight.runs.fedq_folder import (
+from fedsight.runs import migrations
+from fedsight.runs.fedq import (
     anchor_files,
     finding_cautions,
+    private_files,
     require_known_sites,
     run_figures,
+    saved_model,
     site_figures,
-    store_model,
 )
-from fedsight.runs.finished import Run
 from fedsight.runs.formats import Caution, RunResult, SiteResult
-from fedsight.runs.inference.fedq_heads import make_heads
 from fedsight.runs.ownership import refuse_inputs_in
 from fedsight.runs.reading import (
     read_own_heads,
-    read_quotient_card,
+    read_quotient_info,
     read_result,
     where_private,
 )
 from fedsight.runs.resuming import read_settings
 from fedsight.runs.summaries import SiteSummary, read_private_summaries, read_summary
-from fedsight.runs.writing import claim
+from fedsight.runs.writing import RunContents, claim
 
 _ADAPT = "A site gets one for this model from “fedsight adapt”."
 
@@ -45,7 +42,9 @@ def update(
     overwrite: bool,
 ) -> RunResult:
     """Write the run that a federation with other sites would have made. No site scores it."""
-    card, earlier = read_quotient_card(folder), read_result(folder)
+    info, earlier = read_quotient_info(folder), read_result(folder)
+    if not (add or remove or keep or migrations.shares_its_anchors(folder)):
+        raise InputError("Nothing would change. Give --add, --remove or --keep-sites.")
     settings = read_settings(folder)
     refuse_inputs_in(out, [folder, *add])
     kept = read_private_summaries(folder)
@@ -64,8 +63,8 @@ def update(
     keep = sorted({*keep, *kept_before.difference(remove)})
     settings = settings.model_copy(update={"resume": False, "keep_sites": tuple(keep) or None})
 
-    model, findings = federate(
-        {name: s.contribution for name, s in summaries.items()}, card.readout, keep
+    sums, findings = federate(
+        {name: s.contribution for name, s in summaries.items()}, info.readout, keep
     )
     for summary in added:
         if reason := findings.refused.get(summary.site):
@@ -81,7 +80,7 @@ def update(
     }
     result = RunResult(
         method="fedq",
-        classes=card.classes,
+        classes=info.classes,
         sites=list(summaries),
         accuracy=None,
         bytes_per_site=max(site.largest_upload_bytes for site in per_site.values()),
@@ -95,24 +94,20 @@ def update(
         changes.append(f"The sites' own models are dropped, since a site has gone. {_ADAPT}")
     elif own_heads:
         changes.append(f"The sites' own models are from before this update. {_ADAPT}")
-    cautions = [Caution(kind="membership", text=text) for text in changes]
-    cautions += finding_cautions(findings, card.classes)
-    result = with_cautions(Run(result, settings.resolved()), cautions)
-    anchors = anchor_files(folder, card, "An update")
-    names = [*(summary.encoder for summary in summaries.values()), *settings.encoders]
-    in_use = {summary.encoder for summary in summaries.values()}
-    choices = (EncoderChoice(encoder=name) for name in names if name != OWN_MODEL)
-    used = (choice for choice in choices if choice.label in in_use)
-    specs = (EncoderSpec(choice, card.image_size, card.whole_image, card.scales) for choice in used)
-    heads = make_heads(model, anchors, specs, card.scales)
+    result.cautions = [Caution(kind="membership", text=text) for text in changes]
+    result.cautions += finding_cautions(findings, info.classes)
+
+    anchors = anchor_files(folder, info, "An update")
+    in_use = [summary.encoder for summary in summaries.values()]
+    choices = (EncoderChoice(encoder=n) for n in (*in_use, *settings.encoders) if n != OWN_MODEL)
+    folders = [name for name in settings.encoders if Path(name).is_absolute()]
+    # The earlier calibrations and thresholds were fitted to another model.
+    info = info.with_rule("", None, None).model_copy(update={"encoders": [*in_use, *folders]})
+    model = saved_model(info, sums, anchors, (c for c in choices if c.label in in_use))
+    private = private_files(anchors, sums, summaries.values())
     with claim(out, overwrite) as writer:
         writer.begin(settings)
-        # The earlier calibrations and thresholds were fitted to another model.
-        store_model(writer, settings, card.classes, anchors, summaries.values(), model, heads)
-        if own_heads:
-            writer.record_own_heads(own_heads)
-        writer.finish(result, write_report_or_warn)
-    return result
+        return writer.finish(RunContents(result, model, own_heads=own_heads, private=private))
 
 
 def _changes_of_membership(

@@ -16,7 +16,7 @@ from fedsight.datasets.images.pictures import OVERSAMPLING
 from fedsight.evaluation.rule import Calibration
 from fedsight.models.encoder import Preprocessing
 from fedsight.runs.formats import FORMAT_VERSION
-from fedsight.runs.inference.stored_model import StoredModel
+from fedsight.runs.model import StoredModel
 
 OPSET = 20
 _FILTERS = {"bilinear": "linear", "bicubic": "cubic"}
@@ -78,7 +78,7 @@ def to_onnx(model: StoredModel, card_text: str) -> bytes:
             "classes": model.classes,
             "calibrated": calibration is not None,
             "class_shares": (calibration.shares or None) if calibration else None,
-            "positive": model.card.positive if threshold else None,
+            "positive": model.info.positive if threshold else None,
             "threshold": threshold.confidence if threshold else None,
             "model_card": card_text,
             "jpeg_draft_size": [OVERSAMPLING * model.encoder.preprocessing.resize] * 2,

@@ -5,22 +5,21 @@ import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar, get_args
+from typing import TypeVar, get_args
 
 import numpy as np
-import torch
 from PIL import Image
 
 from fedsight.config import Device, absolute_if_folder
 from fedsight.config.site_file import EncoderChoice, read_site_file
-from fedsight.core.arrays import Matrix, Vector
+from fedsight.core.arrays import Matrix
 from fedsight.core.errors import InputError
 from fedsight.core.locations import absolute
 from fedsight.datasets.images.pictures import as_seen
 from fedsight.datasets.images.scales import among
 from fedsight.models.embedding import batch_size_of
 from fedsight.runs.cautions import unfamiliar_images
-from fedsight.runs.inference.stored_model import StoredModel, load_stored_model
+from fedsight.runs.model import Answer, StoredModel, load_stored_model
 
 PathName = str | os.PathLike[str]
 Source = PathName | Image.Image
@@ -32,13 +31,6 @@ CANNOT_FLAG = (
 )
 
 logger = logging.getLogger(__name__)
-
-
-class Answer(NamedTuple):
-    """An image's logits, and whether it lies far from the training images."""
-
-    logits: Vector
-    is_unfamiliar: bool
 
 
 class Classifier:
@@ -146,11 +138,11 @@ def warn_of_what_it_lacks(model: StoredModel) -> None:
 
 
 def _warn_of_a_lost_threshold(model: StoredModel) -> None:
-    if model.card.positive is not None and model.rule.threshold is None:
+    if model.info.positive is not None and model.rule.threshold is None:
         logger.warning(
             'Warning: this model has no threshold for "%s", so it answers by its scores alone. A '
             "threshold holds only for the head and the encoder that it was set with.",
-            model.card.positive,
+            model.info.positive,
         )
 
 
@@ -167,7 +159,7 @@ def classify(model: StoredModel, images: Iterable[S]) -> Iterator[tuple[S, Answe
         if not batch:
             return
         frames = [frame for _, frame in batch if not isinstance(frame, InputError)]
-        rows = iter(_answer(model, frames) if frames else ())
+        rows = iter(model.answer(frames) if frames else ())
         for image, frame in batch:
             yield image, frame if isinstance(frame, InputError) else next(rows)
 
@@ -185,12 +177,3 @@ def _frame(model: StoredModel, source: Source) -> Image.Image | InputError:
         return preprocessing.read(Path(source))
     except InputError as error:
         return error
-
-
-@torch.inference_mode()
-def _answer(model: StoredModel, frames: list[Image.Image]) -> list[Answer]:
-    stacked = torch.from_numpy(np.stack([np.asarray(frame) for frame in frames]))
-    features = model.padded_features(stacked.to(model.encoder.device).permute(0, 3, 1, 2).float())
-    logits = model.head(features)[: len(frames)].cpu().numpy()
-    flags = model.unfamiliar(features[: len(frames)].cpu().numpy())
-    return list(map(Answer, logits, flags.tolist()))

@@ -1,0 +1,228 @@
+"""All that fedsight knows of the files that its earlier versions stored.
+
+Stored files are never changed. Each function here is called as a file is read, and returns what
+today's file would have said. Versions 0.1 and 0.2 both wrote format 1.
+"""
+
+import json
+import logging
+import shlex
+from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import safetensors.numpy
+
+from fedsight.algorithms.adaptation import Typical
+from fedsight.algorithms.discriminant import distances, typical_of
+from fedsight.algorithms.fedq.readout import LinearReadout, has_classifier
+from fedsight.algorithms.linalg import unpack_symmetric
+from fedsight.algorithms.moments import Gaussians
+from fedsight.core.arrays import Arrays, Mask, Matrix
+from fedsight.runs import layout
+
+if TYPE_CHECKING:
+    from fedsight.models.encoder import Encoder
+
+logger = logging.getLogger(__name__)
+
+# Settings
+
+# Each setting that a stored run may lack, by its run-config key, with the value that gives what
+# such a run did. Write the value as settings.json would hold it.
+ADDED_SETTINGS: dict[str, Any] = {
+    "step-damping": False,
+    "split-by": "order",
+    "split-from": None,
+    "scale-by": "image",
+    "whole-image": False,  # Under fedq.
+    "secure-aggregation": False,
+    "min-class-images": 1,  # Under ga and plain.
+    "validation-fraction": 0.15,  # Under fedq.
+    **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),
+    **dict.fromkeys(("image-root", "encoding", "rename-classes", "drop-classes")),
+    **dict.fromkeys(("positive", "specificity", "sensitivity", "keep-sites")),
+}
+
+
+def upgrade_settings(stored: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    """Return stored settings as they are written today. `keys` are those that their method has."""
+    settings = {key: value for key, value in ADDED_SETTINGS.items() if key in keys} | dict(stored)
+    if "freeze-encoder" in settings:  # This decided where --tune was unset.
+        implied = "head" if settings.pop("freeze-encoder") else "full"
+        settings["tune"] = settings.get("tune") or implied
+    return settings
+
+
+# JSON documents. Their models in `formats` pass each one through here before they check it.
+
+
+def upgrade_accuracies(fields: Any) -> Any:
+    """Rename `local_only_accuracy`, in a result or in a site's entry. A site's own figure wins."""
+    if isinstance(fields, dict) and fields.get("alone_accuracy") is None:
+        return fields | {"alone_accuracy": fields.get("local_only_accuracy")}
+    return fields
+
+
+def upgrade_model_info(fields: Any) -> Any:
+    """Turn each bare temperature in model.json into a calibration."""
+    if not isinstance(fields, dict):
+        return fields
+    calibrations: dict[str, Any] = {
+        f"{whose}calibration": {"temperature": fields[f"{whose}temperature"]}
+        for whose in ("", "own_")
+        if fields.get(f"{whose}temperature") is not None
+    }
+    if isinstance(by_encoder := fields.get("temperatures"), dict):
+        calibrations["calibrations"] = {key: {"temperature": t} for key, t in by_encoder.items()}
+    return calibrations | fields
+
+
+def upgrade_found(found: dict[str, Any]) -> dict[str, Any]:
+    """Rename the keys of `ResumeKey.found`, for which version 0.1 had phrases."""
+    keys = {
+        "other images, classes or splits": "data",
+        "other weights in --model or --weights": "model",
+        "other weights in --encoders": "encoders",
+        "another learning rate": "learning-rate",
+    }
+    return {keys.get(key, key): value for key, value in found.items()}
+
+
+def may_lack_checksum(checkpoint_version: int) -> bool:
+    """Tell whether a checkpoint is whole without a checksum."""
+    return checkpoint_version == 1
+
+
+# The run folder. Format 1 has no private folder beside it, and no `run_id` to pair the two.
+
+_ENCODER, _STATISTICS, _PRIVATE = "encoder.safetensors", "statistics.safetensors", "private"
+
+# What format 1 has beside model.safetensors, and all that it has in a run folder but today's lacks.
+FORMER_MODEL_FILES = (_ENCODER, _STATISTICS)
+FORMER_FILES = (*FORMER_MODEL_FILES, layout.ANCHORS, _PRIVATE)
+
+
+def private_file(folder: Path, name: str) -> Path:
+    """Return where a run without a `run_id` has a private file."""
+    return folder / name if name == layout.ANCHORS else folder / _PRIVATE / name
+
+
+def former_checkpoint(folder: Path) -> Path:
+    """Return where an unfinished run of format 1 has its checkpoint."""
+    return folder / layout.DRAFT / layout.CHECKPOINT
+
+
+def former_pretrained(folder: Path) -> Path | None:
+    """Return the file in which format 1 has the weights that a run started from, if it is there."""
+    return next(folder.glob(_ENCODER), None)
+
+
+def unlisted_files(folder: Path, settings: Mapping[str, Any]) -> list[str]:
+    """Work out what a run of version 0.1 wrote, which kept no list."""
+    names = [layout.EVALUATION]
+    if settings.get("method") == "fedq":
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            anchors = json.loads((folder / layout.MODEL_INFO).read_bytes())["anchors"]
+            names += [f"{layout.ANCHORS}/{name}" for name in anchors]
+        summaries = folder.glob(f"{_PRIVATE}/{'[0-9]' * 4}.safetensors")
+        names += [path.relative_to(folder).as_posix() for path in summaries]
+    else:
+        names.append(layout.ROUNDS)
+    if settings.get("tensorboard"):
+        names.append(f"{layout.TENSORBOARD}/events.out.tfevents.fedsight")
+    if settings.get("weights"):
+        names.append(_ENCODER)
+    return [*names, layout.MODEL, layout.MODEL_INFO, layout.SETTINGS]
+
+
+def shares_its_anchors(folder: Path) -> bool:
+    """Tell whether a FedQ run has its anchors and its sums in the folder that is sent."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        version = json.loads((folder / layout.MODEL_INFO).read_bytes())["format_version"]
+        return bool(version == 1)
+    return False
+
+
+def warn_if_unsafe_to_send(folder: Path) -> None:
+    """Tell of what format 1 has in the run folder that gives the training images away."""
+    if (folder / _STATISTICS).exists():
+        logger.warning(
+            "Warning: %s tells which images were trained on. Delete it before you send the model. "
+            "The answers stay the same, but unfamiliar images are no longer flagged.",
+            folder / _STATISTICS,
+        )
+    elif (folder / layout.ANCHORS).is_dir() and shares_its_anchors(folder):
+        logger.warning(
+            "Warning: %s holds images in %s/, and sums that may tell which were trained on. For a "
+            "folder without them, run `fedsight update %s --out NEW` on the server's copy.",
+            *(folder, layout.ANCHORS, shlex.quote(str(folder))),
+        )
+
+
+# Models
+
+
+def description_in_statistics(
+    folder: Path, head: Arrays, limit: float | None
+) -> tuple[Typical | None, Callable[[Matrix], Mask] | None]:
+    """Return what format 1's statistics tell of the training images, and their test of a far point.
+
+    That test is by the distance from the nearest class, for which the run set its `limit`.
+    """
+    path = folder / _STATISTICS
+    if not path.exists():
+        return None, None
+    with suppress(OSError, KeyError, ValueError, safetensors.SafetensorError):
+        arrays = safetensors.numpy.load_file(path)
+        means, held = arrays["means"].astype(np.float64), arrays["held"]
+        covariance = unpack_symmetric(arrays["covariance"], means.shape[-1])
+        if means.shape == head["head.weight"].shape and np.isfinite(covariance).all():
+            classes = Gaussians(means, covariance, held)
+            is_far = (lambda points: distances(classes, points) > limit) if limit else None
+            return typical_of(head, means, held), is_far
+    raise layout.damaged(path)
+
+
+def key_of_own_findings(files: Mapping[str, bytes]) -> Arrays | None:
+    """Return the arrays by which a site filed its own head, if these are a copy of format 1."""
+    if _STATISTICS not in files:
+        return None
+    return {"means": safetensors.numpy.load(files[_STATISTICS])["means"]}
+
+
+def readout_in_model(tensors: Arrays, anchor_embeddings: Matrix) -> LinearReadout | None:
+    """Return the classifier of a FedQ model of format 1, which holds the sums and no heads.
+
+    It is not folded into one linear head, since it was calibrated as it is.
+    """
+    return LinearReadout.of(tensors, anchor_embeddings) if has_classifier(tensors) else None
+
+
+def encoder_as_it_was_loaded(
+    encoder: "Encoder", whole_image: bool, fingerprints: Container[str], folder: Path, name: object
+) -> "Encoder | None":
+    """Return an encoder as version 0.1 wrongly loaded it, if a run has that one's fingerprint."""
+    if not (correction := encoder.correction):
+        return None
+    view = correction.preprocessing.of_whole_image() if whole_image else correction.preprocessing
+    former = type(encoder)(encoder.network, view, correction.extract)
+    if former.fingerprint not in fingerprints:
+        return None
+    logger.warning(
+        'Warning: the fedsight that made %s loaded "%s" wrongly: it %s. The run predicts as it did '
+        "then. A new run will use the model rightly.",
+        *(folder, name, correction.fault),
+    )
+    former.config_id = encoder.config_id
+    return former
+
+
+def wrongly_loaded_hint(folder: Path) -> str:
+    """Return what to add when an encoder is refused that version 0.1 took."""
+    return (
+        f"If {folder} was made with this same encoder, an earlier fedsight loaded it wrongly, and "
+        "the run's results were wrong too. Make the run again."
+    )

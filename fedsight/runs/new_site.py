@@ -1,0 +1,328 @@
+"""A finished model at a site that took no part: scored there, or adapted, with no server.
+
+Each function returns what the new run folder is to hold. Both methods' models take the same path.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsight.algorithms.adaptation import (
+    FEWEST_TO_ADAPT,
+    Correction,
+    Shift,
+    Typical,
+    find_shift,
+    fit_to_labels,
+)
+from fedsight.core.arrays import Integers, Mask, Matrix
+from fedsight.core.errors import InputError
+from fedsight.core.seeds import derive_seed
+from fedsight.core.wording import counted, percent, quoted
+from fedsight.datasets.catalogue import ImageSet
+from fedsight.datasets.earlier_split import ListedImage, read_split_list, splits_in
+from fedsight.datasets.images.scales import Scales, for_new_source
+from fedsight.datasets.partition import SiteSplits, assign_folds
+from fedsight.evaluation.assessment import Assessment, assess_here
+from fedsight.evaluation.figures import OperatingPoint
+from fedsight.evaluation.rule import Calibration
+from fedsight.evaluation.tally import Predictions
+from fedsight.evaluation.task import Task
+from fedsight.models.feature_cache import Features
+from fedsight.runs import layout, reading
+from fedsight.runs.cautions import UNTESTED_THRESHOLD, unfamiliar_images
+from fedsight.runs.formats import Adaptation, Caution, RunResult, SavedModel, SiteResult
+from fedsight.runs.model import StoredModel
+from fedsight.runs.split_list import TestLogits, list_images, split_list
+from fedsight.runs.writing import RunContents
+
+_FOLDS, _FEWEST_GROUPS = 5, 4
+_ENOUGH_UNLABELLED = 100
+_NEARLY_ONE_CLASS = 0.9
+# Some images of the right kind are always flagged.
+_MANY_UNFAMILIAR = 0.2
+
+
+def evaluate(
+    model: StoredModel,
+    task: Task,
+    sites: Mapping[str, ImageSet],
+    group_names: Mapping[Path, str],
+) -> RunContents:
+    """Score the model on labelled images."""
+    origin, rule = reading.read_origin(model.folder), model.rule
+    features = {name: model.features_of(images.paths) for name, images in sites.items()}
+    tests = {
+        name: _predictions(name, model.head.logits(features[name]), images)
+        for name, images in sites.items()
+    }
+    threshold = rule.threshold.confidence if rule.threshold else None
+    assessment = _assess(task, tests, rule.calibration, threshold)
+    if (point := assessment.operating_point) and rule.threshold and origin.operating_point:
+        point.set_in_adapting = origin.operating_point.set_in_adapting
+        if not origin.per_encoder:  # The rates there are of several classifiers together.
+            point.validation = origin.operating_point.validation
+    result = _result(
+        origin,
+        assessment,
+        made_by="evaluate",
+        cautions=[*_image_cautions(model, np.vstack(list(features.values())))],
+        test_copies=len(splits_in(_seen_by(model), ImageSet.join(sites.values()).paths)),
+        per_site={
+            name: SiteResult(
+                encoder=model.encoder_name,
+                largest_upload_bytes=0,
+                test_images=len(images),
+                **assessment.for_a_site(name),
+            )
+            for name, images in sites.items()
+        },
+    )
+    splits = [SiteSplits(name, test=images) for name, images in sites.items()]
+    logits = (
+        TestLogits(
+            [*map(str, sites[name].paths)], test.logits, model.fingerprint, model.encoder_name
+        )
+        for name, test in tests.items()
+    )
+    listed = split_list(list_images(splits, model.classes, group_names), logits, model.info)
+    return RunContents(result, figures=assessment.figures, private={layout.SPLIT_LIST: listed})
+
+
+def adapt_to_labels(
+    model: StoredModel,
+    task: Task,
+    images: ImageSet,
+    unlabelled: Sequence[Path],
+    scales: Scales | None,
+) -> RunContents:
+    """Fit a head to these images. For the figures, each is scored by a head that never saw it.
+
+    The site's `unlabelled` images help to find its shift, which is taken away first. `scales` are
+    those that were measured on the site's deep images.
+    """
+    origin, seen, head = reading.read_origin(model.folder), _seen_by(model), model.head
+    label_cautions = list(_label_cautions(images, model.classes))
+    features, labels = model.features_of(images.paths), images.labels
+    before = model.rule.answers(head.logits(features))
+    if _take_scale(model, scales):
+        features = model.features_of(images.paths)
+    known = np.vstack([features, model.features_of(unlabelled)]) if unlabelled else features
+    logits, points = head.logits_to_correct(known), head.points(features)
+    shift = find_shift(logits, known, head.typical) if unlabelled and head.typical else None
+    logits = logits[: len(images)]
+
+    def fit(rows: Mask) -> Correction:
+        if not shift:
+            return fit_to_labels(logits[rows], points[rows], labels[rows])
+        return fit_to_labels(logits[rows] - shift.offset, points[rows], labels[rows]).after(shift)
+
+    after, folds = np.empty(logits.shape), assign_folds(images, _FOLDS, seed=0)
+    for fold in np.unique(folds):
+        rest = folds != fold
+        after[~rest] = fit(rest)(logits[~rest], points[~rest])
+    calibration = task.fit_calibration([task.calibration_counts(after, labels)])
+    # The pairing that compares a site with itself alone compares before and after here.
+    held_out = _predictions("", after, images, before)
+    point, doubts = _adapted_threshold(model, origin, task, calibration, held_out)
+    assessment = _assess(task, {"": held_out}, calibration, point.threshold if point else None)
+    figures = assessment.figures
+    assert figures is not None
+    paired, figures.curve = figures.overall, None
+    figures.overall = figures.per_site[""] = paired.model_copy(update={"alone": None, "gain": None})
+    result = _result(
+        origin,
+        replace(assessment, operating_point=point),
+        made_by="adapt",
+        cautions=[*doubts, *label_cautions, *_image_cautions(model, features)],
+        test_copies=len(splits_in(seen, images.paths)),
+        adaptation=Adaptation(
+            images=len(images),
+            unlabelled=len(unlabelled),
+            labelled=True,
+            before=paired.alone,
+            gain=paired.gain,
+        ),
+    )
+
+    correction, typical = fit(np.ones(len(images), bool)), head.typical
+    if typical and shift:
+        typical = replace(typical, logits=typical.logits + shift.offset)
+    typical = typical and typical.corrected(correction, points, labels)
+    seen += list_images([SiteSplits("", train=images)], model.classes, {})
+    adapted = _adapted(model, correction, typical, calibration, point)
+    return RunContents(result, adapted, figures, images=seen)
+
+
+def adapt_without_labels(
+    model: StoredModel, task: Task, paths: Sequence[Path], scales: Scales | None
+) -> RunContents:
+    """Take the site's shift out of the head, or leave it as it is if the images show none."""
+    origin, head = reading.read_origin(model.folder), model.head
+    if head.typical is None:
+        raise InputError(
+            f"{model.folder} cannot be adapted without labels, since it holds no description of "
+            "its training images. Sort a few images into folders that are named as the classes."
+        )
+    if len(paths) < FEWEST_TO_ADAPT:
+        raise InputError(
+            f"Adapting without labels needs at least {FEWEST_TO_ADAPT} images, and this site has "
+            f"{len(paths)}. Add more, or sort a few into folders that are named as the classes."
+        )
+    _take_scale(model, scales)
+    features, calibration = model.features_of(paths), model.rule.calibration
+    if shift := find_shift(head.logits_to_correct(features), features, head.typical):
+        calibration = calibration and calibration.assuming(shift.shares)
+    point, doubts = _adapted_threshold(model, origin, task, calibration)
+    result = _result(
+        origin,
+        Assessment(None, {"": calibration} if calibration else {}, operating_point=point),
+        made_by="adapt",
+        cautions=[*doubts, *_shift_cautions(shift, len(paths)), *_image_cautions(model, features)],
+        adaptation=Adaptation(images=len(paths), labelled=False, changed=bool(shift)),
+    )
+    correction = (shift or Shift(*np.zeros((2, len(model.classes))))).correction(features.shape[1])
+    adapted = _adapted(model, correction, head.typical, calibration, point)
+    return RunContents(result, adapted, images=_seen_by(model))
+
+
+def _adapted(
+    model: StoredModel,
+    correction: Correction,
+    typical: Typical | None,
+    calibration: Calibration | None,
+    point: OperatingPoint | None,
+) -> SavedModel:
+    """Return the stored model with all that adapting changed: its scales, head and rule."""
+    saved = model.head.corrected(reading.read_model(model.folder), correction, typical)
+    info = saved.info.with_rule(model.fingerprint, calibration, point.threshold if point else None)
+    info.scales = model.encoder.preprocessing.scales
+    return replace(saved, info=info)
+
+
+def _take_scale(model: StoredModel, measured: Scales | None) -> bool:
+    """Read deep images on this site's scale from now on, if it has one, and tell if so."""
+    encoder, stored = model.encoder, model.encoder.preprocessing.scales
+    if stored is None or not measured:
+        return False
+    scales = (for_new_source(measured[0], stored),)
+    encoder.preprocessing = replace(encoder.preprocessing, scales=scales)
+    return scales != stored
+
+
+def _assess(
+    task: Task,
+    tests: Mapping[str, Predictions],
+    calibration: Calibration | None,
+    threshold: float | None,
+) -> Assessment:
+    """Test a model whose rule is known."""
+    sites = {name: (None, test) for name, test in tests.items()}
+    return assess_here(task, sites, calibration, {} if threshold is None else {"": threshold})
+
+
+def _adapted_threshold(
+    model: StoredModel,
+    origin: RunResult,
+    task: Task,
+    calibration: Calibration | None,
+    held_out: Predictions | None = None,
+) -> tuple[OperatingPoint | None, list[Caution]]:
+    """Set the threshold again if there are labels enough, or else keep the run's.
+
+    That can be kept only as far as the adapted model's confidences are calibrated too.
+    """
+    if task.positive is None:
+        return None, []
+    point = assess_here(task, {"": (held_out, None)}, calibration).operating_point
+    assert point is not None
+    point.set_in_adapting, point.left_out = held_out is not None, []
+    if point.threshold is not None and not point.target:
+        return point, []
+    if point.threshold is not None:
+        return point, [_untested_threshold("was set again on these same images")]
+    if not (calibration and (kept := model.rule.recalibrated(calibration).threshold)):
+        return point, []
+    point.threshold, point.set_on, point.validation = kept.confidence, 0, None
+    point.set_in_adapting = bool(origin.operating_point and origin.operating_point.set_in_adapting)
+    lack = f"too few labels for a new one, which takes {task.images_for_threshold}"
+    why = f"is still that of the run, since there are {lack if held_out else 'no labels'}"
+    return point, [_untested_threshold(why)]
+
+
+def _seen_by(model: StoredModel) -> list[ListedImage]:
+    """Return the images whose labels shaped the model, as far as this user can know them."""
+    file = reading.find_private(model.folder, layout.SPLIT_LIST)
+    return [image for image in read_split_list(file) if image.split != "test"] if file else []
+
+
+def _result(origin: RunResult, assessment: Assessment, **own: Any) -> RunResult:
+    inherited = origin.model_dump(include={"method", "classes", "validation_accuracy", "forecast"})
+    defaults = {"sites": origin.sites_in_model, "bytes_per_site": 0, "per_site": {}}
+    return RunResult(**inherited | defaults | assessment.for_the_result(origin.classes) | own)
+
+
+def _image_cautions(model: StoredModel, features: Features) -> Iterator[Caution]:
+    flags = model.unfamiliar(features)
+    if flags.mean() > _MANY_UNFAMILIAR:
+        yield unfamiliar_images(int(flags.sum()), len(flags))
+
+
+def _predictions(
+    name: str, scores: Matrix, images: ImageSet, before: Integers | None = None
+) -> Predictions:
+    return Predictions(scores, images.labels, images.groups, derive_seed(0, name), before)
+
+
+def _untested_threshold(origin: str) -> Caution:
+    return Caution(
+        kind=UNTESTED_THRESHOLD,
+        text=f"The threshold {origin}, so it is untested. Check it with `fedsight evaluate` on "
+        "other labelled images.",
+    )
+
+
+def _label_cautions(images: ImageSet, classes: Sequence[str]) -> Iterator[Caution]:
+    """Refuse labels that cannot be adapted to, and warn of those that hardly can."""
+    counts = np.bincount(images.labels)
+    name, share = classes[int(counts.argmax())], counts.max() / len(images)
+    if share == 1:
+        raise InputError(
+            f'All the labelled images are of the class "{name}", so the site\'s look cannot be '
+            "told from that class's. Add a few images of each other class."
+        )
+    if (groups := len(np.unique(images.groups))) < _FEWEST_GROUPS:
+        raise InputError(
+            f"Adapting needs at least {_FEWEST_GROUPS} labelled images, or groups of them, and "
+            f"there are {groups}. Five of each class are a good start."
+        )
+    if share >= _NEARLY_ONE_CLASS:
+        yield Caution(
+            kind="one-class",
+            text=f"{percent(share)} of the images are of one class, {quoted(name)}, so the "
+            "accuracy says little of the others, which adapting may have harmed.",
+        )
+
+
+def _shift_cautions(shift: Shift | None, images: int) -> Iterator[Caution]:
+    if not shift:
+        yield Caution(
+            kind="unchanged",
+            text="These images show no clear shift from the training images, or one that a common "
+            "class would explain, so the head is as it was. To adapt it, label a few of them.",
+        )
+        return
+    if images < _ENOUGH_UNLABELLED:
+        yield Caution(
+            kind="few-images",
+            text=f"With only {counted(images, 'image')}, adapting is unreliable. "
+            f"{_ENOUGH_UNLABELLED} or more are better.",
+        )
+    yield Caution(
+        kind="untested",
+        text="Adapting without labels helps on average, but not at every site. Check it on "
+        "labelled images.",
+    )
