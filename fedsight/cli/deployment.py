@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 from fedsight.cli.flags import ALL_SETTINGS, Flags, with_settings
 from fedsight.config.settings import SIMULATION_ONLY
-from fedsight.core.errors import InputError
 from fedsight.core.locations import absolute
 from fedsight.core.progress import show
 from fedsight.runtime.flower_version import require_current_flower
@@ -50,24 +49,18 @@ def provision(
     ] = False,
 ) -> None:
     """Write the kits of a real federation, or add a site, revoke one or renew its certificate."""
-    from fedsight.deployment import provision_text, provisioning
-    from fedsight.deployment.kits import KitFolders
+    from fedsight.deployment import provisioning
+    from fedsight.deployment.changes import Changes, host_name, public_keys, site_names
 
-    if port is not None and not 0 < port < 2**16:
-        raise InputError(f"--port cannot be {port}: it must be from 1 to 65535.")
-    changes = provisioning.Changes(
-        host=None if host is None else provisioning.host_name(host),
+    changes = Changes(
+        host=None if host is None else host_name(host),
         port=port,
-        sites=provision_text.site_names("--sites", sites or []),
-        public_keys=provision_text.public_keys(public_key or []),
-        revoke=provision_text.site_names("--revoke", revoke or []),
+        sites=site_names("--sites", sites or []),
+        public_keys=public_keys(public_key or []),
+        revoke=site_names("--revoke", revoke or []),
         renew=renew,
     )
-    folders = KitFolders.at(absolute(folder).resolve())
-    before, after = provisioning.provision(folders, changes)
-    print(*provision_text.describe_federation(folders, changes, before, after), sep="\n")
-    for step in provision_text.next_steps(folders, changes, before, after):
-        print(step)
+    print(*provisioning.provision(absolute(folder).resolve(), changes), sep="\n")
 
 
 def serve(

@@ -3,11 +3,9 @@
 docs/deployment.md describes them for users.
 """
 
-import os
 import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -20,14 +18,10 @@ from fedsight.config import key_of
 from fedsight.core.errors import InputError, first_line
 from fedsight.core.outputs import write_whole, write_whole_folder
 
-# In the folder that `fedsight provision` writes.
-SERVER, SITES, GIT_IGNORE = "server", "sites", ".gitignore"
 # In every kit.
 GUIDE, CA_CERTIFICATE, LOG = "README.md", "ca.crt", "flower.log"
 # While a command runs from a kit: its lock, and the scratch folders of Flower and of the proxy.
 LOCK, FLOWER_SCRATCH, PROXY_SCRATCH = ".lock", ".flower", ".proxy"
-# While `fedsight provision` writes to a folder.
-PROVISION_LOCK = ".provision.lock"
 # In the server's kit.
 CA_KEY, SERVER_IDENTITY = "ca.key", "server.pem"
 # In a site's kit: its key, and an empty file that is there once the server has admitted it.
@@ -135,24 +129,6 @@ def read_members(server_kit: Path) -> dict[str, bytes]:
                 "Undo the edit, or revoke the site and add it again."
             ) from None
     return members
-
-
-@dataclass(frozen=True)
-class KitFolders:
-    """Where a federation's kits are. `sites` is None where the server's kit stands alone."""
-
-    root: Path
-    server: Path
-    sites: Path | None
-
-    @classmethod
-    def at(cls, folder: Path) -> Self:
-        """Find them from the folder of all the kits, or from the server's."""
-        if os.path.exists(folder / FederationFile.FILE_NAME):  # noqa: PTH110 (never raises)
-            if folder.name != SERVER or not (folder.parent / GIT_IGNORE).exists():
-                return cls(folder, folder, None)
-            folder = folder.parent
-        return cls(folder, folder / SERVER, folder / SITES)
 
 
 def read_file(path: Path) -> bytes:

@@ -17,8 +17,8 @@ from fedsight.cli import main
 from fedsight.config import key_of
 from fedsight.config.site_file import SiteFile, read_partner_file
 from fedsight.deployment import credentials, proxy
+from fedsight.deployment.changes import host_name
 from fedsight.deployment.kits import ServerAddress, read_members
-from fedsight.deployment.provisioning import host_name
 from tests.deployment.consortium import edit
 from tests.support.requirements import skip_unless
 
