@@ -29,17 +29,6 @@ def sent_by(kit):
     return [json.loads(line) for line in (kit / "sent.jsonl").read_text().splitlines()]
 
 
-def test_one_name_is_in_the_log_the_sent_file_and_both_folders(partners, ga, capsys):
-    partners.submit(ga | {"out": ga["out"].with_name("skin-march")})
-    assert {line["run_name"] for line in sent_by(partners.folder / "lyon")} == {"skin-march"}
-    assert len(list(partners.folder.glob("lyon/models/skin-march-*/model.json"))) == 1
-    output = capsys.readouterr().out
-    assert output.count("Run skin-march starts. Method: ga") == 4
-    assert output.count("This site only tests.") == 1
-    assert output.count("Run skin-march, round 2 of 3: sent trained weights") == 3
-    assert output.count("Run skin-march has ended.") == 4
-
-
 def test_a_runs_name_cannot_forge_a_line_or_steer_a_terminal(partners, ga, capsys):
     partners.submit(ga | {"out": ga["out"].with_name("a\x1b[2J\nforged")})
     assert "Run a\ufffd[2J\ufffdforged starts." in capsys.readouterr().out

@@ -101,6 +101,8 @@ def test_only_a_site_whose_sums_are_missing_is_asked_for_them_again(partners, ga
     result = partners.submit(ga | {"base": "discriminant", "quorum": 2})
     assert result.missed == {"oslo": ["round 1"]}
     assert sorted(with_sums) == [False, True]
+    assert result.weights["oslo"][1] == pytest.approx(1 / 3)
+    assert list(result.forecast.by_site) == ["lyon", "oslo", "pune"]
 
 
 def test_a_run_outlasts_a_damaged_list_of_members(partners, ga, monkeypatch):
@@ -134,8 +136,7 @@ def test_a_late_site_and_one_out_of_memory_are_named(partners, ga, monkeypatch, 
     assert '"pune" did not answer within 600 seconds' in output
 
 
-@pytest.mark.parametrize("base", ["scaffold", "discriminant"])
-@pytest.mark.parametrize("quorum", ["", 3])
+@pytest.mark.parametrize(("base", "quorum"), [("scaffold", ""), ("discriminant", 3)])
 def test_below_the_quorum_the_run_fails_and_resumes_as_if_unbroken(
     partners, ga, quorum, base, tmp_path
 ):

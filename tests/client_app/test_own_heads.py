@@ -34,6 +34,8 @@ def test_a_partner_keeps_the_head_that_a_simulation_gives_it(config, shapes, tmp
     deployed = partners.submit(config | {"holdout": "oslo"})
     simulation = tmp_path / "simulated"
     simulated, _ = run_in_process(config | {"holdout": "oslo", "data": shapes, "out": simulation})
+    models = [folder / "model.safetensors" for folder in (config["out"], simulation)]
+    assert models[0].read_bytes() == models[1].read_bytes()
     assert deployed.forecast == simulated.forecast
     assert deployed.adapted_accuracy == simulated.adapted_accuracy
     assert deployed.per_site["lyon"].gain == simulated.per_site["lyon"].gain
@@ -84,14 +86,3 @@ def test_a_site_that_withholds_such_sums_sends_none(config, shapes, tmp_path):
     assert not any("sums" in records for records in sent(partners, "lyon"))
     assert any("sums" in records for records in sent(partners, "pune"))
     assert result.per_site["lyon"].own_accuracy is not None
-
-
-def test_a_site_that_misses_the_first_round_sends_its_sums_in_the_next(config, shapes, tmp_path):
-    partners = Partners(tmp_path / "sites", shapes, secure_aggregation=False)
-    partners.faults["pune", 1] = lambda reply: None
-    result = partners.submit(
-        config | {"quorum": 2, "round-timeout": 5, "secure-aggregation": False}
-    )
-    assert result.missed == {"pune": ["round 1"]}
-    assert result.weights["pune"][1] == pytest.approx(1 / 3)
-    assert list(result.forecast.by_site) == ["lyon", "oslo", "pune"]

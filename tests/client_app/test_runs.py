@@ -93,8 +93,8 @@ def test_a_site_that_missed_the_model_gets_it_on_resume(partners, ga, capsys):
     assert [len(partners.copies_at(s)) for s in partners.names] == [1] * 4
 
 
-def test_the_log_has_every_message_with_its_kind_shapes_and_bytes(partners, ga):
-    result = partners.submit(ga)
+def test_a_site_logs_every_message_and_calls_the_run_by_its_name(partners, ga, capsys):
+    result = partners.submit(ga | {"out": ga["out"].with_name("skin-march")})
     log = partners.folder / "lyon/sent.jsonl"
     lines = [json.loads(line) for line in log.read_text().splitlines()]
     ending = ["query.sums", "evaluate", "evaluate", "evaluate.review", "query.deliver"]
@@ -103,6 +103,14 @@ def test_the_log_has_every_message_with_its_kind_shapes_and_bytes(partners, ga):
     assert lines[2]["records"]["arrays"]["head.bias"]["shape"] == [3]
     assert sum(line["bytes"] for line in lines[2:9]) == result.per_site["lyon"].total_upload_bytes
     assert log.stat().st_mode & 0o077 == 0
+
+    assert {line["run_name"] for line in lines} == {"skin-march"}
+    assert len(list(partners.folder.glob("lyon/models/skin-march-*/model.json"))) == 1
+    output = capsys.readouterr().out
+    assert output.count("Run skin-march starts. Method: ga") == 4
+    assert output.count("This site only tests.") == 1
+    assert output.count("Run skin-march, round 2 of 3: sent trained weights") == 3
+    assert output.count("Run skin-march has ended.") == 4
 
 
 def test_a_site_that_cannot_log_sends_nothing(partners, ga):

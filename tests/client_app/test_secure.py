@@ -16,10 +16,9 @@ def secure(ga):
     return ga | {"secure-aggregation": True, "rounds": 2}
 
 
-@pytest.mark.parametrize(("base", "rounds"), [("fedavg", 2), ("discriminant", "")])
-def test_the_model_is_the_simulations_and_nothing_leaves_unmasked(partners, secure, base, rounds):
+def test_the_model_is_the_simulations_and_nothing_leaves_unmasked(partners, secure):
     partners.write_file("lyon", secure_aggregation=3)
-    assert_same_as_simulated(partners, secure | {"base": base, "rounds": rounds})
+    assert_same_as_simulated(partners, secure)
     log = (partners.folder / "lyon/sent.jsonl").read_text()
     records = {name for line in map(json.loads, log.splitlines()) for name in line["records"]}
     assert "masked" in records

@@ -120,7 +120,7 @@ class Consortium(ExitStack):
         return watched
 
     def assert_same_as_simulated(self, settings):
-        simulated = settings["out"].with_name("simulated")
+        simulated = settings["out"].with_suffix(".simulated")
         run_in_process(settings | {"data": self.images, "out": simulated, "device": "cpu"})
         model = "model.safetensors"
         assert (settings["out"] / model).read_bytes() == (simulated / model).read_bytes()

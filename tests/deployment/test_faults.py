@@ -27,14 +27,6 @@ def assert_ga_remembers_every_site(result):
         assert gaps[away[-1] + 1] != 0
 
 
-def test_fedq_gives_the_simulations_model(consortium, tiny_model, tmp_path):
-    anchors = write_classes(tmp_path / "public", 4)
-    fedq = {"method": "fedq", "encoders": tiny_model, "anchors": anchors, "image-size": 32}
-    fedq |= {"holdout": "pune", "out": tmp_path / "run"}
-    assert_ends(consortium.submit(fedq), 0)
-    consortium.assert_same_as_simulated(fedq)
-
-
 def test_sites_that_run_out_of_memory_talk_nonsense_or_hang_lose_only_that_round(consortium, ga):
     consortium.allow_open_runs()  # Masks need two sites in each round.
     consortium.plan("oslo", 2, "run_out_of_memory")
@@ -105,12 +97,11 @@ def test_a_run_that_falls_below_its_quorum_or_is_stopped_resumes_as_if_unbroken(
     consortium.assert_same_as_simulated(ga)
 
 
-@pytest.mark.parametrize("base", BASES)
+# One base of each kind. tests/server_app resumes them all.
+@pytest.mark.parametrize("base", ["discriminant", "fedavg", "scaffold"])
 def test_a_run_resumes_bit_for_bit_after_the_server_is_killed(consortium, ga, base):
     ga |= {"base": base, "rounds": 3, "tune": "head" if BASES[base].closed_form else "full"}
-    if (
-        BASES[base].closed_form or BASES[base].needs_single_updates
-    ):  # The first has one masked round.
+    if base != "fedavg":  # Masks leave the closed form one round, and rule scaffold out.
         consortium.allow_open_runs()
         ga |= {"secure-aggregation": False}
     at_work = consortium.plan("pune", 3, "hang")
@@ -149,10 +140,16 @@ def test_a_cancelled_run_frees_its_sites_and_resumes_as_if_unbroken(consortium, 
     consortium.assert_same_as_simulated(ga)
 
 
-def test_the_default_recipe_is_masked_and_a_run_without_masks_is_refused(consortium, ga):
+def test_both_default_recipes_give_the_simulations_model_and_ga_needs_masks(consortium, ga):
     default = {key: ga[key] for key in ("model", "image-size", "out")}
     open_run = default | {"secure-aggregation": False, "out": ga["out"].with_name("open")}
     assert_ends(consortium.submit(open_run), 2, "sends no update or summary without masks")
     assert_ends(consortium.submit(default), 0, "the server sees only the totals")
     assert "sent masked values" in consortium.sites["lyon"].output
     consortium.assert_same_as_simulated(default)
+
+    anchors = write_classes(ga["out"].with_name("public"), 4)
+    fedq = {"method": "fedq", "encoders": ga["model"], "anchors": anchors, "image-size": 32}
+    fedq |= {"holdout": "pune", "out": ga["out"].with_name("fedq")}
+    assert_ends(consortium.submit(fedq), 0)
+    consortium.assert_same_as_simulated(fedq)
