@@ -56,7 +56,7 @@ def test_an_example_learns(name, checkout):
 
 @pytest.mark.slow
 def test_the_documented_install_needs_neither_torch_nor_ray(cache):
-    guide = (ROOT / "docs/drop-in.md").read_text()
+    guide = (ROOT / "docs/library.md").read_text()
     recipe = re.search(r"^pip install (.*)\npip install --no-deps \S+$", guide, re.M)
     environment = cached_environment(cache, shlex.split(recipe[1]))
     pip_install(environment, "--no-deps", "--force-reinstall", ROOT)

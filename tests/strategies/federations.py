@@ -59,6 +59,19 @@ class Sites:
         return self.loss(index, number, model)
 
 
+TARGETS = np.array([[0, 0, 1.0], [0, 1, 0], [4, 4, 0]])
+
+
+def quadratic(reporting="abc", **overrides):
+    """Sites that go half of the way to their targets, so that the gaps change every round."""
+    return Sites(
+        reporting=reporting,
+        trained=lambda index, _, model: {"w": (model["w"] + TARGETS[index]) / 2},
+        loss=lambda index, _, model: float(np.sum((model["w"] - TARGETS[index]) ** 2)),
+        **overrides,
+    )
+
+
 @dataclass
 class Run:
     models: dict = field(default_factory=dict)

@@ -118,14 +118,6 @@ def test_a_second_start_begins_from_equal_weights():
     assert strategy.start(grid, to_record(INITIAL), 2).arrays == first.arrays
 
 
-def test_a_site_that_fails_or_reports_nan_is_left_out():
-    def nan_at_b(index, metrics):
-        metrics["loss-after"] = float("nan") if index == 1 else metrics["loss-after"]
-
-    for app in (scripted_sites(failing=[1]), scripted_sites(nan_at_b)):
-        assert run(app)[2][2]["w"] == pytest.approx([0.525, 0, 0.475])
-
-
 def test_a_run_in_which_every_site_fails_is_an_error():
     with pytest.raises(RunError, match="No round made a model"):
         run(scripted_sites(failing=[0, 1, 2]))

@@ -8,18 +8,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedsight.core.errors import RunError
 from fedsight.ga import with_losses
-from tests.strategies.federations import LEGACY, MESSAGE, Sites
-
-TARGETS = np.array([[0, 0, 1.0], [0, 1, 0], [4, 4, 0]])
-
-
-def quadratic(reporting):
-    """Sites that go half of the way to their targets, so that the gaps change every round."""
-    return Sites(
-        reporting=reporting,
-        trained=lambda index, _, model: {"w": (model["w"] + TARGETS[index]) / 2},
-        loss=lambda index, _, model: float(np.sum((model["w"] - TARGETS[index]) ** 2)),
-    )
+from tests.strategies.federations import LEGACY, MESSAGE, TARGETS, Sites, quadratic
 
 
 def ga(api, rounds=2, **options):

@@ -12,8 +12,8 @@ from flwr.server import SimpleClientManager
 from fedsight.config.protocol import from_record, to_record
 from fedsight.core.errors import InputError, RunError
 from tests.strategies.federations import LEGACY, MESSAGE, Sites
-from tests.strategies.test_bases import SERVER_CLIPPING, build
 from tests.strategies.test_own_base import own_base, weighted
+from tests.strategies.test_reweighting import SERVER_CLIPPING, build
 from tests.support.local_grid import LocalGrid
 
 DP = SERVER_CLIPPING[0]
