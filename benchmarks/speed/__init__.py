@@ -1,1 +1,1 @@
-"""fedsight beside a release, stock Flower, peers and bare PyTorch. docs/speed.md explains it."""
+"""fedsight beside stock Flower, other frameworks and bare PyTorch."""

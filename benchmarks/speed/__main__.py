@@ -1,4 +1,12 @@
-"""Measure fedsight beside a release, stock Flower, peers and bare PyTorch, and print a table."""
+"""Measure fedsight beside stock Flower, other frameworks and bare PyTorch, and print a table.
+
+The figures in docs/results.md are in fp32, so set FEDSIGHT_AUTO_PRECISION=fp32. Its second row
+adds --scale 0.2 --peers PEERS, and its third --scale 0.4. To install the peers, run:
+
+    python3.10 -m venv PEERS/fl4health && python3.11 -m venv PEERS/nvflare
+    PEERS/fl4health/bin/pip install -r benchmarks/speed/peers/fl4health.txt
+    PEERS/nvflare/bin/pip install -r benchmarks/speed/peers/nvflare.txt
+"""
 
 import argparse
 import platform
@@ -17,13 +25,9 @@ from . import measurements
 from .sides import MODEL, Bench
 
 PARTS = {
-    "second-run": measurements.second_run,
-    "predict": measurements.predict,
-    "encoding": measurements.encoding,
-    "fine-tuning": measurements.fine_tuning,
     "frozen": measurements.frozen,
-    "sites": measurements.many_sites,
-    "images": measurements.many_images,
+    "fine-tuning": measurements.fine_tuning,
+    "encoding": measurements.encoding,
 }
 
 
@@ -35,11 +39,14 @@ def _folder(text: str) -> Path:
 
 def parse_arguments() -> argparse.Namespace:
     """Read the command line."""
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.speed",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("data", type=Path, help="PACS, or any folder of site/class/image.")
     parser.add_argument("--scale", type=float, default=1, help="Share of the images. Default: 1.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--release", type=_folder, help="A checkout to compare with.")
     parser.add_argument(
         "--peers",
         type=_folder,
@@ -56,7 +63,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     """Print the hardware, and then each row as it is measured."""
     arguments, device = parse_arguments(), choose_device("auto")
-    for model in (MODEL, *measurements.ENCODERS.values()):
+    for model in (MODEL, measurements.SIGLIP):
         model_folder(model)  # No side is timed while it downloads.
     machine = Machine(usable_cores(), torch.cuda.device_count())
     hardware = f"{machine.gpus} × {torch.cuda.get_device_name()}" if machine.gpus else device.type
@@ -67,8 +74,7 @@ def main() -> None:
     print("| Work | Measured | Other load, cores |\n|---|---|---:|", flush=True)
     for part in arguments.only:
         with tempfile.TemporaryDirectory(prefix="fedsight-speed-") as scratch:
-            others = arguments.release, arguments.peers
-            bench = Bench(arguments.data, arguments.scale, machine, Path(scratch), *others)
+            bench = Bench(arguments.data, arguments.scale, machine, Path(scratch), arguments.peers)
             rows = list(PARTS[part](bench))
         load = max(seen.other_cores for seen in bench.watches)
         for row in rows:

@@ -38,15 +38,14 @@ _PATIENCE_SECONDS = 600
 
 
 def training(workers: int, threads: int) -> dict[str, float]:
-    """Train and infer in as many processes as a simulation would, and add up their rates."""
+    """Train in as many processes as a simulation would, and add up their rates."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(workers, context) as pool:
         work = partial(_train, threads, manager.Barrier(workers, timeout=_PATIENCE_SECONDS))
-        trained, inferred = zip(*pool.map(work, range(workers)), strict=True)
-    return {"training": sum(trained), "inference": sum(inferred)}
+        return {"training": sum(pool.map(work, range(workers)))}
 
 
-def _train(threads: int, together: Barrier, index: int) -> tuple[float, float]:
+def _train(threads: int, together: Barrier, index: int) -> float:
     torch.set_num_threads(threads)
     if torch.cuda.is_available():
         torch.cuda.set_device(index % torch.cuda.device_count())
@@ -58,17 +57,13 @@ def _train(threads: int, together: Barrier, index: int) -> tuple[float, float]:
         nn.functional.cross_entropy(network(images), labels).backward()
         network.zero_grad()
 
-    def rate(one_pass: Callable[[], object], seconds: float) -> float:
-        _timed(one_pass, 2, images.device)
-        together.wait()
-        passes, spent = 0, 0.0
-        while spent < seconds:
-            burst = max(passes // 4, 1)
-            passes, spent = passes + burst, spent + _timed(one_pass, burst, images.device)
-        return passes * len(images) / spent
-
-    forward = torch.no_grad()(partial(network, images))
-    return rate(forward_and_backward, _TRAINING_SECONDS), rate(forward, _TRAINING_SECONDS / 3)
+    _timed(forward_and_backward, 2, images.device)
+    together.wait()
+    passes, spent = 0, 0.0
+    while spent < _TRAINING_SECONDS:
+        burst = max(passes // 4, 1)
+        passes, spent = passes + burst, spent + _timed(forward_and_backward, burst, images.device)
+    return passes * len(images) / spent
 
 
 def encoding(model: str, folder: Path) -> dict[str, float]:

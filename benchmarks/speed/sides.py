@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import sys
 import tempfile
 from dataclasses import dataclass, field
@@ -30,7 +31,6 @@ class Bench:
     scale: float
     machine: Machine
     scratch: Path
-    release: Path | None = None
     peers: Path | None = None
     watches: list[Watch] = field(default_factory=list)
 
@@ -40,17 +40,12 @@ class Bench:
         return sorted(path.name for path in self.source.iterdir() if path.is_dir())
 
     @property
-    def versions(self) -> dict[str, bool]:
-        """The names of fedsight's sides, and whether each is the release."""
-        return {"fedsight": False} | ({"the release": True} if self.release else {})
-
-    @property
     def share(self) -> Allocation:
         """What fedsight gives a site by default. The other sides get the same."""
         return share_out(self.machine, len(self.sites) - 1)
 
-    def images(self, share: float = 1, copies: int = 1) -> Path:
-        """Return a new folder with some of each class, each in copies that no cache can match."""
+    def images(self, share: float = 1) -> Path:
+        """Return a new folder with some of each class."""
         root = self.new_folder()
         for folder in filter(Path.is_dir, self.source.glob("*/*")):
             target = root / folder.relative_to(self.source)
@@ -58,31 +53,20 @@ class Bench:
             files = sorted(folder.iterdir())
             count = max(math.ceil(len(files) * self.scale * share), _FEWEST_IN_A_CLASS)
             for path in files[:count]:
-                for copy in range(copies):  # Decoders ignore what follows an image.
-                    (target / f"{copy}-{path.name}").write_bytes(path.read_bytes() + bytes(copy))
+                shutil.copy(path, target)
         return root
 
     def new_folder(self) -> Path:
         """Return an empty folder."""
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
-    def ours(
-        self, data: Path, *flags: object, cache: Path | None = None, released: bool = False
-    ) -> tuple[Watch, Any]:
-        """Run `fedsight run`, and return its result.json too, with its folder as "out"."""
+    def ours(self, data: Path, *flags: object) -> tuple[Watch, Any]:
+        """Run `fedsight run` without masks, like the other sides, and return its result too."""
         out = self.new_folder() / "run"
-        arguments = ["run", "--data", data, "--out", out, *flags]
-        if not released:  # The other sides have no masks.
-            arguments.append("--no-secure-aggregation")
-        seen = self.fedsight(*arguments, cache=cache, released=released)
-        return seen, json.loads((out / "result.json").read_text()) | {"out": out}
-
-    def fedsight(
-        self, *arguments: object, cache: Path | None = None, released: bool = False
-    ) -> Watch:
-        """Run a command of this version, or of the release."""
-        variables = {"FEDSIGHT_CACHE": str(cache or self.new_folder())}
-        return self.python(["-m", "fedsight", *arguments], variables, released)
+        arguments = ["run", "--data", data, "--out", out, "--no-secure-aggregation", *flags]
+        cache = {"FEDSIGHT_CACHE": str(self.new_folder())}
+        seen = self.python(["-m", "fedsight", *arguments], cache)
+        return seen, json.loads((out / "result.json").read_text())
 
     def stock(self, data: Path, rounds: int, frozen: bool, bf16: bool = False) -> Watch:
         """Run the stock app, with PyTorch's own memory settings."""
@@ -101,19 +85,14 @@ class Bench:
         variables = {"PYTHONPATH": str(HERE / "stock"), "HF_HUB_OFFLINE": "1"}
         return self._watch(command, variables, self.new_folder())
 
-    def passes(self, *arguments: object, released: bool = False) -> dict[str, float]:
+    def passes(self, *arguments: object) -> dict[str, float]:
         """Time bare passes, with fedsight's memory settings."""
-        script = ["benchmarks/speed/passes.py"] if released else ["-m", f"{__package__}.passes"]
-        seen = self.python([*script, *arguments], TUNING, released)
+        seen = self.python(["-m", f"{__package__}.passes", *arguments], TUNING)
         return dict(json.loads(next(line for _, line in seen.lines if line.startswith("{"))))
 
-    def python(
-        self, arguments: list[Any], variables: dict[str, str], released: bool = False
-    ) -> Watch:
-        """Run this Python, on this version's code or on the release's."""
-        folder = self.release if released else None
-        path = {"PYTHONPATH": str(folder)} if folder else {}
-        return self._watch([sys.executable, *arguments], variables | path, folder)
+    def python(self, arguments: list[Any], variables: dict[str, str]) -> Watch:
+        """Run this Python."""
+        return self._watch([sys.executable, *arguments], variables, None)
 
     def _watch(self, command: list[Any], variables: dict[str, str], folder: Path | None) -> Watch:
         seen = watch(list(map(str, command)), os.environ | variables, folder)

@@ -1,4 +1,4 @@
-"""Running a command while noting its time, its memory, and what else the machine was doing."""
+"""Running a command while noting its time, and what else the machine was doing."""
 
 import re
 import subprocess
@@ -21,7 +21,6 @@ class Watch:
     seconds: float = 0
     other_cores: float = 0
     lines: list[tuple[float, str]] = field(default_factory=list)
-    memory: list[tuple[float, int]] = field(default_factory=list)
 
     def moment_of(self, pattern: str) -> float:
         """Return when the first line with this pattern was printed."""
@@ -36,10 +35,6 @@ class Watch:
         """The accuracy at the held-out site, as any of the sides prints it."""
         text = "".join(line for _, line in self.lines)
         return float(re.findall(r'(?:Test accuracy|held-out site ".*"): ([\d.]+)', text)[0])
-
-    def peak_bytes(self, start: float = 0, end: float = float("inf")) -> int:
-        """Return the most private memory that its processes held together between two moments."""
-        return max(size for moment, size in self.memory if start <= moment <= end)
 
 
 def watch(command: Sequence[str], environment: Mapping[str, str], folder: Path | None) -> Watch:
@@ -62,7 +57,7 @@ def watch(command: Sequence[str], environment: Mapping[str, str], folder: Path |
     reader.start()
     cpu_seconds: dict[psutil.Process, float] = {process: 0}
     while reader.is_alive():
-        seen.memory.append((time.monotonic() - start, _look(process, cpu_seconds)))
+        _look(process, cpu_seconds)
         reader.join(_SECONDS_BETWEEN_LOOKS)
     if process.wait():
         raise SystemExit(f"{' '.join(command)} failed:\n{''.join(line for _, line in seen.lines)}")
@@ -71,18 +66,14 @@ def watch(command: Sequence[str], environment: Mapping[str, str], folder: Path |
     return seen
 
 
-def _look(leader: psutil.Process, cpu_seconds: dict[psutil.Process, float]) -> int:
-    """Note the CPU time of each process of a family, and return their private memory."""
+def _look(leader: psutil.Process, cpu_seconds: dict[psutil.Process, float]) -> None:
+    """Note the CPU time of each process of a family."""
     with suppress(psutil.Error):
         for process in leader.children(recursive=True):
             cpu_seconds.setdefault(process, 0)
-    total = 0
     for process in cpu_seconds:
-        with suppress(psutil.Error), process.oneshot():
+        with suppress(psutil.Error):
             cpu_seconds[process] = sum(process.cpu_times()[:2])
-            memory = process.memory_info()
-            total += memory.rss - getattr(memory, "shared", 0)
-    return total
 
 
 def _busy_seconds() -> float:
