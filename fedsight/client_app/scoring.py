@@ -44,7 +44,7 @@ def _answers(site: Site, images: ImageSet, role: str, model: ArrayRecord) -> Ans
     """Classify by way of the features, which the site keeps for the review."""
     examples = Examples.of_features(site.features(images, role, model), images.labels)
     head = nn.Sequential(OrderedDict(head=site.network(model).get_submodule("head")))
-    return evaluate(head, examples, site.settings.batch_size)
+    return evaluate(head, examples, site.task, site.settings.batch_size)
 
 
 def scores_reply(

@@ -1,10 +1,11 @@
-"""What a run's settings ask of the encoder and the classifier."""
+"""What a run's settings ask of the encoder, the classifier and a site's training."""
 
 from fedsight.config import Settings
 from fedsight.config.registry import BASES
 from fedsight.config.site_file import EncoderChoice
 from fedsight.datasets.images.scales import Scales
 from fedsight.models.spec import LORA_RANK, ClassifierSpec, EncoderSpec
+from fedsight.training.loop import LocalTraining
 
 
 def encoder_spec(
@@ -29,4 +30,20 @@ def classifier_spec(settings: Settings) -> ClassifierSpec:
         whole_image=settings.whole_image,
         harmonised=BASES[settings.base].harmonises,
         lora_rank=LORA_RANK if settings.tune == "lora" else None,
+    )
+
+
+def local_training(settings: Settings, server_round: int = 1) -> LocalTraining:
+    """Return how a site trains in a round."""
+    return LocalTraining(
+        rule=BASES[settings.base].rule,
+        optimiser="adamw" if settings.uses_adam else "sgd",
+        learning_rate=settings.learning_rate_in(server_round),
+        momentum=settings.momentum,
+        weight_decay=settings.weight_decay,
+        epochs=settings.local_epochs,
+        batch_size=settings.batch_size,
+        freeze_batchnorm=settings.freeze_batchnorm,
+        class_weighted=settings.class_weighted,
+        proximal_mu=settings.proximal_mu,
     )

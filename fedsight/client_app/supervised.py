@@ -10,7 +10,7 @@ from torch import nn
 from fedsight.algorithms.discriminant import SiteSums
 from fedsight.client_app.scoring import validation_report
 from fedsight.client_app.site import Site
-from fedsight.client_app.specs import classifier_spec
+from fedsight.client_app.specs import classifier_spec, local_training
 from fedsight.config import protocol
 from fedsight.config.registry import BASES
 from fedsight.core.errors import RefusalError
@@ -35,7 +35,7 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
     network = site.network(request.array_records[protocol.ARRAYS])
 
     def score(images: ImageSet, role: str) -> Answers:
-        return evaluate(network, site.examples(images, role), settings.batch_size)
+        return evaluate(network, site.examples(images, role), site.task, settings.batch_size)
 
     incoming, gap_images = score(data.validation, "validation images"), _gap_images(site)
     before = None
@@ -85,9 +85,9 @@ def _descend(
     return train(
         network,
         site.examples(site.data.train, "training images", settings.augment),
-        settings,
+        site.task,
+        local_training(settings, server_round),
         derive_seed(settings.seed, "train", site.data.name, str(server_round)),
-        server_round,
         {name: torch.from_numpy(values) for name, values in correction.items()},
     )
 

@@ -2,18 +2,18 @@
 
 import math
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from functools import partial
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.sgd import sgd
 
-from fedsight.config import TrainingSettings
-from fedsight.config.registry import BASES
+from fedsight.evaluation.task import Task
 from fedsight.models.classifier import trained_parameters
 from fedsight.models.cpu_kernels import folded
 from fedsight.models.device import without_tf32
@@ -26,13 +26,29 @@ from fedsight.training.scoring import device_of
 FIRST_SCALE = 1024.0
 
 
+@dataclass(frozen=True)
+class LocalTraining:
+    """How a site trains in one round. `rule` names the base's `LocalRule`, as module:name."""
+
+    rule: str
+    optimiser: Literal["sgd", "adamw"]
+    learning_rate: float
+    momentum: float
+    weight_decay: float
+    epochs: int
+    batch_size: int
+    freeze_batchnorm: bool
+    class_weighted: bool
+    proximal_mu: float
+
+
 class _HeadSgd:
     """`torch.optim.SGD`, whose import of the compiler takes longer than training a head does."""
 
-    def __init__(self, head: list[nn.Parameter], recipe: TrainingSettings, rate: float) -> None:
+    def __init__(self, head: list[nn.Parameter], recipe: LocalTraining) -> None:
         self._head: list[Tensor] = list(head)
         self._momenta: list[Tensor | None] = [None] * len(head)
-        self._recipe, self._rate = recipe, rate
+        self._recipe = recipe
 
     @torch.no_grad()
     def step(self) -> None:
@@ -42,7 +58,7 @@ class _HeadSgd:
             fused=True,
             weight_decay=self._recipe.weight_decay,
             momentum=self._recipe.momentum,
-            lr=self._rate,
+            lr=self._recipe.learning_rate,
             dampening=0,
             nesterov=False,
             maximize=False,
@@ -53,13 +69,14 @@ class _HeadSgd:
             parameter.grad = None
 
 
-def _optimiser(network: nn.Module, recipe: TrainingSettings, rate: float) -> Any:
-    parameters, decay = list(trained_parameters(network).values()), recipe.weight_decay
-    if recipe.frozen:
-        return _HeadSgd(parameters, recipe, rate)
-    if recipe.uses_adam:
+def _optimiser(network: nn.Module, recipe: LocalTraining) -> Any:
+    parameters = list(trained_parameters(network).values())
+    rate, decay = recipe.learning_rate, recipe.weight_decay
+    if recipe.optimiser == "adamw":
         betas = recipe.momentum, 0.999
         return torch.optim.AdamW(parameters, rate, betas, weight_decay=decay, fused=True)
+    if not hasattr(network, "encoder"):
+        return _HeadSgd(parameters, recipe)
     optimiser = torch.optim.SGD(parameters, rate, recipe.momentum, weight_decay=decay, fused=True)
     # Fused SGD would leave these uninitialised if its first step were skipped.
     for parameter in parameters if recipe.momentum else ():
@@ -70,8 +87,8 @@ def _optimiser(network: nn.Module, recipe: TrainingSettings, rate: float) -> Any
 class Descent:
     """Takes one round's steps. Under fp16, one whose gradients overflow is skipped."""
 
-    def __init__(self, network: nn.Module, recipe: TrainingSettings, server_round: int = 1) -> None:
-        self._optimiser = _optimiser(network, recipe, recipe.learning_rate_in(server_round))
+    def __init__(self, network: nn.Module, recipe: LocalTraining) -> None:
+        self._optimiser = _optimiser(network, recipe)
         self._optimiser.zero_grad()
 
         device = device_of(network)
@@ -120,28 +137,28 @@ class TrainingOutcome:
 def train(
     network: nn.Module,
     examples: Examples,
-    recipe: TrainingSettings,
+    task: Task,
+    recipe: LocalTraining,
     seed: int,
-    server_round: int = 1,
     correction: Mapping[str, Tensor] | None = None,
 ) -> TrainingOutcome:
     """Train in place, by the base's rule. `correction` is what the server sent for that rule."""
     device = device_of(network)
-    descent = Descent(network, recipe, server_round)
+    descent = Descent(network, recipe)
     network.train()
     if recipe.freeze_batchnorm:
         for layer in batchnorm_layers(network):
             layer.eval()
-    weights = _class_weights(examples.labels, network).to(device) if recipe.class_weighted else None
-    rule = pkgutil.resolve_name(BASES[recipe.base].rule)(
-        LocalRound(network, nn.CrossEntropyLoss(weights), recipe, correction or {}, descent)
+    weights = task.balancing_weights(examples.labels).to(device) if recipe.class_weighted else None
+    rule = pkgutil.resolve_name(recipe.rule)(
+        LocalRound(network, partial(task.loss, weights=weights), recipe, correction or {}, descent)
     )
     # The global generator, because dropout draws from it as well as shuffling and augmentation.
     torch.manual_seed(seed)
 
     epochs, losses, sizes = 0, [], []
     with _allowing_single_values(network), without_tf32(device), folded(network):
-        while epochs < recipe.local_epochs or descent.is_finding_its_scale:
+        while epochs < recipe.epochs or descent.is_finding_its_scale:
             for inputs, labels in examples.batches(recipe.batch_size, device, shuffle=True):
                 losses.append(rule.backward(rule.prepare(inputs), labels))
                 sizes.append(len(labels))
@@ -184,11 +201,6 @@ def _mean_loss(losses: Tensor, sizes: Tensor, descent: Descent) -> float:
     return float((losses * sizes)[sound].sum() / sizes[sound].sum())
 
 
-def _class_weights(labels: Tensor, network: nn.Module) -> Tensor:
-    num_classes = len(network.get_parameter("head.bias"))
-    return 1 / labels.bincount(minlength=num_classes).clamp(min=1)
-
-
 def batchnorm_layers(network: nn.Module) -> list[_BatchNorm]:
     """Return the layers that keep statistics of their batches."""
     return [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
@@ -199,7 +211,7 @@ class LocalRound:
     """What a rule works with. The network holds the global model as the round begins."""
 
     network: nn.Module
-    criterion: nn.Module
-    recipe: TrainingSettings
+    criterion: Callable[[Tensor, Tensor], Tensor]
+    recipe: LocalTraining
     correction: Mapping[str, Tensor]
     descent: Descent

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
+from fedsight.evaluation.task import Task
 from fedsight.models.cpu_kernels import packed
 from fedsight.models.feature_cache import Features
 from fedsight.training.examples import Examples
@@ -17,25 +17,26 @@ class Answers:
 
     logits: Tensor
     labels: Tensor
+    task: Task
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @property
     def loss(self) -> float:
-        """The mean cross-entropy, or 0 without examples."""
-        total = cross_entropy(self.logits.double(), self.labels, reduction="sum")
+        """The mean loss, or 0 without examples."""
+        total = self.task.loss(self.logits.double(), self.labels, reduction="sum")
         return total.item() / max(len(self), 1)
 
     @property
     def losses(self) -> Tensor:
-        """Each example's cross-entropy."""
-        return cross_entropy(self.logits.double(), self.labels, reduction="none")
+        """Each example's loss."""
+        return self.task.loss(self.logits.double(), self.labels, reduction="none")
 
     @property
     def right_labels(self) -> Tensor:
         """The labels of the examples that were classified correctly."""
-        return self.labels[self.logits.argmax(dim=1) == self.labels]
+        return self.labels[torch.from_numpy(self.task.answers(self.logits.numpy())) == self.labels]
 
     def by_class(self, labels: Tensor) -> list[int]:
         """Count some of the labels."""
@@ -43,14 +44,14 @@ class Answers:
 
 
 @torch.no_grad()
-def evaluate(network: nn.Module, examples: Examples, batch_size: int) -> Answers:
+def evaluate(network: nn.Module, examples: Examples, task: Task, batch_size: int) -> Answers:
     """Classify in eval mode."""
     network.eval()
     none = torch.empty(0, len(network.get_parameter("head.bias")))
     batches = examples.batches(batch_size, device_of(network))
     with packed(network):
         logits = [network(inputs) for inputs, _ in batches]
-    return Answers(torch.cat(logits).cpu() if logits else none, examples.labels)
+    return Answers(torch.cat(logits).cpu() if logits else none, examples.labels, task)
 
 
 @torch.no_grad()

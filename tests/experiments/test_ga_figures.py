@@ -74,7 +74,9 @@ def test_the_surface_passes_through_each_local_models_own_loss(settings):
     for name, model in (
         trial.local_models | {"global": trial.rounds.history.latest.arrays}
     ).items():
-        loss = evaluate(site.network(model), site.examples(site.data.test, "test"), 16).loss
+        loss = evaluate(
+            site.network(model), site.examples(site.data.test, "test"), site.task, 16
+        ).loss
         assert height(*places[name][::-1]).item() == pytest.approx(loss, abs=1e-4)
     assert np.ptp(surface.loss) > 1e-2
 

@@ -15,7 +15,7 @@ from fedsight.models.spec import ClassifierSpec
 from fedsight.training.bases.fedavg import weighted_mean
 from fedsight.training.loop import train
 from tests.support.images import DINO
-from tests.training.tiny import PREPROCESSING, RATE, batch, examples, recipe
+from tests.training.tiny import PREPROCESSING, RATE, TASK, batch, examples, recipe, settings
 
 SPEC = ClassifierSpec(frozen=False, head="linear", lora_rank=2)
 
@@ -30,7 +30,7 @@ def pretrained():
 
 def tuned(seed, encoder=None):
     network = trainable_part(encoder or pretrained(), 3, SPEC)
-    train(network, examples(seed=seed), recipe("fedavg", tune="lora"), seed)
+    train(network, examples(seed=seed), TASK, recipe("fedavg", tune="lora"), seed)
     return network
 
 
@@ -92,12 +92,12 @@ def test_the_first_step_is_adams_unless_the_base_reads_gradients_from_it(base, u
     network = trainable_part(pretrained(), 3, SPEC).train()
     adapter = network.encoder.network[1].lora_B["default"].weight
     (slope,) = torch.autograd.grad(cross_entropy(network(batch()[0]), batch()[1]), adapter)
-    train(network, examples(), recipe(base, tune="lora", local_epochs=1), seed=0)
+    train(network, examples(), TASK, recipe(base, tune="lora", local_epochs=1), seed=0)
     assert_close(adapter, -RATE * (slope.sign() if uses_adam else slope), atol=1e-4, rtol=0.01)
 
 
 def test_dinov2_small_starts_as_it_was_and_sends_under_two_percent():
-    encoder, spec = load_by_name(DINO, 28), classifier_spec(recipe("fedavg", tune="lora"))
+    encoder, spec = load_by_name(DINO, 28), classifier_spec(settings("fedavg", tune="lora"))
     network = trainable_part(encoder, 7, spec)
     assert_close(network.encoder.probe(), encoder.probe())
     sent = sum(array.nbytes for array in get_weights(network).values())

@@ -206,8 +206,8 @@ def test_a_model_cannot_win_by_giving_nan_at_the_hardest_site():
 def test_a_kept_model_that_gives_nan_at_a_site_fails_by_its_name(run, monkeypatch):
     evaluate = scoring.evaluate
 
-    def break_it(network, examples, batch_size):
-        answers = evaluate(network, examples, batch_size)
+    def break_it(network, examples, task, batch_size):
+        answers = evaluate(network, examples, task, batch_size)
         if len(answers) == 6:  # The held-out site's test.
             answers.logits[0] = np.nan
         return answers

@@ -35,7 +35,7 @@ def prepared(base, precision, device="cpu"):
 def run(model, base, **changes):
     correction = {name: torch.full(p.shape, 0.05) for name, p in model.named_parameters()}
     recipe = tiny.recipe(base, proximal_mu=3, **changes)
-    return train(model, tiny.examples(), recipe, seed=0, correction=correction)
+    return train(model, tiny.examples(), tiny.TASK, recipe, seed=0, correction=correction)
 
 
 def parameters(model):
@@ -174,7 +174,7 @@ def test_no_step_waits_for_cuda(base, images):
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                train(model, images, tiny.recipe(base, local_epochs=steps), seed=0)
+                train(model, images, tiny.TASK, tiny.recipe(base, local_epochs=steps), seed=0)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         return sum("synchronizing CUDA" in str(warning.message) for warning in caught)

@@ -30,7 +30,8 @@ def test_one_step_by_hand():
     effort = train(
         only(head),
         examples([[3, 4]], [0]),
-        TrainingSettings(tune="full", learning_rate=0.1),
+        tiny.TASK,
+        tiny.recipe("fedavg", learning_rate=0.1, local_epochs=1),
         seed=0,
     )
     # The features become (4.8, 6.4), and the logits' gradient is (-0.5, 0.5).
@@ -44,8 +45,8 @@ def test_one_step_by_hand():
 )
 def test_a_class_weighted_loss_counts_the_sites_classes_alike(weighted, shares):
     head = ScaledHead(2, 3)
-    recipe = TrainingSettings(tune="full", learning_rate=1, class_weighted=weighted)
-    train(only(head), examples([[1, 0]] * 4, [0, 0, 0, 1]), recipe, seed=0)
+    recipe = tiny.recipe("fedavg", local_epochs=1, learning_rate=1, class_weighted=weighted)
+    train(only(head), examples([[1, 0]] * 4, [0, 0, 0, 1]), tiny.TASK, recipe, seed=0)
     assert_allclose(head.bias.detach(), np.array(shares) - 1 / 3, atol=1e-6)
 
 
@@ -60,7 +61,9 @@ def test_the_learning_rate_falls_to_a_tenth_after_its_share_of_the_rounds():
 def test_answers_by_hand():
     head = torch.nn.Linear(2, 2)
     head.weight.data, head.bias.data = torch.eye(2), torch.zeros(2)
-    answers = evaluate(only(head), examples([[np.log(3), 0]] * 3, [0, 0, 1]), batch_size=2)
+    answers = evaluate(
+        only(head), examples([[np.log(3), 0]] * 3, [0, 0, 1]), tiny.TASK, batch_size=2
+    )
     assert answers.loss == pytest.approx(-np.log(0.75 * 0.75 * 0.25) / 3)
     assert answers.by_class(answers.right_labels) == [2, 0]
 
@@ -114,7 +117,7 @@ def test_one_image_trains_under_live_batchnorm(base):
     )
     # Batches of two and of one. Only the late layer has nothing to average in the second.
     recipe = tiny.recipe(base, batch_size=2, local_epochs=2)
-    effort = train(network, tiny.examples(3), recipe, seed=0)
+    effort = train(network, tiny.examples(3), tiny.TASK, recipe, seed=0)
     assert effort.steps == 4
     assert np.isfinite(effort.loss)
     assert (early.num_batches_tracked, late.num_batches_tracked) == (4, 2)

@@ -6,17 +6,23 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from fedsight.client_app.specs import classifier_spec
+from fedsight.client_app.specs import classifier_spec, local_training
 from fedsight.config import Settings
+from fedsight.evaluation.task import Task
 from fedsight.models.classifier import trainable_part
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.training.examples import Examples
 
 PREPROCESSING = Preprocessing(6, 6, True, "bilinear", (0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
+TASK = Task(("a", "b", "c"))
 RATE, MOMENTUM, DECAY = 0.1, 0.5, 0.01
 
 
 def recipe(base, **changes):
+    return local_training(settings(base, **changes))
+
+
+def settings(base, **changes):
     """Three steps, each on all the images, so that their order does not matter."""
     sgd = {"learning_rate": RATE, "momentum": MOMENTUM, "weight_decay": DECAY}
     usual = {"local_epochs": 3, "freeze_batchnorm": False, "head": "linear"}
@@ -27,7 +33,7 @@ def network(base="fedavg"):
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 6, 2, stride=2), nn.BatchNorm2d(6), nn.Tanh()]
     encoder = Encoder(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()), PREPROCESSING)
-    return trainable_part(encoder, 3, classifier_spec(recipe(base))).train()
+    return trainable_part(encoder, 3, classifier_spec(settings(base))).train()
 
 
 def batch(size=6, seed=0):

@@ -150,7 +150,7 @@ def measure_surface(trial: Trial, holdout: str) -> Surface:
         parts = point.split([p.numel() for p in parameters])
         for parameter, values in zip(parameters, parts, strict=True):
             parameter.copy_(values.view(parameter.shape))
-        loss = evaluate(network, examples, site.settings.batch_size).loss
+        loss = evaluate(network, examples, site.task, site.settings.batch_size).loss
         return loss if math.isfinite(loss) else None
 
     reach = float(np.ptp(places, axis=0).max()) * (0.5 + _MARGIN) or 1.0

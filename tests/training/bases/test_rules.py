@@ -19,7 +19,14 @@ from tests.training import tiny
 
 def trained(base, correction=None, **changes):
     model = tiny.network(base)
-    train(model, tiny.examples(), tiny.recipe(base, **changes), seed=0, correction=correction)
+    train(
+        model,
+        tiny.examples(),
+        tiny.TASK,
+        tiny.recipe(base, **changes),
+        seed=0,
+        correction=correction,
+    )
     return model
 
 
