@@ -8,11 +8,11 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any, get_type_hints
 
 import click
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperArgument, TyperCommand
 
 from fedsight.cli import benchmark, deployment, fedq, model, run
 from fedsight.cli.flags import Command
@@ -37,6 +37,14 @@ FLAGS_WITH_LISTS = ("--add", "--remove", "--transfer")
 
 
 class _Command(TyperCommand):
+    def __init__(self, name: str, **parts: Any) -> None:
+        super().__init__(name, **parts)
+        # Click 8.5 drops the help that Typer gives an argument, and Flower allows no later Typer.
+        declared = get_type_hints(self.callback, include_extras=True)
+        for each in self.params:
+            if isinstance(each, TyperArgument):
+                each.help = declared[each.name].__metadata__[0].help
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Repeat a flag for each word of its list, and take no flag for the value of another."""
         options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
