@@ -31,11 +31,11 @@ from fedsight.config import Settings
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.arrays import Integers, Matrix, Vector
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.sources.reading import read_data
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import altered_view, embed
 from fedsight.models.spec import ClassifierSpec
 from fedsight.models.warm import frozen_encoder
+from fedsight.runs.data import catalogue_of
 from fedsight.runs.fedq import EncoderHead
 
 SHRINKAGES = (0.001, 0.01, 0.1, 0.5, 1)
@@ -210,7 +210,7 @@ def table(images: Images, size: int, seeds: int) -> Iterator[str]:
 
 def encode(settings: Settings) -> Images:
     """Return all the data's images as a frozen encoder's features."""
-    catalogue = read_data(settings)
+    catalogue = catalogue_of(settings)
     sites = list(catalogue.sites.values()) or [catalogue.images]
     images = ImageSet.join(sites)
     encoder = frozen_encoder(

@@ -16,23 +16,12 @@ def check(
     data: Annotated[str, Argument(help=Settings.model_fields["data"].description)], flags: Flags
 ) -> None:
     """Count the images by site and class, and find what would spoil a run."""
-    from fedsight.datasets.catalogue import build_catalogue
-    from fedsight.datasets.checking import Survey, inspect_entries
-    from fedsight.datasets.sources.reading import list_data
+    from fedsight.datasets.checking import survey
+    from fedsight.datasets.source import Source
 
     settings = Settings.parse(flags | {"data": data})
-    listing = list_data(settings.data, settings.layout, settings)
-    for line in listing.columns:
+    for line in survey(Source.of(settings.data, settings, settings.layout)):
         print(line, flush=True)
-    build_catalogue(listing)  # It refuses what a run would refuse.
-    survey = Survey(listing, *inspect_entries(listing.entries))
-    for line in survey.lines():
-        print(line)
-    if survey.unreadable:
-        raise InputError(
-            f"{len(survey.unreadable)} of {len(survey.listing.entries)} files cannot be read. "
-            "Replace or remove them, or run with --skip-unreadable."
-        )
 
 
 @with_settings(*ALL_SETTINGS)
@@ -62,9 +51,9 @@ def run(
     ] = None,
 ) -> None:
     """Simulate a federation on this machine or a Ray cluster, and write a run folder."""
-    from fedsight.datasets.demo import prepare_demo
     from fedsight.report.terminal import print_summary
     from fedsight.runs import layout
+    from fedsight.runs.demo import prepare_demo
     from fedsight.runs.ownership import choose_run_folder
     from fedsight.runs.resuming import finished_already, parse_resumed, parse_simulated
     from fedsight.runs.writing import claim

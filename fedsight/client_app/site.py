@@ -16,11 +16,9 @@ from fedsight.client_app.specs import classifier_spec, encoder_spec
 from fedsight.config import Augmentation, Settings, protocol
 from fedsight.core.arrays import Matrix
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.demo import asks_for_demo, demo_settings
-from fedsight.datasets.federation import Federation, SiteData, for_its_sites, plan_federation
+from fedsight.datasets.federation import Federation, SiteData
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.scales import Scales
-from fedsight.datasets.source_scales import scales_of
 from fedsight.evaluation.task import Task
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.device import arithmetic, choose_device
@@ -28,6 +26,8 @@ from fedsight.models.embedding import View, blank_view, embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import Features
 from fedsight.models.warm import frozen_encoder, trainable_encoder
+from fedsight.runs.data import federation_of, for_its_sites, scales_of
+from fedsight.runs.demo import asks_for_demo, demo_settings
 from fedsight.training.examples import Examples
 from fedsight.training.scoring import features_of
 
@@ -135,13 +135,13 @@ def simulated_site(context: Context) -> Site | None:
 @lru_cache(maxsize=1)
 def _plan_once(given: Settings) -> tuple[Settings, Federation]:
     settings = for_its_sites(given)
-    return settings, plan_federation(settings)
+    return settings, federation_of(settings)
 
 
 @lru_cache(maxsize=1)
 def _scales_once(given: Settings) -> Scales | None:
     settings, federation = _plan_once(given)
-    return scales_of(federation, settings)
+    return scales_of(federation.sources, settings)
 
 
 def _room_for_features() -> LRUCache[Hashable, Features]:

@@ -1,15 +1,60 @@
-"""FedQ's anchors as they go to partner sites: their pixels, without the tags of their files."""
+"""FedQ's anchors: the unlabelled images that every site encodes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image
 
+from fedsight.core.errors import InputError
+from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import with_image
+from fedsight.datasets.images.files import images_under, missing
+from fedsight.datasets.images.inspection import find_unreadable
+from fedsight.datasets.partition import Draws
 
+_FEWEST = 2
+_LARGEST_FRACTION = 0.25
 # More than published encoders look at.
 _SHORTER_SIDE = 640
 _JPEG_QUALITY = 95
+
+
+@dataclass(frozen=True)
+class AnchorOptions:
+    """How many anchors to draw at most, and from which folder if not from the training images."""
+
+    count: int
+    folder: Path | None = None
+    skip_unreadable: bool = False
+
+
+def choose_anchors(
+    options: AnchorOptions, draws: Draws, train: ImageSet, test: ImageSet
+) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    """Return anchors that are no copies of test images, and the files skipped as unreadable."""
+    skipped: dict[Path, str] = {}
+    if not (folder := options.folder):
+        candidates, count = train.paths, min(options.count, int(_LARGEST_FRACTION * len(train)))
+        lack = (
+            f"{len(train)} training images leave too few that differ from the test images "
+            "to set anchors aside. Add images, or name a folder with --anchors."
+        )
+    elif folder.is_dir():
+        files = list(images_under(folder))
+        skipped = find_unreadable(files) if options.skip_unreadable else {}
+        candidates, count = tuple(path for path in files if path not in skipped), options.count
+        lack = (
+            f"{folder} holds fewer than {_FEWEST} images that are not test images. "
+            "Point --anchors at unlabelled images like the sites' own, or leave it out."
+        )
+    elif folder.exists():
+        raise InputError(f"{folder} is a file. Point --anchors at a folder of images.")
+    else:
+        raise missing(folder, "--anchors")
+    if len(anchors := draws.anchors(candidates, count, test)) < _FEWEST:
+        raise InputError(lack)
+    return anchors, tuple(skipped)
 
 
 def without_tags(anchors: Sequence[Path], folder: Path) -> tuple[Path, ...]:

@@ -6,8 +6,7 @@ A source returns a `Listing`: an `Entry` for each file, with the names that the 
 """
 
 import hashlib
-import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, groupby
 from pathlib import Path
@@ -19,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 from fedsight.core.errors import InputError, did_you_mean
 from fedsight.core.names import Split, identity, usual_spellings
 from fedsight.datasets.images.decoding import identify_images
+from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.spellings import merged_spellings
 
 Indices = NDArray[np.int64]
@@ -54,6 +54,35 @@ class Listing:
     parts: tuple[Path, ...] = ()
     unlabelled: tuple[Entry, ...] = ()
 
+    @classmethod
+    def join(cls, source: Path, parts: Sequence["Listing"]) -> Self:
+        """Return the entries of all the parts, in order, with each site in one spelling."""
+        site_of = usual_spellings(site for part in parts for site in part.sites)
+        return cls(
+            source,
+            [e._replace(site=site_of.get(e.site, e.site)) for part in parts for e in part.entries],
+            tuple(dict.fromkeys(site_of.values())),
+            tuple(f"{part.source.name}: {note}" for part in parts for note in part.notes),
+            tuple(f"{part.source.name}: {line}" for part in parts for line in part.columns),
+            tuple(path for part in parts for path in (part.source, *part.parts)),
+            tuple(entry for part in parts for entry in part.unlabelled),
+        )
+
+    def changed(self, change: Callable[[Entry], Entry]) -> Self:
+        """Return the listing with a change to each entry, labelled or not."""
+        entries, unlabelled = map(change, self.entries), map(change, self.unlabelled)
+        return replace(self, entries=list(entries), unlabelled=tuple(unlabelled))
+
+
+def listed_twice(parts: Iterable[Listing]) -> tuple[Path, str, str] | None:
+    """Return a file that two listings have, and their names."""
+    holders: dict[Path, Listing] = {}
+    for part in parts:
+        for entry in (*part.entries, *part.unlabelled):
+            if (first := holders.setdefault(entry.path, part)) is not part:
+                return entry.path, first.source.name, part.source.name
+    return None
+
 
 def _no_indices() -> Indices:
     return np.empty(0, dtype=np.int64)
@@ -63,17 +92,12 @@ def _no_indices() -> Indices:
 class ImageSet:
     """Image files, and for each its position in the federation's class list and its group.
 
-    Images with equal `groups` belong together, as one patient's do. Without `groups`, each file
-    is a group of its own.
+    Images with equal `groups` belong together, as one patient's do.
     """
 
     paths: tuple[Path, ...] = ()
     labels: Indices = field(default_factory=_no_indices)
     groups: Indices = field(default_factory=_no_indices)
-
-    def __post_init__(self) -> None:
-        if self.paths and not len(self.groups):
-            object.__setattr__(self, "groups", np.fromiter(map(_own_group, self.paths), np.int64))
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -144,7 +168,7 @@ class Catalogue:
             splits={path: self.splits[path] for path in images.paths if path in self.splits},
         )
 
-    def identify(self, split_by: str) -> str:
+    def identify(self, *more: str) -> str:
         """Return a hash of the images, with their labels, groups, splits and sites."""
         described = (
             identify_images(self.images.paths),
@@ -153,17 +177,16 @@ class Catalogue:
             [self.splits.get(path) for path in self.images.paths],
             {name: len(own) for name, own in self.sites.items()},
         )
-        # A split by content draws each group's side from its name.
-        names = list(map(identity, self.group_names.values())) if split_by == "content" else []
-        return hashlib.sha256(repr((*described, *names)).encode()).hexdigest()
+        return hashlib.sha256(repr((*described, *more)).encode()).hexdigest()
 
 
 def build_catalogue(
-    listing: Listing, skipped: Collection[Path] = (), classes: Sequence[str] | None = None
+    listing: Listing, classes: Sequence[str] | None = None, skip_unreadable: bool = False
 ) -> Catalogue:
-    """Label the entries but the skipped ones, by a federation's class list or by their own."""
+    """Label the entries, by a federation's class list or by their own."""
     if not listing.entries:
         raise InputError(f"No image of {listing.source} has a label. Fill in its column of labels.")
+    skipped = find_unreadable([entry.path for entry in listing.entries]) if skip_unreadable else {}
     entries = [entry for entry in listing.entries if entry.path not in skipped]
     if not entries:
         raise InputError(
@@ -205,11 +228,6 @@ def build_catalogue(
         {entry.path: entry.group for entry in entries if entry.group},
         listing.unlabelled,
     )
-
-
-def _own_group(path: Path) -> int:
-    """Return a number that stays the file's own in whatever set it is joined to."""
-    return int.from_bytes(hashlib.blake2b(os.fsencode(path), digest_size=8).digest(), signed=True)
 
 
 def _own_classes(spellings: dict[str, str], source: Path) -> tuple[str, ...]:

@@ -1,25 +1,25 @@
 """Finding what is wrong with the data before any time is spent on it.
 
-A run calls `require_readable` and `data_warnings` on its plan. `fedsight check` prints a `Survey`
-of the listing, which names every file.
+A run calls `require_readable` and `data_warnings` on its plan. `fedsight check` prints a `survey`
+of the source, which names every file.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
-
-import numpy as np
 
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import Split, composed, identity, usual_spellings
 from fedsight.core.tables import count_table
-from fedsight.datasets.catalogue import Entry, ImageSet, Listing
+from fedsight.datasets.catalogue import Entry, Listing, build_catalogue
 from fedsight.datasets.copies import are_copies
 from fedsight.datasets.federation import Federation
 from fedsight.datasets.images.inspection import find_unreadable, inspect_images
+from fedsight.datasets.source import Source
 from fedsight.datasets.sources.folders import NO_SHARED_CLASS
+from fedsight.datasets.sources.reading import list_data
 from fedsight.datasets.spellings import kept_apart, look_alikes
 
 _MOST_CLASSES_NAMED = 5
@@ -30,11 +30,7 @@ _MOST_COPIES_SHOWN = 4
 
 def require_readable(federation: Federation) -> None:
     """Decode every image once. A test image would otherwise fail after the last round."""
-    splits = (
-        split for site in federation.sites for split in (site.train, site.validation, site.test)
-    )
-    paths = dict.fromkeys(path for split in splits for path in split.paths)
-    require_readable_files([*paths, *federation.anchors])
+    require_readable_files([*_entries(federation), *federation.anchors])
 
 
 def require_readable_files(paths: Sequence[Path]) -> None:
@@ -70,10 +66,9 @@ def data_warnings(federation: Federation) -> Iterator[str]:
 
 
 def _class_warnings(federation: Federation) -> Iterator[str]:
-    holders = Counter(
-        name for site in federation.sites for name in _classes(federation, [site.train])
-    )
-    untrained = sorted(_classes(federation, (s.test for s in federation.sites)) - holders.keys())
+    names, sites = federation.classes, federation.sites
+    holders = Counter(names[label] for site in sites for label in sorted({*site.train.labels}))
+    untrained = sorted({names[label] for s in sites for label in s.test.labels} - holders.keys())
     for name in untrained[:_MOST_CLASSES_NAMED]:
         yield (
             f'The class "{name}" has test images but no training image, so they will all count as '
@@ -85,29 +80,28 @@ def _class_warnings(federation: Federation) -> Iterator[str]:
         yield NO_SHARED_CLASS
 
 
-def _copy_warnings(federation: Federation) -> Iterator[str]:
-    """Yield a warning for identical images that the plan has parted."""
-    entries = {
+def _entries(federation: Federation) -> dict[Path, Entry]:
+    return {
         path: Entry(path, federation.classes[label], site.name, split)
         for site in federation.sites
         for split in get_args(Split)
         for images in [getattr(site, split)]
         for path, label in zip(images.paths, images.labels, strict=True)
     }
-    _, copies = inspect_entries(list(entries.values()))
+
+
+def _copy_warnings(federation: Federation) -> Iterator[str]:
+    """Yield a warning for identical images that the plan has parted."""
+    _, copies = _inspect(list(_entries(federation).values()))
     if parted := [same for same in copies if _spanned_by(same)]:
         kinds = dict.fromkeys(kind for same in parted for kind in _spanned_by(same))
+        first, second = (_short(entry.path) for entry in parted[0][:2])
+        more = sum(map(len, parted)) - 2
+        rest = f", and {more:,} more files have a copy" if more else ""
         yield (
             f"Identical images are in different {' and '.join(kinds)}, which can distort the "
-            f"score: {_example(parted)}. `fedsight check` lists them."
+            f"score: {first} equals {second}{rest}. `fedsight check` lists them."
         )
-
-
-def _example(copies: list[list[Entry]]) -> str:
-    first, second, *_ = copies[0]
-    more = sum(map(len, copies)) - 2
-    rest = f", and {more:,} more files have a copy" if more else ""
-    return f"{_short(first.path)} equals {_short(second.path)}{rest}"
 
 
 def _short(path: Path) -> str:
@@ -115,75 +109,78 @@ def _short(path: Path) -> str:
     return "/".join(path.relative_to(path.anchor).parts[-_PARTS_SHOWN:])
 
 
-def _classes(federation: Federation, splits: Iterable[ImageSet]) -> set[str]:
-    return {federation.classes[label] for split in splits for label in np.unique(split.labels)}
+def survey(source: Source) -> Iterator[str]:
+    """Yield the counts of a source's images and each kind of finding, line by line.
 
+    After the last, it fails if a run would stop at an unreadable file.
+    """
+    listing = list_data(source)
+    yield from listing.columns
+    classes = build_catalogue(listing).classes  # It refuses what a run would refuse.
+    unreadable, copies = _inspect(listing.entries)
+    spellings = usual_spellings(entry.label for entry in listing.entries)
+    readable = [
+        entry._replace(label=spellings[entry.label])
+        for entry in listing.entries
+        if entry.path not in unreadable
+    ]
+    yield from _counts(replace(listing, entries=readable), classes)
 
-@dataclass(frozen=True)
-class Survey:
-    """A listing, why some of its files cannot be read, and the sets of files with equal pixels."""
-
-    listing: Listing
-    unreadable: dict[Path, str]
-    copies: list[list[Entry]]
-
-    def lines(self) -> Iterator[str]:
-        """Yield the counts of readable images, and then each kind of finding."""
-        entries = [entry for entry in self.listing.entries if entry.path not in self.unreadable]
-        spellings = usual_spellings(entry.label for entry in self.listing.entries)
-        classes = sorted(set(spellings.values()), key=identity)
-        sites = sorted({*self.listing.sites, *(entry.site for entry in entries)} - {""})
-        groups = {entry.group for entry in entries} - {""}
-        sizes: dict[str, Sized] = {
-            "Images": entries,
-            "Classes": classes,
-            "Sites": sites,
-            "Groups": groups,
-        }
-        yield "  ".join(f"{kind}: {len(items):,}" for kind, items in sizes.items() if items)
-        yield from self.listing.notes
-        counts = Counter((entry.site, spellings[entry.label]) for entry in entries)
-        if len(sites) > 1 and len(counts) == len(classes):
-            yield NO_SHARED_CLASS
-
-        yield from count_table(counts, sites, classes)
-        if (given := {entry.split for entry in entries}) - {None}:
-            by_split = Counter((entry.site, entry.split or _NO_SPLIT) for entry in entries)
-            splits = [name or _NO_SPLIT for name in (*get_args(Split), None) if name in given]
-            yield from count_table(by_split, sites, splits)
-
-        merged = [
-            f'"{name}" is read as "{usual}"'
-            for name, usual in spellings.items()
-            if composed(name) != usual
-        ]
-        alike = [f'"{a}" and "{b}" are two classes' for a, b in look_alikes(classes)]
-        yield from _section("Unreadable files", list(self.unreadable.values()))
-        yield from _section("Class names that look alike", merged + alike)
-        yield from _section(
-            "Identical images in two sites, splits or classes",
-            [self._describe(same) for same in self.copies if _spanned_by(same)],
-        )
-        yield from _section(
-            "Other identical images, which a split keeps together",
-            [self._describe(same) for same in self.copies if not _spanned_by(same)],
+    merged = [f'"{a}" is read as "{b}"' for a, b in spellings.items() if composed(a) != b]
+    alike = [f'"{a}" and "{b}" are two classes' for a, b in look_alikes(classes)]
+    root = listing.source if listing.source.is_dir() else listing.source.parent
+    for title, findings in {
+        "Unreadable files": list(unreadable.values()),
+        "Class names that look alike": merged + alike,
+        "Identical images in two sites, splits or classes": [
+            _describe(same, root) for same in copies if _spanned_by(same)
+        ],
+        "Other identical images, which a split keeps together": [
+            _describe(same, root) for same in copies if not _spanned_by(same)
+        ],
+    }.items():
+        yield from ("", f"{title}: {len(findings) or 'none'}", *(f"  {f}" for f in findings))
+    if unreadable:
+        raise InputError(
+            f"{len(unreadable)} of {len(listing.entries)} files cannot be read. "
+            "Replace or remove them, or run with --skip-unreadable."
         )
 
-    def _describe(self, copies: list[Entry]) -> str:
-        source = self.listing.source
-        root = source if source.is_dir() else source.parent
-        # A copy from each place comes before a second from any, so the few shown span them.
-        by_place: dict[object, Entry] = {}
-        for copy in copies:
-            by_place.setdefault((copy.site, copy.split, copy.label), copy)
-        shown = list(dict.fromkeys([*by_place.values(), *copies]))[:_MOST_COPIES_SHOWN]
-        paths = (c.path.relative_to(root) if c.path.is_relative_to(root) else c.path for c in shown)
-        more = f" and {len(copies) - len(shown):,} more" if len(copies) > len(shown) else ""
-        spans = " and ".join(_spanned_by(copies))
-        return " = ".join(map(str, paths)) + more + (f" (across {spans})" if spans else "")
+
+def _counts(listing: Listing, classes: Sequence[str]) -> Iterator[str]:
+    entries = listing.entries
+    sites = sorted({*listing.sites, *(entry.site for entry in entries)} - {""})
+    groups = {entry.group for entry in entries} - {""}
+    sizes = zip(
+        ("Images", "Classes", "Sites", "Groups"),
+        map(len, (entries, classes, sites, groups)),
+        strict=True,
+    )
+    yield "  ".join(f"{kind}: {size:,}" for kind, size in sizes if size)
+    yield from listing.notes
+    counts = Counter((entry.site, entry.label) for entry in entries)
+    if len(sites) > 1 and len(counts) == len(classes):
+        yield NO_SHARED_CLASS
+    yield from count_table(counts, sites, classes)
+    if (given := {entry.split for entry in entries}) - {None}:
+        by_split = Counter((entry.site, entry.split or _NO_SPLIT) for entry in entries)
+        splits = [name or _NO_SPLIT for name in (*get_args(Split), None) if name in given]
+        yield from count_table(by_split, sites, splits)
 
 
-def inspect_entries(entries: Sequence[Entry]) -> tuple[dict[Path, str], list[list[Entry]]]:
+def _describe(copies: list[Entry], root: Path) -> str:
+    # A copy from each place comes before a second from any, so the few shown span them.
+    by_place: dict[object, Entry] = {}
+    for copy in copies:
+        by_place.setdefault((copy.site, copy.split, copy.label), copy)
+    shown = list(dict.fromkeys([*by_place.values(), *copies]))[:_MOST_COPIES_SHOWN]
+    paths = (c.path.relative_to(root) if c.path.is_relative_to(root) else c.path for c in shown)
+    more = f" and {len(copies) - len(shown):,} more" if len(copies) > len(shown) else ""
+    spans = " and ".join(_spanned_by(copies))
+    return " = ".join(map(str, paths)) + more + (f" (across {spans})" if spans else "")
+
+
+def _inspect(entries: Sequence[Entry]) -> tuple[dict[Path, str], list[list[Entry]]]:
     """Return why some of the files cannot be read, and the sets of files with equal pixels."""
     unreadable: dict[Path, str] = {}
     by_pixels: dict[bytes, list[Entry]] = {}
@@ -201,9 +198,3 @@ def _spanned_by(copies: Iterable[Entry]) -> list[str]:
     places = [(copy.site, copy.split, identity(copy.label)) for copy in copies]
     kinds = zip(("sites", "splits", "classes"), zip(*places, strict=True), strict=True)
     return [kind for kind, values in kinds if len(set(values)) > 1]
-
-
-def _section(title: str, findings: list[str]) -> Iterator[str]:
-    yield ""
-    yield f"{title}: {len(findings) or 'none'}"
-    yield from (f"  {finding}" for finding in findings)

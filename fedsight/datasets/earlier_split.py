@@ -1,8 +1,5 @@
-"""The split that an earlier run listed in its private folder, matched to images by content."""
+"""Keeping the split of an earlier run, whose images are recognised by their content."""
 
-import csv
-import json
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +7,6 @@ from itertools import compress
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from fedsight.core.csv_output import unescaped
 from fedsight.core.errors import InputError
 from fedsight.core.names import Split
 from fedsight.datasets.catalogue import Catalogue
@@ -19,30 +15,21 @@ from fedsight.datasets.images.decoding import content_digest
 
 
 class ListedImage(NamedTuple):
-    """The columns of split.csv that describe an image. Lists of format 1 have no `sha256`."""
+    """An image as a run lists it."""
 
     path: str
     label: str
     site: str
     split: Split
     group: str
-    sha256: str = ""
+    sha256: str
 
 
-def read_split_list(file: Path) -> list[ListedImage]:
-    """Return each image of a split.csv once."""
-    try:
-        with file.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as table:
-            images = [
-                ListedImage._make(unescaped(row[title]) for title in ListedImage._fields)
-                for cells in csv.DictReader(table, restval="")
-                for row in [{"sha256": ""} | cells]
-            ]
-        if all(image.split in get_args(Split) for image in images):
-            return list(dict.fromkeys(images))
-    except (OSError, KeyError, csv.Error):
-        pass
-    raise InputError(f"Cannot read the split in {file}. Restore the file as the run wrote it.")
+class EarlierSplit(NamedTuple):
+    """A run, and the images that it lists."""
+
+    run: Path
+    images: Sequence[ListedImage]
 
 
 def splits_in(listed: Sequence[ListedImage], paths: Sequence[Path]) -> dict[Path, Split]:
@@ -50,23 +37,27 @@ def splits_in(listed: Sequence[ListedImage], paths: Sequence[Path]) -> dict[Path
 
     A near copy is known only while the listed file is still in its place.
     """
-    now = {image: _sha256(Path(image.path)) for image in listed}
-    # An earlier release may have parted copies. One that is not told apart by its path was seen.
+    # The data may have parted copies. One that is not told apart by its path counts as seen.
     by_split = sorted(listed, key=lambda image: -get_args(Split).index(image.split))
-    by_content = {image.sha256 or now[image]: image.split for image in by_split}
-    intact = {Path(i.path): i.split for i in listed if now[i] and i.sha256 in ("", now[i])}
-    by_content.pop("", None)
-    found = {p: split for p in paths if (split := intact.get(p) or by_content.get(_sha256(p)))}
+    by_content = {image.sha256: image.split for image in by_split}
+    in_place = {(Path(image.path), image.sha256): image.split for image in listed}
+    found = {
+        path: in_place.get((path, digest), by_content[digest])
+        for path in paths
+        if (digest := sha256_of(path)) and digest in by_content
+    }
     for split in get_args(Split):
         rest = [path for path in paths if path not in found]
-        if rest and (originals := [path for path in intact if intact[path] == split]):
+        digests = {Path(image.path): image.sha256 for image in listed if image.split == split}
+        alike = compress(digests, are_copies(list(digests), rest)) if rest and digests else ()
+        if originals := [path for path in alike if sha256_of(path) == digests[path] != ""]:
             found |= dict.fromkeys(compress(rest, are_copies(rest, originals)), split)
     return found
 
 
-def with_split_of(run: Path, catalogue: Catalogue) -> Catalogue:
+def with_split_of(earlier: EarlierSplit, catalogue: Catalogue) -> Catalogue:
     """Give each image its split in a run. A new one follows its group, or else is for training."""
-    images, listed = catalogue.images, read_split_list(_split_list_of(run))
+    (run, listed), images = earlier, catalogue.images
     known = splits_in(listed, images.paths)
     if not known:
         raise InputError(
@@ -88,25 +79,8 @@ def with_split_of(run: Path, catalogue: Catalogue) -> Catalogue:
     return replace(catalogue, splits=splits, notes=notes)
 
 
-def _split_list_of(run: Path) -> Path:
-    """Find a run's list: beside it, unless another run left that, or within it in format 1."""
-    own, private = _run_id(run), Path(f"{os.path.realpath(run)}.private")
-    file = (private if own else run / "private") / "split.csv"
-    if not os.access(file, os.R_OK) or own not in (None, _run_id(private)):
-        raise InputError(
-            f"--split-from needs a finished run and its private folder, which for {run} is "
-            f"{private}. If the run was moved or renamed, move that folder too."
-        )
-    return file
-
-
-def _run_id(folder: Path) -> object:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads((folder / "settings.json").read_bytes())["run_id"]
-    return None
-
-
-def _sha256(path: Path) -> str:
+def sha256_of(path: Path) -> str:
+    """Return a file's hash as a run lists it, or "" if it cannot be read."""
     with suppress(InputError):
         return content_digest(path).hex()
     return ""

@@ -1,46 +1,68 @@
-"""Which site holds which images in a simulated federation, and which images are FedQ's anchors.
+"""Which site holds which images in a simulated federation.
 
-The plan is a pure function of the data and the settings, so the server and every site compute it
+The plan is a pure function of the data and the options, so the server and every site compute it
 separately and agree.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain, compress, cycle
+from itertools import chain, cycle
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from fedsight.config import DEFAULT_SITES, Settings
+from fedsight.config import DEFAULT_SITES
 from fedsight.config.site_file import FILE_NAME, EncoderChoice, read_site_file
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import identity, spelled_as
-from fedsight.core.seeds import derive_seed
-from fedsight.datasets import stored_draws
+from fedsight.datasets.anchors import AnchorOptions, choose_anchors
 from fedsight.datasets.catalogue import Catalogue, ImageSet
-from fedsight.datasets.copies import are_copies
-from fedsight.datasets.images.decoding import content_digest
-from fedsight.datasets.images.files import images_under, list_folder, require_folder
-from fedsight.datasets.images.inspection import find_unreadable
+from fedsight.datasets.images.files import list_folder
 from fedsight.datasets.partition import (
     SiteSplits,
-    dirichlet_partition,
+    SplitOptions,
     draw_split,
     given_splits,
     held_out_images,
-    note_on_withheld,
     ready_to_split,
     split_sites,
     withhold_small_classes,
 )
+from fedsight.datasets.source import Source
 from fedsight.datasets.sources.reading import read_data
 
 TEST_SPLIT = "test split"
 
 _MOST_SITES_NAMED = 30
-_FEWEST_ANCHORS = 2
-_LARGEST_ANCHOR_FRACTION = 0.25
+
+
+@dataclass(frozen=True)
+class FederationOptions:
+    """How the images are divided among sites.
+
+    Attributes
+    ----------
+    encoders
+        The sites take these in turn.
+    sites, alpha
+        The number of artificial sites, and the Dirichlet concentration of their classes.
+    one_shot
+        Each site keeps its own encoder, as under FedQ.
+    private
+        The sites add noise, and may send no score.
+    given
+        The names of the settings that the user gave, who is told if one has no effect.
+    """
+
+    split: SplitOptions
+    encoders: tuple[EncoderChoice, ...]
+    holdout: str | None
+    sites: int | None
+    alpha: float
+    anchors: AnchorOptions | None
+    one_shot: bool
+    private: bool
+    given: Container[str]
 
 
 @dataclass(frozen=True)
@@ -83,73 +105,52 @@ class Federation:
         return [tuple(chain(*by_site))] if self.partitioned else by_site
 
 
-class AnchorFiles(NamedTuple):
-    """Unlabelled images that every site has, and the unreadable files that were passed over."""
-
-    paths: tuple[Path, ...] = ()
-    skipped: tuple[Path, ...] = ()
-
-
-def for_its_sites(settings: Settings) -> Settings:
-    """Fill in the defaults that depend on whether the data has sites of its own."""
-    if {"secure_aggregation", "min_class_images"} <= settings.model_fields_set:
-        return settings
-    return settings.at_sites(real=settings.sites is None and bool(read_data(settings).sites))
-
-
-def plan_federation(settings: Settings) -> Federation:
+def plan_federation(source: Source, options: FederationOptions) -> Federation:
     """Divide the data into sites, splits and anchors."""
-    catalogue = read_data(settings)
-    partitioned = settings.sites is not None or not catalogue.sites
-    if not partitioned and "alpha" in settings.model_fields_set:
+    data, catalogue, least = source.data, read_data(source), options.split.min_class_images
+    partitioned = options.sites is not None or not catalogue.sites
+    if not partitioned and "alpha" in options.given:
         raise InputError(
-            f"--alpha has no effect, because {settings.data} has sites of its own. "
+            f"--alpha has no effect, because {data} has sites of its own. "
             "Add --sites to pool their images and partition them again, or leave --alpha out."
         )
+    if source.classes is None:
+        catalogue = _without_secret_classes(catalogue, least, partitioned, data)
+    catalogue = ready_to_split(catalogue, options.split)
 
-    catalogue = ready_to_split(_without_secret_classes(catalogue, settings), settings)
-    least = settings.min_class_images
-    divide = _artificial_sites if partitioned else _natural_sites
-    sites, common_test, anchors = divide(catalogue, settings)
-    withheld = [note_on_withheld(site, catalogue.classes, least) for site in sites if site.train]
-    sites = [_as_disclosed(site, catalogue, settings) if site.train else site for site in sites]
-    training = [site for site in sites if _has_training_images(site, catalogue)]
-    others = [site for site in sites if not _has_training_images(site, catalogue)]
-    if len(training) < 2:
-        names = f" ({training[0].name})" if training else ""
-        if any(withheld):
-            raise InputError(
-                f"Fewer than two sites of {settings.data} have a class with {least} training "
-                "images, and a site withholds smaller ones. Add images, or lower "
-                "--min-class-images."
-            )
-        raise InputError(
-            f"A federation needs two sites with training images, and {settings.data} gives "
-            f"{len(training)}{names}. Add images or sites, or partition the images with --sites "
-            "and --alpha. If the sites are one folder further down, point --data there."
-        )
+    sites, common_test = _set_test_aside(catalogue, options, partitioned, data)
+    anchors, skipped = _anchors(sites, common_test, options)
+    sites = [replace(site, train=site.train.without(anchors)) for site in sites]
+    if partitioned:
+        sites = _artificial_sites(sites, catalogue, options)
+    training, others, withheld = _sites_that_train(sites, catalogue, options, data)
 
     scoring = [SiteSplits(site.name, test=site.test) for site in others]
-    scoring.append(SiteSplits(settings.holdout or TEST_SPLIT, test=common_test))
-    if settings.one_shot:
-        nodes = _nodes_for_fedq(training, scoring, settings, partitioned)
+    scoring.append(SiteSplits(options.holdout or TEST_SPLIT, test=common_test))
+    if options.one_shot:
+        encoders = _encoders(training, options.encoders, None if partitioned else data)
+        nodes = _nodes_for_fedq(training, scoring, encoders, options.private)
     else:
-        nodes = _nodes_for_training(training, scoring, settings)
-    if not any(node.test for node in nodes):
-        raise _too_few_images("test", settings.data)
-    _require_images_for_the_target(training, catalogue.classes, settings)
+        nodes = [
+            SiteData(**vars(site), encoder=options.encoders[0])
+            for site in (*training, *scoring)
+            if site.train or site.test
+        ]
+    for split in ("test",) if options.one_shot else ("validation", "test"):
+        if not any(getattr(node, split) for node in nodes):
+            raise InputError(
+                f"{data} has too few images or groups for a {split} split. "
+                f"Add some, raise --{split}-fraction, or lower --min-class-images."
+            )
 
+    notes = _notes_on_splits(training, others, common_test, catalogue, options)
     return Federation(
         catalogue.classes,
         tuple(nodes),
         empty_sites=tuple(site.name for site in others if not site.test),
-        anchors=anchors.paths,
-        skipped=tuple(dict.fromkeys(catalogue.skipped + anchors.skipped)),
-        notes=(
-            *catalogue.notes,
-            *filter(None, withheld),
-            *_notes_on_splits(training, others, common_test, catalogue, settings),
-        ),
+        anchors=anchors,
+        skipped=tuple(dict.fromkeys(catalogue.skipped + skipped)),
+        notes=(*catalogue.notes, *withheld, *notes),
         columns=catalogue.columns,
         partitioned=partitioned,
         splits=(*training, *scoring),
@@ -157,54 +158,52 @@ def plan_federation(settings: Settings) -> Federation:
     )
 
 
-def _natural_sites(
-    catalogue: Catalogue, settings: Settings
-) -> tuple[list[SiteSplits], ImageSet, AnchorFiles]:
-    """Return the data's own sites, the test images that belong to none, and the anchors."""
-    images_by_site, test = _hold_out(catalogue, settings)
-    sites = split_sites(images_by_site, catalogue, settings, keeps_test=settings.holdout is None)
-    all_tests = ImageSet.join([test, *(site.test for site in sites)])
-    sites, anchors = _set_anchors_aside(sites, all_tests, settings)
-    return sites, test, anchors
-
-
-def _artificial_sites(
-    catalogue: Catalogue, settings: Settings
-) -> tuple[list[SiteSplits], ImageSet, AnchorFiles]:
-    """Set the test images and the anchors aside, and partition the rest among new sites."""
-    if settings.holdout is None:
-        everything = given_splits("pool", catalogue.images, catalogue)
-        sources = draw_split([everything], "test", catalogue, settings)
-        test = sources[0].test
-    else:
-        others, test = _hold_out(catalogue, settings)
-        sources = [given_splits(name, images, catalogue) for name, images in others.items()]
-    sources, anchors = _set_anchors_aside(sources, test, settings)
-
-    count = settings.sites or DEFAULT_SITES
-    names = [f"site-{number:0{len(str(count))}}" for number in range(1, count + 1)]
-    if settings.holdout in names:
+def _without_secret_classes(
+    catalogue: Catalogue, least: int, pooled: bool, data: Path
+) -> Catalogue:
+    """Leave out the classes that no site has enough of to name, as partner sites would."""
+    sizes = [
+        np.bincount((catalogue.part(own, "train") or own).labels, minlength=len(catalogue.classes))
+        for own in ([catalogue.images] if pooled else catalogue.sites.values())
+    ]
+    named = np.max(sizes, axis=0) >= least
+    if least == 1 or named.all():
+        return catalogue
+    if named.sum() < 2:
         raise InputError(
-            f'--sites would make a second site called "{settings.holdout}". '
-            "Rename the held-out site."
+            f"Fewer than two classes of {data} have {least} training images at any site, and a "
+            "site withholds smaller ones. Add images, or lower --min-class-images."
         )
-    pool = ImageSet.join(part for site in sources for part in (site.train, site.validation))
-    if settings.split_by == "order":
-        parts = stored_draws.dirichlet_partition(pool, count, settings.alpha, settings.seed)
-    else:
-        parts = dirichlet_partition(pool, catalogue.classes, count, settings.alpha, settings.seed)
-    sites = split_sites(dict(zip(names, parts, strict=True)), catalogue, settings, keeps_test=False)
-    return sites, test, anchors
+    note = (
+        f"These classes are left out, because no site has {least} training "
+        f"images of them (--min-class-images): {listed(np.array(catalogue.classes)[~named])}."
+    )
+    return replace(catalogue.with_classes(named), notes=(*catalogue.notes, note))
 
 
-def _hold_out(catalogue: Catalogue, settings: Settings) -> tuple[dict[str, ImageSet], ImageSet]:
-    """Return the images of the sites that take part, and the test images of `--holdout`."""
-    if settings.holdout is None:
-        return catalogue.sites, ImageSet()
-    name = spelled_as(settings.holdout, catalogue.sites)
+def _set_test_aside(
+    catalogue: Catalogue, options: FederationOptions, partitioned: bool, data: Path
+) -> tuple[list[SiteSplits], ImageSet]:
+    """Return the data's sites, or what is to be partitioned, and the test images of no site."""
+    if options.holdout is not None:
+        others, test = _hold_out(options.holdout, catalogue, bool(options.split.earlier), data)
+        split = replace(options.split, validation_fraction=None) if partitioned else options.split
+        return split_sites(others, catalogue, split, keeps_test=False), test
+    if not partitioned:
+        return split_sites(catalogue.sites, catalogue, options.split, keeps_test=True), ImageSet()
+    everything = given_splits("pool", catalogue.images, catalogue)
+    (pool,) = draw_split([everything], "test", catalogue, options.split)
+    return [replace(pool, test=ImageSet())], pool.test
+
+
+def _hold_out(
+    name: str, catalogue: Catalogue, has_earlier_split: bool, data: Path
+) -> tuple[dict[str, ImageSet], ImageSet]:
+    """Return the images of the sites that take part, and the test images of the one held out."""
+    name = spelled_as(name, catalogue.sites)
     if not catalogue.sites:
         raise InputError(
-            f'There is no site "{name}" to hold out: {settings.data} has classes but no sites. '
+            f'There is no site "{name}" to hold out: {data} has classes but no sites. '
             "Leave --holdout out, or add site folders or a site column."
         )
     if name not in catalogue.sites:
@@ -214,8 +213,7 @@ def _hold_out(catalogue: Catalogue, settings: Settings) -> tuple[dict[str, Image
         )
     if not catalogue.sites[name]:
         raise InputError(f'The held-out site "{name}" has no images. Hold out another site.')
-
-    if settings.split_from and not catalogue.part(catalogue.sites[name], "test"):
+    if has_earlier_split and not catalogue.part(catalogue.sites[name], "test"):
         raise InputError(
             f'The run of --split-from tested no image of "{name}". Give --holdout as it had it.'
         )
@@ -245,84 +243,89 @@ def _require_apart(test: ImageSet, others: ImageSet, names: Mapping[Path, str]) 
             )
 
 
-def _require_images_for_the_target(
-    sites: list[SiteSplits], classes: Sequence[str], settings: Settings
-) -> None:
-    """Refuse a target now, if it would be found unattainable only after the last round."""
-    if target := settings.target_among(classes):
-        images = sum(target.is_about(site.validation.labels).sum() for site in sites)
-        if images < target.fewest_images:
-            rate = "specificity" if target.specificity else "sensitivity"
-            raise InputError(
-                f"A {rate} of {target.share:g} can be set only on {target.fewest_images:,} or more "
-                f"validation images that are {'not ' if target.specificity else ''}"
-                f'"{target.name}", and the sites have {images:,}. Lower --{rate}, raise '
-                "--validation-fraction, or add images."
-            )
+def _anchors(
+    sites: list[SiteSplits], common_test: ImageSet, options: FederationOptions
+) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    if options.anchors is None:
+        return (), ()
+    train = ImageSet.join(site.train for site in sites)
+    test = ImageSet.join([common_test, *(site.test for site in sites)])
+    return choose_anchors(options.anchors, options.split.draws, train, test)
 
 
-def _has_training_images(site: SiteSplits, catalogue: Catalogue) -> bool:
-    """Tell whether a site had training images before its validation split was drawn."""
-    return bool(site.train or catalogue.part(site.validation, "train"))
-
-
-def _without_secret_classes(catalogue: Catalogue, settings: Settings) -> Catalogue:
-    """Leave out the classes that no site has enough of to name, as partner sites would."""
-    if settings.min_class_images == 1 or settings.classes is not None:
-        return catalogue
-    holders = [catalogue.images] if settings.sites else catalogue.sites.values()
-    sizes = [
-        np.bincount(
-            (catalogue.part(images, "train") or images).labels, minlength=len(catalogue.classes)
-        )
-        for images in holders or [catalogue.images]
-    ]
-    named = np.max(sizes, axis=0) >= settings.min_class_images
-    if named.all():
-        return catalogue
-    if named.sum() < 2:
+def _artificial_sites(
+    sources: list[SiteSplits], catalogue: Catalogue, options: FederationOptions
+) -> list[SiteSplits]:
+    """Pool the images, and partition them among new sites."""
+    count = options.sites or DEFAULT_SITES
+    names = [f"site-{number:0{len(str(count))}}" for number in range(1, count + 1)]
+    if options.holdout in names:
         raise InputError(
-            f"Fewer than two classes of {settings.data} have {settings.min_class_images} training "
-            "images at any site, and a site withholds smaller ones. Add images, or lower "
-            "--min-class-images."
+            f'--sites would make a second site called "{options.holdout}". '
+            "Rename the held-out site."
         )
-    note = (
-        f"These classes are left out, because no site has {settings.min_class_images} training "
-        f"images of them (--min-class-images): {listed(np.array(catalogue.classes)[~named])}."
+    pool = ImageSet.join(part for site in sources for part in (site.train, site.validation))
+    parts = options.split.draws.partition(pool, catalogue.classes, count, options.alpha)
+    by_site = dict(zip(names, parts, strict=True))
+    return split_sites(by_site, catalogue, options.split, keeps_test=False)
+
+
+def _sites_that_train(
+    sites: list[SiteSplits], catalogue: Catalogue, options: FederationOptions, data: Path
+) -> tuple[list[SiteSplits], list[SiteSplits], list[str]]:
+    """Return the sites that have training images, the others, and notes on what they withhold."""
+    training: list[SiteSplits] = []
+    others: list[SiteSplits] = []
+    least, withheld = options.split.min_class_images, []
+    for site in sites:
+        disclosed, note = withhold_small_classes(site, catalogue.classes, least)
+        if site.train and note:
+            withheld.append(note)
+            # Under FedQ, a site with nothing left sends an empty summary, which is refused by name.
+            site = site if options.one_shot and not disclosed.train else disclosed
+        # All of a site's training images may have been drawn for validation.
+        trains = site.train or catalogue.part(site.validation, "train")
+        (training if trains else others).append(site)
+    if len(training) >= 2:
+        return training, others, withheld
+    if withheld:
+        raise InputError(
+            f"Fewer than two sites of {data} have a class with {least} training images, and a "
+            "site withholds smaller ones. Add images, or lower --min-class-images."
+        )
+    names = f" ({training[0].name})" if training else ""
+    raise InputError(
+        f"A federation needs two sites with training images, and {data} gives "
+        f"{len(training)}{names}. Add images or sites, or partition the images with --sites "
+        "and --alpha. If the sites are one folder further down, point --data there."
     )
-    return replace(catalogue.with_classes(named), notes=(*catalogue.notes, note))
 
 
-def _nodes_for_training(
-    training: list[SiteSplits], scoring: list[SiteSplits], settings: Settings
-) -> list[SiteData]:
-    """Return the sites that train or score, which all start from the run's one model."""
-    if not any(site.validation for site in training):
-        raise _too_few_images("validation", settings.data)
-    model = EncoderChoice.of(settings)
+def _encoders(
+    sites: list[SiteSplits], choices: tuple[EncoderChoice, ...], root: Path | None
+) -> list[EncoderChoice]:
+    """Assign the run's encoders in turn, except to a site whose folder has a file naming one."""
+    folders = list_folder(root)[1] if root and root.is_dir() else []
+    files = {identity(f.name): f / FILE_NAME for f in folders if (f / FILE_NAME).exists()}
     return [
-        SiteData(site.name, site.train, site.validation, site.test, encoder=model)
-        for site in (*training, *scoring)
-        if site.train or site.test
+        read_site_file(own, refuse_limits=True) if (own := files.get(identity(site.name))) else turn
+        for site, turn in zip(sites, cycle(choices))
     ]
 
 
 def _nodes_for_fedq(
-    training: list[SiteSplits], scoring: list[SiteSplits], settings: Settings, partitioned: bool
+    training: list[SiteSplits],
+    scoring: list[SiteSplits],
+    encoders: list[EncoderChoice],
+    private: bool,
 ) -> list[SiteData]:
     """Have the test scored under every encoder, since each has a classifier of its own."""
-    encoders = _encoders(training, settings, partitioned)
-    nodes = [
-        SiteData(site.name, site.train, site.validation, site.test, encoder=encoder)
-        for site, encoder in zip(training, encoders, strict=True)
-    ]
-    if settings.epsilon is not None:
-        # A private site may send no score, so nodes outside the federation hold the test images.
-        test = ImageSet.join(site.test for site in (*training, *scoring))
+    nodes = [SiteData(**vars(site), encoder=e) for site, e in zip(training, encoders, strict=True)]
+    test = ImageSet.join(site.test for site in (*training, *scoring))
+    if private:  # A private site sends no score, so nodes outside the federation hold the test.
         nodes = [replace(node, test=ImageSet()) for node in nodes]
-        scoring = [SiteSplits(settings.holdout or TEST_SPLIT, test=test)]
+        scoring = [replace(scoring[-1], test=test)]
     elif not any(node.test for node in nodes):
-        test = ImageSet.join(site.test for site in scoring)
         return [replace(node, test=test) for node in nodes]
     return nodes + [
         SiteData(f"{site.name} ({number})", test=site.test, encoder=encoder)
@@ -332,108 +335,28 @@ def _nodes_for_fedq(
     ]
 
 
-def _as_disclosed(site: SiteSplits, catalogue: Catalogue, settings: Settings) -> SiteSplits:
-    disclosed = withhold_small_classes(site, catalogue, settings.min_class_images)
-    # Under FedQ, a site with nothing left sends an empty summary, which is refused by name.
-    return site if settings.one_shot and not disclosed.train else disclosed
-
-
-def _encoders(
-    sites: list[SiteSplits], settings: Settings, partitioned: bool
-) -> list[EncoderChoice]:
-    """Assign the run's encoders in turn, except to a site whose own file names one."""
-    folders = list_folder(settings.data)[1] if not partitioned and settings.data.is_dir() else []
-    files = {identity(f.name): f / FILE_NAME for f in folders if (f / FILE_NAME).exists()}
-    return [
-        read_site_file(own, refuse_limits=True)
-        if (own := files.get(identity(site.name)))
-        else EncoderChoice(encoder=name)
-        for site, name in zip(sites, cycle(settings.encoders))
-    ]
-
-
-def _set_anchors_aside(
-    sites: list[SiteSplits], test: ImageSet, settings: Settings
-) -> tuple[list[SiteSplits], AnchorFiles]:
-    """Choose the anchors if the method has any, and take them out of the training images."""
-    if not settings.one_shot or settings.readout == "none":
-        return sites, AnchorFiles()
-    if settings.anchors:
-        anchors = anchors_in_folder(settings.anchors, test, settings)
-    else:
-        anchors = _anchors_in_data(ImageSet.join(site.train for site in sites), test, settings)
-    return [replace(site, train=site.train.without(anchors.paths)) for site in sites], anchors
-
-
-def anchors_in_folder(folder: Path, test: ImageSet, settings: Settings) -> AnchorFiles:
-    """Draw the anchors from a folder, leaving out copies of the test images."""
-    require_folder(folder, "--anchors")
-    files = list(images_under(folder))
-    skipped = find_unreadable(files) if settings.skip_unreadable else {}
-    files = [path for path in files if path not in skipped]
-    anchors = _draw_anchors(files, settings.anchor_count, test, settings)
-    if len(anchors) < _FEWEST_ANCHORS:
-        raise InputError(
-            f"{folder} holds fewer than {_FEWEST_ANCHORS} images that are not test "
-            "images. Point --anchors at unlabelled images like the sites' own, or leave it out."
-        )
-    return AnchorFiles(anchors, tuple(skipped))
-
-
-def _anchors_in_data(candidates: ImageSet, test: ImageSet, settings: Settings) -> AnchorFiles:
-    """Draw the anchors from the training images, leaving three quarters to the sites."""
-    count = min(settings.anchor_count, int(_LARGEST_ANCHOR_FRACTION * len(candidates)))
-    anchors = _draw_anchors(candidates.paths, count, test, settings)
-    if len(anchors) < _FEWEST_ANCHORS:
-        raise InputError(
-            f"{len(candidates)} training images leave too few that differ from the test images "
-            "to set anchors aside. Add images, or name a folder with --anchors."
-        )
-    return AnchorFiles(anchors)
-
-
-def _draw_anchors(
-    candidates: Sequence[Path], count: int, test: ImageSet, settings: Settings
-) -> tuple[Path, ...]:
-    if settings.split_by == "order":
-        return stored_draws.anchors(candidates, count, test, settings.seed)
-    allowed = compress(candidates, ~are_copies(candidates, test.paths))
-
-    def draw(path: Path) -> int:
-        return derive_seed(settings.seed, "anchor", content_digest(path).hex())
-
-    return tuple(sorted(allowed, key=draw)[:count])
-
-
 def _notes_on_splits(
     training: list[SiteSplits],
     others: list[SiteSplits],
     common_test: ImageSet,
     catalogue: Catalogue,
-    settings: Settings,
+    options: FederationOptions,
 ) -> Iterator[str]:
-    if settings.holdout is not None:
-        site = catalogue.sites[spelled_as(settings.holdout, catalogue.sites)]
+    if options.holdout is not None:
+        site = catalogue.sites[spelled_as(options.holdout, catalogue.sites)]
         if seen := len(held_out_images(catalogue, site)) - len(common_test):
             yield (
                 f"The test leaves out {seen:,} of the held-out site's images, because another "
                 "site has a copy of them, or of an image of their group."
             )
     given = set(catalogue.splits.values())
-    if given and "test" not in given and settings.holdout is None:
+    if given and "test" not in given and options.holdout is None:
         yield "The data brings no test split, so one is taken from its training images."
     if unused := [site.name for site in others if site.validation]:
         yield f"Not used: the validation images of {listed(unused)}, where nothing is trained."
     if len(catalogue.splits) == len(catalogue.images):
         for split in sorted(given):
-            if f"{split}_fraction" in settings.model_fields_set and (
+            if f"{split}_fraction" in options.given and (
                 split == "test" or all(catalogue.part(s.validation, split) for s in training)
             ):
                 yield f"--{split}-fraction gives way to the data's own {split} split."
-
-
-def _too_few_images(split: str, root: Path) -> InputError:
-    return InputError(
-        f"{root} has too few images or groups for a {split} split. "
-        f"Add some, raise --{split}-fraction, or lower --min-class-images."
-    )

@@ -1,23 +1,24 @@
 """A partner site's own images: listing them, labelling them, and splitting them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fedsight.config import Settings
+from fedsight.algorithms.fedq.options import Disclosure
 from fedsight.config.site_file import FILE_NAME, PartnerFile
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import identity, usual_spellings
-from fedsight.datasets.catalogue import Catalogue, Listing
+from fedsight.datasets.catalogue import Catalogue, Entry, Listing, build_catalogue
 from fedsight.datasets.partition import (
     SiteSplits,
+    SplitOptions,
     held_out_images,
-    note_on_withheld,
     ready_to_split,
     split_sites,
     withhold_small_classes,
 )
-from fedsight.datasets.relabelling import relabelled
-from fedsight.datasets.sources.reading import label_site, list_site
+from fedsight.datasets.source import Source
+from fedsight.datasets.sources.reading import list_data
 
 
 def list_own_images(file: PartnerFile) -> Listing:
@@ -27,61 +28,60 @@ def list_own_images(file: PartnerFile) -> Listing:
             f"{file.data} does not exist. Set data in {FILE_NAME} to the site's images: a folder "
             "that has a folder for each class, or a manifest."
         )
-    return list_site(file.data, file)
+    return list_data(Source.of(file.data, file).as_one_site())
 
 
-def read_own_images(file: PartnerFile, classes: Sequence[str], settings: Settings) -> Catalogue:
-    """Label the images. An unlisted class that is secret is left out, since an error would tell."""
-    listing = relabelled(list_own_images(file), settings)
-    kept = set(map(identity, [*classes, *classes_to_name(listing, settings)]))
-    if secret := [name for name in _class_sizes(listing) if identity(name) not in kept]:
+def read_own_images(
+    file: PartnerFile, classes: Sequence[str], run: Source, disclosure: Disclosure
+) -> Catalogue:
+    """Label the images as the run asks.
+
+    An unlisted class that is secret is left out, since an error would reveal it.
+    """
+    listing = run.relabel(list_own_images(file))
+    kept = set(map(identity, [*classes, *classes_to_name(listing, disclosure)]))
+    if secret := [name for name in _class_sizes(listing.entries) if identity(name) not in kept]:
         listing = replace(
             listing,
             entries=[entry for entry in listing.entries if identity(entry.label) in kept],
             notes=(*listing.notes, f"Left out, as the run lacks their class: {listed(secret)}."),
         )
-    return label_site(listing, classes, settings.skip_unreadable)
+    return build_catalogue(listing, classes, run.skip_unreadable)
 
 
 def split_own_images(
-    catalogue: Catalogue, name: str, settings: Settings, trains: bool, keeps_test: bool
+    catalogue: Catalogue, name: str, options: SplitOptions, trains: bool, keeps_test: bool
 ) -> tuple[SiteSplits, str | None]:
     """Split a site's images as a simulation does, and say what it withholds.
 
     Without `keeps_test`, other sites test.
     """
-    catalogue = ready_to_split(catalogue, settings)
+    catalogue = ready_to_split(catalogue, options)
     if not trains:
         return SiteSplits(name, test=held_out_images(catalogue, catalogue.images)), None
-    (site,) = split_sites({name: catalogue.images}, catalogue, settings, keeps_test)
-    least = settings.min_class_images
-    note = note_on_withheld(site, catalogue.classes, least)
-    return withhold_small_classes(site, catalogue, least), note
+    (site,) = split_sites({name: catalogue.images}, catalogue, options, keeps_test)
+    return withhold_small_classes(site, catalogue.classes, options.min_class_images)
 
 
-def classes_to_name(listing: Listing, settings: Settings) -> list[str]:
+def classes_to_name(listing: Listing, disclosure: Disclosure) -> list[str]:
     """Return the classes whose presence the site may reveal."""
-    if settings.epsilon is not None:
+    if disclosure.epsilon is not None:
         return []
-    # A site that only tests may have no training images.
     training = [entry for entry in listing.entries if entry.split in (None, "train")]
-    sizes = _class_sizes(replace(listing, entries=training) if training else listing)
-    return [name for name, size in sizes.items() if size >= settings.min_class_images]
+    sizes = _class_sizes(training or listing.entries)  # A site that only tests may have none.
+    return [name for name, size in sizes.items() if size >= disclosure.min_class_images]
 
 
 def describe_own_images(file: PartnerFile) -> str:
     """Return some lines for the site's administrator, on what a run would read."""
     listing = list_own_images(file)
-    sizes = _class_sizes(listing)
-    classes = listed(f"{name} ({size})" for name, size in sizes.items())
-    counts = f"{sum(sizes.values())} images in {file.data}: {classes}."
+    classes = listed(f"{name} ({size})" for name, size in _class_sizes(listing.entries).items())
+    counts = f"{len(listing.entries)} images in {file.data}: {classes}."
     return "\n".join([counts, *listing.columns, *(f"Warning: {note}" for note in listing.notes)])
 
 
-def _class_sizes(listing: Listing) -> dict[str, int]:
+def _class_sizes(entries: Sequence[Entry]) -> dict[str, int]:
     """Return the number of images of each class, in the order of a class list."""
-    spellings = usual_spellings(entry.label for entry in listing.entries)
-    sizes = dict.fromkeys(sorted(spellings.values(), key=identity), 0)
-    for entry in listing.entries:
-        sizes[spellings[entry.label]] += 1
-    return sizes
+    spellings = usual_spellings(entry.label for entry in entries)
+    sizes = Counter(spellings[entry.label] for entry in entries)
+    return {name: sizes[name] for name in sorted(sizes, key=identity)}

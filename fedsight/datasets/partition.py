@@ -8,18 +8,20 @@ site, which calls `split_sites` for itself alone, gets the splits that a simulat
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
+from pathlib import Path
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsight.config import Settings
 from fedsight.core.errors import listed
 from fedsight.core.names import Split, identity
 from fedsight.core.seeds import derive_generator, derive_seed
-from fedsight.datasets import stored_draws
 from fedsight.datasets.catalogue import Catalogue, ImageSet, Indices
-from fedsight.datasets.copies import DRAWN_NUMBERS, with_copies_joined
-from fedsight.datasets.earlier_split import with_split_of
+from fedsight.datasets.copies import DRAWN_NUMBERS, are_copies, with_copies_joined
+from fedsight.datasets.earlier_split import EarlierSplit, with_split_of
+from fedsight.datasets.images.decoding import content_digest
 
 TEST_LEFT_OUT = "The data brings a test split, which is left out. `fedsight evaluate` scores it."
 
@@ -34,17 +36,86 @@ class SiteSplits:
     test: ImageSet = field(default_factory=ImageSet)
 
 
-def ready_to_split(catalogue: Catalogue, settings: Settings) -> Catalogue:
-    """Return the catalogue with the groups that the draws need. This opens each image once."""
-    if settings.split_by == "content":
-        catalogue = with_copies_joined(catalogue)
-    return with_split_of(settings.split_from, catalogue) if settings.split_from else catalogue
+@dataclass(frozen=True)
+class Draws:
+    """All that is random in a split. A stored run may bring a subclass, to draw as it once did."""
+
+    seed: int
+
+    def grouped(self, catalogue: Catalogue) -> Catalogue:
+        """Return the catalogue with the groups that the draws need. This opens each image once."""
+        return with_copies_joined(catalogue)
+
+    def identify(self, catalogue: Catalogue) -> str:
+        """Return a hash of all in the data that the draws depend on."""
+        return catalogue.identify(*map(identity, catalogue.group_names.values()))
+
+    def sample(
+        self, images: ImageSet, fraction: float, split: Split, site: str, least: int = 1
+    ) -> NDArray[np.bool_]:
+        """Mark the images of the groups whose draw is below `fraction`, but for small classes.
+
+        A class that has `least` images keeps as many unmarked, and any class keeps one. Of the
+        groups that it can spare, one or more are marked, and the test leaves one for validation.
+        """
+        draws, group_of = _draws(images, derive_seed(self.seed, split))
+        sampled = draws < fraction
+        for _, members, sizes in _groups_by_class(images, draws, group_of):
+            kept = least if sizes.sum() >= least else 1
+            spare = int(np.sum(sizes.sum() - np.cumsum(sizes) >= kept))
+            if split == "test" and spare > 1:
+                spare -= 1
+            sampled[members[spare:]] = False
+            if spare and not sampled[members].any():
+                sampled[members[0]] = True
+        return sampled[group_of]
+
+    def partition(
+        self, images: ImageSet, classes: Sequence[str], num_sites: int, alpha: float
+    ) -> list[ImageSet]:
+        """Divide each class's groups among the sites with chances drawn from Dirichlet(alpha).
+
+        A site may receive nothing. A group of several classes goes by the rarest.
+        """
+        draws, group_of = _draws(images, derive_seed(self.seed, "site"))
+        site_of: Indices = np.empty(len(draws), dtype=np.int64)
+        for label, members, _ in _groups_by_class(images, draws, group_of):
+            generator = derive_generator(self.seed, "shares", identity(classes[label]))
+            ends = np.cumsum(generator.dirichlet(np.full(num_sites, alpha)))
+            site_of[members] = np.searchsorted(ends[:-1], draws[members], side="right")
+        return [images.where(site_of[group_of] == site) for site in range(num_sites)]
+
+    def anchors(self, candidates: Sequence[Path], count: int, test: ImageSet) -> tuple[Path, ...]:
+        """Draw some of the files that are no copies of a test image."""
+
+        def draw(path: Path) -> int:
+            return derive_seed(self.seed, "anchor", content_digest(path).hex())
+
+        allowed = compress(candidates, ~are_copies(candidates, test.paths))
+        return tuple(sorted(allowed, key=draw)[:count])
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    """How a site's images are split. Without a `validation_fraction`, none is drawn."""
+
+    draws: Draws
+    test_fraction: float
+    validation_fraction: float | None
+    min_class_images: int = 1
+    earlier: EarlierSplit | None = None
+
+
+def ready_to_split(catalogue: Catalogue, options: SplitOptions) -> Catalogue:
+    """Return the catalogue with its final groups, and with the splits of any earlier run."""
+    catalogue = options.draws.grouped(catalogue)
+    return with_split_of(options.earlier, catalogue) if options.earlier else catalogue
 
 
 def split_sites(
     images_by_site: Mapping[str, ImageSet],
     catalogue: Catalogue,
-    settings: Settings,
+    options: SplitOptions,
     keeps_test: bool,
 ) -> list[SiteSplits]:
     """Split each site's images. A split that the data does not give is drawn from its training set.
@@ -53,31 +124,24 @@ def split_sites(
     """
     sites = [given_splits(name, images, catalogue) for name, images in images_by_site.items()]
     if keeps_test:
-        sites = draw_split(sites, "test", catalogue, settings)
+        sites = draw_split(sites, "test", catalogue, options)
     else:
         sites = [replace(site, test=ImageSet()) for site in sites]
-    if not settings.one_shot or (settings.positive is not None and settings.epsilon is None):
-        sites = draw_split(sites, "validation", catalogue, settings)
-    return sites
+    return draw_split(sites, "validation", catalogue, options)
 
 
 def given_splits(name: str, images: ImageSet, catalogue: Catalogue) -> SiteSplits:
     """Return a site's images in the splits that the data gives them."""
-    if not catalogue.splits:
-        return SiteSplits(name, images)
-    return SiteSplits(
-        name,
-        catalogue.part(images, "train"),
-        catalogue.part(images, "validation"),
-        catalogue.part(images, "test"),
-    )
+    return SiteSplits(name, *(catalogue.part(images, split) for split in get_args(Split)))
 
 
 def draw_split(
-    sites: list[SiteSplits], split: Split, catalogue: Catalogue, settings: Settings
+    sites: list[SiteSplits], split: Split, catalogue: Catalogue, options: SplitOptions
 ) -> list[SiteSplits]:
     """Move a fraction of each site's training groups to a split, unless the data gives it."""
-    fraction = settings.test_fraction if split == "test" else settings.validation_fraction
+    fraction = options.test_fraction if split == "test" else options.validation_fraction
+    if fraction is None:
+        return sites
     # One site's test split serves all, but each site measures its gap on validation of its own.
     has_test = split == "test" and any(site.test for site in sites)
     # A copy of an image that the data has placed follows it, unless the data placed that too.
@@ -86,12 +150,6 @@ def draw_split(
     decided = given.union(*(site.validation.groups.tolist() for site in sites))
     chosen: set[int] = set()
 
-    def sample(free: ImageSet, name: str) -> NDArray[np.bool_]:
-        if settings.split_by == "order":
-            return stored_draws.sample_groups(free, fraction, settings.seed, split, name)
-        seed, least = derive_seed(settings.seed, split), settings.min_class_images
-        return sample_groups(free, fraction, seed, least, leaves_one=split == "test")
-
     def draw(site: SiteSplits) -> SiteSplits:
         groups = site.train.groups.tolist()
         is_given = has_test or bool(getattr(site, split))
@@ -99,7 +157,8 @@ def draw_split(
             [not (is_given and p in catalogue.splits) for p in site.train.paths], bool
         )
         free = site.train.where(may_move & ~_among(groups, decided))
-        chosen.update(free.groups[sample(free, site.name)].tolist())
+        sampled = options.draws.sample(free, fraction, split, site.name, options.min_class_images)
+        chosen.update(free.groups[sampled].tolist())
         decided.update(groups)
         moves = _among(groups, chosen) | (may_move & _among(groups, given))
         rest, moved = site.train.where(~moves), site.train.where(moves)
@@ -141,42 +200,20 @@ def without_test_split(catalogue: Catalogue) -> Catalogue:
     )
 
 
-def withhold_small_classes(site: SiteSplits, catalogue: Catalogue, least: int) -> SiteSplits:
-    """Leave out each class of which a site has fewer than `least` training images."""
-    if least == 1:
-        return site
-    # They leave every split, or the splits' sizes would reveal a small class.
-    is_kept = np.bincount(site.train.labels, minlength=len(catalogue.classes)) >= least
+def withhold_small_classes(
+    site: SiteSplits, classes: Sequence[str], least: int
+) -> tuple[SiteSplits, str | None]:
+    """Leave out each class with fewer than `least` training images, and tell the site's user."""
     splits = (site.train, site.validation, site.test)
-    return SiteSplits(site.name, *(images.where(is_kept[images.labels]) for images in splits))
-
-
-def note_on_withheld(site: SiteSplits, classes: Sequence[str], least: int) -> str | None:
-    """Tell a site's own user what `withhold_small_classes` leaves out."""
-    held = np.unique(np.concatenate([site.train.labels, site.validation.labels, site.test.labels]))
-    sizes = np.bincount(site.train.labels, minlength=len(classes))
-    if least == 1 or not (small := [classes[label] for label in held if sizes[label] < least]):
-        return None
-    return (
+    is_kept = np.bincount(site.train.labels, minlength=len(classes)) >= least
+    held = np.unique(ImageSet.join(splits).labels)
+    if least == 1 or not (small := [classes[label] for label in held if not is_kept[label]]):
+        return site, None
+    # They leave every split, or the splits' sizes would reveal a small class.
+    return SiteSplits(site.name, *(images.where(is_kept[images.labels]) for images in splits)), (
         f'Site "{site.name}" withholds these classes, because it has fewer than {least} training '
         f"images of each (min-class-images): {listed(small)}."
     )
-
-
-def dirichlet_partition(
-    images: ImageSet, classes: Sequence[str], num_sites: int, alpha: float, seed: int
-) -> list[ImageSet]:
-    """Divide each class's groups among the sites with chances drawn from Dirichlet(alpha).
-
-    A site may receive nothing. A group of several classes goes by the rarest.
-    """
-    draws, group_of = _draws(images, derive_seed(seed, "site"))
-    site_of: Indices = np.empty(len(draws), dtype=np.int64)
-    for label, members, _ in _groups_by_class(images, draws, group_of):
-        generator = derive_generator(seed, "shares", identity(classes[label]))
-        ends = np.cumsum(generator.dirichlet(np.full(num_sites, alpha)))
-        site_of[members] = np.searchsorted(ends[:-1], draws[members], side="right")
-    return [images.where(site_of[group_of] == site) for site in range(num_sites)]
 
 
 def assign_folds(images: ImageSet, count: int, seed: int) -> Indices:
@@ -188,27 +225,6 @@ def assign_folds(images: ImageSet, count: int, seed: int) -> Indices:
         if len(members) > 1 and np.ptp(folds[members]) == 0:
             folds[members[-1]] = (folds[members[-1]] + 1) % count
     return folds[group_of]
-
-
-def sample_groups(
-    images: ImageSet, fraction: float, seed: int, least: int = 1, leaves_one: bool = False
-) -> NDArray[np.bool_]:
-    """Mark the images of the groups whose draw is below `fraction`, but for small classes.
-
-    A class that has `least` images keeps as many unmarked, and any class keeps one. Of the groups
-    that it can spare, one or more are marked, and with `leaves_one` a second is left for later.
-    """
-    draws, group_of = _draws(images, seed)
-    sampled = draws < fraction
-    for _, members, sizes in _groups_by_class(images, draws, group_of):
-        kept = least if sizes.sum() >= least else 1
-        spare = int(np.sum(sizes.sum() - np.cumsum(sizes) >= kept))
-        if leaves_one and spare > 1:
-            spare -= 1
-        sampled[members[spare:]] = False
-        if spare and not sampled[members].any():
-            sampled[members[0]] = True
-    return sampled[group_of]
 
 
 def sample_in_proportion(

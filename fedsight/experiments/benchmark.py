@@ -75,7 +75,7 @@ def _sweep_ga(
 ) -> str:
     """Return the report on the runs that were asked for."""
     from fedsight.datasets.checking import data_warnings, require_readable
-    from fedsight.datasets.federation import plan_federation
+    from fedsight.runs.data import federation_of
     from fedsight.runtime.flower_version import require_current_flower
 
     require_current_flower("fedsight benchmark")
@@ -99,7 +99,7 @@ def _sweep_ga(
     by_base = [settings.changed(holdout=sweep.holdouts[0], base=name) for name in names]
     unused = set.intersection(*({key for key, _ in each.without_effect()} for each in by_base))
     by_base[0].refuse_those_without_effect(but=values.keys() - (unused & flags.keys()))
-    federation = plan_federation(by_base[0])
+    federation = federation_of(by_base[0])
     settings.check_weight_limits(len(federation.training_sites))
     for line in federation.columns:
         logger.info("%s", line)
@@ -164,11 +164,11 @@ def _suited_to_the_model(names: list[str], settings: Settings, may_drop: bool) -
 
 
 def _sites_to_hold_out(settings: Settings) -> list[str]:
-    from fedsight.datasets.sources.reading import read_data
+    from fedsight.runs.data import catalogue_of
 
     if settings.holdout is not None:
         return [settings.holdout]
-    sites = [name for name, images in read_data(settings).sites.items() if images]
+    sites = [name for name, images in catalogue_of(settings).sites.items() if images]
     if len(sites) < 3:
         raise InputError(
             f"Holding each site out in turn needs three sites, and {settings.data} has "
@@ -181,7 +181,7 @@ def _sweep_fedq(
     out: Path, seeds: int, studies: list[str], alphas: str = "0.5,0.1", **flags: Any
 ) -> str:
     """Return the report on all the cells that the folder holds in the end."""
-    from fedsight.datasets.federation import plan_federation
+    from fedsight.runs.data import federation_of
 
     flags = _as_it_was_begun(out, "fedq") | flags
     common = {"method": "fedq", "sites": DEFAULT_SITES, **flags}
@@ -191,7 +191,7 @@ def _sweep_fedq(
     trials = [
         each.changed(seed=seed) for each in map(_without_masks, kinds) for seed in range(seeds)
     ]
-    federation = plan_federation(trials[0])  # Bad data is refused before torch is loaded.
+    federation = federation_of(trials[0])  # Bad data is refused before torch is loaded.
     if alphas == "none" and federation.partitioned:
         raise InputError(
             "--alphas none needs the data's own sites. Lay the images out as "

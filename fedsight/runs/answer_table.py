@@ -14,6 +14,7 @@ from fedsight.core.errors import InputError, listed
 from fedsight.core.progress import report_progress
 from fedsight.datasets.catalogue import Entry
 from fedsight.datasets.images.files import images_under
+from fedsight.datasets.source import Source
 from fedsight.datasets.sources.manifests import MANIFEST_SUFFIXES, list_unlabelled
 from fedsight.runs.reading import read_origin
 
@@ -108,7 +109,7 @@ def _images_at(path: Path, flags: dict[str, Any], report_error: ReportError) -> 
 
     if _is_manifest(path):
         try:
-            listing = list_unlabelled(path, Settings.parse({**flags, "data": path}))
+            listing = list_unlabelled(Source.of(path, Settings.parse({**flags, "data": path})))
         except InputError as error:
             report_error(error)
             return

@@ -1,6 +1,7 @@
 """The summary by which a new site joins a finished FedQ run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError, listed
 from fedsight.core.outputs import explaining_write_errors, replacing
 from fedsight.datasets.images.decoding import identify_images
-from fedsight.datasets.partition import SiteSplits, note_on_withheld
-from fedsight.datasets.sources.reading import read_site, without_changes_made
+from fedsight.datasets.partition import SiteSplits, withhold_small_classes
+from fedsight.datasets.source import Source
+from fedsight.datasets.sources.reading import read_data, without_changes_made
 from fedsight.runs.fedq import anchor_files
 from fedsight.runs.reading import read_quotient_info
 from fedsight.runs.resuming import read_settings
@@ -44,14 +46,15 @@ def write_summary(
     disclosure = settings.disclosure
     disclosure.check(info.readout)
     has_own_changes = flags.keys() & map(key_of, CLASS_SETTINGS)
-    reading = settings if has_own_changes else without_changes_made(settings, data, info.classes)
-    catalogue = read_site(data, info.classes, skip_unreadable, reading)
+    source = Source.of(data, settings).as_one_site()
+    source = replace(source, classes=tuple(info.classes), skip_unreadable=skip_unreadable)
+    catalogue = read_data(source if has_own_changes else without_changes_made(source))
     yield from (*catalogue.columns, *catalogue.notes)
     images = catalogue.part(catalogue.images, "train")
     if not images:
         raise InputError(f"{data} has no training images. Point --data at the site's own.")
     least = 1 if settings.epsilon else settings.min_class_images
-    if note := note_on_withheld(SiteSplits(name, images), info.classes, least):
+    if note := withhold_small_classes(SiteSplits(name, images), info.classes, least)[1]:
         if not disclosure.allows(images.labels).any():
             raise InputError(f"{note} That leaves none. Add images, or lower --min-class-images.")
         yield note

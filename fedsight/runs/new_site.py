@@ -23,7 +23,7 @@ from fedsight.core.errors import InputError
 from fedsight.core.seeds import derive_seed
 from fedsight.core.wording import counted, percent, quoted
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.earlier_split import ListedImage, read_split_list, splits_in
+from fedsight.datasets.earlier_split import ListedImage, splits_in
 from fedsight.datasets.images.scales import Scales, for_new_source
 from fedsight.datasets.partition import SiteSplits, assign_folds
 from fedsight.evaluation.assessment import Assessment, assess_here
@@ -36,7 +36,7 @@ from fedsight.runs import layout, reading
 from fedsight.runs.cautions import UNTESTED_THRESHOLD, unfamiliar_images
 from fedsight.runs.formats import Adaptation, Caution, RunResult, SavedModel, SiteResult
 from fedsight.runs.model import StoredModel
-from fedsight.runs.split_list import TestLogits, list_images, split_list
+from fedsight.runs.split_list import TestLogits, list_images, read_split_list, split_list
 from fedsight.runs.writing import RunContents
 
 _FOLDS, _FEWEST_GROUPS = 5, 4

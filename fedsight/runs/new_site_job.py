@@ -14,17 +14,16 @@ from fedsight.core.names import identity, split_named, split_within
 from fedsight.datasets.catalogue import Catalogue, ImageSet
 from fedsight.datasets.checking import require_readable_files
 from fedsight.datasets.copies import with_copies_joined
-from fedsight.datasets.earlier_split import read_split_list, splits_in
+from fedsight.datasets.earlier_split import splits_in
 from fedsight.datasets.federation import TEST_SPLIT
 from fedsight.datasets.images.files import images_under, list_folder
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.partition import TEST_LEFT_OUT, held_out_images, without_test_split
 from fedsight.datasets.sources.masks import find_masks
 from fedsight.datasets.sources.reading import list_data, read_data, without_changes_made
-from fedsight.datasets.sources.sheets_in_folders import manifest_settings
 from fedsight.evaluation.task import Task
 from fedsight.runs import layout
-from fedsight.runs.data import scales_of
+from fedsight.runs.data import scales_of, source_of
 from fedsight.runs.formats import RunResult
 from fedsight.runs.ownership import (
     choose_run_folder,
@@ -34,6 +33,7 @@ from fedsight.runs.ownership import (
 )
 from fedsight.runs.reading import find_private, read_origin, read_stored_settings
 from fedsight.runs.resuming import complete
+from fedsight.runs.split_list import read_split_list
 from fedsight.runs.writing import RunWriter, claim
 
 if TYPE_CHECKING:
@@ -148,12 +148,12 @@ class _NewSiteJob:
 
     def read_labelled(self) -> Catalogue:
         """Return the images, labelled by the run's class list, with copies in one group."""
-        settings = self.settings
+        source = source_of(self.settings)
         if not self.has_own_changes:
-            settings = without_changes_made(settings, settings.data, settings.classes or ())
-        is_open = settings.layout == "auto" and not manifest_settings(settings)
-        changes = {"layout": "classes"} if is_open and self.has_class_folders() else {}
-        catalogue = with_copies_joined(read_data(settings.model_copy(update=changes)))
+            source = without_changes_made(source)
+        if source.layout == "auto" and not source.table_settings and self.has_class_folders():
+            source = source.as_one_site()
+        catalogue = with_copies_joined(read_data(source))
         if self.settings.out:
             refuse_data_in(self.settings.out, self.settings.data, catalogue)
         for line in catalogue.columns:
@@ -193,14 +193,14 @@ class _NewSiteJob:
 
 def _images_to_adapt_to(job: _NewSiteJob) -> tuple[ImageSet, list[Path], list[str]]:
     """Return one site's labelled images, its others, and the warnings. None is of a test split."""
-    data = job.settings.data
-    is_sheet = data.is_file() or bool(manifest_settings(job.settings))
+    data, source = job.settings.data, source_of(job.settings)
+    is_sheet = data.is_file() or bool(source.table_settings)
     has_layout = job.settings.layout != "auto" or job.has_class_folders()
     if data.is_dir() and not (is_sheet or has_layout):
         paths, warnings = _unlabelled_folder(job)
         tested = job.tested_among(paths)
         return ImageSet(), [p for p in paths if p not in tested], warnings + _left_out(tested)
-    if is_sheet and not (sheet := list_data(data, "auto", job.settings, True)).entries:
+    if is_sheet and not (sheet := list_data(source)).entries:
         catalogue = Catalogue((), ImageSet(), {}, {}, (), sheet.notes, unlabelled=sheet.unlabelled)
     else:
         catalogue = job.read_labelled()

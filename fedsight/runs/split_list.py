@@ -3,18 +3,22 @@
 It names files and patients, so only whoever holds the images gets it.
 """
 
+import csv
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
 from fedsight.core.arrays import Matrix
-from fedsight.core.csv_output import write_csv
+from fedsight.core.csv_output import unescaped, write_csv
+from fedsight.core.errors import InputError
 from fedsight.core.names import Split
-from fedsight.datasets.earlier_split import ListedImage
+from fedsight.datasets.earlier_split import EarlierSplit, ListedImage, sha256_of
 from fedsight.datasets.images.decoding import content_digest
 from fedsight.datasets.partition import SiteSplits
+from fedsight.runs import layout
 from fedsight.runs.formats import FORMAT_VERSION, ModelInfo, QuotientInfo
+from fedsight.runs.reading import find_private, where_private
 
 
 class TestLogits(NamedTuple):
@@ -65,6 +69,31 @@ def split_list(
     file = io.StringIO()
     write_csv(file, [titles, *([row.get(title, "") for title in titles] for row in rows)])
     return file.getvalue().encode(errors="surrogateescape")
+
+
+def read_split_list(file: Path) -> list[ListedImage]:
+    """Return each image of a split.csv once. Without a hash, it is the file as it is now."""
+    try:
+        with file.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as table:
+            images = dict.fromkeys(
+                ListedImage._make(unescaped(row[title]) for title in ListedImage._fields)
+                for cells in csv.DictReader(table, restval="")
+                for row in [{"sha256": ""} | cells]
+            )
+        if all(image.split in get_args(Split) for image in images):
+            return [i._replace(sha256=i.sha256 or sha256_of(Path(i.path))) for i in images]
+    except (OSError, KeyError, csv.Error):
+        pass
+    raise InputError(f"Cannot read the split in {file}. Restore the file as the run wrote it.")
+
+
+def read_split_of(run: Path) -> EarlierSplit:
+    """Return the split that `--split-from` names."""
+    if file := find_private(run, layout.SPLIT_LIST):
+        return EarlierSplit(run, read_split_list(file))
+    raise InputError(
+        f"--split-from needs a finished run and its private folder. {where_private(run)}"
+    )
 
 
 def _answers(test: TestLogits, info: ModelInfo) -> Iterator[dict[str, object]]:

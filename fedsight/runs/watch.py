@@ -7,7 +7,7 @@ from fedsight.config import Settings
 from fedsight.core.errors import InputError, listed
 from fedsight.datasets.images.decoding import file_state, identify_images
 from fedsight.datasets.partition import ready_to_split
-from fedsight.runs.data import catalogue_of, federation_of
+from fedsight.runs.data import catalogue_of, federation_of, split_options
 
 
 class DataWatch:
@@ -53,6 +53,6 @@ class DataWatch:
 
 def identify_data(settings: Settings) -> str:
     """Return a hash of the images and of all that the data says of them."""
-    catalogue = catalogue_of(settings)
-    catalogue = ready_to_split(catalogue, settings) if settings.split_from else catalogue
-    return catalogue.identify(settings.split_by)
+    catalogue, options = catalogue_of(settings), split_options(settings)
+    catalogue = ready_to_split(catalogue, options) if options.earlier else catalogue
+    return options.draws.identify(catalogue)

@@ -4,7 +4,8 @@ from fedsight.config import Settings
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError
 from fedsight.datasets.checking import require_readable
-from fedsight.datasets.federation import Federation, plan_federation
+from fedsight.datasets.federation import Federation
+from fedsight.runs.data import federation_of
 from fedsight.runs.resuming import unchanged_since_stored
 from fedsight.runs.writing import require_tensorboard
 from fedsight.runtime.resources import (
@@ -22,7 +23,7 @@ def check_plan(settings: Settings) -> Federation:
     settings.refuse_those_without_effect(but=unchanged_since_stored(settings))
     require_tensorboard(settings)
     settings.disclosure.check(settings.readout)
-    federation = plan_federation(settings)
+    federation = federation_of(settings)
     settings.check_weight_limits(len(federation.training_sites))
     return federation
 

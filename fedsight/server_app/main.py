@@ -15,11 +15,11 @@ from fedsight.config import Settings
 from fedsight.config.registry import METHODS
 from fedsight.core import progress
 from fedsight.core.errors import FedsightError, RunError, explained, first_line
-from fedsight.datasets.demo import asks_for_demo, prepare_demo
 from fedsight.deployment.kits import SERVER_KIT_VARIABLE
 from fedsight.deployment.submissions import as_submitted
 from fedsight.report.documents import write_documents
 from fedsight.report.terminal import summary_lines
+from fedsight.runs.demo import asks_for_demo, prepare_demo
 from fedsight.runs.formats import RunResult
 from fedsight.runs.ownership import choose_run_folder, refuse_data_in
 from fedsight.runs.resuming import (

@@ -18,15 +18,14 @@ from fedsight.config.protocol import Profile, Readiness, Record, SiteAssignment
 from fedsight.core.errors import InputError, RunError, did_you_mean, listed
 from fedsight.core.names import identity, spelled_as, usual_spellings
 from fedsight.core.tables import format_table
-from fedsight.datasets.anchors import without_tags
+from fedsight.datasets.anchors import choose_anchors, without_tags
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.federation import anchors_in_folder
 from fedsight.datasets.images.decoding import content_digest, identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.images.scales import shared
-from fedsight.datasets.relabelling import require_changed_classes
 from fedsight.report.privacy import what_the_server_sees
 from fedsight.runs import layout
+from fedsight.runs.data import anchor_options, draws_of, source_of
 from fedsight.runs.formats import RunResult
 from fedsight.runs.reading import read_result, stored_settings_in
 from fedsight.runs.site_copy import site_copy
@@ -175,9 +174,9 @@ class Partners:
             )
 
     def _anchors(self) -> tuple[Path, ...]:
-        if self._settings.anchors is None:
+        if not (options := anchor_options(self._settings)):
             return ()
-        anchors, _ = anchors_in_folder(self._settings.anchors, ImageSet(), self._settings)
+        anchors, _ = choose_anchors(options, draws_of(self._settings), ImageSet(), ImageSet())
         for reason in find_unreadable(anchors).values():
             raise InputError(f"{reason} --skip-unreadable leaves such files out.")
         copies = Path(tempfile.mkdtemp(prefix="fedsight-anchors-"))
@@ -210,9 +209,8 @@ class Partners:
         held = {name: own.classes for name, own in profiles.items() if own.classes is not None}
         if self._settings.classes is None:  # Else a misspelt change leaves an unlisted class.
             named = (name for own in profiles.values() for name in own.changed_classes)
-            require_changed_classes(
-                self._settings, [*named, *chain(*held.values())], "any site's list"
-            )
+            known = {*named, *chain(*held.values())}
+            source_of(self._settings).require_changed_classes(known, "any site's list")
         classes = agree_on_classes(self._settings.classes, held, trainers)
         self._settings.task_for(classes)  # It refuses a wrong --positive.
         common = {

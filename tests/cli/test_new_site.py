@@ -8,8 +8,8 @@ import pytest
 from PIL import Image, ImageOps
 
 import fedsight as library
-from fedsight.datasets.earlier_split import read_split_list
 from fedsight.runs.reading import read_info, read_result
+from fedsight.runs.split_list import read_split_list
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from fedsight.core.errors import FedsightError
-from fedsight.datasets.earlier_split import read_split_list
+from fedsight.runs.split_list import read_split_list
 
 
 def test_each_site_keeps_its_split_under_another_seed(partners, ga, tmp_path):

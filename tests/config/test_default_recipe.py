@@ -5,7 +5,7 @@ import pytest
 from fedsight.cli import main
 from fedsight.config import Settings
 from fedsight.core.errors import InputError
-from fedsight.datasets.demo import demo_settings
+from fedsight.runs.demo import demo_settings
 from fedsight.runs.resuming import complete
 
 SIGLIP, RESNET = "google/siglip-base-patch16-224", "timm/resnet18.a1_in1k"

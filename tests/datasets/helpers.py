@@ -1,6 +1,8 @@
 from fedsight.config import Settings
+from fedsight.config.site_file import PartnerFile
 from fedsight.datasets.images.decoding import with_image
-from fedsight.runs.data import catalogue_of, federation_of
+from fedsight.datasets.own_images import read_own_images, split_own_images
+from fedsight.runs.data import catalogue_of, federation_of, source_of, split_options
 
 SPLITS = ("train", "validation", "test")
 
@@ -11,6 +13,14 @@ def read(data, **settings):
 
 def plan(data, **settings):
     return federation_of(Settings.parse({"data": data, **settings}))
+
+
+def as_partner(folder, classes, keeps_test, **settings):
+    """Return the splits that a partner site makes of its own folder."""
+    file = PartnerFile(name=folder.name, data=folder)
+    run = Settings.parse({"data": folder, **settings})
+    own = read_own_images(file, classes, source_of(run), run.disclosure)
+    return split_own_images(own, file.name, split_options(run), True, keeps_test)[0]
 
 
 def paths(federation, split):

@@ -2,11 +2,8 @@ import shutil
 
 import pytest
 
-from fedsight.config import Settings
-from fedsight.config.site_file import PartnerFile
 from fedsight.core.errors import InputError
-from fedsight.datasets.own_images import read_own_images, split_own_images
-from tests.datasets.helpers import SPLITS, paths, plan, uses
+from tests.datasets.helpers import SPLITS, as_partner, paths, plan, uses
 from tests.support.images import touch_images
 
 
@@ -131,10 +128,7 @@ def test_small_classes_are_withheld_as_at_a_partner_site(tmp_path):
     federation = plan(tmp_path, **asked)
     assert federation.classes == ("cat", "dog")
     for site, classes in zip(federation.sites, ({"cat"}, {"cat", "dog"}), strict=True):
-        file = PartnerFile(name=site.name, data=tmp_path / site.name)
-        settings = Settings.parse(asked | {"data": file.data})
-        own = read_own_images(file, federation.classes, settings)
-        partner, _ = split_own_images(own, site.name, settings, trains=True, keeps_test=True)
+        partner = as_partner(tmp_path / site.name, federation.classes, True, **asked)
         assert (site.train.paths, site.test.paths) == (partner.train.paths, partner.test.paths)
         assert site.train.labels.tolist() == partner.train.labels.tolist()
         assert {path.parent.name for path in (*site.train.paths, *site.test.paths)} == classes

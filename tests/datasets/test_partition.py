@@ -8,13 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedsight.config import Settings
-from fedsight.config.site_file import PartnerFile
 from fedsight.core.errors import InputError
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.own_images import read_own_images, split_own_images
-from fedsight.datasets.partition import assign_folds, dirichlet_partition, sample_groups
-from tests.datasets.helpers import paths, plan, sizes, uses
+from fedsight.datasets.partition import Draws, assign_folds
+from tests.datasets.helpers import as_partner, paths, plan, sizes, uses
 from tests.support.images import touch_images
 
 class_sizes = st.lists(st.integers(0, 30), min_size=1, max_size=8)
@@ -27,7 +24,9 @@ LAYOUTS = [{}, {"holdout": "c"}, {"sites": 3}, {"sites": 3, "holdout": "c"}]
 
 def image_set(sizes):
     labels = np.repeat(np.arange(len(sizes)), sizes)
-    return ImageSet(tuple(Path(f"{y}/{n}") for n, y in enumerate(labels)), labels)
+    return ImageSet(
+        tuple(Path(f"{y}/{n}") for n, y in enumerate(labels)), labels, np.arange(len(labels))
+    )
 
 
 def assert_partition(parts, whole):
@@ -38,7 +37,7 @@ def assert_partition(parts, whole):
 
 def test_a_split_takes_its_fraction_of_each_class():
     images = image_set([4000, 1000])
-    counts = np.bincount(images.labels[sample_groups(images, 0.2, seed=0)])
+    counts = np.bincount(images.labels[Draws(0).sample(images, 0.2, "validation", "a")])
     assert counts / [4000, 1000] == pytest.approx(0.2, abs=0.03)
 
 
@@ -47,9 +46,9 @@ def test_a_class_keeps_its_least_for_training_and_then_reaches_each_split(
     sizes, fraction, least, seed
 ):
     images = image_set(sizes)
-    tested = sample_groups(images, fraction, seed, least, leaves_one=True)
+    tested = Draws(seed).sample(images, fraction, "test", "a", least)
     rest = images.where(~tested)
-    validates = sample_groups(rest, fraction, seed + 1, least)
+    validates = Draws(seed).sample(rest, fraction, "validation", "a", least)
     for label, size in enumerate(sizes):
         kept = least if size >= least else min(size, 1)
         assert np.sum(rest.labels[~validates] == label) >= kept
@@ -60,7 +59,7 @@ def test_a_class_keeps_its_least_for_training_and_then_reaches_each_split(
 @pytest.mark.parametrize(
     "place",
     [
-        lambda images: sample_groups(images, 0.2, seed=1),
+        lambda images: Draws(1).sample(images, 0.2, "validation", "a"),
         lambda images: assign_folds(images, 5, seed=1),
     ],
 )
@@ -82,29 +81,22 @@ def test_no_fold_has_all_of_a_class_that_has_two_groups(sizes, seed):
 @given(class_sizes, st.integers(2, 12), st.sampled_from([1e-4, 0.1, 1, 1e4]), seeds)
 def test_a_partition_gives_each_image_to_one_site(sizes, num_sites, alpha, seed):
     images = image_set(sizes)
-    sites = dirichlet_partition(images, CLASSES, num_sites, alpha, seed)
+    sites = Draws(seed).partition(images, CLASSES, num_sites, alpha)
     assert len(sites) == num_sites
     assert_partition(sites, images)
-
-
-def test_a_file_without_a_group_keeps_its_own_wherever_it_goes():
-    first, second = image_set([2]), image_set([0, 3])
-    joined = ImageSet.join([first, second])
-    assert len(set(joined.groups)) == 5
-    assert joined.take(np.arange(2, 5)).groups.tolist() == second.groups.tolist()
 
 
 def test_a_rare_class_reaches_the_sample_though_its_groups_are_mostly_another():
     labels = np.array([[0, 0, 1]] * 4 + [[0, 0, 0]] * 16).ravel()
     images = ImageSet(image_set([60]).paths, labels, np.repeat(np.arange(20), 3))
     for seed in range(10):
-        sampled = sample_groups(images, 0.05, seed)
+        sampled = Draws(seed).sample(images, 0.05, "validation", "a")
         assert set(labels[sampled]) == set(labels[~sampled]) == {0, 1}
 
 
 @pytest.mark.parametrize("alpha", [0.1, 0.5, 10])
 def test_shares_have_the_variance_of_a_dirichlet(alpha):
-    sites = dirichlet_partition(image_set([100] * 300), CLASSES, 4, alpha, 0)
+    sites = Draws(0).partition(image_set([100] * 300), CLASSES, 4, alpha)
     proportions = np.array([np.bincount(site.labels, minlength=300) for site in sites]) / 100
     # Each of a class's 100 images draws its site, which makes the counts Dirichlet-multinomial.
     variance = 0.25 * 0.75 / (4 * alpha + 1) * (1 + 4 * alpha / 100)
@@ -235,10 +227,7 @@ def test_a_partner_site_has_the_splits_of_the_simulation(tmp_path, method, split
     root = write_splits(tmp_path, a=splits, b=splits, c=splits)
     federation = plan(root, holdout=holdout, seed=3, **method)
     for site in federation.sites[:2]:
-        file = PartnerFile(name=site.name, data=root / site.name)
-        settings = Settings.parse(method | {"data": file.data, "seed": 3})
-        own = read_own_images(file, federation.classes, settings)
-        partner, _ = split_own_images(own, site.name, settings, trains=True, keeps_test=not holdout)
+        partner = as_partner(root / site.name, federation.classes, not holdout, seed=3, **method)
         # Under a hold-out, a simulated FedQ site also scores the held-out site's images.
         for split in ("train", "validation") if holdout else SPLITS:
             assert getattr(partner, split).paths == getattr(site, split).paths

@@ -14,10 +14,10 @@ from fedsight.cli import main
 from fedsight.config import Augmentation, Settings
 from fedsight.config.registry import BASES
 from fedsight.config.site_file import EncoderChoice
-from fedsight.datasets.federation import plan_federation
 from fedsight.experiments.ga.trial import run_trial
 from fedsight.models.loading import load_by_name, load_encoder
 from fedsight.models.spec import EncoderSpec
+from fedsight.runs.data import federation_of
 from tests.models import test_families as families
 from tests.support.images import write_sites
 from tests.support.in_process import run_in_process
@@ -63,7 +63,7 @@ def config(few, tmp_path):
 
 def trial(config):
     settings = Settings.parse(config)
-    return run_trial(settings, plan_federation(settings))
+    return run_trial(settings, federation_of(settings))
 
 
 def assert_serves(gpu, folder, images, site_file=None):

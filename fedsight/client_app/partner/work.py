@@ -35,11 +35,10 @@ from fedsight.datasets.own_images import (
     read_own_images,
     split_own_images,
 )
-from fedsight.datasets.relabelling import relabelled
 from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.models.device import choose_device
 from fedsight.runs.cautions import about_the_data
-from fedsight.runs.data import scales_of
+from fedsight.runs.data import draws_of, scales_of, source_of, split_options
 from fedsight.runs.fedq import EncoderHead
 from fedsight.runs.split_list import TestLogits, list_images
 from fedsight.runs.writing import own_heads_to_bytes
@@ -71,8 +70,8 @@ def work(
     if is_preparing and assignment.files_id:
         files = protocol.unpack_files(request.array_records[protocol.FILES])
         storage.store_received(home, assignment.files_id, files)
-    catalogue = read_own_images(file, assignment.classes, settings)
-    data_id = catalogue.identify(settings.split_by)
+    catalogue = read_own_images(file, assignment.classes, source_of(settings), settings.disclosure)
+    data_id = draws_of(settings).identify(catalogue)
     # Other images would be split in another way, and mix validation images into training.
     if assignment.data_id not in (None, data_id):
         raise RefusalError(
@@ -154,15 +153,15 @@ def _keep_own_findings(
 
 
 def _profile(file: PartnerFile, settings: Settings) -> Profile:
-    listing = list_own_images(file)
-    classes = classes_to_name(relabelled(listing, settings), settings)
+    listing, disclosure = list_own_images(file), settings.disclosure
+    classes = classes_to_name(source_of(settings).relabel(listing), disclosure)
     changed = set(map(identity, settings.changed_classes))
     return Profile(
         version=version("fedsight"),
         device=choose_device(settings.device).type,
         evaluation_only=file.evaluation_only,
         classes=classes if settings.epsilon is None else None,
-        changed_classes=[n for n in classes_to_name(listing, settings) if identity(n) in changed],
+        changed_classes=[n for n in classes_to_name(listing, disclosure) if identity(n) in changed],
     )
 
 
@@ -179,7 +178,9 @@ def _build_site(
     # The run's own setting names a folder on the server.
     earlier = assignment.split_from
     own = settings.model_copy(update={"split_from": earlier and storage.copy_of_run(home, earlier)})
-    share, withheld = split_own_images(catalogue, file.name, own, assignment.trains, keeps_test)
+    share, withheld = split_own_images(
+        catalogue, file.name, split_options(own), assignment.trains, keeps_test
+    )
     if assignment.trains and not share.train:
         raise RefusalError(
             "it has no training images that it may use, as it withholds any class with fewer "

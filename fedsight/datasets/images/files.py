@@ -60,15 +60,6 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER
 
 
-def require_folder(folder: Path, flag: str) -> None:
-    """Refuse a path that is not a folder, naming the flag that gave it."""
-    if folder.is_dir():
-        return
-    if folder.exists():
-        raise InputError(f"{folder} is a file. Point {flag} at a folder of images.")
-    raise missing(folder, flag)
-
-
 def missing(path: Path, flag: str) -> InputError:
     """Return the error for a path that does not exist, with the nearest one that does."""
     siblings = _entries(path.parent) if path.parent.is_dir() else []

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import imagehash
 import numpy as np
@@ -24,7 +24,7 @@ from fedsight.datasets.images.decoding import (
     with_image,
 )
 from fedsight.datasets.images.pixels import Pixels
-from fedsight.datasets.images.scales import Scale, extent_of, scale_for
+from fedsight.datasets.images.scales import Scale, Scales, extent_of, scale_for, scale_of_source
 
 _FILE_NAME = f"looks-v{DECODING_VERSION}.sqlite"
 _SCHEMA = (
@@ -81,26 +81,32 @@ def find_unreadable(paths: Sequence[Path]) -> dict[Path, str]:
     return {path: result for path, result in inspect_images(paths) if isinstance(result, str)}
 
 
+def measure_scale(paths: Sequence[Path]) -> Scales:
+    """Return the one scale of a source's deep images, or none if they are too few."""
+    looks = (look for _, look in inspect_images(paths) if isinstance(look, Look))
+    return scale_of_source(
+        [(k.lowest, k.highest) for k in looks if k.lowest is not None and k.highest is not None]
+    )
+
+
 def _inspect(path: Path) -> Look | str:
-    extent: dict[str, Any] = {}
+    extent: list[float] = []
 
     def measure(planes: Sequence[Pixels]) -> Scale | None:
-        extent["lowest"], extent["highest"] = found = extent_of(planes)
+        extent[:] = found = extent_of(planes)
         return scale_for(found, ())
 
     try:
         # Decoders of a JPEG may differ in its pixels, and writers of a PNG in its bytes.
         content = None if path.suffix.lower() == ".png" else content_digest(path)
-        return with_image(path, lambda image: _look(image, content), None, measure)._replace(
-            **extent
-        )
+        return with_image(path, lambda image: _look(image, content, extent), None, measure)
     except MissingExtraError:
         raise  # Intact images must not be skipped for want of a library.
     except InputError as error:
         return str(error)
 
 
-def _look(image: Image.Image, content: bytes | None) -> Look:
+def _look(image: Image.Image, content: bytes | None, extent: list[float]) -> Look:
     digest = hashlib.sha256(str(image.size).encode())
     digest.update(image.tobytes())
     pixels = digest.digest()
@@ -109,7 +115,7 @@ def _look(image: Image.Image, content: bytes | None) -> Look:
     is_blank = np.asarray(small).std(axis=(0, 1)).max() < 1
     bits = b"" if is_blank else np.packbits(imagehash.phash(small, _HASH_SIDE).hash).tobytes()
     colours = small.reduce(side // _COLOURS_SIDE).tobytes()
-    return Look(content or pixels, pixels, image.width * image.height, bits, colours)
+    return Look(content or pixels, pixels, image.width * image.height, bits, colours, *extent)
 
 
 def _key(path: Path) -> bytes:

@@ -10,11 +10,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
-from fedsight.config.common import NO_COLUMN, ManifestSettings
+from fedsight.config.common import NO_COLUMN
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import identity, split_named, visible
+from fedsight.datasets.source import ROLES, Source
 from fedsight.datasets.sources.patients import has_digit, look_like_ids, mostly
 
 # A column may have its role's own name, and failing that one of these.
@@ -33,7 +33,6 @@ LIKELY_GROUPS = (
     *("patient_no", "patient_number", "patient_name", "subject_no", "participant_id", "mrn"),
     *("case_id", "lesion_id", "burst", "burst_id"),
 )
-ROLES = tuple(OTHER_TITLES)
 REQUIRED_ROLES = ("path", "label")
 
 # Patterns for a title's words, in lower case and with spaces between them.
@@ -97,19 +96,18 @@ class Columns:
 
 @dataclass(frozen=True)
 class TableHeader:
-    """The titles of a table's columns, and the settings that choose among them."""
+    """The titles of a table's columns, and the source whose settings choose among them."""
 
     titles: Sequence[str]
-    source: Path
-    settings: ManifestSettings
+    source: Source
 
     def candidates(self, role: str) -> list[int]:
         """Return the positions of the columns that have the best claim to a role."""
-        if (named := self._named(role)) is not None:
+        if (named := self.source.columns.get(role)) is not None:
             exact = [p for p, title in enumerate(self.titles) if title == visible(named)]
             return [] if named == NO_COLUMN else exact or self._titled([named])
         unclaimed = set(range(len(self.titles))).difference(
-            *(self.candidates(other) for other in ROLES if self._named(other))
+            *(self.candidates(other) for other in ROLES if self.source.columns.get(other))
         )
         for wanted in ([role], OTHER_TITLES[role]):
             if found := [position for position in self._titled(wanted) if position in unclaimed]:
@@ -127,7 +125,7 @@ class TableHeader:
             role
             for role in roles
             if not found[role]
-            and (role in REQUIRED_ROLES or self._named(role) not in (None, NO_COLUMN))
+            and (role in REQUIRED_ROLES or self.source.columns.get(role) not in (None, NO_COLUMN))
         ]
         if lacking:
             raise self._refusal(" ".join(self._lack(role) for role in lacking))
@@ -148,7 +146,7 @@ class TableHeader:
         splits = self._holding_splits(values, rest) if by_content and "split" in roles else {}
         if "split" not in positions and list(splits.values()) == [True]:
             (positions["split"],) = splits
-        if "group" not in positions and not self._named("group"):
+        if "group" not in positions and not self.source.columns.get("group"):
             likely = (p for title in LIKELY_GROUPS for p in self._titled([title]) if p in rest)
             # One or two values are a placeholder or a yes and no.
             for position in islice((p for p in likely if len(self._distinct(values, p)) > 2), 1):
@@ -156,7 +154,7 @@ class TableHeader:
 
         ignored = [p for p in rest if p not in positions.values()]
         notes = []
-        for role in (role for role in roles if role != "group" or self._named(role)):
+        for role in (role for role in roles if role != "group" or self.source.columns.get(role)):
             taken = positions.get(role)
             if rivals := [
                 p
@@ -165,9 +163,11 @@ class TableHeader:
             ]:
                 notes.append(self._warning(role, rivals, taken))
         doubt = None
-        if not self._named("group") and (ids := self._patients(values, positions, ignored)):
+        if not self.source.columns.get("group") and (
+            ids := self._patients(values, positions, ignored)
+        ):
             doubt = AmbiguousGroupError(
-                f"In {self.source}, the column {' or '.join(self._quoted(ids[:8]))} may name "
+                f"In {self.source.data}, the column {' or '.join(self._quoted(ids[:8]))} may name "
                 "patients, whose images must not be split between training and test. Name the "
                 f"column of patients with {self._option('group')}, or set that to {NO_COLUMN}."
             )
@@ -212,7 +212,7 @@ class TableHeader:
     def _holding_splits(self, values: Values, positions: list[int]) -> dict[int, bool]:
         """Return the columns that name several splits, and whether each names nothing else."""
         found = {}
-        for position in () if self._named("split") else positions:
+        for position in () if self.source.columns.get("split") else positions:
             spellings = islice(self._distinct(values, position), _MOST_SPELLINGS)
             if len((splits := set(map(split_named, spellings))) - {None}) > 1:
                 found[position] = None not in splits
@@ -220,7 +220,7 @@ class TableHeader:
 
     def _is_rival(self, role: str, position: int, taken: int | None, values: Values) -> bool:
         """Tell whether an ignored column may be the one that its owner meant for a role."""
-        title, named = self.titles[position], self._named(role)
+        title, named = self.titles[position], self.source.columns.get(role)
         is_recognised = _bare(title) in map(_bare, (role, *OTHER_TITLES[role]))
         # Masks and thumbnails have columns of files too, and a wrong path does not go unnoticed.
         is_alike = is_recognised or (role != "path" and _suggests(title, role))
@@ -234,11 +234,8 @@ class TableHeader:
     def _distinct(self, values: Values, position: int) -> set[str]:
         return set(values(position)) - {"", self.titles[position]}
 
-    def _named(self, role: str) -> str | None:
-        return getattr(self.settings, f"{role}_column") or None
-
     def _option(self, role: str) -> str:
-        return self.settings.option(f"{role}_column")
+        return self.source.option(f"{role}_column")
 
     def _titled(self, titles: Iterable[str]) -> list[int]:
         wanted = set(map(_bare, titles)) - {""}
@@ -269,7 +266,7 @@ class TableHeader:
         )
 
     def _lack(self, role: str) -> str:
-        if named := self._named(role):
+        if named := self.source.columns.get(role):
             hint = did_you_mean(named, self.titles)
             return f'There is no column "{named}", which {self._option(role)} names.{hint}'
         likely = " or ".join(self._quoted(self.suggestions(role)[:4]))
@@ -287,7 +284,7 @@ class TableHeader:
 
     def _refusal(self, problem: str) -> InputError:
         found = self._list(range(len(self.titles)))
-        return InputError(f"Cannot use {self.source}. {problem} The columns are {found}.")
+        return InputError(f"Cannot use {self.source.data}. {problem} The columns are {found}.")
 
 
 def _words(title: str) -> str:

@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fedsight.config.common import Layout, ManifestSettings
+from fedsight.config.common import Layout
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import Split, identity, split_named, split_within, usual_spellings
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.files import Folder, list_folder, list_tree, name_of
+from fedsight.datasets.source import Source
 from fedsight.datasets.sources.masks import find_masks
 from fedsight.datasets.sources.patients import grouped_by_paths, has_digit, mostly, patient_in
 from fedsight.datasets.sources.sheets_in_folders import SHEET_SUFFIXES, compared_with_sheets
@@ -49,14 +50,12 @@ class _PlacedFolder(NamedTuple):
     dead_links: list[Path]
 
 
-def list_any_folder(data: Path, settings: ManifestSettings) -> Listing | None:
-    """List a folder by its layout."""
-    return list_folders(unwrapped(data), "auto", settings) if data.is_dir() else None
-
-
-def list_folders(root: Path, layout: Layout, settings: ManifestSettings) -> Listing:
-    """Label the images by their folders, without their masks, and find their patients."""
-    tree = list_tree(root)
+def list_folders(source: Source) -> Listing | None:
+    """Label a folder's images by its layout, without their masks, and find their patients."""
+    if not source.data.is_dir():
+        return None
+    source.refuse(source.table_settings)
+    tree = list_tree(unwrapped(source.data) if source.layout == "auto" else source.data)
     near = [f.path for f in (tree, *tree.subfolders) if SHEET_SUFFIXES & f.passed_over.keys()]
     notes = []
     if masks := find_masks([path for folder in tree.walk() for path in folder.images]):
@@ -64,9 +63,9 @@ def list_folders(root: Path, layout: Layout, settings: ManifestSettings) -> List
         _remove(masks, tree)
         if not tree.images and [identity(f.path.name) for f in tree.subfolders] == ["images"]:
             tree = tree.subfolders[0]
-    listing = grouped_by_paths(_labelled(tree, layout), settings)
+    listing = grouped_by_paths(_labelled(tree, source.layout), source)
     listing = replace(listing, notes=(*notes, *listing.notes))
-    return compared_with_sheets(listing, near, settings, is_settled=layout != "auto")
+    return compared_with_sheets(listing, near, source)
 
 
 def _remove(files: set[Path], folder: Folder) -> bool:

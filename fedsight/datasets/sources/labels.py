@@ -3,12 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from pathlib import Path
 
-from fedsight.config.common import ClassSettings, SiteSettings
 from fedsight.core.errors import InputError
 from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Entry
+from fedsight.datasets.source import Source
 
 _MINUS_ONE = {"-1", "\N{MINUS SIGN}1"}
 # What R, pandas, spreadsheets, databases and Stata write for no value. "None" may mean no finding.
@@ -30,13 +29,13 @@ def is_missing(cell: str) -> bool:
     return identity(cell) in _MISSING
 
 
-def missing_labels(labels: Iterable[str], settings: ClassSettings) -> set[str]:
+def missing_labels(labels: Iterable[str], source: Source) -> set[str]:
     """Return the labels such as NA, apart from those that the settings name as classes."""
-    meant = _named_classes(settings)
+    meant = _named_classes(source)
     return {label for label in set(labels) if is_missing(label) and identity(label) not in meant}
 
 
-def without_placeholders(entries: list[Entry], settings: ClassSettings) -> list[Entry]:
+def without_placeholders(entries: list[Entry], source: Source) -> list[Entry]:
     """Empty each label of -1, with which data sets mark what is withheld or uncertain.
 
     It stays a class if the settings name it, or if the only other class is 1.
@@ -46,7 +45,7 @@ def without_placeholders(entries: list[Entry], settings: ClassSettings) -> list[
     if not placeholders:
         return entries
     others = set(labels.values()) - _MINUS_ONE - {""}
-    is_class = others in ({"1"}, {"+1"}) or bool(_named_classes(settings) & _MINUS_ONE)
+    is_class = others in ({"1"}, {"+1"}) or bool(_named_classes(source) & _MINUS_ONE)
     is_withheld = {entry.label for entry in entries if entry.split == "test"} <= placeholders
     return [
         entry._replace(label="")
@@ -56,7 +55,7 @@ def without_placeholders(entries: list[Entry], settings: ClassSettings) -> list[
     ]
 
 
-def require_one_finding(labels: Collection[str], source: Path, settings: ClassSettings) -> None:
+def require_one_finding(labels: Collection[str], source: Source) -> None:
     """Refuse a label that is written as a list, or that joins other labels."""
     names = {identity(label): label for label in sorted(labels)}
 
@@ -67,28 +66,28 @@ def require_one_finding(labels: Collection[str], source: Path, settings: ClassSe
     several = [*filter(_LIST.fullmatch, names), *joining(_PUNCTUATION)]
     if len(compounds := joining(_ANY_SEPARATOR)) >= _SHARE_OF_COMPOUNDS * len(names):
         several += compounds
-    meant = _named_classes(settings)
+    meant = _named_classes(source)
     for name in (name for name in several if name not in meant):
         raise InputError(
-            f'{source} has the label "{names[name][:80]}", which names several findings, and an '
-            f"image can have only one class. Name a column for one finding with "
-            f"{settings.option('label_column')}. If it is one class, give it a name with "
-            f"{settings.option('rename_classes')}."
+            f'{source.data} has the label "{names[name][:80]}", which names several findings, '
+            "and an image can have only one class. Name a column for one finding with "
+            f"{source.option('label_column')}. If it is one class, give it a name with "
+            f"{source.option('rename_classes')}."
         )
 
 
-def label_notes(labels: Sequence[str], source: Path, settings: ClassSettings) -> Iterator[str]:
+def label_notes(labels: Sequence[str], source: Source) -> Iterator[str]:
     """Yield a warning if nearly every row has a label of its own, or refuse many such rows."""
     count = len(set(labels))
     if count > max(_FRACTION_OF_NEW_LABELS * len(labels), _NEW_LABELS_WARNED):
         finding = (
             f'has {count:,} labels in {len(labels):,} rows, such as "{labels[0][:80]}", '
             f"so they are hardly classes. Name the column of classes with "
-            f"{settings.option('label_column')}."
+            f"{source.option('label_column')}."
         )
         if count > _NEW_LABELS_REFUSED:
-            raise InputError(f"{source} {finding}")
-        yield f"{source.name} {finding}"
+            raise InputError(f"{source.data} {finding}")
+        yield f"{source.data.name} {finding}"
 
 
 def folder_notes(entries: list[Entry]) -> Iterator[str]:
@@ -104,7 +103,6 @@ def _is_number(name: str) -> bool:
     return bool(re.fullmatch(r"\d+\.\d+", name))
 
 
-def _named_classes(settings: ClassSettings) -> set[str]:
+def _named_classes(source: Source) -> set[str]:
     """Return the labels that the user has called classes, or that a model has."""
-    listed = settings.classes if isinstance(settings, SiteSettings) else None
-    return set(map(identity, [*settings.changed_classes, *(listed or ())]))
+    return set(map(identity, [*source.changes, *(source.classes or ())]))

@@ -17,18 +17,19 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from PIL import Image
 
-from fedsight.config.common import MANIFEST_SETTINGS, ManifestSettings, named_source
+from fedsight.config.common import named_source
 from fedsight.core.errors import InputError, did_you_mean, first_line, listed, require_extra
 from fedsight.core.locations import cache_folder
 from fedsight.core.names import identity, split_named
 from fedsight.core.outputs import remove_drafts, replacing
 from fedsight.datasets.catalogue import Listing
 from fedsight.datasets.images.files import missing
-from fedsight.datasets.sources.columns import ROLES, Columns, TableHeader
-from fedsight.datasets.sources.manifests import list_manifest, refuse_settings
+from fedsight.datasets.source import ROLES, Source
+from fedsight.datasets.sources.columns import TableHeader
+from fedsight.datasets.sources.manifests import list_manifest
 
 _FOLDER = "datasets-v1"
 # Change this whenever a table would be unpacked in another way.
@@ -60,39 +61,46 @@ class Sample(NamedTuple):
     group: str = ""
 
 
-def list_torchvision(data: Path, settings: ManifestSettings) -> Listing | None:
+# It is given the folder that is being filled, where a table notes the columns that it chose.
+_Samples = Callable[[Path], Iterable[Sample]]
+
+
+def list_torchvision(source: Source) -> Listing | None:
     """List torchvision:NAME. Only the first call loads torch."""
-    library, name = named_source(data) or ("", "")
+    library, name = named_source(source.data) or ("", "")
     if library != "torchvision":
         return None
-    refuse_settings(settings, data, MANIFEST_SETTINGS)
+    source.refuse(source.manifest_settings)
     if name not in _DATA_SETS:
         raise InputError(
             f'There is no data set "torchvision:{name}".{did_you_mean(name, _DATA_SETS)} '
             f"Choose one of: {', '.join(_DATA_SETS)}."
         )
-    samples = partial(_torchvision_samples, name)
-    return _list_unpacked(unpack_once(f"torchvision:{name}", "", samples), settings)
+    return _list_unpacked(f"torchvision:{name}", "", lambda _: _torchvision_samples(name), source)
 
 
-def list_hugging_face(data: Path, settings: ManifestSettings) -> Listing | None:
+def list_hugging_face(source: Source) -> Listing | None:
     """List a Parquet file, or hf: with owner/name[:subset] on the hub or a local path."""
-    if data.suffix.lower() == ".parquet" and not named_source(data) and not data.is_dir():
-        library, name = "hf", str(data.absolute())
-    else:
-        library, name = named_source(data) or ("", "")
-    if library != "hf":
+    data = source.data
+    library, name = named_source(data) or ("", str(data.absolute()))
+    if library != "hf" and (library or data.suffix.lower() != ".parquet" or data.is_dir()):
         return None
-    refuse_settings(settings, data, ["image_root", "encoding"])
-    samples = partial(_hugging_face_samples, name, settings)
-    return _list_unpacked(unpack_once(f"hf:{name}", _state_of(name, settings), samples), settings)
+    source.refuse(replace(source, columns={}).manifest_settings)
+    samples = partial(_hugging_face_samples, name, replace(source, data=Path(f"hf:{name}")))
+    return _list_unpacked(f"hf:{name}", _state_of(name, source), samples, source)
 
 
-def unpack_once(name: str, state: str, samples: Callable[[], Iterable[Sample | Columns]]) -> Path:
-    """Return the manifest of a source, which is unpacked anew whenever its `state` changes.
+def _list_unpacked(name: str, state: str, samples: _Samples, source: Source) -> Listing:
+    """List an unpacked source. It reports the source's columns, not those of our manifest."""
+    manifest = unpack_once(name, state, samples)
+    listing = list_manifest(replace(source, data=manifest, columns={}))
+    kept = manifest.with_name(_COLUMNS)
+    columns, notes = json.loads(kept.read_bytes()) if kept.exists() else ((), ())
+    return replace(listing, columns=tuple(columns), notes=(*notes, *listing.notes))
 
-    A source that is a table yields the `Columns` that it chose before its samples.
-    """
+
+def unpack_once(name: str, state: str, samples: _Samples) -> Path:
+    """Return the manifest of a source, which is unpacked anew whenever its `state` changes."""
     digest = hashlib.sha256(ascii((name, state)).encode()).hexdigest()[:12]
     readable = re.sub(r"[^A-Za-z0-9]+", "-", name)[-40:].strip("-")
     folder = cache_folder() / _FOLDER / f"{readable}-{digest}"
@@ -100,16 +108,10 @@ def unpack_once(name: str, state: str, samples: Callable[[], Iterable[Sample | C
         return folder / _MANIFEST
     try:
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = FileLock(folder.with_name(f".{folder.name}.lock"))
-        try:
-            held = lock.acquire(blocking=False)
-        except Timeout:
-            logger.info("Waiting for another fedsight that unpacks %s into %s.", name, folder)
-            held = lock.acquire()
-        with held:
+        logger.info("Unpacking %s into %s.", name, folder)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
             if not (folder / _MANIFEST).exists():  # Whoever held the lock may have written it.
-                _write_whole(folder, samples())
-                logger.info("Unpacked %s into %s.", name, folder)
+                _write_whole(folder, samples)
     except OSError as error:
         raise InputError(
             f"Cannot unpack {name} into {folder.parent}: {error.strerror}. "
@@ -118,15 +120,7 @@ def unpack_once(name: str, state: str, samples: Callable[[], Iterable[Sample | C
     return folder / _MANIFEST
 
 
-def _list_unpacked(manifest: Path, settings: ManifestSettings) -> Listing:
-    """List an unpacked source. It reports the source's columns, not those of our manifest."""
-    listing = list_manifest(manifest, settings.model_copy(update=dict.fromkeys(MANIFEST_SETTINGS)))
-    kept = manifest.with_name(_COLUMNS)
-    columns, notes = json.loads(kept.read_bytes()) if kept.exists() else ((), ())
-    return replace(listing, columns=tuple(columns), notes=(*notes, *listing.notes))
-
-
-def _write_whole(folder: Path, samples: Iterable[Sample | Columns]) -> None:
+def _write_whole(folder: Path, samples: _Samples) -> None:
     remove_drafts(folder)
     shutil.rmtree(folder, ignore_errors=True)
     with replacing(folder) as draft:
@@ -134,19 +128,11 @@ def _write_whole(folder: Path, samples: Iterable[Sample | Columns]) -> None:
         with (draft / _MANIFEST).open("w", encoding="utf-8", newline="") as file:
             rows = csv.writer(file)
             rows.writerow(ROLES)
-            for number, (content, suffix, *cells) in enumerate(_keeping_columns(samples, draft)):
+            for number, (content, suffix, *cells) in enumerate(samples(draft)):
                 path = Path(f"{number // _FILES_PER_FOLDER:05}", f"{number:08}{suffix}")
                 (draft / path.parent).mkdir(exist_ok=True)
                 (draft / path).write_bytes(content)
                 rows.writerow([path.as_posix(), *cells])
-
-
-def _keeping_columns(items: Iterable[Sample | Columns], folder: Path) -> Iterator[Sample]:
-    for item in items:
-        if isinstance(item, Columns):
-            (folder / _COLUMNS).write_text(json.dumps([item.description, item.notes]))
-        else:
-            yield item
 
 
 def _distinct_names(classes: Sequence[str]) -> list[str]:
@@ -184,7 +170,7 @@ def _load_torchvision(name: str, train: bool) -> Any:
         ) from None
 
 
-def _state_of(name: str, settings: ManifestSettings) -> str:
+def _state_of(name: str, source: Source) -> str:
     """Return a text that changes with the local files and with the choice of columns."""
     local, state = Path(name), _TABLE_VERSION
     if local.is_absolute():
@@ -195,14 +181,11 @@ def _state_of(name: str, settings: ManifestSettings) -> str:
             raise InputError(f"{local} holds no Parquet file. For image folders, leave out hf:.")
         files += local.glob("README.md")
         state += str([(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-    chosen = {role: getattr(settings, f"{role}_column") for role in ROLES}
-    if any(chosen.values()):
-        state += str(chosen)
-    return state
+    return state + (str(source.columns) if source.columns else "")
 
 
-def _hugging_face_samples(name: str, settings: ManifestSettings) -> Iterator[Sample | Columns]:
-    require_extra("hf", "flwr_datasets", f"Reading hf:{name}")
+def _hugging_face_samples(name: str, source: Source, folder: Path) -> Iterator[Sample]:
+    require_extra("hf", "datasets", f"Reading hf:{name}")
     with tempfile.TemporaryDirectory(dir=cache_folder()) as scratch:
         try:
             splits = _load_hugging_face(name, scratch)
@@ -218,7 +201,7 @@ def _hugging_face_samples(name: str, settings: ManifestSettings) -> Iterator[Sam
             for split, own in known.items()
             for table in own
         ]
-        yield from _table_samples(tables, Path(f"hf:{name}"), settings)
+        yield from _table_samples(tables, source, folder)
 
 
 def _load_hugging_face(name: str, scratch: str) -> dict[str, list[Any]]:
@@ -228,7 +211,9 @@ def _load_hugging_face(name: str, scratch: str) -> dict[str, list[Any]]:
     # It would report each use to Hugging Face, even that of a local file.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     if not Path(name).is_absolute():
-        return _load_from_hub(name, scratch)
+        repository, _, subset = name.partition(":")
+        loaded = datasets.load_dataset(repository, subset or None, cache_dir=scratch)
+        return {str(split): [table] for split, table in loaded.items()}
 
     def load(file: str, declared: Mapping[str, Any]) -> Any:
         table = datasets.Dataset.from_parquet(glob.escape(file), cache_dir=scratch)
@@ -247,51 +232,26 @@ def _load_hugging_face(name: str, scratch: str) -> dict[str, list[Any]]:
     return {str(split): [load(file, declared) for file in files] for split, files in splits}
 
 
-def _load_from_hub(name: str, scratch: str) -> dict[str, list[Any]]:
-    from flwr_datasets import FederatedDataset
-
-    # The preprocessor is the one public way to see every split, and it sends no telemetry.
-    splits: dict[str, list[Any]] = {}
-
-    def keep(loaded: Any) -> Any:
-        splits.update({split: [table] for split, table in loaded.items()})
-        return loaded
-
-    repository, _, subset = name.partition(":")
-    _ = FederatedDataset(
-        dataset=repository,
-        subset=subset or None,
-        partitioners={},
-        preprocessor=keep,
-        shuffle=False,
-        cache_dir=scratch,
-    ).partitioners  # Loads the data set.
-    return splits
-
-
-def _table_samples(
-    tables: list[tuple[Any, str]], source: Path, settings: ManifestSettings
-) -> Iterator[Sample | Columns]:
+def _table_samples(tables: list[tuple[Any, str]], source: Source, folder: Path) -> Iterator[Sample]:
     """Yield the samples of some tables, each of which comes with its split."""
     import datasets
 
     features = {title: kind for table, _ in tables for title, kind in table.features.items()}
     pictures = [title for title, kind in features.items() if _holds_images(kind)]
     titles = [title for title in features if title not in pictures]
-    if settings.path_column:
-        pictures = [title for title in pictures if title == settings.path_column]
+    pictures = [title for title in pictures if source.columns.get("path", title) == title]
     if len(pictures) != 1 or any(pictures[0] not in table.features for table, _ in tables):
         raise InputError(
-            f"{source} needs one column of images, and has: {listed(features)}. "
-            f"Name it with {settings.option('path_column')}."
+            f"{source.data} needs one column of images, and has: {listed(features)}. "
+            f"Name it with {source.option('path_column')}."
         )
-    values = cache(lambda position: _column([t for t, _ in tables], titles[position], source))
-    chosen = TableHeader(titles, source, settings).choose(
+    values = cache(lambda position: _column([t for t, _ in tables], titles[position], source.data))
+    chosen = TableHeader(titles, source).choose(
         values, roles=("label", "site", "split", "group"), by_content=False
     )
     if chosen.doubt:
         raise chosen.doubt
-    yield chosen
+    (folder / _COLUMNS).write_text(json.dumps([chosen.description, chosen.notes]))
     rows = zip(*map(values, chosen.positions.values()), strict=True)
     for table, split in tables:
         column = table.select_columns(pictures)

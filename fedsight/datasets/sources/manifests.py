@@ -1,22 +1,20 @@
 """Reading a table with a row for each image: path, label, and perhaps site, split and group."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fedsight.config.common import ManifestSettings
 from fedsight.core.csv_output import unescaped
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import identity, split_named, usual_spellings, visible
-from fedsight.core.text_files import Text, read_text
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.decoding import file_state
 from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter
-from fedsight.datasets.sources import spreadsheets
-from fedsight.datasets.sources.columns import REQUIRED_ROLES, ROLES, Columns, TableHeader
+from fedsight.datasets.source import ROLES, Source
+from fedsight.datasets.sources.columns import REQUIRED_ROLES, Columns, TableHeader
 from fedsight.datasets.sources.labels import (
     folder_notes,
     is_missing,
@@ -27,11 +25,16 @@ from fedsight.datasets.sources.labels import (
 )
 from fedsight.datasets.sources.locating import in_folder_order, locate
 from fedsight.datasets.sources.patients import grouped_by_paths, rounded_number
-from fedsight.datasets.sources.spreadsheets import Row
+from fedsight.datasets.sources.spreadsheets import (
+    TEXT_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    Row,
+    Table,
+    tables_in,
+)
 from fedsight.datasets.spellings import spelling_notes
 
-MANIFEST_SUFFIXES = spreadsheets.TEXT_SUFFIXES + spreadsheets.WORKBOOK_SUFFIXES
-NO_SETTINGS = ManifestSettings()
+MANIFEST_SUFFIXES = TEXT_SUFFIXES + WORKBOOK_SUFFIXES
 
 _WITHOUT_LABELS = ("path", "site", "group")
 
@@ -43,17 +46,19 @@ _YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
 _YES_OR_NO_TITLE = re.compile(r"(?:is|in)?[\W_]*(?:(train)|test|hold[\W_]?out).*")
 
 
-# A sheet or a separator, the number of a row under it, and that row as a header.
-_Top = tuple[str, int, TableHeader]
+class _Top(NamedTuple):
+    """A row of a table that may be its header."""
+
+    table: Table
+    number: int
+    header: TableHeader
 
 
 class _Manifest(NamedTuple):
-    """A header, the rows below it, a text file's separator, and warnings about its encoding."""
+    """A header, and the rows below it."""
 
     header: TableHeader
     rows: list[Row]
-    delimiter: str | None
-    notes: list[str]
 
     def values(self, position: int) -> list[str]:
         return [cells[position].strip() if position < len(cells) else "" for _, cells in self.rows]
@@ -68,19 +73,19 @@ class _Record(NamedTuple):
     group: str
 
 
-def list_any_table(data: Path, settings: ManifestSettings) -> Listing | None:
+def list_any_table(source: Source) -> Listing | None:
     """List a manifest, if this file is named as one."""
-    return list_manifest(data, settings) if data.suffix.lower() in MANIFEST_SUFFIXES else None
+    return list_manifest(source) if source.data.suffix.lower() in MANIFEST_SUFFIXES else None
 
 
-def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listing:
+def list_manifest(source: Source) -> Listing:
     """List the images of a CSV, TSV or xlsx file."""
-    records, columns, notes = _read_records(path, settings)
+    records, columns, notes = _read_records(source, ROLES)
     try:
         labels = [record.label for record in records if record.label]
-        require_one_finding(set(labels), path, settings)
-        warnings = [*label_notes(labels, path, settings), *_value_notes(records)]
-        found = without_placeholders(in_folder_order(_entries(records, path, settings)), settings)
+        require_one_finding(set(labels), source)
+        warnings = [*label_notes(labels, source), *_value_notes(records)]
+        found = without_placeholders(in_folder_order(_entries(records, source)), source)
     except InputError as error:
         # The cause is often a column that was taken for the wrong thing, or a wrong encoding.
         raise InputError("\n".join([str(error), *columns.description, *notes])) from None
@@ -94,9 +99,11 @@ def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listi
     unlabelled = tuple(entry for entry in found if not entry.label and file_state(entry.path))
     sites = tuple({entry.site for entry in entries if entry.site})
     notes += [*columns.notes, *warnings, *folder_notes(entries)]
-    listing = Listing(path, entries, sites, tuple(notes), columns.description, (), unlabelled)
+    listing = Listing(
+        source.data, entries, sites, tuple(notes), columns.description, (), unlabelled
+    )
     if "group" not in columns.positions:
-        listing = grouped_by_paths(listing, settings)
+        listing = grouped_by_paths(listing, source)
     if columns.doubt and (
         "group" in columns.positions or not all(e.group for e in listing.entries)
     ):
@@ -104,62 +111,46 @@ def list_manifest(path: Path, settings: ManifestSettings = NO_SETTINGS) -> Listi
     return listing
 
 
-def list_unlabelled(path: Path, settings: ManifestSettings) -> Listing:
+def list_unlabelled(source: Source) -> Listing:
     """List the images of a table that need not have labels, in its order, with sites and groups."""
-    records, columns, notes = _read_records(path, settings, _WITHOUT_LABELS)
+    records, columns, notes = _read_records(source, _WITHOUT_LABELS)
     notes += [*columns.notes, *_value_notes(records)]
-    listing = Listing(path, _entries(records, path, settings), (), (*notes,), columns.description)
-    return listing if "group" in columns.positions else grouped_by_paths(listing, settings)
+    listing = Listing(source.data, _entries(records, source), (), (*notes,), columns.description)
+    return listing if "group" in columns.positions else grouped_by_paths(listing, source)
 
 
-def is_manifest(path: Path, settings: ManifestSettings) -> bool:
-    """Tell whether a table has a manifest's header."""
-    with suppress(InputError):
-        return bool(_find_header(path, _tops(_open(path, settings), settings)))
-    return False
+def titles_of(source: Source) -> Sequence[str]:
+    """Return the titles of a file's columns, or none if it has no manifest's header."""
+    if source.data.suffix.lower() in MANIFEST_SUFFIXES:
+        with suppress(InputError):
+            return _find_header(source, ROLES).header.titles
+    return ()
 
 
-def is_split_list(path: Path) -> bool:
-    """Tell whether a file is the split.csv of a run, under any name."""
-    with suppress(InputError):
-        if path.suffix.lower() in MANIFEST_SUFFIXES:
-            _, _, header = _find_header(path, _tops(_open(path, NO_SETTINGS), NO_SETTINGS))
-            return {"prediction", "format_version"} <= set(header.titles)
-    return False
-
-
-def likely_columns(path: Path, settings: ManifestSettings) -> list[dict[str, str]]:
+def likely_columns(source: Source) -> list[dict[str, str]]:
     """Return the ways in which a table's columns might be named to make it a manifest."""
-    headers = []
     with suppress(InputError):
-        headers = [header for _, _, header in _tops(_open(path, settings), settings)]
-    for header in headers:
-        files = header.candidates("path") or header.suggestions("path")
-        labels = sorted({*header.candidates("label"), *header.suggestions("label")} - {*files})
-        if files and labels:
-            titles = header.titles
-            return [{"path_column": titles[files[0]], "label_column": titles[p]} for p in labels]
+        for _, _, header in _tops(source):
+            files = header.candidates("path") or header.suggestions("path")
+            labels = sorted({*header.candidates("label"), *header.suggestions("label")} - {*files})
+            if files and labels:
+                return [
+                    {"path": header.titles[files[0]], "label": header.titles[p]} for p in labels
+                ]
     return []
 
 
-def refuse_settings(settings: ManifestSettings, data: Path, names: Iterable[str]) -> None:
-    """Refuse those of these manifest settings that are set, for data that would ignore them."""
-    for name in names:
-        if getattr(settings, name):
-            raise InputError(
-                f"{settings.option(name)} is for a CSV, TSV or xlsx manifest, and {data} is none. "
-                "Give the manifest as the data, or leave the setting out."
-            )
-
-
-def _read_records(
-    path: Path, settings: ManifestSettings, roles: Sequence[str] = ROLES
-) -> tuple[list[_Record], Columns, list[str]]:
+def _read_records(source: Source, roles: Sequence[str]) -> tuple[list[_Record], Columns, list[str]]:
     """Return the rows by role, the columns that they come from, and warnings about the encoding."""
-    table = _read_table(path, settings, roles)
-    columns = table.header.choose(table.values, roles)
-    if table.delimiter:
-        _require_whole_rows(table, table.delimiter, columns.positions)
+    found, number, header = _find_header(source, roles)
+    header.assign(roles)  # A wrong setting is refused before a large file is parsed.
+    width = max(position for position, title in enumerate(header.titles, 1) if title)
+    if found.sheet:
+        header = TableHeader(header.titles[:width], source)
+    table = _Manifest(header, [row for row in found.rows(width) if row[0] > number])
+    path, notes, columns = source.data, list(found.notes), header.choose(table.values, roles)
+    if found.delimiter:
+        _require_whole_rows(table, found.delimiter, columns.positions)
     if not (records := list(_records(table, columns.positions))):
         raise InputError(f"{path} has a header but no rows. Add a row for each image.")
     for role in ("path", "site", "group"):
@@ -170,10 +161,10 @@ def _read_records(
                 "may have become the same. Export the sheet again from its origin, with the "
                 f'column "{table.header.titles[columns.positions[role]]}" formatted as text.'
             )
-    no_label = missing_labels((record.label for record in records), settings)
+    no_label = missing_labels((record.label for record in records), source)
     no_group = set(filter(is_missing, {record.group for record in records}))
     if count := sum(record.group in no_group for record in records):
-        table.notes.append(
+        notes.append(
             f'{count:,} rows have a missing group, such as "{min(no_group)}", so each is a group '
             "of its own. If that is a patient's name, give the patient another."
         )
@@ -184,53 +175,29 @@ def _read_records(
         )
         for record in records
     ]
-    return records, columns, table.notes
+    return records, columns, notes
 
 
-def _read_table(path: Path, settings: ManifestSettings, roles: Sequence[str]) -> _Manifest:
-    file = _open(path, settings)
-    part, number, header = _find_header(path, _tops(file, settings), roles)
-    header.assign(roles)  # A wrong setting is refused before a large file is parsed.
-    if isinstance(file, Path):
-        width = max(position for position, title in enumerate(header.titles, 1) if title)
-        header = TableHeader(header.titles[:width], path, settings)
-        rows, delimiter = spreadsheets.workbook_rows(path, part, width), None
-        notes = [f"{settings.option('encoding')} has no effect on a workbook."]
-        notes = notes if settings.encoding else []
-    else:
-        rows, delimiter = spreadsheets.text_rows(file, part), part
-        notes = list(spreadsheets.encoding_notes(file, settings))
-    return _Manifest(header, [row for row in rows if row[0] > number], delimiter, notes)
-
-
-def _open(path: Path, settings: ManifestSettings) -> Text | Path:
-    return path if spreadsheets.is_workbook(path) else read_text(path, settings.encoding)
-
-
-def _tops(file: Text | Path, settings: ManifestSettings) -> list[_Top]:
-    """Return the rows that may be the header."""
-    path = file if isinstance(file, Path) else file.path
+def _tops(source: Source) -> list[_Top]:
     return [
-        (part, number, TableHeader([visible(cell) for cell in cells], path, settings))
-        for part, rows in spreadsheets.preview(file).items()
-        for number, cells in rows
+        _Top(table, number, TableHeader([visible(cell) for cell in cells], source))
+        for table in tables_in(source)
+        for number, cells in table.top
     ]
 
 
-def _find_header(path: Path, tried: list[_Top], roles: Sequence[str] = ROLES) -> _Top:
-    """Return the row that has the titles which a manifest needs."""
+def _find_header(source: Source, roles: Sequence[str]) -> _Top:
+    """Return the first row that has the titles which a manifest needs."""
+    path, tried = source.data, _tops(source)
     required = [role for role in roles if role in REQUIRED_ROLES]
-    found: dict[str, _Top] = {}
-    for part, number, header in tried:
-        if part not in found and all(map(header.candidates, required)):
-            found[part] = part, number, header
-    if len(found) > 1 and spreadsheets.is_workbook(path):
+    found = [top for top in tried if all(map(top.header.candidates, required))]
+    if len(sheets := dict.fromkeys(top.table.sheet for top in found)) > 1:
         raise InputError(
-            f"{path} lists images on several sheets: {listed(found)}. Put them on one, "
+            f"{path} lists images on several sheets: {listed(sheets)}. Put them on one, "
             "with a site or split column if that is what the sheets stand for."
         )
     if found:
-        return next(iter(found.values()))
+        return found[0]
     nearest = max((header for _, _, header in tried), key=_likeness, default=None)
     if nearest and sum(map(bool, nearest.titles)) > 1:
         nearest.assign(roles)  # It says which column is lacking, and lists those that there are.
@@ -267,7 +234,7 @@ def _require_whole_rows(table: _Manifest, delimiter: str, positions: dict[str, i
         )
 
     for number, cells in table.rows:
-        where = f"{table.header.source}, row {number}"
+        where = f"{table.header.source.data}, row {number}"
         lines = delimiter.join(cells).splitlines()
         joins_rows = len(lines) > 1 and sum(map(is_row, lines)) > 1
         joins_cells = len(cells) < width and any(
@@ -295,7 +262,7 @@ def _records(table: _Manifest, positions: dict[str, int]) -> Iterator[_Record]:
         if not any(values.values()) or values == titles:
             continue
         if not is_clutter(values["path"].replace("\\", "/").rpartition("/")[2]):
-            _require_values(values, titles, table.header.source, number)
+            _require_values(values, titles, table.header.source.data, number)
             if splits:
                 values["split"] = splits[values["split"]]
             yield _Record(number, *(values.get(role, "") for role in ROLES))
@@ -349,16 +316,16 @@ def _value_notes(records: list[_Record]) -> Iterator[str]:
         )
 
 
-def _entries(records: list[_Record], source: Path, settings: ManifestSettings) -> list[Entry]:
+def _entries(records: list[_Record], source: Source) -> list[Entry]:
     """Return an entry for each file. Rows may repeat one, but not disagree about it."""
     written = [record.path for record in records]
-    files = locate(written, source, settings.image_root, settings.option("image_root"))
+    files = locate(written, source.data, source.image_root, source.option("image_root"))
     site_names = usual_spellings(record.site for record in records)
     group_names = usual_spellings(record.group for record in records)
     has_sites, split_of = any(site_names), cache(split_named)
     seen: dict[Path, tuple[int, Entry]] = {}
     for record, file in zip(records, files, strict=True):
-        where = f"{source}, row {record.row}"
+        where = f"{source.data}, row {record.row}"
         if has_sites and record.label and not record.site:
             raise InputError(f"{where}: it has no site, though other rows do. Fill it in.")
         # WILDS gives the rows without a label splits of their own, such as train_unlabeled.

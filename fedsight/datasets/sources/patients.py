@@ -9,9 +9,10 @@ from functools import cache
 from itertools import groupby, zip_longest
 from pathlib import Path
 
-from fedsight.config.common import NO_COLUMN, ManifestSettings
+from fedsight.config.common import NO_COLUMN
 from fedsight.core.names import composed, identity, split_within
 from fedsight.datasets.catalogue import Entry, Listing
+from fedsight.datasets.source import Source
 
 _PERSON = r"(?<![^\W\d_])(?:patient|subject|participant|person|sub(?=-){})[\W_]*(?:id[\W_]*)?\d+"
 _IN_FILE_NAME = re.compile(_PERSON.format(""), re.IGNORECASE)
@@ -41,10 +42,10 @@ def patient_in(folder: str) -> str:
     return match[0] if match else ""
 
 
-def grouped_by_paths(listing: Listing, settings: ManifestSettings) -> Listing:
+def grouped_by_paths(listing: Listing, source: Source) -> Listing:
     """Give each image the patient that its path names, or else its folder below the class."""
     entries = [*listing.entries, *listing.unlabelled]
-    if settings.group_column == NO_COLUMN or not entries:
+    if source.has_no_groups or not entries:
         return listing
     start = len(listing.source.parts)
     if not listing.source.is_dir():
@@ -73,20 +74,14 @@ def grouped_by_paths(listing: Listing, settings: ManifestSettings) -> Listing:
         is_in_site = entry.site and identity(entry.site) in parts(entry.path.parent)
         return entry._replace(group=group_at(entry.site, name) if is_in_site else name)
 
-    entries = list(map(grouped, entries))
-    if not any(entry.group for entry in entries):
+    found = listing.changed(grouped)
+    if not any(entry.group for entry in (*found.entries, *found.unlabelled)):
         return listing
     line = (
         "The paths name patients or other groups, which are kept whole. If they do not, set "
-        f"{settings.option('group_column')} to {NO_COLUMN}."
+        f"{source.option('group_column')} to {NO_COLUMN}."
     )
-    count = len(listing.entries)
-    return replace(
-        listing,
-        entries=entries[:count],
-        unlabelled=tuple(entries[count:]),
-        columns=(*listing.columns, line),
-    )
+    return replace(found, columns=(*listing.columns, line))
 
 
 def group_at(site: str, group: str) -> str:

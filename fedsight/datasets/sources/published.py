@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedsight.config.common import ManifestSettings
 from fedsight.core.errors import InputError, first_line, listed
 from fedsight.core.names import Split, identity, split_named
 from fedsight.core.text_files import Text, read_text
@@ -23,6 +22,7 @@ from fedsight.datasets.images.files import (
     list_folder,
     name_of,
 )
+from fedsight.datasets.source import Source
 from fedsight.datasets.sources.folders import unwrapped
 from fedsight.datasets.sources.locating import in_folder_order, locate
 from fedsight.datasets.sources.spreadsheets import delimited_rows, encoding_notes
@@ -40,22 +40,18 @@ _TERRA_CLASSES = {
 }
 
 
-def list_from_lists(root: Path, settings: ManifestSettings) -> Listing | None:
+def list_from_lists(source: Source) -> Listing | None:
     """List the images that the list files in a folder or one below it name, if there are any."""
+    root, encoding = source.data, source.encoding
     if not root.is_dir():
         return None
-    encoding = settings.encoding
-    subfolders = list_folder(root)[1]
-    lists = _lists_in([root], encoding) or _lists_in(subfolders, encoding)
+    lists = _lists_in([root], encoding) or _lists_in(list_folder(root)[1], encoding)
     # One list alone is more likely somebody's note than the definition of the data.
     if sum(map(len, lists.values())) < 2 or not any("train" in own for own in lists.values()):
         return None
-    entries: list[Entry] = []
-    notes: list[str] = []
-    for site, own in lists.items():
-        texts = {split: read_text(path, encoding) for split, path in own.items()}
-        entries += _site_entries(site, texts, root)
-        notes += [note for text in texts.values() for note in encoding_notes(text, settings)]
+    entries = [entry for site, own in lists.items() for entry in _site_entries(site, own, root)]
+    texts = (text for own in lists.values() for text in own.values())
+    notes = [note for text in texts for note in encoding_notes(text, source)]
 
     named = {entry.path for entry in entries}
     unlisted = [str(path.relative_to(root)) for path in images_under(root) if path not in named]
@@ -64,15 +60,15 @@ def list_from_lists(root: Path, settings: ManifestSettings) -> Listing | None:
     return Listing(root, in_folder_order(entries), tuple(lists), tuple(notes))
 
 
-def _lists_in(folders: list[Path], encoding: str | None) -> dict[str, dict[Split, Path]]:
-    lists: dict[str, dict[Split, Path]] = {}
+def _lists_in(folders: list[Path], encoding: str | None) -> dict[str, dict[Split, Text]]:
+    lists: dict[str, dict[Split, Text]] = {}
     for path in sorted(path for folder in folders for path in folder.glob("*_*.[tT][xX][tT]")):
         name = _FILE_NAME.fullmatch(name_of(path))
         if not name or is_clutter(path.name) or not (split := split_named(name["split"])):
             continue
-        start = read_text(path, encoding).content
-        if _IMAGE_LINE.search(start.replace("\r", "\n")):  # Otherwise a stray note.
-            other = lists.setdefault(name["site"], {}).setdefault(split, path)
+        text = read_text(path, encoding)
+        if _IMAGE_LINE.search(text.content.replace("\r", "\n")):  # Otherwise a stray note.
+            other = lists.setdefault(name["site"], {}).setdefault(split, text).path
             if other != path:
                 raise InputError(f"Both {other} and {path} list one split. Move one of them away.")
     return lists
@@ -124,9 +120,9 @@ def _lines(source: Text) -> Iterator[tuple[int, str, int]]:
             )
 
 
-def list_tiny_imagenet(data: Path, settings: ManifestSettings) -> Listing | None:
+def list_tiny_imagenet(source: Source) -> Listing | None:
     """List Tiny-ImageNet, if this is it. Its test images have no labels, so `val` is the test."""
-    root = unwrapped(data)
+    root = unwrapped(source.data)
     annotations = root / "val" / "val_annotations.txt"
     if not annotations.is_file() or not (root / "train").is_dir():
         return None
@@ -144,19 +140,19 @@ def list_tiny_imagenet(data: Path, settings: ManifestSettings) -> Listing | None
     return Listing(root, entries)
 
 
-def list_terra_incognita(data: Path, settings: ManifestSettings) -> Listing | None:
+def list_terra_incognita(source: Source) -> Listing | None:
     """List DomainBed's part of Caltech Camera Traps, if this is it. A burst is a group."""
-    root = unwrapped(data)
+    root = unwrapped(source.data)
     if not (root / _TERRA_IMAGES).is_dir():
         return None
     files = {path.name: path for path in images_under(root / _TERRA_IMAGES)}
     found: dict[Path, set[Entry]] = {}
-    for source in (path for pattern in _TERRA_ANNOTATIONS for path in root.glob(pattern)):
+    for file in (path for pattern in _TERRA_ANNOTATIONS for path in root.glob(pattern)):
         try:
-            entries = _camera_trap_entries(json.loads(source.read_bytes()), files)
+            entries = _camera_trap_entries(json.loads(file.read_bytes()), files)
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise InputError(
-                f"Cannot read the annotations {source}: {first_line(error)}. "
+                f"Cannot read the annotations {file}: {first_line(error)}. "
                 "Restore them from the archive."
             ) from None
         for entry in entries:

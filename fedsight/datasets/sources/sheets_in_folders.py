@@ -2,95 +2,80 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 
-from fedsight.config.common import NO_COLUMN, ManifestSettings
 from fedsight.core.errors import InputError, listed
-from fedsight.core.names import identity, split_within
-from fedsight.datasets.catalogue import Entry, Listing
+from fedsight.core.names import Split, identity, split_within
+from fedsight.datasets.catalogue import Entry, Listing, listed_twice
 from fedsight.datasets.images.files import is_clutter
-from fedsight.datasets.sources.columns import ROLES, AmbiguousGroupError
+from fedsight.datasets.source import Source
+from fedsight.datasets.sources.columns import AmbiguousGroupError
 from fedsight.datasets.sources.locating import in_folder_order
 from fedsight.datasets.sources.manifests import (
     MANIFEST_SUFFIXES,
-    is_manifest,
     likely_columns,
     list_manifest,
-    refuse_settings,
+    titles_of,
 )
 from fedsight.datasets.sources.patients import group_at
 
 SHEET_SUFFIXES = {*MANIFEST_SUFFIXES} - {".txt"}
 
 
-def manifest_settings(settings: ManifestSettings) -> list[str]:
-    """Return the settings that are set, and that only a manifest can follow."""
-    names = [f"{role}_column" for role in ROLES] + ["image_root"]
-    if settings.group_column == NO_COLUMN:  # It also turns off the groups that folders name.
-        names.remove("group_column")
-    return [name for name in names if getattr(settings, name)]
-
-
-def list_by_sheets(data: Path, settings: ManifestSettings) -> Listing | None:
+def list_by_sheets(source: Source) -> Listing | None:
     """List a folder by its one manifest, or by one for each split, if the settings name columns."""
-    if not data.is_dir() or not (names := manifest_settings(settings)):
+    data = source.data
+    if not data.is_dir() or not source.table_settings:
         return None
     sheets = list(_sheets_in([data]))
-    sheets = [path for path in sheets if is_manifest(path, settings)] or sheets[:1]
+    sheets = [path for path in sheets if titles_of(replace(source, data=path))] or sheets[:1]
     if not sheets:
-        refuse_settings(settings, data, names)
+        source.refuse(source.table_settings)
     if len(sheets) == 1:
-        return list_manifest(sheets[0], settings)
+        return list_manifest(replace(source, data=sheets[0]))
     splits = {found[0]: path for path in sheets if (found := split_within(path.stem))}
     if len(splits) < len(sheets):
         raise InputError(
             f"{data} holds several manifests: {listed(path.name for path in sheets)}. "
             "Give one of them as the data."
         )
-    parts = [list_manifest(path, settings) for path in splits.values()]
-    entries: dict[Path, Entry] = {}
-    for split, part in zip(splits, parts, strict=True):
-        for entry in (*part.entries, *part.unlabelled):
-            if entry.path in entries:
-                raise InputError(
-                    f"{entry.path} is in both {part.source.name} and another split's manifest, "
-                    "which inflates the score. Take it out of one."
-                )
-            entries[entry.path] = entry._replace(split=entry.split or split)
-    return Listing(
-        data,
-        in_folder_order([entry for entry in entries.values() if entry.label]),
-        tuple(dict.fromkeys(site for part in parts for site in part.sites)),
-        tuple(f"{part.source.name}: {note}" for part in parts for note in part.notes),
-        tuple(f"{part.source.name}: {line}" for part in parts for line in part.columns),
-        tuple(sheets),
-        tuple(entry for entry in entries.values() if not entry.label),
-    )
+
+    def in_split(split: Split, sheet: Path) -> Listing:
+        listing = list_manifest(replace(source, data=sheet))
+        return listing.changed(lambda entry: entry._replace(split=entry.split or split))
+
+    parts = list(starmap(in_split, splits.items()))
+    if twice := listed_twice(parts):
+        path, first, second = twice
+        raise InputError(
+            f"{path} is in both {first} and {second}, which inflates the score. Take it out of one."
+        )
+    listing = Listing.join(data, parts)
+    return replace(listing, entries=in_folder_order(listing.entries))
 
 
-def compared_with_sheets(
-    listing: Listing, folders: Iterable[Path], settings: ManifestSettings, is_settled: bool
-) -> Listing:
+def compared_with_sheets(listing: Listing, folders: Iterable[Path], source: Source) -> Listing:
     """Refuse class folders that a manifest contradicts, and take the patients that one names.
 
-    If the layout `is_settled`, the user has chosen the folders, and gets only a warning.
+    A user who has named the layout has chosen the folders, and gets only a warning.
     """
     for sheet in _sheets_in(folders):
-        readings = list(_readings(sheet, settings))
+        readings = list(_readings(replace(source, data=sheet)))
         classes = _classes(listing)
         readings = [reading for reading in readings if _classes(reading) & classes] or readings
         conflicts = [_conflict(listing.entries, reading.entries) for reading in readings]
         note = f"The folders give the labels. To use {sheet.name} instead, give it as the data."
         if conflicts and (conflict := conflicts[0]) and all(conflicts):
-            if not is_settled:
+            if source.layout == "auto":
                 raise InputError(
                     f"{sheet} disagrees with the folders: it labels {conflict.path} as "
                     f'"{conflict.label}". To use the sheet, give it as the data. To use the '
-                    f"folders, set {settings.option('layout')} to classes or sites."
+                    f"folders, set {source.option('layout')} to classes or sites."
                 )
             note = f"{sheet.name} disagrees with the folders. {note}"
         listing = replace(listing, notes=(*listing.notes, note))
-        if readings and settings.group_column != NO_COLUMN:
+        if readings and not source.has_no_groups:
             listing = _with_groups_of(readings[0], listing)
     return listing
 
@@ -102,11 +87,11 @@ def _sheets_in(folders: Iterable[Path]) -> Iterator[Path]:
             yield path
 
 
-def _readings(sheet: Path, settings: ManifestSettings) -> Iterator[Listing]:
+def _readings(sheet: Source) -> Iterator[Listing]:
     """Yield the sheet as it reads with each column that may hold its labels."""
-    for columns in likely_columns(sheet, settings):
+    for columns in likely_columns(sheet):
         try:
-            yield list_manifest(sheet, settings.model_copy(update=columns))
+            yield list_manifest(replace(sheet, columns={**sheet.columns, **columns}))
         except AmbiguousGroupError:
             raise
         except InputError:  # It need not be a manifest at all.

@@ -1,24 +1,23 @@
 """Text files and workbooks as rows of text, with no value turned into a number or a blank.
 
 A file can hold a table in several ways: a workbook on any of its sheets, and a text file with any
-separator. `preview` shows the top of each, so that a header is found before the file is read whole.
+separator. The top of each is read first, so that a header is found before the file is read whole.
 """
 
 import csv
-import posixpath
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
+from typing import Any, NamedTuple
 
-from fedsight.config.common import ManifestSettings
 from fedsight.core.errors import InputError, first_line
-from fedsight.core.text_files import MOST_BYTES, Text
+from fedsight.core.text_files import MOST_BYTES, Text, read_text
+from fedsight.datasets.source import Source
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
@@ -37,49 +36,62 @@ _PREVIEW_ROWS = 50
 _FOREIGN = re.compile(r"\w{0,20}[^\x00-\x7f]\w{0,20}")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
-_LINK_ID = "{http://schemas.openxmlformats.org/officeDocument/2006/relationships}id"
 # A last line, which an open quotation mark swallows along with the rows before it.
 _END = "\N{SYMBOL FOR END OF TEXT}"
 
 
-def is_workbook(path: Path) -> bool:
-    """Tell a workbook from a text file."""
-    return path.suffix.lower() in WORKBOOK_SUFFIXES
+class Table(NamedTuple):
+    """One way to read a file: by a separator, or as a workbook's sheet.
+
+    `rows` gives the rows that are not empty. A sheet's are only as wide as it is told.
+    """
+
+    top: list[Row]
+    rows: Callable[[int], list[Row]]
+    notes: list[str]
+    delimiter: str = ""
+    sheet: str = ""
 
 
-def encoding_notes(text: Text, settings: ManifestSettings) -> Iterator[str]:
+def tables_in(source: Source) -> list[Table]:
+    """Return a text by each separator, or each visible sheet of a workbook."""
+    path = source.data
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        notes = [f"{source.option('encoding')} has no effect on a workbook."] * bool(
+            source.encoding
+        )
+        with _open_workbook(path) as sheets:
+            return [
+                Table(top, partial(_workbook_rows, path, name), notes, sheet=name)
+                for name, sheet in sheets.items()
+                for top in [list(_sheet_rows(sheet, MOST_WORKBOOK_COLUMNS, _PREVIEW_ROWS))]
+            ]
+    text = read_text(path, source.encoding)
+    notes = list(encoding_notes(text, source))
+
+    def by(delimiter: str) -> Table:
+        top: list[Row] = []
+        with suppress(InputError):  # Under a wrong separator, quotation marks need not pair.
+            top.extend(islice(delimited_rows(text, delimiter), _PREVIEW_ROWS))
+        return Table(
+            top, lambda _: _within_limits(delimited_rows(text, delimiter), path), notes, delimiter
+        )
+
+    return list(map(by, DELIMITERS))
+
+
+def encoding_notes(text: Text, source: Source) -> Iterator[str]:
     """Yield a warning if a code page was guessed, with a word that shows how good the guess is."""
-    if not (settings.encoding or text.is_unicode) and (word := _FOREIGN.search(text.content)):
+    if not (source.encoding or text.is_unicode) and (word := _FOREIGN.search(text.content)):
         yield (
             f"{text.path.name} is not Unicode, and is read in the encoding {text.encoding}, which "
             f'gives words such as "{word[0]}". They may be garbled. Save it as UTF-8, or set '
-            f"{settings.option('encoding')}: cp1252 for Western, cp1250 for Central European, "
+            f"{source.option('encoding')}: cp1252 for Western, cp1250 for Central European, "
             "cp1251 for Cyrillic, gbk for Chinese."
         )
 
 
-def preview(text: Text | Path) -> dict[str, list[Row]]:
-    """Return the first rows of a text by each separator, or of a workbook by each visible sheet."""
-    if isinstance(text, Path):
-        with _open_workbook(text) as sheets:
-            return {
-                name: list(_sheet_rows(sheet, MOST_WORKBOOK_COLUMNS, _PREVIEW_ROWS))
-                for name, sheet in sheets.items()
-            }
-    tops: dict[str, list[Row]] = {delimiter: [] for delimiter in DELIMITERS}
-    for delimiter, top in tops.items():
-        with suppress(InputError):  # Under a wrong separator, quotation marks need not pair.
-            top.extend(islice(delimited_rows(text, delimiter), _PREVIEW_ROWS))
-    return tops
-
-
-def text_rows(text: Text, delimiter: str) -> list[Row]:
-    """Return the rows of a text that are not empty."""
-    return _within_limits(delimited_rows(text, delimiter), text.path)
-
-
-def workbook_rows(path: Path, sheet: str, width: int) -> list[Row]:
-    """Return the rows of a sheet that are not empty in its first `width` columns."""
+def _workbook_rows(path: Path, sheet: str, width: int) -> list[Row]:
     with _open_workbook(path) as sheets:
         return _within_limits(_sheet_rows(sheets[sheet], width), path)
 
@@ -119,7 +131,7 @@ def _within_limits(rows: Iterable[Row], path: Path) -> list[Row]:
 @contextmanager
 def _open_workbook(path: Path) -> Iterator[dict[str, _Sheet]]:
     """Open the visible sheets, for reading row by row."""
-    from openpyxl import load_workbook
+    from openpyxl.reader.excel import ExcelReader
 
     if not path.is_file():  # A pipe would block.
         raise InputError(f"{path} is not an ordinary file. Name one that is.")
@@ -127,12 +139,13 @@ def _open_workbook(path: Path) -> Iterator[dict[str, _Sheet]]:
         # The warnings are about styles and extensions.
         with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):
             _require_small(archive, path)
-            workbook = load_workbook(path, read_only=True, data_only=True, keep_links=False)
-            with closing(workbook):
-                files = _sheet_files(archive)
+            reader = ExcelReader(path, read_only=True, data_only=True, keep_links=False)
+            with closing(reader.archive):
+                reader.read()
+                files = {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
                 yield {
                     sheet.title: (sheet, zipfile.Path(archive, files[sheet.title]))
-                    for sheet in workbook.worksheets
+                    for sheet in reader.wb.worksheets
                     if sheet.sheet_state == "visible"
                 }
     except InputError:
@@ -141,30 +154,6 @@ def _open_workbook(path: Path) -> Iterator[dict[str, _Sheet]]:
         raise InputError(
             f"Cannot read {path} as a workbook: {first_line(error)}. Save it again as xlsx or CSV."
         ) from None
-
-
-def _sheet_files(archive: zipfile.ZipFile) -> dict[str, str]:
-    """Return the name of each sheet's XML in the archive, by the sheet's title."""
-    (workbook,) = _linked_files(archive, "", "officeDocument").values()
-    files = _linked_files(archive, workbook, "sheet")
-    return {
-        sheet.attrib["name"]: files[link]
-        for sheet in ElementTree.fromstring(archive.read(workbook)).iterfind("{*}sheets/{*}sheet")
-        if (link := sheet.get(_LINK_ID, "")) in files
-    }
-
-
-def _linked_files(archive: zipfile.ZipFile, source: str, kind: str) -> dict[str, str]:
-    """Return the files of one kind that a file in the archive links to, by the links' ids."""
-    folder, name = posixpath.split(source)
-    links = ElementTree.fromstring(archive.read(posixpath.join(folder, "_rels", f"{name}.rels")))
-    return {
-        link.attrib["Id"]: posixpath.normpath(posixpath.join("/", folder, link.attrib["Target"]))[
-            1:
-        ]
-        for link in links
-        if link.get("Type", "").lower().endswith(kind.lower())
-    }
 
 
 def _require_small(archive: zipfile.ZipFile, path: Path) -> None:

@@ -8,8 +8,7 @@ from fedsight.algorithms.fedq.analysis import EncoderComparison, compare_encoder
 from fedsight.algorithms.fedq.summary import class_means
 from fedsight.config import Settings
 from fedsight.core.errors import InputError
-from fedsight.datasets.source_scales import measure_scales
-from fedsight.datasets.sources.reading import read_data
+from fedsight.runs.data import catalogue_of, scales_of
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +17,7 @@ def comparison_table(settings: Settings) -> list[list[str]]:
     """Return a row for each pair of encoders, from their class means over the training images."""
     if len(set(settings.encoders)) < 2:
         raise InputError("--encoders needs two different names to compare.")
-    catalogue = read_data(settings)
+    catalogue = catalogue_of(settings)
     for line in (*catalogue.columns, *catalogue.notes):
         logger.info("%s", line)
 
@@ -26,7 +25,7 @@ def comparison_table(settings: Settings) -> list[list[str]]:
 
     # The comparison may choose an encoder, so a test split that the data brings takes no part.
     images = catalogue.part(catalogue.images, "train")
-    embed = Embedder(settings, measure_scales([images.paths], settings))
+    embed = Embedder(settings, scales_of([images.paths], settings))
     means = {
         name: class_means(embed(name, images.paths), images.labels, len(catalogue.classes))
         for name in settings.encoders

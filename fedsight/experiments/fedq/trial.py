@@ -18,17 +18,14 @@ from fedsight.algorithms.linalg import cosines, off_diagonal, standardise
 from fedsight.config import Settings
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.arrays import Integers, Matrix, Vector
-from fedsight.core.seeds import derive_seed
-from fedsight.datasets import stored_draws
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.federation import plan_federation
 from fedsight.datasets.images.scales import Scales
-from fedsight.datasets.partition import sample_groups
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.loading import load_encoder
 from fedsight.models.spec import EncoderSpec
+from fedsight.runs.data import draws_of, federation_of
 
 # Figures by column name.
 Measures = dict[str, float]
@@ -77,7 +74,7 @@ class EmbeddedFederation:
     @classmethod
     def plan(cls, settings: Settings, embed: "Embedder") -> Self:
         """Embed the federation that `fedsight run` would simulate with these settings."""
-        federation = plan_federation(settings)
+        federation = federation_of(settings)
         sites, members = [], [site for site in federation.sites if site.train]
         for site in members:
             encoder = embed.name_of(site.encoder)
@@ -102,11 +99,9 @@ class EmbeddedFederation:
         """The trial in which each site scores a fifth of its training images, and no test image."""
         sites, kept = [], []
         for site, images in zip(self.sites, self.site_images, strict=True):
-            seed, share = self.settings.seed, _VALIDATION_FRACTION
-            if self.settings.split_by == "order":
-                held = stored_draws.sample_groups(images, share, seed, "validation", site.name)
-            else:
-                held = sample_groups(images, share, derive_seed(seed, "validation"))
+            held = draws_of(self.settings).sample(
+                images, _VALIDATION_FRACTION, "validation", site.name
+            )
             rest = replace(site, train=site.train[~held], labels=site.labels[~held])
             sites.append(replace(rest, test=site.train[held], test_labels=site.labels[held]))
             kept.append(images.where(~held))

@@ -155,7 +155,7 @@ def test_parquet_that_cannot_be_used_is_refused(tmp_path, monkeypatch):
     path.write_text("not Parquet")
     with pytest.raises(InputError, match=r"Cannot load hf:.*a\.parquet"):
         read(path)
-    monkeypatch.setitem(sys.modules, "flwr_datasets", None)
+    monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match=r"pip install 'fedsight\[hf\]'"):
         read(path)
 
@@ -173,7 +173,7 @@ def test_a_name_reaches_flower_as_it_is_and_a_path_absolute(tmp_path, monkeypatc
 
 
 def test_a_source_is_unpacked_whole_and_once(cache):
-    def broken():
+    def broken(_):
         yield Sample(b"1", ".png", "cat")
         raise KeyboardInterrupt
 
@@ -183,7 +183,7 @@ def test_a_source_is_unpacked_whole_and_once(cache):
 
     calls = []
 
-    def samples():
+    def samples(_):
         calls.append(1)
         return [Sample(b"1", ".png", "cat")] * 50
 

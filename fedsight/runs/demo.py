@@ -17,7 +17,7 @@ from fedsight.config.registry import method_named
 from fedsight.core.errors import InputError
 from fedsight.core.locations import RUNS
 from fedsight.core.outputs import replacing
-from fedsight.datasets.federation import for_its_sites
+from fedsight.runs.data import for_its_sites
 
 _COMMON = {"data": RUNS / "digits"}
 # Digits are small, so few pixels will do. A mirrored one is no digit.
