@@ -10,15 +10,6 @@ from fedsight.core.arrays import Integers, Mask
 
 Interval = tuple[float, float]
 
-# The rates of a `Detection`, with their titles.
-RATES = {
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "ppv": "Positive predictive value",
-    "npv": "Negative predictive value",
-    "auroc": "AUROC",
-}
-
 
 class Estimate(BaseModel):
     """A figure and its 95% interval."""
@@ -121,11 +112,6 @@ class Threshold(NamedTuple):
     confidence: float
 
 
-def threshold_text(confidence: float) -> str:
-    """Return a threshold with three digits that matter, however near it is to 0 or to 1."""
-    return f"{confidence:.3g}" if confidence < 0.5 else f"{1 - float(f'{1 - confidence:.3g}'):.15g}"
-
-
 class Detection(BaseModel):
     """How well the positive class is told from the rest. What the images cannot show is None.
 
@@ -177,21 +163,6 @@ class OperatingPoint(Detection):
         if self.target_specificity:
             return "specificity", self.target_specificity
         return ("sensitivity", self.target_sensitivity) if self.target_sensitivity else None
-
-    def rule(self, threshold: float | None) -> str:
-        """Say what a model with this threshold answers, and where the threshold comes from."""
-        if threshold is None:
-            return "The model has no threshold, so it answers the class with the highest score."
-        origin = "No target was given for that"
-        if self.target:
-            images = (
-                "the images that it was adapted to" if self.set_in_adapting else "validation images"
-            )
-            origin = "That was set on {} for a {} of {:g}".format(images, *self.target)
-        return (
-            f"The model answers “{self.positive}” from a confidence of "
-            f"{threshold_text(threshold)}. {origin}."
-        )
 
 
 class ClassifierFigures(BaseModel):

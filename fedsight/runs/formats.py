@@ -102,7 +102,7 @@ class SiteResult(Member):
 
 
 class Caution(BaseModel):
-    """A warning that the terminal and the report show. docs/report.md lists the kinds."""
+    """A warning that the terminal and the report show. docs/reading-results.md lists the kinds."""
 
     kind: str
     text: str

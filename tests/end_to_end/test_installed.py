@@ -71,7 +71,8 @@ def installed(tmp_path_factory):
 
 def test_both_ways_install_every_module_and_the_command(installed, tmp_path):
     def modules(package):
-        return {path.relative_to(package): path.read_bytes() for path in package.rglob("*.py")}
+        paths = [*package.rglob("*.py"), *package.glob("report/templates/*")]
+        return {path.relative_to(package): path.read_bytes() for path in paths}
 
     for folder in installed:
         (package,) = folder.glob("lib/*/site-packages/fedsight")

@@ -5,8 +5,9 @@ import pytest
 from scipy.special import softmax
 from sklearn import metrics
 
+from fedsight.core.wording import threshold_text
 from fedsight.evaluation.assessment import assess, pool_scores
-from fedsight.evaluation.figures import Threshold, threshold_text
+from fedsight.evaluation.figures import Threshold
 from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.evaluation.site_scores import SiteScores, TallyRequest
 from fedsight.evaluation.tally import Predictions

@@ -1,5 +1,8 @@
 """Run folders of any size, from made-up scores."""
 
+import re
+from html import unescape
+
 import numpy as np
 
 from fedsight.algorithms.linalg import cosines
@@ -7,7 +10,7 @@ from fedsight.config import Settings
 from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.tally import Predictions, pool_figures
 from fedsight.evaluation.task import Task
-from fedsight.report.page import write_report_or_warn
+from fedsight.report.documents import write_report
 from fedsight.runs.formats import QuotientInfo, RoundRecord, RunResult, SavedModel, SiteResult
 from fedsight.runs.writing import RunContents, claim
 from tests.support.images import RESNET
@@ -16,6 +19,12 @@ AWKWARD_NAMES = [
     *("<img src=x>", "</title></svg><b>", "$a_1$ & $", "=1+1", '{{ 7 * 7 }} "q"', "黑色素瘤"),
     "a name that goes on and on " * 4 + "and_on_" * 8,
 ]
+
+
+def text_of(html, part="html"):
+    """Return what a reader sees in one element of a page."""
+    inside = re.search(rf"<{part}\b.*</{part}>", html, re.DOTALL)[0]
+    return " ".join(unescape(re.sub(r"<[^>]*>", " ", inside)).split())
 
 
 def names(kind, count):
@@ -56,7 +65,7 @@ def write_run(folder, method, classes, sites, skill=3.0, rounds=12, **changes):
         else:
             fields |= _record_rounds(writer, sites, rounds, generator)
         writer.finish(RunContents(RunResult(**fields | changes), model, figures))
-    write_report_or_warn(folder)
+    write_report(folder, folder / "report.html")
     return folder / "report.html"
 
 

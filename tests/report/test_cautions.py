@@ -7,12 +7,12 @@ from fedsight.evaluation.figures import Detection, Estimate, Forecast, Operating
 from fedsight.evaluation.rule import Rule
 from fedsight.evaluation.tally import Predictions, pool_figures
 from fedsight.evaluation.task import Task
-from fedsight.report.opening import opening_of
 from fedsight.report.page import render
 from fedsight.report.terminal import summary_lines
 from fedsight.runs.cautions import threshold_cautions, with_cautions
 from fedsight.runs.finished import Run
 from fedsight.runs.formats import Adaptation, RunResult, SiteResult
+from tests.report.runs import text_of
 
 CLASSES = ["common", "other", "rare"]
 LABELS = np.repeat([0, 1, 2], [120, 79, 1])
@@ -76,7 +76,7 @@ def test_a_caution_reaches_the_result_the_terminal_and_the_page(changes, expecte
 
 def test_the_page_says_whether_to_use_the_model():
     def answer(**changes):
-        return opening_of(run_with(**changes)).answers["At a new site:"]
+        return text_of(render(run_with(**changes))).partition("At a new site: ")[2]
 
     assert answer().startswith("Perhaps, once you have checked it there.")
     assert answer(forecast=forecast(0.5)).startswith("Not as it is.")
@@ -93,14 +93,16 @@ def test_the_page_says_whether_to_use_the_model():
 )
 def test_a_new_site_leads_beside_the_commonest_class_and_validation_follows(holdout, first, share):
     run = run_with(wrong=20, holdout=holdout, forecast=forecast(0.7))
-    lines, opening = summary_lines(run.result), opening_of(run)
+    lines, page = summary_lines(run.result), render(run)
+    headline = text_of(page, "h1")
+    at_home = text_of(page, "header").partition(headline)[2].partition("Can I use it?")[0]
     assert lines[0].startswith(first)
     assert lines[1:3] == [
         'Always answering "common", the commonest class of the test: 0.600',
         "Validation at the sites that trained it, which is optimistic: 0.950",
     ]
-    assert all(part in opening.headline for part in (share, "took no part", "right on 60.0%"))
-    assert all(part in opening.at_home for part in ("95.0%", "optimistic"))
+    assert all(part in headline for part in (share, "took no part", "right on 60.0%"))
+    assert all(part in at_home for part in ("95.0%", "optimistic"))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,8 @@ def test_a_gain_is_claimed_only_if_its_interval_excludes_zero(low, high, said):
 
 def test_the_commonest_mistake_leads_and_not_the_class_of_one_image():
     run = run_with(wrong=60)
-    assert opening_of(run).findings[0] == (
+    findings = render(run).partition("</dl>")[2]
+    assert text_of(findings, "ul").startswith(
         "Its commonest mistake is to take “common” for “other”. "
         "It does so for 60 of that class's 120 images."
     )

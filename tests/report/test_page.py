@@ -1,7 +1,6 @@
 """What the page says."""
 
 import re
-from html import unescape
 
 import numpy as np
 import pytest
@@ -10,14 +9,14 @@ from fedsight.core import wording
 from fedsight.report import charts
 from fedsight.report.charts import geometry_map
 from fedsight.runs.reading import read_result
+from tests.report import runs
 from tests.report.runs import write_run
 
 CLASSES, SITES = ["cat", "dog", "owl"], ["lyon", "oslo"]
 
 
 def text_of(page, part="html"):
-    html = re.search(rf"<{part}\b.*</{part}>", page.read_text(), re.DOTALL)[0]
-    return " ".join(unescape(re.sub(r"<[^>]*>", " ", html)).split())
+    return runs.text_of(page.read_text(), part)
 
 
 def test_ga_opens_with_how_good_where_and_against_what(tmp_path):
