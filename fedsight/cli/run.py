@@ -98,7 +98,7 @@ def report(
 ) -> None:
     """Rebuild a run's report.html from its other files."""
     from fedsight.core.outputs import choose_output
-    from fedsight.report.page import write_report
+    from fedsight.report.documents import write_report
     from fedsight.runs import layout
 
     target = choose_output(out, run / layout.REPORT)

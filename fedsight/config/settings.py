@@ -10,9 +10,7 @@ from fedsight.algorithms.fedq.options import DEFAULT_DELTA, Disclosure
 from fedsight.config import common, defaults
 from fedsight.config.fields import key_of
 from fedsight.config.registry import BASES, METHODS
-from fedsight.core.errors import InputError, did_you_mean, listed
-from fedsight.core.names import identity
-from fedsight.evaluation.figures import Target
+from fedsight.core.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
     from fedsight.evaluation.task import Task
@@ -83,18 +81,6 @@ class Settings(
         from fedsight.evaluation.task import Task  # It loads SciPy, which --help does not need.
 
         return Task.of(classes, self.positive, self.specificity, self.sensitivity)
-
-    def target_among(self, classes: Sequence[str]) -> Target | None:
-        """Return what the threshold is to achieve, if the run has a positive class."""
-        if self.positive is None:
-            return None
-        for label, name in enumerate(classes):
-            if identity(name) == identity(self.positive):
-                return Target(name, label, len(classes), self.specificity, self.sensitivity)
-        raise InputError(
-            f'There is no class "{self.positive}".{did_you_mean(self.positive, classes)} '
-            f"Set --positive to one of: {listed(classes)}."
-        )
 
     @property
     def one_shot(self) -> bool:

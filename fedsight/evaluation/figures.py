@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from fedsight.core.arrays import Integers, Mask
-
 Interval = tuple[float, float]
 
 
@@ -73,31 +71,6 @@ class ByGroup(BaseModel):
     mixed: int
     accuracy: Estimate | None = None
     by_class: ByClass | None = None
-
-
-class Target(NamedTuple):
-    """The class to detect, and the rate at which to set its threshold, if any."""
-
-    name: str
-    label: int
-    num_classes: int
-    specificity: float | None = None
-    sensitivity: float | None = None
-
-    @property
-    def share(self) -> float | None:
-        """Whichever of the two rates is set."""
-        return self.specificity or self.sensitivity
-
-    @property
-    def fewest_images(self) -> int:
-        """How many images of its kind it takes to set the threshold."""
-        return fewest_images_for(self.share or 0)
-
-    def is_about(self, labels: Integers) -> Mask:
-        """Mark the images that set the threshold: the others for a specificity, or its own."""
-        marks: Mask = (labels == self.label) == (self.specificity is None)
-        return marks
 
 
 def fewest_images_for(share: float) -> int:

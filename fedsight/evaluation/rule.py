@@ -1,6 +1,6 @@
 """The one rule that turns a model's logits into confidences and answers.
 
-Every figure, list and prediction comes from it, and `inference/export.py` repeats it for ONNX.
+Every figure, list and prediction comes from it, and `runs/export.py` repeats it for ONNX.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _LEAST_SHARE = 1e-4
 class Calibration(BaseModel, frozen=True):
     """The confidences are the softmax of logits / `temperature` + `intercepts`.
 
-    They are chances where the classes have these `shares`. Older models have only a temperature.
+    They are chances where the classes have these `shares`. It may have only a temperature.
     """
 
     temperature: _Positive
@@ -104,3 +104,9 @@ class Rule(BaseModel, frozen=True):
             return 0.5
         others = np.delete(intercepts, label)
         return float(expit(intercepts[label] - logsumexp(others, b=1 / len(others))))
+
+
+def logits_of_a_group(logits: Matrix) -> Vector:
+    """Return the mean of (n, C) logits, which gives the same answer under every calibration."""
+    mean: Vector = logits.mean(axis=0, dtype=np.float64)
+    return mean

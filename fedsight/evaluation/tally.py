@@ -14,6 +14,7 @@ from fedsight.evaluation.calibration import confidence_bands
 from fedsight.evaluation.figures import Accuracy, ByClass, ClassFigures, Figures
 from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.roc import BINS, auroc
+from fedsight.evaluation.rule import logits_of_a_group
 
 
 @dataclass(frozen=True)
@@ -40,24 +41,15 @@ class Predictions:
 
     def by_group(self) -> tuple["Predictions", int]:
         """Return a row for each group that has one label, and the number of the other groups."""
-        firsts, logits = mean_by_group(self.logits, self.groups)
-        pairs = np.unique(np.column_stack([self.groups, self.labels]), axis=0)
-        groups, num_labels = np.unique(pairs[:, 0], return_counts=True)
-        kept = np.isin(self.groups[firsts], groups[num_labels == 1])
-        rows = Predictions(logits[kept], self.labels[firsts[kept]], firsts[kept], self.seed)
-        return rows, int(np.sum(~kept))
-
-
-def mean_by_group(logits: Matrix, groups: Integers) -> tuple[Integers, Matrix]:
-    """Return the position of each group's first image, in order, and the group's mean logits.
-
-    Unlike the mean confidence, this gives the same answer under every calibration.
-    """
-    _, firsts, index, sizes = np.unique(groups, True, True, True)
-    sums = np.zeros((len(firsts), logits.shape[1]))
-    np.add.at(sums, index, logits)
-    order = firsts.argsort()
-    return firsts[order], (sums / sizes[:, None])[order]
+        members: dict[int, list[int]] = {}
+        for row, group in enumerate(self.groups.tolist()):
+            members.setdefault(group, []).append(row)
+        kept = [
+            rows for rows in members.values() if (self.labels[rows] == self.labels[rows[0]]).all()
+        ]
+        firsts = np.array([rows[0] for rows in kept], np.int64)
+        logits = np.array([logits_of_a_group(self.logits[rows]) for rows in kept])
+        return Predictions(logits, self.labels[firsts], firsts, self.seed), len(members) - len(kept)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The summary that ends a command. Its tables are laid out here, and its sentences in a template."""
+"""The summary that ends a command. Its tables are laid out here, and a template has the rest."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -16,6 +16,7 @@ from fedsight.datasets.catalogue import Entry
 from fedsight.datasets.images.files import images_under
 from fedsight.datasets.source import Source
 from fedsight.datasets.sources.manifests import MANIFEST_SUFFIXES, list_unlabelled
+from fedsight.evaluation.rule import logits_of_a_group
 from fedsight.runs.reading import read_origin
 
 if TYPE_CHECKING:
@@ -158,18 +159,16 @@ def _groups(
         groups.setdefault(entry.group or entry.path, []).append(answer)
     for name, members in groups.items():
         logits, flags = zip(*members, strict=True)
-        answer = Answer(np.mean(logits, axis=0, dtype=np.float64), any(flags))
+        answer = Answer(logits_of_a_group(np.array(logits)), any(flags))
         yield {"group": name, "images": len(members)}, answer
 
 
 def _rows(model: "StoredModel", answer: "Answer", count: int) -> Iterator[dict[str, object]]:
-    rule, logits = model.rule, answer.logits[None]
-    (confidences,) = rule.confidences(logits)
-    ranked = dict.fromkeys([*rule.answers(logits), *(-confidences).argsort(kind="stable")])
-    for label in list(ranked)[:count]:
+    (choices,) = model.info.task.choices(model.rule, answer.logits[None], count)
+    for label, confidence, positive_confidence in choices:
         yield {
-            "label": model.classes[label],
-            "confidence": f"{confidences[label]:.4f}",
-            "positive_confidence": rule.threshold and f"{confidences[rule.threshold.label]:.8g}",
+            "label": label,
+            "confidence": f"{confidence:.4f}",
+            "positive_confidence": model.rule.threshold and f"{positive_confidence:.8g}",
             "unfamiliar": str(answer.is_unfamiliar).lower(),
         }

@@ -21,9 +21,9 @@ from fedsight.evaluation.figures import (
     Forecast,
     Member,
     OperatingPoint,
-    Threshold,
 )
 from fedsight.evaluation.rule import Calibration, Rule
+from fedsight.evaluation.task import Task
 from fedsight.models.spec import ClassifierSpec
 from fedsight.runs import migrations
 
@@ -211,11 +211,10 @@ class _Info(Versioned):
     # The black, white and least spread of deep images. With None, each goes by its own depth.
     scales: tuple[tuple[FiniteFloat, FiniteFloat, FiniteFloat], ...] | None = None
 
-    def _rule(self, calibration: Calibration | None, confidence: float | None) -> Rule:
-        if self.positive is None or confidence is None:
-            return Rule(calibration=calibration)
-        threshold = Threshold(self.classes.index(self.positive), confidence)
-        return Rule(calibration=calibration, threshold=threshold)
+    @property
+    def task(self) -> Task:
+        """What the model tells about an image."""
+        return Task(tuple(self.classes), self.positive)
 
     @model_validator(mode="after")
     def _require_an_intercept_for_each_class(self) -> Self:
@@ -271,7 +270,7 @@ class TrainedInfo(_Info):
 
     def rule_for(self, fingerprint: str) -> Rule:
         """Return the rule, which is the same under any copy of the encoder."""
-        return self._rule(self.calibration, self.threshold)
+        return self.task.rule(self.calibration, self.threshold)
 
 
 class QuotientInfo(_Info):
@@ -299,7 +298,7 @@ class QuotientInfo(_Info):
 
     def rule_for(self, fingerprint: str) -> Rule:
         """Return an encoder's rule."""
-        return self._rule(self.calibrations.get(fingerprint), self.thresholds.get(fingerprint))
+        return self.task.rule(self.calibrations.get(fingerprint), self.thresholds.get(fingerprint))
 
 
 ModelInfo = Annotated[TrainedInfo | QuotientInfo, Field(discriminator="kind")]

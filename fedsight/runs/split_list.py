@@ -5,7 +5,7 @@ It names files and patients, so only whoever holds the images gets it.
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -24,7 +24,7 @@ from fedsight.runs.reading import find_private, where_private
 class TestLogits(NamedTuple):
     """One classifier's (n, C) logits for some test images. In FedQ, each encoder has its own."""
 
-    paths: Sequence[str]
+    paths: Sequence[str | Path]
     logits: Matrix
     classifier: str = ""
     encoder: str = ""
@@ -56,8 +56,14 @@ def split_list(
     """Return the CSV file. A test image has a row for each classifier that scored it."""
     answers: dict[str, dict[str, dict[str, object]]] = {}
     for test in tests:
-        for path, answer in zip(test.paths, _answers(test, info), strict=True):
-            answers.setdefault(path, {})[test.classifier] = answer
+        choices = info.task.choices(info.rule_for(test.classifier), test.logits)
+        for path, (choice,) in zip(test.paths, choices, strict=True):
+            answers.setdefault(str(path), {})[test.classifier] = {
+                "prediction": choice.label,
+                "confidence": choice.confidence,
+                "positive_confidence": choice.positive_confidence,
+                "encoder": test.encoder,
+            }
     titles = [*ListedImage._fields, "prediction", "confidence"]
     titles += ["positive_confidence"] * (info.positive is not None)
     titles += ["encoder"] * isinstance(info, QuotientInfo) + ["format_version"]
@@ -94,15 +100,3 @@ def read_split_of(run: Path) -> EarlierSplit:
     raise InputError(
         f"--split-from needs a finished run and its private folder. {where_private(run)}"
     )
-
-
-def _answers(test: TestLogits, info: ModelInfo) -> Iterator[dict[str, object]]:
-    rule = info.rule_for(test.classifier)
-    confidences, labels = rule.confidences(test.logits), rule.answers(test.logits)
-    for row, label in zip(confidences.tolist(), labels, strict=True):
-        yield {
-            "prediction": info.classes[label],
-            "confidence": row[label],
-            "positive_confidence": info.positive and row[info.classes.index(info.positive)],
-            "encoder": test.encoder,
-        }
