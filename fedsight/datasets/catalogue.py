@@ -84,10 +84,6 @@ def listed_twice(parts: Iterable[Listing]) -> tuple[Path, str, str] | None:
     return None
 
 
-def _no_indices() -> Indices:
-    return np.empty(0, dtype=np.int64)
-
-
 @dataclass(frozen=True, eq=False)
 class ImageSet:
     """Image files, and for each its position in the federation's class list and its group.
@@ -96,8 +92,8 @@ class ImageSet:
     """
 
     paths: tuple[Path, ...] = ()
-    labels: Indices = field(default_factory=_no_indices)
-    groups: Indices = field(default_factory=_no_indices)
+    labels: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+    groups: Indices = field(default_factory=lambda: np.empty(0, np.int64))
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -151,22 +147,19 @@ class Catalogue:
         """Return those of the images that the data puts in a split. The default is "train"."""
         return images.where([self.splits.get(path, "train") == split for path in images.paths])
 
+    def changed(self, change: Callable[[ImageSet], ImageSet]) -> Self:
+        """Return the catalogue with one change to all its images, and so to each site's."""
+        sites = {name: change(images) for name, images in self.sites.items()}
+        return replace(self, images=change(self.images), sites=sites)
+
     def with_classes(self, wanted: NDArray[np.bool_]) -> Self:
         """Return the catalogue of some of the classes, as if the others had never been there."""
         labels = np.cumsum(wanted) - 1
-
-        def narrowed(images: ImageSet) -> ImageSet:
-            kept = images.where(wanted[images.labels])
-            return replace(kept, labels=labels[kept.labels])
-
-        images = narrowed(self.images)
-        return replace(
-            self,
-            classes=tuple(compress(self.classes, wanted)),
-            images=images,
-            sites={name: narrowed(own) for name, own in self.sites.items()},
-            splits={path: self.splits[path] for path in images.paths if path in self.splits},
+        kept = self.changed(
+            lambda own: replace(own, labels=labels[own.labels]).where(wanted[own.labels])
         )
+        splits = {path: self.splits[path] for path in kept.images.paths if path in self.splits}
+        return replace(kept, classes=tuple(compress(self.classes, wanted)), splits=splits)
 
     def identify(self, *more: str) -> str:
         """Return a hash of the images, with their labels, groups, splits and sites."""

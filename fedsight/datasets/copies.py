@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from fedsight.core.errors import InputError
 from fedsight.core.names import identity
-from fedsight.datasets.catalogue import Catalogue, Indices
+from fedsight.datasets.catalogue import Catalogue, ImageSet, Indices
 from fedsight.datasets.images.decoding import content_digest
 from fedsight.datasets.images.inspection import Look, inspect_images
 
@@ -44,38 +44,33 @@ def with_copies_joined(catalogue: Catalogue) -> Catalogue:
         for path, look in zip(images.paths, looks, strict=True)
     ]
     own = np.array([number for *_, number in ranks], np.int64)
-    sets = _connected(len(own), [*_equal(own), *_close(looks)])
+    sets = _connected(own, looks)
     leaders: dict[int, int] = {}
     for position in sorted(range(len(own)), key=ranks.__getitem__):
         leaders.setdefault(sets[position], own[position])
     joined = np.array([leaders[each] for each in sets], np.int64)
 
     position_of = {path: position for position, path in enumerate(images.paths)}
-    positions = {
-        name: np.array([position_of[path] for path in site.paths], np.int64)
-        for name, site in (catalogue.sites or {"": images}).items()
-    }
-    crowds = np.concatenate(
-        [_crowds(joined[p], own[p], images.labels[p]) for p in positions.values()]
-    )
+
+    def positions(some: ImageSet) -> Indices:
+        return np.array([position_of[path] for path in some.paths], np.int64)
+
+    by_site = map(positions, catalogue.sites.values() or [images])
+    crowds = np.concatenate([_crowds(joined[p], own[p], images.labels[p]) for p in by_site])
     groups, notes = np.where(np.isin(joined, crowds), own, joined), catalogue.notes
     if len(crowds):
         notes += (
             "Most images of a class look the same, so they are not taken for copies. If they show "
             "one patient or scene, name their groups, or the score will be inflated.",
         )
-    sites = {
-        name: replace(site, groups=groups[positions[name]])
-        for name, site in catalogue.sites.items()
-    }
-    return replace(catalogue, images=replace(images, groups=groups), sites=sites, notes=notes)
+    regrouped = catalogue.changed(lambda some: replace(some, groups=groups[positions(some)]))
+    return replace(regrouped, notes=notes)
 
 
 def are_copies(paths: Sequence[Path], others: Sequence[Path]) -> NDArray[np.bool_]:
     """Mark the files that show the same picture as any of the others."""
     looks = _looks([*paths, *others])
-    pixels = np.array([_number(look.pixels) for look in looks], np.int64)
-    sets = _connected(len(looks), [*_equal(pixels), *_close(looks)])
+    sets = _connected(np.array([_number(look.pixels) for look in looks], np.int64), looks)
     return np.isin(sets[: len(paths)], sets[len(paths) :])
 
 
@@ -109,12 +104,6 @@ def _number(key: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest())
 
 
-def _equal(numbers: Indices) -> Iterator[Indices]:
-    """Yield (2, n) pairs of positions that link all equal numbers."""
-    _, firsts, which = np.unique(numbers, return_index=True, return_inverse=True)
-    yield np.stack([np.arange(len(numbers)), firsts[which]])
-
-
 def _close(looks: Sequence[Look]) -> Iterator[Indices]:
     """Yield (2, n) pairs of positions of near copies.
 
@@ -144,9 +133,11 @@ def _close(looks: Sequence[Look]) -> Iterator[Indices]:
             yield positions[pairs[:, same_colours & (same_greys | ~is_small[pairs].all(axis=0))]]
 
 
-def _connected(count: int, pairs: Sequence[Indices]) -> Indices:
-    """Return a number for each position, which is equal where a chain of pairs links them."""
-    first, second = np.concatenate(pairs, axis=1)
+def _connected(numbers: Indices, looks: Sequence[Look]) -> Indices:
+    """Return a label for each image, which is shared along equal numbers and close looks."""
+    count = len(numbers)
+    _, firsts, which = np.unique(numbers, return_index=True, return_inverse=True)
+    first, second = np.hstack([np.stack([np.arange(count), firsts[which]]), *_close(looks)])
     links = coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
     sets: Indices = connected_components(links, directed=False)[1]
     return sets

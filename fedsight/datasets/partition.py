@@ -187,17 +187,8 @@ def without_test_split(catalogue: Catalogue) -> Catalogue:
     )
     if not tested and len(unlabelled) == len(catalogue.unlabelled):
         return catalogue
-
-    def rest(images: ImageSet) -> ImageSet:
-        return images.where(~np.isin(images.groups, tested.groups))
-
-    return replace(
-        catalogue,
-        images=rest(catalogue.images),
-        sites={name: rest(images) for name, images in catalogue.sites.items()},
-        unlabelled=unlabelled,
-        notes=(*catalogue.notes, TEST_LEFT_OUT),
-    )
+    rest = catalogue.changed(lambda images: images.where(~np.isin(images.groups, tested.groups)))
+    return replace(rest, unlabelled=unlabelled, notes=(*catalogue.notes, TEST_LEFT_OUT))
 
 
 def withhold_small_classes(

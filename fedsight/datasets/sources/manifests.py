@@ -14,27 +14,13 @@ from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.decoding import file_state
 from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter
 from fedsight.datasets.source import ROLES, Source
+from fedsight.datasets.sources import labels, spreadsheets
 from fedsight.datasets.sources.columns import REQUIRED_ROLES, Columns, TableHeader
-from fedsight.datasets.sources.labels import (
-    folder_notes,
-    is_missing,
-    label_notes,
-    missing_labels,
-    require_one_finding,
-    without_placeholders,
-)
 from fedsight.datasets.sources.locating import in_folder_order, locate
 from fedsight.datasets.sources.patients import grouped_by_paths, rounded_number
-from fedsight.datasets.sources.spreadsheets import (
-    TEXT_SUFFIXES,
-    WORKBOOK_SUFFIXES,
-    Row,
-    Table,
-    tables_in,
-)
 from fedsight.datasets.spellings import spelling_notes
 
-MANIFEST_SUFFIXES = TEXT_SUFFIXES + WORKBOOK_SUFFIXES
+MANIFEST_SUFFIXES = spreadsheets.TEXT_SUFFIXES + spreadsheets.WORKBOOK_SUFFIXES
 
 _WITHOUT_LABELS = ("path", "site", "group")
 
@@ -49,7 +35,7 @@ _YES_OR_NO_TITLE = re.compile(r"(?:is|in)?[\W_]*(?:(train)|test|hold[\W_]?out).*
 class _Top(NamedTuple):
     """A row of a table that may be its header."""
 
-    table: Table
+    table: spreadsheets.Table
     number: int
     header: TableHeader
 
@@ -58,7 +44,7 @@ class _Manifest(NamedTuple):
     """A header, and the rows below it."""
 
     header: TableHeader
-    rows: list[Row]
+    rows: list[spreadsheets.Row]
 
     def values(self, position: int) -> list[str]:
         return [cells[position].strip() if position < len(cells) else "" for _, cells in self.rows]
@@ -82,10 +68,10 @@ def list_manifest(source: Source) -> Listing:
     """List the images of a CSV, TSV or xlsx file."""
     records, columns, notes = _read_records(source, ROLES)
     try:
-        labels = [record.label for record in records if record.label]
-        require_one_finding(set(labels), source)
-        warnings = [*label_notes(labels, source), *_value_notes(records)]
-        found = without_placeholders(in_folder_order(_entries(records, source)), source)
+        given = [record.label for record in records if record.label]
+        labels.require_one_finding(set(given), source)
+        warnings = [*labels.label_notes(given, source), *_value_notes(records)]
+        found = labels.without_placeholders(in_folder_order(_entries(records, source)), source)
     except InputError as error:
         # The cause is often a column that was taken for the wrong thing, or a wrong encoding.
         raise InputError("\n".join([str(error), *columns.description, *notes])) from None
@@ -98,7 +84,7 @@ def list_manifest(source: Source) -> Listing:
     # A row with neither a label nor a file is a total or a remark.
     unlabelled = tuple(entry for entry in found if not entry.label and file_state(entry.path))
     sites = tuple({entry.site for entry in entries if entry.site})
-    notes += [*columns.notes, *warnings, *folder_notes(entries)]
+    notes += [*columns.notes, *warnings, *labels.folder_notes(entries)]
     listing = Listing(
         source.data, entries, sites, tuple(notes), columns.description, (), unlabelled
     )
@@ -132,11 +118,10 @@ def likely_columns(source: Source) -> list[dict[str, str]]:
     with suppress(InputError):
         for _, _, header in _tops(source):
             files = header.candidates("path") or header.suggestions("path")
-            labels = sorted({*header.candidates("label"), *header.suggestions("label")} - {*files})
-            if files and labels:
-                return [
-                    {"path": header.titles[files[0]], "label": header.titles[p]} for p in labels
-                ]
+            likely = sorted({*header.candidates("label"), *header.suggestions("label")} - {*files})
+            if files and likely:
+                titles = header.titles
+                return [{"path": titles[files[0]], "label": titles[p]} for p in likely]
     return []
 
 
@@ -161,8 +146,8 @@ def _read_records(source: Source, roles: Sequence[str]) -> tuple[list[_Record], 
                 "may have become the same. Export the sheet again from its origin, with the "
                 f'column "{table.header.titles[columns.positions[role]]}" formatted as text.'
             )
-    no_label = missing_labels((record.label for record in records), source)
-    no_group = set(filter(is_missing, {record.group for record in records}))
+    no_label = labels.missing_labels((record.label for record in records), source)
+    no_group = set(filter(labels.is_missing, {record.group for record in records}))
     if count := sum(record.group in no_group for record in records):
         notes.append(
             f'{count:,} rows have a missing group, such as "{min(no_group)}", so each is a group '
@@ -181,7 +166,7 @@ def _read_records(source: Source, roles: Sequence[str]) -> tuple[list[_Record], 
 def _tops(source: Source) -> list[_Top]:
     return [
         _Top(table, number, TableHeader([visible(cell) for cell in cells], source))
-        for table in tables_in(source)
+        for table in spreadsheets.tables_in(source)
         for number, cells in table.top
     ]
 
@@ -224,13 +209,13 @@ def _require_whole_rows(table: _Manifest, delimiter: str, positions: dict[str, i
     """
     width, path = len(table.header.titles), positions["path"]
     label = positions.get("label", path)
-    labels = set(table.values(label)) - {""}
+    known = set(table.values(label)) - {""}
 
     def is_row(line: str) -> bool:
         cells = [cell.strip(' "') for cell in line.split(delimiter)]
         return len(cells) > max(path, label) and (
             cells[path].lower().endswith(IMAGE_SUFFIXES)
-            or (len(cells) >= width and cells[label] in labels)
+            or (len(cells) >= width and cells[label] in known)
         )
 
     for number, cells in table.rows:
@@ -290,7 +275,7 @@ def _require_values(values: dict[str, str], titles: dict[str, str], source: Path
         if _CONTROL_CHARACTER.search(value):
             problem = f"the {role} {value[:80]!r} has a line break or a control character"
             fix = "Remove it"
-        elif value in _FORMULA_ERRORS and not (role in ("label", "group") and is_missing(value)):
+        elif value in _FORMULA_ERRORS and not (role in ("label", "group") and value == "#N/A"):
             problem, fix = f"the {role} is the error {value}", "Correct its formula"
         elif not value and role == "path":
             problem, fix = f"it has no {role}", "Fill it in, or delete the row"

@@ -7,7 +7,6 @@ against the folders.
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +93,15 @@ def _site_entries(site: str, lists: dict[Split, Text], root: Path) -> list[Entry
 
 
 def _read_list(text: Text, root: Path) -> list[Path]:
-    source, lines = text.path, list(_lines(text))
+    source, lines = text.path, []
+    for line, written in enumerate(text.content.splitlines(), start=1):
+        if match := _LINE.fullmatch(written):
+            lines.append((line, match["path"], int(match["number"])))
+        elif written.strip():
+            raise InputError(
+                f'{source}, line {line}: "{written.strip()}" is not a path and a number. '
+                "Correct the line, or delete it."
+            )
     files = locate([path for _, path, _ in lines], source, root)
     number_of: dict[str, int] = {}
     folder_of: dict[int, str] = {}
@@ -107,17 +114,6 @@ def _read_list(text: Text, root: Path) -> list[Path]:
                 "are paired differently on an earlier line. Correct the label, or use a manifest."
             )
     return files
-
-
-def _lines(source: Text) -> Iterator[tuple[int, str, int]]:
-    for line, text in enumerate(source.content.splitlines(), start=1):
-        if match := _LINE.fullmatch(text):
-            yield line, match["path"], int(match["number"])
-        elif text.strip():
-            raise InputError(
-                f'{source.path}, line {line}: "{text.strip()}" is not a path and a number. '
-                "Correct the line, or delete it."
-            )
 
 
 def list_tiny_imagenet(source: Source) -> Listing | None:
