@@ -31,6 +31,11 @@ def decimal(value: float | None, places: int = 3) -> str:
     return NOTHING if value is None else f"{value:z.{places}f}".replace("-", "−")
 
 
+def shortest(value: float) -> str:
+    """Return a round number with no more digits than it has."""
+    return f"{value:zg}".replace("-", "−")
+
+
 def threshold_text(confidence: float) -> str:
     """Return a threshold with three digits that matter, however near it is to 0 or to 1."""
     return f"{confidence:.3g}" if confidence < 0.5 else f"{1 - float(f'{1 - confidence:.3g}'):.15g}"

@@ -6,6 +6,7 @@ import math
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -16,8 +17,7 @@ from fedsight.core.arrays import Matrix
 from fedsight.evaluation.figures import ByClass, Detection
 
 COLOURS = 8
-WIDTH, HEIGHT = 460, 220
-LEFT, RIGHT, TOP, BOTTOM = 52, 448, 10, 184
+_WIDTH, _HEIGHT, _SQUARE = 384, 174, 250
 
 # By name, a value for each round from 1, or None where a site was left out.
 Series = Mapping[str, Sequence[float | None]]
@@ -33,25 +33,43 @@ _SHORTEST_AXIS = 0.005
 _INK = (47, 111, 208)
 
 Pair = tuple[str, str, float]
+Point = tuple[float, float]
+
+
+class Axis(NamedTuple):
+    """The values that have a tick, the two at its ends, and the pixels at which those lie."""
+
+    title: str
+    ticks: Sequence[float]
+    ends: tuple[float, float]
+    pixels: tuple[float, float]
+
+    def at(self, value: float) -> float:
+        """Return where a value lies."""
+        return round(float(np.interp(value, self.ends, self.pixels)), 1)
+
+
+class Line(NamedTuple):
+    """A series of values. `colour` counts from 1, and 0 is grey."""
+
+    points: list[Point]
+    colour: int = 1
+    name: str = ""
 
 
 @dataclass(frozen=True)
-class Curve:
-    """A named series. `colour` counts from 1, and 0 is grey."""
+class Chart:
+    """Lines between two axes, with a dashed line to compare them with, and perhaps a dot."""
 
-    name: str
-    colour: int
-    points: list[tuple[float, float]]
+    x: Axis
+    y: Axis
+    lines: list[Line]
+    dashed: list[Point]
+    dot: Point | None = None
 
-
-@dataclass(frozen=True)
-class LineChart:
-    """Lines, the ticks as (position, label), and the position of the round that was kept."""
-
-    lines: list[Curve]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    kept: float
+    def path(self, points: list[Point]) -> str:
+        """Return some values as the pixels of an SVG line."""
+        return " ".join(f"{self.x.at(x)},{self.y.at(y)}" for x, y in points)
 
 
 def colours_by_last_value(series: Series) -> dict[str, int]:
@@ -63,63 +81,45 @@ def colours_by_last_value(series: Series) -> dict[str, int]:
     return {name: number for number, name in enumerate(names, start=1)}
 
 
-def line_chart(series: Series, colours: Mapping[str, int], kept_round: int) -> LineChart:
-    """Lay out some series."""
+def over_rounds(series: Series, colours: Mapping[str, int], kept_round: int) -> Chart:
+    """Lay out some series, with the dashed line at the round that was kept."""
     values = np.array(list(series.values()), dtype=np.float64)
-    last = values.shape[1]
-    levels = _ticks(np.nanmin(values), np.nanmax(values))
-
-    def x(number: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * ((number - 1) / (last - 1) if last > 1 else 0.5), 1)
-
-    def y(value: float) -> float:
-        return round(float(np.interp(value, (levels[0], levels[-1]), (BOTTOM, TOP))), 1)
-
-    points = {
-        name: [(x(number), y(value)) for number, value in enumerate(own, 1) if value is not None]
+    last, levels = values.shape[1], _ticks(np.nanmin(values), np.nanmax(values))
+    rounds = sorted({1, *(n for n in _ticks(1, last) if n.is_integer() and 1 <= n <= last)})
+    lines = [
+        Line(points, colours.get(name, 0), name)
         for name, own in series.items()
-    }
-    lines = [Curve(name, colours.get(name, 0), own) for name, own in points.items() if own]
-    rounds = sorted({1, *(int(n) for n in _ticks(1, last) if n.is_integer() and 1 <= n <= last)})
-    return LineChart(
+        if (points := [(float(n), value) for n, value in enumerate(own, 1) if value is not None])
+    ]
+    return Chart(
+        Axis("round", rounds, (1, last), (0, _WIDTH)),
+        Axis("", levels, (levels[0], levels[-1]), (_HEIGHT, 0)),
         sorted(lines, key=lambda line: line.colour),  # Grey goes underneath.
-        [(x(number), str(number)) for number in rounds],
-        [(y(level), f"{level:zg}".replace("-", "−")) for level in levels],
-        x(kept_round),
+        [(kept_round, levels[0]), (kept_round, levels[-1])],
     )
 
 
-@dataclass(frozen=True)
-class CurveChart:
-    """A curve between two shares, the line of guessing, and the place of the threshold."""
-
-    x_title: str
-    y_title: str
-    curve: list[tuple[float, float]]
-    guessing: list[tuple[float, float]]
-    dot: tuple[float, float] | None
-
-
-def curves(counts: Sequence[tuple[float, float]], rates: Detection) -> dict[str, CurveChart]:
+def curves(counts: Sequence[Point], rates: Detection) -> dict[str, Chart]:
     """Return the ROC and precision-recall curves by title, if the test has both kinds of image."""
     false, true = np.transpose(counts)
     if not (false[-1] and true[-1]):
         return {}
     recall, precision = true / true[-1], true / (true + false)
     found, cleared, right = rates.sensitivity, rates.specificity, rates.ppv
-    roc = CurveChart(
-        "1 − specificity",
-        "sensitivity",
-        [(0, 0), *zip(false / false[-1], recall, strict=True)],
+    quarters = (0, 0.25, 0.5, 0.75, 1)
+    roc = Chart(
+        Axis("1 − specificity", quarters, (0, 1), (0, _SQUARE)),
+        Axis("sensitivity", quarters, (0, 1), (_SQUARE, 0)),
+        [Line([(0, 0), *zip(false / false[-1], recall, strict=True)])],
         [(0, 0), (1, 1)],
         None if found is None or cleared is None else (1 - cleared, found),
     )
     # In steps, since precision does not run straight from one threshold to the next.
     steps = zip(np.repeat([0, *recall], 2)[1:-1], np.repeat(precision, 2), strict=True)
-    precision_recall = CurveChart(
-        "sensitivity (recall)",
-        "positive predictive value",
-        list(steps),
+    precision_recall = Chart(
+        roc.x._replace(title="sensitivity (recall)"),
+        roc.y._replace(title="positive predictive value"),
+        [Line(list(steps))],
         [(0, precision[-1]), (1, precision[-1])],
         None if found is None or right is None else (found, right),
     )

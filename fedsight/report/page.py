@@ -31,7 +31,7 @@ def render(run: Run) -> str:
         curves=charts.curves(figures.curve, point) if point and figures and figures.curve else {},
         confusion=figures and figures.by_class and charts.confusion_map(classes, figures.by_class),
         geometry=None if geometry is None else charts.geometry_map(classes, geometry),
-        **(_over_the_rounds(run) if run.rounds else {}),
+        **(_over_the_rounds(run) if len(run.rounds) > 1 else {}),
     )
 
 
@@ -46,7 +46,7 @@ def _beats_guessing(run: Run, guess_accuracy: float) -> bool:
 def _over_the_rounds(run: Run) -> dict[str, Any]:
     result, kept = run.result, run.result.kept_round or 1
     lines = {
-        name: charts.line_chart({"all sites": values}, {"all sites": 1}, kept)
+        name: charts.over_rounds({"all sites": values}, {"all sites": 1}, kept)
         for name, values in (
             ("validation", [record.validation_accuracy for record in run.rounds]),
             ("loss", [record.train_loss for record in run.rounds]),
@@ -55,7 +55,7 @@ def _over_the_rounds(run: Run) -> dict[str, Any]:
     colours = {}
     if result.weights and result.gaps:
         colours = charts.colours_by_last_value(result.weights)
-        lines["weights"] = charts.line_chart(result.weights, colours, kept)
-        lines["gaps"] = charts.line_chart(result.gaps, colours, kept)
+        lines["weights"] = charts.over_rounds(result.weights, colours, kept)
+        lines["gaps"] = charts.over_rounds(result.gaps, colours, kept)
     left_out = dict.fromkeys(site for record in run.rounds for site in record.left_out or ())
     return {"lines": lines, "colours": colours, "left_out": left_out}

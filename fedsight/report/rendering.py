@@ -84,7 +84,7 @@ def _environment(is_html: bool) -> jinja2.Environment:
     functions: tuple[Callable[..., Any], ...] = (
         *(wording.count, wording.counted, wording.decimal, wording.percent, wording.points),
         *(wording.quoted, wording.setting, wording.shares, wording.size, wording.threshold_text),
-        *(finding, interval, listed, mean),
+        *(wording.shortest, finding, interval, listed, mean),
     )
     by_name = {function.__name__: function for function in functions}
     environment.filters |= by_name | {"position": "{:.1%}".format, "for_the_shell": shlex.quote}

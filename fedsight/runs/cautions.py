@@ -9,17 +9,12 @@ from fedsight.evaluation.figures import Detection, Figures, OperatingPoint, fewe
 from fedsight.runs.finished import Run
 from fedsight.runs.formats import DATA_CAUTION, Caution, RunResult
 
-WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION = "worse-than-guessing", "far-below-validation"
-CONFIDENT_AND_WRONG, LOW_FORECAST = "confident-and-wrong", "low-forecast"
-BETTER_ALONE, UNFAMILIAR_IMAGES = "better-alone", "unfamiliar-images"
-ADAPTATION_HURT, ODD_SUMMARIES = "adaptation-hurt", "summaries"
-NO_THRESHOLD, ROUGH_THRESHOLD = "no-threshold", "rough-threshold"
-THRESHOLD_FAILS, ONE_CLASS_TEST = "threshold-fails", "one-class-test"
-UNTESTED_THRESHOLD, THRESHOLD_LEAVES_OUT = "untested-threshold", "threshold-leaves-out"
+ODD_SUMMARIES = "summaries"
 # These speak of the shared model as a whole, so a site's copy of the run may have them too.
 _MODEL_KINDS = {
-    *(WORSE_THAN_GUESSING, FAR_BELOW_VALIDATION, CONFIDENT_AND_WRONG, LOW_FORECAST),
-    *(NO_THRESHOLD, ROUGH_THRESHOLD, THRESHOLD_FAILS, ONE_CLASS_TEST, THRESHOLD_LEAVES_OUT),
+    *("worse-than-guessing", "far-below-validation", "confident-and-wrong", "low-forecast"),
+    *("no-threshold", "rough-threshold", "threshold-fails", "threshold-leaves-out"),
+    "one-class-test",
 }
 
 _LARGE_DROP = 0.1
@@ -59,7 +54,7 @@ def about_the_data(warnings: Iterable[str]) -> list[Caution]:
 def unfamiliar_images(flagged: int, images: int) -> Caution:
     """Return the caution for images that lie far from the training images."""
     return Caution(
-        kind=UNFAMILIAR_IMAGES,
+        kind="unfamiliar-images",
         text=f"{flagged:,} of {counted(images, 'image')} {'is' if flagged == 1 else 'are'} unlike "
         "the training images. For an image of the wrong kind, the model's answer means nothing.",
     )
@@ -94,20 +89,20 @@ def _model_cautions(run: Run) -> Iterator[Caution]:
             and (point.sensitivity or 0) + (point.specificity or 0) <= 1
         ):
             yield Caution(
-                kind=WORSE_THAN_GUESSING,
+                kind="worse-than-guessing",
                 text=f"The model is no better than guessing {run.where}. It {found}.",
             )
     if figures:
         accuracy, (guess, share) = figures.overall.accuracy, guessing(run)
         if accuracy.value < share and not run.has_threshold:
             yield Caution(
-                kind=WORSE_THAN_GUESSING,
+                kind="worse-than-guessing",
                 text=f"The model is worse than guessing {run.where}. It is right on "
                 f"{percent(accuracy.value)}, and {guess} would be right on {percent(share)}.",
             )
         if validation and accuracy.high < validation and accuracy.value < validation - _LARGE_DROP:
             yield Caution(
-                kind=FAR_BELOW_VALIDATION,
+                kind="far-below-validation",
                 text=f"The model does far worse {run.where} ({percent(accuracy.value)}) than on "
                 f"the validation images of the sites that trained it ({percent(validation)}).",
             )
@@ -115,14 +110,14 @@ def _model_cautions(run: Run) -> Iterator[Caution]:
     forecast = None if result.made_by else result.forecast
     if forecast and validation and forecast.mean < validation - _LARGE_DROP:
         yield Caution(
-            kind=LOW_FORECAST,
+            kind="low-forecast",
             text=f"Do not expect the validation accuracy of {percent(validation)} at a new site. "
             f"With each training site left out in turn, it was {percent(forecast.mean)} there on "
             "average.",
         )
     if result.adaptation and (gain := result.adaptation.gain) and gain.value < 0:
         yield Caution(
-            kind=ADAPTATION_HURT,
+            kind="adaptation-hurt",
             text="Adapting made the model worse on these images"
             + ("." if gain.high < 0 else ", though by no more than chance can explain."),
         )
@@ -138,7 +133,7 @@ def _overconfidence(run: Run, figures: Figures) -> Iterator[Caution]:
         accuracy = sum(band.images * band.accuracy for band in bands) / images
         if accuracy < confidence - _OVERCONFIDENCE:
             yield Caution(
-                kind=CONFIDENT_AND_WRONG,
+                kind="confident-and-wrong",
                 text=f"The model is confident and wrong {run.where}. {which} it claims "
                 f"{percent(confidence)}, and is right on {percent(accuracy)}.",
             )
@@ -151,20 +146,20 @@ def threshold_cautions(run: Run) -> Iterator[Caution]:
     if point is None:
         return
     if point.threshold is None:
-        yield Caution(kind=NO_THRESHOLD, text=_why_there_is_none(run, point))
+        yield Caution(kind="no-threshold", text=_why_there_is_none(run, point))
     else:
         yield from _failure(run, point)
         yield from _roughness(point)
     if bool(point.positives) != bool(point.negatives):
         rate, images = ("specificity", "only") if point.positives else ("sensitivity", "no")
         yield Caution(
-            kind=ONE_CLASS_TEST,
+            kind="one-class-test",
             text=f"The test has {images} images of {quoted(point.positive)}, so it cannot show the "
             f"{rate} or the AUROC, and its predictive values mean little. Test on both kinds.",
         )
     if point.left_out:
         yield Caution(
-            kind=THRESHOLD_LEAVES_OUT,
+            kind="threshold-leaves-out",
             text="The figures at the threshold leave out the sites that send no scores or "
             f"whose encoder has no threshold: {listed(map(quoted, point.left_out))}.",
         )
@@ -201,7 +196,7 @@ def _failure(run: Run, point: OperatingPoint) -> Iterator[Caution]:
             continue
         if is_certain or tested.value < expected - _LARGE_SHORTFALL:
             yield Caution(
-                kind=THRESHOLD_FAILS,
+                kind="threshold-fails",
                 text=f"The threshold {'does' if is_certain else 'may'} not hold {run.where}. Its "
                 f"{rate} is {percent(tested.value)} ({percent(tested.low)} to "
                 f"{percent(tested.high)}), against the {percent(expected)} {source}.",
@@ -213,7 +208,7 @@ def _roughness(point: OperatingPoint) -> Iterator[Caution]:
         enough = round(_FEWEST_MISTAKES / (1 - point.target[1]))
         if point.set_on < enough:
             yield Caution(
-                kind=ROUGH_THRESHOLD,
+                kind="rough-threshold",
                 text=f"The threshold is rough, because too few images {_kind(point)} set it. "
                 f"Counting each group once there were {point.set_on:,}, and {enough:,} or more "
                 "would be better.",
@@ -231,7 +226,7 @@ def _site_cautions(result: RunResult) -> Iterator[Caution]:
         ([s for s in result.better_alone or () if s not in gains], "Scored higher alone"),
     ):
         if sites:
-            yield Caution(kind=BETTER_ALONE, text=f"{text}: {listed(map(quoted, sites))}.")
+            yield Caution(kind="better-alone", text=f"{text}: {listed(map(quoted, sites))}.")
 
     weights = (result.weights or {}) if method_named(result.method).uses_ga else {}
     for site, (*_, last) in weights.items():

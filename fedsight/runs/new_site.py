@@ -33,7 +33,7 @@ from fedsight.evaluation.tally import Predictions
 from fedsight.evaluation.task import Task
 from fedsight.models.feature_cache import Features
 from fedsight.runs import layout, reading
-from fedsight.runs.cautions import UNTESTED_THRESHOLD, unfamiliar_images
+from fedsight.runs.cautions import unfamiliar_images
 from fedsight.runs.formats import Adaptation, Caution, RunResult, SavedModel, SiteResult
 from fedsight.runs.model import StoredModel
 from fedsight.runs.split_list import TestLogits, list_images, read_split_list, split_list
@@ -279,7 +279,7 @@ def _predictions(
 
 def _untested_threshold(origin: str) -> Caution:
     return Caution(
-        kind=UNTESTED_THRESHOLD,
+        kind="untested-threshold",
         text=f"The threshold {origin}, so it is untested. Check it with `fedsight evaluate` on "
         "other labelled images.",
     )

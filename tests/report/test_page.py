@@ -68,15 +68,15 @@ def test_a_share_is_never_rounded_to_all_or_none():
 
 
 def test_a_line_meets_the_ticks_of_its_values():
-    chart = charts.line_chart({"a": [-0.2, None, 0.1, 0.3]}, {}, kept_round=3)
-    x, y = ({label: place for place, label in ticks} for ticks in (chart.x_ticks, chart.y_ticks))
-    assert chart.lines[0].points == [(x["1"], y["−0.2"]), (x["3"], y["0.1"]), (x["4"], y["0.3"])]
-    assert (chart.kept, y["0.3"]) == (x["3"], charts.TOP)
+    chart = charts.over_rounds({"a": [-0.2, None, 0.1, 0.3]}, {}, kept_round=3)
+    assert (chart.x.ticks, chart.y.ticks) == ([1, 2, 3, 4], [-0.2, -0.1, 0, 0.1, 0.2, 0.3])
+    assert chart.path(chart.lines[0].points) == "0.0,174.0 256.0,69.6 384.0,0.0"
+    assert chart.path(chart.dashed) == "256.0,174.0 256.0,0.0"
 
 
 @pytest.mark.parametrize("values", [[5.2e-8] * 3, [1e-6, 3e-6], [-2e-5, 1e-5], [0.50001, 0.5002]])
 def test_the_labels_of_tiny_changes_fit_the_margin(values):
-    labels = [label for _, label in charts.line_chart({"a": values}, {}, 1).y_ticks]
+    labels = list(map(wording.shortest, charts.over_rounds({"a": values}, {}, 1).y.ticks))
     assert len(set(labels)) == len(labels) > 1
     assert max(map(len, labels)) <= len("−0.001")
 
