@@ -10,7 +10,12 @@ import pytest
 from fedsight.algorithms.fedq.privacy import gaussian_sigma
 from fedsight.algorithms.fedq.summary import Contribution
 from fedsight.client_app.partner import storage
-from fedsight.client_app.partner.limits import PrivateSummary, choose_encoder, settings_within
+from fedsight.client_app.partner.limits import (
+    PrivateSummary,
+    choose_encoder,
+    models_of,
+    settings_within,
+)
 from fedsight.config import protocol
 from fedsight.config.site_file import PartnerFile, read_partner_file
 from fedsight.core.errors import InputError, RefusalError
@@ -31,13 +36,13 @@ def test_a_run_cannot_name_a_folder_or_a_device():
     assert settings_within(site(), {"weights": "/other"}).weights is None
     for run in ({"model": "/other"}, {"model": "../other"}, {"method": "fedq", "encoders": "~/x"}):
         with pytest.raises(RefusalError, match="opens only those that it names itself"):
-            choose_encoder(site(), settings_within(site(), run), index=0)
+            choose_encoder(site(), models_of(settings_within(site(), run)), index=0)
 
 
 @pytest.mark.parametrize("name", ["timm/local-dir:/x", "a/../b", "hf-hub:a/b", "package.module:f"])
 def test_a_model_is_named_only_as_a_published_one(name):
     with pytest.raises(RefusalError, match="not the name of a published model"):
-        choose_encoder(site(), settings_within(site(), {"model": name}), index=0)
+        choose_encoder(site(), models_of(settings_within(site(), {"model": name})), index=0)
 
 
 def test_a_refusal_does_not_tell_where_a_path_leads_at_the_site(tmp_path, monkeypatch):
@@ -45,15 +50,15 @@ def test_a_refusal_does_not_tell_where_a_path_leads_at_the_site(tmp_path, monkey
     (tmp_path / "link.toml").symlink_to("jane-doe.toml")
     for name in ("./link.toml", "link.toml", str(tmp_path / "link.toml")):
         with pytest.raises(RefusalError, match=r"server's file link\.toml"):
-            choose_encoder(site(), settings_within(site(), {"model": name}), index=0)
+            choose_encoder(site(), models_of(settings_within(site(), {"model": name})), index=0)
 
 
 def test_a_site_downloads_only_the_models_that_it_lists():
     file = site(models=["a/a"])
-    settings = settings_within(file, {"method": "fedq", "encoders": "a/a,b/b"})
-    assert choose_encoder(file, settings, 0).encoder == "a/a"
+    names = models_of(settings_within(file, {"method": "fedq", "encoders": "a/a,b/b"}))
+    assert choose_encoder(file, names, 0).encoder == "a/a"
     with pytest.raises(RefusalError, match=r"not allow the model b/b, only: a/a.*add it to models"):
-        choose_encoder(file, settings, 1)
+        choose_encoder(file, names, 1)
 
 
 def altering(partners, kind, change):
@@ -78,7 +83,7 @@ def test_a_message_cannot_ask_for_a_fuller_summary_than_the_run(partners, fedq):
 
 
 def test_a_site_that_the_run_holds_out_cannot_be_made_to_train(partners, ga):
-    altering(partners, "query.prepare", lambda content: content["brief"].update(trains=True))
+    altering(partners, "query.prepare", lambda content: content["assignment"].update(trains=True))
     with pytest.raises(InputError, match='"rome": it is asked to train in a run that holds it out'):
         partners.submit(ga)
 
@@ -106,13 +111,13 @@ def test_an_image_is_hashed_again_only_once_it_has_changed(tmp_path, monkeypatch
 
 
 def test_sites_take_the_runs_encoders_in_turn_unless_they_have_their_own():
-    settings = settings_within(site(), {"method": "fedq", "encoders": "a/a,b/b"})
-    assert [choose_encoder(site(models=["a/a", "b/b"]), settings, n).encoder for n in range(3)] == [
+    names = models_of(settings_within(site(), {"method": "fedq", "encoders": "a/a,b/b"}))
+    assert [choose_encoder(site(models=["a/a", "b/b"]), names, n).encoder for n in range(3)] == [
         "a/a",
         "b/b",
         "a/a",
     ]
-    assert choose_encoder(site(encoder="c/c"), settings, 0).encoder == "c/c"
+    assert choose_encoder(site(encoder="c/c"), names, 0).encoder == "c/c"
 
 
 @pytest.mark.parametrize(
@@ -240,14 +245,10 @@ def test_no_file_name_leaves_a_site(partners, ga):
 
 def test_received_files_stay_in_their_folder(partners, ga, tmp_path):
     partners.submit(ga)
-    sent = {
-        name: (ga["out"] / name).read_bytes()
-        for name in ("result.json", "settings.json", "model.json")
-    }
+    sent = {path.name: path.read_bytes() for path in ga["out"].iterdir()}
+    sent |= {"anchors/../../../x": b"1", "anchors//y": b"2", "/z": b"3"}
     (home := tmp_path / "home/kit").mkdir(parents=True)
-    folder = storage.store_model(
-        home, "../run", sent | {"tensorboard/../../../x": b"1", "/y": b"2"}
-    )
+    folder = storage.store_copy(home, "../run", sent, encoder=None)
     files = [path for path in home.parent.rglob("*") if path.is_file()]
     assert {path.name for path in files} >= {"x", "y"}
     assert all(str(path).startswith((f"{folder}/", f"{folder}.private/")) for path in files)

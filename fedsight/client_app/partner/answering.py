@@ -36,6 +36,7 @@ from fedsight.client_app.partner.approval import (
     ApprovalTimeoutError,
     describe_run,
     require_approval,
+    what_is_sent,
 )
 from fedsight.client_app.partner.limits import settings_within
 from fedsight.config import protocol
@@ -44,7 +45,6 @@ from fedsight.config.site_file import FILE_NAME, PartnerFile, read_partner_file
 from fedsight.core.errors import InputError, OutOfMemoryError, RefusalError, first_line
 from fedsight.core.progress import Outcome, printable
 from fedsight.models.memory import memory_guard
-from fedsight.runs import layout, migrations
 
 # The key of the node config that holds the path of site.toml.
 SITE_FILE_KEY = "site-file"
@@ -53,11 +53,6 @@ SENT_LOG = "sent.jsonl"
 _SENT_LOG_VERSION = 1
 _SECONDS_BEFORE_EXIT = 10
 _LONGEST_NAME = 255
-# A site writes its own report and private files, so it takes neither from the server.
-_DELIVERED = {
-    *(layout.RESULT, layout.SETTINGS, layout.MODEL_INFO, layout.MODEL, layout.ANCHORS, layout.SUMS),
-    *migrations.FORMER_MODEL_FILES,
-}
 _REPLIES = {
     MessageType.QUERY: "its description",
     protocol.PREPARE_RUN: "its confirmation",
@@ -116,12 +111,14 @@ def _handle(
             return protocol.signed(_store_model(file, path, run, request), file.name), None
 
     settings = settings_within(file, context.run_config)
+    summary = describe_run(file, settings)
     if file.approve_runs:
-        require_approval(path.parent, file, settings, run, context, deadline)
+        description = (summary, *what_is_sent(file, settings))
+        require_approval(path.parent, run, description, context, deadline)
     if kind == MessageType.QUERY:
-        logger.info("Run %s starts. %s", run, describe_run(file, settings))
+        logger.info("Run %s starts. %s", run, summary)
     elif kind == protocol.PREPARE_RUN and settings.resume:
-        logger.info("Run %s is resumed. %s", run, describe_run(file, settings))
+        logger.info("Run %s is resumed. %s", run, summary)
     with time_limit(deadline - time.time()), memory_guard():
         from fedsight.client_app.partner.work import work  # Needs torch.
 
@@ -144,18 +141,12 @@ def _read_header(request: RecordDict) -> MessageHeader:
 
 
 def _store_model(file: PartnerFile, path: Path, run: str, request: RecordDict) -> RecordDict:
-    # Only this message needs these imports.
-    from fedsight.report.documents import write_documents
-    from fedsight.runs.site_copy import with_encoder
+    from fedsight.report.documents import write_documents  # Only this message needs it.
 
     sent = protocol.unpack_files(request.array_records[protocol.FILES])
-    files = {name: content for name, content in sent.items() if name.split("/")[0] in _DELIVERED}
     # A run folder can name an encoder, but neither a factory nor changes to one.
     needs_file = file.factory or file.weights or file.image_size or file.options
-    if file.encoder and not needs_file:
-        files = with_encoder(files, file.encoder)
-    files = storage.with_split_list(path.parent, storage.with_own_findings(path.parent, files))
-    folder = storage.store_model(path.parent, run, storage.with_shared_head(path.parent, files))
+    folder = storage.store_copy(path.parent, run, sent, None if needs_file else file.encoder)
     hint = f" (use it with --site-file {path})" if needs_file else ""
     write_documents(folder)
     end = {"outcome": Outcome.FINISHED}

@@ -11,7 +11,7 @@ from typing import Literal
 
 from flwr.app import Context
 
-from fedsight.client_app.partner.limits import is_on_the_server, sends_sums, trains
+from fedsight.client_app.partner.limits import is_on_the_server, models_of, sends_sums, trains
 from fedsight.config import Settings
 from fedsight.config.protocol import NOT_APPROVED_IN_TIME
 from fedsight.config.registry import METHODS
@@ -74,10 +74,9 @@ class Approval(KitFile):
 
 
 def require_approval(
-    home: Path, file: PartnerFile, settings: Settings, run: str, context: Context, deadline: float
+    home: Path, run: str, description: tuple[str, ...], context: Context, deadline: float
 ) -> None:
-    """Return once the administrator has approved this run, with these settings and these limits."""
-    description = (describe_run(file, settings), *what_is_sent(file, settings))
+    """Return once the administrator has approved this run, with its config and description."""
     asked = repr((context.run_id, sorted(context.run_config.items()), description))
     run_hash = hashlib.sha256(asked.encode()).hexdigest()
     while (approval := Approval.find(home)) and approval.run_hash == run_hash:
@@ -134,12 +133,12 @@ def _command(home: Path) -> str:
 
 def describe_run(file: PartnerFile, settings: Settings) -> str:
     """Return a sentence with the run's method and model, and this site's part."""
-    names = settings.encoders if settings.one_shot else (settings.model,)
+    names = models_of(settings)
     model = listed("a model of the operator's" if is_on_the_server(n) else n for n in names)
     if choice := file.choice:
         model = f"this site's {choice.encoder or choice.factory}"
     method = METHODS[settings.method].title_with(settings.resolved())
-    role = "trains" if trains(file, settings) else "only tests"
+    role = "trains" if trains(file, settings.holdout) else "only tests"
     return printable(f"Method: {settings.method} ({method}). Model: {model}. This site {role}.")
 
 
@@ -147,7 +146,7 @@ def what_is_sent(file: PartnerFile, settings: Settings) -> Iterator[str]:
     """Yield the most that the site sends in a run, as lines for its administrator."""
     yield "This site would send no image and no file name, but:"
     yield "- its name, its version of fedsight, its kind of device and its encoder's name;"
-    is_training = trains(file, settings)
+    is_training = trains(file, settings.holdout)
     if settings.epsilon is not None and is_training:
         yield f"- sums for each class, noised for ε = {settings.epsilon:g}, δ = {settings.delta:g}."
         return

@@ -14,9 +14,9 @@ from fedsight.client_app.site import Site
 from fedsight.config import protocol
 from fedsight.config.protocol import SumRequest
 from fedsight.core.errors import InputError, RefusalError, listed
-from fedsight.core.outputs import write_whole
 from fedsight.core.progress import printable
 from fedsight.datasets.images.decoding import content_digest
+from fedsight.deployment.kits import write_file
 from fedsight.runs.formats import Versioned
 from fedsight.runtime.flower_internals import secagg
 
@@ -67,8 +67,7 @@ def require_the_same_sum(home: Path, request: RecordDict, state: RecordDict) -> 
     path = home / MASKED_SUMS / f"{origin!s}-{asked.of}.json"
     if not path.exists():
         if counted:
-            path.parent.mkdir(mode=0o700, exist_ok=True)
-            write_whole(path, now.model_dump_json().encode())
+            write_file(path, now.model_dump_json().encode())
     elif (earlier := _read(path)).sites != now.sites:
         raise RefusalError(
             f"it has already added these same values to a sum {_difference(earlier, now)}, and "

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +16,7 @@ from fedsight.config.protocol import SiteAssignment, SummaryRequest
 from fedsight.config.site_file import FILE_NAME, EncoderChoice, PartnerFile
 from fedsight.core.errors import InputError, RefusalError
 from fedsight.core.names import identity
-from fedsight.core.outputs import write_whole
+from fedsight.deployment.kits import write_file
 from fedsight.runs.summaries import SUFFIX, SiteSummary, read_summary
 
 PRIVATE_SUMMARIES = "private-summaries"
@@ -32,8 +32,9 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
     """Return the settings by which the site works, or refuse the run."""
     models = {key: _without_paths(run_config.get(key, ""), key) for key in ("model", "encoders")}
     asked = Settings.parse({**run_config, **models, "data": file.data}).at_sites(real=True)
+    is_training = trains(file, asked.holdout)
     _require_listed(f"--method {asked.method}", asked.method, "methods", file.methods)
-    if trains(file, asked):
+    if is_training:
         _require_masks(file, asked)
     if asked.one_shot:
         _require_listed(f"--readout {asked.readout}", asked.readout, "readouts", file.readouts)
@@ -42,7 +43,7 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
             f"its {FILE_NAME} sets epsilon, and only FedQ adds noise. "
             "Use --method fedq --readout prototype."
         )
-    elif asked.closed_form and not sends_sums(file) and trains(file, asked):
+    elif asked.closed_form and not sends_sums(file) and is_training:
         raise RefusalError(
             f"its {FILE_NAME} leaves transport out of readouts, and --base discriminant sends the "
             "same kind of sums. Use --base fedavg, or ask the site to add transport to readouts."
@@ -52,14 +53,16 @@ def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Setting
     settings = asked.model_copy(
         update={
             "device": file.device,
-            "min_class_images": _least_class_size(file, asked),
+            "min_class_images": _least_class_size(
+                file, asked.min_class_images, asked.epsilon if is_training else None
+            ),
             "epsilon": min((party.epsilon or 0 for party in private), default=None),
             "delta": min((party.delta for party in private), default=asked.delta),
             # These are paths on the server.
             **{name: None for name, value in asked if isinstance(value, Path) and name != "data"},
         }
     )
-    if not trains(file, asked):  # It sends no summary.
+    if not is_training:  # It sends no summary.
         return settings
     try:
         settings.disclosure.check(settings.readout)
@@ -85,14 +88,14 @@ def _require_masks(file: PartnerFile, asked: Settings) -> None:
         )
 
 
-def _least_class_size(file: PartnerFile, asked: Settings) -> int:
+def _least_class_size(file: PartnerFile, asked: int, epsilon: float | None) -> int:
     """Return the stricter limit. Withholding would break the guarantee of noise, so that has 1."""
     if file.epsilon is not None:
         return 1
-    if asked.epsilon is None or not trains(file, asked):
-        return max(asked.min_class_images, file.min_class_images)
+    if epsilon is None:
+        return max(asked, file.min_class_images)
     is_demanded = "min_class_images" in file.model_fields_set
-    if file.min_class_images > 1 and (is_demanded or asked.epsilon > _LARGEST_HIDING_EPSILON):
+    if file.min_class_images > 1 and (is_demanded or epsilon > _LARGEST_HIDING_EPSILON):
         lower = "" if is_demanded else f"Lower it to {_LARGEST_HIDING_EPSILON}, or leave it out. "
         raise RefusalError(
             f"it withholds small classes, which would break the guarantee of --epsilon. {lower}"
@@ -119,9 +122,9 @@ def sends_sums(file: PartnerFile) -> bool:
     return "transport" in file.readouts
 
 
-def require_role(file: PartnerFile, settings: Settings, assignment: SiteAssignment) -> None:
+def require_role(file: PartnerFile, holdout: str | None, assignment: SiteAssignment) -> None:
     """Refuse a part in the run that the site's file rules out, or that it was not checked for."""
-    if assignment.trains and _is_held_out(file, settings):
+    if assignment.trains and _is_held_out(file, holdout):
         raise RefusalError("it is asked to train in a run that holds it out. Start a new run.")
     if assignment.trains and file.evaluation_only:
         raise RefusalError(
@@ -133,20 +136,24 @@ def require_role(file: PartnerFile, settings: Settings, assignment: SiteAssignme
         )
 
 
-def require_the_runs_readout(settings: Settings, request: SummaryRequest) -> None:
+def require_the_runs_readout(readout: str, request: SummaryRequest) -> None:
     """Refuse a summary other than the one that the limits were checked for."""
-    if request.readout != settings.readout:
+    if request.readout != readout:
         raise RefusalError(
             f"it is asked for a summary for --readout {request.readout}, in a run of "
-            f"--readout {settings.readout}. Start a new run."
+            f"--readout {readout}. Start a new run."
         )
 
 
-def choose_encoder(file: PartnerFile, settings: Settings, index: int) -> EncoderChoice:
+def models_of(settings: Settings) -> Sequence[str]:
+    """Return the models that a run names, which its sites take in turn."""
+    return settings.encoders if settings.one_shot else (settings.model,)
+
+
+def choose_encoder(file: PartnerFile, names: Sequence[str], index: int) -> EncoderChoice:
     """Return the site's own encoder or else the run's, if that is published and allowed."""
     if file.choice:
         return file.choice
-    names = settings.encoders if settings.one_shot else (settings.model,)
     name = names[index % len(names)]
     if name.endswith(MODEL_FILE_SUFFIX):
         raise RefusalError(
@@ -168,13 +175,13 @@ def choose_encoder(file: PartnerFile, settings: Settings, index: int) -> Encoder
     return EncoderChoice(encoder=name)
 
 
-def trains(file: PartnerFile, settings: Settings) -> bool:
+def trains(file: PartnerFile, holdout: str | None) -> bool:
     """Tell whether the site's images are for training in this run, and not only for its test."""
-    return not file.evaluation_only and not _is_held_out(file, settings)
+    return not file.evaluation_only and not _is_held_out(file, holdout)
 
 
-def _is_held_out(file: PartnerFile, settings: Settings) -> bool:
-    return identity(file.name) == identity(settings.holdout or "")
+def _is_held_out(file: PartnerFile, holdout: str | None) -> bool:
+    return identity(file.name) == identity(holdout or "")
 
 
 def _require_listed(flag: str, value: str, key: str, allowed: tuple[str, ...]) -> None:
@@ -231,6 +238,5 @@ class PrivateSummary:
     def load_or_create(self, summarise: Callable[[], Contribution]) -> Contribution:
         """Return the summary that was sent before, since new noise on the same sums would leak."""
         if not self.path.exists():
-            self.path.parent.mkdir(mode=0o700, exist_ok=True)
-            write_whole(self.path, SiteSummary("", "", summarise()).to_bytes())
+            write_file(self.path, SiteSummary("", "", summarise()).to_bytes())
         return read_summary(self.path).contribution

@@ -19,9 +19,10 @@ from pydantic import ConfigDict, TypeAdapter
 from fedsight.algorithms.adaptation import Typical
 from fedsight.core.arrays import Arrays
 from fedsight.core.errors import RefusalError
-from fedsight.core.outputs import write_whole, write_whole_folder
+from fedsight.core.outputs import write_whole_folder
 from fedsight.datasets.earlier_split import ListedImage
 from fedsight.datasets.images.decoding import content_digest, identify_images
+from fedsight.deployment.kits import write_file
 from fedsight.runs import layout, migrations
 from fedsight.runs.formats import (
     FORMAT_VERSION,
@@ -34,8 +35,9 @@ from fedsight.runs.formats import (
     to_json,
 )
 from fedsight.runs.ownership import RESERVED
-from fedsight.runs.reading import read_tensors, stored_settings_in, without_pretrained
+from fedsight.runs.reading import stored_settings_in, without_pretrained
 from fedsight.runs.sharing import shared_info, shared_result
+from fedsight.runs.site_copy import with_encoder
 from fedsight.runs.split_list import TestLogits, split_list
 from fedsight.runs.summaries import SUFFIX
 
@@ -43,6 +45,12 @@ RECEIVED = "received"
 MODELS = "models"
 OWN_HEADS = "own-heads"
 OWN_SPLITS = "own-splits"
+
+# A site writes its own report and private files, so it takes neither from the server.
+_DELIVERED = {
+    *(layout.RESULT, layout.SETTINGS, layout.MODEL_INFO, layout.MODEL, layout.ANCHORS, layout.SUMS),
+    *migrations.FORMER_MODEL_FILES,
+}
 
 
 def store_received(home: Path, files_id: str, files: Mapping[str, bytes]) -> None:
@@ -63,25 +71,41 @@ def received_files(home: Path, files_id: str) -> tuple[Path, ...]:
     )
 
 
-def store_model(home: Path, run_name: str, files: Mapping[str, bytes]) -> Path:
-    """Keep a site's copy of a run. Its name depends on its content, so it replaces no other."""
-    digest = hashlib.sha256()
-    for name in sorted(files):
-        digest.update(files[name])
-    folder = home / MODELS / f"{_safe_name(run_name)}-{digest.hexdigest()[:8]}"
+def store_copy(home: Path, run_name: str, sent: Mapping[str, bytes], encoder: str | None) -> Path:
+    """Complete the site's copy of a run with all that it kept, and return the new run folder.
+
+    The folder's name depends on its content, so it replaces no other.
+    """
+    files = {name: content for name, content in sent.items() if name.split("/")[0] in _DELIVERED}
+    if encoder:
+        files = with_encoder(files, encoder)
+    # The model as the site had it for the test.
+    tensors = safetensors.numpy.load(files.get(layout.SUMS) or files[layout.MODEL])
+    Typical.take_from(model := without_pretrained(tensors))
+    findings = _path_for(home / OWN_HEADS, migrations.key_of_own_findings(files) or model)
+    for path, add in (
+        (findings, _add_findings),
+        (_path_for(home / OWN_SPLITS, model), _add_split),
+        (_path_for(home / OWN_HEADS, model, SUFFIX), _add_shared_head),
+    ):
+        if path.exists():  # The site may have missed that part of the run.
+            add(files, path.read_bytes())
+
+    digest = hashlib.sha256(b"".join(files[name] for name in sorted(files))).hexdigest()
+    folder = home / MODELS / f"{_safe_name(run_name)}-{digest[:8]}"
     shared = {name: files[name] for name in files if name in RESERVED}
     private = {name: content for name, content in files.items() if name not in shared}
-    # The site has added its own warnings and the place of its own encoder.
+    # The site's own warnings and the place of its own encoder are private too.
     result, warnings = shared_result(RunResult.model_validate_json(files[layout.RESULT]))
-    info, places = shared_info(TypeAdapter(ModelInfo).validate_json(files[layout.MODEL_INFO]))
+    info, places = shared_info(_info_in(files))
     shared |= {layout.RESULT: to_json(result), layout.MODEL_INFO: to_json(info)}
     private |= warnings | places
     stored = StoredSettings.model_validate_json(files[layout.SETTINGS])
-    stored.run_id = stored.run_id or digest.hexdigest()[:16]  # Format 1 has none.
+    stored.run_id = stored.run_id or digest[:16]
     shared[layout.SETTINGS] = to_json(stored)
+    stored.files = [*private, layout.SETTINGS]
+    private[layout.SETTINGS] = to_json(stored)
     if not layout.private_folder(folder).exists():
-        stored.files = [*private, layout.SETTINGS]
-        private[layout.SETTINGS] = to_json(stored)
         _write_folder(layout.private_folder(folder), private, private=True)
     if not folder.exists():
         _write_folder(folder, shared)
@@ -128,22 +152,16 @@ class OwnFindings(Versioned):
 
     def store(self, home: Path, key: Arrays) -> None:
         """Keep them for the run that has these arrays: its model as the site was sent it."""
-        path = _path_for(home / OWN_HEADS, key)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        write_whole(path, self.model_dump_json().encode())
+        write_file(_path_for(home / OWN_HEADS, key), self.model_dump_json().encode())
 
 
-def with_own_findings(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Return the files of the site's copy of a run, with all that the site kept for it."""
-    key = migrations.key_of_own_findings(files) or _as_received(files)
-    path = _path_for(home / OWN_HEADS, key)
-    if not path.exists():  # The site missed that part of the run.
-        return dict(files)
-    own = OwnFindings.model_validate_json(path.read_bytes())
+def _add_findings(files: dict[str, bytes], kept: bytes) -> None:
+    own = OwnFindings.model_validate_json(kept)
     result = RunResult.model_validate_json(files[layout.RESULT])
     result.cautions = [*(result.cautions or ()), *own.cautions]
-    added = {layout.RESULT: f"{result.model_dump_json(indent=2)}\n".encode()}
-    return {**files, **added, **({layout.OWN_HEADS: own.head} if own.head else {})}
+    files[layout.RESULT] = to_json(result)
+    if own.head:
+        files[layout.OWN_HEADS] = own.head
 
 
 def store_split(
@@ -161,60 +179,40 @@ def store_split(
         "figures": figures,
         "test": test and test._asdict() | {"logits": test.logits.tolist()},
     }
-    path = _path_for(home / OWN_SPLITS, model)
-    path.parent.mkdir(mode=0o700, exist_ok=True)
-    write_whole(path, json.dumps(document).encode())
+    write_file(_path_for(home / OWN_SPLITS, model), json.dumps(document).encode())
 
 
-def with_split_list(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Return the files of the site's copy of a run, with its own images and figures."""
-    path = _path_for(home / OWN_SPLITS, _as_received(files))
-    if not path.exists():  # The site missed the test.
-        return dict(files)
-    kept = json.loads(path.read_bytes())
-    test = kept["test"]
-    content = split_list(
-        (ListedImage(*row) for row in kept["images"]),
+def _add_split(files: dict[str, bytes], kept: bytes) -> None:
+    document, result = json.loads(kept), json.loads(files[layout.RESULT])
+    test = document["test"]
+    files[layout.SPLIT_LIST] = split_list(
+        (ListedImage(*row) for row in document["images"]),
         [TestLogits(**test | {"logits": np.array(test["logits"])})] if test else [],
-        TypeAdapter(ModelInfo).validate_json(files[layout.MODEL_INFO]),
+        _info_in(files),
     )
-    result = json.loads(files[layout.RESULT])
-    result["per_site"][result["copy_for"]] |= kept.get("figures", {})
-    completed = to_json(RunResult.model_validate(result))
-    return {**files, layout.SPLIT_LIST: content, layout.RESULT: completed}
+    result["per_site"][result["copy_for"]] |= document.get("figures", {})
+    files[layout.RESULT] = to_json(RunResult.model_validate(result))
 
 
 def store_shared_head(home: Path, model: Arrays, head: Arrays) -> None:
     """Keep a FedQ model's head for the site's encoder, which the server may not be able to make."""
-    path = _path_for(home / OWN_HEADS, model).with_suffix(SUFFIX)
-    path.parent.mkdir(mode=0o700, exist_ok=True)
-    write_whole(path, tensors_to_bytes(head))
+    write_file(_path_for(home / OWN_HEADS, model, SUFFIX), tensors_to_bytes(head))
 
 
-def with_shared_head(home: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Return the files of the site's copy of a run, with the head that it kept in the model."""
-    path = _path_for(home / OWN_HEADS, _as_received(files)).with_suffix(SUFFIX)
-    if not path.exists():
-        return dict(files)
-    tensors = safetensors.numpy.load(files[layout.MODEL]) | read_tensors(path)
-    model = tensors_to_bytes(tensors)
+def _add_shared_head(files: dict[str, bytes], kept: bytes) -> None:
+    sent = files[layout.MODEL]
+    model = tensors_to_bytes(safetensors.numpy.load(sent) | safetensors.numpy.load(kept))
     # A model that arrived damaged keeps the checksum that shows it.
-    old, new = (hashlib.sha256(each).hexdigest().encode() for each in (files[layout.MODEL], model))
-    info = files[layout.MODEL_INFO].replace(old, new)
-    return {**files, layout.MODEL: model, layout.MODEL_INFO: info}
+    old, new = (hashlib.sha256(each).hexdigest().encode() for each in (sent, model))
+    files |= {layout.MODEL: model, layout.MODEL_INFO: files[layout.MODEL_INFO].replace(old, new)}
 
 
-def _as_received(files: Mapping[str, bytes]) -> Arrays:
-    """Return a run's model as the site had it for the test."""
-    tensors = without_pretrained(
-        safetensors.numpy.load(files.get(layout.SUMS) or files[layout.MODEL])
-    )
-    Typical.take_from(tensors)
-    return tensors
+def _info_in(files: Mapping[str, bytes]) -> ModelInfo:
+    return TypeAdapter(ModelInfo).validate_json(files[layout.MODEL_INFO])
 
 
-def _path_for(folder: Path, arrays: Arrays) -> Path:
+def _path_for(folder: Path, arrays: Arrays, suffix: str = ".json") -> Path:
     digest = hashlib.sha256()
     for name in sorted(arrays):
         digest.update(arrays[name].tobytes())
-    return folder / f"{digest.hexdigest()[:32]}.json"
+    return folder / f"{digest.hexdigest()[:32]}{suffix}"

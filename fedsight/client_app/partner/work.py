@@ -13,6 +13,7 @@ from fedsight.client_app.partner import earlier_sums, storage
 from fedsight.client_app.partner.limits import (
     PrivateSummary,
     choose_encoder,
+    models_of,
     require_role,
     require_the_runs_readout,
     sends_sums,
@@ -59,13 +60,14 @@ def work(
         return RecordDict({protocol.CONFIG: _profile(file, settings).pack()})
 
     assignment = SiteAssignment.unpack(request[protocol.ASSIGNMENT])
-    require_role(file, settings, assignment)
+    require_role(file, settings.holdout, assignment)
     if kind == protocol.ADD_MASKED:  # This needs neither the images nor the encoder.
         reply = masking.on_sum(request, state, file.secure_aggregation or None)
         earlier_sums.require_the_same_sum(home, request, state)
         return reply
     if settings.one_shot and kind == MessageType.TRAIN:
-        require_the_runs_readout(settings, protocol.SummaryRequest.unpack(request[protocol.CONFIG]))
+        asked = protocol.SummaryRequest.unpack(request[protocol.CONFIG])
+        require_the_runs_readout(settings.readout, asked)
     is_preparing = kind == protocol.PREPARE_RUN
     if is_preparing and assignment.files_id:
         files = protocol.unpack_files(request.array_records[protocol.FILES])
@@ -187,10 +189,10 @@ def _build_site(
             f"than {settings.min_class_images}. Hold it out, or add images there."
         )
     received = storage.received_files(home, assignment.files_id) if assignment.files_id else ()
-    data = SiteData(**vars(share), encoder=choose_encoder(file, settings, assignment.encoder_index))
+    encoder = choose_encoder(file, models_of(settings), assignment.encoder_index)
     if received and not settings.one_shot:
-        data = replace(data, encoder=data.encoder.model_copy(update={"weights": received[0]}))
-        received = ()
+        encoder, received = encoder.model_copy(update={"weights": received[0]}), ()
+    data = SiteData(**vars(share), encoder=encoder)
     device = choose_device(settings.device)
     site = Site(settings, catalogue.classes, data, received, device, sends_sums(file))
     return replace(site, scales=assignment.scales), withheld
