@@ -161,7 +161,8 @@ def list_terra_incognita(source: Source) -> Listing | None:
     entries = [entry for own in found.values() if len(own) == 1 for entry in own]
     mixed = len(found) - len(entries)
     notes = (f"Images left out because they show two species: {mixed}.",) if mixed else ()
-    return Listing(root, in_folder_order(entries), notes=notes)
+    sites = tuple(sorted({entry.site for entry in entries}))
+    return Listing(root, in_folder_order(entries), sites, notes)
 
 
 def _camera_trap_entries(document: Any, files: dict[str, Path]) -> list[Entry]:

@@ -6,14 +6,19 @@ import shutil
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 from fedsight.config import Settings
 from fedsight.core.errors import InputError
+from fedsight.datasets.source import Source
 from fedsight.datasets.sources.libraries import Sample, unpack_once
+from fedsight.datasets.sources.reading import read_data
 from tests.datasets.helpers import open_image, plan, read, rows, sizes
 
 
@@ -190,3 +195,58 @@ def test_a_source_is_unpacked_whole_and_once(cache):
     with ThreadPoolExecutor(4) as threads:
         (manifest,) = set(threads.map(lambda _: unpack_once("pets", "", samples), range(4)))
     assert (len(calls), len(manifest.read_text().splitlines())) == (1, 51)
+
+
+CARD = """---
+dataset_info:
+  features:
+  - {name: image, dtype: image}
+  - {name: label, dtype: {class_label: {names: [cat, dog]}}}
+---
+"""
+
+
+def write_numbers(path, labels, **columns):
+    images = [{"bytes": png(number), "path": "x.png"} for number in range(len(labels))]
+    pq.write_table(pa.table({"image": images, "label": labels, **columns}), path)
+
+
+def labels_of(folder):
+    return [(label, split) for _, label, _, split in sorted(rows(read(f"hf:{folder}")))]
+
+
+def test_each_file_has_its_own_order_of_classes(tmp_path):
+    write_parquet(tmp_path / "set/train-0.parquet", "label", ["cat", "dog"], [0, 1])
+    write_parquet(tmp_path / "set/train-1.parquet", "label", ["emu", "dog", "cat"], [0, 2])
+    write_parquet(tmp_path / "set/test-0.parquet", "label", ["dog", "cat"], [0, -1])
+    trained = [(label, "train") for label in ("cat", "dog", "emu", "cat")]
+    assert labels_of(tmp_path / "set") == [*trained, ("dog", "test")]
+
+
+def test_numbers_get_names_only_from_the_folders_card(tmp_path):
+    write_parquet(tmp_path / "set/train.parquet", "label", ["dog", "cat"], [0, 1])
+    write_numbers(tmp_path / "set/test.parquet", [0])
+    with pytest.raises(InputError, match="others only number them"):
+        read(f"hf:{tmp_path}/set")
+    (tmp_path / "set/README.md").write_text(CARD)
+    assert labels_of(tmp_path / "set") == [("dog", "train"), ("cat", "train"), ("cat", "test")]
+
+
+def test_a_table_follows_the_rules_of_a_sheet(tmp_path):
+    write_numbers(path := tmp_path / "a.parquet", [0.0, 2.0, -1.0, float("nan")])
+    assert (read(path).classes, len(read(path).unlabelled)) == (("0.0", "2.0"), 2)
+    write_numbers(path, [["a", "b"], ["a"]])
+    with pytest.raises(InputError, match="several findings"):
+        read(path)
+    write_numbers(path, [0, 1] * 3, PatientKey=[1, 1, 2, 2, 3, 3])
+    with pytest.raises(InputError, match='"PatientKey" may name patients'):
+        read(path)
+
+
+def test_a_name_is_loaded_as_the_library_loads_it(tmp_path, monkeypatch):
+    """The library resolves a relative folder as it does a name on the hub, with no network."""
+    for split, labels in {"train": [0, 1], "test": [1]}.items():
+        write_parquet(tmp_path / f"owner/pets/{split}.parquet", "label", ["cat", "dog"], labels)
+    monkeypatch.chdir(tmp_path)
+    found = rows(read_data(Source(Path("hf:owner/pets:default"))))
+    assert [row[1::2] for row in found] == [("cat", "train"), ("dog", "train"), ("dog", "test")]

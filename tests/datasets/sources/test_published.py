@@ -142,6 +142,8 @@ def test_terra_incognita_from_its_annotations_groups_the_bursts(tmp_path):
     (tmp_path / "eccv_18_annotation_files").mkdir()
     (tmp_path / "eccv_18_annotation_files/train_annotations.json").write_text(json.dumps(document))
     catalogue = read(tmp_path)
+    (tmp_path / "sources.toml").write_text('[[source]]\ndata = "."')
+    assert rows(read(tmp_path / "sources.toml")) == rows(catalogue)
     assert rows(catalogue) == [
         ("c.jpg", "dog", "location_100", None),
         ("a.jpg", "cat", "location_38", None),
