@@ -14,15 +14,17 @@ from fedsight.algorithms.linalg import pack_symmetric
 from fedsight.config import Settings, protocol
 from fedsight.config.protocol import Introduction, TrainReport, TrainRequest
 from fedsight.evaluation.review import SiteReview
-from fedsight.models.classifier import get_weights
 from fedsight.runs.resuming import ResumeKey
 from fedsight.runs.writing import RunWriter, claim
 from fedsight.runtime.flower_internals.messages import SynchronousGrid, act_as_node
-from fedsight.server_app.conclusion import gather_frozen_sums, review
+from fedsight.server_app import checkpoints
+from fedsight.server_app.closed_form import find_typical, pool_frozen
 from fedsight.server_app.participants import Participants
-from fedsight.server_app.rounds import Rounds
+from fedsight.server_app.recipe import Recipe
+from fedsight.server_app.review import review
+from fedsight.server_app.rounds import RoundState, run_rounds
 from fedsight.server_app.simulated import discover_sites
-from fedsight.server_app.supervised import _capture_checkpoint, _restore_checkpoint
+from fedsight.server_app.sums import OpenSums
 
 _SERVER_NODE = 1
 
@@ -98,21 +100,22 @@ def serve(num_classes: int, num_sites: int, width: int, folder: Path) -> float:
 
     def run(writer: RunWriter) -> None:
         site_grid = discover_sites(sites, list(sites.names.values()))
-        rounds = Rounds(site_grid, settings, network, TrainRequest(measure_gap=True))
+        recipe, sums = Recipe.of(settings, site_grid), OpenSums()
         participants = Participants(site_grid, (), (), None, 0, 0)
-        model = protocol.to_record(get_weights(network))
+        state = RoundState.starting_from(network)
         key = ResumeKey(terms={}, found={})
         if checkpoint := writer.checkpoint_for(key):
-            _restore_checkpoint(checkpoint, rounds)
-            model = rounds.history.latest.arrays
+            state = checkpoints.resume(checkpoint, state, site_grid, writer)
 
-        def after_round() -> None:
-            writer.record_checkpoint(_capture_checkpoint(key, participants, rounds))
-            if rounds.history.latest.number == 2:
+        def after_round(state: RoundState) -> None:
+            writer.record_checkpoint(checkpoints.capture(state, participants, key))
+            if state.latest.round == 2:
                 raise _StoppedError
 
-        rounds.run(model, after_round)
-        review(rounds, rounds.history.latest.arrays, gather_frozen_sums(rounds), has_holdout=False)
+        state = run_rounds(site_grid, sums, recipe, state, after_round)
+        frozen = pool_frozen(site_grid, sums, recipe, state)
+        typical = find_typical(site_grid, sums, recipe, state.model, frozen)
+        review(site_grid, recipe, state.model, typical, frozen, has_holdout=False)
 
     start = time.perf_counter()
     with claim(folder, overwrite=False, resume=True) as writer:

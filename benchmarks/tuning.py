@@ -97,7 +97,7 @@ def score(root: Path, study: str, fold: Fold, recipe: str, cache: ReplyCache) ->
     )
     validation, accuracy = trial.selected.kept.validation, trial.selected.accuracy
     figures = (validation.accuracy, validation.loss, accuracy)
-    upload = max(trial.rounds.site_grid.largest_upload.values())
+    upload = trial.largest_upload
     return [*("" if figure is None else round(figure, 4) for figure in figures), upload]
 
 

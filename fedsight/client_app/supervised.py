@@ -7,7 +7,7 @@ import torch
 from flwr.app import ArrayRecord, RecordDict
 from torch import nn
 
-from fedsight.algorithms.discriminant import SiteSums
+from fedsight.algorithms.discriminant import SiteSums, as_head, pool
 from fedsight.client_app.scoring import validation_report
 from fedsight.client_app.site import Site
 from fedsight.client_app.specs import classifier_spec, local_training
@@ -19,7 +19,6 @@ from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import content_digest
 from fedsight.models.classifier import get_weights, set_weights
 from fedsight.models.embedding import altered_view
-from fedsight.training.bases.discriminant import local_head
 from fedsight.training.loop import TrainingOutcome, train
 from fedsight.training.scoring import Answers, evaluate
 
@@ -46,7 +45,8 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
     if settings.closed_form:
         # A head that fine-tuning will change is not worth the encoding of views.
         sums = sums_of(site, with_views=not asked.head_only)
-        set_weights(network, local_head(sums))
+        # The head that the site would fit alone gives GA its gap, and is not part of the model.
+        set_weights(network, as_head(pool([sums], [1])))
         effort = TrainingOutcome(steps=1, loss=score(data.train, "training images").loss)
         if asked.send_sums:
             reply[protocol.SUMS] = protocol.to_record(sums.arrays)

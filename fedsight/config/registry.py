@@ -28,7 +28,7 @@ class Method:
     title
         What a report calls it. Settings in braces, such as {base}, are filled in.
     strategy
-        A function (base, settings) that wraps the base in another Flower strategy.
+        A function (base, recipe) that wraps the base in another Flower strategy.
     uses_ga
         The strategy is GA, so the sites measure their gaps and GA's settings apply.
     server
@@ -43,7 +43,7 @@ class Method:
     title: str
     strategy: str | None = None
     uses_ga: bool = False
-    server: str = f"{_SERVER}.supervised:run_supervised"
+    server: str = f"{_SERVER}.ga:run_ga"
     handlers: Mapping[str, str] = field(default_factory=_TRAINING_HANDLERS.copy)
     one_shot: bool = False
 
@@ -110,7 +110,7 @@ class Base:
     @property
     def needs_single_updates(self) -> bool:
         """Whether the server needs more than a weighted sum, as a base of its own may."""
-        return self.aggregation != Base.aggregation and not self.closed_form
+        return self.aggregation != Base.aggregation
 
 
 _CHANGES_IMAGES = "changes the images as it trains, and a frozen encoder sees each only once"
@@ -132,5 +132,5 @@ BASES = {
         needs_feature_map=True,
         smallest_batch=3,
     ),
-    "discriminant": Base(aggregation=f"{_BASES}.discriminant:Discriminant", closed_form=True),
+    "discriminant": Base(closed_form=True),
 }

@@ -146,7 +146,7 @@ def _bases_in(folder: Path) -> list[str]:
 def _suited_to_the_model(names: list[str], settings: Settings, may_drop: bool) -> list[str]:
     """Find out now, and not hours into the sweep, that a base needs another kind of model."""
     from fedsight.models.encoder import FeatureMapView
-    from fedsight.server_app.supervised import pretrained_encoder
+    from fedsight.server_app.ga import pretrained_encoder
 
     demanding = [name for name in names if BASES[name].needs_feature_map]
     encoder = pretrained_encoder(settings)

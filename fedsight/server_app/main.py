@@ -17,7 +17,6 @@ from fedsight.core import progress
 from fedsight.core.errors import FedsightError, RunError, explained, first_line
 from fedsight.deployment.kits import SERVER_KIT_VARIABLE
 from fedsight.deployment.submissions import as_submitted
-from fedsight.report.documents import write_documents
 from fedsight.report.terminal import summary_lines
 from fedsight.runs.demo import asks_for_demo, prepare_demo
 from fedsight.runs.formats import RunResult
@@ -97,8 +96,7 @@ def _run_unless_finished(
     settings.refuse_those_without_effect(but=unchanged_since_stored(settings))
     with claim(folder, settings.overwrite, settings.resume, check_data) as writer:
         conduct = pkgutil.resolve_name(METHODS[settings.method].server)
-        result = writer.finish(*conduct(site_source, settings, writer))
-        write_documents(folder)
+        result: RunResult = conduct(site_source, settings, writer)
     return result
 
 

@@ -250,7 +250,7 @@ class Partners:
     def _fingerprint(self) -> str | None:
         if self._settings.one_shot:
             return None
-        from fedsight.server_app.supervised import pretrained_encoder  # Needs torch.
+        from fedsight.server_app.ga import pretrained_encoder  # Needs torch.
 
         return pretrained_encoder(self._settings).fingerprint
 

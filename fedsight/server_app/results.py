@@ -1,13 +1,19 @@
-"""The part of result.json that every method shares."""
+"""The result and the run folder, which every method makes in the same way."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from fedsight.config import Settings
+from fedsight.config import protocol
+from fedsight.datasets.federation import Federation
 from fedsight.evaluation.assessment import Assessment
-from fedsight.runs.formats import RunResult, SiteResult
+from fedsight.report.documents import write_documents
+from fedsight.runs.formats import RunResult, SavedModel, SiteResult
+from fedsight.runs.split_list import TestLogits, list_images
+from fedsight.runs.writing import RunContents, RunWriter
 from fedsight.server_app.participants import Participants
+from fedsight.server_app.review import Reviewed
+from fedsight.server_app.scoring import Scored, Tested
 from fedsight.server_app.site_grid import SiteGrid
 
 
@@ -25,33 +31,34 @@ class Uploads:
 
 
 def build_result(
+    method: str,
     participants: Participants,
-    settings: Settings,
     before_scoring: Uploads,
-    assessment: Assessment,
-    site_figures: Mapping[str, Mapping[str, Any]],
+    tested: Tested,
+    reviewed: Reviewed,
+    site_figures: Mapping[str, Mapping[str, Any]] | None = None,
     absent: Container[str] = (),
     **figures: Any,
 ) -> RunResult:
-    """Join a method's own figures with those of the test and the uploads."""
-    site_grid = participants.site_grid
+    """Join a method's own figures with those of the test, the reviews and the uploads."""
+    site_grid, assessment = participants.site_grid, tested.assessment
     per_site = {
         name: SiteResult(
             **introduction.model_dump(include=set(SiteResult.model_fields)),
             largest_upload_bytes=before_scoring.largest[name],
             score_bytes=site_grid.total_upload[name] - before_scoring.total[name],
             total_upload_bytes=site_grid.total_upload[name],
-            **assessment.for_a_site(name) | dict(site_figures.get(name, {})),
+            **assessment.for_a_site(name) | dict(reviewed.figures.members.get(name, {})),
+            **(site_figures or {}).get(name, {}),
         )
         for name, introduction in site_grid.sites.items()
     }
     result = RunResult(
-        method=settings.method,
+        method=method,
         classes=list(participants.classes),
         sites=[name for name in site_grid.training_sites if name not in absent],
         empty_sites=list(participants.empty_sites),
         holdout=participants.holdout,
-        secure_aggregation=settings.secure_aggregation,
         missed=site_grid.missed,
         skipped_images=participants.skipped_images,
         test_copies=participants.test_copies,
@@ -62,6 +69,45 @@ def build_result(
     )
     _restate_by_the_rule(result, assessment)
     return result
+
+
+def write_run(
+    writer: RunWriter,
+    participants: Participants,
+    result: RunResult,
+    model: SavedModel,
+    tested: Tested,
+    reviewed: Reviewed,
+    private: Mapping[str, bytes] | None = None,
+) -> RunResult:
+    """Store a run, and return its result with the cautions. Only a simulation knows its split."""
+    plan = participants.federation
+    contents = RunContents(
+        result,
+        model,
+        figures=tested.assessment.figures,
+        own_heads=reviewed.own_heads,
+        images=list_images(plan.splits, plan.classes, plan.group_names) if plan else [],
+        tests=_test_logits(plan, tested.scored) if plan else [],
+        private=private or {},
+    )
+    result = writer.finish(contents, participants.warnings)
+    write_documents(writer.folder)
+    return result
+
+
+def _test_logits(federation: Federation, scored: Scored) -> list[TestLogits]:
+    data = {site.name: site for site in federation.sites}
+    return [
+        TestLogits(
+            list(map(str, data[site].test.paths)),
+            protocol.read_test_logits(scored.replies[site], scored.model),
+            scores.classifier,
+            data[site].encoder.label,
+        )
+        for site, scores in scored.scores().items()
+        if scores.test
+    ]
 
 
 def _restate_by_the_rule(result: RunResult, assessment: Assessment) -> None:

@@ -1,106 +1,141 @@
-"""From the sites' scores for a model to its figures, its threshold and the list of the split."""
+"""Calibrating a model, setting its threshold and testing it, in the same way for every method."""
 
 import logging
-from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 from flwr.app import ConfigRecord, MessageType, RecordDict
 
-from fedsight.config import Settings, protocol
-from fedsight.datasets.earlier_split import ListedImage
-from fedsight.evaluation.assessment import Assessment, assess, calibrate, pool_scores
+from fedsight.config import protocol
+from fedsight.core.arrays import Arrays
+from fedsight.evaluation import assessment
+from fedsight.evaluation.assessment import Assessment
+from fedsight.evaluation.rule import Calibration
 from fedsight.evaluation.site_scores import Scores, SiteScores, TallyRequest, record_name
-from fedsight.runs.split_list import TestLogits, list_images
-from fedsight.server_app.masked_counts import TOTAL, MaskedCounts
-from fedsight.server_app.participants import Participants
-from fedsight.server_app.reply_validation import ReplyValidator
-from fedsight.server_app.site_grid import THE_TEST, THE_THRESHOLD
+from fedsight.evaluation.task import Task
+from fedsight.server_app.reply_validation import check_scores
+from fedsight.server_app.site_grid import THE_TEST, THE_THRESHOLD, SiteGrid
+from fedsight.server_app.sums import TOTAL, Sums
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class Scoring:
+@dataclass(frozen=True)
+class Scored:
     """The sites' latest `replies` to a `request` to score the model in its record `model`."""
 
-    participants: Participants
     request: RecordDict
     model: str
     replies: Mapping[str, RecordDict]
 
-    def assess(self, settings: Settings, outliers: Container[str] = ()) -> Assessment:
-        """Calibrate the model, set any threshold, and have the sites test it under that rule."""
-        site_grid, classes = self.participants.site_grid, self.participants.classes
-        task, scored = settings.task_for(classes), self._scores()
-        if not scored:
-            return Assessment(None)
-        if task.positive:
-            logger.info('The sites help to set the threshold for "%s".', task.positive)
-        stage = THE_THRESHOLD if task.positive else THE_TEST
-        masked = MaskedCounts(site_grid, settings, task, stage)
-        private = [site for site in self.replies if site not in scored]
+    def scores(self, record: str | None = None) -> dict[str, SiteScores]:
+        """Return the scores for the model, or those in another record, of each site with any."""
+        found = records_named(record or record_name(self.model), self.replies)
+        return {site: SiteScores.from_arrays(arrays) for site, arrays in found.items()}
 
-        def ask_again(content: Callable[[str], RecordDict]) -> None:
-            missed = {site for site, steps in site_grid.missed.items() if stage in steps}
-            answers = site_grid.ask_everyone(
-                content,
-                MessageType.EVALUATE,
-                stage,
-                ReplyValidator(settings, len(classes)).check_scores,
-                but=site_grid.sites.keys() - (self._scores().keys() - missed),
-            )
-            self.replies = {site: reply.content for site, reply in answers.items()}
-            if (
-                task.positive
-            ):  # A site that missed the test is not asked, so it does not count either.
-                steps = (set(site_grid.missed.get(site, ())) for site in site_grid.training_sites)
-                site_grid.require_quorum(sum(not own & {THE_TEST, stage} for own in steps), stage)
 
-        def ask(requests: Mapping[str, TallyRequest]) -> Scores:
-            def content(site: str) -> RecordDict:
-                text = requests[masked.name_for(site)].model_dump_json()
-                return RecordDict(
-                    {**self.request, protocol.RULE: ConfigRecord({protocol.RULE: text})}
-                )
+@dataclass(frozen=True)
+class Calibrated:
+    """The calibration of each classifier, and whose scores it came from.
 
-            ask_again(content)
-            return masked.join(self._scores(), requests.get(TOTAL))
+    Attributes
+    ----------
+    classifiers
+        That of each site, or of the `TOTAL` of the sites that mask their counts.
+    counted
+        The sites in that total.
+    private
+        The sites that replied with no scores.
+    """
 
-        # A site that scored two models has kept the counts of only one, which may be the other.
-        if settings.secure_aggregation and any(protocol.OTHER in r for r in self.replies.values()):
-            ask_again(lambda _: self.request)
-        first = masked.join(self._scores(), None)
-        classifiers = {name: own.classifier for name, own in first.items()}
-        found = assess(task, ask, classifiers, calibrate(task, first, outliers), outliers)
-        if found.operating_point:
-            found.operating_point.left_out += private
-        if TOTAL not in first:
-            return found
-        # Only simulated sites hand over their own counts by class.
-        apart = self._scores() | self._scores(protocol.OWN_SCORES)
-        return found.with_the_sites_of(pool_scores(task, apart, found.thresholds))
+    scored: Scored
+    calibrations: Mapping[str, Calibration]
+    classifiers: Mapping[str, str]
+    counted: Collection[str]
+    private: list[str]
 
-    def split(self) -> tuple[list[ListedImage], list[TestLogits]]:
-        """Return a simulation's images, and the logits of its test images."""
-        if federation := self.participants.federation:
-            nodes, name = {site.name: site for site in federation.sites}, self.model
-            tests = (
-                TestLogits(
-                    list(map(str, nodes[site].test.paths)),
-                    protocol.read_test_logits(self.replies[site], name),
-                    scores.classifier,
-                    nodes[site].encoder.label,
-                )
-                for site, scores in self._scores().items()
-                if scores.test
-            )
-            images = list_images(federation.splits, federation.classes, federation.group_names)
-            return images, list(tests)
-        return [], []
 
-    def _scores(self, name: str | None = None) -> dict[str, SiteScores]:
-        return {
-            site: SiteScores.from_arrays(protocol.from_record(record))
-            for site, reply in self.replies.items()
-            if (record := reply.array_records.get(name or record_name(self.model)))
-        }
+class Tested(NamedTuple):
+    """What the test shows, and the sites' last replies."""
+
+    assessment: Assessment
+    scored: Scored
+
+
+def calibrate(
+    site_grid: SiteGrid, sums: Sums, task: Task, scored: Scored, outliers: Container[str] = ()
+) -> Calibrated:
+    """Fit the model's confidence to the counts in the sites' first replies."""
+    private = sorted(scored.replies.keys() - scored.scores().keys())
+    # A site that scored two models has kept the counts of only one, which may be the other.
+    if sums.masked and any(protocol.OTHER in reply for reply in scored.replies.values()):
+        scored = _ask_again(site_grid, task, scored, lambda _: {})
+    first, counted = sums.of_counts(task, scored.scores(), None, _stage(task))
+    classifiers = {name: own.classifier for name, own in first.items()}
+    calibrations = assessment.calibrate(task, first, outliers)
+    return Calibrated(scored, calibrations, classifiers, counted, private)
+
+
+def run_test(
+    site_grid: SiteGrid, sums: Sums, task: Task, model: Calibrated, outliers: Container[str] = ()
+) -> Tested:
+    """Set any threshold on the validation images, and have the sites test under that rule."""
+    scored, counted = model.scored, model.counted
+    if not model.classifiers:
+        return Tested(Assessment(None), scored)
+    if task.positive:
+        logger.info('The sites help to set the threshold for "%s".', task.positive)
+
+    def ask(requests: Mapping[str, TallyRequest]) -> Scores:
+        nonlocal scored, counted
+
+        def rule_for(site: str) -> dict[str, ConfigRecord]:
+            text = (requests.get(site) or requests[TOTAL]).model_dump_json()
+            return {protocol.RULE: ConfigRecord({protocol.RULE: text})}
+
+        scored = _ask_again(site_grid, task, scored, rule_for)
+        asked = requests.get(TOTAL)
+        scores, counted = sums.of_counts(task, scored.scores(), asked, _stage(task), counted)
+        return scores
+
+    found = assessment.assess(task, ask, model.classifiers, model.calibrations, outliers)
+    if found.operating_point:
+        found.operating_point.left_out += model.private
+    if TOTAL in model.classifiers:  # Only simulated sites hand over their own counts by class.
+        apart = scored.scores() | scored.scores(protocol.OWN_SCORES)
+        found = found.with_the_sites_of(assessment.pool_scores(task, apart, found.thresholds))
+    return Tested(found, scored)
+
+
+def records_named(name: str, replies: Mapping[str, RecordDict]) -> dict[str, Arrays]:
+    """Return the arrays in one record of each site's reply that has it."""
+    found = ((site, reply.array_records.get(name)) for site, reply in replies.items())
+    return {site: protocol.from_record(record) for site, record in found if record is not None}
+
+
+def _stage(task: Task) -> str:
+    return THE_THRESHOLD if task.positive else THE_TEST
+
+
+def _ask_again(
+    site_grid: SiteGrid,
+    task: Task,
+    scored: Scored,
+    more: Callable[[str], Mapping[str, ConfigRecord]],
+) -> Scored:
+    """Repeat the request, with `more` records, to the sites that have scored without fail."""
+    stage = _stage(task)
+    missed = {site for site, stages in site_grid.missed.items() if stage in stages}
+    answers = site_grid.ask_everyone(
+        lambda site: RecordDict({**scored.request, **more(site)}),
+        MessageType.EVALUATE,
+        stage,
+        partial(check_scores, task=task),
+        but=site_grid.sites.keys() - (scored.scores().keys() - missed),
+    )
+    if task.positive:  # A site that missed the test is not asked, so it does not count either.
+        stages = (set(site_grid.missed.get(site, ())) for site in site_grid.training_sites)
+        site_grid.require_quorum(sum(not own & {THE_TEST, stage} for own in stages), stage)
+    return replace(scored, replies={site: reply.content for site, reply in answers.items()})

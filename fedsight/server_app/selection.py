@@ -1,22 +1,29 @@
-"""Choosing the model to keep, by the validation of each round. Nothing here sees a test score.
+"""Choosing the model to keep, by the validation of each round. No test score has a part in that.
 
 The model that round r makes is validated by the train replies of round r + 1, and the last model
-by the one evaluation that ends the run.
+by the one evaluation that ends the rounds.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, MessageType, RecordDict
 
-from fedsight.config import Settings, protocol
-from fedsight.config.protocol import ValidationReport
+from fedsight.config import protocol
+from fedsight.config.protocol import LAST, OTHER, CandidateReport, ScoreRequest, ValidationReport
 from fedsight.core.arrays import Arrays
 from fedsight.core.errors import DivergenceError, RunError
+from fedsight.evaluation.site_scores import record_name
+from fedsight.evaluation.task import Task
 from fedsight.runs.formats import RoundRecord, TrainedRound
+from fedsight.server_app.recipe import Recipe
+from fedsight.server_app.reply_validation import check_candidates
+from fedsight.server_app.scoring import Scored
+from fedsight.server_app.site_grid import THE_TEST, SiteGrid
 
 
 @dataclass(frozen=True)
@@ -76,73 +83,108 @@ def better(best: Candidate | None, challenger: Candidate) -> Candidate:
     return max(best, challenger, key=lambda candidate: candidate.validation.at(both).rank)
 
 
-@dataclass(frozen=True)
-class Round:
-    """A finished round, and the model that it made."""
-
-    figures: TrainedRound
-    arrays: ArrayRecord
-
-    @property
-    def number(self) -> int:
-        """Counted from 1."""
-        return self.figures.round
-
-
+@dataclass(frozen=True, kw_only=True)
 class History:
-    """The records of a run's rounds, and the models that may be kept.
+    """The records of the rounds so far, and the models that may be kept.
 
-    `on_record` gets each round's record once its model has been validated.
+    Attributes
+    ----------
+    model, latest
+        The latest round's model and figures. It gets its record once the model is validated.
+    model_sum
+        The sum of the models that `--average-rounds` asks for.
     """
 
-    def __init__(
-        self, settings: Settings, on_record: Callable[[RoundRecord], None] | None = None
-    ) -> None:
-        self.records: list[RoundRecord] = []
-        self.best: Candidate | None = None
-        self.latest: Round
-        self.model_sum: Arrays = {}
-        self._settings = settings
-        self._on_record = on_record
+    model: ArrayRecord
+    latest: TrainedRound = field(
+        default_factory=partial(TrainedRound, round=0, train_loss=math.nan, weights={})
+    )
+    records: tuple[RoundRecord, ...] = ()
+    best: Candidate | None = None
+    model_sum: Arrays = field(default_factory=dict)
 
-    def add(self, finished: Round, incoming: Validation) -> None:
+    def after(
+        self, figures: TrainedRound, model: ArrayRecord, incoming: Validation, recipe: Recipe
+    ) -> Self:
         """Take in a round, and the validation that it brought for the one before."""
-        if finished.number > 1:
-            self.validate_latest(incoming)
-        self.latest = finished
-        averaged = self._settings.average_rounds
-        if averaged > 1 and finished.number > self._settings.rounds - averaged:
-            for name, array in finished.arrays.items():
-                total = self.model_sum.get(name, 0) + array.numpy().astype(np.float64)
-                self.model_sum[name] = np.asarray(total)
+        total, averaged = dict(self.model_sum), recipe.average_rounds
+        if averaged > 1 and figures.round > recipe.rounds - averaged:
+            for name, array in model.items():
+                total[name] = np.asarray(total.get(name, 0) + array.numpy().astype(np.float64))
+        validated = self.validated(incoming) if self.latest.round else self
+        return replace(validated, model=model, latest=figures, model_sum=total)
 
-    def validate_latest(self, validation: Validation) -> Candidate:
-        """Record the latest round, and return the best model so far."""
-        self.add_record(
-            RoundRecord(
-                **dict(self.latest.figures),
-                validation_loss=validation.loss,
-                validation_accuracy=validation.accuracy,
-                validation_balanced_accuracy=validation.balanced_accuracy,
-            )
+    def validated(self, validation: Validation) -> Self:
+        """Record the latest round, whose model may be the best so far."""
+        record = RoundRecord(
+            **dict(self.latest),
+            validation_loss=validation.loss,
+            validation_accuracy=validation.accuracy,
+            validation_balanced_accuracy=validation.balanced_accuracy,
         )
-        self.best = better(self.best, Candidate(self.latest.number, self.latest.arrays, validation))
-        return self.best
+        best = better(self.best, Candidate(record.round, self.model, validation))
+        return replace(self, records=(*self.records, record), best=best)
 
-    def add_record(self, record: RoundRecord) -> None:
-        """Add a record, and pass it on."""
-        self.records.append(record)
-        if self._on_record:
-            self._on_record(record)
 
-    def mean_model(self) -> ArrayRecord | None:
-        """Return the mean of the last rounds' models, if the run asks for it."""
-        if not self.model_sum:
-            return None
-        mean = {
-            name: total / self._settings.average_rounds for name, total in self.model_sum.items()
-        }
-        return protocol.restore_dtypes(protocol.to_record(mean), self.latest.arrays)
+@dataclass(frozen=True)
+class Selected:
+    """The model that is kept, every round's record, and the sites' first replies about it."""
+
+    kept: Candidate
+    records: tuple[RoundRecord, ...]
+    scored: Scored
+
+    @property
+    def accuracy(self) -> float | None:
+        """On all the sites' test images, if they have any, and under no rule."""
+        reports = _reports(self.scored.replies, self.scored.model).values()
+        images = sum(report.test_images for report in reports)
+        return sum(report.test_correct for report in reports) / images if images else None
+
+
+def select_model(
+    site_grid: SiteGrid, task: Task, recipe: Recipe, history: History, in_detail: bool = True
+) -> Selected:
+    """Validate the last model and choose the one to keep, in one exchange.
+
+    `in_detail`, the sites also send the counts that calibrate it.
+    """
+    last, mean = history.latest.round, _mean_model(history, recipe.average_rounds)
+    candidates = {LAST: history.model}
+    # Which is kept is not known until the last is validated, so its rival is scored too.
+    if other := mean or (history.best and history.best.arrays):
+        candidates[OTHER] = other
+    config = {protocol.CONFIG: ScoreRequest(in_detail=in_detail).pack()}
+    check_reply = partial(check_candidates, task=task, names=candidates, by_class=recipe.by_class)
+    request = RecordDict({**candidates, **config})
+    answers = site_grid.ask_everyone(request, MessageType.EVALUATE, THE_TEST, check_reply)
+    replies = {site: reply.content for site, reply in answers.items()}
+
+    history = history.validated(pool_finite(_reports(replies, LAST), last))
+    kept = (
+        Candidate(last, mean, pool_finite(_reports(replies, OTHER), last)) if mean else history.best
+    )
+    assert kept is not None
+    name = LAST if kept.round == last and not mean else OTHER
+    # A site sends no scores for a model whose logits are not finite there.
+    faults = {
+        site: DivergenceError(f'The model of round {kept.round} gives NaN at site "{site}"')
+        for site, reply in replies.items()
+        if in_detail and record_name(name) not in reply
+    }
+    site_grid.leave_out(faults, THE_TEST)
+    replies = {site: reply for site, reply in replies.items() if site not in faults}
+    scored = Scored(RecordDict({name: kept.arrays, **config}), name, replies)
+    return Selected(kept, history.records, scored)
+
+
+def _reports(replies: Mapping[str, RecordDict], model: str) -> dict[str, CandidateReport]:
+    return {site: CandidateReport.unpack(reply[model]) for site, reply in replies.items()}
+
+
+def _mean_model(history: History, rounds: int) -> ArrayRecord | None:
+    mean = {name: total / rounds for name, total in history.model_sum.items()}
+    return protocol.restore_dtypes(protocol.to_record(mean), history.model) if mean else None
 
 
 def pool_finite(reports: Mapping[str, ValidationReport], number: int) -> Validation:

@@ -16,5 +16,5 @@ if __name__ == "__main__":
     port = LocalPort(Path(sys.argv[1]))
     (port.folder.parent / RunStatus.FILE_NAME).unlink(missing_ok=True)
     with suppress(Exception):  # The run meets the error again, and reports it.
-        importlib.import_module("fedsight.server_app.supervised")  # PyTorch takes seconds.
+        importlib.import_module("fedsight.server_app.ga")  # PyTorch takes seconds.
     run_one_server_app(port)

@@ -61,7 +61,7 @@ def test_both_methods_at_once_on_ray_give_what_each_gives_in_one_process(shapes,
 
 @pytest.mark.parametrize(
     ("where", "logged"),
-    [(ON_RAY, "Starting Flower Simulation"), (("--sites-at-once", 1), "[ROUND 1/")],
+    [(ON_RAY, "Starting Flower Simulation"), (("--sites-at-once", 1), "configure_train")],
     ids=["on Ray", "in one process"],
 )
 def test_a_failed_run_exits_with_1_and_keeps_flowers_log(small, tmp_path, where, logged):

@@ -71,9 +71,7 @@ def test_the_surface_passes_through_each_local_models_own_loss(settings):
     surface, site = measure_surface(trial, "d"), trial.sites["d"]
     height = RectBivariateSpline(surface.y, surface.x, surface.loss)
     places = surface.local_models | {"global": (0, 0)}
-    for name, model in (
-        trial.local_models | {"global": trial.rounds.history.latest.arrays}
-    ).items():
+    for name, model in (trial.local_models | {"global": trial.last_model}).items():
         loss = evaluate(
             site.network(model), site.examples(site.data.test, "test"), site.task, 16
         ).loss

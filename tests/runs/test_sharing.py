@@ -160,7 +160,7 @@ def test_a_run_that_is_stopped_leaves_nothing_private_in_its_folder(home, monkey
     out = home / "stopped"
     flags = flags_of("ga", home) | {"data": home / f"{NAME}.csv", "image-size": 32, "out": out}
     with monkeypatch.context() as patch:
-        patch.setattr("fedsight.server_app.supervised.conclude", lambda *_: 1 / 0)
+        patch.setattr("fedsight.server_app.ga.select_model", lambda *_: 1 / 0)
         assert main(["run", "--skip-unreadable", *map(str, as_arguments(flags))]) == 1
     assert_safe_to_send(out)
     private = {path.name for path in home.glob("stopped.private/unfinished-run/*")}

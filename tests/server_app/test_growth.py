@@ -30,13 +30,13 @@ def peak(tmp_path_factory):
 
 
 def test_no_matrix_is_held_for_each_site(peak, monkeypatch):
-    monkeypatch.setattr("fedsight.server_app.conclusion._MOST_FORECAST_SITES", 3)
+    monkeypatch.setattr("fedsight.server_app.review._MOST_FORECAST_SITES", 3)
     matrix = 4 * 256 * 257 // 2
     assert peak(2, 30, 256) - peak(2, 3, 256) < 27 * matrix / 4
 
 
 def test_no_matrix_of_classes_by_classes_is_held_for_each_site(peak, monkeypatch):
-    monkeypatch.setattr("fedsight.server_app.conclusion._MOST_FORECAST_SITES", 3)
+    monkeypatch.setattr("fedsight.server_app.review._MOST_FORECAST_SITES", 3)
     assert peak(500, 30, 4) - peak(500, 3, 4) < 8 * 500 * 500
 
 

@@ -24,7 +24,7 @@ from fedsight.runs.data import federation_of
 from fedsight.runs.ownership import refuse_folder_among_images
 from fedsight.runs.resuming import DATA, ResumeKey
 from fedsight.runs.watch import DataWatch
-from fedsight.server_app.supervised import resolved_inputs
+from fedsight.server_app.ga import resolved_inputs
 from fedsight.training.scoring import evaluate
 
 _POINTS_A_SIDE = 11
@@ -133,7 +133,7 @@ def measure_surface(trial: Trial, holdout: str) -> Surface:
     sample = sample_in_proportion(test.labels, min(_MOST_IMAGES / len(test), 1), generator)
     examples = site.examples(test.take(sample), "test images")
 
-    network = site.network(trial.rounds.history.latest.arrays)
+    network = site.network(trial.last_model)
     names, parameters = zip(*trained_parameters(network).items(), strict=True)
     origin = parameters_to_vector(p.contiguous() for p in parameters).cpu().numpy()
     offsets = np.array(

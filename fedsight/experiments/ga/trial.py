@@ -1,7 +1,7 @@
 """One run of `ga` or `plain` in this process, with the app's own rounds and site handlers."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -21,16 +21,15 @@ from fedsight.evaluation.review import Review
 from fedsight.models.device import choose_device
 from fedsight.runs.data import scales_of
 from fedsight.runs.formats import RoundRecord
-from fedsight.server_app.conclusion import (
-    SelectedModel,
-    gather_frozen_sums,
-    review,
-    select_and_test,
-)
+from fedsight.server_app.closed_form import find_typical, fit_first_head, pool_frozen
+from fedsight.server_app.ga import initial_state
 from fedsight.server_app.in_process import InProcessGrid
-from fedsight.server_app.rounds import Rounds
+from fedsight.server_app.recipe import Recipe
+from fedsight.server_app.review import review
+from fedsight.server_app.rounds import RoundState, run_rounds
+from fedsight.server_app.selection import Selected, select_model
 from fedsight.server_app.simulated import discover_sites
-from fedsight.server_app.supervised import initial_network, starting_model
+from fedsight.server_app.sums import OpenSums
 from fedsight.strategies.replies import number_named
 
 _SHARED_ROUNDS = 2
@@ -40,18 +39,18 @@ _FEW_IMAGES = 5
 
 @dataclass(frozen=True)
 class Trial:
-    """A finished run, with the models that the sites trained in its last round."""
+    """A finished run, with its last model and those that the sites trained in its last round.
 
-    rounds: Rounds
+    `review` returns the forecast, the members' comparisons and the adapted accuracy.
+    """
+
     records: list[RoundRecord]
-    selected: SelectedModel
+    selected: Selected
+    last_model: ArrayRecord
     local_models: dict[str, ArrayRecord]
     sites: dict[str, Site]
-
-    def review(self) -> Review:
-        """Return the forecast, the members' comparisons and the adapted accuracy."""
-        pooled = gather_frozen_sums(self.rounds)
-        return review(self.rounds, self.selected.kept.arrays, pooled, has_holdout=True).figures
+    largest_upload: int
+    review: Callable[[], Review]
 
 
 def run_trial(
@@ -71,28 +70,37 @@ def run_trial(
 
     grid = InProcessGrid([partial(answer, site) for site in sites.values()])
     site_grid = discover_sites(grid, list(sites))
-    network = initial_network(settings, len(federation.classes))
-    rounds = Rounds(site_grid, settings, network, TrainRequest(measure_gap=True))
+    task, sums = settings.task_for(federation.classes), OpenSums()
+    recipe = replace(Recipe.of(settings, site_grid), measure_gap=True)
     # `plain` has no GA to measure its gaps, so the rule does that alone, and moves no weights.
     observer, plain_gaps = GaState(), {}
 
-    def counted_replies() -> dict[str, RecordDict]:
-        left_out = rounds.history.latest.figures.left_out or ()
-        counted = (site for site in site_grid.training_sites if site not in left_out)
-        return {site: last_replies[site] for site in counted}
+    def counted_replies(state: RoundState) -> dict[str, RecordDict]:
+        left_out = state.latest.left_out or ()
+        return {s: last_replies[s] for s in site_grid.training_sites if s not in left_out}
 
-    def observe_gaps() -> None:
-        observer.measure_gaps(_losses_in(counted_replies()))
-        plain_gaps[rounds.history.latest.number] = observer.gaps
+    def observe_gaps(state: RoundState) -> None:
+        observer.measure_gaps(_losses_in(counted_replies(state)))
+        plain_gaps[state.latest.round] = observer.gaps
 
-    rounds.run(starting_model(rounds, network), None if rounds.ga else observe_gaps)
-    local_models = {s: r.array_records[protocol.ARRAYS] for s, r in counted_replies().items()}
-    selected = select_and_test(rounds)
+    state = initial_state(settings, task)
+    if recipe.head:
+        state = fit_first_head(site_grid, sums, recipe.head, state)
+    state = run_rounds(site_grid, sums, recipe, state, None if settings.uses_ga else observe_gaps)
+    local_models = {s: r.array_records[protocol.ARRAYS] for s, r in counted_replies(state).items()}
+    selected = select_model(site_grid, task, recipe, state, in_detail=False)
     records = [
         record.model_copy(update={"gaps": plain_gaps.get(record.round, record.gaps)})
-        for record in rounds.history.records
+        for record in selected.records
     ]
-    return Trial(rounds, records, selected, local_models, sites)
+
+    def review_the_model() -> Review:
+        model, frozen = selected.kept.arrays, pool_frozen(site_grid, sums, recipe, state)
+        typical = find_typical(site_grid, sums, recipe, model, frozen)
+        return review(site_grid, recipe, model, typical, frozen, has_holdout=True).figures
+
+    upload = max(site_grid.largest_upload.values())
+    return Trial(records, selected, state.model, local_models, sites, upload, review_the_model)
 
 
 def _losses_in(replies: Mapping[str, RecordDict]) -> Losses:

@@ -10,13 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg
+from flwr.app import ArrayRecord, MetricRecord
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsight.config import TrainingSettings, protocol
+from fedsight.config import protocol
 from fedsight.core.arrays import Arrays
 from fedsight.training.loop import LocalRound
 
@@ -61,7 +59,6 @@ class SiteUpdate:
     """A site's trained model. `weight` is its number of images, or what GA put in its place."""
 
     site: str
-    node_id: int
     weight: float
     model: ArrayRecord
     metrics: MetricRecord
@@ -79,87 +76,42 @@ class SiteState:
     arrays: Mapping[str, NDArray[Any]]
 
 
-class Averaging(FedAvg):
-    """x ← Σ pᵢyᵢ, where pᵢ are the updates' weights, normalised.
+class Averaging:
+    """x ← Σ pᵢyᵢ, where pᵢ are the updates' weights, normalised. The server takes that mean.
 
     Parameters
     ----------
-    recipe
-        How the sites train.
     parameter_names
         The arrays that SGD moves. The others are buffers, which every base only averages.
+    momentum
+        That of the sites' SGD.
     """
 
-    def __init__(self, recipe: TrainingSettings, parameter_names: Collection[str]) -> None:
-        # The app waits for the sites, so Flower must not.
-        super().__init__(min_train_nodes=0, min_available_nodes=0)
-        self.recipe = recipe
+    def __init__(self, parameter_names: Collection[str], momentum: float) -> None:
         self.parameter_names = parameter_names
-        self.global_model = ArrayRecord()
+        self.momentum = momentum
         # Checkpoints hold this, so it is all that a base may keep from round to round.
         self.sites: dict[str, SiteState] = {}
-        self.site_of_node: dict[int, str] = {}
-        self.shares: dict[str, float] = {}  # The pᵢ of the latest round.
-        # Those of an interrupted run, since Flower's `start` always counts from 1.
-        self.rounds_before = 0
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Send the global model, and remember it."""
-        self.global_model = arrays
-        return super().configure_train(self.rounds_before + server_round, arrays, config, grid)
+    def corrections(self, sites: Iterable[str]) -> Iterator[Arrays]:
+        """Yield what each of these sites gets with the model, for its `LocalRule`."""
+        return ({} for _ in sites)
 
-    def receive(self, site: str, reply: RecordDict) -> None:
-        """See a valid reply as it arrives, and take out what should not wait in memory."""
-
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Average every array, and then let the base replace some."""
-        replies = [reply for reply in replies if reply.has_content()]
-        averaged, metrics = super().aggregate_train(server_round, replies)
-        if averaged is None:
-            return None, None
-        updates = [self._read(reply) for reply in replies]
-        total = sum(update.weight for update in updates)
-        self.shares = {update.site: update.weight / total for update in updates}
-        self.site_of_node |= {update.node_id: update.site for update in updates}
-        averaged.update(protocol.to_record(self.refine(self.rounds_before + server_round, updates)))
-        return protocol.restore_dtypes(averaged, self.global_model), metrics
-
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Send nothing, because the next round's train replies validate the model."""
-        return []
-
-    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
-        """Do nothing, since there are no replies."""
-
-    def refine(self, server_round: int, updates: Sequence[SiteUpdate]) -> Arrays:
-        """Return the arrays that this base does not simply average."""
+    def refine(
+        self, model: ArrayRecord, updates: Sequence[SiteUpdate], learning_rate: float
+    ) -> Arrays:
+        """Return the arrays that this base does not simply average, after a round from `model`."""
         return {}
 
-    def drift(self, update: SiteUpdate, name: str) -> NDArray[Any]:
+    def drift(self, model: ArrayRecord, update: SiteUpdate, name: str) -> NDArray[Any]:
         """Return (x − yᵢ)/nᵢ for one parameter, with nᵢ the site's effective number of steps."""
-        moved = self.global_model[name].numpy() - update.model[name].numpy()
+        moved = model[name].numpy() - update.model[name].numpy()
         return np.asarray(moved / self.effective_steps(update))
 
     def effective_steps(self, update: SiteUpdate) -> float:
         """Return how many learning rates far a constant gradient would have moved the site."""
-        steps, momentum = update.number(protocol.LOCAL_STEPS), self.recipe.momentum
+        steps, momentum = update.number(protocol.LOCAL_STEPS), self.momentum
         return float(steps - momentum * (1 - momentum**steps) / (1 - momentum)) / (1 - momentum)
-
-    def _read(self, reply: Message) -> SiteUpdate:
-        metrics = reply.content.metric_records[protocol.METRICS]
-        return SiteUpdate(
-            protocol.site_name(reply),
-            reply.metadata.src_node_id,
-            float(np.asarray(metrics[self.weighted_by_key])),
-            reply.content.array_records[protocol.ARRAYS],
-            metrics,
-        )
 
 
 def weighted_mean(arrays: Iterable[NDArray[Any]], weights: Collection[float]) -> NDArray[Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from flwr.app import ArrayRecord
 
 from fedsight.config import protocol
 from fedsight.core.arrays import Arrays
@@ -12,7 +13,9 @@ from fedsight.training.bases.fedavg import Averaging, SiteUpdate
 class FedCsa(Averaging):
     """The head's row c is averaged with weights ∝ pᵢ · (class c's share of site i's images)."""
 
-    def refine(self, server_round: int, updates: Sequence[SiteUpdate]) -> Arrays:
+    def refine(
+        self, model: ArrayRecord, updates: Sequence[SiteUpdate], learning_rate: float
+    ) -> Arrays:
         """Average the head row by row. A class that no site has keeps the plain weights."""
         plain = np.array([[update.weight] for update in updates])
         counts = np.array([update.metrics[protocol.CLASS_COUNTS] for update in updates])

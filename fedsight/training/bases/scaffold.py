@@ -1,13 +1,11 @@
 """SCAFFOLD (Karimireddy et al., 2020), with every control variate kept at the server."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
-from flwr.serverapp import Grid
+from flwr.app import ArrayRecord
 from torch import Tensor
 
-from fedsight.config import protocol
 from fedsight.core.arrays import Arrays
 from fedsight.training.bases.fedavg import (
     Averaging,
@@ -44,25 +42,20 @@ class Scaffold(Averaging):
     An unweighted c would steer every site towards the unweighted optimum, and so cancel GA.
     """
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        """Send each site its correction with the model."""
-        messages = list(super().configure_train(server_round, arrays, config, grid))
+    def corrections(self, sites: Iterable[str]) -> Iterator[Arrays]:
+        """Yield each site's c − cᵢ."""
         common = self._common_variate()
-        for message in messages if common else ():
-            site = self.site_of_node.get(message.metadata.dst_node_id, "")
-            correction = protocol.to_record(self._correction(site, common))
-            message.content = RecordDict({**message.content, protocol.CORRECTION: correction})
-        return messages
+        return (self._correction(site, common) for site in sites)
 
-    def refine(self, server_round: int, updates: Sequence[SiteUpdate]) -> Arrays:
+    def refine(
+        self, model: ArrayRecord, updates: Sequence[SiteUpdate], learning_rate: float
+    ) -> Arrays:
         """Update the variates. An absent site keeps its variate and its weight."""
-        rate, common = self.recipe.learning_rate_in(server_round), self._common_variate()
+        common = self._common_variate()
         for update in updates:
             correction = self._correction(update.site, common)
             variate = {
-                name: self.drift(update, name) / rate - correction.get(name, 0)
+                name: self.drift(model, update, name) / learning_rate - correction.get(name, 0)
                 for name in self.parameter_names
             }
             self.sites[update.site] = SiteState(update.weight, variate)

@@ -1,0 +1,177 @@
+"""A run of `ga` or `plain`. `run_ga` names its stages in order."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from fedsight.algorithms.adaptation import Typical
+from fedsight.client_app.specs import classifier_spec, encoder_spec
+from fedsight.config import Settings, protocol
+from fedsight.config.site_file import OWN_MODEL, EncoderChoice
+from fedsight.core.errors import UntestedError
+from fedsight.core.progress import report_progress
+from fedsight.core.seeds import derive_seed
+from fedsight.evaluation.review import Review
+from fedsight.evaluation.task import Task
+from fedsight.models.classifier import get_weights, trainable_part
+from fedsight.models.encoder import Encoder
+from fedsight.models.warm import frozen_encoder
+from fedsight.report.wording import choosing_score
+from fedsight.runs.formats import RunResult, SavedModel, TrainedInfo
+from fedsight.runs.resuming import DATA, LEARNING_RATE, MODEL, ResumeKey
+from fedsight.runs.writing import RunWriter
+from fedsight.server_app import checkpoints
+from fedsight.server_app.closed_form import find_typical, fit_first_head, pool_frozen
+from fedsight.server_app.participants import Participants, SiteSource
+from fedsight.server_app.recipe import Recipe
+from fedsight.server_app.results import Uploads, build_result, write_run
+from fedsight.server_app.review import Reviewed, review
+from fedsight.server_app.rounds import RoundState, run_rounds
+from fedsight.server_app.scoring import Tested, calibrate, run_test
+from fedsight.server_app.selection import Selected, select_model
+from fedsight.server_app.sums import MaskedSums, OpenSums
+
+logger = logging.getLogger(__name__)
+
+
+def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> RunResult:
+    """Train in rounds, keep the model that validates best, test it, and store it."""
+    key = ResumeKey.of(settings, {DATA: site_source.data_id, **resolved_inputs(settings)})
+    checkpoint = writer.checkpoint_for(key)
+
+    # Check the sites.
+    participants = site_source.gather(checkpoint.progress.enlistments if checkpoint else {})
+    writer.begin(settings, site_source.data_id)
+    sites, task = participants.site_grid, settings.task_for(participants.classes)
+    sums = MaskedSums(sites, settings.quorum) if settings.secure_aggregation else OpenSums()
+    recipe = Recipe.of(settings, sites)
+
+    # Fit the head, and tune. On a frozen encoder, the rounds themselves fit the head.
+    state = initial_state(settings, task)
+    if checkpoint:
+        state = checkpoints.resume(checkpoint, state, sites, writer)
+    elif recipe.head:
+        state = fit_first_head(sites, sums, recipe.head, state)
+    report_progress("Rounds", state.latest.round, recipe.rounds)
+    after_round = partial(_record_round, writer, participants, key, recipe.rounds)
+    state = run_rounds(sites, sums, recipe, state, after_round)
+    frozen = pool_frozen(sites, sums, recipe, state)
+    uploads = Uploads.so_far(sites)
+
+    # Choose the round to keep, calibrate its model, and test it.
+    selected = select_model(sites, task, recipe, state)
+    writer.record_round(selected.records[-1])
+    calibrated = calibrate(sites, sums, task, selected.scored)
+    tested = run_test(sites, sums, task, calibrated)
+    if tested.assessment.figures is None:
+        raise UntestedError
+
+    # Forecast the accuracy at a new site, and let each member fit a head of its own.
+    kept = selected.kept.arrays
+    typical = find_typical(sites, sums, recipe, kept, frozen)
+    reviewed = review(sites, recipe, kept, typical, frozen, bool(participants.holdout))
+
+    # Write the run folder.
+    model = _saved_model(settings, participants, selected, tested, reviewed, typical)
+    figures = _figures(participants, recipe, selected, reviewed.figures, sums.masked)
+    result = build_result(settings.method, participants, uploads, tested, reviewed, **figures)
+    return write_run(writer, participants, result, model, tested, reviewed)
+
+
+def pretrained_encoder(settings: Settings) -> Encoder:
+    """Return the run's encoder as it was published."""
+    return frozen_encoder(encoder_spec(settings, EncoderChoice.of(settings)), torch.device("cpu"))
+
+
+def resolved_inputs(settings: Settings) -> dict[str, object]:
+    """Return what training depends on that the settings only name or leave unset."""
+    return {
+        MODEL: pretrained_encoder(settings).fingerprint,
+        LEARNING_RATE: settings.learning_rate_in(1),
+    }
+
+
+def initial_state(settings: Settings, task: Task) -> RoundState:
+    """Return the state before round 1: the pretrained encoder with a new head."""
+    encoder = pretrained_encoder(settings)
+    torch.manual_seed(derive_seed(settings.seed, "head"))
+    network = trainable_part(encoder, len(task.classes), classifier_spec(settings))
+    return RoundState.starting_from(network)
+
+
+def _record_round(
+    writer: RunWriter, participants: Participants, key: ResumeKey, rounds: int, state: RoundState
+) -> None:
+    """Store the round before, which has now been validated, and then a checkpoint."""
+    line = f"Round {state.latest.round}/{rounds}: training loss {state.latest.train_loss:.3f}"
+    for record in state.records[-1:]:
+        writer.record_round(record)
+        measure, score = choosing_score(record)
+        line += (
+            f"; validation {measure} after round {record.round}: {score:.3f}"
+            f" (loss {record.validation_loss:.3f})"
+        )
+    writer.record_checkpoint(checkpoints.capture(state, participants, key))
+    logger.info("%s", line)
+    report_progress("Rounds", state.latest.round, rounds)
+
+
+def _saved_model(
+    settings: Settings,
+    participants: Participants,
+    selected: Selected,
+    tested: Tested,
+    reviewed: Reviewed,
+    typical: Typical | None,
+) -> SavedModel:
+    choice, pretrained = EncoderChoice.of(settings), pretrained_encoder(settings)
+    assessment = tested.assessment
+    info = TrainedInfo(
+        classes=list(participants.classes),
+        image_size=choice.image_size or settings.image_size,
+        encoder=choice.encoder or OWN_MODEL,
+        precision=settings.precision,
+        fingerprint=pretrained.fingerprint,
+        revisions={choice.encoder or "": pretrained.revision} if pretrained.revision else {},
+        scales=participants.scales,
+        classifier=classifier_spec(settings).on(choice),
+        calibration=assessment.calibrations.get(""),
+        familiar_distance=reviewed.figures.familiar_distance,
+        positive=assessment.operating_point and assessment.operating_point.positive,
+        threshold=assessment.thresholds.get(""),
+    )
+    tensors = protocol.from_record(selected.kept.arrays) | (typical.tensors() if typical else {})
+    # No hub has the weights of --weights, so the model brings them along.
+    own_weights = get_weights(pretrained.loaded().network) if choice.weights else {}
+    return SavedModel(info, tensors, own_weights)
+
+
+def _figures(
+    participants: Participants, recipe: Recipe, selected: Selected, found: Review, masked: bool
+) -> dict[str, Any]:
+    """Return the fields of `RunResult` that only these methods have."""
+    sites, records, kept = participants.site_grid.training_sites, selected.records, selected.kept
+    is_partitioned = bool(participants.federation and participants.federation.partitioned)
+    # A masked closed form has one round, in which GA can measure nothing.
+    has_gaps = records[-1].gaps and not (masked and recipe.base.closed_form)
+    return {
+        "secure_aggregation": masked,
+        "forecast": found.forecast and found.forecast.model_copy(update={"dealt": is_partitioned}),
+        "adapted_accuracy": found.adapted and found.adapted.value,
+        "adapted_accuracy_interval": found.adapted and (found.adapted.low, found.adapted.high),
+        "kept_round": kept.round,
+        "averaged_rounds": recipe.average_rounds,
+        "validation_accuracy": kept.validation.accuracy,
+        "validation_balanced_accuracy": kept.validation.balanced_accuracy,
+        "weights": _over_rounds(sites, [record.weights for record in records]),
+        "gaps": _over_rounds(sites, [r.gaps or {} for r in records]) if has_gaps else None,
+    }
+
+
+def _over_rounds(
+    sites: Sequence[str], by_round: Sequence[Mapping[str, float]]
+) -> dict[str, list[float | None]]:
+    return {name: [values.get(name) for values in by_round] for name in sites}
