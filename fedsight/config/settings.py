@@ -122,6 +122,21 @@ class Settings(
         """Whether masks leave GA no second round, in which it could move the weights."""
         return self.uses_ga and self.closed_form and self.secure_aggregation
 
+    def what_the_server_sees(self, training_sites: int | None = None) -> str:
+        """Say so in words. A site that is asked for its approval does not know the others."""
+        if not self.secure_aggregation:
+            flag = self.obstacle_to_masks
+            cause = f"Masks cannot serve under {flag}" if flag else "Masks are off"
+            sent = "summary" if self.one_shot else "sums and updates"
+            return f"{cause}, so the server sees each site's own {sent}."
+        sentences = ["The sites mask their sums and updates, so the server sees only the totals."]
+        if training_sites in (2, None):
+            start = "As" if training_sites else "If"
+            sentences.append(f"{start} only two sites train, each can work out the other's part.")
+        if self.keeps_equal_weights:
+            sentences += ["The sites keep equal weights, since changing them would give sums away."]
+        return " ".join(sentences)
+
     @property
     def disclosure(self) -> Disclosure:
         """The limits on what a site sends under FedQ."""

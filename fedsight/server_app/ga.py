@@ -19,7 +19,6 @@ from fedsight.evaluation.task import Task
 from fedsight.models.classifier import get_weights, trainable_part
 from fedsight.models.encoder import Encoder
 from fedsight.models.warm import frozen_encoder
-from fedsight.report.wording import choosing_score
 from fedsight.runs.formats import RunResult, SavedModel, TrainedInfo
 from fedsight.runs.resuming import DATA, LEARNING_RATE, MODEL, ResumeKey
 from fedsight.runs.writing import RunWriter
@@ -109,7 +108,9 @@ def _record_round(
     line = f"Round {state.latest.round}/{rounds}: training loss {state.latest.train_loss:.3f}"
     for record in state.records[-1:]:
         writer.record_round(record)
-        measure, score = choosing_score(record)
+        measure, score = "accuracy", record.validation_accuracy
+        if record.validation_balanced_accuracy is not None:
+            measure, score = "balanced accuracy", record.validation_balanced_accuracy
         line += (
             f"; validation {measure} after round {record.round}: {score:.3f}"
             f" (loss {record.validation_loss:.3f})"

@@ -23,7 +23,6 @@ from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import content_digest, identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.images.scales import shared
-from fedsight.report.privacy import what_the_server_sees
 from fedsight.runs import layout
 from fedsight.runs.data import anchor_options, draws_of, source_of
 from fedsight.runs.formats import RunResult
@@ -98,7 +97,7 @@ class Partners:
         site_grid = SiteGrid(self._transport, sites, self._policy)
         site_grid.missed = {name: ["the whole run"] for name in self._absent if name not in sites}
         logger.info("%d training images.", sum(site.train_images or 0 for site in sites.values()))
-        logger.info("%s", what_the_server_sees(self._settings, len(site_grid.training_sites)))
+        logger.info("%s", self._settings.what_the_server_sees(len(site_grid.training_sites)))
         common = next(iter(registered.values())).assignment
         return Participants(
             site_grid,

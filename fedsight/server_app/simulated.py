@@ -16,7 +16,6 @@ from fedsight.config.protocol import Introduction
 from fedsight.core.errors import InputError, RunError, listed
 from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
 from fedsight.datasets.federation import Federation
-from fedsight.report.privacy import what_the_server_sees
 from fedsight.runs.data import federation_of, scales_of
 from fedsight.runs.ownership import files_of_encoder, refuse_inputs_in
 from fedsight.runs.watch import identify_data
@@ -123,7 +122,7 @@ def _describe(federation: Federation, settings: Settings) -> None:
     for doubt in data_warnings(federation):
         logger.warning("Warning: %s", doubt)
     if settings.secure_aggregation or not federation.partitioned:
-        logger.info("%s", what_the_server_sees(settings, len(federation.training_sites)))
+        logger.info("%s", settings.what_the_server_sees(len(federation.training_sites)))
     if federation.anchors:
         source = f"from {settings.anchors}" if settings.anchors else "set aside from the data"
         logger.info("%d anchors, %s.", len(federation.anchors), source)

@@ -10,7 +10,6 @@ from safetensors.numpy import load_file
 from fedsight.algorithms import fixed_point
 from fedsight.config import Settings
 from fedsight.core.errors import DivergenceError, InputError
-from fedsight.report.privacy import what_the_server_sees
 from fedsight.runs.resuming import parse_simulated
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
@@ -104,7 +103,7 @@ def test_a_masked_closed_form_is_not_called_ga_and_refuses_its_settings(shapes, 
 def test_the_defaults_protect_real_sites(shapes, flags, masked, least, words):
     settings = parse_simulated(flags | {"data": shapes / flags.get("data", "")})
     assert (settings.secure_aggregation, settings.min_class_images) == (masked, least)
-    assert words in what_the_server_sees(settings, training_sites=3)
+    assert words in settings.what_the_server_sees(training_sites=3)
 
 
 def test_a_small_class_is_withheld_name_and_all(shapes, tmp_path, capsys):

@@ -20,7 +20,6 @@ from fedsight.core.errors import InputError, RefusalError, listed
 from fedsight.core.progress import printable
 from fedsight.deployment import kits
 from fedsight.deployment.kits import KitFile
-from fedsight.report.privacy import what_the_server_sees
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _TUNED = {"head": "a linear head", "lora": "adapters and a head", "full": "the whole model"}
@@ -167,6 +166,6 @@ def what_is_sent(file: PartnerFile, settings: Settings) -> Iterator[str]:
     if not is_training:
         yield "Its counts by class are not masked, and cover even its small classes of the run."
         return
-    yield what_the_server_sees(settings)
+    yield settings.what_the_server_sees()
     if settings.secure_aggregation and settings.select_by == "balanced-accuracy":
         yield "Its validation counts by class are not masked, since they choose the round."
