@@ -84,7 +84,7 @@ _Arguments = Annotated[
 
 
 class EncoderOptions(BaseModel):
-    """How a model is built and used, where its own files do not say. docs/encoders.md has more."""
+    """How a model is built and used, where its own files do not say. docs/training.md has more."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=key_of)
 
@@ -132,7 +132,7 @@ class EncoderChoice(_EncoderKeys):
 
 
 class SiteFile(ManifestSettings, _EncoderKeys):
-    """Every key of the file. docs/partner-sites.md describes them."""
+    """Every key of the file. docs/deployment.md describes them."""
 
     format_version: Literal[1] = 1
     name: _Text | None = None

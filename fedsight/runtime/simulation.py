@@ -77,9 +77,9 @@ def private_superlink(ray_address: str | None = None) -> Iterator["ControlClient
         SupervisedProcess(command, scratch, environment) as superlink,
         connect(f"{LOOPBACK}:{port}") as client,
     ):
-        if not superlink.starts(client.answers):
-            raise RunError(
-                f"Flower's SuperLink did not start ({superlink.last_line}). "
-                "Reinstall flwr[simulation]."
-            )
-        yield client
+        if superlink.starts(client.answers):
+            yield client
+            return
+    raise RunError(
+        f"Flower's SuperLink did not start ({superlink.last_line}). Reinstall flwr[simulation]."
+    )

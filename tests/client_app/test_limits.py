@@ -88,6 +88,13 @@ def test_a_site_that_the_run_holds_out_cannot_be_made_to_train(partners, ga):
         partners.submit(ga)
 
 
+def test_the_servers_name_for_a_step_cannot_forge_a_line(partners, ga, capsys):
+    altering(partners, "query", lambda content: content[protocol.HEADER].update(step="a\nforged"))
+    with pytest.raises(InputError, match="There is no class"):  # It ends after the first check.
+        partners.submit(ga | {"positive": "none of them"})
+    assert "Run run, a\ufffdforged: sent its description" in capsys.readouterr().out
+
+
 def test_a_site_stores_only_the_files_of_a_run(partners, ga):
     extra = protocol.pack_files({"module.py": b"1", "model.onnx": b"2", "private/x": b"3"})
     altering(partners, "query.deliver", lambda content: content["files"].update(extra))
