@@ -75,45 +75,31 @@ def test_a_failed_run_exits_with_1_and_keeps_flowers_log(small, tmp_path, where,
     assert logged in failure_log(tmp_path).read_text()
 
 
-@pytest.mark.parametrize(
-    "ending",
-    [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)],
-    ids=["ctrl-c", "kill"],
-)
-def test_an_interrupted_run_leaves_nothing_behind(small, tmp_path, ending):
+@pytest.mark.slow  # test_installed.py interrupts such a run with Ctrl-C, and resumes it.
+def test_a_command_that_is_killed_leaves_nothing_behind(small, tmp_path):
     flags = ["--base=fedavg", "--rounds", 9999, "--out", tmp_path, *ON_RAY]
     with fedsight_run(*small, *flags) as run:
         run.wait_for_text("Round 1/")
         scratch = Path(run.find("raylet/raylet").environ()["RAY_TMPDIR"])
-        assert scratch.exists()
-
-        if ending == signal.SIGINT:
-            os.killpg(run.process.pid, ending)  # A terminal signals the whole group.
-            assert run.finish() == 130
-            assert "Traceback" not in run.output
-        else:
-            run.process.send_signal(ending)
-            run.wait_until(lambda: not run.survivors())
-        assert run.survivors() == []
+        run.process.kill()
+        run.wait_until(lambda: not run.survivors())
         assert not scratch.exists()
     assert not (tmp_path / "result.json").exists()
     assert read_checkpoint(checkpoint_places(tmp_path)[0]).progress.latest.round
 
 
-def test_a_run_in_one_process_stops_at_ctrl_c_and_resumes(small, tmp_path):
-    flags = [*small, "--base=fedavg", "--rounds", 150, "--sites-at-once", 1, "--out", tmp_path]
-    with fedsight_run(*flags) as run:
+def test_a_run_in_one_process_stops_at_ctrl_c_and_keeps_its_checkpoint(small, tmp_path):
+    flags = ["--base=fedavg", "--rounds", 9999, "--sites-at-once", 1, "--out", tmp_path]
+    with fedsight_run(*small, *flags) as run:
         run.wait_for_text("Round 1/")
         run.process.send_signal(signal.SIGINT)
         assert run.finish() == 130
         assert "Traceback" not in run.output
-    with fedsight_run(*flags, "--resume") as run:
-        assert run.finish() == 0, run.output
-        assert "Resuming after round" in run.output
+    assert read_checkpoint(checkpoint_places(tmp_path)[0]).progress.latest.round
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("base", ["discriminant", "fedavg", "scaffold"])  # One of each kind.
 def test_a_killed_run_resumes_bit_for_bit(shapes, tiny_model, tmp_path, monkeypatch, base):
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))  # For the same sums.
     config = {"data": shapes, "model": tiny_model, "image-size": 32, "device": "cpu"}

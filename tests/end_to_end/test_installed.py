@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -80,15 +81,33 @@ def test_both_ways_install_every_module_and_the_command(installed, tmp_path):
         assert call(folder / "bin/fedsight", "--version", cwd=tmp_path) == f"fedsight {VERSION}\n"
 
 
-def test_a_run_works_from_a_folder_of_another_project(installed, shapes, tmp_path):
+def test_a_run_on_ray_in_another_project_stops_cleanly_at_ctrl_c_and_resumes(
+    installed, shapes, tmp_path
+):
     here = tmp_path / "my project"
     shutil.copytree(shapes, here / "photos")
     (here / "pyproject.toml").write_text('[project]\nname = "other"')
     command = [installed[0] / "bin/fedsight", "run", "--data", "photos", "--out", "out"]
     command += ["--model", RESNET, "--base=fedavg", "--image-size", 32]
-    command += ["--rounds", 2, "--tensorboard", *ON_RAY]
-    with Watched(*command, cwd=here, env=environment()) as run:
+    command += ["--rounds", 40, "--tensorboard"]
+    with Watched(*command, *ON_RAY, cwd=here, env=environment()) as run:
+        run.wait_for_text("Round 1/")
+        ray = run.find("raylet/raylet")
+        assert str(installed[0] / "bin/python") in " ".join(ray.cmdline())
+        scratch = Path(ray.environ()["RAY_TMPDIR"])
+        assert scratch.exists()
+        os.killpg(run.process.pid, signal.SIGINT)  # A terminal signals the whole group.
+        assert run.finish() == 130
+        assert "Traceback" not in run.output
+        assert (run.survivors(), scratch.exists()) == ([], False)
+    assert not (here / "out/result.json").exists()
+
+    # The stored time limit would start Ray again.
+    in_one_process = ["--round-timeout", 12 * 3600, "--sites-at-once", 1]
+    with Watched(*command, "--resume", *in_one_process, cwd=here, env=environment()) as run:
         assert run.finish() == 0, run.output
+        assert "Resuming after round" in run.output
+        assert "Starting Flower" not in run.output
     assert result_in(here / "out")["fedsight_version"] == VERSION
     assert " is right on " in (here / "out/report.html").read_text()
     assert any((here / "out/tensorboard").iterdir())
