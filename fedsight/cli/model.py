@@ -56,7 +56,7 @@ def predict(
     device: EncoderDevice = "auto",
 ) -> None:
     """Classify images with a run's model, as CSV on standard output: path,label,confidence."""
-    from fedsight.runs.answer_table import answer_table
+    from fedsight.runs.predict import answer_table
 
     if top_k < 1:
         raise InputError(f"--top-k cannot be {top_k}: it must be at least 1.")
@@ -85,11 +85,11 @@ def evaluate(
     """Score a run's model on a site's labelled images, and write result.json and report.html."""
     from fedsight.report.documents import write_documents
     from fedsight.report.terminal import print_summary
-    from fedsight.runs import new_site_job
+    from fedsight.runs import new_site_commands
 
     flags |= {"data": data, "out": out, "overwrite": overwrite}
     choice = chosen_encoder(encoder, site_file)
-    result, folder = new_site_job.evaluate(run, site, choice, device, flags)
+    result, folder = new_site_commands.evaluate(run, site, choice, device, flags)
     write_documents(folder)
     print_summary(result, folder)
 
@@ -113,10 +113,10 @@ def adapt(
     """Adapt a run's model to a new site's images, with a few labels or none, as a new run."""
     from fedsight.report.documents import write_documents
     from fedsight.report.terminal import print_summary
-    from fedsight.runs import new_site_job
+    from fedsight.runs import new_site_commands
 
     flags |= {"data": images, "out": out, "overwrite": overwrite}
-    result, folder = new_site_job.adapt(run, chosen_encoder(encoder, site_file), device, flags)
+    result, folder = new_site_commands.adapt(run, chosen_encoder(encoder, site_file), device, flags)
     write_documents(folder)
     print_summary(result, folder)
 

@@ -36,7 +36,12 @@ from fedsight.runs import layout, reading
 from fedsight.runs.cautions import unfamiliar_images
 from fedsight.runs.formats import Adaptation, Caution, RunResult, SavedModel, SiteResult
 from fedsight.runs.model import StoredModel
-from fedsight.runs.split_list import TestLogits, list_images, read_split_list, split_list
+from fedsight.runs.split_list import (
+    TestLogits,
+    list_images,
+    listed_images,
+    split_list,
+)
 from fedsight.runs.writing import RunContents
 
 _FOLDS, _FEWEST_GROUPS = 5, 4
@@ -255,8 +260,7 @@ def _adapted_threshold(
 
 def _seen_by(model: StoredModel) -> list[ListedImage]:
     """Return the images whose labels shaped the model, as far as this user can know them."""
-    file = reading.find_private(model.folder, layout.SPLIT_LIST)
-    return [image for image in read_split_list(file) if image.split != "test"] if file else []
+    return [image for image in listed_images(model.folder) if image.split != "test"]
 
 
 def _result(origin: RunResult, assessment: Assessment, **own: Any) -> RunResult:

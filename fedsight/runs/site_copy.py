@@ -9,7 +9,7 @@ from fedsight.config.site_file import OWN_MODEL
 from fedsight.runs import layout, migrations
 from fedsight.runs.cautions import cautions_for_a_site
 from fedsight.runs.fedq import anchor_files
-from fedsight.runs.formats import ModelInfo, QuotientInfo, RunResult
+from fedsight.runs.formats import ModelInfo, QuotientInfo, RunResult, to_json
 from fedsight.runs.reading import find_private, read_quotient_info
 
 _FOR_EVERYONE = {
@@ -43,7 +43,7 @@ def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
         by_site = {name: share for name, share in forecast.by_site.items() if name == site}
         reduced.forecast = forecast.model_copy(update={"by_site": by_site})
     reduced.cautions = cautions_for_a_site(result, reduced)
-    files[layout.RESULT] = f"{reduced.model_dump_json(indent=2)}\n".encode()
+    files[layout.RESULT] = to_json(reduced)
     return files if own.encoder == OWN_MODEL else with_encoder(files, own.encoder)
 
 
@@ -54,4 +54,4 @@ def with_encoder(files: Mapping[str, bytes], encoder: str) -> dict[str, bytes]:
         info.encoders = list(dict.fromkeys([encoder, *info.encoders]))
     else:
         info.encoder = encoder
-    return {**files, layout.MODEL_INFO: f"{info.model_dump_json(indent=2)}\n".encode()}
+    return {**files, layout.MODEL_INFO: to_json(info)}

@@ -93,6 +93,12 @@ def read_split_list(file: Path) -> list[ListedImage]:
     raise InputError(f"Cannot read the split in {file}. Restore the file as the run wrote it.")
 
 
+def listed_images(run: Path) -> list[ListedImage]:
+    """Return a run's images, or none if this user lacks its private folder."""
+    file = find_private(run, layout.SPLIT_LIST)
+    return read_split_list(file) if file else []
+
+
 def read_split_of(run: Path) -> EarlierSplit:
     """Return the split that `--split-from` names."""
     if file := find_private(run, layout.SPLIT_LIST):

@@ -96,7 +96,7 @@ def test_the_manuals_examples_run(fedsight, exported, shapes, tmp_path, monkeypa
     docs = Path(__file__).parents[2] / "docs"
     manual = (docs / "using-a-model.md").read_text() + (docs / "reading-results.md").read_text()
     commands = re.findall(r"(?m)^fedsight ((?:predict|report) .*)", manual)
-    assert [fedsight(*shlex.split(line, comments=True))[0] for line in commands] == [0] * 4
+    assert [fedsight(*shlex.split(line, comments=True))[0] for line in commands] == [0] * 3
     for code in re.findall(r"(?s)```python\n(.*?)```", manual):
         exec(code, {})
     assert capsys.readouterr().out == "['ring', 'ring']\n[False]\nring\n"

@@ -48,7 +48,7 @@ def test_the_users_files_stay_in_folders_that_have_a_runs_names(run, out, first,
     touch_images(out, *own)
     run(second)
     left, listed = contents(out), json.loads((out / "settings.json").read_text())["files"]
-    assert left.keys() == {*own, *listed, "report.html"}
+    assert left.keys() == {*own, *listed, "report.html", "model-card.txt"}
     assert [left[name].decode() for name in own] == list(own)
 
 
@@ -158,7 +158,7 @@ def test_the_private_folder_is_replaced_with_its_run_but_for_the_users_files(run
     private.chmod(0o755)
     run("ga")
     listed = json.loads((private / "settings.json").read_text())["files"]
-    assert contents(private).keys() == {*listed, "report.html"}
+    assert contents(private).keys() == {*listed, "report.html", "model-card.txt"}
     assert "0001.safetensors" not in listed
     assert all(path.stat().st_mode & 0o077 == 0 for path in (private, private / "split.csv"))
 

@@ -1,4 +1,4 @@
-"""Taking a finished model to a new site's data: what `evaluate` and `adapt` read and write."""
+"""`fedsight evaluate` and `fedsight adapt`: which of a site's images they use, and their folder."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,9 +31,9 @@ from fedsight.runs.ownership import (
     refuse_data_in,
     refuse_inputs_in,
 )
-from fedsight.runs.reading import find_private, read_origin, read_stored_settings
+from fedsight.runs.reading import read_origin, read_stored_settings
 from fedsight.runs.resuming import complete
-from fedsight.runs.split_list import read_split_list
+from fedsight.runs.split_list import listed_images
 from fedsight.runs.writing import RunWriter, claim
 
 if TYPE_CHECKING:
@@ -165,8 +165,7 @@ class _NewSiteJob:
 
     def tested_among(self, paths: Sequence[Path]) -> set[Path]:
         """Return the images that the run kept back for its test. A held-out site is a new one."""
-        file = find_private(self.run, layout.SPLIT_LIST)
-        rows = read_split_list(file) if file else []
+        rows = listed_images(self.run)
         members = {TEST_SPLIT, *(row.site for row in rows if row.split != "test")}
         tests = [row for row in rows if row.split == "test" and row.site in members]
         return set(splits_in(tests, paths)) if tests else set()
