@@ -1,4 +1,4 @@
-"""The text in a new kit. It is Python because Flower's app bundle holds little else."""
+"""The text in a new kit."""
 
 from importlib.metadata import version
 
@@ -32,20 +32,9 @@ Keep this folder private: `ca.key` and `server.pem` let their holder pose as you
 Only this folder's owner, and root, can submit a run. Sites run only the fedsight that they have
 installed, so they need the same version as the server.
 
-## Later
-
-A running server applies each of these within seconds.
-
-| To | Run |
-|---|---|
-| See the sites, and when the certificate expires | `fedsight provision .` |
-| Add a site | `fedsight provision . --sites NAME` |
-| Use a key that a site made itself | `fedsight provision . --public-key NAME=site.key.pub` |
-| Shut a site out | `fedsight provision . --revoke NAME` |
-| Renew the certificate | `fedsight provision . --renew` |
-| Move to another address | `fedsight provision . --host NAME` |
-
-Flower's and nginx's own messages are in `flower.log`.
+`fedsight provision .` lists the sites, and says when the certificate expires. Its `--help` says how
+to add or revoke a site, renew the certificate or move the server. Flower's and nginx's own messages
+are in `flower.log`.
 
 {service}"""
 
@@ -99,6 +88,7 @@ Send `site.key.pub` to the operator, and never `site.key`.
 | `models/` | The finished model of each run. Use one with `fedsight predict` |
 | `sent.jsonl` | Everything that your site has sent: its run, kind, shape and size |
 | `received/` | The public images that the server sent for a FedQ run |
+| `masked-sums/` | The sums that your site took part in. Keep it: it guards against repeats |
 | `private-summaries/` | What was sent under a privacy budget. Keep it: it counts what is spent |
 | `flower.log` | The whole log, for when something goes wrong. It may name your images |
 
