@@ -15,7 +15,6 @@ from fedsight.config.common import (
     HeadKind,
     MethodName,
     Precision,
-    SiteSettings,
     TrainingSettings,
 )
 from fedsight.config.defaults import DEFAULT_SITES
@@ -35,7 +34,6 @@ __all__ = [
     "Precision",
     "RunConfig",
     "Settings",
-    "SiteSettings",
     "TrainingSettings",
     "absolute_if_folder",
     "key_of",

@@ -36,8 +36,6 @@ NO_COLUMN = "none"
 
 # Flower keeps a message for no longer.
 TWELVE_HOURS = 43_200
-_HEAD_ROUNDS_WITHOUT_SUMS = 10
-_LEARNING_RATE_DROP = 0.1
 
 
 def named_source(data: Path) -> tuple[str, str] | None:
@@ -312,52 +310,6 @@ class FineTuningSettings(Group):
 
 class TrainingSettings(FineTuningSettings, SgdSettings, GaSettings, ModelSettings):
     """All that only ga and plain use."""
-
-    @property
-    def frozen(self) -> bool:
-        """Whether the sites train the head alone."""
-        return self.tune == "head"
-
-    @property
-    def closed_form(self) -> bool:
-        """Whether the head follows from the sites' sums, without SGD."""
-        return BASES[self.base].closed_form
-
-    @property
-    def uses_adam(self) -> bool:
-        """Whether the steps are AdamW's, with which adapters learn faster than with SGD."""
-        return defaults.uses_adam(self.tune, self.base)
-
-    @property
-    def initial_learning_rate(self) -> float:
-        """The learning rate until it drops."""
-        return self.learning_rate or defaults.learning_rate(self.tune, self.base)
-
-    def learning_rate_in(self, server_round: int) -> float:
-        """Return the learning rate of a round, counted from 1."""
-        dropped = (server_round - 1) / self.rounds >= self.learning_rate_drop
-        return self.initial_learning_rate * (_LEARNING_RATE_DROP if dropped else 1)
-
-    @property
-    def fits_the_head_first(self) -> bool:
-        """Whether rounds of the head alone come before round 1."""
-        return self.head_rounds != 0 and not self.frozen
-
-    def for_fitting_the_head(self, from_sums: bool) -> Self:
-        """Return the settings of the rounds that come before fine-tuning."""
-        # Equal weights under GA, as in its first round, keep a large site from standing alone.
-        method = {} if from_sums and getattr(self, "uses_ga", False) else {"method": "plain"}
-        return self.model_copy(
-            update={
-                **method,
-                "base": "discriminant" if from_sums else "fedavg",
-                "tune": "head",
-                "rounds": 1 if from_sums else self.head_rounds or _HEAD_ROUNDS_WITHOUT_SUMS,
-                "head_rounds": 0,
-                "average_rounds": 1,
-                "learning_rate": None,
-            }
-        )
 
 
 class QuotientSettings(Group):

@@ -15,6 +15,7 @@ MODELS = {
 ROUNDS = 20
 # The sums travel in the first round. The others only let GA weigh the sites, by two losses each.
 _CLOSED_FORM_ROUNDS_WITH_GA = 5
+_HEAD_ROUNDS_WITHOUT_SUMS = 10
 _HEAD_LEARNING_RATE, _FINE_TUNING_LEARNING_RATE, _ADAM_LEARNING_RATE = 0.03, 0.01, 0.001
 
 
@@ -34,6 +35,18 @@ def for_training(tune: str, base: str | None, uses_ga: bool, masked: bool) -> di
     if BASES[base].closed_form:
         rounds = _CLOSED_FORM_ROUNDS_WITH_GA if uses_ga and not masked else 1
     return {"model": MODELS[tune], "base": base, "rounds": rounds}
+
+
+def for_head_first(from_sums: bool, head_rounds: int | None) -> dict[str, Any]:
+    """Return what the rounds that fit the head before fine-tuning do not take from the run."""
+    return {
+        "tune": "head",
+        "base": "discriminant" if from_sums else "fedavg",
+        "rounds": 1 if from_sums else head_rounds or _HEAD_ROUNDS_WITHOUT_SUMS,
+        "head_rounds": 0,
+        "average_rounds": 1,
+        "learning_rate": None,
+    }
 
 
 def uses_adam(tune: str, base: str) -> bool:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 RunConfig = dict[str, bool | float | int | str]
 
 SIMULATION_ONLY = ("data", *common.READING_SETTINGS, "sites", "alpha", "device")
+_LEARNING_RATE_DROP = 0.1
 
 
 class Settings(
@@ -91,6 +92,39 @@ class Settings(
     def uses_ga(self) -> bool:
         """Whether GA weights the sites."""
         return METHODS[self.method].uses_ga
+
+    @property
+    def frozen(self) -> bool:
+        """Whether the sites train the head alone."""
+        return self.tune == "head"
+
+    @property
+    def closed_form(self) -> bool:
+        """Whether the head follows from the sites' sums, without SGD."""
+        return BASES[self.base].closed_form
+
+    @property
+    def uses_adam(self) -> bool:
+        """Whether the steps are AdamW's, with which adapters learn faster than with SGD."""
+        return defaults.uses_adam(self.tune, self.base)
+
+    def learning_rate_in(self, server_round: int) -> float:
+        """Return the learning rate of a round, counted from 1."""
+        rate = self.learning_rate or defaults.learning_rate(self.tune, self.base)
+        has_dropped = (server_round - 1) / self.rounds >= self.learning_rate_drop
+        return rate * (_LEARNING_RATE_DROP if has_dropped else 1)
+
+    @property
+    def fits_the_head_first(self) -> bool:
+        """Whether rounds of the head alone come before round 1."""
+        return self.head_rounds != 0 and not self.frozen
+
+    def for_fitting_the_head(self, from_sums: bool) -> Self:
+        """Return the settings of the rounds that come before fine-tuning."""
+        own = defaults.for_head_first(from_sums, self.head_rounds)
+        # Equal weights under GA, as in its first round, keep a large site from standing alone.
+        method = self.method if from_sums and self.uses_ga else "plain"
+        return self.model_copy(update=own | {"method": method})
 
     @property
     def only_encodes(self) -> bool:

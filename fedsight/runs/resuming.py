@@ -168,7 +168,7 @@ def parse_resumed(values: Mapping[str, Any], parse: Parser = parse_simulated) ->
 
 def parse_run_config(config: Mapping[str, Any], parse: Parser = parse_simulated) -> Settings:
     """Parse a run config. The sites read it too, so it must itself hold the stored settings."""
-    settings, resumed = parse(config), parse_resumed(config, parse)
+    settings, resumed = parse(with_stored_split(config)), parse_resumed(config, parse)
     now, then = settings.resolved(), resumed.resolved()
     if lacking := [key for key in then if key not in WITHOUT_EFFECT and then[key] != now.get(key)]:
         values = resumed.to_run_config()
@@ -178,6 +178,12 @@ def parse_run_config(config: Mapping[str, Any], parse: Parser = parse_simulated)
             f"as {pairs}, or resume with `fedsight run` or `fedsight submit`, which fill them in."
         )
     return settings
+
+
+def with_stored_split(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run config with the split of the run that it resumes, which no user can name."""
+    stored = _stored_for({key: value for key, value in config.items() if value != ""})
+    return {"split-by": complete(stored)["split-by"] if stored else "", **config}
 
 
 def unchanged_since_stored(settings: Settings) -> set[str]:

@@ -60,6 +60,17 @@ def test_a_threshold_is_refused_where_sites_send_no_scores_by_class(limit):
         Settings.parse({"data": "images", "method": "fedq", "positive": "malignant", **limit})
 
 
+def test_the_learning_rate_falls_to_a_tenth_after_its_share_of_the_rounds():
+    given = {"base": "fedavg", "rounds": 40, "learning-rate": 0.001, "learning-rate-drop": 0.8}
+    rates = map(Settings.parse({"data": "images", **given}).learning_rate_in, range(1, 41))
+    assert list(rates) == pytest.approx([0.001] * 32 + [0.0001] * 8)
+
+
+@pytest.mark.parametrize(("tune", "rate"), [("head", 0.03), ("lora", 0.001), ("full", 0.01)])
+def test_the_learning_rate_follows_from_what_is_tuned(tune, rate):
+    assert Settings.parse({"data": "images", "tune": tune}).learning_rate_in(1) == rate
+
+
 def test_a_second_data_flag_does_not_replace_the_first(capsys):
     assert main(["run", "--data", "lyon", "--data", "oslo"]) == 2
     assert "List several sources in a TOML file" in capsys.readouterr().err

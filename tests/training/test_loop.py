@@ -6,7 +6,6 @@ import torch
 from numpy.testing import assert_allclose
 from PIL import Image
 
-from fedsight.config import TrainingSettings
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.models.classifier import ScaledHead
 from fedsight.models.device import as_pixels
@@ -48,14 +47,6 @@ def test_a_class_weighted_loss_counts_the_sites_classes_alike(weighted, shares):
     recipe = tiny.recipe("fedavg", local_epochs=1, learning_rate=1, class_weighted=weighted)
     train(only(head), examples([[1, 0]] * 4, [0, 0, 0, 1]), tiny.TASK, recipe, seed=0)
     assert_allclose(head.bias.detach(), np.array(shares) - 1 / 3, atol=1e-6)
-
-
-def test_the_learning_rate_falls_to_a_tenth_after_its_share_of_the_rounds():
-    recipe = TrainingSettings(rounds=40, learning_rate=0.001, learning_rate_drop=0.8)
-    rates = [recipe.learning_rate_in(number) for number in range(1, 41)]
-    assert rates == pytest.approx([0.001] * 32 + [0.0001] * 8)
-    assert TrainingSettings(tune="full").learning_rate_in(1) == 0.01
-    assert TrainingSettings().learning_rate_in(1) == 0.03
 
 
 def test_answers_by_hand():
