@@ -1,5 +1,6 @@
 """The values and the charts that the report's templates show."""
 
+import re
 from typing import Any
 
 from fedsight.config.registry import method_named
@@ -15,7 +16,7 @@ def render(run: Run) -> str:
     point, classes = result.operating_point, result.classes
     guess, guess_accuracy = guessing(run)
     geometry = run.geometry if len(classes) > 1 else None
-    return fill(
+    page = fill(
         "page.html.md",
         result,
         run=run,
@@ -33,6 +34,8 @@ def render(run: Run) -> str:
         geometry=None if geometry is None else charts.geometry_map(classes, geometry),
         **(_over_the_rounds(run) if len(run.rounds) > 1 else {}),
     )
+    # A sentence that wraps in its template stays on one line, so that a search finds it.
+    return re.sub(r"\s*\n\s*(?=[^<\s])", " ", page)
 
 
 def _beats_guessing(run: Run, guess_accuracy: float) -> bool:
