@@ -57,7 +57,7 @@ def test_a_partner_gets_a_report_with_its_own_figures_and_warnings(config, shape
     partners = Partners(tmp_path / "sites", data)
     partners.submit(config)
     page = (copy_at(partners, "lyon") / "report.html").read_text()
-    assert "At “lyon”, the site&#39;s own model is right on" in page
+    assert "At “lyon”, the site's own model is right on" in page
     assert "patient-7" not in page
     assert "patient-7.png" in find_private(copy_at(partners, "lyon"), "warnings.txt").read_text()
     assert "pune" not in page
