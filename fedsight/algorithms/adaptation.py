@@ -219,7 +219,7 @@ def _whitening(points: Matrix, labels: Integers, num_classes: int) -> Matrix:
     """Return the (d, d) map under which points lie at about 1 from their class's mean."""
     count, width = points.shape
     share = count / (count + _COVARIANCE_PRIOR)
-    within = Moments.of(points, labels, num_classes).covariance(shrinkage=0)
+    within = Moments.of(points, labels, num_classes).covariance()
     covariance = share * within + (1 - share) * points.var(axis=0).mean() * np.eye(width)
     root = scipy.linalg.cholesky(shrunk(covariance))
     whitening: Matrix = scipy.linalg.lapack.dtrtri(root)[0] / np.sqrt(width)

@@ -51,7 +51,7 @@ class SiteSums:
         moments = Moments.of(points, labels, num_classes)
         parts = {"counts": moments.counts, "sums": moments.sums}
         if changes is not None:
-            covariance = moments.covariance(shrinkage=0)
+            covariance = moments.covariance()
             covariance += _VIEW_WEIGHT * changes.T @ changes / max(len(changes), 1)
             parts["covariance"] = pack_symmetric(low_rank(covariance, len(points)))
         return cls({name: part.astype(np.float32) for name, part in parts.items()})

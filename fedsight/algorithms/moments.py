@@ -8,10 +8,9 @@ from typing import Self
 
 import numpy as np
 import scipy.linalg
-from numpy.typing import NDArray
 
 from fedsight.algorithms.linalg import leading_eigenpairs, pack_symmetric, unpack_symmetric
-from fedsight.core.arrays import Arrays, Integers, Matrix, Vector
+from fedsight.core.arrays import Arrays, Integers, Mask, Matrix, Vector
 
 SHRINKAGE = 0.5
 # Keeps the covariance invertible when no class has two different images.
@@ -26,7 +25,7 @@ class Gaussians:
 
     means: Matrix
     covariance: Matrix
-    held: NDArray[np.bool]
+    held: Mask
 
     def discriminant(self) -> Matrix:
         """Return the linear discriminant as (d + 1, C): the weights, and a last row of biases.
@@ -104,13 +103,19 @@ class Moments:
         """The (C, d) class means, with zeros for a class that has no points."""
         return self.sums / np.where(self.counts > 0, self.counts, 1)[:, None]
 
-    def covariance(self, shrinkage: float = SHRINKAGE) -> Matrix:
-        """Return the covariance that the classes share, shrunk to a multiple of the identity."""
-        return shrunk((self.squares - self.means.T @ self.sums) / self.counts.sum(), shrinkage)
+    @property
+    def scatter(self) -> Matrix:
+        """The (d, d) sum of squares of the points around their classes' means."""
+        return self.squares - self.means.T @ self.sums
+
+    def covariance(self) -> Matrix:
+        """Return the covariance that the classes share."""
+        covariance: Matrix = self.scatter / self.counts.sum()
+        return covariance
 
     def gaussians(self) -> Gaussians:
         """Return the classes that have points, with their means and their shared covariance."""
-        return Gaussians(self.means, self.covariance(shrinkage=0), self.counts > 0)
+        return Gaussians(self.means, self.covariance(), self.counts > 0)
 
     def discriminant(self) -> Matrix:
         """Return the linear discriminant of the classes that have points."""
@@ -140,27 +145,8 @@ def low_rank(covariance: Matrix, images: int) -> Matrix:
     return kept
 
 
-def evened(discriminant: Matrix) -> Matrix:
-    """Return the discriminant of classes whose whitened means have more alike lengths.
-
-    A mean's length depends much on how few images it has, and on how they arrived. Each is scaled
-    by √(mean length / its length), which is halfway to classifying by the whitened cosine.
-    """
-    held = np.isfinite(discriminant[-1])
-    lengths = np.sqrt(-2 * discriminant[-1, held].clip(max=-_LEAST_VARIANCE))
-    scales = np.ones(len(held))
-    scales[held] = np.sqrt(lengths.mean() / lengths)
-    return np.vstack([discriminant[:-1] * scales, discriminant[-1] * scales**2])
-
-
 def class_sums(points: Matrix, labels: Integers, num_classes: int) -> Matrix:
     """Return the (C, d) sums of each class's points."""
     sums = np.zeros((num_classes, points.shape[1]))
     np.add.at(sums, labels, points)
     return sums
-
-
-def scores(points: Matrix, discriminant: Matrix) -> Matrix:
-    """Return the (n, C) log-likelihoods, up to a constant for each point."""
-    result: Matrix = points @ discriminant[:-1] + discriminant[-1]
-    return result

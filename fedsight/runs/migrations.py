@@ -17,9 +17,12 @@ import safetensors.numpy
 
 from fedsight.algorithms.adaptation import Typical
 from fedsight.algorithms.discriminant import distances, typical_of
-from fedsight.algorithms.fedq.readout import LinearReadout, has_classifier
+from fedsight.algorithms.fedq.anchors import CentredSpace, same_encoder
+from fedsight.algorithms.fedq.compression import CompactMoments
+from fedsight.algorithms.fedq.readout import OWN_HEAD, LinearReadout, has_classifier
+from fedsight.algorithms.fedq.summary import transport_arrays
 from fedsight.algorithms.linalg import unpack_symmetric
-from fedsight.algorithms.moments import Gaussians
+from fedsight.algorithms.moments import Gaussians, Moments
 from fedsight.core.arrays import Arrays, Mask, Matrix
 from fedsight.runs import layout
 
@@ -191,6 +194,48 @@ def key_of_own_findings(files: Mapping[str, bytes]) -> Arrays | None:
     if _STATISTICS not in files:
         return None
     return {"means": safetensors.numpy.load(files[_STATISTICS])["means"]}
+
+
+def upgrade_quotient_model(tensors: Arrays, anchor_embeddings: Matrix) -> Arrays:
+    """Return a FedQ model with any finished head of format 1 as today's models hold one.
+
+    A site's own head had no origin. Version 0.1's `transport` had a discriminant for each encoder,
+    and knew the encoder by its first anchors.
+    """
+    space = CentredSpace(anchor_embeddings)
+    if f"{OWN_HEAD}weights" in tensors:
+        return {f"{OWN_HEAD}origin": space.origin} | tensors
+    for name, rows in tensors.items():
+        if name.startswith("signature_") and same_encoder(space.anchors[: len(rows)], rows):
+            discriminant = tensors[name.replace("signature", "discriminant")]
+            head = {
+                "origin": space.origin,
+                "weights": discriminant[:-1],
+                "biases": discriminant[-1],
+            }
+            return tensors | {OWN_HEAD + part: array for part, array in head.items()}
+    return tensors
+
+
+def upgrade_summary(arrays: Arrays) -> Arrays:
+    """Return the arrays of a site's summary of format 1 or 2 as those of format 3."""
+    arrays = dict(arrays)
+    if "own_squares" in arrays:  # Version 0.1's `transport` sent whole moments, and its anchors.
+        own = Moments.from_arrays(arrays | {"own_counts": arrays["counts"]}, "own")
+        compact = CompactMoments.of_scatter(own.counts, own.means, own.scatter)
+        kept = {k: array for k, array in arrays.items() if not k.startswith(("own_", "anchor_"))}
+        return kept | transport_arrays(compact, arrays["own_anchors"].astype(np.float64))
+    if "anchor_squares" in arrays:  # With all of its axes, the scatter loses nothing.
+        whole = Moments.from_arrays(arrays | {"anchor_counts": arrays["counts"]}, "anchor")
+        values, vectors = np.linalg.eigh(whole.scatter)
+        axes = (vectors * np.sqrt(values.clip(min=0))).T
+        arrays |= {"anchor_axes": axes.astype(np.float32, order="C"), "anchor_rest": np.zeros(())}
+        del arrays["anchor_squares"]
+    elif "profiles" in arrays and "anchor_sums" not in arrays:
+        arrays.setdefault("profile_squares", np.zeros(()))  # Nothing is known of the spread.
+    if "own_diagonal" in arrays:
+        arrays["own_rest"] = arrays.pop("own_diagonal")
+    return arrays
 
 
 def readout_in_model(tensors: Arrays, anchor_embeddings: Matrix) -> LinearReadout | None:

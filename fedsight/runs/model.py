@@ -363,6 +363,7 @@ def _quotient_head(
             )
         need = "A site's own head" if is_own else "An encoder with no head in the model"
         anchors = embed(encoder, fedq.anchor_files(folder, info, need), "anchors")
+        tensors = migrations.upgrade_quotient_model(tensors, anchors)
         former = migrations.readout_in_model(tensors, anchors)
         sums = tensors if former else fedq.read_sums(folder) | tensors
         head = fedq.EncoderHead.of(sums, anchors, encoder.fingerprint)

@@ -8,6 +8,7 @@ import safetensors.numpy
 
 from fedsight.algorithms.fedq.summary import Contribution
 from fedsight.core.errors import InputError
+from fedsight.runs.migrations import upgrade_summary
 from fedsight.runs.reading import find_private
 
 SUFFIX = ".safetensors"
@@ -41,7 +42,7 @@ def read_summary(path: Path) -> SiteSummary:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata()
         if int(metadata["format_version"]) <= FORMAT_VERSION:
-            arrays = safetensors.numpy.load_file(path)
+            arrays = upgrade_summary(safetensors.numpy.load_file(path))
             contribution = Contribution(
                 metadata["classes"], metadata["anchors"], arrays, float(metadata["noise_scale"])
             )

@@ -21,10 +21,7 @@ _LARGEST_CODE = 127
 
 @dataclass(frozen=True)
 class CompactMoments:
-    """(C,) counts, (C, d) class means, and their scatter as axesᵀ axes + diag(diagonal).
-
-    The diagonal is one value throughout, except in what earlier releases stored.
-    """
+    """(C,) counts, (C, d) class means, and their scatter as axesᵀ axes + diag(diagonal)."""
 
     counts: Vector
     means: Matrix
@@ -38,7 +35,7 @@ class CompactMoments:
         means = class_sums(points, labels, num_classes) / counts.clip(min=1)[:, None]
         residuals = points - means[labels]
         if len(points) > points.shape[1]:
-            return cls._of_scatter(counts, means, residuals.T @ residuals)
+            return cls.of_scatter(counts, means, residuals.T @ residuals)
         # With few points, the n × n matrix gives the same axes sooner.
         values, vectors = leading_eigenpairs(
             residuals @ residuals.T, _rank(counts, points.shape[1])
@@ -47,13 +44,8 @@ class CompactMoments:
         return cls._of_eigenpairs(counts, means, values, directions, np.sum(residuals**2))
 
     @classmethod
-    def of_moments(cls, moments: Moments) -> Self:
-        """Reduce the whole moments of some points, as `of` would reduce the points."""
-        scatter = moments.squares - moments.means.T @ moments.sums
-        return cls._of_scatter(moments.counts, moments.means, scatter)
-
-    @classmethod
-    def _of_scatter(cls, counts: Vector, means: Matrix, scatter: Matrix) -> Self:
+    def of_scatter(cls, counts: Vector, means: Matrix, scatter: Matrix) -> Self:
+        """Reduce the (d, d) scatter of some points, as `of` would reduce the points."""
         values, vectors = leading_eigenpairs(scatter, _rank(counts, len(scatter)))
         return cls._of_eigenpairs(counts, means, values, vectors.T, np.trace(scatter))
 

@@ -145,10 +145,10 @@ class Variances:
 
     @classmethod
     def of(cls, summary: Summary) -> Self | None:
-        """Analyse a summary, unless it has too few images or says nothing of their spread."""
+        """Analyse a summary, unless it has too few images or they have no spread."""
         counts, scatter = summary.counts[summary.held].astype(np.float64), summary.scatter()
         images, classes = counts.sum(), len(counts)
-        if scatter is None or not 1 < classes < images or scatter[1] <= 0:
+        if not 1 < classes < images or scatter[1] <= 0:
             return None
         freedom = np.array([classes - 1, images - classes])
         between, within = scatter / freedom

@@ -19,8 +19,8 @@ from fedsight.algorithms.linalg import unit_rows
 from fedsight.algorithms.moments import class_sums
 from fedsight.core.arrays import Integers, Matrix, Vector
 
-# Format 1 put the noise on sums of unit profiles. A site may still send those, as new noise on the
-# same images would spend its budget again.
+# Noised sums of unit profiles are no longer made. A site that has kept some sends them again, since
+# new noise on the same images would spend its budget twice.
 NOISED_MIXES, NOISED_PROFILES = "noised_mixes", "noised_sums"
 
 _DIRECTIONS = 32

@@ -11,7 +11,7 @@ Under one encoder, the model's sums are a `Pooled`, and its classifier is a `Lin
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import count
 from typing import Any, Self
 
@@ -28,7 +28,7 @@ from fedsight.algorithms.fedq.privacy import private_map, profiles_as_mixes
 from fedsight.algorithms.fedq.summary import Summary, class_means
 from fedsight.algorithms.fedq.transport import combine, fit_transport
 from fedsight.algorithms.linalg import unit_rows
-from fedsight.algorithms.moments import Moments, evened
+from fedsight.algorithms.moments import Moments
 from fedsight.core.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.core.errors import InputError
 
@@ -40,8 +40,9 @@ TEMPERATURE = 0.05
 
 # With fewer classes the origin lies nearer to the common ones, so the means' lengths should differ.
 _FEWEST_CLASSES_TO_EVEN = 20
+_LEAST_SQUARE = 1e-9
 # The start of the names of a site's own head, which takes the place of the model's classifier.
-_OWN = "own_head"
+OWN_HEAD = "own_head_"
 _PARTS = ("origin", "weights", "biases")
 
 
@@ -65,6 +66,19 @@ def _discriminant(moments: Moments) -> Matrix:
     return evened(moments.discriminant()) if many else moments.discriminant()
 
 
+def evened(discriminant: Matrix) -> Matrix:
+    """Return the discriminant of classes whose whitened means have more alike lengths.
+
+    A mean's length depends much on how few images it has, and on how they arrived. Each is scaled
+    by √(mean length / its length), which is halfway to classifying by the whitened cosine.
+    """
+    held = np.isfinite(discriminant[-1])
+    lengths = np.sqrt(-2 * discriminant[-1, held].clip(max=-_LEAST_SQUARE))
+    scales = np.ones(len(held))
+    scales[held] = np.sqrt(lengths.mean() / lengths)
+    return np.vstack([discriminant[:-1] * scales, discriminant[-1] * scales**2])
+
+
 @dataclass(frozen=True)
 class LinearReadout:
     """The form that every read-out takes under one encoder, which can therefore be exported.
@@ -83,9 +97,8 @@ class LinearReadout:
         """Fit the federation's model to the encoder that gave these embeddings of the anchors."""
         model, space = dict(model), CentredSpace(anchor_embeddings)
         _require_own_encoder(model, space)
-        if f"{_OWN}_weights" in model:
-            origin = model.get(f"{_OWN}_origin", space.origin)  # Format 1 has none.
-            return cls(None, origin, model[f"{_OWN}_weights"], model[f"{_OWN}_biases"])
+        if own := cls.stored(model, OWN_HEAD):
+            return own
         _require_anchors(model, len(anchor_embeddings))
         if "mixes" in model:
             return cls._of_noised_sums(model, space, profile_map(anchor_embeddings))
@@ -93,10 +106,6 @@ class LinearReadout:
             return cls.of_prototypes(model["profiles"], profile_map(anchor_embeddings))
         if "discriminant" in model:
             return cls.in_space(space, model["discriminant"], space.profile_map)
-        # Format 1 of `transport` has finished discriminants, and knows an encoder by 16 anchors.
-        for name, rows in model.items():
-            if name.startswith("signature_") and same_encoder(space.anchors[: len(rows)], rows):
-                return cls.in_space(space, model[name.replace("signature", "discriminant")])
         return _Transported.of(model, space).readout()
 
     def folded(self, anchor_embeddings: Matrix) -> Self:
@@ -129,7 +138,7 @@ class LinearReadout:
         return cls(None, *(model[name] for name in names)) if model.keys() >= {*names} else None
 
     @classmethod
-    def of_prototypes(cls, profiles: Matrix, projection: Matrix) -> Self:
+    def of_prototypes(cls, profiles: Matrix, projection: Matrix | None = None) -> Self:
         """Return the cosine with each class's row of the (C, m) profiles."""
         biases = np.where(profiles.any(axis=1), 0, -np.inf)
         return cls(
@@ -202,13 +211,13 @@ def own_head_tensors(space: CentredSpace, head: LinearReadout | None) -> Arrays:
 
     Without a `head` the site keeps the shared classifier, also after an update of the model.
     """
-    known_by = {f"{_OWN}_signature": signature(space.anchors).astype(np.float32)}
-    return known_by | (head.tensors(f"{_OWN}_") if head else {})
+    known_by = {f"{OWN_HEAD}signature": signature(space.anchors).astype(np.float32)}
+    return known_by | (head.tensors(OWN_HEAD) if head else {})
 
 
 def has_own_head(model: Arrays) -> bool:
     """Tell whether a site's `own_head_tensors` are laid over a model."""
-    return f"{_OWN}_signature" in model
+    return f"{OWN_HEAD}signature" in model
 
 
 def has_classifier(model: Arrays) -> bool:
@@ -217,7 +226,7 @@ def has_classifier(model: Arrays) -> bool:
 
 
 def _require_own_encoder(model: Arrays, space: CentredSpace) -> None:
-    own = model.get(f"{_OWN}_signature")
+    own = model.get(f"{OWN_HEAD}signature")
     if own is not None and not same_encoder(own, signature(space.anchors)):
         raise InputError(
             "This model was fitted to one site, and works only with that site's encoder. "
@@ -263,7 +272,7 @@ class Pooled(ABC):
 
 
 def has_sums(model: Mapping[str, NDArray[Any]]) -> bool:
-    """Tell whether `pooled_in` can read a model. Noised ones, and most of format 1, keep none."""
+    """Tell whether `pooled_in` can read a model. One with noise keeps no sums."""
     return bool(model.keys() & {"counts", "profile_sums", "pooled_sums"})
 
 
@@ -348,7 +357,7 @@ class _Transported(Pooled):
 
 def own_prototypes(embeddings: Matrix, labels: Integers, num_classes: int) -> Scorer:
     """Return the classifier of a site that has only its own class means."""
-    return partial(prototype_scores, prototypes=class_means(embeddings, labels, num_classes))
+    return LinearReadout.of_prototypes(class_means(embeddings, labels, num_classes))
 
 
 def own_discriminant(
@@ -358,10 +367,3 @@ def own_discriminant(
     space = CentredSpace(anchor_embeddings)
     moments = Moments.of(space.place(embeddings), labels, num_classes)
     return LinearReadout.in_space(space, _discriminant(moments))
-
-
-def prototype_scores(points: Matrix, prototypes: Matrix) -> Matrix:
-    """Return (n, C) scores by cosine, and −∞ for a class whose prototype is all zeros."""
-    similarities = unit_rows(points) @ unit_rows(prototypes).T
-    similarities[:, ~prototypes.any(axis=1)] = -np.inf
-    return similarities / TEMPERATURE

@@ -171,7 +171,7 @@ def federate(
         raise RunError(" ".join(["No site sent a usable summary.", *reasons]))
 
     noised = {site: sent for site, sent in usable.items() if sent.is_noised}
-    exact = {site: Summary.read(sent.arrays) for site, sent in usable.items() if site not in noised}
+    exact = {site: Summary(**sent.arrays) for site, sent in usable.items() if site not in noised}
     suspects = find_suspects(exact)
     findings = Findings(
         refused=refused,

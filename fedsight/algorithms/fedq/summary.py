@@ -7,8 +7,7 @@ fingerprints of the class list and the anchors.
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
@@ -50,7 +49,7 @@ class Summary:
         Each class's mean anchor profile, and how well the anchors cover the site's images.
         Sent for every read-out but `none`.
     profile_squares : a scalar
-        For `prototype`: the sum of the profiles' squared lengths. Summaries of format 1 lack it.
+        For `prototype`: the sum of the profiles' squared lengths.
     anchor_sums, anchor_axes, anchor_rest : (C, m), (k, m) and a scalar
         The `CompactMoments` of the centred profiles φ for `moments`, or of the mixes c for
         `transport`. The scalar is their diagonal.
@@ -59,8 +58,6 @@ class Summary:
     signature, origin, anchor_kernel : (4, d), (d,) and a packed (m + 1, m + 1)
         For `transport`: what identifies the encoder; the point on which its space is centred, in
         that space's unit; and the inner products of the anchors and that point.
-    anchor_squares, own_diagonal : a packed (m, m), and (d,)
-        What formats 1 and 2 have in place of `anchor_axes` and `anchor_rest`, and of `own_rest`.
     """
 
     counts: Integers
@@ -79,24 +76,10 @@ class Summary:
     signature: Matrix | None = None
     origin: Vector | None = None
     anchor_kernel: Vector | None = None
-    anchor_squares: Vector | None = None
-    own_diagonal: Vector | None = None
-
-    @classmethod
-    def read(cls, arrays: Arrays) -> Self:
-        """Return the summary that a site sent, also in the large form of format 1's `transport`."""
-        if "own_squares" not in arrays:
-            return cls(**arrays)
-        own = Moments.from_arrays(arrays | {"own_counts": arrays["counts"]}, "own")
-        anchors = arrays["own_anchors"].astype(np.float64)
-        # Format 1 lacks the origin, so `fused_geometry` cannot use the summary.
-        kept = {k: array for k, array in arrays.items() if not k.startswith(("own_", "anchor_"))}
-        return cls(**kept | _transport_arrays(CompactMoments.of_moments(own), anchors))
 
     def arrays(self) -> Arrays:
         """Return the arrays that are sent, by name."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if value is not None}
+        return {name: array for name, array in vars(self).items() if array is not None}
 
     @property
     def held(self) -> Integers:
@@ -107,30 +90,25 @@ class Summary:
         """Return the sum of the profiles of each class's images."""
         return self.counts[classes, None].astype(np.float64) * present(self.profiles)[classes]
 
-    def scatter(self) -> Vector | None:
+    def scatter(self) -> Vector:
         """Return the sums of squares between the classes and within them, in anchor coordinates."""
         if self.anchor_sums is not None:
             sums, squares = self.anchor_sums, np.trace(self.anchor_moments().squares)
-        elif self.profile_squares is not None:
-            sums, squares = self.profile_sums(), float(self.profile_squares)
         else:
-            return None
+            sums, squares = self.profile_sums(), float(present(self.profile_squares))
         of_classes = np.sum(sums**2 / self.counts.clip(min=1)[:, None])
         of_mean = np.sum(sums.sum(axis=0) ** 2) / self.counts.sum()
         return np.array([of_classes - of_mean, squares - of_classes])
 
     def anchor_moments(self) -> Moments:
         """Return the moments in anchor coordinates."""
-        if self.anchor_squares is not None:
-            return Moments.from_arrays(self.arrays() | {"anchor_counts": self.counts}, "anchor")
         means = present(self.anchor_sums) / self.counts.clip(min=1)[:, None]
         return self._compact(means, self.anchor_axes, self.anchor_rest).expanded()
 
     def own_moments(self) -> CompactMoments:
         """Return the moments in the encoder's own space."""
         means = present(self.own_means) * present(self.own_steps)[:, None]
-        rest = self.own_diagonal if self.own_rest is None else self.own_rest
-        return self._compact(means, self.own_axes, rest)
+        return self._compact(means, self.own_axes, self.own_rest)
 
     def _compact(self, means: Matrix, axes: Matrix | None, rest: Vector | None) -> CompactMoments:
         parts = self.counts, means, present(axes), np.full(means.shape[1], present(rest))
@@ -168,7 +146,7 @@ def summarise(
         arrays |= _anchor_arrays(CompactMoments.of(points @ space.profile_map, labels, num_classes))
     own = {}
     if readout == "transport":
-        own = _transport_arrays(CompactMoments.of(points, labels, num_classes), space.anchors)
+        own = transport_arrays(CompactMoments.of(points, labels, num_classes), space.anchors)
         arrays["origin"] = space.origin / space.radius
         with_origin = np.vstack([space.anchors, arrays["origin"]])
         arrays["anchor_kernel"] = pack_symmetric(with_origin @ with_origin.T)
@@ -182,7 +160,8 @@ def _anchor_arrays(moments: CompactMoments) -> Arrays:
     )
 
 
-def _transport_arrays(own: CompactMoments, anchors: Matrix) -> Arrays:
+def transport_arrays(own: CompactMoments, anchors: Matrix) -> Arrays:
+    """Return what `transport` sends of the moments in a space with these centred anchors."""
     codes, steps = quantise(own.means)
     rest = np.array(own.diagonal.mean())
     exact = {"own_steps": steps, "own_rest": rest, "signature": signature(anchors)}

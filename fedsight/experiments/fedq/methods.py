@@ -14,11 +14,11 @@ from fedsight.algorithms.fedq.anchors import CentredSpace
 from fedsight.algorithms.fedq.options import Disclosure, Readout
 from fedsight.algorithms.fedq.own_head import FOLDS, OwnHead, choose_own_head
 from fedsight.algorithms.fedq.readout import (
+    LinearReadout,
     QuotientClassifier,
     Scorer,
     own_discriminant,
     pooled_in,
-    prototype_scores,
 )
 from fedsight.algorithms.fedq.server import GEOMETRY, Findings, federate
 from fedsight.algorithms.fedq.summary import Contribution, class_means, contribute
@@ -113,7 +113,7 @@ def contributions(
 def local_only(trial: EmbeddedFederation) -> Fitted:
     """Each site uses its own class means."""
     means = [class_means(site.train, site.labels, trial.num_classes) for site in trial.sites]
-    classifiers = [partial(prototype_scores, prototypes=own) for own in means]
+    classifiers = [LinearReadout.of_prototypes(own) for own in means]
     return Fitted(classifiers, [cosines(own) for own in means], rounds=0)
 
 
@@ -302,7 +302,7 @@ def _nearest_mean(trial: EmbeddedFederation, maps: Sequence[ToShared]) -> Fitted
     prototypes = np.sum(_class_sums(trial, maps), axis=0)
 
     def classify(to_shared: ToShared, embeddings: Matrix) -> Matrix:
-        return prototype_scores(to_shared(embeddings), prototypes)
+        return LinearReadout.of_prototypes(prototypes)(to_shared(embeddings))
 
     classifiers = [partial(classify, to_shared) for to_shared in maps]
     return Fitted(classifiers, [cosines(prototypes)], _message_bytes({"sums": prototypes}))

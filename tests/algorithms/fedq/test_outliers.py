@@ -129,12 +129,12 @@ def test_a_site_that_is_named_is_kept_and_still_warned_of():
     assert '"site-3" is kept only because keep-sites names it' in findings.warnings()[0]
 
 
-def test_a_summary_of_format_1_cannot_show_shuffled_labels_and_is_only_warned_of():
+def test_a_summary_without_a_spread_cannot_show_shuffled_labels_and_is_only_warned_of():
     sites, _ = make_sites(0, classes_held=12)
     sites["site-3"] = shuffle_labels(sites["site-3"], np.random.default_rng(0))
     sent = {name: site.contribution("prototype") for name, site in sites.items()}
     for contribution in sent.values():
-        del contribution.arrays["profile_squares"]
+        contribution.arrays["profile_squares"] *= 0
     findings = federate(sent, "prototype")[1]
     assert (findings.refused, findings.outliers, list(findings.suspects)) == ({}, [], ["site-3"])
 

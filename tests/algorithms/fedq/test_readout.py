@@ -7,12 +7,13 @@ from numpy.testing import assert_allclose
 from fedsight.algorithms.fedq.readout import (
     LinearReadout,
     QuotientClassifier,
+    evened,
     fit_readout,
     own_prototypes,
 )
 from fedsight.algorithms.fedq.server import federate
 from fedsight.algorithms.fedq.summary import summarise
-from fedsight.algorithms.moments import Gaussians, Moments, evened
+from fedsight.algorithms.moments import Gaussians, Moments
 from fedsight.core.errors import InputError
 from tests.support.embeddings import federate_sites, make_sites
 

@@ -10,7 +10,7 @@ from fedsight.algorithms.fedq.anchors import (
     whitening,
 )
 from fedsight.algorithms.fedq.geometry import gram_of
-from fedsight.algorithms.fedq.readout import own_prototypes, prototype_scores
+from fedsight.algorithms.fedq.readout import LinearReadout, own_prototypes
 from fedsight.algorithms.fedq.summary import summarise
 from fedsight.algorithms.linalg import unit_rows
 from tests.support.embeddings import dense, make_sites
@@ -54,7 +54,9 @@ def test_repeated_anchors_do_not_break_the_whitening():
 
 def test_a_class_without_a_prototype_is_never_predicted():
     # The point faces away from both prototypes, so a row of zeros would have the best cosine.
-    scores = prototype_scores(np.array([[-1.0, -2]]), np.array([[1.0, 0], [0, 0], [0, 1]]))
+    scores = LinearReadout.of_prototypes(np.array([[1.0, 0], [0, 0], [0, 1]]))(
+        np.array([[-1.0, -2]])
+    )
     assert scores.argmax() == 0
     assert scores[0, 1] == -np.inf
 

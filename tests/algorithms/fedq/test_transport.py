@@ -6,10 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from fedsight.algorithms.fedq.anchors import CentredSpace, whitening
+from fedsight.algorithms.fedq.anchors import CentredSpace
 from fedsight.algorithms.fedq.compression import CompactMoments
 from fedsight.algorithms.fedq.readout import LinearReadout, own_discriminant, pooled_in
-from fedsight.algorithms.fedq.server import federate
 from fedsight.algorithms.fedq.summary import summarise
 from fedsight.algorithms.fedq.transport import (
     fit_transport,
@@ -17,7 +16,7 @@ from fedsight.algorithms.fedq.transport import (
     group_by_encoder,
     length_factor,
 )
-from fedsight.algorithms.linalg import cosines, pack_symmetric, unit_rows
+from fedsight.algorithms.linalg import cosines, unit_rows
 from fedsight.algorithms.moments import Moments, low_rank
 from tests.support.embeddings import federate_sites, make_sites
 
@@ -41,8 +40,8 @@ def test_compact_moments_are_each_sites_at_low_rank_and_add_up_with_no_more_loss
     halves = [(points[i::2], labels[i::2], 4) for i in (0, 1)]
     parts = [CompactMoments.of(*half) for half in halves]
     for part, half in zip(parts, halves, strict=True):
-        expected = low_rank(Moments.of(*half).covariance(shrinkage=0), len(half[0]))
-        assert_allclose(part.expanded().covariance(shrinkage=0), expected, atol=1e-9)
+        expected = low_rank(Moments.of(*half).covariance(), len(half[0]))
+        assert_allclose(part.expanded().covariance(), expected, atol=1e-9)
     total = CompactMoments.total(parts).expanded()
     for name, array in vars(Moments.total(part.expanded() for part in parts)).items():
         assert_allclose(getattr(total, name), array, atol=1e-9)
@@ -114,45 +113,3 @@ def test_the_server_finds_the_geometry_of_the_class_means_that_only_the_sites_ca
         means = (space.origin + space.radius * pooled.means()) * held[:, None]
         at_the_sites.append(cosines(means) + np.diag(~held))
     assert_allclose(fused_geometry(summaries), np.mean(at_the_sites, axis=0), atol=0.01)
-
-
-def in_format_1(site):
-    """Return the site's summary as release 0.1 made it."""
-    sent, space = site.contribution("prototype"), CentredSpace(site.anchors)
-    del sent.arrays["profile_squares"]
-    own = Moments.of(space.place(site.train), site.labels, site.num_classes)
-    root = whitening(space.anchors @ space.anchors.T, 0.1)
-    mixes = own.mapped(space.anchors.T @ root @ root)
-    arrays = {"own_anchors": space.anchors}
-    for name, moments in (("own", own), ("anchor", mixes)):
-        arrays |= {f"{name}_sums": moments.sums, f"{name}_squares": pack_symmetric(moments.squares)}
-    return replace(sent, arrays=sent.arrays | {k: a.astype(np.float32) for k, a in arrays.items()})
-
-
-def test_summaries_of_format_1_give_the_same_classifier_also_beside_new_ones():
-    sites, _ = make_sites(0, num_sites=3)
-    sites["twin"] = replace(sites["site-0"], train=sites["site-0"].train + 0.1)
-    new = {name: site.contribution("transport") for name, site in sites.items()}
-    mixed = new | {name: in_format_1(sites[name]) for name in ("site-0", "site-1")}
-    (expected, _), (model, findings) = (federate(sent, "transport") for sent in (new, mixed))
-    assert findings.refused == {}
-    assert model.keys() == expected.keys()
-    for site in sites.values():
-        scores = (LinearReadout.of(each, site.anchors)(site.test) for each in (model, expected))
-        assert_allclose(*scores, rtol=0.01, atol=0.05)
-
-
-def test_a_model_of_format_1_classifies_as_it_did():
-    sites, _ = make_sites(0, num_sites=2, classes_held=12)
-    member, late = sites.values()
-    arrays, space = in_format_1(member).arrays, CentredSpace(member.anchors)
-    discriminant = np.random.default_rng(0).normal(size=(21, 12))
-    model = {"signature_0": space.anchors[:16], "discriminant_0": discriminant}
-    model |= {f"pooled_{name}": arrays[f"anchor_{name}"] for name in ("sums", "squares")}
-    model["pooled_counts"] = arrays["counts"]
-    expected = space.place(member.test) @ discriminant[:-1] + discriminant[-1]
-    assert_allclose(LinearReadout.of(model, member.anchors)(member.test), expected)
-
-    late_space = CentredSpace(late.anchors)
-    expected = Moments.from_arrays(model, "pooled").mapped(late_space.anchors).discriminant()
-    assert_allclose(LinearReadout.of(model, late.anchors).weights, expected[:-1])
