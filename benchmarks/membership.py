@@ -143,7 +143,7 @@ def fedq(members: Images, anchors: Matrix, readout: Readout) -> Attacks:
     def at_the_server(images: Images) -> Matrix:
         scores = np.full((len(SHRINKAGES), len(images.labels)), np.nan)
         for site, contribution in sent.items():
-            own, classes = images.sites == int(site), classes_of(Summary.read(contribution.arrays))
+            own, classes = images.sites == int(site), classes_of(Summary(**contribution.arrays))
             scores[:, own] = closeness(classes, place(images.features[own]), images.labels[own])
         return scores
 
