@@ -132,6 +132,6 @@ def _known_labels(assignments: Iterable[str], classes: list[str]) -> dict[int, s
 )
 def compare_encoders(flags: Flags) -> None:
     """Measure whether encoders see the classes alike, as CSV on standard output."""
-    from fedsight.experiments.fedq.encoder_comparison import comparison_table
+    from fedsight.experiments.encoder_comparison import comparison_table
 
     write_csv(sys.stdout, comparison_table(Settings.parse(flags | {"method": "fedq"})))

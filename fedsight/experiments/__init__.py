@@ -1,4 +1,5 @@
-"""Benchmarks over seeds, with their statistics, tables and plots.
+"""`fedsight benchmark`: studies that are repeated over seeds, in one process.
 
-A sweep runs in one process, so it neither starts Ray nor encodes an image twice.
+`benchmark` turns flags into jobs, `sweep` does those that its folder lacks, and `report` writes
+the tables. Each method has its studies, and the trial on which they are measured.
 """

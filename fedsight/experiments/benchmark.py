@@ -1,197 +1,110 @@
-"""Turning the flags of `fedsight benchmark` into a method's sweep."""
+"""From the flags of `fedsight benchmark` to a sweep's jobs, and on to its report."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fedsight.config import DEFAULT_SITES, Settings
 from fedsight.config.registry import BASES
 from fedsight.core.errors import InputError, did_you_mean, listed
-from fedsight.experiments.ga import plan
-from fedsight.experiments.ga.plan import PRESETS
+from fedsight.core.tables import as_text
+from fedsight.datasets.checking import data_warnings, require_readable
+from fedsight.experiments import fedq_studies, plots
+from fedsight.experiments.fedq_studies import StudyFigures
+from fedsight.experiments.fedq_trial import EmbeddedFederation, fingerprints
+from fedsight.experiments.ga_studies import PRESETS, Plan, RunFigures, ga_arm
+from fedsight.experiments.ga_trial import measure
+from fedsight.experiments.report import write_report
+from fedsight.experiments.sweep import run_sweep, stored_names, stored_settings
+from fedsight.models.encoder import FeatureMapView
+from fedsight.runs.data import catalogue_of, federation_of
+from fedsight.runs.migrations import upgrade_settings
+from fedsight.runs.resuming import ENCODERS, parse_simulated
+from fedsight.runs.sharing import shared_name
+from fedsight.server_app.ga import pretrained_encoder, resolved_inputs
 
-# Described here, so that --help need not load the studies and torch with them.
-FEDQ_STUDIES = {
-    "readouts": "each read-out, between staying alone and pooling",
-    "baselines": "the paper's baselines, tuned",
-    "validation": "the read-outs on validation images",
-    "gate": "the gated geometry and its two sources",
-    "rank": "the geometry by rank",
-    "gauge": "accuracy after random rotations",
-    "anchors": "accuracy by the number of anchors",
-    "faults": "one site with shuffled labels or a random encoder",
-    "members": "each site alone, with the shared model and with its own",
-    "privacy": "accuracy under differential privacy",
-}
+Flags = Mapping[str, Any]
+
+_RECIPES = {"head": "A head on frozen", "lora": "LoRA on", "full": "Fine-tuning"}
 
 logger = logging.getLogger(__name__)
 
 
-class _Benchmark(NamedTuple):
-    """A method's sweep, its defaults, and the flags that only it takes."""
-
-    sweep: Callable[..., str]
-    seeds: int
-    studies: Mapping[str, str]
-    default_studies: str
-    own_flags: set[str]
-
-
-def run_benchmark(
-    method: str, out: Path, seeds: int | None, studies: str | None, flags: dict[str, Any]
-) -> str:
-    """Write a sweep's tables and plots, and return its report.
-
-    Only the runs that the folder lacks are made. The tables are always written anew.
-    """
-    chosen = BENCHMARKS[method]
-    if seeds is not None and seeds < 1:
-        raise InputError(f"--seeds cannot be {seeds}: it must be at least 1.")
-    special = {key for each in BENCHMARKS.values() for key in each.own_flags}
-    for key in sorted(flags.keys() & (special - chosen.own_flags)):
-        raise InputError(
-            f"--{key} does not apply to --method {method}. Leave it out, or change the method."
-        )
-    for key in sorted(flags.keys() & {"positive", "sensitivity", "specificity"}):
-        raise InputError(
-            f"--{key} does not apply to a benchmark, which compares models without a threshold. "
-            "Leave it out, or use `fedsight run`."
-        )
-    names = _chosen_from(
-        chosen.default_studies if studies is None else studies, chosen.studies, "study"
-    )
-    return chosen.sweep(out, seeds or chosen.seeds, names, **flags)
-
-
-def _sweep_ga(
+def benchmark_ga(
     out: Path,
-    seeds: int,
-    studies: list[str],
+    flags: Flags,
+    seeds: int = 3,
+    studies: str = "bases,surface",
     bases: str | None = None,
     preset: str | None = None,
-    **flags: Any,
 ) -> str:
-    """Return the report on the runs that were asked for."""
-    from fedsight.datasets.checking import data_warnings, require_readable
-    from fedsight.runs.data import federation_of
-    from fedsight.runtime.flower_version import require_current_flower
-
-    require_current_flower("fedsight benchmark")
-    values = _as_it_was_begun(out, "ga") | (PRESETS[preset] if preset else {}) | flags
-    # Any setting suits fedavg. Each run takes its own base.
-    settings = _without_masks(values | {"base": "fedavg"})
+    """Compare ways to weight the sites, with each held out in turn, and return the report."""
+    values = {**_as_it_was_begun(out, "ga"), **(PRESETS[preset] if preset else {}), **flags}
+    settings = _parse(values | {"base": "fedavg"})  # Any setting suits it. Each run has its own.
     every_base = bases == "all" or (bases is None and preset is not None)
     if every_base:
         frozen = settings.frozen
         names = [n for n, base in BASES.items() if not (base.needs if frozen else base.closed_form)]
     elif bases is None:
-        names = _bases_in(out) or [Settings.parse(values).base]
+        stored_bases = {name.partition("_")[0] for name in stored_names(out)}
+        names = [name for name in BASES if name in stored_bases] or [Settings.parse(values).base]
     else:
         names = _chosen_from(bases, BASES, "base")
-    if max(settings.changed(base=name).rounds for name in names) < 2 or settings.step_size == 0:
-        raise InputError(
-            "GA would be the same as equal weights. "
-            "Give it at least 2 --rounds, and a --step-size above 0."
-        )
-    sweep = plan.Plan(settings, names, _sites_to_hold_out(settings), seeds, studies)
-    by_base = [settings.changed(holdout=sweep.holdouts[0], base=name) for name in names]
-    unused = set.intersection(*({key for key, _ in each.without_effect()} for each in by_base))
-    by_base[0].refuse_those_without_effect(but=values.keys() - (unused & flags.keys()))
-    federation = federation_of(by_base[0])
-    settings.check_weight_limits(len(federation.training_sites))
-    for line in federation.columns:
-        logger.info("%s", line)
-    require_readable(federation)
-    for warning in data_warnings(federation):
-        logger.warning("Warning: %s", warning)
+    ga = ga_arm(settings.step_size, settings.step_decay)
+    plan = Plan(ga, names, _sites_to_hold_out(settings), seeds)
+    chosen = [plan.studies[name] for name in _chosen_from(studies, plan.studies, "study")]
+    _check_runs([settings.changed(holdout=plan.holdouts[0], base=name) for name in names], flags)
+    plan = replace(plan, bases=_suited_to_the_model(names, settings, may_drop=every_base))
 
-    from fedsight.experiments.ga.report import write_report
-    from fedsight.experiments.ga.sweep import run_sweep
+    # A seed at a time, so that a sweep that is cut short has whole seeds.
+    runs = sorted((run for study in chosen for run in plan.runs(study)), key=lambda run: run.seed)
+    surfaces = {run.name for study in chosen if study.draws_surface for run in plan.runs(study)}
+    rounds = {base: settings.changed(base=base).rounds for base in plan.bases}
 
-    sweep = replace(sweep, bases=_suited_to_the_model(names, settings, may_drop=every_base))
-    return write_report(*run_sweep(sweep, out), out)
+    def is_complete(name: str, run: RunFigures) -> bool:
+        if len(run.rounds) not in (0, rounds[run.base]):
+            raise InputError(
+                f"{out} holds a sweep with --rounds {len(run.rounds)}. Choose another --out."
+            )
+        return not (name in surfaces and run.rounds and run.surface is None)
 
-
-def _without_masks(values: dict[str, Any]) -> Settings:
-    """Return a run's defaults, except that a sweep looks at each site's model."""
-    from fedsight.runs.resuming import parse_simulated
-
-    return parse_simulated({"secure-aggregation": False} | values)
+    jobs = {run.name: partial(measure, settings, run, run.name in surfaces) for run in runs}
+    stored = run_sweep(out, settings, resolved_inputs(settings), RunFigures, jobs, is_complete)
+    recipe = f"{_RECIPES[settings.tune]} {as_text(shared_name(settings.model))}"
+    counts = " or ".join(map(str, sorted(set(rounds.values()))))
+    return report_on_ga(out, f"{recipe} for {counts} rounds, leaving one site out.", plan, stored)
 
 
-def _as_it_was_begun(folder: Path, method: str) -> dict[str, Any]:
-    """Return the settings of the sweep in a folder, where they are not today's defaults."""
-    from fedsight.experiments.sweep_folder import stored_settings
-    from fedsight.runs.migrations import upgrade_settings
-
-    stored = stored_settings(folder)
-    defaults = Settings.parse({"method": method, "data": "."}).resolved()
-    return {
-        key: value
-        for key, value in (upgrade_settings(stored, defaults) if stored else {}).items()
-        # These two defaults follow from --tune and from the data.
-        if key in defaults and (value != defaults[key] or key in ("model", "min-class-images"))
+def report_on_ga(out: Path, recipe: str, plan: Plan, stored: Mapping[str, RunFigures]) -> str:
+    """Report every study whose runs are all stored, so that a later one keeps an earlier one."""
+    whole = {n: s for n, s in plan.studies.items() if all(r.name in stored for r in plan.runs(s))}
+    opening = ["# GA benchmark", recipe, *([plan.verdict(stored)] if "bases" in whole else [])]
+    tables = [table for study in whole.values() for table in plan.tables(study, stored)]
+    pictures = {
+        "weights-and-gaps": plots.weights_and_gaps(plan, stored),
+        "loss-surface": plots.loss_surfaces(plan, stored),
     }
+    return write_report(out, "\n\n".join(opening), tables, pictures)
 
 
-def _bases_in(folder: Path) -> list[str]:
-    """Return the bases of which a folder holds runs."""
-    from fedsight.experiments.sweep_folder import cell_files
-
-    return [name for name in BASES if any(cell_files(folder, f"{name}_*"))]
-
-
-def _suited_to_the_model(names: list[str], settings: Settings, may_drop: bool) -> list[str]:
-    """Find out now, and not hours into the sweep, that a base needs another kind of model."""
-    from fedsight.models.encoder import FeatureMapView
-    from fedsight.server_app.ga import pretrained_encoder
-
-    demanding = [name for name in names if BASES[name].needs_feature_map]
-    encoder = pretrained_encoder(settings)
-    try:
-        if demanding:
-            FeatureMapView(encoder)
-    except InputError:
-        if not may_drop:
-            raise
-        logger.warning(
-            "Warning: %s needs a convolutional model, and is left out.", listed(demanding)
-        )
-        return [name for name in names if name not in demanding]
-    return names
-
-
-def _sites_to_hold_out(settings: Settings) -> list[str]:
-    from fedsight.runs.data import catalogue_of
-
-    if settings.holdout is not None:
-        return [settings.holdout]
-    sites = [name for name, images in catalogue_of(settings).sites.items() if images]
-    if len(sites) < 3:
-        raise InputError(
-            f"Holding each site out in turn needs three sites, and {settings.data} has "
-            f"{len(sites)}. Lay the images out as <site>/<class>/<image>, or use --method fedq."
-        )
-    return sites
-
-
-def _sweep_fedq(
-    out: Path, seeds: int, studies: list[str], alphas: str = "0.5,0.1", **flags: Any
+def benchmark_fedq(
+    out: Path,
+    flags: Flags,
+    seeds: int = 10,
+    studies: str = "readouts,baselines,gate,rank,gauge",
+    alphas: str = "0.5,0.1",
 ) -> str:
-    """Return the report on all the cells that the folder holds in the end."""
-    from fedsight.runs.data import federation_of
-
-    flags = _as_it_was_begun(out, "fedq") | flags
-    common = {"method": "fedq", "sites": DEFAULT_SITES, **flags}
-    kinds = [common | {"alpha": alpha} for alpha in alphas.split(",")]
-    if alphas == "none":
-        kinds = [{"method": "fedq", **flags}]
-    trials = [
-        each.changed(seed=seed) for each in map(_without_masks, kinds) for seed in range(seeds)
-    ]
-    federation = federation_of(trials[0])  # Bad data is refused before torch is loaded.
+    """Compare FedQ with its baselines, and return the report on all that the folder holds."""
+    chosen = _chosen_from(studies, fedq_studies.STUDIES, "study")
+    values = _as_it_was_begun(out, "fedq") | {"method": "fedq", **flags}
+    partitions = [{"sites": DEFAULT_SITES, **values, "alpha": alpha} for alpha in alphas.split(",")]
+    kinds = map(_parse, [values] if alphas == "none" else partitions)
+    trials = [settings.changed(seed=seed) for settings in kinds for seed in range(seeds)]
+    federation = federation_of(trials[0])
     if alphas == "none" and federation.partitioned:
         raise InputError(
             "--alphas none needs the data's own sites. Lay the images out as "
@@ -200,10 +113,39 @@ def _sweep_fedq(
     for line in (*federation.columns, *federation.notes):
         logger.info("%s", line)
 
-    from fedsight.experiments.fedq.report import write_report
-    from fedsight.experiments.fedq.sweep import run_sweep
+    embedded = lru_cache(maxsize=1)(EmbeddedFederation.of)  # A trial's studies follow each other.
 
-    return write_report(run_sweep(trials, studies, out), out)
+    def measure_study(settings: Settings, study: str, alpha: float | None) -> StudyFigures:
+        logger.info("%s, seed %d: %s", fedq_studies.kind_of_sites(alpha), settings.seed, study)
+        rows = dict(fedq_studies.STUDIES[study](embedded(settings)))
+        return StudyFigures(study=study, alpha=alpha, seed=settings.seed, rows=rows)
+
+    jobs = {}
+    for trial, study in product(trials, chosen):
+        alpha = trial.alpha if trial.sites else None
+        jobs[f"{study}-{alpha}-{trial.seed}"] = partial(measure_study, trial, study, alpha)
+    found = {ENCODERS: fingerprints(trials[0], federation)}
+    stored = run_sweep(out, trials[0], found, StudyFigures, jobs).values()
+    picture = plots.accuracy_against_bytes(fedq_studies.comparisons(stored))
+    tables = fedq_studies.tables(stored)
+    return write_report(out, "# FedQ benchmark", tables, {"accuracy-against-bytes": picture})
+
+
+def _parse(values: Flags) -> Settings:
+    """Return a run's settings, but without masks, since a sweep looks at each site's model."""
+    return parse_simulated({"secure-aggregation": False, **values})
+
+
+def _as_it_was_begun(folder: Path, method: str) -> dict[str, Any]:
+    """Return the settings of the sweep in a folder, where they are not today's defaults."""
+    stored = stored_settings(folder)
+    defaults = Settings.parse({"method": method, "data": "."}).resolved()
+    return {
+        key: value
+        for key, value in (upgrade_settings(stored, defaults) if stored else {}).items()
+        # These two defaults follow from --tune and from the data.
+        if key in defaults and (value != defaults[key] or key in ("model", "min-class-images"))
+    }
 
 
 def _chosen_from(text: str, known: Collection[str], kind: str) -> list[str]:
@@ -218,9 +160,48 @@ def _chosen_from(text: str, known: Collection[str], kind: str) -> list[str]:
     return names
 
 
-BENCHMARKS = {
-    "ga": _Benchmark(_sweep_ga, 3, plan.STUDIES, "bases,surface", {"bases", "preset"}),
-    "fedq": _Benchmark(
-        _sweep_fedq, 10, FEDQ_STUDIES, "readouts,baselines,gate,rank,gauge", {"alphas"}
-    ),
-}
+def _sites_to_hold_out(settings: Settings) -> list[str]:
+    if settings.holdout is not None:
+        return [settings.holdout]
+    sites = [name for name, images in catalogue_of(settings).sites.items() if images]
+    if len(sites) < 3:
+        raise InputError(
+            f"Holding each site out in turn needs three sites, and {settings.data} has "
+            f"{len(sites)}. Lay the images out as <site>/<class>/<image>, or use --method fedq."
+        )
+    return sites
+
+
+def _check_runs(by_base: Sequence[Settings], flags: Flags) -> None:
+    """Refuse what a run would refuse, except for a flag that only some of the bases use."""
+    first = by_base[0]
+    if max(settings.rounds for settings in by_base) < 2 or first.step_size == 0:
+        raise InputError(
+            "GA would be the same as equal weights. "
+            "Give it at least 2 --rounds, and a --step-size above 0."
+        )
+    unused = [{key for key, _ in settings.without_effect()} for settings in by_base]
+    first.refuse_those_without_effect(but=unused[0] - set(flags).intersection(*unused))
+    federation = federation_of(first)
+    first.check_weight_limits(len(federation.training_sites))
+    for line in federation.columns:
+        logger.info("%s", line)
+    require_readable(federation)
+    for warning in data_warnings(federation):
+        logger.warning("Warning: %s", warning)
+
+
+def _suited_to_the_model(names: list[str], settings: Settings, may_drop: bool) -> list[str]:
+    """Find out now, and not hours into the sweep, that a base needs another kind of model."""
+    if demanding := [name for name in names if BASES[name].needs_feature_map]:
+        encoder = pretrained_encoder(settings).loaded()
+        try:
+            FeatureMapView(encoder)
+        except InputError:
+            if not may_drop:
+                raise
+            logger.warning(
+                "Warning: %s needs a convolutional model, and is left out.", listed(demanding)
+            )
+            return [name for name in names if name not in demanding]
+    return names

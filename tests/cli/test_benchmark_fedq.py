@@ -4,8 +4,7 @@ import shutil
 
 import pytest
 
-from fedsight.experiments.benchmark import FEDQ_STUDIES
-from fedsight.experiments.fedq.studies import STUDIES
+from fedsight.experiments.fedq_studies import STUDIES
 from tests.support.images import DINO, RESNET
 from tests.support.in_process import run_in_process
 
@@ -25,11 +24,13 @@ def sweep(fedsight, shapes, tmp_path):
 def means_in(folder):
     with (folder / "results.csv").open(encoding="utf-8") as file:
         rows = csv.DictReader(file)
-        return {(row["study"], row["row"], row["measure"]): float(row["mean"]) for row in rows}
+        return {
+            (r["table"].partition(",")[0].lower(), r["row"], r["measure"]): float(r["mean"])
+            for r in rows
+        }
 
 
 def test_every_study_runs_and_fedq_scores_as_in_a_flower_run(sweep, shapes, tmp_path):
-    assert list(FEDQ_STUDIES) == list(STUDIES)
     assert sweep("--seeds", 1, "--studies", ",".join(STUDIES))[0] == 0
     means = means_in(tmp_path / "sweep")
 
@@ -43,7 +44,7 @@ def test_every_study_runs_and_fedq_scores_as_in_a_flower_run(sweep, shapes, tmp_
     for baseline in ("FedAvg", "FedProx", "FedTopo", "FedProto", "Rel.-FedTopo", "Sheaf-FRL"):
         assert means["comparison", baseline, "accuracy"] > 0.7, baseline
     assert means["gauge", "FedQ moments", "scrambled"] == means["gauge", "FedQ moments", "accuracy"]
-    assert "(p = " in (tmp_path / "sweep/report.md").read_text()
+    assert ", p = " in (tmp_path / "sweep/report.md").read_text()
     assert (tmp_path / "sweep/accuracy-against-bytes.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -7,8 +7,8 @@ import pytest
 import safetensors.numpy
 
 from fedsight.config import Settings
-from fedsight.experiments.ga import sweep as ga_sweep
-from fedsight.experiments.ga.plan import PRESETS
+from fedsight.experiments import ga_trial
+from fedsight.experiments.ga_studies import PRESETS
 from fedsight.models import embedding, warm
 from tests.support.images import DINO, RESNET, write_sites
 from tests.support.in_process import run_in_process
@@ -52,7 +52,10 @@ def test_a_sweep_gives_what_single_runs_give_and_encodes_each_image_once(
     assert sweep(*options, data=data)[0] == 0
     assert len(encoded) == 36 + 3  # The images, and three blank pages that must be unfamiliar.
     cells = cells_in(tmp_path)
-    assert len(cells) == len(rows_of(tmp_path / "sweep/runs.csv")) == 2 * 3 * 3 * 2
+    assert len(cells) == 2 * 3 * 3 * 2
+    listed = {tuple(row.values())[1:] for row in rows_of(tmp_path / "sweep/runs.csv")}
+    for (base, arm, site, seed), cell in cells.items():
+        assert (f"{base}, {arm}", f"at {site}", str(seed), str(cell["accuracy"])) in listed
 
     for name, change in {
         "plain": {"method": "plain"},
@@ -80,9 +83,9 @@ def test_a_sweep_of_the_closed_form_tells_of_new_sites_and_of_members(sweep, sha
     fold = {"base": "discriminant", "holdout": "oslo", "data": shapes, "out": tmp_path / "run"}
     result, _ = run_in_process(RECIPE | fold | {"secure-aggregation": False})
     figures = {
-        (row["base"], row["measure"]): float(row["mean"])
+        (row["table"].partition(":")[0], row["measure"]): float(row["mean"])
         for row in rows_of(tmp_path / "sweep/results.csv")
-        if row["weighting"] == "GA 0.05"
+        if row["row"] == "discriminant, GA 0.05"
     }
     members = [result.per_site[name].own_accuracy for name in result.sites]
     for measure, expected in {
@@ -91,18 +94,18 @@ def test_a_sweep_of_the_closed_form_tells_of_new_sites_and_of_members(sweep, sha
         "forecast's error": abs(result.forecast.mean - result.accuracy),
         "own model": sum(members) / 2,
     }.items():
-        assert figures["discriminant", measure] == pytest.approx(expected)
+        assert figures["Each base", measure] == pytest.approx(expected)
 
     (joined,) = (tmp_path / "sweep/cells").glob("*_joins.json")
     small = json.loads(joined.read_text())["members"]["oslo"]
     assert small["kept_back_images"] == 45 - 3 * 5
-    assert figures["discriminant, a site with five images of each class", "gain"] == pytest.approx(
+    assert figures["A site with five images of each class", "gain"] == pytest.approx(
         small["own_accuracy"] - small["alone_accuracy"]
     )
 
 
 def test_a_stopped_sweep_continues_but_only_on_the_same_terms(sweep, tmp_path, monkeypatch):
-    trials, run_trial = [], ga_sweep.run_trial
+    trials, run_trial = [], ga_trial.run_trial
 
     def stop_at_the_third(*arguments):
         trials.append(arguments[0])
@@ -110,7 +113,7 @@ def test_a_stopped_sweep_continues_but_only_on_the_same_terms(sweep, tmp_path, m
             raise KeyboardInterrupt
         return run_trial(*arguments)
 
-    monkeypatch.setattr(ga_sweep, "run_trial", stop_at_the_third)
+    monkeypatch.setattr(ga_trial, "run_trial", stop_at_the_third)
     recipe = ["--bases=fedavg", "--no-step-damping"]
     options = [*recipe, "--holdout", "oslo", "--seeds", 1, "--studies"]
     assert sweep(*options, "bases")[0] == 130
@@ -126,7 +129,7 @@ def test_a_stopped_sweep_continues_but_only_on_the_same_terms(sweep, tmp_path, m
     assert moved["GA 0.2 without decay"] == pytest.approx(0.2)
     assert moved["GA 0.01"] == pytest.approx(0.01 * 2 / 3)
     report = (tmp_path / "sweep/report.md").read_text()
-    assert "What GA changed" in report
+    assert "Each base: differences" in report
     assert "Step size and decay" in report
     assert "holds a sweep with --rounds 3" in sweep(*options, "bases", "--rounds", 4)[1]
 
@@ -176,7 +179,7 @@ def test_a_failure_in_training_is_a_message(sweep, monkeypatch):
     def run_out_of_memory(*_):
         raise MemoryError("cannot allocate memory")
 
-    monkeypatch.setattr(ga_sweep, "run_trial", run_out_of_memory)
+    monkeypatch.setattr(ga_trial, "run_trial", run_out_of_memory)
     status, errors = sweep()
     assert (status, "Change --batch-size" in errors) == (1, True)
 
@@ -185,7 +188,7 @@ def test_a_run_that_diverges_is_reported_and_the_sweep_goes_on(sweep, tmp_path):
     options = ["--bases=fedavg", "--seeds", 1, "--holdout", "oslo", "--learning-rate", 1e30]
     assert sweep(*options)[0] == 0
     assert "| fedavg, plain | diverged |" in unpadded(tmp_path / "sweep/report.md")
-    assert [row["accuracy"] for row in rows_of(tmp_path / "sweep/runs.csv")] == [""] * 3
+    assert {row["value"] for row in rows_of(tmp_path / "sweep/runs.csv")} == {""}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from fedsight.cli import main
 from fedsight.config import Augmentation, Settings
 from fedsight.config.registry import BASES
 from fedsight.config.site_file import EncoderChoice
-from fedsight.experiments.ga.trial import run_trial
+from fedsight.experiments.ga_trial import run_trial
 from fedsight.models.loading import load_by_name, load_encoder
 from fedsight.models.spec import EncoderSpec
 from fedsight.runs.data import federation_of

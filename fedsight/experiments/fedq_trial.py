@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,22 +15,22 @@ from fedsight.algorithms.fedq.analysis import neighbour_overlap
 from fedsight.algorithms.fedq.readout import Scorer
 from fedsight.algorithms.fedq.summary import class_means
 from fedsight.algorithms.linalg import cosines, off_diagonal, standardise
+from fedsight.client_app.specs import encoder_spec
 from fedsight.config import Settings
 from fedsight.config.site_file import EncoderChoice
-from fedsight.core.arrays import Integers, Matrix, Vector
+from fedsight.core.arrays import Integers, Matrix
 from fedsight.datasets.catalogue import ImageSet
+from fedsight.datasets.federation import Federation
 from fedsight.datasets.images.scales import Scales
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder, Preprocessing
-from fedsight.models.loading import load_encoder
-from fedsight.models.spec import EncoderSpec
-from fedsight.runs.data import draws_of, federation_of
+from fedsight.models.warm import frozen_encoder
+from fedsight.runs.data import draws_of, federation_of, scales_of
 
 # Figures by column name.
 Measures = dict[str, float]
 
-UNTRAINED = "an untrained ResNet-18"
 _VALIDATION_FRACTION = 0.2
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class EmbeddedSite:
     """A site's training images, the anchors and the images that it scores, under its encoder."""
 
     name: str
-    encoder: str
+    encoder: Encoder
     train: Matrix
     labels: Integers
     anchors: Matrix
@@ -61,25 +61,28 @@ class Fitted:
 
 @dataclass(frozen=True)
 class EmbeddedFederation:
-    """The sites of one seed, and the means to embed the same images in another way."""
+    """The sites of one seed, with their images for the studies that embed them in another way."""
 
     settings: Settings
     num_classes: int
     sites: Sequence[EmbeddedSite]
     site_images: Sequence[ImageSet]
     anchor_paths: Sequence[Path]
-    embed: "Embedder"
     has_own_tests: bool = False
 
     @classmethod
-    def plan(cls, settings: Settings, embed: "Embedder") -> Self:
+    def of(cls, settings: Settings) -> Self:
         """Embed the federation that `fedsight run` would simulate with these settings."""
         federation = federation_of(settings)
+        scales = scales_of(federation.sources, settings)
         sites, members = [], [site for site in federation.sites if site.train]
+        embed_once = cache(embed)  # Sites share the anchors, and often the test images.
         for site in members:
-            encoder = embed.name_of(site.encoder)
-            train, test = embed(encoder, site.train.paths), embed(encoder, site.test.paths)
-            anchors = embed(encoder, federation.anchors)
+            encoder = encoder_of(settings, site.encoder, scales)
+            train, test, anchors = (
+                embed_once(encoder, tuple(paths))
+                for paths in (site.train.paths, site.test.paths, federation.anchors)
+            )
             sites.append(
                 EmbeddedSite(
                     site.name, encoder, train, site.train.labels, anchors, test, site.test.labels
@@ -87,8 +90,15 @@ class EmbeddedFederation:
             )
         images = [site.train for site in members]
         own_tests = len({tuple(site.test.paths) for site in members}) > 1
-        classes = len(federation.classes)
-        return cls(settings, classes, sites, images, federation.anchors, embed, own_tests)
+        return cls(settings, len(federation.classes), sites, images, federation.anchors, own_tests)
+
+    def untrained_encoder(self) -> Encoder:
+        """Return a ResNet-18 with random weights."""
+        torch.manual_seed(0)
+        network = timm.create_model("resnet18", num_classes=0, zero_init_last=False)
+        half, usual = (0.5,) * 3, self.sites[0].encoder
+        view = Preprocessing(64, 64, True, "bilinear", half, half, usual.preprocessing.scales)
+        return Encoder(network, view).place_on(usual.device)
 
     def with_sites(self, sites: Iterable[EmbeddedSite]) -> Self:
         """Return the trial with other sites."""
@@ -108,11 +118,11 @@ class EmbeddedFederation:
         return replace(self, sites=sites, site_images=kept)
 
     @cached_property
-    def pooled(self) -> dict[str, tuple[Matrix, Integers]]:
+    def pooled(self) -> dict[Encoder, tuple[Matrix, Integers]]:
         """All the training images under each encoder, as no federation could have them."""
         images = ImageSet.join(self.site_images)
         encoders = dict.fromkeys(site.encoder for site in self.sites)
-        return {name: (self.embed(name, images.paths), images.labels) for name in encoders}
+        return {encoder: (embed(encoder, images.paths), images.labels) for encoder in encoders}
 
     @cached_property
     def oracle(self) -> Matrix:
@@ -152,49 +162,14 @@ class EmbeddedFederation:
         return best
 
 
-class Embedder:
-    """Maps an encoder's name and image files to their embeddings."""
+def encoder_of(settings: Settings, choice: EncoderChoice, scales: Scales | None) -> Encoder:
+    """Return an encoder as a site of the run would have it."""
+    return frozen_encoder(encoder_spec(settings, choice, scales), choose_device(settings.device))
 
-    def __init__(self, settings: Settings, scales: Scales | None = ()) -> None:
-        self._settings, self._scales = settings, scales
-        self._encoders: dict[str, Encoder] = {}
-        self._known: dict[str, dict[Path, Vector]] = {}
-        self._choices: dict[str, EncoderChoice] = {}
 
-    def name_of(self, choice: EncoderChoice) -> str:
-        """Return the name by which to ask for a site's encoder, which its site.toml may change."""
-        given = choice.model_dump(by_alias=True, exclude_none=True)
-        name = ", ".join(map(str, given.values()))
-        self._choices[name] = choice
-        return name
-
-    def __call__(self, name: str, paths: Sequence[Path]) -> Matrix:
-        """Return (n, d) embeddings."""
-        encoder, known = self._encoder(name), self._known.setdefault(name, {})
-        missing = [path for path in paths if path not in known]
-        features = embed(encoder, missing, f"images with {name}")
-        known.update(zip(missing, features, strict=True))
-        return np.array([known[path] for path in paths]).reshape(-1, encoder.width)
-
-    def fingerprint(self, name: str) -> str:
-        """Return a hash of an encoder's weights and preprocessing."""
-        return self._encoder(name).fingerprint
-
-    def _encoder(self, name: str) -> Encoder:
-        if name not in self._encoders:
-            self._encoders[name] = self._load(name).place_on(choose_device(self._settings.device))
-        return self._encoders[name]
-
-    def _load(self, name: str) -> Encoder:
-        if name != UNTRAINED:
-            choice = self._choices.get(name) or EncoderChoice(encoder=name)
-            asked = self._settings
-            return load_encoder(
-                EncoderSpec(
-                    choice, asked.image_size, asked.whole_image, self._scales, asked.precision
-                )
-            )
-        torch.manual_seed(0)
-        network = timm.create_model("resnet18", num_classes=0, zero_init_last=False)
-        half = (0.5,) * 3
-        return Encoder(network, Preprocessing(64, 64, True, "bilinear", half, half, self._scales))
+def fingerprints(settings: Settings, federation: Federation) -> list[str]:
+    """Return hashes of the run's encoders, and then of those that sites chose for themselves."""
+    named = [EncoderChoice(encoder=name) for name in settings.encoders]
+    own = [site.encoder for site in federation.sites if site.encoder not in named]
+    scales = scales_of(federation.sources, settings)
+    return [encoder_of(settings, choice, scales).fingerprint for choice in (*named, *own)]

@@ -1,6 +1,6 @@
 """The studies of `fedsight benchmark --method fedq`. Each yields the rows of one table."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from fedsight.algorithms.fedq.server import fuse
 from fedsight.algorithms.fedq.summary import Summary, present
 from fedsight.core.arrays import Matrix
 from fedsight.core.seeds import derive_generator
-from fedsight.experiments.fedq.methods import (
+from fedsight.experiments.fedq_methods import (
     CLASSIFYING_READOUTS,
     PAPER_SUBSTRATES,
     contributions,
@@ -28,13 +28,10 @@ from fedsight.experiments.fedq.methods import (
     sheaf_frl,
     topological,
 )
-from fedsight.experiments.fedq.trial import (
-    UNTRAINED,
-    EmbeddedFederation,
-    EmbeddedSite,
-    Fitted,
-    Measures,
-)
+from fedsight.experiments.fedq_trial import EmbeddedFederation, EmbeddedSite, Fitted, Measures
+from fedsight.experiments.report import Estimate, Rows, Table, with_p_values
+from fedsight.models.embedding import embed
+from fedsight.runs.formats import Versioned
 
 StudyRows = Iterator[tuple[str, Measures]]
 
@@ -45,6 +42,13 @@ SHEAF_DIMENSIONS = (64, 128, 256)
 RANKS = (2, 4, 8, 16, 32, 64)
 ANCHOR_COUNTS = (64, 128, 256, 512, 1024)
 EPSILONS = (8, 2)
+
+_COMPARISON = "comparison"
+_ABOUT_THE_DIFFERENCES = (
+    "The read-out's accuracy minus the row's, with its 95% interval over seeds. A difference whose "
+    "interval holds zero, or that has none, is not shown to be a gain or a loss. p is from a "
+    "paired, two-sided Wilcoxon test, with Holm's correction within each column."
+)
 
 
 def readouts(trial: EmbeddedFederation) -> StudyRows:
@@ -149,10 +153,11 @@ def faults(trial: EmbeddedFederation) -> StudyRows:
     index = trial.settings.seed % len(trial.sites)
     site = trial.sites[index]
     shuffled = derive_generator(trial.settings.seed, "shuffle").permutation(site.labels)
+    encoder = trial.untrained_encoder()
     untrained = replace(
         site,
-        train=trial.embed(UNTRAINED, trial.site_images[index].paths),
-        anchors=trial.embed(UNTRAINED, trial.anchor_paths),
+        train=embed(encoder, trial.site_images[index].paths),
+        anchors=embed(encoder, trial.anchor_paths),
     )
     conditions = {
         "no fault": site,
@@ -217,3 +222,53 @@ STUDIES: dict[str, Callable[[EmbeddedFederation], StudyRows]] = {
         privacy,
     )
 }
+
+
+class StudyFigures(Versioned):
+    """What a sweep stores of one study on one trial. The data's own sites have no `alpha`."""
+
+    study: str
+    alpha: float | None
+    seed: int
+    rows: dict[str, Measures]
+
+
+def kind_of_sites(alpha: float | None) -> str:
+    """Return what a heading calls the sites of a trial."""
+    return "the data's own sites" if alpha is None else f"α = {alpha}"
+
+
+def tables(stored: Collection[StudyFigures]) -> Iterator[Table]:
+    """Yield each study's table, and then the read-outs' differences from the other methods."""
+    for (title, sites), rows in _gather(stored).items():
+        yield Table(f"{title.capitalize()}, {sites}", rows)
+    for sites, rows in comparisons(stored).items():
+        others = [name for name in rows if not name.startswith("FedQ")]
+        tests: Rows = {name: {} for name in others}
+        for readout in (name for name in rows if name not in others):
+            paired = {name: rows[readout]["accuracy"] - rows[name]["accuracy"] for name in others}
+            for name, difference in with_p_values(paired).items():
+                tests[name][readout] = difference
+        yield Table(f"Differences, {sites}", tests, _ABOUT_THE_DIFFERENCES)
+
+
+def comparisons(stored: Collection[StudyFigures]) -> dict[str, Rows]:
+    """Return the read-outs and the baselines that classify, by the kind of sites."""
+    return {
+        sites: {name: row for name, row in rows.items() if "accuracy" in row}
+        for (title, sites), rows in _gather(stored).items()
+        if title == _COMPARISON
+    }
+
+
+def _gather(stored: Collection[StudyFigures]) -> dict[tuple[str, str], Rows]:
+    gathered: dict[tuple[str, str], Rows] = {}
+    for each in sorted(
+        stored, key=lambda f: (list(STUDIES).index(f.study), -(f.alpha or 0), f.seed)
+    ):
+        title = _COMPARISON if each.study in ("readouts", "baselines") else each.study
+        rows = gathered.setdefault((title, kind_of_sites(each.alpha)), {})
+        for row, figures in each.rows.items():
+            for column, value in figures.items():
+                rows.setdefault(row, {}).setdefault(column, Estimate({})).by_seed[each.seed] = value
+    return gathered

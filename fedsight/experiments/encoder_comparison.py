@@ -7,7 +7,10 @@ from itertools import combinations
 from fedsight.algorithms.fedq.analysis import EncoderComparison, compare_encoders
 from fedsight.algorithms.fedq.summary import class_means
 from fedsight.config import Settings
+from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError
+from fedsight.experiments.fedq_trial import encoder_of
+from fedsight.models.embedding import embed
 from fedsight.runs.data import catalogue_of, scales_of
 
 logger = logging.getLogger(__name__)
@@ -21,15 +24,12 @@ def comparison_table(settings: Settings) -> list[list[str]]:
     for line in (*catalogue.columns, *catalogue.notes):
         logger.info("%s", line)
 
-    from fedsight.experiments.fedq.trial import Embedder
-
     # The comparison may choose an encoder, so a test split that the data brings takes no part.
     images = catalogue.part(catalogue.images, "train")
-    embed = Embedder(settings, scales_of([images.paths], settings))
-    means = {
-        name: class_means(embed(name, images.paths), images.labels, len(catalogue.classes))
-        for name in settings.encoders
-    }
+    scales, means = scales_of([images.paths], settings), {}
+    for name in settings.encoders:
+        features = embed(encoder_of(settings, EncoderChoice(encoder=name), scales), images.paths)
+        means[name] = class_means(features, images.labels, len(catalogue.classes))
     rows: list[list[str]] = [["first", "second", *(f.name for f in fields(EncoderComparison))]]
     for first, second in combinations(means, 2):
         measures = asdict(compare_encoders(means[first], means[second], settings.rank))

@@ -28,7 +28,8 @@ from fedsight.config import protocol
 from fedsight.core.arrays import Arrays, Integers, Matrix
 from fedsight.core.seeds import derive_generator
 from fedsight.datasets.partition import assign_folds
-from fedsight.experiments.fedq.trial import EmbeddedFederation, EmbeddedSite, Fitted
+from fedsight.experiments.fedq_trial import EmbeddedFederation, EmbeddedSite, Fitted
+from fedsight.models.encoder import Encoder
 
 # How a baseline turns an embedding into similarities with the anchors.
 Substrate = Literal["raw", "centred", "whitened"]
@@ -127,7 +128,7 @@ def local_discriminant(trial: EmbeddedFederation) -> Fitted:
 
 def same_encoder_only(trial: EmbeddedFederation) -> Fitted:
     """Sites add up exact moments, but only with the sites that have their encoder."""
-    groups: dict[str, list[EmbeddedSite]] = {}
+    groups: dict[Encoder, list[EmbeddedSite]] = {}
     for site in trial.sites:
         groups.setdefault(site.encoder, []).append(site)
     images = {
@@ -148,7 +149,7 @@ def pooled_ceiling(trial: EmbeddedFederation) -> Fitted:
 
 
 def _discriminants(
-    trial: EmbeddedFederation, images: Mapping[str, tuple[Matrix, Integers]]
+    trial: EmbeddedFederation, images: Mapping[Encoder, tuple[Matrix, Integers]]
 ) -> list[Scorer]:
     anchors = {site.encoder: site.anchors for site in trial.sites}
     fitted = {e: own_discriminant(*images[e], anchors[e], trial.num_classes) for e in anchors}
@@ -251,7 +252,7 @@ def sheaf_frl(trial: EmbeddedFederation, dimension: int, centred: bool) -> Fitte
     """Rotate each site's view of the anchors onto the sites' mean view, ten times over."""
     # Sites that share an encoder would find the same map, so each is fitted once.
     anchors = {site.encoder: site.anchors for site in trial.sites}
-    place: dict[str, ToShared] = {
+    place: dict[Encoder, ToShared] = {
         encoder: CentredSpace(own).place if centred else unit_rows
         for encoder, own in anchors.items()
     }
@@ -270,7 +271,7 @@ def sheaf_frl(trial: EmbeddedFederation, dimension: int, centred: bool) -> Fitte
         }
         mean_view = np.mean([views[s.encoder] @ rotations[s.encoder] for s in trial.sites], axis=0)
 
-    def to_shared(encoder: str, embeddings: Matrix) -> Matrix:
+    def to_shared(encoder: Encoder, embeddings: Matrix) -> Matrix:
         return unit_rows(place[encoder](embeddings) @ (axes[encoder] @ rotations[encoder]))
 
     fitted = _nearest_mean(trial, [partial(to_shared, site.encoder) for site in trial.sites])
