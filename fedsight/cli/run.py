@@ -51,13 +51,13 @@ def run(
     ] = None,
 ) -> None:
     """Simulate a federation on this machine or a Ray cluster, and write a run folder."""
+    from fedsight.cli import preflight
     from fedsight.report.terminal import print_summary
     from fedsight.runs import layout
     from fedsight.runs.demo import prepare_demo
     from fedsight.runs.ownership import choose_run_folder
     from fedsight.runs.resuming import finished_already, parse_resumed, parse_simulated
     from fedsight.runs.writing import claim
-    from fedsight.runtime import preflight
     from fedsight.runtime.flower_version import require_current_flower
     from fedsight.runtime.simulation import simulate
 

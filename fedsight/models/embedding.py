@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -97,16 +96,14 @@ def encode_batch(encoder: Encoder, pixels: torch.Tensor) -> torch.Tensor:
 def embed(
     encoder: Encoder,
     paths: Sequence[Path],
-    description: Any = "images",
-    view: Any = None,
+    description: str = "images",
+    view: View | None = None,
     cache: FeatureCache | None = None,
 ) -> Features:
     """Return features of shape (n, width), encoding only the images that the cache lacks.
 
     With a `view`, they are the features of that view of each image.
     """
-    if isinstance(description, FeatureCache):  # TEMPORARY, until cli/ has landed.
-        description, view = view or "images", None
     cache = cache or FeatureCache.default()
     features = np.empty((len(paths), encoder.width), np.float32)
     encoder_id = _identify(encoder) + (view.__name__.encode() if view else b"")

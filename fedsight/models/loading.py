@@ -4,7 +4,6 @@ import hashlib
 import pkgutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -173,8 +172,3 @@ def _on_the_cpu(network: torch.nn.Module) -> torch.nn.Module:
                 delattr(layer, name)
                 layer.register_buffer(name, value, persistent=False)
     return network.cpu()
-
-
-def load_choice(*given: Any) -> Encoder:
-    """TEMPORARY, until cli/ has landed."""
-    return load_encoder(EncoderSpec(given[0], given[1], given[3], given[4]))

@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from pydantic import BaseModel, ValidationError
@@ -84,9 +83,8 @@ def trainable_encoder(spec: EncoderSpec, device: torch.device, lora_rank: int | 
     return load_encoder(spec).requires_grad_(True).place_on(device)
 
 
-def load_deferred(spec: Any, *old: Any) -> Encoder:
+def load_deferred(spec: EncoderSpec) -> Encoder:
     """Return what `load_encoder` would, for encoding only: its weights may not be there to read."""
-    spec = EncoderSpec(spec, old[0], old[2], ()) if old else spec  # TEMPORARY
     choice, load = spec.choice, partial(load_encoder, spec)
     name = choice.encoder or ""
     only_weights = choice.weights and is_built_in(name)
@@ -125,9 +123,3 @@ def _hash_files(source: str, choice: EncoderChoice) -> str:
         with path.open("rb") as file:
             digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
-
-
-def warm_encoder(choice: Any, s: Any, device: torch.device, frozen: bool) -> Encoder:
-    """TEMPORARY, until cli/ has landed."""
-    spec = EncoderSpec(choice, s.image_size, s.whole_image, (), s.precision, not s.one_shot)
-    return frozen_encoder(spec, device)

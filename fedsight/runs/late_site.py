@@ -63,16 +63,16 @@ def write_summary(
 
     from fedsight.models.device import choose_device, unless_emulated
     from fedsight.models.embedding import embed
-    from fedsight.models.feature_cache import FeatureCache
-    from fedsight.models.loading import load_choice
+    from fedsight.models.loading import load_encoder
+    from fedsight.models.spec import EncoderSpec
 
-    encoder = load_choice(choice, info.image_size, info.precision, info.whole_image, info.scales)
+    encoder = load_encoder(EncoderSpec(choice, info.image_size, info.whole_image, info.scales))
     encoder.place_on(choose_device(device))
     encoder.precision = unless_emulated(info.precision, encoder.device)
     contribution = contribute(
-        embed(encoder, images.paths, FeatureCache.default()),
+        embed(encoder, images.paths),
         images.labels,
-        embed(encoder, anchors, FeatureCache.default(), "anchors"),
+        embed(encoder, anchors, "anchors"),
         classes=info.classes,
         anchors_id=identify_images(anchors),
         rank=settings.rank,

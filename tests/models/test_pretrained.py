@@ -8,7 +8,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
 
@@ -155,6 +155,7 @@ def test_an_open_clip_repository_is_downloaded_without_its_code(tmp_path, monkey
         model_folder("lab/retina")
 
 
+@pytest.mark.skipif(constants.HF_HUB_OFFLINE, reason="It downloads the missing file.")
 def test_a_model_that_was_cached_without_its_preprocessing_is_completed(tmp_path, monkeypatch):
     cached = model_folder(DINO).parents[1]
     copy = shutil.copytree(cached, tmp_path / cached.name, symlinks=True)

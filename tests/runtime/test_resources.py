@@ -50,7 +50,7 @@ def test_a_machine_is_shared_among_the_sites(machine, sites, at_once, share):
 )
 def test_ray_is_started_only_where_it_helps(cores, flags, on_ray, shapes, tiny_model, monkeypatch):
     started = []
-    monkeypatch.setattr("fedsight.runtime.preflight.usable_cores", lambda: cores)
+    monkeypatch.setattr("fedsight.cli.preflight.usable_cores", lambda: cores)
     monkeypatch.setattr(simulation, "simulate", lambda *_, **__: started.append(True))
     monkeypatch.setattr(in_process, "simulate_in_process", lambda *_: started.append(False))
     with tempfile.TemporaryDirectory() as out:

@@ -73,15 +73,16 @@ def _check_models(settings: Settings, choices: list[EncoderChoice], keep: bool) 
     """Fetch and try each model. It is kept for this process's sites, or else noted for others."""
     import torch
 
+    from fedsight.client_app.specs import encoder_spec
     from fedsight.models.device import arithmetic, choose_device
     from fedsight.models.feature_cache import FeatureCache
-    from fedsight.models.warm import load_deferred, warm_encoder
+    from fedsight.models.warm import frozen_encoder, load_deferred
 
     # Each of these refuses a wrong environment variable.
     FeatureCache.default()
     arithmetic(settings.precision, torch.device("cpu"))
     for choice in dict.fromkeys(choices):
         if keep:
-            warm_encoder(choice, settings, choose_device(settings.device), frozen=True)
+            frozen_encoder(encoder_spec(settings, choice), choose_device(settings.device))
         else:
-            load_deferred(choice, settings.image_size, settings.precision, settings.whole_image, ())
+            load_deferred(encoder_spec(settings, choice))
