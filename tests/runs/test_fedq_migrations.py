@@ -20,10 +20,6 @@ def upgraded(sent):
     return replace(sent, arrays=upgrade_summary(sent.arrays))
 
 
-def readout_of(model, site):
-    return LinearReadout.of(upgrade_quotient_model(model, site.anchors), site.anchors)
-
-
 def in_format_2(sent):
     arrays = dict(sent.arrays)
     arrays.pop("profile_squares", None)
@@ -81,8 +77,18 @@ def test_a_model_of_format_1_classifies_as_it_did():
     model |= {f"pooled_{name}": arrays[f"anchor_{name}"] for name in ("sums", "squares")}
     model["pooled_counts"] = arrays["counts"]
     expected = space.place(member.test) @ discriminant[:-1] + discriminant[-1]
-    assert_allclose(readout_of(model, member)(member.test), expected)
+    assert_allclose(LinearReadout.of(model, member.anchors)(member.test), expected)
 
     late_space = CentredSpace(late.anchors)
     expected = Moments.from_arrays(model, "pooled").mapped(late_space.anchors).discriminant()
-    assert_allclose(readout_of(model, late).weights, expected[:-1])
+    assert_allclose(LinearReadout.of(model, late.anchors).weights, expected[:-1])
+
+
+def test_an_own_head_of_format_1_is_centred_on_the_anchors():
+    site = make_sites(0)[0]["site-0"]
+    weights, biases = np.random.default_rng(0).normal(size=(20, 12)), np.arange(12.0)
+    own = upgrade_quotient_model(
+        {"own_head_weights": weights, "own_head_biases": biases}, site.anchors
+    )
+    expected = CentredSpace(site.anchors).place(site.test) @ weights + biases
+    assert_allclose(LinearReadout.of(own, site.anchors)(site.test), expected)

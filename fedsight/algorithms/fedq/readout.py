@@ -106,6 +106,11 @@ class LinearReadout:
             return cls.of_prototypes(model["profiles"], profile_map(anchor_embeddings))
         if "discriminant" in model:
             return cls.in_space(space, model["discriminant"], space.profile_map)
+        # An app may have kept a model with a finished discriminant for each encoder. It comes
+        # straight to `QuotientClassifier`, where no migration can reach it.
+        for name, rows in model.items():
+            if name.startswith("signature_") and same_encoder(space.anchors[: len(rows)], rows):
+                return cls.in_space(space, model[name.replace("signature", "discriminant")])
         return _Transported.of(model, space).readout()
 
     def folded(self, anchor_embeddings: Matrix) -> Self:
