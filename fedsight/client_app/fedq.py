@@ -11,7 +11,7 @@ from fedsight.algorithms.fedq.readout import (
     pooled_in,
 )
 from fedsight.algorithms.fedq.summary import contribute
-from fedsight.client_app.scoring import scores_reply, seed_of
+from fedsight.client_app.scoring import count_right, own_head_record, scores_reply
 from fedsight.client_app.site import Site
 from fedsight.config import protocol
 from fedsight.core.arrays import Arrays, Integers, Matrix
@@ -28,19 +28,19 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
         site.embed(site.data.train.paths, "training images"),
         site.data.train.labels,
         site.embed(site.anchors, "anchors"),
-        classes=site.classes,
+        classes=site.task.classes,
         anchors_id=identify_images(site.anchors),
         rank=asked.rank,
         readout=asked.readout,
-        disclosure=site.settings.disclosure,
+        disclosure=site.disclosure,
     )
     return protocol.pack_contribution(contribution)
 
 
 def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
     """Test the federation's classifier against the site's own, and help to calibrate it."""
-    data, settings = site.data, site.settings
-    if settings.readout == "none" or (settings.epsilon is not None and data.train):
+    data = site.data
+    if site.readout == "none" or site.is_noised:
         return RecordDict()
     model = protocol.from_record(request.array_records[protocol.ARRAYS])
     anchors = site.embed(site.anchors, "anchors")
@@ -51,7 +51,7 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
         embeddings = site.features(data.test, "test images")
         test = classify(embeddings)
         alone = _classifier_alone(site)(embeddings) if data.train else None
-    if data.validation and (has_sums(model) or settings.positive is not None):
+    if data.validation and (has_sums(model) or site.task.positive):
         validation = classify(site.embed(data.validation.paths, "validation images"))
 
     about_own_head = RecordDict()
@@ -60,9 +60,8 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
         asked = protocol.OwnHeadRequest.unpack(request[protocol.CONFIG])
         own, unseen = _own_head(site, model, anchors, asked.in_model)
         margins = None if data.validation else unseen.get("shared")
-        calibration = site.task.fit_calibration([unseen[own.choice]] if unseen else [])
-        tensors = own.tensors | (calibration.tensors() if calibration else {})
-        about_own_head[protocol.OWN_HEAD] = protocol.to_record(tensors)
+        counts = [unseen[own.choice]] if unseen else []
+        about_own_head[protocol.OWN_HEAD] = own_head_record(site, own.tensors, counts)
         if kept_back := (asked.has_own_test and data.test) or data.validation:
             review = _review(site, own, kept_back)
             about_own_head[protocol.REVIEW] = protocol.to_record(review.arrays())
@@ -84,9 +83,9 @@ def _own_head(
 ) -> tuple[OwnHead, dict[str, Integers]]:
     """Choose by the images of the site's summary, and count each candidate's unseen margins."""
     train = site.data.train
-    shared = site.settings.disclosure.allows(train.labels)
+    shared = site.disclosure.allows(train.labels)
     embeddings, train = site.embed(train.paths, "training images")[shared], train.where(shared)
-    folds = assign_folds(train, FOLDS, site.settings.seed)  # A group's images stay in one fold.
+    folds = assign_folds(train, FOLDS, site.seed)  # A group's images stay in one fold.
     own = choose_own_head(pooled_in(model, anchors), embeddings, train.labels, folds, in_model)
     return own, {
         name: site.task.calibration_counts(logits, train.labels)
@@ -95,11 +94,9 @@ def _own_head(
 
 
 def _review(site: Site, own: OwnHead, images: ImageSet) -> SiteReview:
-    embeddings, seed = site.features(images, "kept-back images"), seed_of(images, site)
+    embeddings = site.features(images, "kept-back images")
     counts = {
-        name: site.task.count_right(
-            own.candidates[name](embeddings), images.labels, images.groups, seed
-        )
+        name: count_right(site, images, own.candidates[name](embeddings))
         for name in dict.fromkeys((own.choice, "shared", "alone"))
     }
     return SiteReview(own=counts[own.choice], shared=counts["shared"], alone=counts["alone"])
@@ -109,5 +106,5 @@ def _classifier_alone(site: Site) -> Scorer:
     """Return the paper's Local-Only, which is the site's own class means."""
     train = site.data.train
     return own_prototypes(
-        site.embed(train.paths, "training images"), train.labels, len(site.classes)
+        site.embed(train.paths, "training images"), train.labels, len(site.task.classes)
     )

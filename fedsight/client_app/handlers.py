@@ -6,7 +6,6 @@ from flwr.app import MessageType, RecordDict
 
 from fedsight.client_app.site import Site
 from fedsight.config import protocol
-from fedsight.config.registry import METHODS
 from fedsight.core.errors import InputError
 from fedsight.models.cpu_kernels import can_pack
 from fedsight.models.device import arithmetic, name_of_arithmetic
@@ -22,30 +21,35 @@ def handle(
     if protocol.RULE in request:
         site = site.in_float32()
     if message_type == MessageType.QUERY:
-        content = RecordDict({protocol.CONFIG: introduction_of(site).pack()})
-    elif site.settings.secure_aggregation:
-        from fedsight.client_app import masking  # It needs a current Flower.
-
-        if state is None:
-            raise InputError("A sweep looks at each site's model. Leave --secure-aggregation out.")
-        if message_type == protocol.ADD_MASKED:
-            content = masking.on_sum(request, state)
-        else:
-            content = masking.withhold(request, _answer(site, message_type, request), state)
+        reply = RecordDict({protocol.CONFIG: introduction_of(site).pack()})
+    elif site.masks:
+        reply = _answer_under_masks(site, message_type, request, state)
     else:
-        content = _answer(site, message_type, request)
-    return protocol.signed(content, site.data.name)
+        reply = _answer(site, message_type, request)
+    return protocol.signed(reply, site.data.name)
 
 
 def _answer(site: Site, message_type: str, request: RecordDict) -> RecordDict:
-    handler = pkgutil.resolve_name(METHODS[site.settings.method].handlers[message_type])
-    reply: RecordDict = handler(site, request)
+    reply: RecordDict = pkgutil.resolve_name(site.method.handlers[message_type])(site, request)
     return reply
+
+
+def _answer_under_masks(
+    site: Site, message_type: str, request: RecordDict, state: RecordDict | None
+) -> RecordDict:
+    """Answer as in an open run, and then keep back whatever is to be added up."""
+    from fedsight.client_app import masking  # It needs a current Flower.
+
+    if state is None:
+        raise InputError("A sweep looks at each site's model. Leave --secure-aggregation out.")
+    if message_type == protocol.ADD_MASKED:
+        return masking.on_sum(request, state)
+    return masking.withhold(site, request, _answer(site, message_type, request), state)
 
 
 def introduction_of(site: Site) -> protocol.Introduction:
     """Return what a site says of itself before round 1."""
-    data, precision = site.data, site.settings.precision
+    data, precision = site.data, site.encoder_spec.precision
     packs = not data.encoder.factory and can_pack(site.device, arithmetic(precision, site.device))
     introduction = protocol.Introduction(
         device=site.device.type,
@@ -55,7 +59,7 @@ def introduction_of(site: Site) -> protocol.Introduction:
         trains=bool(data.train),
         sends_sums=site.sends_sums,
     )
-    if site.settings.epsilon is None or not data.train:
+    if not site.is_noised:
         splits = {"train": data.train, "validation": data.validation, "test": data.test}
         counts = {f"{name}_images": len(images) for name, images in splits.items()}
         introduction = introduction.model_copy(update=counts)

@@ -6,25 +6,33 @@ refuses to make them again for another sum, which `partner/earlier_sums.py` sees
 """
 
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 from flwr.app import RecordDict
+from pydantic import TypeAdapter
 
 from fedsight.algorithms import discriminant
 from fedsight.algorithms.discriminant import SiteSums
 from fedsight.algorithms.fixed_point import Layout, to_integers
+from fedsight.client_app.scoring import tally_request
+from fedsight.client_app.site import Site
 from fedsight.config import protocol
 from fedsight.config.protocol import LEAST_WEIGHT_RATIO, SumRequest, TrainReport
 from fedsight.core.arrays import Arrays, Integers, Vector
 from fedsight.core.errors import RefusalError, RunError
+from fedsight.evaluation.assessment import pool_scores
+from fedsight.evaluation.site_scores import SiteScores, record_name
+from fedsight.evaluation.task import Task
+from fedsight.evaluation.totals import shapes_of_counts, take_out_counts
 from fedsight.runtime.flower_internals import secagg
 
 
-def withhold(request: RecordDict, reply: RecordDict, state: RecordDict) -> RecordDict:
+def withhold(site: Site, request: RecordDict, reply: RecordDict, state: RecordDict) -> RecordDict:
     """Return a reply without its model, its sums and its counts, which go into the state."""
     sums, trained = reply.pop(protocol.SUMS, None), reply.array_records.get(protocol.ARRAYS)
-    if (counts := reply.pop(protocol.COUNTS, None)) is not None:
-        state["counts"] = counts
+    if site.data.train:  # A site that only tests is in no sum.
+        _withhold_counts(site.task, request, reply, state)
     if sums is not None:
         state["means"] = state["covariance"] = sums
     elif trained is not None:
@@ -39,6 +47,30 @@ def withhold(request: RecordDict, reply: RecordDict, state: RecordDict) -> Recor
             reply[protocol.METRICS] = report.model_copy(update={"train_loss": np.inf}).pack()
     reply.pop(protocol.ARRAYS, None)
     return reply
+
+
+def _withhold_counts(task: Task, request: RecordDict, reply: RecordDict, state: RecordDict) -> None:
+    """Take the counts by class out of each model's scores. The state keeps the last model's."""
+    asked = tally_request(request)
+    for name in map(record_name, request.array_records):
+        if record := reply.array_records.get(name):
+            if asked:
+                reply[protocol.OWN_SCORES] = record
+            scores = SiteScores.from_arrays(protocol.from_record(record))
+            rest, counts = take_out_counts(scores, shapes_of_counts(task, asked))
+            reply[name], state["counts"] = map(protocol.to_record, (rest.arrays(), counts))
+
+
+def own_figures(site: Site, request: RecordDict, reply: RecordDict) -> dict[str, Any]:
+    """Return the fields of `SiteResult` that the server cannot know, as the counts were masked."""
+    asked, record = tally_request(request), reply.array_records.get(protocol.OWN_SCORES)
+    if not (asked and record):
+        return {}
+    scores, threshold = SiteScores.from_arrays(protocol.from_record(record)), asked.rule.threshold
+    found = pool_scores(site.task, {"": scores}, threshold and {"": threshold.confidence})
+    fields = found.for_a_site("")
+    own = {name: fields.get(name) for name in ("by_class", "operating_point")}
+    return dict(TypeAdapter(dict[str, Any]).dump_python(own, mode="json"))
 
 
 def on_sum(request: RecordDict, state: RecordDict, demanded: int | None = None) -> RecordDict:

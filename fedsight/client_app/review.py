@@ -9,14 +9,12 @@ from fedsight.algorithms import discriminant
 from fedsight.algorithms.adaptation import FEWEST_TO_ADAPT, Typical, find_shift, fit_to_labels
 from fedsight.algorithms.discriminant import as_head, logits
 from fedsight.algorithms.moments import Gaussians
-from fedsight.client_app.scoring import seed_of
+from fedsight.client_app.ga import sums_of
+from fedsight.client_app.scoring import count_right, own_head_record
 from fedsight.client_app.site import Site
-from fedsight.client_app.supervised import sums_of
 from fedsight.config import protocol
 from fedsight.config.protocol import ForecastRequest
 from fedsight.core.arrays import Arrays, Matrix, Vector
-from fedsight.datasets.catalogue import ImageSet
-from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.review import SiteReview, sum_distances
 
 
@@ -25,8 +23,8 @@ def on_review(site: Site, request: RecordDict) -> RecordDict:
     model, reply = request.array_records[protocol.ARRAYS], RecordDict()
     typical = Typical.take_from(_read(request, protocol.TYPICAL))
     if site.data.train:
-        review, own = _as_a_member(site, model)
-        reply[protocol.OWN_HEAD] = protocol.to_record(own)
+        own, reply[protocol.OWN_HEAD] = _own_head(site, model)
+        review = _as_a_member(site, model, own)
         if typical:
             review = replace(review, distances=_distances(site, model, typical))
     else:
@@ -37,27 +35,30 @@ def on_review(site: Site, request: RecordDict) -> RecordDict:
     return reply
 
 
-def _as_a_member(site: Site, model: ArrayRecord) -> tuple[SiteReview, Arrays]:
-    """Fit the site's own head, and score it against the shared one and the site's head alone."""
-    train, validation, test = site.data.train, site.data.validation, site.data.test
+def _own_head(site: Site, model: ArrayRecord) -> tuple[Arrays, ArrayRecord]:
+    """Correct the shared head by the site's labels, and return it and its calibrated record."""
+    train, validation = site.data.train, site.data.validation
     shared, points = _head(model), site.points(train, "training images", model)
     own = fit_to_labels(logits(shared, points), points, train.labels).applied_to(shared)
     points = site.points(validation, "validation images", model)
     counts = site.task.calibration_counts(logits(own, points), validation.labels)
-    if calibration := site.task.fit_calibration([counts]):
-        own |= calibration.tensors()
-    if not (kept_back := test or validation):
-        return SiteReview(), own
+    return own, own_head_record(site, own, [counts])
 
-    points = site.points(test, "test images", model) if test else points
+
+def _as_a_member(site: Site, model: ArrayRecord, own: Arrays) -> SiteReview:
+    """Score the site's own head against the shared one and the site's head alone."""
+    train, kept_back = site.data.train, site.data.test or site.data.validation
+    if not kept_back:
+        return SiteReview()
+    shared, points = _head(model), site.points(kept_back, "kept-back images", model)
     # Alone, a site would not have an encoder that the federation fine-tuned.
     frozen = site.points(train, "training images")
-    alone = as_head(discriminant.fit_alone(frozen, train.labels, len(site.classes)))
+    alone = as_head(discriminant.fit_alone(frozen, train.labels, len(site.task.classes)))
     return SiteReview(
-        own=_count(site, kept_back, logits(own, points)),
-        shared=_count(site, kept_back, logits(shared, points)),
-        alone=_count(site, kept_back, logits(alone, site.points(kept_back, "images"))),
-    ), own
+        own=count_right(site, kept_back, logits(own, points)),
+        shared=count_right(site, kept_back, logits(shared, points)),
+        alone=count_right(site, kept_back, logits(alone, site.points(kept_back, "images"))),
+    )
 
 
 def _distances(site: Site, model: ArrayRecord, typical: Typical) -> Vector:
@@ -72,7 +73,7 @@ def _as_held_out(site: Site, model: ArrayRecord, typical: Typical) -> SiteReview
     if len(test) < FEWEST_TO_ADAPT:
         return SiteReview()
     points = site.points(test, "test images", model)
-    return SiteReview(adapted=_count(site, test, _adapted(_head(model), points, typical)))
+    return SiteReview(adapted=count_right(site, test, _adapted(_head(model), points, typical)))
 
 
 def _other_sites(site: Site, request: RecordDict) -> Gaussians:
@@ -83,7 +84,7 @@ def _other_sites(site: Site, request: RecordDict) -> Gaussians:
     )
     if not asked.share:
         return discriminant.classes_of(totals)
-    sums = sums_of(site, with_views=site.settings.closed_form)
+    sums = sums_of(site, with_views=site.recipe.base.closed_form)
     return discriminant.without(totals, sums, asked.share, asked.concentration)
 
 
@@ -112,7 +113,3 @@ def _head(model: ArrayRecord) -> Arrays:
 
 def _read(request: RecordDict, name: str) -> Arrays:
     return protocol.from_record(request.array_records.get(name, ArrayRecord()))
-
-
-def _count(site: Site, images: ImageSet, scores: Matrix) -> Counts:
-    return site.task.count_right(scores, images.labels, images.groups, seed_of(images, site))

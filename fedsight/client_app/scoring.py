@@ -1,23 +1,21 @@
 """A site's scores for the models of `ga` and `plain`, and the counts of any model's logits."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from flwr.app import ArrayRecord, RecordDict
-from pydantic import TypeAdapter
 from torch import nn
 
 from fedsight.client_app.site import Site
-from fedsight.config import Settings, protocol
-from fedsight.core.arrays import Integers, Matrix
+from fedsight.config import protocol
+from fedsight.core.arrays import Arrays, Integers, Matrix
 from fedsight.core.seeds import derive_seed
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
-from fedsight.evaluation.assessment import pool_scores
+from fedsight.evaluation.resampling import Counts
 from fedsight.evaluation.site_scores import SiteScores, TallyRequest, record_name
 from fedsight.evaluation.tally import Predictions
-from fedsight.evaluation.totals import shapes_of_counts, take_out_counts
 from fedsight.training.examples import Examples
 from fedsight.training.scoring import Answers, evaluate
 
@@ -30,7 +28,7 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
         validation = _answers(site, site.data.validation, "validation images", model)
         test = _answers(site, site.data.test, "test images", model)
         reply[name] = protocol.CandidateReport(
-            **validation_report(validation, site.settings).model_dump(),
+            **validation_report(validation, site.recipe.by_class).model_dump(),
             test_images=len(test),
             test_correct=len(test.right_labels),
         ).pack()
@@ -44,7 +42,7 @@ def _answers(site: Site, images: ImageSet, role: str, model: ArrayRecord) -> Ans
     """Classify by way of the features, which the site keeps for the review."""
     examples = Examples.of_features(site.features(images, role, model), images.labels)
     head = nn.Sequential(OrderedDict(head=site.network(model).get_submodule("head")))
-    return evaluate(head, examples, site.task, site.settings.batch_size)
+    return evaluate(head, examples, site.task, site.recipe.batch_size)
 
 
 def scores_reply(
@@ -71,7 +69,7 @@ def scores_reply(
             return None
         return Predictions(logits, images.labels, images.groups, seed_of(images, site), rival)
 
-    if asked := _asked(request):
+    if asked := tally_request(request):
         # Alone, a site has no threshold, so the two would not aim at the same thing.
         alone = None if asked.rule.threshold else test_logits_alone
         test = predictions(
@@ -86,42 +84,35 @@ def scores_reply(
     reply = RecordDict()
     if test_logits is not None:
         reply.update(protocol.own_test_logits(model, test_logits))
-    if site.settings.secure_aggregation and data.train:
-        if asked:
-            reply[protocol.OWN_SCORES] = protocol.to_record(scores.arrays())
-        scores, counts = take_out_counts(scores, shapes_of_counts(site.task, asked))
-        reply[protocol.COUNTS] = protocol.to_record(counts)
     reply[record_name(model)] = protocol.to_record(replace(scores, classifier=classifier).arrays())
     return reply
 
 
-def own_figures(site: Site, request: RecordDict, reply: RecordDict) -> dict[str, Any]:
-    """Return the fields of `SiteResult` that the server cannot know, as the counts were masked."""
-    if not (
-        (asked := _asked(request)) and (record := reply.array_records.get(protocol.OWN_SCORES))
-    ):
-        return {}
-    scores, threshold = SiteScores.from_arrays(protocol.from_record(record)), asked.rule.threshold
-    found = pool_scores(site.task, {"": scores}, threshold and {"": threshold.confidence})
-    fields = found.for_a_site("")
-    own = {name: fields.get(name) for name in ("by_class", "operating_point")}
-    return dict(TypeAdapter(dict[str, Any]).dump_python(own, mode="json"))
-
-
-def _asked(request: RecordDict) -> TallyRequest | None:
+def tally_request(request: RecordDict) -> TallyRequest | None:
+    """Return the rule under which the server asks for the counts, once it has one."""
     record = request.config_records.get(protocol.RULE)
     return TallyRequest.model_validate_json(str(record[protocol.RULE])) if record else None
+
+
+def count_right(site: Site, images: ImageSet, logits: Matrix) -> Counts:
+    """Count a head's right answers, for a review."""
+    return site.task.count_right(logits, images.labels, images.groups, seed_of(images, site))
+
+
+def own_head_record(site: Site, head: Arrays, counts: Sequence[Integers]) -> ArrayRecord:
+    """Return the site's own head, calibrated on counts of images that it was not fitted to."""
+    calibration = site.task.fit_calibration(counts)
+    return protocol.to_record(head | (calibration.tensors() if calibration else {}))
 
 
 def seed_of(images: ImageSet, site: Site) -> int:
     """Return a seed that every holder of these images finds, and nobody else."""
     contents = identify_images(images.paths)
-    return derive_seed(site.settings.seed, "bootstrap", contents, *images.labels.tolist())
+    return derive_seed(site.seed, "bootstrap", contents, *images.labels.tolist())
 
 
-def validation_report(answers: Answers, settings: Settings) -> protocol.ValidationReport:
+def validation_report(answers: Answers, by_class: bool) -> protocol.ValidationReport:
     """Return what the server needs to choose among the rounds."""
-    by_class = settings.select_by == "balanced-accuracy"
     return protocol.ValidationReport(
         validation_loss=answers.loss,
         validation_images=len(answers),

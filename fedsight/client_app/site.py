@@ -1,7 +1,7 @@
 """Who a node is: its images, its encoder and its device."""
 
 import hashlib
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -12,11 +12,13 @@ from cachetools import LRUCache, cached
 from flwr.app import ArrayRecord, Context
 from torch import nn
 
-from fedsight.client_app.specs import classifier_spec, encoder_spec
+from fedsight.algorithms.fedq.options import Disclosure, Readout
+from fedsight.client_app.specs import SiteRecipe, encoder_spec, site_recipe
 from fedsight.config import Augmentation, Settings, protocol
+from fedsight.config.registry import METHODS, Method
 from fedsight.core.arrays import Matrix
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.federation import Federation, SiteData
+from fedsight.datasets.federation import SiteData
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.scales import Scales
 from fedsight.evaluation.task import Task
@@ -25,6 +27,7 @@ from fedsight.models.device import arithmetic, choose_device
 from fedsight.models.embedding import View, blank_view, embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import Features
+from fedsight.models.spec import EncoderSpec
 from fedsight.models.warm import frozen_encoder, trainable_encoder
 from fedsight.runs.data import federation_of, for_its_sites, scales_of
 from fedsight.runs.demo import asks_for_demo, demo_settings
@@ -36,20 +39,68 @@ _REMEMBERED_FEATURE_BYTES = 2**28
 
 @dataclass(frozen=True)
 class Site:
-    """All that a handler may use. Nothing in it changes from one message to the next."""
+    """All that a handler may use. Nothing in it changes from one message to the next.
 
-    settings: Settings
-    classes: tuple[str, ...]
+    Attributes
+    ----------
+    masks
+        The run is under secure aggregation.
+    sends_sums
+        The site's limits allow it to send the sums of its features.
+    head_recipes
+        Those of the rounds before fine-tuning, by whether they fit the head from the sums.
+    readout, disclosure, anchors
+        These are FedQ's.
+    """
+
     data: SiteData
-    anchors: tuple[Path, ...]
+    task: Task
+    method: Method
+    encoder_spec: EncoderSpec
     device: torch.device
-    sends_sums: bool = True
-    scales: Scales | None = None
+    seed: int
+    masks: bool
+    sends_sums: bool
+    recipe: SiteRecipe
+    head_recipes: Mapping[bool, SiteRecipe]
+    readout: Readout
+    disclosure: Disclosure
+    anchors: tuple[Path, ...]
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        classes: Sequence[str],
+        data: SiteData,
+        anchors: tuple[Path, ...] = (),
+        scales: Scales | None = None,
+        sends_sums: bool = True,
+    ) -> Self:
+        """Return the site that has this data, in a run with these settings."""
+        return cls(
+            data=data,
+            task=settings.task_for(classes),
+            method=METHODS[settings.method],
+            encoder_spec=encoder_spec(settings, data.encoder, scales),
+            device=choose_device(settings.device),
+            seed=settings.seed,
+            masks=settings.secure_aggregation,
+            sends_sums=sends_sums,
+            recipe=site_recipe(settings),
+            head_recipes={
+                from_sums: site_recipe(settings.for_fitting_the_head(from_sums))
+                for from_sums in (False, True)
+            },
+            readout=settings.readout,
+            disclosure=settings.disclosure,
+            anchors=anchors,
+        )
 
     @property
-    def task(self) -> Task:
-        """What the model is to tell about the site's images."""
-        return self.settings.task_for(self.classes)
+    def is_noised(self) -> bool:
+        """Whether the site trains under differential privacy, and so sends no counts or scores."""
+        return self.disclosure.epsilon is not None and bool(self.data.train)
 
     def embed(self, paths: Sequence[Path], role: str, view: View | None = None) -> Features:
         """Return the frozen encoder's features of some images; `role` names them in the log."""
@@ -58,24 +109,24 @@ class Site:
 
     def points(self, images: ImageSet, role: str, model: ArrayRecord | None = None) -> Matrix:
         """Return the (n, d) inputs of the head: in a trained model, or on the frozen encoder."""
-        return classifier_spec(self.settings).head_input(self.features(images, role, model))
+        return self.recipe.classifier.head_input(self.features(images, role, model))
 
     def features(self, images: ImageSet, role: str, model: ArrayRecord | None = None) -> Features:
         """Return the encoder's (n, d) features: in a trained model, or as it was published."""
         site = self.in_float32() if images is self.data.test else self  # Or it is encoded twice.
-        if model is None or self.settings.frozen:
+        if model is None or self.recipe.classifier.frozen:
             return site.embed(images.paths, role)
         return _tuned_features(site, images, model)
 
     def in_float32(self) -> Self:
         """Return the site as it tests: in the precision in which a stored model predicts."""
-        if arithmetic(self.settings.precision, self.device) == torch.float32:
+        if arithmetic(self.encoder_spec.precision, self.device) == torch.float32:
             return self  # It keeps the features that it has.
-        return replace(self, settings=self.settings.model_copy(update={"precision": "fp32"}))
+        return replace(self, encoder_spec=replace(self.encoder_spec, precision="fp32"))
 
     def blank_point(self, model: ArrayRecord) -> Matrix:
         """Return the (1, d) input of the head for a blank page."""
-        if self.settings.frozen:  # As a view of any image, so that it is cached.
+        if self.recipe.classifier.frozen:  # As a view of any image, so that it is cached.
             image = min(self.data.train.paths + self.data.validation.paths)
             features = self.embed([image], "blank page", blank_view)
         else:
@@ -83,65 +134,46 @@ class Site:
             page = torch.ones(1, 3, preprocessing.size, preprocessing.size, device=self.device)
             examples = Examples(torch.zeros(1), lambda *_: iter([preprocessing.normalise(page)]))
             features = features_of(self.network(model), examples, 1)
-        return classifier_spec(self.settings).head_input(features)
+        return self.recipe.classifier.head_input(features)
 
     def examples(
         self, images: ImageSet, role: str, augment: Collection[Augmentation] = ()
     ) -> Examples:
         """Return images as the trained network takes them. Features cannot be augmented."""
-        if self.settings.frozen:
+        if self.recipe.classifier.frozen:
             return Examples.of_features(self.embed(images.paths, role), images.labels)
         return Examples.of_images(images, self.encoder(frozen=False).preprocessing, augment)
 
     def network(self, model: ArrayRecord) -> nn.Module:
         """Return the trained part of the classifier with these weights, until the next call."""
-        spec = classifier_spec(self.settings)
-        network = trainable_part(self.encoder(spec.frozen), len(self.classes), spec)
+        spec = self.recipe.classifier
+        network = trainable_part(self.encoder(spec.frozen), len(self.task.classes), spec)
         set_weights(network, protocol.from_record(model))
         return network
 
-    def fitting_the_head(self, from_sums: bool) -> Self:
-        """Return the site as it is in the rounds before fine-tuning."""
-        return replace(self, settings=self.settings.for_fitting_the_head(from_sums))
-
     def encoder(self, frozen: bool) -> Encoder:
         """Return the encoder. Unless it is frozen, the caller must first set all its weights."""
-        spec = encoder_spec(self.settings, self.data.encoder, self.scales)
         if frozen:
-            return frozen_encoder(spec, self.device)
-        return trainable_encoder(spec, self.device, classifier_spec(self.settings).lora_rank)
+            return frozen_encoder(self.encoder_spec, self.device)
+        return trainable_encoder(self.encoder_spec, self.device, self.recipe.classifier.lora_rank)
 
 
 def simulated_site(context: Context) -> Site | None:
     """Return the site that a simulated node plays, or None if there are more nodes than sites."""
     config = context.run_config
     settings = demo_settings(config) if asks_for_demo(config) else Settings.parse(config)
-    scales = _scales_once(settings)
-    settings, federation = _plan_once(settings)
+    sites = _simulated_sites(settings)
     index = int(context.node_config["partition-id"])
-    if index >= len(federation.sites):
-        return None
-    return Site(
-        settings,
-        federation.classes,
-        federation.sites[index],
-        federation.anchors,
-        choose_device(settings.device),
-        scales=scales,
-    )
+    return sites[index] if index < len(sites) else None
 
 
 # A simulation's worker plays many sites for many rounds, so it keeps what is slow to make.
 @lru_cache(maxsize=1)
-def _plan_once(given: Settings) -> tuple[Settings, Federation]:
+def _simulated_sites(given: Settings) -> list[Site]:
     settings = for_its_sites(given)
-    return settings, federation_of(settings)
-
-
-@lru_cache(maxsize=1)
-def _scales_once(given: Settings) -> Scales | None:
-    settings, federation = _plan_once(given)
-    return scales_of(federation.sources, settings)
+    plan = federation_of(settings)
+    scales = scales_of(plan.sources, settings)
+    return [Site.of(settings, plan.classes, data, plan.anchors, scales) for data in plan.sites]
 
 
 def _room_for_features() -> LRUCache[Hashable, Features]:
@@ -153,14 +185,21 @@ def _identify(site: Site, images: ImageSet, model: ArrayRecord) -> Hashable:
     for array in model.values():
         digest.update(array.data)
     encoder, contents = site.encoder(frozen=False), identify_images(images.paths)
-    return encoder, site.settings, contents, digest.digest()
+    return (
+        encoder,
+        site.encoder_spec,
+        site.recipe.classifier,
+        site.recipe.batch_size,
+        contents,
+        digest.digest(),
+    )
 
 
 # The test, the sums and the review each ask for the features of the finished model.
 @cached(_room_for_features(), key=_identify)
 def _tuned_features(site: Site, images: ImageSet, model: ArrayRecord) -> Features:
     examples = site.examples(images, "images")
-    return features_of(site.network(model), examples, site.settings.batch_size)
+    return features_of(site.network(model), examples, site.recipe.batch_size)
 
 
 @cached(_room_for_features())

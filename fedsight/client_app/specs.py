@@ -1,11 +1,55 @@
 """What a run's settings ask of the encoder, the classifier and a site's training."""
 
-from fedsight.config import Settings
-from fedsight.config.registry import BASES
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+
+from fedsight.config import Augmentation, Settings
+from fedsight.config.registry import BASES, Base
 from fedsight.config.site_file import EncoderChoice
 from fedsight.datasets.images.scales import Scales
 from fedsight.models.spec import LORA_RANK, ClassifierSpec, EncoderSpec
 from fedsight.training.loop import LocalTraining
+
+
+@dataclass(frozen=True)
+class SiteRecipe:
+    """What a site trains under `ga` and `plain`, and what it measures.
+
+    Attributes
+    ----------
+    training_in
+        How it trains in a round, counted from 1.
+    gap_on_validation
+        It measures its gap on its validation images if it can, and not on its training images.
+    step_damping
+        It also reports the standard error of that gap.
+    by_class
+        It reports its validation by class.
+    """
+
+    base: Base
+    classifier: ClassifierSpec
+    training_in: Callable[[int], LocalTraining]
+    augment: Collection[Augmentation]
+    batch_size: int
+    gap_on_validation: bool
+    step_damping: bool
+    by_class: bool
+
+
+def site_recipe(settings: Settings) -> SiteRecipe:
+    """Return a site's part in the run's rounds."""
+    return SiteRecipe(
+        base=BASES[settings.base],
+        classifier=classifier_spec(settings),
+        training_in=partial(local_training, settings),
+        augment=settings.augment,
+        batch_size=settings.batch_size,
+        gap_on_validation=settings.gap_images == "validation",
+        step_damping=settings.step_damping,
+        by_class=settings.select_by == "balanced-accuracy",
+    )
 
 
 def encoder_spec(

@@ -12,9 +12,9 @@ from typing import Any
 _BASES, _SERVER, _SITE = "fedsight.training.bases", "fedsight.server_app", "fedsight.client_app"
 
 _TRAINING_HANDLERS = {
-    "train": f"{_SITE}.supervised:on_train",
+    "train": f"{_SITE}.ga:on_train",
     "evaluate": f"{_SITE}.scoring:on_evaluate",
-    "query.sums": f"{_SITE}.supervised:on_sums",
+    "query.sums": f"{_SITE}.ga:on_sums",
     "evaluate.review": f"{_SITE}.review:on_review",
 }
 

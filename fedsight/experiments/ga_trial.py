@@ -25,7 +25,6 @@ from fedsight.datasets.partition import sample_in_proportion
 from fedsight.evaluation.review import Review
 from fedsight.experiments.ga_studies import Run, RunFigures, Surface
 from fedsight.models.classifier import trained_parameters
-from fedsight.models.device import choose_device
 from fedsight.runs.data import federation_of, scales_of
 from fedsight.runs.formats import RoundRecord
 from fedsight.server_app.closed_form import find_typical, fit_first_head, pool_frozen
@@ -96,9 +95,9 @@ def measure(settings: Settings, run: Run, draws_surface: bool) -> RunFigures:
 
 def run_trial(settings: Settings, federation: Federation) -> Trial:
     """Do what `fedsight run` does, but measure the gaps under `plain` too, and store nothing."""
-    device, scales = choose_device(settings.device), scales_of(federation.sources, settings)
+    scales = scales_of(federation.sources, settings)
     sites = {
-        data.name: Site(settings, federation.classes, data, (), device, scales=scales)
+        data.name: Site.of(settings, federation.classes, data, scales=scales)
         for data in federation.sites
     }
     last_replies: dict[str, RecordDict] = {}
@@ -168,7 +167,7 @@ def measure_surface(trial: Trial, holdout: str) -> Surface:
     """Move the parameters over a grid. BatchNorm's statistics stay those of the global model."""
     site = trial.sites[holdout]
     test = site.data.test
-    generator = derive_generator(site.settings.seed, "surface")
+    generator = derive_generator(site.seed, "surface")
     sample = sample_in_proportion(test.labels, min(_SURFACE_IMAGES / len(test), 1), generator)
     examples = site.examples(test.take(sample), "test images")
 
@@ -189,7 +188,7 @@ def measure_surface(trial: Trial, holdout: str) -> Surface:
         parts = point.split([p.numel() for p in parameters])
         for parameter, values in zip(parameters, parts, strict=True):
             parameter.copy_(values.view(parameter.shape))
-        loss = evaluate(network, examples, site.task, site.settings.batch_size).loss
+        loss = evaluate(network, examples, site.task, site.recipe.batch_size).loss
         return loss if math.isfinite(loss) else None
 
     reach = float(np.ptp(places, axis=0).max()) * (0.5 + _SURFACE_MARGIN) or 1.0

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flwr.app import ArrayRecord, Error, RecordDict
 
-from fedsight.client_app import supervised
+from fedsight.client_app import ga as site_ga
 from fedsight.client_app.partner import answering
 from fedsight.client_app.partner.answering import TimeLimitExceeded, time_limit
 from fedsight.config import protocol
@@ -118,14 +118,14 @@ def test_a_run_outlasts_a_damaged_list_of_members(partners, ga, monkeypatch):
 
 
 def test_a_late_site_and_one_out_of_memory_are_named(partners, ga, monkeypatch, capsys):
-    on_train = supervised.on_train
+    on_train = site_ga.on_train
 
     def greedy(site, request):
         if (site.data.name, request["config"]["server-round"]) == ("lyon", 1):
             np.empty(2**60, np.uint8)
         return on_train(site, request)
 
-    monkeypatch.setattr(supervised, "on_train", greedy)
+    monkeypatch.setattr(site_ga, "on_train", greedy)
     clock = SimpleNamespace(monotonic=itertools.count(step=100).__next__, sleep=time.sleep)
     monkeypatch.setattr(transport, "time", clock)
     partners.faults["pune", 2] = lambda _: None

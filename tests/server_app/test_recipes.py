@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from fedsight.client_app import scoring, supervised
+from fedsight.client_app import ga as site_ga
+from fedsight.client_app import scoring
 from fedsight.config import Settings
 from fedsight.config.protocol import ValidationReport, to_record
 from fedsight.config.registry import BASES
@@ -171,7 +172,7 @@ def test_the_server_refuses_a_setting_without_effect_too(run):
 def test_a_site_that_sends_nan_is_left_out_of_that_round_by_name(
     run, monkeypatch, tmp_path, method, broken
 ):
-    on_train = supervised.on_train
+    on_train = site_ga.on_train
 
     def break_it(site, request):
         reply = on_train(site, request)
@@ -182,7 +183,7 @@ def test_a_site_that_sends_nan_is_left_out_of_that_round_by_name(
                 reply["metrics"][broken] = np.nan
         return reply
 
-    monkeypatch.setattr(supervised, "on_train", break_it)
+    monkeypatch.setattr(site_ga, "on_train", break_it)
     result, model, _ = run(
         method=method, tune="head", rounds=3, average_rounds=3, secure_aggregation=False
     )

@@ -43,7 +43,7 @@ def note_origin(
     asked = protocol.TrainRequest.unpack(request.config_records.get(protocol.CONFIG, {}))
     if not asked.send_sums:  # Those are the same whatever model comes.
         if asked.server_round:
-            digest.update(repr((site.settings.seed, asked.server_round)).encode())
+            digest.update(repr((site.seed, asked.server_round)).encode())
         for _, record in sorted(request.array_records.items()):
             for array in record.values():
                 digest.update(array.data)

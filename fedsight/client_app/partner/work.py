@@ -19,7 +19,6 @@ from fedsight.client_app.partner.limits import (
     sends_sums,
 )
 from fedsight.client_app.partner.storage import OwnFindings
-from fedsight.client_app.scoring import own_figures
 from fedsight.client_app.site import Site
 from fedsight.config import Settings, protocol
 from fedsight.config.protocol import Profile, Readiness, SiteAssignment
@@ -93,7 +92,7 @@ def work(
         private = PrivateSummary.of(home, settings.epsilon, settings.delta, *inputs)
         private.require_within_budget(file)
     if is_preparing:
-        readiness = _prepare(site, catalogue, data_id, is_private=private is not None)
+        readiness = _prepare(site, settings, catalogue, data_id, is_private=private is not None)
         return RecordDict({protocol.CONFIG: readiness.pack()})
     if private and kind == MessageType.TRAIN:
         summary = private.load_or_create(
@@ -117,7 +116,7 @@ def _keep_split_list(
     home: Path, site: Site, catalogue: Catalogue, request: RecordDict, reply: RecordDict
 ) -> None:
     """Keep the split with each model's test logits, as the site cannot tell which will be kept."""
-    images = list_images([site.data], site.classes, catalogue.group_names)
+    images = list_images([site.data], site.task.classes, catalogue.group_names)
     for name in request.keys() & {protocol.ARRAYS, protocol.LAST, protocol.OTHER}:
         test = None
         if site.data.test and (record := reply.array_records.get(record_name(name))):
@@ -128,7 +127,7 @@ def _keep_split_list(
                 site.data.encoder.label,
             )
         model = protocol.from_record(request.array_records[name])
-        storage.store_split(home, model, images, test, own_figures(site, request, reply))
+        storage.store_split(home, model, images, test, masking.own_figures(site, request, reply))
 
 
 def _keep_fedq_heads(
@@ -193,9 +192,8 @@ def _build_site(
     if received and not settings.one_shot:
         encoder, received = encoder.model_copy(update={"weights": received[0]}), ()
     data = SiteData(**vars(share), encoder=encoder)
-    device = choose_device(settings.device)
-    site = Site(settings, catalogue.classes, data, received, device, sends_sums(file))
-    return replace(site, scales=assignment.scales), withheld
+    site = Site.of(settings, catalogue.classes, data, received, assignment.scales, sends_sums(file))
+    return site, withheld
 
 
 def _require_the_runs_encoder(site: Site, assignment: SiteAssignment) -> None:
@@ -209,11 +207,13 @@ def _require_the_runs_encoder(site: Site, assignment: SiteAssignment) -> None:
 
 def _as_federation(site: Site, catalogue: Catalogue) -> Federation:
     return Federation(
-        site.classes, (site.data,), (), site.anchors, catalogue.skipped, catalogue.notes
+        site.task.classes, (site.data,), (), site.anchors, catalogue.skipped, catalogue.notes
     )
 
 
-def _prepare(site: Site, catalogue: Catalogue, data_id: str, is_private: bool) -> Readiness:
+def _prepare(
+    site: Site, settings: Settings, catalogue: Catalogue, data_id: str, is_private: bool
+) -> Readiness:
     """Open every image now, so that none fails after the last round."""
     federation = _as_federation(site, catalogue)
     for line in catalogue.columns:
@@ -229,5 +229,5 @@ def _prepare(site: Site, catalogue: Catalogue, data_id: str, is_private: bool) -
         data_id=data_id,
         skipped_images=len(catalogue.skipped),
         test_copies=count_test_copies(federation),
-        scale=next(map(list, scales_of(federation.sources, site.settings) or ()), None),
+        scale=next(map(list, scales_of(federation.sources, settings) or ()), None),
     )

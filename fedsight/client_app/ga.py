@@ -1,6 +1,7 @@
 """A site's round of `ga` or `plain`."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,9 +11,7 @@ from torch import nn
 from fedsight.algorithms.discriminant import SiteSums, as_head, pool
 from fedsight.client_app.scoring import validation_report
 from fedsight.client_app.site import Site
-from fedsight.client_app.specs import classifier_spec, local_training
 from fedsight.config import protocol
-from fedsight.config.registry import BASES
 from fedsight.core.errors import RefusalError
 from fedsight.core.seeds import derive_seed
 from fedsight.datasets.catalogue import ImageSet
@@ -29,12 +28,12 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
     """Validate the incoming model, train it, and return it with the losses that GA needs."""
     asked = protocol.TrainRequest.unpack(request[protocol.CONFIG])
     if asked.head_only:
-        site = site.fitting_the_head(from_sums=asked.send_sums)
-    settings, data = site.settings, site.data
+        site = replace(site, recipe=site.head_recipes[asked.send_sums])
+    recipe, data = site.recipe, site.data
     network = site.network(request.array_records[protocol.ARRAYS])
 
     def score(images: ImageSet, role: str) -> Answers:
-        return evaluate(network, site.examples(images, role), site.task, settings.batch_size)
+        return evaluate(network, site.examples(images, role), site.task, recipe.batch_size)
 
     incoming, gap_images = score(data.validation, "validation images"), _gap_images(site)
     before = None
@@ -42,7 +41,7 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
         before = incoming if gap_images is data.validation else score(gap_images, "images")
 
     reply = RecordDict()
-    if settings.closed_form:
+    if recipe.base.closed_form:
         # A head that fine-tuning will change is not worth the encoding of views.
         sums = sums_of(site, with_views=not asked.head_only)
         # The head that the site would fit alone gives GA its gap, and is not part of the model.
@@ -57,12 +56,12 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
     if before is not None:
         after = score(gap_images, "images")
         losses = {"loss_before": before.loss, "loss_after": after.loss}
-        if settings.step_damping:
+        if recipe.step_damping:
             losses["gap_error"] = _standard_error(before.losses - after.losses)
-    shares_counts = BASES[settings.base].shares_class_counts
+    shares_counts = recipe.base.shares_class_counts
     reply[protocol.ARRAYS] = protocol.to_record(get_weights(network))
     reply[protocol.METRICS] = protocol.TrainReport(
-        **validation_report(incoming, settings).model_dump() | losses,
+        **validation_report(incoming, recipe.by_class).model_dump() | losses,
         num_examples=len(data.train),
         local_steps=effort.steps,
         train_loss=effort.loss,
@@ -80,14 +79,13 @@ def on_sums(site: Site, request: RecordDict) -> RecordDict:
 def _descend(
     site: Site, network: nn.Module, request: RecordDict, server_round: int
 ) -> TrainingOutcome:
-    settings = site.settings
     correction = protocol.from_record(request.array_records.get(protocol.CORRECTION, ArrayRecord()))
     return train(
         network,
-        site.examples(site.data.train, "training images", settings.augment),
+        site.examples(site.data.train, "training images", site.recipe.augment),
         site.task,
-        local_training(settings, server_round),
-        derive_seed(settings.seed, "train", site.data.name, str(server_round)),
+        site.recipe.training_in(server_round),
+        derive_seed(site.seed, "train", site.data.name, str(server_round)),
         {name: torch.from_numpy(values) for name, values in correction.items()},
     )
 
@@ -104,17 +102,17 @@ def sums_of(site: Site, model: ArrayRecord | None = None, with_views: bool = Fal
         some = sorted(range(len(images)), key=lambda i: content_digest(images.paths[i]))
         del some[_MOST_VIEWS:]
         views = site.embed([images.paths[i] for i in some], "altered views", altered_view)
-        changes = classifier_spec(site.settings).head_input(views) - points[some]
-    return SiteSums.of(points, images.labels, len(site.classes), changes)
+        changes = site.recipe.classifier.head_input(views) - points[some]
+    return SiteSums.of(points, images.labels, len(site.task.classes), changes)
 
 
 def _gap_images(site: Site) -> ImageSet:
     """Return the images on which the site compares the global model with its own."""
     train, validation = site.data.train, site.data.validation
-    if site.settings.closed_form:
+    if site.recipe.base.closed_form:
         # The site's own head rules out a class that it lacks, at a loss that would swamp the gap.
         validation = validation.where(np.isin(validation.labels, train.labels))
-    return validation if site.settings.gap_images == "validation" and validation else train
+    return validation if site.recipe.gap_on_validation and validation else train
 
 
 def _standard_error(values: torch.Tensor) -> float:
