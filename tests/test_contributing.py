@@ -24,12 +24,13 @@ run_in_process(json.loads(sys.argv[1]))
 def test_a_base_a_method_and_a_source_each_take_one_file_and_one_line(shapes, tiny_model, tmp_path):
     shutil.copytree(ROOT / "fedsight", tmp_path / "fedsight")
     steps = list(STEP.finditer((ROOT / "CONTRIBUTING.md").read_text()))
-    assert [step["table"] for step in steps] == ["BASES", "METHODS", "SOURCES"]
+    assert [step["table"] for step in steps] == ["BASES", "METHODS", "KINDS"]
     for step in steps:
         (tmp_path / step["module"]).write_text(step["code"])
         registry = tmp_path / step["registry"]
-        opening = re.compile(rf"^{step['table']} = .\n", re.MULTILINE)
-        registry.write_text(opening.sub(rf"\g<0>{step['line']}", registry.read_text()))
+        opening = re.compile(rf"^{step['table']}\b.* = .\n", re.MULTILINE)
+        imported = "from fedsight.datasets.sources.flat import *\n" * (step["table"] == "KINDS")
+        registry.write_text(opening.sub(rf"{imported}\g<0>{step['line']}", registry.read_text()))
 
     flat, out = tmp_path / "flat", tmp_path / "run"
     flat.mkdir()
