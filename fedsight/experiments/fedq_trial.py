@@ -76,9 +76,10 @@ class EmbeddedFederation:
         federation = federation_of(settings)
         scales = scales_of(federation.sources, settings)
         sites, members = [], [site for site in federation.sites if site.train]
-        embed_once = cache(embed)  # Sites share the anchors, and often the test images.
+        # Sites share encoders and anchors, and often the test images.
+        load_once, embed_once = cache(encoder_of), cache(embed)
         for site in members:
-            encoder = encoder_of(settings, site.encoder, scales)
+            encoder = load_once(settings, site.encoder, scales)
             train, test, anchors = (
                 embed_once(encoder, tuple(paths))
                 for paths in (site.train.paths, site.test.paths, federation.anchors)

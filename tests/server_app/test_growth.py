@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 from flwr.app import Message, RecordDict
 
-from benchmarks.closed_form import serve
 from fedsight.core.errors import RunError
 from fedsight.runtime.flower_internals.messages import act_as_node
 from fedsight.server_app.transport import Transport
+from tests.server_app.made_up_sites import serve
 
 
 @pytest.fixture

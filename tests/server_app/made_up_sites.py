@@ -1,7 +1,6 @@
 """The server's whole part in a closed-form run, with sites that make up their replies."""
 
 import gc
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -30,12 +29,11 @@ _SERVER_NODE = 1
 
 
 class MadeUpSites(SynchronousGrid):
-    """Sites that have two images of every class. `seconds` is how long they have worked."""
+    """Sites that have two images of every class."""
 
     def __init__(self, num_classes: int, num_sites: int, width: int) -> None:
         act_as_node(_SERVER_NODE)
         self.names = {_SERVER_NODE + 1 + index: f"site-{index}" for index in range(num_sites)}
-        self.seconds = 0.0
         self._generator = np.random.default_rng(0)
         self._means = self._generator.normal(size=(num_classes, width)).astype(np.float32)
         self._covariance = pack_symmetric(np.eye(width, dtype=np.float32))
@@ -49,9 +47,7 @@ class MadeUpSites(SynchronousGrid):
     ) -> Iterator[Message]:
         """Answer the messages one after another."""
         for message in messages:
-            start = time.perf_counter()
             content = self._answer(message.metadata.message_type, message.content)
-            self.seconds += time.perf_counter() - start
             name = self.names[message.metadata.dst_node_id]
             yield Message(protocol.signed(content, name), reply_to=message)
 
@@ -92,8 +88,8 @@ class _StoppedError(Exception):
     pass
 
 
-def serve(num_classes: int, num_sites: int, width: int, folder: Path) -> float:
-    """Run GA's rounds, with a stop and a resumption, and the review. Return the server's time."""
+def serve(num_classes: int, num_sites: int, width: int, folder: Path) -> None:
+    """Run GA's rounds, with a stop and a resumption, and the review."""
     sites = MadeUpSites(num_classes, num_sites, width)
     settings = Settings.parse({"data": folder})
     network = nn.ModuleDict({"head": nn.Linear(width, num_classes)})
@@ -117,10 +113,8 @@ def serve(num_classes: int, num_sites: int, width: int, folder: Path) -> float:
         typical = find_typical(site_grid, sums, recipe, state.model, frozen)
         review(site_grid, recipe, state.model, typical, frozen, has_holdout=False)
 
-    start = time.perf_counter()
     with claim(folder, overwrite=False, resume=True) as writer:
         with suppress(_StoppedError):
             run(writer)
         gc.collect()  # A resumed run has a new process.
         run(writer)
-    return time.perf_counter() - start - sites.seconds
