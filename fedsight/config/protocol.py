@@ -58,8 +58,8 @@ TYPICAL = "typical"
 FORECAST = "forecast"
 REVIEW = "review"
 RULE = "rule"
-HEADER = "summons"
-ASSIGNMENT = "brief"
+HEADER = "summons"  # Every release finds the other side's version under this name.
+ASSIGNMENT = "assignment"
 FILES = "files"
 # The models in the evaluation that ends the rounds. FedQ's is in `ARRAYS`.
 LAST, OTHER = "last", "other"
@@ -393,8 +393,8 @@ class SiteAssignment(Record):
     classes: list[str]
     trains: bool
     keeps_test: bool
-    encoder_index: int = Field(alias="turn")
-    files_id: str | None = Field(None, alias="parcel-id")
+    encoder_index: int
+    files_id: str | None = None
     fingerprint: str | None = None
     data_id: str | None = None
     split_from: str | None = None

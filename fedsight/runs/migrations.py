@@ -94,6 +94,15 @@ def upgrade_found(found: dict[str, Any]) -> dict[str, Any]:
     return {keys.get(key, key): value for key, value in found.items()}
 
 
+def upgrade_registration(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Rename the keys under which a checkpoint keeps a partner site's assignment."""
+    if "brief" not in stored:
+        return stored
+    keys = {"turn": "encoder_index", "parcel_id": "files_id"}
+    assignment = {keys.get(key, key): value for key, value in stored["brief"].items()}
+    return {"assignment": assignment, "readiness": stored["readiness"]}
+
+
 def may_lack_checksum(checkpoint_version: int) -> bool:
     """Tell whether a checkpoint is whole without a checksum."""
     return checkpoint_version == 1

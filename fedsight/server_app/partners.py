@@ -5,15 +5,14 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TypeVar
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from fedsight.config import Settings, key_of, protocol
+from fedsight.config import Settings, protocol
 from fedsight.config.protocol import Profile, Readiness, Record, SiteAssignment
 from fedsight.core.errors import InputError, RunError, did_you_mean, listed
 from fedsight.core.names import identity, spelled_as, usual_spellings
@@ -26,6 +25,7 @@ from fedsight.datasets.images.scales import shared
 from fedsight.runs import layout
 from fedsight.runs.data import anchor_options, draws_of, source_of
 from fedsight.runs.formats import RunResult
+from fedsight.runs.migrations import upgrade_registration
 from fedsight.runs.reading import read_result, stored_settings_in
 from fedsight.runs.site_copy import site_copy
 from fedsight.server_app.participants import Participants, SiteRegistrations
@@ -40,30 +40,10 @@ _STAGES = {
 }
 
 _Answer = TypeVar("_Answer", bound=Record)
+# Each site's part in the run and its answer, which a checkpoint keeps for a resumed run.
+_Registered = tuple[dict[str, SiteAssignment], dict[str, Readiness]]
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class SiteRegistration:
-    """A site's assignment and its answer, which a checkpoint keeps for a resumed run."""
-
-    assignment: SiteAssignment
-    readiness: Readiness
-
-    def to_checkpoint(self) -> dict[str, Any]:
-        """Return plain values. Their keys are the wire names, with underscores for dashes."""
-        assignment = self.assignment.model_dump(by_alias=True)
-        return {
-            protocol.ASSIGNMENT: {key.replace("-", "_"): v for key, v in assignment.items()},
-            "readiness": self.readiness.model_dump(),
-        }
-
-    @classmethod
-    def from_checkpoint(cls, stored: Mapping[str, Any]) -> Self:
-        """Undo `to_checkpoint`."""
-        assignment = {key_of(name): v for name, v in stored[protocol.ASSIGNMENT].items()}
-        return cls(SiteAssignment.unpack(assignment), Readiness.unpack(stored["readiness"]))
 
 
 class Partners:
@@ -85,20 +65,18 @@ class Partners:
         """Check the sites. A resumed run keeps a place for those that are away."""
         anchors = self._anchors()
         files = anchors or tuple(filter(None, [self._settings.weights]))
-        registered = {name: SiteRegistration.from_checkpoint(s) for name, s in earlier.items()}
-        if registered:
-            registered |= self._check_again(registered, files)
-        else:
-            registered = self._register(files)
-        self._transport.assignments = {name: site.assignment for name, site in registered.items()}
-
-        sites = {name: site.readiness for name, site in registered.items()}
+        assignments, sites = self._check_again(earlier, files) if earlier else self._register(files)
+        self._transport.assignments = assignments
         self._require_enough(sites)
         site_grid = SiteGrid(self._transport, sites, self._policy)
         site_grid.missed = {name: ["the whole run"] for name in self._absent if name not in sites}
         logger.info("%d training images.", sum(site.train_images or 0 for site in sites.values()))
         logger.info("%s", self._settings.what_the_server_sees(len(site_grid.training_sites)))
-        common = next(iter(registered.values())).assignment
+        common = next(iter(assignments.values()))
+        registrations = {
+            name: {"assignment": assignments[name].model_dump(), "readiness": site.model_dump()}
+            for name, site in sites.items()
+        }
         return Participants(
             site_grid,
             tuple(common.classes),
@@ -106,7 +84,7 @@ class Partners:
             holdout=" and ".join(name for name, site in sites.items() if not site.trains) or None,
             skipped_images=sum(site.skipped_images for site in sites.values()),
             test_copies=sum(site.test_copies for site in sites.values()),
-            registrations={name: site.to_checkpoint() for name, site in registered.items()},
+            registrations=registrations,
             scales=common.scales if self._settings.scale_by == "source" else None,
         )
 
@@ -129,7 +107,7 @@ class Partners:
         if delivered:
             logger.info("These sites have the model: %s.", listed(delivered))
 
-    def _register(self, files: Collection[Path]) -> dict[str, SiteRegistration]:
+    def _register(self, files: Collection[Path]) -> _Registered:
         """Ask each site what it has, assign its part, and have it prepare with these files."""
         profiles = self._ask_for_profiles()
         self._require_held_out([self._holdout] if self._holdout else [], among=profiles)
@@ -141,29 +119,23 @@ class Partners:
         scales = shared((own[0], own[1], own[2]) for site in ready.values() if (own := site.scale))
         agreed = {"scale_ends": [*chain(*scales)] or None}
         return {
-            name: SiteRegistration(
-                assignment=assignments[name].model_copy(update=agreed | {"data_id": site.data_id}),
-                readiness=site,
-            )
+            name: assignments[name].model_copy(update=agreed | {"data_id": site.data_id})
             for name, site in ready.items()
-        }
+        }, ready
 
-    def _check_again(
-        self, registered: Mapping[str, SiteRegistration], files: Collection[Path]
-    ) -> dict[str, SiteRegistration]:
-        """Return the sites that answer as they are now, since their limits may have changed."""
-        assignments = {name: site.assignment for name, site in registered.items()}
+    def _check_again(self, earlier: SiteRegistrations, files: Collection[Path]) -> _Registered:
+        """Have the sites of a resumed run prepare again, since their limits may have changed."""
+        stored = {name: upgrade_registration(site) for name, site in earlier.items()}
+        assignments = {name: SiteAssignment.unpack(s["assignment"]) for name, s in stored.items()}
+        before = {name: Readiness.unpack(s["readiness"]) for name, s in stored.items()}
         ready = self._prepare(assignments, files)
         for name, now in ready.items():
-            if now.counts != registered[name].readiness.counts:
+            if now.counts != before[name].counts:
                 raise InputError(
                     f'Site "{name}" uses other images than when the run began, as its limits have '
                     "changed. Restore its site.toml, or start a new run."
                 )
-        return {
-            name: SiteRegistration(assignment=assignments[name], readiness=now)
-            for name, now in ready.items()
-        }
+        return assignments, before | ready
 
     def _require_held_out(self, held_out: Collection[str], among: Collection[str]) -> None:
         if held_out and not any(name in among for name in held_out):

@@ -10,10 +10,11 @@ from PIL import ExifTags, Image
 
 import fedsight
 from fedsight.client_app.partner import answering
+from fedsight.config.protocol import SiteAssignment
 from fedsight.core.errors import InputError, RunError
 from fedsight.models.loading import load_by_name
 from fedsight.runs.finished import Run
-from fedsight.server_app.partners import SiteRegistration
+from fedsight.runs.migrations import upgrade_registration
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 
@@ -229,11 +230,10 @@ def test_wrong_settings_are_refused(partners, fedq, changes, message):
         partners.submit(fedq | changes)
 
 
-def test_a_checkpoint_keeps_a_sites_assignment_under_the_released_keys():
+def test_a_sites_assignment_is_read_from_a_released_checkpoint():
     assignment = {"classes": ["a", "b"], "trains": True, "keeps_test": False, "turn": 2}
     assignment |= {"parcel_id": "files", "fingerprint": None, "data_id": "images"}
-    readiness = {"device": "cpu", "precision": "fp32", "encoder": "a/a", "trains": True}
-    site = SiteRegistration.from_checkpoint({"brief": assignment, "readiness": readiness})
-    assert (site.assignment.encoder_index, site.assignment.files_id) == (2, "files")
-    assert site.to_checkpoint()["brief"].items() >= assignment.items()
-    assert {"turn", "parcel-id"} <= site.assignment.pack().keys()
+    stored = upgrade_registration({"brief": assignment, "readiness": {}})
+    read = SiteAssignment.unpack(stored["assignment"])
+    assert (read.encoder_index, read.files_id, read.data_id) == (2, "files", "images")
+    assert upgrade_registration(stored) == stored
