@@ -146,12 +146,11 @@ def export(
         raise InputError(f"{layout.EXPORT} is for the shared model. With --site, give --out too.")
     target = choose_output(out, run / layout.EXPORT)
 
-    from fedsight.runs.classifier import warn_of_what_it_lacks
     from fedsight.runs.export import to_onnx
     from fedsight.runs.model import load_stored_model
 
     model = load_stored_model(run, choice, "cpu", site)
-    warn_of_what_it_lacks(model)
+    model.warn_of_what_it_lacks()
     label = model.encoder_name if result.one_shot else None
     card = model_card(result, model.info, label, model.fingerprint, site)
     with explaining_write_errors(target), replacing(target) as draft:

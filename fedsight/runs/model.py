@@ -4,10 +4,13 @@ An image becomes an answer in four steps: `encoder.preprocessing` frames it, `St
 encodes it, the `head` gives logits, and the `rule` makes confidences and an answer of those.
 """
 
+import logging
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -26,6 +29,8 @@ from fedsight.core.arrays import Arrays, Mask, Matrix, Vector
 from fedsight.core.errors import InputError
 from fedsight.core.names import spelled_as
 from fedsight.core.progress import report_progress
+from fedsight.datasets.images.pictures import as_seen
+from fedsight.datasets.images.scales import among
 from fedsight.evaluation.rule import Calibration
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.cpu_kernels import packed_once
@@ -41,6 +46,10 @@ from fedsight.models.weights import WrongEncoderError
 from fedsight.runs import fedq, layout, migrations, reading
 from fedsight.runs.formats import ModelInfo, QuotientInfo, SavedModel, TrainedInfo
 from fedsight.runs.sharing import is_hidden
+
+ImageSource = str | os.PathLike[str] | Image.Image
+
+logger = logging.getLogger(__name__)
 
 
 class Answer(NamedTuple):
@@ -120,12 +129,13 @@ class StoredModel(nn.Module):
         features: Tensor = self.body(self.encoder.preprocessing.normalise(pixels / 255))
         return features
 
-    def answer(self, frames: Sequence[Image.Image]) -> list[Answer]:
-        """Classify a batch of framed images."""
-        stacked = torch.from_numpy(np.stack([np.asarray(frame) for frame in frames]))
-        features = self._encode(stacked.to(self.encoder.device).permute(0, 3, 1, 2).float())
-        logits = self.head.logits(features)[: len(frames)]
-        return list(map(Answer, logits, self.unfamiliar(features[: len(frames)]).tolist()))
+    def classify(self, images: Iterable[ImageSource]) -> Iterator[Answer | InputError]:
+        """Yield each image's answer, or why it cannot be read. They are taken a batch at a time."""
+        remaining, size = iter(images), batch_size_of(self.encoder)
+        while batch := [self._frame(image) for image in islice(remaining, size)]:
+            frames = [frame for frame in batch if not isinstance(frame, InputError)]
+            answers = iter(self._answer(frames) if frames else ())
+            yield from (each if isinstance(each, InputError) else next(answers) for each in batch)
 
     def features_of(self, paths: Sequence[Path]) -> Features:
         """Return `features` of files. They are cached if the body is the pretrained encoder."""
@@ -139,15 +149,56 @@ class StoredModel(nn.Module):
             report_progress("Encoding images", len(parts) * size, len(paths))
         return np.concatenate(parts)
 
-    @property
-    def flags_unfamiliar(self) -> bool:
-        """Whether `unfamiliar` has anything to go by."""
-        return self.head.is_far is not None
-
     def unfamiliar(self, features: Features) -> Mask:
         """Mark the images that lie far from the training images."""
         is_far = self.head.is_far
         return is_far(self.head.points(features)) if is_far else np.zeros(len(features), bool)
+
+    def require_flags(self, remedy: str = "") -> None:
+        """Refuse to go on if `unfamiliar` has nothing to go by."""
+        if self.head.is_far is None:
+            raise InputError(
+                "This run cannot tell unfamiliar images, since it has no description of its "
+                f"training images. A new run of ga or plain stores them. {remedy}".rstrip()
+            )
+
+    def warn_of_what_it_lacks(self) -> None:
+        """Log it if this head is not calibrated, or has lost the run's threshold."""
+        if self.rule.calibration is None:
+            logger.warning(
+                "Warning: no site calibrated this model with this encoder, so its confidences rank "
+                "the classes but are not chances of being right."
+            )
+        self.warn_of_a_lost_threshold()
+
+    def warn_of_a_lost_threshold(self) -> None:
+        """Log it if the run has a threshold, but none for this head."""
+        if self.info.positive is not None and self.rule.threshold is None:
+            logger.warning(
+                'Warning: this model has no threshold for "%s", so it answers by its scores alone. '
+                "A threshold holds only for the head and the encoder that it was set with.",
+                self.info.positive,
+            )
+
+    def _frame(self, image: ImageSource) -> Image.Image | InputError:
+        if not isinstance(image, str | os.PathLike | Image.Image):
+            raise TypeError(
+                f"An image must be a path or a Pillow image, not {type(image).__name__}. "
+                "For an array, use PIL.Image.fromarray."
+            )
+        preprocessing = self.encoder.preprocessing
+        try:
+            if isinstance(image, Image.Image):
+                return preprocessing.frame(as_seen(image, among(preprocessing.scales)))
+            return preprocessing.read(Path(image))
+        except InputError as error:
+            return error
+
+    def _answer(self, frames: Sequence[Image.Image]) -> list[Answer]:
+        stacked = torch.from_numpy(np.stack([np.asarray(frame) for frame in frames]))
+        features = self._encode(stacked.to(self.encoder.device).permute(0, 3, 1, 2).float())
+        logits = self.head.logits(features)[: len(frames)]
+        return list(map(Answer, logits, self.unfamiliar(features[: len(frames)]).tolist()))
 
     @torch.inference_mode()
     def _encode(self, pixels: Tensor) -> Features:

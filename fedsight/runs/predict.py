@@ -17,6 +17,7 @@ from fedsight.datasets.images.files import images_under
 from fedsight.datasets.source import Source
 from fedsight.datasets.sources.manifests import MANIFEST_SUFFIXES, list_unlabelled
 from fedsight.evaluation.rule import logits_of_a_group
+from fedsight.runs.cautions import unfamiliar_images
 from fedsight.runs.reading import read_origin
 
 if TYPE_CHECKING:
@@ -72,13 +73,12 @@ def answer_table(
             "Give one as the images, and name the column with --group-column."
         )
 
-    from fedsight.runs import classifier
     from fedsight.runs.model import load_stored_model
 
     model = load_stored_model(run, choice, device, site)
-    if flag_unfamiliar and not model.flags_unfamiliar:
-        raise InputError(f"{classifier.CANNOT_FLAG} Leave --flag-unfamiliar out.")
-    classifier.warn_of_what_it_lacks(model)
+    if flag_unfamiliar:
+        model.require_flags("Leave --flag-unfamiliar out.")
+    model.warn_of_what_it_lacks()
 
     titles = ["group" if by_group else "path", "label", "confidence"]
     titles += ["positive_confidence"] * bool(model.rule.threshold) + ["images"] * by_group
@@ -129,11 +129,9 @@ def _answers(
     model: "StoredModel", entries: list[Entry], are_flagged: bool, report_error: ReportError
 ) -> Iterator[tuple[Entry, "Answer"]]:
     """Yield the images that can be read, and at the end warn of the unfamiliar ones."""
-    from fedsight.runs.classifier import classify, warn_of_unfamiliar
-
     answered, unfamiliar = 0, []
-    outcomes = zip(entries, classify(model, (entry.path for entry in entries)), strict=True)
-    for done, (entry, (_, outcome)) in enumerate(outcomes, start=1):
+    outcomes = zip(entries, model.classify(entry.path for entry in entries), strict=True)
+    for done, (entry, outcome) in enumerate(outcomes, start=1):
         if not sys.stdout.isatty():  # Rows on the screen show the progress themselves.
             report_progress("Classifying images", done, len(entries))
         if isinstance(outcome, InputError):
@@ -145,21 +143,22 @@ def _answers(
         yield entry, outcome
     if unfamiliar:
         hint = "" if are_flagged else " --flag-unfamiliar marks them in the CSV."
-        warn_of_unfamiliar(len(unfamiliar), answered, f"See {listed(unfamiliar, most=3)}.{hint}")
+        caution = unfamiliar_images(len(unfamiliar), answered)
+        logger.warning("Warning: %s See %s.%s", caution.text, listed(unfamiliar, most=3), hint)
 
 
 def _groups(
     answers: Iterable[tuple[Entry, "Answer"]],
 ) -> Iterator[tuple[dict[str, object], "Answer"]]:
     """Yield one answer for each group. An image without a group is one, named by its path."""
-    from fedsight.runs.model import Answer
-
     groups: dict[str | Path, list[Answer]] = {}
     for entry, answer in answers:
         groups.setdefault(entry.group or entry.path, []).append(answer)
     for name, members in groups.items():
         logits, flags = zip(*members, strict=True)
-        answer = Answer(logits_of_a_group(np.array(logits)), any(flags))
+        answer = members[0]._replace(
+            logits=logits_of_a_group(np.array(logits)), is_unfamiliar=any(flags)
+        )
         yield {"group": name, "images": len(members)}, answer
 
 

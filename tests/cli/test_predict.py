@@ -10,7 +10,6 @@ from PIL import Image
 import fedsight
 from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.models.hub import model_folder
-from fedsight.runs.classifier import classify
 from fedsight.runs.model import load_stored_model
 from fedsight.runs.reading import read_evaluation
 from tests.support.images import DINO, RESNET
@@ -58,7 +57,7 @@ def test_calibration_corrects_a_timid_model(runs, shapes):
     model, images = load_stored_model(folder, None, "cpu"), sorted(shapes.glob("oslo/*/*"))
 
     def error():
-        logits = np.array([answer.logits for _, answer in classify(model, images)])
+        logits = np.array([answer.logits for answer in model.classify(images)])
         claimed = model.rule.confidences(logits).max(axis=1)
         return abs(np.mean(claimed) - result.accuracy)
 
@@ -80,7 +79,7 @@ def test_top_k_gives_each_image_its_likeliest_classes(runs, shapes, predict):
 def test_images_are_taken_as_they_come(runs, shapes):
     model = load_stored_model(runs["frozen"][0], None, "cpu")
     waiting = iter([shapes / "oslo/ring/000.png"] * 1000)
-    next(classify(model, waiting))
+    next(model.classify(waiting))
     assert len(list(waiting)) > 900
 
 
