@@ -31,6 +31,7 @@ from fedsight.models.spec import EncoderSpec
 from fedsight.models.warm import frozen_encoder, trainable_encoder
 from fedsight.runs.data import federation_of, for_its_sites, scales_of
 from fedsight.runs.demo import asks_for_demo, demo_settings
+from fedsight.runs.resuming import with_stored_split
 from fedsight.training.examples import Examples
 from fedsight.training.scoring import features_of
 
@@ -160,7 +161,7 @@ class Site:
 
 def simulated_site(context: Context) -> Site | None:
     """Return the site that a simulated node plays, or None if there are more nodes than sites."""
-    config = context.run_config
+    config = with_stored_split(context.run_config)
     settings = demo_settings(config) if asks_for_demo(config) else Settings.parse(config)
     sites = _simulated_sites(settings)
     index = int(context.node_config["partition-id"])

@@ -13,9 +13,12 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import fedsight
+from fedsight.client_app import app as client_app
 from fedsight.runs.reading import read_result
-from fedsight.runs.resuming import parse_resumed
+from fedsight.runs.resuming import parse_resumed, parse_run_config
+from fedsight.server_app import main as server
 from tests.support.images import RESNET, touch_images
+from tests.support.local_grid import LocalGrid
 from tests.support.partners import Partners
 
 # Another CPU rounds differently.
@@ -131,6 +134,14 @@ def test_a_checkpoint_resumes_to_the_releases_result(stored, command, monkeypatc
     printed = command("run", "--data", "images", *flags.split(), "--out", out, "--resume")
     assert re.findall(r"Round (\d)/4", printed) == ["3", "4"]
     assert_same_run(out, stored / f"resumed-{name}")
+
+
+def test_flwr_run_resumes_with_the_stored_split_which_is_no_key_of_its_config(stored):
+    out = stored / "unfinished-frozen"
+    config = parse_resumed({"data": stored / "images", "out": out, "resume": True}).to_run_config()
+    assert config.pop("split-by") == "order"
+    server.run(LocalGrid(client_app, 11, config), parse_run_config(config))
+    assert_same_run(out, stored / "resumed-frozen")
 
 
 def test_the_releases_defaults_are_not_said_to_have_no_effect(stored, command, monkeypatch):
