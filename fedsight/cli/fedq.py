@@ -43,7 +43,7 @@ def summarise(
 
     By default, its limits on what it sends are no looser than the run's.
     """
-    from fedsight.runs.late_site import write_summary
+    from fedsight.runs.fedq_summarise import write_summary
 
     if (choice := chosen_encoder(encoder, site_file)) is None:
         raise InputError("The site's encoder is missing. Give --encoder or --site-file.")

@@ -4,7 +4,8 @@ import textwrap
 from pathlib import PurePosixPath
 
 from fedsight.report.rendering import fill
-from fedsight.runs.formats import DATA_CAUTION, FORMAT_VERSION, ModelInfo, RunResult
+from fedsight.runs.formats import FORMAT_VERSION, ModelInfo, RunResult
+from fedsight.runs.migrations import public_cautions
 from fedsight.runs.sharing import LOCAL
 
 _WIDTH = 100
@@ -40,17 +41,6 @@ def model_card(
     )
     wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_on_hyphens=False)
     return "".join(f"{wrapper.fill(line)}\n" for line in text.split("\n"))
-
-
-def public_cautions(result: RunResult) -> list[str]:
-    """Return the run's cautions. In format 1, those about the data may name patients."""
-    cautions = result.cautions or []
-    if result.format_version > 1:
-        return [caution.text for caution in cautions]
-    texts = [caution.text for caution in cautions if caution.kind != DATA_CAUTION]
-    if withheld := len(cautions) - len(texts):
-        texts.append(f"The run's report has warnings about the data ({withheld}).")
-    return texts
 
 
 def _without_path(encoder: str) -> str:

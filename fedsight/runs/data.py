@@ -14,8 +14,8 @@ from fedsight.datasets.images.scales import Scales, shared
 from fedsight.datasets.partition import Draws, SplitOptions
 from fedsight.datasets.source import Source
 from fedsight.datasets.sources.reading import read_data
+from fedsight.runs import migrations
 from fedsight.runs.split_list import read_split_of
-from fedsight.runs.stored_draws import DrawsByOrder
 
 
 def source_of(settings: Settings) -> Source:
@@ -38,7 +38,7 @@ def for_its_sites(settings: Settings) -> Settings:
 
 def draws_of(settings: Settings) -> Draws:
     """Return the run's way to draw its splits."""
-    return (DrawsByOrder if settings.split_by == "order" else Draws)(settings.seed)
+    return migrations.draws_for(settings.split_by, settings.seed)
 
 
 def split_options(settings: Settings) -> SplitOptions:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from fedsight.core.arrays import Matrix
 from fedsight.core.wording import quoted
 from fedsight.evaluation.figures import Baseline, ClassFigures, Figures, Forecast
-from fedsight.runs import reading
+from fedsight.runs import migrations, reading
 from fedsight.runs.formats import RoundRecord, RunResult, SiteResult
 
 
@@ -46,6 +46,11 @@ class Run:
         """Whether the model answers by a threshold."""
         point = self.result.operating_point
         return point is not None and point.threshold is not None
+
+    @property
+    def figures_ignore_threshold(self) -> bool:
+        """Whether the figures outside `operating_point` are of other answers than the model's."""
+        return self.has_threshold and migrations.figures_ignore_threshold(self.result)
 
     @property
     def baseline(self) -> Baseline | None:

@@ -7,13 +7,15 @@ today's file would have said. Versions 0.1 and 0.2 both wrote format 1.
 import json
 import logging
 import shlex
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from fedsight.algorithms.adaptation import Typical
 from fedsight.algorithms.discriminant import distances, typical_of
@@ -24,10 +26,16 @@ from fedsight.algorithms.fedq.summary import transport_arrays
 from fedsight.algorithms.linalg import unpack_symmetric
 from fedsight.algorithms.moments import Gaussians, Moments
 from fedsight.core.arrays import Arrays, Mask, Matrix
+from fedsight.core.names import Split
+from fedsight.core.seeds import derive_generator
+from fedsight.datasets.catalogue import Catalogue, ImageSet, Indices
+from fedsight.datasets.images.decoding import content_digest
+from fedsight.datasets.partition import Draws, sample_in_proportion
 from fedsight.runs import layout
 
 if TYPE_CHECKING:
     from fedsight.models.encoder import Encoder
+    from fedsight.runs.formats import RunResult
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +111,25 @@ def upgrade_registration(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"assignment": assignment, "readiness": stored["readiness"]}
 
 
+def public_cautions(result: "RunResult") -> list[str]:
+    """Return a run's cautions for anyone. Format 1 has those that may name patients among them."""
+    cautions = result.cautions or []
+    texts = [c.text for c in cautions if result.format_version > 1 or c.kind != "data"]
+    if withheld := len(cautions) - len(texts):
+        texts.append(f"The run's report has warnings about the data ({withheld}).")
+    return texts
+
+
+def figures_ignore_threshold(result: "RunResult") -> bool:
+    """Tell whether a run counted the highest scores as its answers, whatever its threshold."""
+    return result.format_version == 1
+
+
+def has_whole_sums(totals: Container[str]) -> bool:
+    """Tell whether a checkpoint has all the masked sums. Version 0.2 kept only the classes."""
+    return "mass" in totals
+
+
 def may_lack_checksum(checkpoint_version: int) -> bool:
     """Tell whether a checkpoint is whole without a checksum."""
     return checkpoint_version == 1
@@ -120,6 +147,11 @@ FORMER_FILES = (*FORMER_MODEL_FILES, layout.ANCHORS, _PRIVATE)
 def private_file(folder: Path, name: str) -> Path:
     """Return where a run without a `run_id` has a private file."""
     return folder / name if name == layout.ANCHORS else folder / _PRIVATE / name
+
+
+def stand_in_for_run_id(folder: Path) -> str:
+    """Return what the server and a site both know a run by if it has no `run_id`."""
+    return content_digest(folder / layout.MODEL).hex()
 
 
 def former_checkpoint(folder: Path) -> Path:
@@ -280,3 +312,62 @@ def wrongly_loaded_hint(folder: Path) -> str:
         f"If {folder} was made with this same encoder, an earlier fedsight loaded it wrongly, and "
         "the run's results were wrong too. Make the run again."
     )
+
+
+# Splits. Format 1 drew them by the images' positions, and nothing here may change.
+
+
+def draws_for(split_by: str, seed: int) -> Draws:
+    """Return how a run draws its splits. Only a stored run can have them by "order"."""
+    return (DrawsByOrder if split_by == "order" else Draws)(seed)
+
+
+class DrawsByOrder(Draws):
+    """The draws with which a stored run or sweep resumes."""
+
+    def grouped(self, catalogue: Catalogue) -> Catalogue:
+        """Leave copies apart."""
+        return catalogue
+
+    def identify(self, catalogue: Catalogue) -> str:
+        """Return a hash that the groups' names do not change."""
+        return catalogue.identify()
+
+    def sample(
+        self, images: ImageSet, fraction: float, split: Split, site: str, least: int = 1
+    ) -> NDArray[np.bool_]:
+        """Mark the images of ⌊fraction · n⌋ of a site's groups, in the classes' proportions."""
+        labels, group_of = _label_groups(images)
+        generator = derive_generator(self.seed, split, site)
+        return np.isin(group_of, sample_in_proportion(labels, fraction, generator))
+
+    def partition(
+        self, images: ImageSet, classes: Sequence[str], num_sites: int, alpha: float
+    ) -> list[ImageSet]:
+        """Divide each class's groups among the sites in proportions drawn from Dirichlet(alpha)."""
+        labels, group_of = _label_groups(images)
+        generator = derive_generator(self.seed, "deal")
+        site_of: Indices = np.empty(len(labels), dtype=np.int64)
+        for label in np.unique(labels):
+            members = generator.permutation(np.flatnonzero(labels == label))
+            shares = generator.dirichlet(np.full(num_sites, alpha))
+            ends = np.round(np.cumsum(shares) * len(members))
+            site_of[members] = np.searchsorted(ends, np.arange(len(members)), side="right")
+        return [images.where(site_of[group_of] == site) for site in range(num_sites)]
+
+    def anchors(self, candidates: Sequence[Path], count: int, test: ImageSet) -> tuple[Path, ...]:
+        """Draw the anchors from the files whose bytes no test image has."""
+        tested = {content_digest(path) for path in test.paths}
+        order = derive_generator(self.seed, "anchors").permutation(len(candidates))
+        shuffled = (candidates[index] for index in order)
+        return tuple(islice((p for p in shuffled if content_digest(p) not in tested), count))
+
+
+def _label_groups(images: ImageSet) -> tuple[Indices, Indices]:
+    """Return each group's rarest label, and for each image the position of its group."""
+    rarest_first = np.lexsort((np.bincount(images.labels)[images.labels], images.groups))
+    ids, starts = np.unique(images.groups[rarest_first], return_index=True)
+    leaders = rarest_first[starts]
+    ordered = np.sort(leaders)
+    leader_of_image = leaders[np.searchsorted(ids, images.groups)]
+    return images.labels[ordered], np.searchsorted(ordered, leader_of_image)

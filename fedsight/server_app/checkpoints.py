@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fedsight.config import protocol
 from fedsight.config.protocol import ValidationReport
+from fedsight.runs import migrations
 from fedsight.runs.checkpoint import Checkpoint, Progress
 from fedsight.runs.resuming import ResumeKey
 from fedsight.runs.writing import RunWriter
@@ -68,7 +69,7 @@ def resume(
     pooled = best = None
     if totals := sites.pop(_POOLED, None):
         shares, sites = {name: site.weight for name, site in sites.items()}, {}
-        if "mass" in totals.arrays:  # A checkpoint of format 2 has only the classes.
+        if migrations.has_whole_sums(totals.arrays):
             pooled = Mean(dict(totals.arrays), shares)
     if progress.best_round:
         reports = {site: ValidationReport.unpack(r) for site, r in progress.best_reports.items()}

@@ -19,10 +19,10 @@ from fedsight.core.names import identity, spelled_as, usual_spellings
 from fedsight.core.tables import format_table
 from fedsight.datasets.anchors import choose_anchors, without_tags
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.images.decoding import content_digest, identify_images
+from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.images.scales import shared
-from fedsight.runs import layout
+from fedsight.runs import migrations
 from fedsight.runs.data import anchor_options, draws_of, source_of
 from fedsight.runs.formats import RunResult
 from fedsight.runs.migrations import upgrade_registration
@@ -214,9 +214,8 @@ class Partners:
             return {"keeps_test": False}
         # A site that kept no test then draws none now.
         own = {} if earlier.test_images else {"keeps_test": False}
-        # A FedQ site adds its own head to its copy, so the model's hash does only for format 1.
         run_id = (stored := stored_settings_in(run)) and stored.run_id
-        return own | {"split_from": run_id or content_digest(run / layout.MODEL).hex()}
+        return own | {"split_from": run_id or migrations.stand_in_for_run_id(run)}
 
     def _fingerprint(self) -> str | None:
         if self._settings.one_shot:

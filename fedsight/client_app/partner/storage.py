@@ -21,7 +21,7 @@ from fedsight.core.arrays import Arrays
 from fedsight.core.errors import RefusalError
 from fedsight.core.outputs import write_whole_folder
 from fedsight.datasets.earlier_split import ListedImage
-from fedsight.datasets.images.decoding import content_digest, identify_images
+from fedsight.datasets.images.decoding import identify_images
 from fedsight.deployment.kits import write_file
 from fedsight.runs import layout, migrations
 from fedsight.runs.formats import (
@@ -113,10 +113,10 @@ def store_copy(home: Path, run_name: str, sent: Mapping[str, bytes], encoder: st
 
 
 def copy_of_run(home: Path, key: str) -> Path:
-    """Return the site's copy of the run that has this id, or whose model has this hash."""
+    """Return the site's copy of the run that has this id."""
     for model in sorted((home / MODELS).glob(f"*/{layout.MODEL}")):
         stored = stored_settings_in(model.parent)
-        if (stored and stored.run_id == key) or content_digest(model).hex() == key:
+        if (stored and stored.run_id == key) or migrations.stand_in_for_run_id(model.parent) == key:
             return model.parent
     raise RefusalError(
         f"its {MODELS}/ lacks the run that --split-from names, and so its split. Restore it there."
