@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from fedsight.algorithms.adaptation import Typical
 from fedsight.algorithms.discriminant import distances, typical_of
-from fedsight.algorithms.fedq.anchors import CentredSpace, same_encoder
+from fedsight.algorithms.fedq.anchors import CentredSpace
 from fedsight.algorithms.fedq.compression import CompactMoments
 from fedsight.algorithms.fedq.readout import OWN_HEAD, LinearReadout, has_classifier
 from fedsight.algorithms.fedq.summary import transport_arrays
@@ -238,24 +238,10 @@ def key_of_own_findings(files: Mapping[str, bytes]) -> Arrays | None:
 
 
 def upgrade_quotient_model(tensors: Arrays, anchor_embeddings: Matrix) -> Arrays:
-    """Return a FedQ model with any finished head of format 1 as today's models hold one.
-
-    A site's own head had no origin. Version 0.1's `transport` had a discriminant for each encoder,
-    and knew the encoder by its first anchors.
-    """
-    space = CentredSpace(anchor_embeddings)
-    if f"{OWN_HEAD}weights" in tensors:
-        return {f"{OWN_HEAD}origin": space.origin} | tensors
-    for name, rows in tensors.items():
-        if name.startswith("signature_") and same_encoder(space.anchors[: len(rows)], rows):
-            discriminant = tensors[name.replace("signature", "discriminant")]
-            head = {
-                "origin": space.origin,
-                "weights": discriminant[:-1],
-                "biases": discriminant[-1],
-            }
-            return tensors | {OWN_HEAD + part: array for part, array in head.items()}
-    return tensors
+    """Give a FedQ site's own head of format 1 its origin, which was always the anchors' mean."""
+    if f"{OWN_HEAD}weights" not in tensors:
+        return tensors
+    return {f"{OWN_HEAD}origin": CentredSpace(anchor_embeddings).origin} | tensors
 
 
 def upgrade_summary(arrays: Arrays) -> Arrays:
