@@ -214,7 +214,8 @@ def encode(settings: Settings) -> Images:
     sites = list(catalogue.sites.values()) or [catalogue.images]
     images = ImageSet.join(sites)
     encoder = frozen_encoder(
-        encoder_spec(settings, EncoderChoice.of(settings)), choose_device("auto")
+        encoder_spec(settings, EncoderChoice.of(settings.model, settings.weights)),
+        choose_device("auto"),
     )
     features, views = (
         embed(encoder, images.paths, "images", view) for view in (None, altered_view)

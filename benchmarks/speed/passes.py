@@ -20,7 +20,7 @@ from threading import Barrier
 import torch
 from torch import nn
 
-from fedsight.config import TrainingSettings
+from fedsight.config.groups import SgdSettings
 from fedsight.config.site_file import EncoderChoice
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
@@ -49,7 +49,7 @@ def _train(threads: int, together: Barrier, index: int) -> float:
     torch.set_num_threads(threads)
     if torch.cuda.is_available():
         torch.cuda.set_device(index % torch.cuda.device_count())
-    encoder, images = _prepare(MODEL, TrainingSettings().batch_size)
+    encoder, images = _prepare(MODEL, SgdSettings().batch_size)
     network = nn.Sequential(encoder, nn.Linear(encoder.width, 7)).to(images.device)
     labels = torch.zeros(len(images), dtype=torch.int64, device=images.device)
 

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from fedsight.cli.flags import ALL_SETTINGS, Flags, with_settings
 from fedsight.config.settings import SIMULATION_ONLY
-from fedsight.core.locations import absolute
+from fedsight.core.files import absolute
 from fedsight.core.progress import show
 from fedsight.runtime.flower_version import require_current_flower
 

@@ -17,9 +17,9 @@ from fedsight.cli.flags import (
     with_settings,
 )
 from fedsight.config import CLASS_SETTINGS, MANIFEST_SETTINGS, READING_SETTINGS, Settings
-from fedsight.core.csv_output import write_csv
 from fedsight.core.errors import InputError, did_you_mean
 from fedsight.core.names import composed
+from fedsight.core.tables import write_csv
 
 
 @with_settings(*MANIFEST_SETTINGS, *CLASS_SETTINGS, "epsilon", "delta", "min_class_images")

@@ -18,8 +18,8 @@ from fedsight.cli.flags import (
     with_settings,
 )
 from fedsight.config import CLASS_SETTINGS, READING_SETTINGS
-from fedsight.core.csv_output import write_csv
 from fedsight.core.errors import InputError, require_extra
+from fedsight.core.tables import write_csv
 
 _with_data_flags = with_settings(*READING_SETTINGS, *CLASS_SETTINGS, "skip_unreadable")
 
@@ -129,7 +129,7 @@ def export(
     site_file: SiteFile = None,
 ) -> None:
     """Write a run's model as ONNX, with its preprocessing, its threshold and its model card."""
-    from fedsight.core.outputs import choose_output, explaining_write_errors, replacing
+    from fedsight.core.files import choose_output, explaining_write_errors, replacing
     from fedsight.report.model_card import model_card
     from fedsight.runs import layout
     from fedsight.runs.cautions import cautions_of

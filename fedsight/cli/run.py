@@ -97,7 +97,7 @@ def report(
     out: Annotated[Path | None, Option(help="A new file. Default: RUN/report.html.")] = None,
 ) -> None:
     """Rebuild a run's report.html from its other files."""
-    from fedsight.core.outputs import choose_output
+    from fedsight.core.files import choose_output
     from fedsight.report.documents import write_report
     from fedsight.runs import layout
 

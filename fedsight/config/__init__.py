@@ -5,7 +5,8 @@ come from that declaration or are tested against it. `defaults` has the defaults
 other settings, and `Settings` joins the groups and refuses what contradicts itself.
 """
 
-from fedsight.config.common import (
+from fedsight.config.defaults import DEFAULT_SITES
+from fedsight.config.groups import (
     CLASS_SETTINGS,
     GROUPS,
     MANIFEST_SETTINGS,
@@ -15,10 +16,9 @@ from fedsight.config.common import (
     HeadKind,
     MethodName,
     Precision,
-    TrainingSettings,
+    absolute_if_folder,
+    key_of,
 )
-from fedsight.config.defaults import DEFAULT_SITES
-from fedsight.config.fields import absolute_if_folder, key_of
 from fedsight.config.settings import RunConfig, Settings
 
 __all__ = [
@@ -34,7 +34,6 @@ __all__ = [
     "Precision",
     "RunConfig",
     "Settings",
-    "TrainingSettings",
     "absolute_if_folder",
     "key_of",
 ]

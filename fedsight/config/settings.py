@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import ValidationError, model_validator
 
 from fedsight.algorithms.fedq.options import DEFAULT_DELTA, Disclosure
-from fedsight.config import common, defaults
-from fedsight.config.fields import key_of
+from fedsight.config import defaults, groups
+from fedsight.config.groups import key_of
 from fedsight.config.registry import BASES, METHODS
 from fedsight.core.errors import InputError, did_you_mean
 
@@ -17,21 +17,21 @@ if TYPE_CHECKING:
 
 RunConfig = dict[str, bool | float | int | str]
 
-SIMULATION_ONLY = ("data", *common.READING_SETTINGS, "sites", "alpha", "device")
+SIMULATION_ONLY = ("data", *groups.READING_SETTINGS, "sites", "alpha", "device")
 _LEARNING_RATE_DROP = 0.1
 
 
 class Settings(
-    common.SiteSettings,
-    common.QuotientSettings,
-    common.TrainingSettings,
-    common.MachineSettings,
-    common.ImageSettings,
-    common.ThresholdSettings,
-    common.SplitSettings,
-    common.RunSettings,
-    common.ManifestSettings,
-    common.DataSettings,
+    groups.SiteSettings,
+    groups.QuotientSettings,
+    groups.TrainingSettings,
+    groups.MachineSettings,
+    groups.ImageSettings,
+    groups.ThresholdSettings,
+    groups.SplitSettings,
+    groups.RunSettings,
+    groups.ManifestSettings,
+    groups.DataSettings,
 ):
     """Everything that decides a run. Only the top of a run or of a command sees all of it."""
 
@@ -134,13 +134,13 @@ class Settings(
     @property
     def of_other_methods(self) -> set[str]:
         """The names of the settings that this method does not have."""
-        group = common.TrainingSettings if self.one_shot else common.QuotientSettings
+        group = groups.TrainingSettings if self.one_shot else groups.QuotientSettings
         return set(group.model_fields)
 
     @property
     def expects_faults(self) -> bool:
         """Whether the run must outlive a site that crashes, or give up on one that hangs."""
-        return self.quorum is not None or self.round_timeout < common.TWELVE_HOURS
+        return self.quorum is not None or self.round_timeout < groups.TWELVE_HOURS
 
     @property
     def obstacle_to_masks(self) -> str | None:
@@ -189,8 +189,8 @@ class Settings(
         # To ask for no augmentation or no head rounds is never in vain.
         turned_off = {name for name in ("augment", "head_rounds") if not getattr(self, name)}
         given = self.model_fields_set - turned_off
-        ga, sgd = common.GaSettings.model_fields, common.SgdSettings.model_fields
-        fine_tuning = common.FineTuningSettings.model_fields
+        ga, sgd = groups.GaSettings.model_fields, groups.SgdSettings.model_fields
+        fine_tuning = groups.FineTuningSettings.model_fields
         for names, idle, remedy in (
             (ga, not self.uses_ga, "with --method ga"),
             (ga, self.keeps_equal_weights, "with --base fedavg or --no-secure-aggregation"),

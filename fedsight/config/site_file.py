@@ -23,12 +23,11 @@ from pydantic import (
 )
 
 from fedsight.algorithms.fedq.options import DEFAULT_DELTA, DEFAULT_MIN_CLASS_IMAGES, Readout
-from fedsight.config import Device, MethodName, TrainingSettings, key_of
-from fedsight.config.common import ManifestSettings
-from fedsight.config.fields import MODEL_FILE_SUFFIX
+from fedsight.config import Device, MethodName, key_of
+from fedsight.config.groups import MODEL_FILE_SUFFIX, ManifestSettings
 from fedsight.core.errors import InputError
 from fedsight.core.names import composed
-from fedsight.core.toml_files import beside, read_toml
+from fedsight.core.text_files import beside, read_toml
 
 FILE_NAME = "site.toml"
 FORMAT_VERSION = 1
@@ -116,12 +115,12 @@ class EncoderChoice(_EncoderKeys):
         return self
 
     @classmethod
-    def of(cls, settings: TrainingSettings) -> "EncoderChoice":
+    def of(cls, model: str, weights: Path | None) -> "EncoderChoice":
         """Return the model that a run of `ga` or `plain` starts from. Not for a partner site."""
-        if not is_model_file(settings.model):
-            return cls(encoder=settings.model, weights=settings.weights)
-        choice = read_site_file(Path(settings.model), refuse_limits=True)
-        return choice.model_copy(update={"weights": settings.weights or choice.weights})
+        if not is_model_file(model):
+            return cls(encoder=model, weights=weights)
+        choice = read_site_file(Path(model), refuse_limits=True)
+        return choice.model_copy(update={"weights": weights or choice.weights})
 
     @property
     def label(self) -> str:

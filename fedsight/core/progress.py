@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from fedsight.core.errors import FedsightError, InputError, RunError
-from fedsight.core.terminal import CONTROL, escaped, unescaping
+from fedsight.core.terminal import escaped, unescaping
 
 if TYPE_CHECKING:
     import rich.progress
@@ -123,11 +123,6 @@ def show(line: str) -> None:
             handler.bars.console.out(escaped(line), highlight=False)
             return
     print(line, flush=True)
-
-
-def printable(text: str) -> str:
-    """Return another party's text as one line, with nothing in it that a terminal would obey."""
-    return re.sub(rf"[\t\n]|{CONTROL.pattern}", "\N{REPLACEMENT CHARACTER}", text)
 
 
 def _log_to(handler: logging.Handler) -> None:

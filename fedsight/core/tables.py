@@ -1,10 +1,13 @@
-"""Tables as lines of plain text, for the terminal, a log or a Markdown file."""
+"""Tables as plain text, Markdown or CSV. In each, a user's name for something stays text."""
 
+import csv
 import io
 import re
 import sys
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePath
+from typing import TextIO
 
 import numpy as np
 from rich import box
@@ -13,10 +16,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedsight.core.terminal import for_data
+
 _PAGE_WIDTH = 100
 _COLUMN_GAP = 2
 _MOST_CELLS = 50_000  # About five seconds of formatting.
 _TOTAL = "(all)"
+
+_FORMULA = re.compile(r"\s*[-=+@]")
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?")
 
 
 def format_table(
@@ -59,22 +67,6 @@ def count_table(
         yield from format_table(list(zip(*page, strict=True)), right=range(1, len(page)))
 
 
-def _pages(columns: Sequence[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
-    """Split columns into groups that fit the page. The first column begins every group."""
-    titles, *others = columns
-    page = [titles]
-    for column in others:
-        if len(page) > 1 and sum(map(_width, [*page, column])) - _COLUMN_GAP > _PAGE_WIDTH:
-            yield page
-            page = [titles]
-        page.append(column)
-    yield page
-
-
-def _width(column: Sequence[str]) -> int:
-    return max(map(cell_len, column)) + _COLUMN_GAP
-
-
 def mean_and_sd(values: Iterable[float]) -> tuple[float, float | None]:
     """Return the mean, and the standard deviation if there is more than one value."""
     values = list(values)
@@ -98,3 +90,46 @@ def markdown(rows: Mapping[str, Mapping[str, str]]) -> list[str]:
     header, alignment = ["", *columns], ["---", *["---:"] * len(columns)]
     body = [[name, *(cells.get(column, "") for column in columns)] for name, cells in rows.items()]
     return format_table([header, alignment, *body], range(1, len(header)), box.MARKDOWN)
+
+
+def write_csv(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
+    """Write each row as soon as it comes.
+
+    A cell that would be taken for a formula gets a leading apostrophe or, if it is a path, "./".
+    """
+    file = for_data(file)
+    for row in rows:
+        # The writer quotes only the characters of its own line ending, so that ending has both.
+        line = io.StringIO()
+        csv.writer(line, lineterminator="\r\n").writerow(map(_as_text, row))
+        file.write(line.getvalue().removesuffix("\r\n") + "\n")
+        file.flush()
+
+
+def unescaped(cell: str) -> str:
+    """Return a cell without the apostrophe that `write_csv` puts before a formula."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
+
+
+def _pages(columns: Sequence[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
+    """Split columns into groups that fit the page. The first column begins every group."""
+    titles, *others = columns
+    page = [titles]
+    for column in others:
+        if len(page) > 1 and sum(map(_width, [*page, column])) - _COLUMN_GAP > _PAGE_WIDTH:
+            yield page
+            page = [titles]
+        page.append(column)
+    yield page
+
+
+def _width(column: Sequence[str]) -> int:
+    return max(map(cell_len, column)) + _COLUMN_GAP
+
+
+def _as_text(cell: object) -> object:
+    if isinstance(cell, str | PurePath) and _FORMULA.match(str(cell)):
+        if isinstance(cell, PurePath):
+            return f"./{cell}"
+        return cell if _NUMBER.fullmatch(cell) else f"'{cell}"
+    return cell

@@ -9,14 +9,19 @@ from typing import Any, TextIO, cast
 
 # Control characters but the tab and the line feed, changes of writing direction, and bytes that
 # were not UTF-8.
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # A library's download bar begins a write by returning to its line, or only moves up to it.
 _MOVE_OF_A_BAR = re.compile(r"\r|(\x1b\[A)+\Z|")
 
 
 def escaped(text: str) -> str:
     """Return text in which all that a terminal would obey is spelled out, as Python spells it."""
-    return CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def printable(text: str) -> str:
+    """Return another party's text as one line, with nothing in it that a terminal would obey."""
+    return re.sub(rf"[\t\n]|{_CONTROL.pattern}", "\N{REPLACEMENT CHARACTER}", text)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from fedsight.config import key_of
-from fedsight.config.common import NO_COLUMN, Layout, ManifestSettings
+from fedsight.config.groups import NO_COLUMN, Layout, ManifestSettings
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Listing

@@ -9,7 +9,7 @@ from pathlib import Path
 from unicodedata import category
 
 from fedsight.core.errors import InputError
-from fedsight.core.locations import absolute
+from fedsight.core.files import absolute
 from fedsight.core.names import composed
 from fedsight.deployment.credentials import read_public_key
 

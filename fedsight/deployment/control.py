@@ -12,7 +12,7 @@ import httpx
 
 from fedsight.config import RunConfig
 from fedsight.core.errors import InputError, RunError, first_line, listed
-from fedsight.core.locations import absolute
+from fedsight.core.files import absolute
 from fedsight.deployment import kits
 from fedsight.deployment.kits import read_members
 from fedsight.deployment.proxy import proxy_pid

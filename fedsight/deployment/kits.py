@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedsight.config import key_of
 from fedsight.core.errors import InputError, first_line
-from fedsight.core.outputs import write_whole, write_whole_folder
+from fedsight.core.files import write_whole, write_whole_folder
 
 # In every kit.
 GUIDE, CA_CERTIFICATE, LOG = "README.md", "ca.crt", "flower.log"

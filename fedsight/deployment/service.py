@@ -15,7 +15,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from fedsight.core.errors import InputError, RunError
-from fedsight.core.progress import printable
+from fedsight.core.terminal import printable
 from fedsight.deployment import credentials, kits
 from fedsight.runtime.environment import LOOPBACK, LocalPort, free_port, scratch_environment
 from fedsight.runtime.watchdog import SupervisedProcess

@@ -10,8 +10,7 @@ import numpy as np
 import scipy.stats
 from matplotlib.figure import Figure
 
-from fedsight.core.csv_output import write_csv
-from fedsight.core.tables import as_text, markdown, mean_and_sd, with_spread
+from fedsight.core.tables import as_text, markdown, mean_and_sd, with_spread, write_csv
 
 _DIGITS = {"gap mean": 4, "gap spread": 4}
 _WHOLE_NUMBERS = ("bytes", "rounds")

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from fedsight.config import Settings
 from fedsight.core.errors import InputError
-from fedsight.core.outputs import write_whole
+from fedsight.core.files import write_whole
 from fedsight.core.progress import report_progress
 from fedsight.runs import layout
 from fedsight.runs.formats import FORMAT_VERSION, Versioned

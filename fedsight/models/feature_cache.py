@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsight.core.errors import InputError
-from fedsight.core.locations import cache_folder
+from fedsight.core.files import cache_folder
 from fedsight.datasets.images.decoding import DECODING_VERSION
 
 _LIBRARIES = (

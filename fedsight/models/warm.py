@@ -18,8 +18,7 @@ from torch import Tensor, nn
 
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError, RunError
-from fedsight.core.locations import cache_folder
-from fedsight.core.outputs import write_whole
+from fedsight.core.files import cache_folder, write_whole
 from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.feature_cache import METADATA_FOLDER, library_versions
 from fedsight.models.hub import model_folder

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from fedsight.core.errors import first_line
-from fedsight.core.outputs import explaining_write_errors, replacing
+from fedsight.core.files import explaining_write_errors, replacing
 from fedsight.report import page
 from fedsight.report.model_card import model_card
 from fedsight.runs import layout, reading

@@ -13,7 +13,7 @@ from fedsight.config import Device, absolute_if_folder
 from fedsight.config.site_file import EncoderChoice, read_site_file
 from fedsight.core.arrays import Matrix
 from fedsight.core.errors import InputError
-from fedsight.core.locations import absolute
+from fedsight.core.files import absolute
 from fedsight.runs.cautions import unfamiliar_images
 from fedsight.runs.model import Answer, ImageSource, StoredModel, load_stored_model
 

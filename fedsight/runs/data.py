@@ -65,7 +65,7 @@ def federation_of(settings: Settings) -> Federation:
     if settings.one_shot:
         encoders = tuple(EncoderChoice(encoder=name) for name in settings.encoders)
     else:
-        encoders = (EncoderChoice.of(settings),)
+        encoders = (EncoderChoice.of(settings.model, settings.weights),)
     options = FederationOptions(
         split=split_options(settings),
         encoders=encoders,

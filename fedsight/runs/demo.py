@@ -15,8 +15,7 @@ from PIL import Image, ImageFilter, ImageOps
 from fedsight.config import Settings
 from fedsight.config.registry import method_named
 from fedsight.core.errors import InputError
-from fedsight.core.locations import RUNS
-from fedsight.core.outputs import replacing
+from fedsight.core.files import RUNS, replacing
 from fedsight.runs.data import for_its_sites
 
 _COMMON = {"data": RUNS / "digits"}

@@ -10,7 +10,7 @@ from fedsight.algorithms.fedq.summary import contribute
 from fedsight.config import CLASS_SETTINGS, MANIFEST_SETTINGS, Device, Settings, key_of
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError, listed
-from fedsight.core.outputs import explaining_write_errors, replacing
+from fedsight.core.files import explaining_write_errors, replacing
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.partition import SiteSplits, withhold_small_classes
 from fedsight.datasets.source import Source

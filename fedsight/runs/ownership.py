@@ -12,7 +12,7 @@ from secrets import token_hex
 from fedsight.config import Settings
 from fedsight.config.site_file import EncoderChoice, is_model_file, read_site_file
 from fedsight.core.errors import InputError
-from fedsight.core.locations import RUNS
+from fedsight.core.files import RUNS
 from fedsight.datasets.catalogue import Catalogue
 from fedsight.runs import layout, migrations
 from fedsight.runs.reading import stored_settings_in

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from fedsight.config import Settings
-from fedsight.config.fields import AbsolutePath, key_of
+from fedsight.config.groups import AbsolutePath, key_of
 from fedsight.config.settings import SIMULATION_ONLY, parse_submitted
 from fedsight.core.errors import InputError, listed
 from fedsight.runs import layout, migrations, reading

@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fedsight.core.locations import cache_folder
-from fedsight.core.outputs import write_whole
-from fedsight.core.progress import printable
+from fedsight.core.files import cache_folder, write_whole
+from fedsight.core.terminal import printable
 from fedsight.runs import layout
 from fedsight.runs.formats import (
     DATA_CAUTION,

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple, get_args
 
 from fedsight.core.arrays import Matrix
-from fedsight.core.csv_output import unescaped, write_csv
 from fedsight.core.errors import InputError
 from fedsight.core.names import Split
+from fedsight.core.tables import unescaped, write_csv
 from fedsight.datasets.earlier_split import EarlierSplit, ListedImage, sha256_of
 from fedsight.datasets.images.decoding import content_digest
 from fedsight.datasets.partition import SiteSplits

@@ -18,10 +18,10 @@ from secrets import token_hex
 from filelock import FileLock, Timeout
 
 from fedsight.config import Settings, key_of
-from fedsight.config.common import READING_SETTINGS
+from fedsight.config.groups import READING_SETTINGS
 from fedsight.core.arrays import Arrays
 from fedsight.core.errors import InputError, RunError, require_extra
-from fedsight.core.outputs import remove_drafts, write_whole
+from fedsight.core.files import remove_drafts, write_whole
 from fedsight.datasets.earlier_split import ListedImage
 from fedsight.evaluation.figures import Figures
 from fedsight.runs import layout, ownership

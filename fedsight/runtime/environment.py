@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from fedsight.core.locations import USER_HOME_VARIABLE, absolute, cache_folder
+from fedsight.core.files import USER_HOME_VARIABLE, absolute, cache_folder
 
 LOOPBACK = "127.0.0.1"
 

@@ -82,7 +82,10 @@ def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> Ru
 
 def pretrained_encoder(settings: Settings) -> Encoder:
     """Return the run's encoder as it was published."""
-    return frozen_encoder(encoder_spec(settings, EncoderChoice.of(settings)), torch.device("cpu"))
+    return frozen_encoder(
+        encoder_spec(settings, EncoderChoice.of(settings.model, settings.weights)),
+        torch.device("cpu"),
+    )
 
 
 def resolved_inputs(settings: Settings) -> dict[str, object]:
@@ -128,7 +131,10 @@ def _saved_model(
     reviewed: Reviewed,
     typical: Typical | None,
 ) -> SavedModel:
-    choice, pretrained = EncoderChoice.of(settings), pretrained_encoder(settings)
+    choice, pretrained = (
+        EncoderChoice.of(settings.model, settings.weights),
+        pretrained_encoder(settings),
+    )
     assessment = tested.assessment
     info = TrainedInfo(
         classes=list(participants.classes),

@@ -14,8 +14,8 @@ import pytest
 from fedsight.cli import main
 from fedsight.cli.ending import status_of
 from fedsight.core import progress
-from fedsight.core.csv_output import write_csv
-from fedsight.core.outputs import explaining_write_errors
+from fedsight.core.files import explaining_write_errors
+from fedsight.core.tables import write_csv
 from fedsight.core.terminal import escaping_output
 from fedsight.strategies.log import log
 from tests.support.images import write_sites

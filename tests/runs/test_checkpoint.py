@@ -1,7 +1,7 @@
 import numpy as np
 import safetensors.numpy
 
-from fedsight.core.outputs import write_whole
+from fedsight.core.files import write_whole
 from fedsight.runs.checkpoint import Checkpoint, Progress, read_checkpoint
 from fedsight.runs.formats import TrainedRound
 from fedsight.runs.resuming import ResumeKey

@@ -43,7 +43,8 @@ from fedsight.config import protocol
 from fedsight.config.protocol import MessageHeader
 from fedsight.config.site_file import FILE_NAME, PartnerFile, read_partner_file
 from fedsight.core.errors import InputError, OutOfMemoryError, RefusalError, first_line
-from fedsight.core.progress import Outcome, printable
+from fedsight.core.progress import Outcome
+from fedsight.core.terminal import printable
 from fedsight.models.memory import memory_guard
 
 # The key of the node config that holds the path of site.toml.

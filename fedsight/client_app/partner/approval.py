@@ -17,7 +17,7 @@ from fedsight.config.protocol import NOT_APPROVED_IN_TIME
 from fedsight.config.registry import METHODS
 from fedsight.config.site_file import FILE_NAME, PartnerFile, read_partner_file
 from fedsight.core.errors import InputError, RefusalError, listed
-from fedsight.core.progress import printable
+from fedsight.core.terminal import printable
 from fedsight.deployment import kits
 from fedsight.deployment.kits import KitFile
 

@@ -14,7 +14,7 @@ from fedsight.client_app.site import Site
 from fedsight.config import protocol
 from fedsight.config.protocol import SumRequest
 from fedsight.core.errors import InputError, RefusalError, listed
-from fedsight.core.progress import printable
+from fedsight.core.terminal import printable
 from fedsight.datasets.images.decoding import content_digest
 from fedsight.deployment.kits import write_file
 from fedsight.runs.formats import Versioned

@@ -11,7 +11,7 @@ from typing import Any, Self
 from fedsight.algorithms.fedq.privacy import gaussian_delta, gaussian_sigma
 from fedsight.algorithms.fedq.summary import Contribution
 from fedsight.config import Settings
-from fedsight.config.fields import MODEL_FILE_SUFFIX
+from fedsight.config.groups import MODEL_FILE_SUFFIX
 from fedsight.config.protocol import SiteAssignment, SummaryRequest
 from fedsight.config.site_file import FILE_NAME, EncoderChoice, PartnerFile
 from fedsight.core.errors import InputError, RefusalError

@@ -19,7 +19,7 @@ from pydantic import ConfigDict, TypeAdapter
 from fedsight.algorithms.adaptation import Typical
 from fedsight.core.arrays import Arrays
 from fedsight.core.errors import RefusalError
-from fedsight.core.outputs import write_whole_folder
+from fedsight.core.files import write_whole_folder
 from fedsight.datasets.earlier_split import ListedImage
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.deployment.kits import write_file

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from fedsight.core.errors import InputError, MissingExtraError
-from fedsight.core.locations import cache_folder
+from fedsight.core.files import cache_folder
 from fedsight.datasets.images.decoding import (
     DECODING_VERSION,
     content_digest,

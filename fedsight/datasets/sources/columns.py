@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from fedsight.config.common import NO_COLUMN
+from fedsight.config.groups import NO_COLUMN
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import identity, split_named, visible
 from fedsight.datasets.source import ROLES, Source

@@ -9,10 +9,10 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
 
 from fedsight.config import key_of
-from fedsight.config.common import Layout, ManifestSettings, named_source
+from fedsight.config.groups import Layout, ManifestSettings, named_source
 from fedsight.core.errors import InputError
 from fedsight.core.names import identity, usual_spellings
-from fedsight.core.toml_files import beside, read_toml
+from fedsight.core.text_files import beside, read_toml
 from fedsight.datasets.catalogue import Listing, listed_twice
 from fedsight.datasets.source import Source
 from fedsight.datasets.sources.patients import group_at

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fedsight.config.common import Layout
+from fedsight.config.groups import Layout
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import Split, identity, split_named, split_within, usual_spellings
 from fedsight.datasets.catalogue import Entry, Listing

@@ -20,11 +20,10 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 from PIL import Image
 
-from fedsight.config.common import named_source
+from fedsight.config.groups import named_source
 from fedsight.core.errors import InputError, did_you_mean, first_line, listed, require_extra
-from fedsight.core.locations import cache_folder
+from fedsight.core.files import cache_folder, remove_drafts, replacing
 from fedsight.core.names import identity, split_named
-from fedsight.core.outputs import remove_drafts, replacing
 from fedsight.datasets.catalogue import Listing
 from fedsight.datasets.images.files import missing
 from fedsight.datasets.source import ROLES, Source

@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fedsight.core.csv_output import unescaped
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import identity, split_named, usual_spellings, visible
+from fedsight.core.tables import unescaped
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.decoding import file_state
 from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter

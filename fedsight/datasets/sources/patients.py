@@ -9,7 +9,7 @@ from functools import cache
 from itertools import groupby, zip_longest
 from pathlib import Path
 
-from fedsight.config.common import NO_COLUMN
+from fedsight.config.groups import NO_COLUMN
 from fedsight.core.names import composed, identity, split_within
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.source import Source

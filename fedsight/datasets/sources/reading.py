@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from fedsight.config.common import named_source
+from fedsight.config.groups import named_source
 from fedsight.core.errors import InputError
 from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Catalogue, Listing, build_catalogue

@@ -28,7 +28,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from fedsight.core.errors import RunError
-from fedsight.core.outputs import write_whole
+from fedsight.core.files import write_whole
 from fedsight.runtime.environment import LOOPBACK, LocalPort
 
 LOG_READY = "The worker is ready."

@@ -1,4 +1,4 @@
-"""Writing a file or a folder so that it appears whole or not at all."""
+"""Where files lie, and writing one or a folder so that it appears whole or not at all."""
 
 import glob
 import os
@@ -8,12 +8,31 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import platformdirs
+
 from fedsight.core.errors import InputError
+
+RUNS = Path("runs")
+# Flower's processes run with a private HOME, and find the user's own in this variable.
+USER_HOME_VARIABLE = "FEDSIGHT_USER_HOME"
 
 _DRAFT_SUFFIX = ".draft"
 
 # A file's bytes, at once or in parts.
 Content = bytes | Iterable[bytes | memoryview]
+
+
+def absolute(path: Path) -> Path:
+    """Return a path that means the same from any folder, with ~ as the user's home."""
+    if path.parts[:1] == ("~",) and USER_HOME_VARIABLE in os.environ:
+        return Path(os.environ[USER_HOME_VARIABLE], *path.parts[1:])
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (leaves an unknown ~name alone)
+
+
+def cache_folder() -> Path:
+    """Return the folder for files that can be deleted at any time."""
+    chosen = os.environ.get("FEDSIGHT_CACHE")
+    return absolute(Path(chosen)) if chosen else platformdirs.user_cache_path("fedsight")
 
 
 @contextmanager

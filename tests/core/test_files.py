@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from fedsight.core.outputs import remove_drafts, replacing, write_whole, write_whole_folder
+from fedsight.core.files import remove_drafts, replacing, write_whole, write_whole_folder
 
 
 def mode(path):

@@ -15,11 +15,12 @@ from pydantic import (
 
 from fedsight.algorithms.fedq.options import DEFAULT_DELTA, DEFAULT_RANK, DEFAULT_READOUT, Readout
 from fedsight.config import defaults
-from fedsight.config.fields import AbsolutePath, CommaSeparated, Group, ModelName, key_of
 from fedsight.config.registry import BASES, METHODS
 from fedsight.core.errors import did_you_mean
-from fedsight.core.locations import absolute
+from fedsight.core.files import absolute
 from fedsight.core.names import composed, identity
+
+MODEL_FILE_SUFFIX = ".toml"
 
 Augmentation = Literal["crop", "flip", "jitter", "greyscale", "rotate", "zoom", "stain"]
 HeadKind = Literal["scaled", "linear"]
@@ -36,6 +37,43 @@ NO_COLUMN = "none"
 
 # Flower keeps a message for no longer.
 TWELVE_HOURS = 43_200
+
+
+def key_of(field_name: str) -> str:
+    """Return a setting's run-config key, which is also its flag without the dashes."""
+    return field_name.replace("_", "-")
+
+
+def _split_commas(value: Any) -> Any:
+    """Read "a, b" or "none" as a list, since Flower's run config cannot hold one."""
+    if not isinstance(value, str):
+        return value
+    return () if value == "none" else tuple(filter(None, map(str.strip, value.split(","))))
+
+
+def absolute_if_folder(model_name: str) -> str:
+    """Pin a model that is given as a path, which Flower would look for in another folder."""
+    is_path = model_name.startswith((".", "~")) or model_name.endswith(MODEL_FILE_SUFFIX)
+    return str(absolute(Path(model_name)).resolve()) if is_path else model_name
+
+
+AbsolutePath = Annotated[Path, AfterValidator(absolute)]
+ModelName = Annotated[str, AfterValidator(absolute_if_folder)]
+CommaSeparated = BeforeValidator(_split_commas)
+
+
+class Group(BaseModel):
+    """Settings that belong together. A field's docstring is its help text."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        alias_generator=key_of,
+        populate_by_name=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
 
 
 def named_source(data: Path) -> tuple[str, str] | None:
