@@ -22,7 +22,6 @@ from fedsight.training.scoring import Answers, evaluate
 
 def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
     """Score each model in the message, under the name that it came with."""
-    asked = protocol.ScoreRequest.unpack(request.config_records.get(protocol.CONFIG, {}))
     reply = RecordDict()
     for name, model in request.array_records.items():
         validation = _answers(site, site.data.validation, "validation images", model)
@@ -32,7 +31,7 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
             test_images=len(test),
             test_correct=len(test.right_labels),
         ).pack()
-        if asked.in_detail and all(part.logits.isfinite().all() for part in (validation, test)):
+        if all(part.logits.isfinite().all() for part in (validation, test)):
             logits = validation.logits.numpy(), test.logits.numpy()
             reply.update(scores_reply(site, request, name, *logits))
     return reply

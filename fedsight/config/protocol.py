@@ -51,8 +51,6 @@ SITE = "site"
 SUMMARY_INFO = "terms"
 CORRECTION = "correction"
 SUMS = "sums"
-# Under masks, a handler may put any arrays in this record. They wait for a sum of "counts".
-COUNTS = "counts"
 STATISTICS = "statistics"
 TYPICAL = "typical"
 FORECAST = "forecast"
@@ -328,14 +326,6 @@ class CandidateReport(ValidationReport):
 
     test_images: int
     test_correct: int
-
-
-class ScoreRequest(Record):
-    """Whether a site adds the counts for calibration, which a sweep need not."""
-
-    record_type = ConfigRecord
-
-    in_detail: bool = False
 
 
 class MessageHeader(Record):

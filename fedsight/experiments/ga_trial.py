@@ -126,7 +126,7 @@ def run_trial(settings: Settings, federation: Federation) -> Trial:
         state = fit_first_head(site_grid, sums, recipe.head, state)
     state = run_rounds(site_grid, sums, recipe, state, None if settings.uses_ga else observe_gaps)
     local_models = {s: r.array_records[protocol.ARRAYS] for s, r in counted_replies(state).items()}
-    selected = select_model(site_grid, task, recipe, state, in_detail=False)
+    selected = select_model(site_grid, task, recipe, state)
     records = [
         record.model_copy(update={"gaps": plain_gaps.get(record.round, record.gaps)})
         for record in selected.records

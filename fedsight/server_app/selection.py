@@ -14,7 +14,7 @@ import numpy as np
 from flwr.app import ArrayRecord, MessageType, RecordDict
 
 from fedsight.config import protocol
-from fedsight.config.protocol import LAST, OTHER, CandidateReport, ScoreRequest, ValidationReport
+from fedsight.config.protocol import LAST, OTHER, CandidateReport, ValidationReport
 from fedsight.core.arrays import Arrays
 from fedsight.core.errors import DivergenceError, RunError
 from fedsight.evaluation.site_scores import record_name
@@ -142,21 +142,15 @@ class Selected:
         return sum(report.test_correct for report in reports) / images if images else None
 
 
-def select_model(
-    site_grid: SiteGrid, task: Task, recipe: Recipe, history: History, in_detail: bool = True
-) -> Selected:
-    """Validate the last model and choose the one to keep, in one exchange.
-
-    `in_detail`, the sites also send the counts that calibrate it.
-    """
+def select_model(site_grid: SiteGrid, task: Task, recipe: Recipe, history: History) -> Selected:
+    """Validate the last model and choose the one to keep. The replies also calibrate it."""
     last, mean = history.latest.round, _mean_model(history, recipe.average_rounds)
     candidates = {LAST: history.model}
     # Which is kept is not known until the last is validated, so its rival is scored too.
     if other := mean or (history.best and history.best.arrays):
         candidates[OTHER] = other
-    config = {protocol.CONFIG: ScoreRequest(in_detail=in_detail).pack()}
     check_reply = partial(check_candidates, task=task, names=candidates, by_class=recipe.by_class)
-    request = RecordDict({**candidates, **config})
+    request = RecordDict({**candidates})
     answers = site_grid.ask_everyone(request, MessageType.EVALUATE, THE_TEST, check_reply)
     replies = {site: reply.content for site, reply in answers.items()}
 
@@ -170,11 +164,11 @@ def select_model(
     faults = {
         site: DivergenceError(f'The model of round {kept.round} gives NaN at site "{site}"')
         for site, reply in replies.items()
-        if in_detail and record_name(name) not in reply
+        if record_name(name) not in reply
     }
     site_grid.leave_out(faults, THE_TEST)
     replies = {site: reply for site, reply in replies.items() if site not in faults}
-    scored = Scored(RecordDict({name: kept.arrays, **config}), name, replies)
+    scored = Scored(RecordDict({name: kept.arrays}), name, replies)
     return Selected(kept, history.records, scored)
 
 
