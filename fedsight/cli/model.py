@@ -18,7 +18,7 @@ from fedsight.cli.flags import (
     with_settings,
 )
 from fedsight.config import CLASS_SETTINGS, READING_SETTINGS
-from fedsight.core.errors import InputError, require_extra
+from fedsight.core.errors import InputError
 from fedsight.core.tables import write_csv
 
 _with_data_flags = with_settings(*READING_SETTINGS, *CLASS_SETTINGS, "skip_unreadable")
@@ -129,30 +129,6 @@ def export(
     site_file: SiteFile = None,
 ) -> None:
     """Write a run's model as ONNX, with its preprocessing, its threshold and its model card."""
-    from fedsight.core.files import choose_output, explaining_write_errors, replacing
-    from fedsight.report.model_card import model_card
-    from fedsight.runs import layout
-    from fedsight.runs.cautions import cautions_of
-    from fedsight.runs.finished import Run
-    from fedsight.runs.reading import read_origin
+    from fedsight.report.export import write_export
 
-    choice = chosen_encoder(encoder, site_file)
-    for module in ("onnx", "onnxscript"):
-        require_extra("onnx", module, "fedsight export")
-    result = read_origin(run)
-    if result.cautions is None:
-        result.cautions = cautions_of(Run.read(run))
-    if site is not None and out is None:
-        raise InputError(f"{layout.EXPORT} is for the shared model. With --site, give --out too.")
-    target = choose_output(out, run / layout.EXPORT)
-
-    from fedsight.runs.export import to_onnx
-    from fedsight.runs.model import load_stored_model
-
-    model = load_stored_model(run, choice, "cpu", site)
-    model.warn_of_what_it_lacks()
-    label = model.encoder_name if result.one_shot else None
-    card = model_card(result, model.info, label, model.fingerprint, site)
-    with explaining_write_errors(target), replacing(target) as draft:
-        size = draft.write_bytes(to_onnx(model, card))
-    print(f"{card}\nWrote {target} ({size / 1e6:,.1f} MB), with this card in it.")
+    print(write_export(run, out, site, chosen_encoder(encoder, site_file)))
