@@ -45,8 +45,8 @@ class Aggregation(FedAvg):
     def __init__(
         self, rule: Averaging, sums: Sums, recipe: Recipe, site_at: Callable[[int], str]
     ) -> None:
-        # The app waits for the sites, so Flower must not. The next round validates the model.
-        super().__init__(fraction_evaluate=0, min_train_nodes=0, min_available_nodes=0)
+        # The app waits for the sites, so Flower must not.
+        super().__init__(min_train_nodes=0, min_available_nodes=0)
         self.rule = rule
         self.arrived = ArrivedSums()
         self.shares: dict[str, float] = {}
