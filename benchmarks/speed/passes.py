@@ -22,10 +22,10 @@ from torch import nn
 
 from fedsight.config.groups import SgdSettings
 from fedsight.config.site_file import EncoderChoice
+from fedsight.core.cache import Cache
 from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
-from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_encoder
 from fedsight.models.spec import EncoderSpec
 
@@ -80,7 +80,7 @@ def encoding(model: str, folder: Path) -> dict[str, float]:
 
     def ours() -> None:
         with tempfile.TemporaryDirectory() as empty:
-            embed(encoder, paths, cache=FeatureCache(Path(empty, "features")))
+            embed(encoder, paths, cache=Cache(Path(empty, "features")))
 
     ours()
     size = min(_BATCH_SIZES, key=lambda size: _timed(partial(bare, size), 2, images.device))

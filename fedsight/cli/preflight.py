@@ -74,12 +74,12 @@ def _check_models(settings: Settings, choices: list[EncoderChoice], keep: bool) 
     import torch
 
     from fedsight.client_app.specs import encoder_spec
+    from fedsight.core.cache import Cache
     from fedsight.models.device import arithmetic, choose_device
-    from fedsight.models.feature_cache import FeatureCache
     from fedsight.models.warm import frozen_encoder, load_deferred
 
     # Each of these refuses a wrong environment variable.
-    FeatureCache.default()
+    Cache.default()
     arithmetic(settings.precision, torch.device("cpu"))
     for choice in dict.fromkeys(choices):
         if keep:

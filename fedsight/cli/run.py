@@ -108,16 +108,16 @@ def report(
 
 def cache(
     clear: Annotated[
-        bool, Option("--clear", help="Delete the features. It is safe while runs go on.")
+        bool, Option("--clear", help="Empty the cache. It is safe while runs go on.")
     ] = False,
 ) -> None:
-    """Show the size of the feature cache, or clear it."""
-    from fedsight.models.feature_cache import GIGABYTE, LIMIT_VARIABLE, FeatureCache
+    """Show the size of the cache of features and images' hashes, or clear it."""
+    from fedsight.core.cache import GIGABYTE, LIMIT_VARIABLE, Cache
 
-    features = FeatureCache.default()
+    store = Cache.default()
     if clear:
-        features.clear()
-    count, size = features.usage()
-    print(f"Feature cache: {features.path}")
-    print(f"{count:,} feature vectors in {size / 1e6:,.1f} MB")
-    print(f"Limit: {features.max_bytes / GIGABYTE:g} GB, which {LIMIT_VARIABLE} sets")
+        store.clear()
+    count, size = store.usage()
+    print(f"Cache: {store.path}")
+    print(f"{count:,} entries in {size / 1e6:,.1f} MB")
+    print(f"Limit: {store.max_bytes / GIGABYTE:g} GB, which {LIMIT_VARIABLE} sets")

@@ -1,7 +1,7 @@
 """From image files to a frozen encoder's features.
 
-The feature cache knows an altered view of an image by its function's name, so a view that changes
-needs a new name.
+The cache knows an altered view of an image by its function's name, so a view that changes needs
+a new name.
 """
 
 import hashlib
@@ -15,13 +15,14 @@ import numpy as np
 import torch
 from PIL import Image, ImageFilter
 
+from fedsight.core.cache import Cache
 from fedsight.core.errors import InputError
 from fedsight.core.progress import report_progress
 from fedsight.datasets.images.decoding import content_digest, file_state
 from fedsight.models.cpu_kernels import is_packed, packed_once
 from fedsight.models.device import Reader, as_pixels, feed, map_on_each_core
 from fedsight.models.encoder import Encoder
-from fedsight.models.feature_cache import FeatureCache, Features, library_versions
+from fedsight.models.feature_cache import Features, library_versions
 
 # Takes the square that a model sees, and a seed that follows from the image's content.
 View = Callable[[Image.Image, int], Image.Image]
@@ -98,13 +99,13 @@ def embed(
     paths: Sequence[Path],
     description: str = "images",
     view: View | None = None,
-    cache: FeatureCache | None = None,
+    cache: Cache | None = None,
 ) -> Features:
     """Return features of shape (n, width), encoding only the images that the cache lacks.
 
     With a `view`, they are the features of that view of each image.
     """
-    cache = cache or FeatureCache.default()
+    cache = cache or Cache.default()
     features = np.empty((len(paths), encoder.width), np.float32)
     encoder_id = _identify(encoder) + (view.__name__.encode() if view else b"")
     last_report = time.monotonic()
@@ -112,7 +113,7 @@ def embed(
         some = paths[start : start + _IMAGES_PER_TRANSACTION]
         states = {path: file_state(path) for path in some}
         keys = [hashlib.sha256(encoder_id + content_digest(path)).digest() for path in some]
-        known = cache.get(keys)
+        known = {key: np.frombuffer(found, np.float32) for key, found in cache.get(keys).items()}
         missing = {key: path for key, path in zip(keys, some, strict=True) if key not in known}
         if missing:
             batches: list[torch.Tensor] = []
@@ -127,7 +128,7 @@ def embed(
             _refuse_overflow(encoder, encoded, missing)
             # A file that was replaced after it was hashed has another image's features.
             unchanged = [key for key, path in missing.items() if file_state(path) == states[path]]
-            cache.put({key: encoded[key] for key in unchanged})
+            cache.put({key: encoded[key].tobytes() for key in unchanged})
             known |= encoded
         features[start : start + len(keys)] = [known[key] for key in keys]
     report_progress(f"Encoding {description}", len(paths), len(paths))

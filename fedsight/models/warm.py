@@ -17,10 +17,10 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor, nn
 
 from fedsight.config.site_file import EncoderChoice
+from fedsight.core.cache import Cache
 from fedsight.core.errors import InputError, RunError
-from fedsight.core.files import cache_folder, write_whole
 from fedsight.models.encoder import Encoder, Preprocessing
-from fedsight.models.feature_cache import METADATA_FOLDER, library_versions
+from fedsight.models.feature_cache import library_versions
 from fedsight.models.hub import model_folder
 from fedsight.models.loading import is_built_in, load_encoder, source_of
 from fedsight.models.lora import with_adapters
@@ -92,9 +92,9 @@ def load_deferred(spec: EncoderSpec) -> Encoder:
         return load()
 
     asked = f"{replace(spec, precision='fp32')!r} {library_versions()}"
-    path = cache_folder() / METADATA_FOLDER / f"{hashlib.sha256(asked.encode()).hexdigest()}.json"
+    store, key = Cache.default(), hashlib.sha256(asked.encode()).digest()
     with suppress(OSError, ValidationError, InputError):
-        metadata = _Metadata.model_validate_json(path.read_bytes())
+        metadata = _Metadata.model_validate_json(store.get([key]).get(key, b""))
         if metadata.files == _hash_files(metadata.source, choice):
             deferred = _Deferred(metadata, load)
             deferred.precision = spec.precision
@@ -108,9 +108,7 @@ def load_deferred(spec: EncoderSpec) -> Encoder:
     if files and files == _hash_files(source, choice):
         fields = {field: getattr(encoder, field) for field in _FIELDS}
         metadata = _Metadata(source=source, files=files, **fields)
-        with suppress(OSError):  # Metadata that cannot be stored costs time and nothing else.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, metadata.model_dump_json().encode(), private=True)
+        store.put({key: metadata.model_dump_json().encode()})
     return encoder
 
 

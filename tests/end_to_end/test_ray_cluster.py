@@ -2,13 +2,14 @@
 
 import os
 import re
+import sqlite3
 import sys
 import tempfile
+from contextlib import closing
 
 import pytest
 
 from fedsight.core.errors import InputError
-from fedsight.models.feature_cache import FeatureCache
 from fedsight.runtime.cluster import cluster_environment, survey_cluster
 from fedsight.runtime.environment import guarded_environment
 from fedsight.runtime.watchdog import ProcessFamily
@@ -69,7 +70,8 @@ def test_sites_run_on_both_nodes_and_leave_the_cluster_running(cluster, caches, 
 
     for cache in caches:
         (path,) = cache.glob("features-*")
-        assert FeatureCache(path).usage()[0] > 0
+        with closing(sqlite3.connect(path)) as database:  # Only features are this long.
+            assert database.execute("SELECT 1 FROM features WHERE length(vector) > 2048").fetchone()
     assert len(survey_cluster(address, use_gpus=False)) == 2
     alone, _ = run_in_process(config | {"base": "fedavg", "out": tmp_path / "alone"})
     assert result_in(out)["accuracy"] == alone.accuracy

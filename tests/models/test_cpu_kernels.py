@@ -15,11 +15,11 @@ from torch.profiler import profile
 from torch.testing import assert_close
 
 from fedsight.config.site_file import EncoderChoice
+from fedsight.core.cache import Cache
 from fedsight.models import cpu_kernels
 from fedsight.models.cpu_kernels import can_pack, folded, packed
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder, Preprocessing
-from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_by_name, load_encoder
 from fedsight.models.spec import EncoderSpec
 from tests.support.images import DINO, RESNET
@@ -157,7 +157,7 @@ def test_a_pretrained_model_uses_the_packed_kernels(name, kernel, precision):
 def encode(shapes, tmp_path_factory):
     def on_threads(encoder, threads):
         torch.set_num_threads(threads)
-        cache = FeatureCache(tmp_path_factory.mktemp("cache") / "features")
+        cache = Cache(tmp_path_factory.mktemp("cache") / "features")
         return embed(encoder, sorted(shapes.rglob("*.png"))[:30], cache=cache)
 
     usual = torch.get_num_threads()
@@ -180,7 +180,7 @@ def test_a_factorys_model_runs_as_it_is(encode):
 
 
 def test_the_two_kinds_of_kernel_agree_but_do_not_share_a_cache(shapes, tmp_path, monkeypatch):
-    paths, cache = sorted(shapes.rglob("*.png"))[:3], FeatureCache(tmp_path / "features")
+    paths, cache = sorted(shapes.rglob("*.png"))[:3], Cache(tmp_path / "features")
     quick = embed(load_by_name(RESNET, 64), paths, cache=cache)
     monkeypatch.setattr(cpu_kernels, "_OPERATIONS", ["_one_that_pytorch_lacks"])
     plain = embed(load_by_name(RESNET, 64), paths, cache=cache)

@@ -7,8 +7,8 @@ from numpy.testing import assert_array_equal
 from fedsight.algorithms.fedq.summary import summarise
 from fedsight.algorithms.fedq.transport import group_by_encoder
 from fedsight.config.site_file import EncoderChoice
+from fedsight.core.cache import Cache
 from fedsight.models.embedding import embed
-from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.loading import load_by_name, load_encoder
 from fedsight.models.spec import EncoderSpec
 from tests.support.images import DINO, RESNET
@@ -21,13 +21,13 @@ def paths(shapes):
 
 @pytest.fixture
 def cache(tmp_path):
-    return FeatureCache(tmp_path / "features.sqlite")
+    return Cache(tmp_path / "features.sqlite")
 
 
 @pytest.mark.parametrize("name", [RESNET, DINO])
 def test_features_are_the_same_bits_in_any_batch(name, paths, cache, tmp_path):
     encoder = load_by_name(name, 56)
-    few = embed(encoder, [paths[9], paths[2]], cache=FeatureCache(tmp_path / "other.sqlite"))
+    few = embed(encoder, [paths[9], paths[2]], cache=Cache(tmp_path / "other.sqlite"))
     assert_array_equal(embed(encoder, paths, cache=cache)[[9, 2]], few)
 
 
@@ -62,10 +62,10 @@ def test_a_changed_file_or_encoder_is_encoded_anew(paths, cache, tmp_path):
 
 
 def test_a_full_cache_drops_its_oldest_entries(tmp_path):
-    cache = FeatureCache(tmp_path / "features.sqlite", max_bytes=400_000)
+    cache = Cache(tmp_path / "features.sqlite", max_bytes=400_000)
     keys = [str(number).encode() for number in range(200)]
     for key in keys:
-        cache.put({key: np.ones(1000, np.float32)})
+        cache.put({key: bytes(4000)})
     kept = list(cache.get(keys))
     assert 50 < len(kept) <= 100
     assert kept == keys[-len(kept) :]
@@ -73,7 +73,7 @@ def test_a_full_cache_drops_its_oldest_entries(tmp_path):
 
 
 def test_a_damaged_cache_costs_one_warning_and_no_result(paths, cache, tmp_path, caplog):
-    encoder, damaged = load_by_name(RESNET, 32), FeatureCache(tmp_path / "damaged.sqlite")
+    encoder, damaged = load_by_name(RESNET, 32), Cache(tmp_path / "damaged.sqlite")
     damaged.path.write_text("not a database" * 100)
     assert_array_equal(embed(encoder, paths, cache=damaged), embed(encoder, paths, cache=cache))
-    assert caplog.text.count("Cannot use the feature cache") == 1
+    assert caplog.text.count("Cannot use the cache") == 1

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fedsight.cli import main
+from fedsight.core.cache import Cache
 from fedsight.core.errors import InputError, RunError
-from fedsight.models.feature_cache import FeatureCache
 from fedsight.models.memory import is_out_of_memory, memory_guard
 
 MORE_THAN_ANY_MACHINE = 2**58
@@ -44,7 +44,7 @@ def test_a_sites_own_report_keeps_its_words():
 
 
 def test_no_command_ends_in_a_traceback_for_want_of_memory(monkeypatch, capsys):
-    monkeypatch.setattr(FeatureCache, "usage", lambda cache: torch.empty(MORE_THAN_ANY_MACHINE))
+    monkeypatch.setattr(Cache, "usage", lambda cache: torch.empty(MORE_THAN_ANY_MACHINE))
     assert main(["cache"]) == 1
     assert "Memory ran out" in capsys.readouterr().err
 

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +15,10 @@ import torch
 from numpy.testing import assert_array_equal
 
 from fedsight.config.site_file import EncoderChoice
+from fedsight.core.cache import Cache
 from fedsight.core.errors import RunError
 from fedsight.models import embedding, warm
 from fedsight.models.embedding import embed
-from fedsight.models.feature_cache import METADATA_FOLDER, FeatureCache
 from fedsight.models.loading import load_by_name, load_encoder
 from fedsight.models.spec import EncoderSpec
 from tests.support.images import RESNET
@@ -84,9 +86,7 @@ def test_the_model_is_loaded_again_only_for_a_new_image(folder, paths, loads, tm
     assert_array_equal(features(noted, paths[:2]), first)
     assert (noted.fingerprint, noted.preprocessing) == (real.fingerprint, real.preprocessing)
     assert len(loads) == 1
-    assert_array_equal(
-        features(noted, paths), embed(real, paths, cache=FeatureCache(tmp_path / "other"))
-    )
+    assert_array_equal(features(noted, paths), embed(real, paths, cache=Cache(tmp_path / "other")))
     assert len(loads) == 2
 
 
@@ -112,28 +112,30 @@ def test_other_settings_or_libraries_do_not_share_metadata(folder, loads, monkey
 
 def test_features_are_kept_by_the_arithmetic_and_the_libraries(folder, paths, monkeypatch):
     encoder = encoder_of(folder)
+    Cache.default().clear()  # Of the encoder's metadata.
     for precision, stored in (("fp32", 3), ("auto", 3), ("bf16", 6)):
         encoder.precision = precision
         features(encoder, paths)
-        assert FeatureCache.default().usage()[0] == stored
+        assert Cache.default().usage()[0] == stored
     monkeypatch.setattr(embedding, "library_versions", lambda: "pillow==99")
     features(encoder, paths)
-    assert FeatureCache.default().usage()[0] == 9
+    assert Cache.default().usage()[0] == 9
 
 
 def test_a_model_that_changes_before_it_is_loaded_is_refused(folder, paths):
     encoder_of(folder)
     noted = encoder_of(folder)
     change_weights(folder)
+    Cache.default().clear()
     with pytest.raises(RunError, match="changed during the run"):
         features(noted, paths)
-    assert FeatureCache.default().usage()[0] == 0
+    assert Cache.default().usage()[0] == 0
 
 
-def test_damaged_metadata_is_written_again(folder, loads, tmp_path):
+def test_damaged_metadata_is_written_again(folder, loads):
     encoder_of(folder)
-    (note,) = (tmp_path / "cache" / METADATA_FOLDER).iterdir()
-    note.write_text("{")
+    with closing(sqlite3.connect(Cache.default().path)) as database, database:
+        database.execute("UPDATE features SET vector = '{'")
     encoder_of(folder), encoder_of(folder)
     assert len(loads) == 2
 

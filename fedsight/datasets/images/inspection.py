@@ -3,20 +3,19 @@
 import hashlib
 import logging
 import os
-import sqlite3
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import imagehash
 import numpy as np
 from PIL import Image
+from pydantic import TypeAdapter
 
+from fedsight.core.cache import Cache
 from fedsight.core.errors import InputError, MissingExtraError
-from fedsight.core.files import cache_folder
 from fedsight.datasets.images.decoding import (
     DECODING_VERSION,
     content_digest,
@@ -26,12 +25,6 @@ from fedsight.datasets.images.decoding import (
 from fedsight.datasets.images.pixels import Pixels
 from fedsight.datasets.images.scales import Scale, Scales, extent_of, scale_for, scale_of_source
 
-_FILE_NAME = f"looks-v{DECODING_VERSION}.sqlite"
-_SCHEMA = (
-    "CREATE TABLE IF NOT EXISTS sound (file BLOB PRIMARY KEY, state, "
-    "content, pixels, area, perceptual_hash, colours, lowest, highest) WITHOUT ROWID"
-)
-_LOCK_WAIT_SECONDS = 5  # Ctrl-C cannot cut this wait short.
 _BATCH = 1000
 _BATCHES_PER_LOG_LINE = 20
 _MOST_THREADS = 8
@@ -56,24 +49,37 @@ class Look(NamedTuple):
     highest: float | None = None
 
 
+_LOOK = TypeAdapter(
+    Look,
+    config={
+        "ser_json_bytes": "base64",
+        "val_json_bytes": "base64",
+        "ser_json_inf_nan": "constants",
+    },
+)
+
+
 def inspect_images(paths: Sequence[Path]) -> Iterator[tuple[Path, Look | str]]:
     """Yield each file's look, or why it has none. A thread holds one image at a time.
 
     A file that could be read is not decoded again until it changes, so a simulation's nodes do not
     repeat the work. One that could not is always tried again.
     """
+    cache = Cache.default()
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
         for number, start in enumerate(range(0, len(paths), _BATCH), start=1):
-            states = {path: file_state(path) for path in paths[start : start + _BATCH]}
-            known = _recall(states)
-            new = [path for path in states if path not in known]
+            keys = {path: _key(path) for path in paths[start : start + _BATCH]}
+            known = cache.get(list(keys.values()))
+            new = [path for path, key in keys.items() if key not in known]
             if new and number % _BATCHES_PER_LOG_LINE == 0:
                 logger.info("Checking image %s of %s.", f"{start:,}", f"{len(paths):,}")
             # Pillow warns of the sizes that our own limit refuses.
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
                 found = dict(zip(new, threads.map(_inspect, new), strict=True))
-            _remember(found, states)
-            yield from ((path, known.get(path) or found[path]) for path in states)
+            looks = {keys[path]: look for path, look in found.items() if isinstance(look, Look)}
+            cache.put({key: _LOOK.dump_json(look) for key, look in looks.items()})
+            for path, key in keys.items():
+                yield path, found.get(path) or _LOOK.validate_json(known[key])
 
 
 def find_unreadable(paths: Sequence[Path]) -> dict[Path, str]:
@@ -120,36 +126,5 @@ def _look(image: Image.Image, content: bytes | None, extent: list[float]) -> Loo
 
 def _key(path: Path) -> bytes:
     # File names may name patients, so the cache holds only their hashes.
-    return hashlib.sha256(str(path.absolute()).encode(errors="surrogatepass")).digest()
-
-
-def _recall(states: dict[Path, str | None]) -> dict[Path, Look]:
-    known = {}
-    query = f"SELECT {', '.join(Look._fields)} FROM sound WHERE file = ? AND state = ?"
-    # A cache that cannot be used costs time and nothing else.
-    with suppress(OSError, sqlite3.Error), _transaction() as database:
-        for path, state in states.items():
-            if row := database.execute(query, (_key(path), state)).fetchone():
-                known[path] = Look(*row)
-    return known
-
-
-def _remember(results: dict[Path, Look | str], states: dict[Path, str | None]) -> None:
-    rows = [
-        (_key(path), states[path], *result)
-        for path, result in results.items()
-        if isinstance(result, Look)
-    ]
-    with suppress(OSError, sqlite3.Error), _transaction() as database:
-        database.executemany(
-            "INSERT OR REPLACE INTO sound VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows
-        )
-
-
-@contextmanager
-def _transaction() -> Iterator[sqlite3.Connection]:
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    connection = sqlite3.connect(cache_folder() / _FILE_NAME, _LOCK_WAIT_SECONDS)
-    with closing(connection) as database, database:
-        database.execute(_SCHEMA)
-        yield database
+    name = f"look {DECODING_VERSION} {file_state(path)} {path.absolute()}"
+    return hashlib.sha256(name.encode(errors="surrogatepass")).digest()

@@ -6,31 +6,30 @@ import sys
 import time
 from contextlib import closing
 
-import numpy as np
 import pytest
 
 from fedsight.cli import main
-from fedsight.models.feature_cache import FeatureCache
+from fedsight.core.cache import Cache
 
 WRITER = """
 import itertools, sys
-import numpy as np
-from fedsight.models.feature_cache import FeatureCache
+from fedsight.core.cache import Cache
 
-cache = FeatureCache.default()
+cache = Cache.default()
 for start in itertools.count(int(sys.argv[1]), 50):
-    cache.put({b"%d" % n: np.full(500, n, np.float32) for n in range(start, start + 50)})
+    cache.put({b"%d" % n: b"%8d" % n * 250 for n in range(start, start + 50)})
 """
+VECTOR = b"1234" * 1000
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSIGHT_CACHE", str(tmp_path))
-    return FeatureCache.default()
+    return Cache.default()
 
 
 def fill(cache, count):
-    cache.put({b"%d" % number: np.ones(1000, np.float32) for number in range(count)})
+    cache.put({b"%d" % number: VECTOR for number in range(count)})
 
 
 def test_writers_that_meet_and_are_killed_leave_only_whole_entries(cache, caplog):
@@ -48,7 +47,7 @@ def test_writers_that_meet_and_are_killed_leave_only_whole_entries(cache, caplog
     found = cache.get([b"%d" % (start + n) for start in starts for n in range(count)])
     assert len(found) == count
     assert count % 50 == 0
-    assert all((vector == int(key)).all() for key, vector in found.items())
+    assert all(content == key.rjust(8) * 250 for key, content in found.items())
     assert not caplog.text
 
 
@@ -60,7 +59,7 @@ def test_a_locked_cache_is_waited_for_once_and_named_once(cache, caplog, monkeyp
         monkeypatch.setattr(
             sqlite3, "connect", lambda path, seconds: waits.append(seconds) or connect(path, 0)
         )
-        assert [FeatureCache.default().get([b"0"]) for _ in range(3)] == [{}] * 3
+        assert [Cache.default().get([b"0"]) for _ in range(3)] == [{}] * 3
     assert (waits, caplog.text.count("database is locked")) == ([5, 0, 0], 1)
     assert list(cache.get([b"0"])) == [b"0"]
 
@@ -69,7 +68,7 @@ def test_a_lowered_limit_holds_from_the_next_entry(cache, monkeypatch):
     fill(cache, 200)
     for gigabytes, fewest, most in (("0.0004", 50, 100), ("0", 0, 0)):
         monkeypatch.setenv("FEDSIGHT_CACHE_GB", gigabytes)
-        fill(FeatureCache.default(), 1)
+        fill(Cache.default(), 1)
         assert fewest <= cache.usage()[0] <= most
 
 
@@ -84,9 +83,9 @@ def test_the_command_shows_and_clears_the_features_and_nothing_else(cache, capsy
     fill(cache, 250)
     (download := cache.path.with_name("download.zip")).touch()
     assert main(["cache"]) == 0
-    assert "250 feature vectors in 1.1 MB\nLimit: 4 GB" in capsys.readouterr().out
+    assert "250 entries in 1.1 MB\nLimit: 4 GB" in capsys.readouterr().out
     assert main(["cache", "--clear"]) == 0
-    assert "\n0 feature vectors in 0.1 MB" in capsys.readouterr().out
+    assert "\n0 entries in 0.1 MB" in capsys.readouterr().out
     assert download.exists()
 
 
@@ -100,7 +99,7 @@ def test_clearing_repairs_a_damaged_cache(cache, capsys):
 
 
 def test_vectors_take_little_more_room_than_their_numbers(cache):
-    cache.put({b"%32d" % number: np.ones(512, np.float32) for number in range(1000)})
+    cache.put({b"%32d" % number: bytes(512 * 4) for number in range(1000)})
     assert cache.usage()[1] < 1.2 * 1000 * 512 * 4
 
 
@@ -120,4 +119,4 @@ def test_a_damaged_entry_is_missing_until_it_is_stored_again(cache, damage):
         database.execute(f"UPDATE features SET vector = {damage} WHERE rowid = 1")
     assert list(cache.get([b"0", b"1"])) == [b"1"]
     fill(cache, 1)
-    assert cache.get([b"0"])[b"0"].tolist() == [1] * 1000
+    assert cache.get([b"0"])[b"0"] == VECTOR
