@@ -3,14 +3,8 @@
 from flwr.app import RecordDict
 
 from fedsight.algorithms.fedq.own_head import FOLDS, OwnHead, choose_own_head
-from fedsight.algorithms.fedq.readout import (
-    LinearReadout,
-    Scorer,
-    has_sums,
-    own_prototypes,
-    pooled_in,
-)
-from fedsight.algorithms.fedq.summary import contribute
+from fedsight.algorithms.fedq.readout import LinearReadout, Scorer, has_sums, pooled_in
+from fedsight.algorithms.fedq.summary import class_means, contribute
 from fedsight.client_app.scoring import count_right, own_head_record, scores_reply
 from fedsight.client_app.site import Site
 from fedsight.config import protocol
@@ -105,6 +99,6 @@ def _review(site: Site, own: OwnHead, images: ImageSet) -> SiteReview:
 def _classifier_alone(site: Site) -> Scorer:
     """Return the paper's Local-Only, which is the site's own class means."""
     train = site.data.train
-    return own_prototypes(
-        site.embed(train.paths, "training images"), train.labels, len(site.task.classes)
-    )
+    embeddings = site.embed(train.paths, "training images")
+    means = class_means(embeddings, train.labels, len(site.task.classes))
+    return LinearReadout.of_prototypes(means)

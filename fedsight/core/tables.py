@@ -61,10 +61,10 @@ def count_table(
     rows += [(name, *(f"{count:,}" for count in (*own, sum(own)))) for name, own in named]
 
     columns = list(zip(*rows, strict=True))
-    too_wide = sum(map(_width, columns)) > _PAGE_WIDTH
-    for page in _pages(rows if too_wide and len(kinds) > len(sites) else columns):
-        yield ""
-        yield from format_table(list(zip(*page, strict=True)), right=range(1, len(page)))
+    width = sum(max(map(cell_len, column)) + _COLUMN_GAP for column in columns)
+    shown = columns if width > _PAGE_WIDTH and len(kinds) > len(sites) else rows
+    yield ""
+    yield from format_table(shown, right=range(1, len(shown[0])))
 
 
 def mean_and_sd(values: Iterable[float]) -> tuple[float, float | None]:
@@ -109,22 +109,6 @@ def write_csv(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
 def unescaped(cell: str) -> str:
     """Return a cell without the apostrophe that `write_csv` puts before a formula."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
-
-
-def _pages(columns: Sequence[Sequence[str]]) -> Iterator[list[Sequence[str]]]:
-    """Split columns into groups that fit the page. The first column begins every group."""
-    titles, *others = columns
-    page = [titles]
-    for column in others:
-        if len(page) > 1 and sum(map(_width, [*page, column])) - _COLUMN_GAP > _PAGE_WIDTH:
-            yield page
-            page = [titles]
-        page.append(column)
-    yield page
-
-
-def _width(column: Sequence[str]) -> int:
-    return max(map(cell_len, column)) + _COLUMN_GAP
 
 
 def _as_text(cell: object) -> object:

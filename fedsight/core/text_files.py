@@ -2,7 +2,6 @@
 
 import re
 import tomllib
-import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -63,11 +62,13 @@ def read_toml(
     text = read_text(path)
     if not text.is_unicode:  # A guess could change a name or a path, and TOML is UTF-8.
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    content = re.sub(r"\r\n?", "\n", text.content)
     try:
-        return kind.model_validate(tomllib.loads(content))
+        return kind.model_validate(tomllib.loads(re.sub(r"\r\n?", "\n", text.content)))
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not TOML: {error}. {_syntax_hint(error, content)}") from None
+        raise InputError(
+            f"{path} is not TOML: {error}. Type that line again in a plain text editor, as "
+            'key = "value", with / between the folders of a path.'
+        ) from None
     except ValidationError as error:
         known = [field.alias or name for name, field in keys.model_fields.items()]
         raise InputError(f"{path}: {_explain(error, known, hints)}") from None
@@ -93,19 +94,6 @@ def _read_bytes(path: Path) -> bytes:
         raise InputError(
             f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
         ) from None
-
-
-def _syntax_hint(error: tomllib.TOMLDecodeError, content: str) -> str:
-    """Name what a word processor or a Windows path has put in the line, which is easy to miss."""
-    number = re.search(r"at line (\d+)", str(error))
-    line = content.split("\n")[int(number[1]) - 1] if number else ""
-    for character in line:
-        if character == "\\":
-            return "Write paths with / between their folders."
-        if not character.isascii() and not character.isalnum():
-            name = unicodedata.name(character, "special character").lower()
-            return f'The line has a {name}. Type it again in a plain text editor, as key = "value".'
-    return 'Write lines as key = "value".'
 
 
 def _explain(error: ValidationError, keys: list[str], hints: Mapping[str, str]) -> str:

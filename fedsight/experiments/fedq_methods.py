@@ -55,7 +55,7 @@ def fedq(
 ) -> tuple[Fitted, Findings]:
     """Run both sides of FedQ."""
     sent = contributions(trial, readout, rank, epsilon)
-    model, findings = _federate(trial, sent, readout)
+    model, findings = federate(sent, readout, keep=trial.settings.keep_sites or ())
     # Sites with the same embeddings of the anchors get the same classifier, so it is built once.
     anchors = {site.anchors.tobytes(): site.anchors for site in trial.sites if readout != "none"}
     built = {key: QuotientClassifier(model, own) for key, own in anchors.items()}
@@ -66,7 +66,8 @@ def fedq(
 
 def own_heads(trial: EmbeddedFederation, readout: Readout) -> tuple[list[OwnHead], Findings]:
     """Run FedQ, and let each site choose its head as it would in a run."""
-    model, findings = _federate(trial, contributions(trial, readout), readout)
+    sent = contributions(trial, readout)
+    model, findings = federate(sent, readout, keep=trial.settings.keep_sites or ())
     heads = [
         choose_own_head(
             pooled_in(model, site.anchors),
@@ -78,12 +79,6 @@ def own_heads(trial: EmbeddedFederation, readout: Readout) -> tuple[list[OwnHead
         for site, images in zip(trial.sites, trial.site_images, strict=True)
     ]
     return heads, findings
-
-
-def _federate(
-    trial: EmbeddedFederation, sent: Mapping[str, Contribution], readout: Readout
-) -> tuple[Arrays, Findings]:
-    return federate(sent, readout, keep=trial.settings.keep_sites or ())
 
 
 def contributions(

@@ -129,7 +129,7 @@ def gauge(trial: EmbeddedFederation) -> StudyRows:
             site, train=rotate(site.train), anchors=rotate(site.anchors), test=rotate(site.test)
         )
 
-    scrambled = trial.with_sites(map(scramble, trial.sites))
+    scrambled = replace(trial, sites=[scramble(site) for site in trial.sites])
     for readout in CLASSIFYING_READOUTS:
         before, after = (t.accuracy(fedq(t, readout)[0]) for t in (trial, scrambled))
         yield f"FedQ {readout}", {"accuracy": before, "scrambled": after}
@@ -141,9 +141,7 @@ def anchors(trial: EmbeddedFederation) -> StudyRows:
     """Score by the number of anchors, up to the number that the trial has."""
     available = len(trial.anchor_paths)
     for count in (*(count for count in ANCHOR_COUNTS if count < available), available):
-        fewer = trial.with_sites(
-            replace(site, anchors=site.anchors[:count]) for site in trial.sites
-        )
+        fewer = replace(trial, sites=[replace(s, anchors=s.anchors[:count]) for s in trial.sites])
         accuracies = {str(r): fewer.accuracy(fedq(fewer, r)[0]) for r in CLASSIFYING_READOUTS}
         yield f"{count} anchors", accuracies
 
@@ -165,7 +163,7 @@ def faults(trial: EmbeddedFederation) -> StudyRows:
         "random encoder": untrained,
     }
     for name, changed in conditions.items():
-        faulty = trial.with_sites(changed if other is site else other for other in trial.sites)
+        faulty = replace(trial, sites=[changed if s is site else s for s in trial.sites])
         figures: Measures = {}
         for readout in CLASSIFYING_READOUTS:
             fitted, findings = fedq(faulty, readout)

@@ -101,10 +101,6 @@ class EmbeddedFederation:
         view = Preprocessing(64, 64, True, "bilinear", half, half, usual.preprocessing.scales)
         return Encoder(network, view).place_on(usual.device)
 
-    def with_sites(self, sites: Iterable[EmbeddedSite]) -> Self:
-        """Return the trial with other sites."""
-        return replace(self, sites=list(sites))
-
     @cached_property
     def on_validation(self) -> Self:
         """The trial in which each site scores a fifth of its training images, and no test image."""

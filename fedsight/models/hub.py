@@ -114,15 +114,7 @@ def _explain_download(repository: str, error: Exception) -> str:
         )
     if isinstance(answer, errors.RemoteEntryNotFoundError):
         return _no_model_in(repository)
-    if constants.HF_HUB_OFFLINE:
-        return (
-            f'The model "{repository}" is not on this machine, and HF_HUB_OFFLINE is set. '
-            "Check its name, and unset the variable to download it."
-        )
-    if isinstance(answer, errors.RevisionNotFoundError):
-        return f'The Hugging Face Hub no longer has that revision of "{repository}".'
-    refused = isinstance(answer, errors.HfHubHTTPError) and answer.response.is_client_error
-    if refused or isinstance(error, errors.HFValidationError):
+    if isinstance(answer, errors.RepositoryNotFoundError | errors.HFValidationError):
         return f'The Hugging Face Hub offers no model "{repository}". {NAMING}'
     return (
         f'Cannot download the model "{repository}": {first_line(answer or error)}. '

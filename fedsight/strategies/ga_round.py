@@ -6,7 +6,8 @@ probing.py guard against faulty replies and bases.
 """
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, asdict, dataclass, fields
 from logging import WARNING
 from typing import Any
@@ -63,7 +64,6 @@ class Adjuster:
     def __post_init__(self) -> None:
         _check_arguments(self.step_size, self.num_rounds, self.min_weight, self.max_weight)
         self._traits = BaseTraits(self.base, is_trusted=not self.validate)
-        self._site_of_node: dict[Hashable, str] = {}  # Only for the log.
         self._is_resuming = False
         self._found_sums: bool | None = None
         self._begin_run()
@@ -133,7 +133,6 @@ class Adjuster:
 
     def _updates_and_losses(self, round_: Round) -> tuple[Updates, Losses]:
         """Return the updates that count in this round, and the losses of their sites."""
-        self._warn_of_absent(round_)
         self._warn_of_privacy()
         updates = self._screen.usable_updates(round_) if self.validate else round_.updates
         last_round = self.num_rounds and self.num_rounds - self._round_offset
@@ -191,14 +190,6 @@ class Adjuster:
                 "by more than the noise hides. Put GA around the DP wrapper."
             )
 
-    def _warn_of_absent(self, round_: Round) -> None:
-        """Log the nodes that sent no update, by the names that they last gave."""
-        answered = {update.node: site for site, update in round_.updates.items()}
-        self._site_of_node |= answered
-        for node in round_.requests.keys() - answered.keys():
-            site = self._site_of_node.get(node, f"node {node}")
-            log(WARNING, '"%s" is left out of the round: it failed, or was late.', site)
-
     def _warn_of_weights(self, updates: Updates, is_damped: bool) -> None:
         """Warn if the weights cannot move, if one has vanished, or if they have no effect."""
         if not updates:
@@ -252,21 +243,19 @@ def _check_arguments(
 
 
 def _parse_state(values: Mapping[str, Any]) -> GaState:
-    advice = "Pass what state_dict returned."
     keys = [field.name for field in fields(GaState)]
-    if not isinstance(values, Mapping) or values.keys() - {_SUMS_KEY} != set(keys):
-        raise InputError(f"GA's state must be a dictionary with the keys {listed(keys)}. {advice}")
-    try:
-        state = TypeAdapter(GaState).validate_python(dict(values))
-    except ValidationError as error:
-        key = error.errors()[0]["loc"][0]
-        raise InputError(f'"{key}" in GA\'s state has the wrong type. {advice}') from None
-    weights = state.weights.values()
-    if not (
-        state.round >= 0
-        and (not weights or (min(weights) >= 0 and math.isclose(sum(weights), 1, rel_tol=1e-6)))
-        and state.local_losses.keys() <= state.weights.keys()
-        and all(map(math.isfinite, state.local_losses.values()))
-    ):
-        raise InputError(f"GA's state holds values that no run can have made. {advice}")
-    return state
+    if isinstance(values, Mapping) and values.keys() - {_SUMS_KEY} == set(keys):
+        with suppress(ValidationError):
+            state = TypeAdapter(GaState).validate_python(dict(values))
+            weights = list(state.weights.values()) or [1.0]
+            if (
+                min(state.round, *weights) >= 0
+                and math.isclose(sum(weights), 1, rel_tol=1e-6)
+                and state.local_losses.keys() <= state.weights.keys()
+                and all(map(math.isfinite, state.local_losses.values()))
+            ):
+                return state
+    raise InputError(
+        "No run of GA can have made this state. Pass what state_dict returned, which is a "
+        f"dictionary with the keys {listed(keys)}."
+    )

@@ -14,7 +14,7 @@ import numpy as np
 from flwr.app import ArrayRecord
 from numpy.typing import NDArray
 
-from fedsight.core.errors import InputError, RunError, first_line, listed
+from fedsight.core.errors import InputError, RunError, listed
 from fedsight.strategies.log import WarnOnce, log
 from fedsight.strategies.probing import BaseProbe, adds_replies_to_model
 from fedsight.strategies.replies import (
@@ -48,8 +48,6 @@ class Screen:
         self._probe = BaseProbe(needs_check) if needs_check or traits.is_custom else None
         self._has_passed_any = False
         self._shrinking_rounds = 0
-        # How a site's arrays differ from the others' in this round, if the base may intend that.
-        self._mismatches: dict[str, str] = {}
 
     def usable_updates(self, round_: Round) -> dict[str, Update]:
         """Leave out each update that is empty, has diverged or does not fit the model."""
@@ -70,19 +68,10 @@ class Screen:
     def aggregate(self, round_: Round, weighted: Updates, sent: Updates) -> Aggregate:
         """Return the base's model, with what aggregation broke repaired, or None if it is NaN."""
         name = type(round_.base).__name__
-        try:
-            if self._probe:
-                model, metrics = self._probe.aggregate(round_, weighted)
-            else:
-                model, metrics = round_.aggregate(round_.base, weighted)
-        except Exception as error:
-            site = next((site for site in self._mismatches if site in sent), None)
-            if site is None or isinstance(error, InputError):
-                raise
-            raise RunError(
-                f'{name} failed to aggregate: {first_line(error)}. "{site}" differs from the '
-                f"other sites: {self._mismatches[site]}. Give every site the same model."
-            ) from error
+        if self._probe:
+            model, metrics = self._probe.aggregate(round_, weighted)
+        else:
+            model, metrics = round_.aggregate(round_.base, weighted)
         if model is None:
             return Aggregate(None, metrics)
 
@@ -118,14 +107,10 @@ class Screen:
                 f"{_describe_mismatch(shapes, expected)}. Give the server and the clients the "
                 "same model."
             )
-        if not traits.is_custom and any(of_model.get(n, s) != s for n, s in expected.items()):
-            site = next(site for site, shapes in of_site.items() if shapes == expected)
-            reason = _describe_mismatch(expected, of_model)
-            self._warn_once(f'The model changes shape, as no reply fits it. At "{site}", {reason}.')
 
         # Flower's DP wrappers and FedAvgM pair arrays by their positions.
         order = list(of_model if expected.keys() == of_model.keys() else expected)
-        matching, self._mismatches = {}, {}
+        matching = {}
         for site, update in updates.items():
             if of_site[site] == expected:
                 ordered = ArrayRecord({name: update.model[name] for name in order})
@@ -136,7 +121,7 @@ class Screen:
             # A custom base may expect the sites to differ, but not that NumPy stretches an array.
             may_differ = traits.is_custom and not traits.rewrites_arrays
             if may_differ and not _broadcasts(of_site[site], expected):
-                matching[site], self._mismatches[site] = update, reason
+                matching[site] = update
                 self._warn_once(
                     f'"{site}" differs from the other sites, which the base may intend: {reason}.',
                     topic=f"arrays of {site}",
@@ -234,14 +219,7 @@ def _is_bounded(model: ArrayRecord, origin: ArrayRecord, limit: np.float64) -> b
 def _most_common(of_sites: Collection[Shapes], of_model: Shapes) -> Shapes:
     """Return the model's shapes if any site has them, or else those that most sites have."""
     votes = Counter(frozenset(shapes.items()) for shapes in of_sites)
-    return max(
-        of_sites,
-        key=lambda shapes: (
-            shapes == of_model,
-            votes[frozenset(shapes.items())],
-            len(shapes.items() & of_model.items()),
-        ),
-    )
+    return max(of_sites, key=lambda shapes: (shapes == of_model, votes[frozenset(shapes.items())]))
 
 
 def _broadcasts(shapes: Shapes, expected: Shapes) -> bool:

@@ -70,13 +70,13 @@ def test_a_copy_in_two_splits_is_found(check, tmp_path):
     assert "test/disc/new.png = train/disc/002.png (across splits)" in output
 
 
-def test_many_classes_and_sites_fit_the_page(check, tmp_path):
+def test_many_classes_run_down_the_page(check, tmp_path):
     for site in range(15):
         write_classes(tmp_path / f"hospital {site}", 1, [f"class {site}", f"class {site + 15}"])
     output = check(tmp_path)[1]
-    assert max(map(len, output.splitlines()[2:])) <= 100
-    totals = [line.split()[1:] for line in output.splitlines() if line.startswith("(all)")]
-    assert [count for page in totals for count in page] == ["2"] * 15 + ["30"]
+    rows = [line.split() for line in output.splitlines()]
+    assert sum(row[:1] == ["class"] for row in rows) == 30
+    assert ["(all)", *["2"] * 15, "30"] in rows
     assert "No two sites share a class" in output
 
 

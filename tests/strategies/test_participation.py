@@ -30,15 +30,14 @@ def test_sampled_sites_trade_among_themselves(api, reporting):
 
 
 @both_ways
-def test_a_site_that_is_away_keeps_its_weight_and_comes_back(api, reporting, warnings):
+def test_a_site_that_is_away_keeps_its_weight_and_comes_back(api, reporting):
     sites = Sites((1, 0.5, 0), reporting, is_there=lambda index, number: (index, number) != (1, 2))
     models = api.run(ga(api), sites, 3).models
     assert models[2]["w"] == pytest.approx([0.65, 0, 0.35])
     assert models[3]["w"] == pytest.approx([1 / 3 + 0.2, 1 / 3, 1 / 3 - 0.2])
-    assert '"b" is left out of the round: it failed, or was late' in warnings()
 
 
-def test_a_late_site_is_named(warnings):
+def test_a_late_site_keeps_its_weight():
     class Impatient(MESSAGE.wrap):
         def aggregate_train(self, server_round, replies):
             in_time = [r for r in replies if server_round == 1 or r.content["site"]["name"] != "b"]
@@ -46,7 +45,6 @@ def test_a_late_site_is_named(warnings):
 
     run = MESSAGE.run(Impatient(MESSAGE.base("FedAvg"), 0.1, decay=False), Sites())
     assert run.model["w"] == pytest.approx([0.65, 0, 0.35])
-    assert '"b" is left out of the round: it failed, or was late' in warnings()
 
 
 @both_ways

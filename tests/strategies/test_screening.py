@@ -1,6 +1,7 @@
 """Replies whose arrays have other names, shapes, dtypes, sizes or encodings than the model's."""
 
 import io
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -87,7 +88,7 @@ def test_a_users_own_base_is_not_left_to_broadcast(api, warnings):
     assert '"b" is left out of the round: its array' in warnings()
 
 
-def test_a_users_own_base_may_take_sites_that_differ_or_else_the_site_is_named(api, warnings):
+def test_a_users_own_base_may_take_sites_that_differ_and_the_site_is_named(api, warnings):
     class Subclass(api.flower.FedAvg):
         def aggregate_train(self, *arguments):
             return super().aggregate_train(*arguments)
@@ -95,8 +96,9 @@ def test_a_users_own_base_may_take_sites_that_differ_or_else_the_site_is_named(a
         def aggregate_fit(self, *arguments):
             return super().aggregate_fit(*arguments)
 
-    with pytest.raises(RunError, match=r'Subclass failed .* "b" differs .* of shape \(2,\)'):
+    with pytest.raises(ValueError, match="broadcast"):
         api.run(ga(api, api.base(Subclass)), odd_site({"w": np.ones(2, "f")}))
+    assert re.search(r'"b" differs .* of shape \(2,\)', warnings())
     assert "left out" not in warnings()
 
 

@@ -95,18 +95,18 @@ def test_the_state_is_copied_in_and_out(api):
 
 
 @pytest.mark.parametrize(
-    ("state", "message"),
+    "state",
     [
-        ({"ga": STATE}, "with the keys weights, gaps, local_losses, round"),
-        (json.dumps(STATE), "must be a dictionary"),
-        (STATE | {"weights": [0.25, 0.75]}, '"weights" in GA.s state has the wrong type'),
-        (STATE | {"weights": {"a": 10, "b": 30}}, "no run can have made"),
-        (STATE | {"local_losses": {"c": 1.0}}, "no run can have made"),
-        (STATE | {"local_losses": {"a": np.nan}}, "no run can have made"),
+        {"ga": STATE},
+        json.dumps(STATE),
+        STATE | {"weights": [0.25, 0.75]},
+        STATE | {"weights": {"a": 10, "b": 30}},
+        STATE | {"local_losses": {"c": 1.0}},
+        STATE | {"local_losses": {"a": np.nan}},
     ],
 )
-def test_anything_but_a_state_is_refused(state, message):
-    with pytest.raises(InputError, match=message):
+def test_anything_but_a_state_is_refused(state):
+    with pytest.raises(InputError, match="with the keys weights, gaps, local_losses, round"):
         ga(MESSAGE).load_state_dict(state)
 
 

@@ -48,31 +48,26 @@ class Gate:
         return blended
 
 
-class GateEvidence:
-    """What the other sites say on each left-out site's pairs, and what that site says itself.
+def moments_by_support(
+    direct: Matrix, anchor: Matrix, target: Matrix, support: Integers, num_sites: int
+) -> Matrix:
+    """Return the 3 × 3 products of (K, P) values, summed over the pairs that have each support.
 
-    α depends on a pair through its support alone. So the squared error is a quadratic form in one
-    3 × 3 matrix for each support, however many classes there are.
+    α depends on a pair through its support alone. So the squared error is a quadratic form in
+    these K small matrices, however many classes there are.
     """
-
-    def __init__(self, num_sites: int) -> None:
-        self.moments = np.zeros((num_sites, 3, 3))
-
-    def add(self, direct: Matrix, anchor: Matrix, target: Matrix, support: Integers) -> None:
-        """Take in (K, P) values, which are 0 off a site's pairs, and the others' (P,) support."""
-        columns = (direct, anchor, target)
-        for i, j in combinations_with_replacement(range(3), 2):
-            products = np.einsum("kp,kp->p", columns[i], columns[j])
-            self.moments[:, i, j] += np.bincount(support, products, len(self.moments))
-            self.moments[:, j, i] = self.moments[:, i, j]
+    moments, columns = np.zeros((num_sites, 3, 3)), (direct, anchor, target)
+    for i, j in combinations_with_replacement(range(3), 2):
+        products = np.einsum("kp,kp->p", columns[i], columns[j])
+        moments[:, i, j] = moments[:, j, i] = np.bincount(support, products, num_sites)
+    return moments
 
 
-def fit_gate(evidence: GateEvidence) -> Gate:
+def fit_gate(moments: Matrix) -> Gate:
     """Fit α·D + (1 − α)·γ·A to each left-out site by least squares.
 
     The scale γ only serves the fit. Noisy targets shrink it, so it stays out of the blend.
     """
-    moments = evidence.moments
     supports = np.arange(len(moments))
     total_square = moments[:, 2, 2].sum()
     if total_square == 0 or not moments[1:].any():
@@ -91,19 +86,20 @@ def fit_gate(evidence: GateEvidence) -> Gate:
 
 def leave_each_site_out(
     summaries: Sequence[Summary], sites: Sequence[SiteGram], reliabilities: Vector
-) -> GateEvidence:
-    """Compare each site's entries with the D, A and S that the other sites give without it."""
+) -> Matrix:
+    """Return the moments of each site's entries with the D and A that the other sites give."""
     sums, counts = pool_profiles(summaries)
     without_each = [AnchorGeometry(sums, counts, left_out=summary) for summary in summaries]
-    evidence = GateEvidence(len(sites))
+    moments = np.zeros((len(sites), 3, 3))
     for tile in tiles(sites, reliabilities):
         anchor = np.array(
             [others.block(tile.rows, tile.columns).ravel() for others in without_each]
         )
-        evidence.add(
+        moments += moments_by_support(
             direct=tile.consensus_of_others(),
             anchor=anchor * tile.observed,
             target=tile.values * tile.observed,
             support=(tile.support - 1).clip(min=0),
+            num_sites=len(sites),
         )
-    return evidence
+    return moments

@@ -25,7 +25,7 @@ from fedsight.algorithms.fedq.compression import CompactMoments
 from fedsight.algorithms.fedq.geometry import pool_profiles
 from fedsight.algorithms.fedq.options import Readout
 from fedsight.algorithms.fedq.privacy import private_map, profiles_as_mixes
-from fedsight.algorithms.fedq.summary import Summary, class_means
+from fedsight.algorithms.fedq.summary import Summary
 from fedsight.algorithms.fedq.transport import combine, fit_transport
 from fedsight.algorithms.linalg import unit_rows
 from fedsight.algorithms.moments import Moments
@@ -355,14 +355,6 @@ class _Transported(Pooled):
         if self.mixes is None:
             return self.moments
         return combine(self.moments, self.mixes, self.space.anchors)
-
-
-# Classifiers that need no federation, to compare with.
-
-
-def own_prototypes(embeddings: Matrix, labels: Integers, num_classes: int) -> Scorer:
-    """Return the classifier of a site that has only its own class means."""
-    return LinearReadout.of_prototypes(class_means(embeddings, labels, num_classes))
 
 
 def own_discriminant(

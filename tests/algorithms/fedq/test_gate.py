@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fedsight.algorithms.fedq.gate import Gate, GateEvidence, fit_gate
+from fedsight.algorithms.fedq.gate import Gate, fit_gate, moments_by_support
 
 
 def test_blend_by_hand():
@@ -16,14 +16,11 @@ def test_the_fit_recovers_the_gate_behind_the_targets_whatever_the_anchors_scale
     direct, anchor = generator.normal(size=(2, 3000))
     support = generator.integers(0, 10, 3000)
     target = Gate(-1, 3).blend(direct, 0.3 * anchor, support, num_sites=9)
-    evidence = GateEvidence(num_sites=10)
-    for half in (slice(1000), slice(1000, None)):
-        evidence.add(direct[None, half], anchor[None, half], target[None, half], support[half])
-    gate = fit_gate(evidence)
+    gate = fit_gate(moments_by_support(direct[None], anchor[None], target[None], support, 10))
     assert (gate.bias, gate.slope) == pytest.approx((-1, 3), abs=0.02)
 
 
 def test_without_evidence_the_gate_is_even():
-    unshared = GateEvidence(num_sites=2)
-    unshared.add(np.zeros((1, 3)), np.ones((1, 3)), np.ones((1, 3)), np.zeros(3, dtype=int))
-    assert fit_gate(GateEvidence(num_sites=3)) == fit_gate(unshared) == Gate(0, 0)
+    ones = np.ones((1, 3))
+    unshared = moments_by_support(0 * ones, ones, ones, np.zeros(3, dtype=int), num_sites=2)
+    assert fit_gate(np.zeros((3, 3, 3))) == fit_gate(unshared) == Gate(0, 0)

@@ -9,10 +9,9 @@ from fedsight.algorithms.fedq.readout import (
     QuotientClassifier,
     evened,
     fit_readout,
-    own_prototypes,
 )
 from fedsight.algorithms.fedq.server import federate
-from fedsight.algorithms.fedq.summary import summarise
+from fedsight.algorithms.fedq.summary import class_means, summarise
 from fedsight.algorithms.moments import Gaussians, Moments
 from fedsight.core.errors import InputError
 from tests.support.embeddings import federate_sites, make_sites
@@ -83,10 +82,10 @@ def test_rotating_each_sites_embeddings_changes_nothing(readout, seed):
 def test_a_site_that_arrives_later_with_a_new_encoder_beats_every_site_alone(readout):
     sites, _ = make_sites(0, num_sites=7)
     late = sites.pop("site-6")
-    alone = [
-        np.mean(own_prototypes(s.train, s.labels, 12)(s.test).argmax(1) == s.test_labels)
-        for s in sites.values()
-    ]
+    alone = []
+    for site in sites.values():
+        classify = LinearReadout.of_prototypes(class_means(site.train, site.labels, 12))
+        alone.append(np.mean(classify(site.test).argmax(1) == site.test_labels))
     assert late.accuracy(federate_sites(sites, readout)[0]) > max(alone) + 0.15
 
 

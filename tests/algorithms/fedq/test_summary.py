@@ -10,8 +10,8 @@ from fedsight.algorithms.fedq.anchors import (
     whitening,
 )
 from fedsight.algorithms.fedq.geometry import gram_of
-from fedsight.algorithms.fedq.readout import LinearReadout, own_prototypes
-from fedsight.algorithms.fedq.summary import summarise
+from fedsight.algorithms.fedq.readout import LinearReadout
+from fedsight.algorithms.fedq.summary import class_means, summarise
 from fedsight.algorithms.linalg import unit_rows
 from tests.support.embeddings import dense, make_sites
 
@@ -62,7 +62,8 @@ def test_a_class_without_a_prototype_is_never_predicted():
 
 
 def test_a_site_alone_uses_its_class_means():
-    confidences = own_prototypes(EMBEDDINGS, LABELS, 3)(np.array([[1.0, 0.1], [0.6, 1]]))
+    classifier = LinearReadout.of_prototypes(class_means(EMBEDDINGS, LABELS, 3))
+    confidences = classifier(np.array([[1.0, 0.1], [0.6, 1]]))
     assert confidences.argmax(axis=1).tolist() == [2, 0]
 
 

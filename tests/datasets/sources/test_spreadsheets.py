@@ -284,17 +284,10 @@ def test_a_site_file_has_the_same_keys(sheet, tmp_path):
     assert '"Classification" as the label' in described
 
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ('data =\xa0"scans"', "no-break space"),
-        ("data = “scans”", "left double quotation mark"),
-        ('data = "D:\\scans"', "with / between"),
-    ],
-)
-def test_what_a_site_file_picks_up_in_pasting_is_named(tmp_path, line, message):
+@pytest.mark.parametrize("line", ['data =\xa0"scans"', "data = “scans”", 'data = "D:\\scans"'])
+def test_a_line_that_pasting_has_spoilt_is_named_with_its_fix(tmp_path, line):
     (tmp_path / "site.toml").write_bytes(f'name = "lyon"\r{line}\r'.encode())
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=r"at line 2, .*plain text editor.* with / between"):
         read_partner_file(tmp_path / "site.toml")
 
 
