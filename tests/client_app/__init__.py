@@ -1,1 +1,0 @@
-"""The ServerApp and the ClientApp together at partner sites, in one process without Flower."""

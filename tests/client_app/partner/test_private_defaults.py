@@ -8,7 +8,7 @@ import pytest
 from fedsight.core.errors import InputError, RunError
 from fedsight.runs.reading import read_info
 from fedsight.runs.writing import RunWriter
-from tests.client_app.test_faults import failing
+from tests.client_app.partner.test_faults import failing
 from tests.support.images import write_classes, write_sites
 from tests.support.partners import Partners
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from fedsight.core.errors import InputError, RunError
-from tests.client_app.test_faults import failing
-from tests.client_app.test_runs import assert_same_as_simulated
+from tests.client_app.partner.test_faults import failing
+from tests.client_app.partner.test_runs import assert_same_as_simulated
 from tests.support.images import write_sites
 
 

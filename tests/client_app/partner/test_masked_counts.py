@@ -6,7 +6,7 @@ import pytest
 
 from fedsight.core.errors import RunError
 from fedsight.runs.reading import read_result
-from tests.client_app.test_faults import failing
+from tests.client_app.partner.test_faults import failing
 from tests.support.partners import Partners
 
 TARGET = {"positive": "ring", "specificity": 0.8}
