@@ -11,6 +11,7 @@ import scipy.linalg
 
 from fedsight.algorithms.linalg import leading_eigenpairs, pack_symmetric, unpack_symmetric
 from fedsight.core.arrays import Arrays, Integers, Mask, Matrix, Vector
+from fedsight.core.findings import memberships
 
 SHRINKAGE = 0.5
 # Keeps the covariance invertible when no class has two different images.
@@ -61,7 +62,11 @@ class Moments:
 
     @classmethod
     def of(cls, points: Matrix, labels: Integers, num_classes: int) -> Self:
-        """Sum (n, d) points."""
+        """Sum (n, d) points. With (n, F) labels, a point counts once for each known finding."""
+        if labels.ndim == 2:
+            members = memberships(labels).astype(np.float64)
+            squares = (points.T * members.sum(axis=1)) @ points
+            return cls(members.sum(axis=0), members.T @ points, squares)
         counts = np.bincount(labels, minlength=num_classes).astype(np.float64)
         return cls(counts, class_sums(points, labels, num_classes), points.T @ points)
 

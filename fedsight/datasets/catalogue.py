@@ -8,6 +8,7 @@ A source returns a `Listing`: an `Entry` for each file, with the names that the 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import compress, groupby
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -16,24 +17,54 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedsight.core.errors import InputError, did_you_mean
+from fedsight.core.findings import UNKNOWN, in_one_cell, present_in, rarer_sizes
 from fedsight.core.names import Split, identity, usual_spellings
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.spellings import merged_spellings
 
 Indices = NDArray[np.int64]
+# The name of each finding that an image's source labels, with 1, 0 or `UNKNOWN`.
+Findings = tuple[tuple[str, int], ...]
 
 MOST_CLASSES = 25_000
 
 
 class Entry(NamedTuple):
-    """One image. "" or None stands for what the data does not say."""
+    """One image. "" or None stands for what the data does not say.
+
+    If the data has several `findings` for an image, its `label` lists those that are present.
+    """
 
     path: Path
     label: str
     site: str = ""
     split: Split | None = None
     group: str = ""
+    findings: Findings = ()
+
+    @property
+    def classes(self) -> list[str]:
+        """Its class, or each finding that its source labels."""
+        return [name for name, _ in self.findings] or [self.label]
+
+    def with_findings(self, findings: Findings) -> Self:
+        """Return it with these. It has no label if none of them is known."""
+        if all(value == UNKNOWN for _, value in findings):
+            return self._replace(label="", findings=())
+        label = in_one_cell(name for name, value in findings if value == 1)
+        return self._replace(label=label, findings=findings)
+
+    def renamed(self, new_names: Mapping[str, str | None]) -> Self:
+        """Rename or drop classes, by their identities. It has no label if nothing is left."""
+        if not self.findings:
+            return self._replace(label=new_names.get(identity(self.label), self.label) or "")
+        merged: dict[str, tuple[str, int]] = {}
+        # Merged findings are present if any is, and absent only if all are.
+        for old, value in sorted(self.findings, key=lambda pair: (0, UNKNOWN, 1).index(pair[1])):
+            if name := new_names.get(identity(old), old):
+                merged[identity(name)] = name, value
+        return self.with_findings(tuple(sorted(merged.values())))
 
 
 @dataclass(frozen=True)
@@ -68,6 +99,22 @@ class Listing:
             tuple(entry for part in parts for entry in part.unlabelled),
         )
 
+    @property
+    def has_findings(self) -> bool:
+        """Whether an image may have several findings."""
+        return any(entry.findings for entry in self.entries)
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        """The usual spelling for each name of a class or a finding."""
+        return usual_spellings(name for entry in self.entries for name in entry.classes)
+
+    def renamed(self, changes: Mapping[str, str | None]) -> Self:
+        """Rename classes, or drop them for None. An image that has no label left goes too."""
+        new_names = {identity(old): new for old, new in changes.items()}
+        entries = (entry.renamed(new_names) for entry in self.entries)
+        return replace(self, entries=[entry for entry in entries if entry.label])
+
     def changed(self, change: Callable[[Entry], Entry]) -> Self:
         """Return the listing with a change to each entry, labelled or not."""
         entries, unlabelled = map(change, self.entries), map(change, self.unlabelled)
@@ -88,7 +135,8 @@ def listed_twice(parts: Iterable[Listing]) -> tuple[Path, str, str] | None:
 class ImageSet:
     """Image files, and for each its position in the federation's class list and its group.
 
-    Images with equal `groups` belong together, as one patient's do.
+    Images with equal `groups` belong together, as one patient's do. With several findings, the
+    `labels` are (n, F), as `core.findings` describes them.
     """
 
     paths: tuple[Path, ...] = ()
@@ -101,12 +149,44 @@ class ImageSet:
     @classmethod
     def join(cls, parts: Iterable["ImageSet"]) -> Self:
         """Return the images of all the parts, in order."""
-        parts = [cls(), *parts]
+        parts = [part for part in parts if part] or [cls()]
         return cls(
             tuple(path for part in parts for path in part.paths),
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.groups for part in parts]),
         )
+
+    @property
+    def has_findings(self) -> bool:
+        """Whether an image may have several findings."""
+        return self.labels.ndim == 2
+
+    @property
+    def strata(self) -> Indices:
+        """Each image's class or else its rarest finding, which is F for an image that has none."""
+        if not self.has_findings:
+            return self.labels
+        present = self.labels == 1
+        rarest = np.where(present, present.sum(axis=0), np.inf).argmin(axis=1)
+        return np.where(present.any(axis=1), rarest, present.shape[1])
+
+    def class_sizes(self, count: int) -> Indices:
+        """Count each class's images. A finding is as large as the smaller of its two classes."""
+        sizes = rarer_sizes if self.has_findings else partial(np.bincount, minlength=count)
+        return np.asarray(sizes(self.labels))
+
+    def label_texts(self, classes: Sequence[str]) -> list[str]:
+        """Return each image's label as a manifest would have it."""
+        if self.has_findings:
+            return [in_one_cell(present_in(row, classes)) for row in self.labels]
+        return [classes[label] for label in self.labels]
+
+    def of_classes(self, wanted: NDArray[np.bool_]) -> Self:
+        """Return the images of some classes. The other findings become unknown."""
+        if not self.has_findings:
+            return self.where(wanted[self.labels])
+        labels = np.where(wanted, self.labels, UNKNOWN)
+        return replace(self, labels=labels).where((labels != UNKNOWN).any(axis=1))
 
     def take(self, indices: Indices) -> Self:
         """Return the images at these positions."""
@@ -154,10 +234,13 @@ class Catalogue:
 
     def with_classes(self, wanted: NDArray[np.bool_]) -> Self:
         """Return the catalogue of some of the classes, as if the others had never been there."""
-        labels = np.cumsum(wanted) - 1
-        kept = self.changed(
-            lambda own: replace(own, labels=labels[own.labels]).where(wanted[own.labels])
-        )
+        positions = np.cumsum(wanted) - 1
+
+        def renumbered(images: ImageSet) -> ImageSet:
+            labels = (own := images.of_classes(wanted)).labels
+            return replace(own, labels=labels[:, wanted] if own.has_findings else positions[labels])
+
+        kept = self.changed(renumbered)
         splits = {path: self.splits[path] for path in kept.images.paths if path in self.splits}
         return replace(kept, classes=tuple(compress(self.classes, wanted)), splits=splits)
 
@@ -187,11 +270,18 @@ def build_catalogue(
         )
     _require_whole_splits(entries, listing.source)
     _require_whole_groups(entries, listing.source)
+    _require_one_kind_of_label(entries, listing.source)
 
-    spellings = usual_spellings(entry.label for entry in entries)
-    classes = _own_classes(spellings, listing.source) if classes is None else tuple(classes)
+    spellings, has_findings = replace(listing, entries=entries).spellings, listing.has_findings
+    if classes is None:
+        classes = _own_classes(spellings, listing.source, has_findings)
     label_of = _labels(spellings, classes, listing.source)
-    entries.sort(key=lambda entry: (entry.site, label_of[entry.label]))
+    entries.sort(key=lambda entry: (entry.site, 0 if has_findings else label_of[entry.label]))
+
+    @cache
+    def row_of(findings: Findings) -> list[int]:
+        known = {label_of[name]: value for name, value in findings}
+        return [known.get(label, UNKNOWN) for label in range(len(classes))]
 
     first_of_group: dict[str, int] = {}
     groups = (
@@ -200,7 +290,9 @@ def build_catalogue(
     )
     images = ImageSet(
         tuple(entry.path for entry in entries),
-        np.fromiter((label_of[entry.label] for entry in entries), np.int64),
+        np.array(
+            [row_of(e.findings) if e.findings else label_of[e.label] for e in entries], np.int64
+        ),
         np.fromiter(groups, np.int64),
     )
     sites = dict.fromkeys(listing.sites, ImageSet())
@@ -210,7 +302,7 @@ def build_catalogue(
     splits = {entry.path: entry.split for entry in entries if entry.split}
     notes = (*listing.notes, *merged_spellings(spellings, "class"))
     return Catalogue(
-        classes,
+        tuple(classes),
         images,
         dict(sorted(sites.items())),
         splits,
@@ -223,9 +315,9 @@ def build_catalogue(
     )
 
 
-def _own_classes(spellings: dict[str, str], source: Path) -> tuple[str, ...]:
+def _own_classes(spellings: dict[str, str], source: Path, are_findings: bool) -> tuple[str, ...]:
     classes = tuple(sorted(set(spellings.values()), key=identity))
-    if len(classes) < 2:
+    if len(classes) < 2 and not are_findings:
         raise InputError(
             f'{source} holds only the class "{classes[0]}". Give it two or more: as folders, '
             "<site>/<class>/<image> or <class>/<image>, or as the labels of a manifest."
@@ -248,6 +340,14 @@ def _labels(names: Collection[str], classes: Sequence[str], source: Path) -> dic
                 "rename-classes and drop-classes do."
             )
     return {name: known[identity(name)] for name in names}
+
+
+def _require_one_kind_of_label(entries: list[Entry], source: Path) -> None:
+    if len(kinds := {bool(entry.findings): entry.path for entry in entries}) > 1:
+        raise InputError(
+            f"In {source}, {kinds[True]} has findings and {kinds[False]} has one class. "
+            "Give every source label-columns or label-separator, or none of them."
+        )
 
 
 def _require_whole_splits(entries: list[Entry], source: Path) -> None:

@@ -7,13 +7,14 @@ of the source, which names every file.
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import get_args
 
 from fedsight.core.errors import InputError, did_you_mean, listed
-from fedsight.core.names import Split, composed, identity, usual_spellings
+from fedsight.core.names import Split, composed, identity
 from fedsight.core.tables import count_table
-from fedsight.datasets.catalogue import Entry, Listing, build_catalogue
+from fedsight.datasets.catalogue import Entry, ImageSet, Listing, build_catalogue
 from fedsight.datasets.copies import are_copies
 from fedsight.datasets.federation import Federation
 from fedsight.datasets.images.inspection import find_unreadable, inspect_images
@@ -61,7 +62,7 @@ def data_warnings(federation: Federation) -> Iterator[str]:
         yield f"Left out, with no training images: {listed(federation.empty_sites)}."
     yield from kept_apart(look_alikes(federation.classes), "class")
     if len(federation.training_sites) > 1:  # One site cannot tell what the others train on.
-        yield from _class_warnings(federation)
+        yield from (_finding_warnings if federation.has_findings else _class_warnings)(federation)
     yield from _copy_warnings(federation)
 
 
@@ -80,13 +81,22 @@ def _class_warnings(federation: Federation) -> Iterator[str]:
         yield NO_SHARED_CLASS
 
 
+def _finding_warnings(federation: Federation) -> Iterator[str]:
+    sizes = ImageSet.join(s.train for s in federation.sites).class_sizes(len(federation.classes))
+    if untrained := list(compress(federation.classes, sizes == 0)):
+        yield (
+            "The model cannot learn these findings, because no training image has them, or none "
+            f"is known to lack them: {listed(untrained)}."
+        )
+
+
 def _entries(federation: Federation) -> dict[Path, Entry]:
     return {
-        path: Entry(path, federation.classes[label], site.name, split)
+        path: Entry(path, label, site.name, split)
         for site in federation.sites
         for split in get_args(Split)
         for images in [getattr(site, split)]
-        for path, label in zip(images.paths, images.labels, strict=True)
+        for path, label in zip(images.paths, images.label_texts(federation.classes), strict=True)
     }
 
 
@@ -118,12 +128,9 @@ def survey(source: Source) -> Iterator[str]:
     yield from listing.columns
     classes = build_catalogue(listing).classes  # It refuses what a run would refuse.
     unreadable, copies = _inspect(listing.entries)
-    spellings = usual_spellings(entry.label for entry in listing.entries)
-    readable = [
-        entry._replace(label=spellings[entry.label])
-        for entry in listing.entries
-        if entry.path not in unreadable
-    ]
+    spellings = listing.spellings
+    usual = listing.renamed({name: name for name in spellings.values()})
+    readable = [entry for entry in usual.entries if entry.path not in unreadable]
     yield from _counts(replace(listing, entries=readable), classes)
 
     merged = [f'"{a}" is read as "{b}"' for a, b in spellings.items() if composed(a) != b]
@@ -152,16 +159,22 @@ def _counts(listing: Listing, classes: Sequence[str]) -> Iterator[str]:
     sites = sorted({*listing.sites, *(entry.site for entry in entries)} - {""})
     groups = {entry.group for entry in entries} - {""}
     sizes = zip(
-        ("Images", "Classes", "Sites", "Groups"),
+        ("Images", "Findings" if listing.has_findings else "Classes", "Sites", "Groups"),
         map(len, (entries, classes, sites, groups)),
         strict=True,
     )
     yield "  ".join(f"{kind}: {size:,}" for kind, size in sizes if size)
     yield from listing.notes
-    counts = Counter((entry.site, entry.label) for entry in entries)
-    if len(sites) > 1 and len(counts) == len(classes):
-        yield NO_SHARED_CLASS
-    yield from count_table(counts, sites, classes)
+    if listing.has_findings:
+        for title, wanted in (("is present", 1), ("is absent", 0)):
+            found = ((e.site, name) for e in entries for name, v in e.findings if v == wanted)
+            yield from ("", f"Images in which each finding {title}:")
+            yield from count_table(Counter(found), sites, classes)
+    else:
+        counts = Counter((entry.site, entry.label) for entry in entries)
+        if len(sites) > 1 and len(counts) == len(classes):
+            yield NO_SHARED_CLASS
+        yield from count_table(counts, sites, classes)
     if (given := {entry.split for entry in entries}) - {None}:
         by_split = Counter((entry.site, entry.split or _NO_SPLIT) for entry in entries)
         splits = [name or _NO_SPLIT for name in (*get_args(Split), None) if name in given]

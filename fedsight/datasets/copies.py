@@ -55,8 +55,9 @@ def with_copies_joined(catalogue: Catalogue) -> Catalogue:
     def positions(some: ImageSet) -> Indices:
         return np.array([position_of[path] for path in some.paths], np.int64)
 
+    strata = images.strata
     by_site = map(positions, catalogue.sites.values() or [images])
-    crowds = np.concatenate([_crowds(joined[p], own[p], images.labels[p]) for p in by_site])
+    crowds = np.concatenate([_crowds(joined[p], own[p], strata[p]) for p in by_site])
     groups, notes = np.where(np.isin(joined, crowds), own, joined), catalogue.notes
     if len(crowds):
         notes += (

@@ -99,6 +99,11 @@ class Federation:
         return [site.name for site in self.sites if site.train]
 
     @property
+    def has_findings(self) -> bool:
+        """Whether an image may have several findings, which are then the `classes`."""
+        return any(site.has_findings for site in self.sites)
+
+    @property
     def sources(self) -> list[tuple[Path, ...]]:
         """The training images of each source. Artificial sites are all one source."""
         by_site = [site.train.paths for site in self.sites]
@@ -163,13 +168,19 @@ def _without_secret_classes(
 ) -> Catalogue:
     """Leave out the classes that no site has enough of to name, as partner sites would."""
     sizes = [
-        np.bincount((catalogue.part(own, "train") or own).labels, minlength=len(catalogue.classes))
+        (catalogue.part(own, "train") or own).class_sizes(len(catalogue.classes))
         for own in ([catalogue.images] if pooled else catalogue.sites.values())
     ]
     named = np.max(sizes, axis=0) >= least
     if least == 1 or named.all():
         return catalogue
-    if named.sum() < 2:
+    if catalogue.images.has_findings and not named.any():
+        raise InputError(
+            f"No finding of {data} is present in {least} training images at any site and absent in "
+            "as many, and a site withholds rarer ones. An empty cell is unknown, so write 0 where "
+            "a finding is absent. Or add images, or lower --min-class-images."
+        )
+    if named.sum() < 2 and not catalogue.images.has_findings:
         raise InputError(
             f"Fewer than two classes of {data} have {least} training images at any site, and a "
             "site withholds smaller ones. Add images, or lower --min-class-images."
@@ -279,8 +290,8 @@ def _sites_that_train(
     least, withheld = options.split.min_class_images, []
     for site in sites:
         disclosed, note = withhold_small_classes(site, catalogue.classes, least)
-        if site.train and note:
-            withheld.append(note)
+        if site.train:
+            withheld += filter(None, [note])
             # Under FedQ, a site with nothing left sends an empty summary, which is refused by name.
             site = site if options.one_shot and not disclosed.train else disclosed
         # All of a site's training images may have been drawn for validation.

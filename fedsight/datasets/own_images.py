@@ -41,11 +41,8 @@ def read_own_images(
     listing = run.relabel(list_own_images(file))
     kept = set(map(identity, [*classes, *classes_to_name(listing, disclosure)]))
     if secret := [name for name in _class_sizes(listing.entries) if identity(name) not in kept]:
-        listing = replace(
-            listing,
-            entries=[entry for entry in listing.entries if identity(entry.label) in kept],
-            notes=(*listing.notes, f"Left out, as the run lacks their class: {listed(secret)}."),
-        )
+        note = f"Left out, as the run lacks their class: {listed(secret)}."
+        listing = replace(listing.renamed(dict.fromkeys(secret)), notes=(*listing.notes, note))
     return build_catalogue(listing, classes, run.skip_unreadable)
 
 
@@ -75,13 +72,20 @@ def classes_to_name(listing: Listing, disclosure: Disclosure) -> list[str]:
 def describe_own_images(file: PartnerFile) -> str:
     """Return some lines for the site's administrator, on what a run would read."""
     listing = list_own_images(file)
-    classes = listed(f"{name} ({size})" for name, size in _class_sizes(listing.entries).items())
+    sizes = _class_sizes(listing.entries)
+    if listing.has_findings:
+        present = Counter(identity(n) for e in listing.entries for n, v in e.findings if v == 1)
+        sizes = {name: present[identity(name)] for name in sizes}
+    classes = listed(f"{name} ({size})" for name, size in sizes.items())
     counts = f"{len(listing.entries)} images in {file.data}: {classes}."
     return "\n".join([counts, *listing.columns, *(f"Warning: {note}" for note in listing.notes)])
 
 
 def _class_sizes(entries: Sequence[Entry]) -> dict[str, int]:
-    """Return the number of images of each class, in the order of a class list."""
-    spellings = usual_spellings(entry.label for entry in entries)
+    """Count the images of each class in the list's order, as `ImageSet.class_sizes` does."""
+    spellings = usual_spellings(name for entry in entries for name in entry.classes)
+    names = sorted(set(spellings.values()), key=identity)
+    if known := Counter((spellings[name], value) for e in entries for name, value in e.findings):
+        return {name: min(known[name, 0], known[name, 1]) for name in names}
     sizes = Counter(spellings[entry.label] for entry in entries)
-    return {name: sizes[name] for name in sorted(sizes, key=identity)}
+    return {name: sizes[name] for name in names}

@@ -16,14 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsight.core.errors import listed
+from fedsight.core.findings import NO_FINDING, UNKNOWN, memberships
 from fedsight.core.names import Split, identity
 from fedsight.core.seeds import derive_generator, derive_seed
+from fedsight.core.wording import counted
 from fedsight.datasets.catalogue import Catalogue, ImageSet, Indices
 from fedsight.datasets.copies import DRAWN_NUMBERS, are_copies, with_copies_joined
 from fedsight.datasets.earlier_split import EarlierSplit, with_split_of
 from fedsight.datasets.images.decoding import content_digest
 
 TEST_LEFT_OUT = "The data brings a test split, which is left out. `fedsight evaluate` scores it."
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ class SiteSplits:
     train: ImageSet = field(default_factory=ImageSet)
     validation: ImageSet = field(default_factory=ImageSet)
     test: ImageSet = field(default_factory=ImageSet)
+
+    @property
+    def has_findings(self) -> bool:
+        """Whether an image may have several findings."""
+        return any(images.has_findings for images in (self.train, self.validation, self.test))
 
 
 @dataclass(frozen=True)
@@ -78,9 +86,10 @@ class Draws:
         A site may receive nothing. A group of several classes goes by the rarest.
         """
         draws, group_of = _draws(images, derive_seed(self.seed, "site"))
+        names = (*classes, NO_FINDING)
         site_of: Indices = np.empty(len(draws), dtype=np.int64)
         for label, members, _ in _groups_by_class(images, draws, group_of):
-            generator = derive_generator(self.seed, "shares", identity(classes[label]))
+            generator = derive_generator(self.seed, "shares", identity(names[label]))
             ends = np.cumsum(generator.dirichlet(np.full(num_sites, alpha)))
             site_of[members] = np.searchsorted(ends[:-1], draws[members], side="right")
         return [images.where(site_of[group_of] == site) for site in range(num_sites)]
@@ -195,16 +204,51 @@ def withhold_small_classes(
     site: SiteSplits, classes: Sequence[str], least: int
 ) -> tuple[SiteSplits, str | None]:
     """Leave out each class with fewer than `least` training images, and tell the site's user."""
+    if site.has_findings:
+        return (site, None) if least == 1 else _withhold_rare_findings(site, classes, least)
     splits = (site.train, site.validation, site.test)
-    is_kept = np.bincount(site.train.labels, minlength=len(classes)) >= least
+    is_kept = site.train.class_sizes(len(classes)) >= least
     held = np.unique(ImageSet.join(splits).labels)
     if least == 1 or not (small := [classes[label] for label in held if not is_kept[label]]):
         return site, None
     # They leave every split, or the splits' sizes would reveal a small class.
-    return SiteSplits(site.name, *(images.where(is_kept[images.labels]) for images in splits)), (
+    return SiteSplits(site.name, *(images.of_classes(is_kept) for images in splits)), (
         f'Site "{site.name}" withholds these classes, because it has fewer than {least} training '
         f"images of each (min-class-images): {listed(small)}."
     )
+
+
+def _withhold_rare_findings(
+    site: SiteSplits, findings: Sequence[str], least: int
+) -> tuple[SiteSplits, str | None]:
+    """Forget each finding unless `least` images have it and as many lack it."""
+    train, count, singled_out = site.train, len(findings), 0
+    while train := train.of_classes(train.class_sizes(count) >= least):
+        # Two findings that differ in one image would give it away, as the difference of their
+        # sums. Its leverage is at least 1/k if any combination of sums is of only k images.
+        members = memberships(train.labels).astype(np.float64)
+        leverages = np.vecdot(members, np.linalg.pinv(members, rtol=_ROUNDING).T)
+        if not (exposed := leverages > 1 / min(least - 1, 2) - _ROUNDING).any():
+            break
+        train, singled_out = train.where(~exposed), singled_out + exposed.sum()
+    # The other splits add to no sum of features, so a site may test what it does not train on.
+    is_common = ImageSet.join([site.train, site.validation, site.test]).class_sizes(count) >= least
+    others = (images.of_classes(is_common) for images in (site.validation, site.test))
+
+    withheld = []
+    labelled = (site.train.labels.reshape(-1, count) != UNKNOWN).any(axis=0)
+    if rare := list(compress(findings, labelled & (train.class_sizes(count) == 0))):
+        withheld.append(
+            f"these findings, because fewer than {least} of its training images have each, or "
+            f"lack it (min-class-images): {listed(rare)}"
+        )
+    if singled_out:
+        withheld.append(
+            f"{counted(singled_out, 'training image')} that the difference between its findings' "
+            "sums would single out"
+        )
+    note = f'Site "{site.name}" withholds {". It also withholds ".join(withheld)}.'
+    return SiteSplits(site.name, train, *others), note if withheld else None
 
 
 def assign_folds(images: ImageSet, count: int, seed: int) -> Indices:
@@ -250,8 +294,8 @@ def _groups_by_class(
 
     The rarest class comes last, so that it has the last word on a group of several classes.
     """
-    labels, counts = np.unique(images.labels, return_counts=True)
-    by_class = np.split(group_of[np.argsort(images.labels)], np.cumsum(counts)[:-1])
+    labels, counts = np.unique(strata := images.strata, return_counts=True)
+    by_class = np.split(group_of[np.argsort(strata)], np.cumsum(counts)[:-1])
     for index in np.argsort(-counts, kind="stable"):
         members, sizes = np.unique(by_class[index], return_counts=True)
         rising = np.argsort(draws[members])

@@ -12,6 +12,7 @@ from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Listing
 
 ROLES = ("path", "label", "site", "split", "group")
+_AS_GIVEN = ("image_root", "encoding", "label_columns", "label_separator", "uncertain_as")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Source:
     ----------
     columns
         The title of a manifest's column, for each role that the user gave one.
+    label_columns, label_separator, uncertain_as
+        How it gives several findings for each image, if it does.
     changes
         The new name of each class that is renamed, and None for each that is dropped.
     classes
@@ -39,16 +42,17 @@ class Source:
     classes: tuple[str, ...] | None = None
     skip_unreadable: bool = False
     spelling: str = "--{}"
+    label_columns: tuple[str, ...] | None = None
+    label_separator: str | None = None
+    uncertain_as: str | None = None
 
     @classmethod
     def of(cls, data: Path, keys: ManifestSettings, layout: Layout = "auto") -> Self:
         """Take the keys that a run's flags, a site's file and a file of sources share."""
         columns = {role: title for role in ROLES if (title := getattr(keys, f"{role}_column"))}
         changes = {**dict(keys.rename_classes or ()), **dict.fromkeys(keys.drop_classes or ())}
-        spelling = keys.option("{}")
-        return cls(
-            data, layout, columns, keys.image_root, keys.encoding, changes, spelling=spelling
-        )
+        others = {name: getattr(keys, name, None) for name in _AS_GIVEN}
+        return cls(data, layout, columns, changes=changes, spelling=keys.option("{}"), **others)
 
     def option(self, name: str) -> str:
         """Return what a message calls a setting."""
@@ -66,7 +70,7 @@ class Source:
     @property
     def manifest_settings(self) -> list[str]:
         """The settings that are set, of those that say how a manifest is read."""
-        others = [name for name in ("image_root", "encoding") if getattr(self, name)]
+        others = [name for name in _AS_GIVEN if getattr(self, name)]
         return [*(f"{role}_column" for role in self.columns), *others]
 
     @property
@@ -87,17 +91,12 @@ class Source:
         """Rename, merge and drop a listing's classes. One that it lacks is passed over."""
         if not self.changes:
             return listing
-        new_names = {identity(old): new for old, new in self.changes.items()}
-        entries = [
-            entry._replace(label=label)
-            for entry in listing.entries
-            if (label := new_names.get(identity(entry.label), entry.label))
-        ]
-        if listing.entries and not entries:
+        changed = listing.renamed(self.changes)
+        if listing.entries and not changed.entries:
             raise InputError(
                 f"{self.option('drop_classes')} leaves no image of {listing.source}. Drop fewer."
             )
-        return replace(listing, entries=entries)
+        return changed
 
     def require_changed_classes(self, labels: Collection[str], holder: str) -> None:
         """Refuse to change a class that is not there, since its name is probably misspelt."""

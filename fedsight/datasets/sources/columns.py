@@ -101,13 +101,21 @@ class TableHeader:
     titles: Sequence[str]
     source: Source
 
+    @property
+    def findings(self) -> list[int]:
+        """The positions of the columns that each hold one finding."""
+        named = (p for title in self.source.label_columns or () for p in self._named(title))
+        return list(dict.fromkeys(named))
+
     def candidates(self, role: str) -> list[int]:
         """Return the positions of the columns that have the best claim to a role."""
+        if role == "label" and self.source.label_columns:  # The first finding stands for all.
+            return self.findings[:1]
         if (named := self.source.columns.get(role)) is not None:
-            exact = [p for p, title in enumerate(self.titles) if title == visible(named)]
-            return [] if named == NO_COLUMN else exact or self._titled([named])
+            return [] if named == NO_COLUMN else self._named(named)
         unclaimed = set(range(len(self.titles))).difference(
-            *(self.candidates(other) for other in ROLES if self.source.columns.get(other))
+            self.findings,
+            *(self.candidates(other) for other in ROLES if self.source.columns.get(other)),
         )
         for wanted in ([role], OTHER_TITLES[role]):
             if found := [position for position in self._titled(wanted) if position in unclaimed]:
@@ -120,6 +128,12 @@ class TableHeader:
 
     def assign(self, roles: Sequence[str] = ROLES) -> dict[str, int]:
         """Return the position of each role that has a column, or refuse the table."""
+        for title in self.source.label_columns or () if "label" in roles else ():
+            if (count := len(self._named(title))) != 1:
+                raise self._refusal(
+                    f'{self.source.option("label_columns")} names "{title}", and {count or "no"} '
+                    f"columns have that title.{'' if count else did_you_mean(title, self.titles)}"
+                )
         found = {role: self.candidates(role) for role in roles}
         lacking = [
             role
@@ -142,7 +156,9 @@ class TableHeader:
         With `by_content`, a split that the titles alone do not show is taken too.
         """
         positions = self.assign(roles)
-        rest = [p for p in range(len(self.titles)) if p not in positions.values()]
+        rest = [
+            p for p in range(len(self.titles)) if p not in {*positions.values(), *self.findings}
+        ]
         splits = self._holding_splits(values, rest) if by_content and "split" in roles else {}
         if "split" not in positions and list(splits.values()) == [True]:
             (positions["split"],) = splits
@@ -221,6 +237,8 @@ class TableHeader:
     def _is_rival(self, role: str, position: int, taken: int | None, values: Values) -> bool:
         """Tell whether an ignored column may be the one that its owner meant for a role."""
         title, named = self.titles[position], self.source.columns.get(role)
+        if role == "label" and self.findings:
+            return False
         is_recognised = _bare(title) in map(_bare, (role, *OTHER_TITLES[role]))
         # Masks and thumbnails have columns of files too, and a wrong path does not go unnoticed.
         is_alike = is_recognised or (role != "path" and _suggests(title, role))
@@ -237,6 +255,10 @@ class TableHeader:
     def _option(self, role: str) -> str:
         return self.source.option(f"{role}_column")
 
+    def _named(self, title: str) -> list[int]:
+        exact = [p for p, own in enumerate(self.titles) if own == visible(title)]
+        return exact or self._titled([title])
+
     def _titled(self, titles: Iterable[str]) -> list[int]:
         wanted = set(map(_bare, titles)) - {""}
         return [p for p, title in enumerate(self.titles) if title and _bare(title) in wanted]
@@ -248,8 +270,10 @@ class TableHeader:
         return listed(self._quoted(p for p in positions if self.titles[p]), _MOST_TITLES_SHOWN)
 
     def _describe(self, positions: dict[str, int], ignored: list[int]) -> Iterator[str]:
-        taken = zip(self._quoted(positions.values()), positions, strict=True)
-        yield f"Columns taken: {', '.join(f'{title} as the {role}' for title, role in taken)}."
+        taken = {role: f"{self._quoted([p])[0]} as the {role}" for role, p in positions.items()}
+        if self.findings:
+            taken["label"] = f"{self._list(self.findings)} as findings"
+        yield f"Columns taken: {', '.join(taken.values())}."
         yield f"Columns ignored: {self._list(ignored) or 'none'}."
 
     def _warning(self, role: str, ignored: list[int], taken: int | None) -> str:

@@ -4,17 +4,20 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import identity, split_named, usual_spellings, visible
 from fedsight.core.tables import unescaped
-from fedsight.datasets.catalogue import Entry, Listing
+from fedsight.datasets.catalogue import Entry, Findings, Listing
 from fedsight.datasets.images.decoding import file_state
 from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter
 from fedsight.datasets.source import ROLES, Source
-from fedsight.datasets.sources import labels, spreadsheets
+from fedsight.datasets.sources import findings, labels, spreadsheets
 from fedsight.datasets.sources.columns import REQUIRED_ROLES, Columns, TableHeader
 from fedsight.datasets.sources.locating import in_folder_order, locate
 from fedsight.datasets.sources.patients import grouped_by_paths, rounded_number
@@ -57,6 +60,7 @@ class _Record(NamedTuple):
     site: str
     split: str
     group: str
+    findings: Findings = ()
 
 
 def list_any_table(source: Source) -> Listing | None:
@@ -68,9 +72,12 @@ def list_manifest(source: Source) -> Listing:
     """List the images of a CSV, TSV or xlsx file."""
     records, columns, notes = _read_records(source, ROLES)
     try:
-        given = [record.label for record in records if record.label]
-        labels.require_one_finding(set(given), source)
-        warnings = [*labels.label_notes(given, source), *_value_notes(records)]
+        warnings = []
+        if not (source.label_columns or source.label_separator):
+            given = [record.label for record in records if record.label]
+            labels.require_one_finding(set(given), source)
+            warnings += labels.label_notes(given, source)
+        warnings += _value_notes(records)
         found = labels.without_placeholders(in_folder_order(_entries(records, source)), source)
     except InputError as error:
         # The cause is often a column that was taken for the wrong thing, or a wrong encoding.
@@ -84,7 +91,11 @@ def list_manifest(source: Source) -> Listing:
     # A row with neither a label nor a file is a total or a remark.
     unlabelled = tuple(entry for entry in found if not entry.label and file_state(entry.path))
     sites = tuple({entry.site for entry in entries if entry.site})
-    notes += [*columns.notes, *warnings, *labels.folder_notes(entries)]
+    notes += [
+        *columns.notes,
+        *warnings,
+        *labels.folder_notes([e for e in entries if not e.findings]),
+    ]
     listing = Listing(
         source.data, entries, sites, tuple(notes), columns.description, (), unlabelled
     )
@@ -146,6 +157,9 @@ def _read_records(source: Source, roles: Sequence[str]) -> tuple[list[_Record], 
                 "may have become the same. Export the sheet again from its origin, with the "
                 f'column "{table.header.titles[columns.positions[role]]}" formatted as text.'
             )
+    if "label" in roles:
+        records, doubts = _with_findings(records, table)
+        notes += doubts
     no_label = labels.missing_labels((record.label for record in records), source)
     no_group = set(filter(labels.is_missing, {record.group for record in records}))
     if count := sum(record.group in no_group for record in records):
@@ -155,12 +169,32 @@ def _read_records(source: Source, roles: Sequence[str]) -> tuple[list[_Record], 
         )
     records = [
         record._replace(
-            label="" if record.label in no_label else record.label,
+            label="" if record.label in no_label and not record.findings else record.label,
             group="" if record.group in no_group else record.group,
         )
         for record in records
     ]
     return records, columns, notes
+
+
+def _with_findings(records: list[_Record], table: _Manifest) -> tuple[list[_Record], list[str]]:
+    """Return the rows with their findings, if the settings name any, and the warnings."""
+    source, rows, notes = table.header.source, [record.row for record in records], []
+    if source.label_columns:
+        taken = np.isin([number for number, _ in table.rows], rows).tolist()
+        columns = {
+            _cell(table.header.titles[p]): list(map(_cell, compress(table.values(p), taken)))
+            for p in table.header.findings
+        }
+        found = findings.in_columns(columns, rows, source)
+        notes += findings.uncertain_notes(columns, source)
+    elif source.label_separator:
+        found = findings.in_cells([record.label for record in records], rows, source)
+    else:
+        return records, []
+    entries = map(cache(Entry(Path(), "").with_findings), found)
+    pairs = zip(records, entries, strict=True)
+    return [record._replace(label=e.label, findings=e.findings) for record, e in pairs], notes
 
 
 def _tops(source: Source) -> list[_Top]:
@@ -250,7 +284,7 @@ def _records(table: _Manifest, positions: dict[str, int]) -> Iterator[_Record]:
             _require_values(values, titles, table.header.source.data, number)
             if splits:
                 values["split"] = splits[values["split"]]
-            yield _Record(number, *(values.get(role, "") for role in ROLES))
+            yield _Record(number, **{role: values.get(role, "") for role in ROLES}, findings=())
 
 
 def _cell(text: str) -> str:
@@ -322,6 +356,7 @@ def _entries(records: list[_Record], source: Source) -> list[Entry]:
             site_names[record.site],
             split_of(record.split),
             group_names[record.group],
+            record.findings,
         )
         row, first = seen.setdefault(file, (record.row, entry))
         if first is not entry and (role := _difference(first, entry)):
@@ -336,4 +371,4 @@ def _difference(first: Entry, second: Entry) -> str | None:
     for role in ("label", "site", "split", "group"):
         if identity(getattr(first, role) or "") != identity(getattr(second, role) or ""):
             return role
-    return None
+    return "label" if first.findings != second.findings else None

@@ -38,7 +38,7 @@ def list_data(source: Source) -> Listing:
             "table saved as CSV, TSV, xlsx or Parquet."
         )
     if source.classes is None:  # Else a misspelt change shows as a class that the list lacks.
-        source.require_changed_classes({entry.label for entry in listing.entries}, str(data))
+        source.require_changed_classes(listing.spellings, str(data))
     return source.relabel(listing)
 
 

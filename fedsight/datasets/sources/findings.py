@@ -1,0 +1,72 @@
+"""Reading several findings for each row of a table: from a column for each, or from one cell."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+
+from fedsight.core.errors import InputError
+from fedsight.core.findings import NO_FINDING, UNKNOWN
+from fedsight.core.names import identity, usual_spellings
+from fedsight.datasets.catalogue import Findings
+from fedsight.datasets.source import Source
+from fedsight.datasets.sources.labels import MINUS_ONE, is_missing
+
+_ANSWERS = {
+    **dict.fromkeys(("1", "+1", "yes", "y", "true"), 1),
+    **dict.fromkeys(("0", "no", "n", "false"), 0),
+}
+_UNCERTAIN_AS = {"unknown": UNKNOWN, "present": 1, "absent": 0}
+
+
+def in_columns(
+    columns: Mapping[str, Sequence[str]], rows: Sequence[int], source: Source
+) -> list[Findings]:
+    """Return each row's findings, from the cells under each finding's title."""
+    answers = _ANSWERS | dict.fromkeys(MINUS_ONE, _UNCERTAIN_AS[source.uncertain_as or "unknown"])
+
+    def read(title: str, cells: Sequence[str]) -> Iterator[tuple[str, int]]:
+        meanings = {}
+        for cell in dict.fromkeys(cells):
+            if cell and not is_missing(cell) and identity(cell) not in answers:
+                raise InputError(
+                    f'{source.data}, row {rows[cells.index(cell)]}: "{cell[:80]}" in the column '
+                    f'"{title}" does not say whether that finding is there. Write 1 or 0, yes or '
+                    "no, or true or false. Leave the cell empty if it is not known."
+                )
+            meanings[cell] = title, answers.get(identity(cell), UNKNOWN)
+        return (meanings[cell] for cell in cells)
+
+    return list(zip(*(read(*column) for column in columns.items()), strict=True))
+
+
+def uncertain_notes(columns: Mapping[str, Sequence[str]], source: Source) -> Iterator[str]:
+    """Yield a warning if cells of -1 were read without the user's word on what they mean."""
+    cells = (cell for column in columns.values() for cell in column)
+    count = sum(name in MINUS_ONE for name in map(cache(identity), cells))
+    if count and not source.uncertain_as:
+        yield (
+            f"{count:,} cells of the findings are -1, which is read as unknown. "
+            f"To count them as present or absent, set {source.option('uncertain_as')}."
+        )
+
+
+def in_cells(cells: Sequence[str], rows: Sequence[int], source: Source) -> list[Findings]:
+    """Return each row's findings. One that only other rows name is absent."""
+    named = {
+        cell: [name.strip() for name in cell.split(source.label_separator) if name.strip()]
+        for cell in dict.fromkeys(cells)
+        if not is_missing(cell)
+    }
+    spellings = usual_spellings(name for cell in cells for name in named.get(cell, ()))
+    names = [n for n in dict.fromkeys(spellings.values()) if identity(n) != identity(NO_FINDING)]
+    if not names:
+        raise InputError(f"{source.data} names no finding. Check its column of labels.")
+    meanings: dict[str, Findings] = {}
+    for cell, own in named.items():
+        present = {spellings[name] for name in own}
+        if len(present) > 1 and present.difference(names):
+            raise InputError(
+                f'{source.data}, row {rows[cells.index(cell)]}: "{cell[:80]}" names a finding '
+                f'beside "{NO_FINDING}". Remove one of them.'
+            )
+        meanings[cell] = tuple((name, int(name in present)) for name in names if present)
+    return [meanings.get(cell, ()) for cell in cells]
