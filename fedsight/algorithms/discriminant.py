@@ -9,9 +9,10 @@ stands for the site's stain, camera and habits. Taking it out keeps a class that
 site from being learnt as that site's look.
 """
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import scipy.spatial
@@ -54,6 +55,15 @@ class SiteSums:
             covariance = moments.covariance()
             covariance += _VIEW_WEIGHT * changes.T @ changes / max(len(changes), 1)
             parts["covariance"] = pack_symmetric(low_rank(covariance, len(points)))
+        return cls({name: part.astype(np.float32) for name, part in parts.items()})
+
+    @classmethod
+    def with_views(cls, points: Matrix, views: Matrix, labels: Integers, num_classes: int) -> Self:
+        """Sum (n, d) features, and those of their altered views, which count as another site."""
+        own, altered = (Moments.of(rows, labels, num_classes) for rows in (points, views))
+        covariance = np.mean([own.covariance(), altered.covariance()], axis=0)
+        parts = {"counts": own.counts, "sums": own.sums, "view_sums": altered.sums}
+        parts["covariance"] = pack_symmetric(low_rank(covariance, len(points)))
         return cls({name: part.astype(np.float32) for name, part in parts.items()})
 
     @property
@@ -114,6 +124,7 @@ def terms_of_means(sites: Sequence[SiteSums], shares: Vector) -> Arrays:
     Each of μ and o is a weighted mean of what the other leaves, μ = A(m − o) and o = B(m − μ), and
     putting the second into the first leaves one linear system.
     """
+    sites, shares = _views_as_sites(sites, shares)
     counts = np.array([site.counts for site in sites], np.float64)
     images = counts.sum(axis=1, keepdims=True)
     mass, over_classes = shares[:, None] * counts / images, counts / (images + _OFFSET_PRIOR)
@@ -150,6 +161,7 @@ def terms_of_covariance(
     in the directions in which the sites' own means differ. Their spread understates it: by
     (K + 1)/(K − 1) for K sites of equal weight, as in any prediction interval.
     """
+    sites, shares = _views_as_sites(sites, shares)
     widening = (1 + concentration) / (1 - concentration)
     within = np.zeros(means.shape[1] * (means.shape[1] + 1) // 2)
     contrasts, differences = [], []
@@ -164,6 +176,16 @@ def terms_of_covariance(
         "cross": of_classes.T @ between,
         "contrasts": of_classes.T @ of_classes,
     }
+
+
+def _views_as_sites(sites: Sequence[SiteSums], shares: Vector) -> tuple[list[SiteSums], Vector]:
+    """Give half of each site's share to its altered views, if the sums have those."""
+    if "view_sums" not in sites[0].arrays:
+        return list(sites), shares
+    views = [
+        SiteSums(ChainMap({"sums": s.arrays["view_sums"]}, cast(Arrays, s.arrays))) for s in sites
+    ]
+    return [*sites, *views], np.tile(shares, 2) / 2
 
 
 def _contrasts(apart: Matrix, shares: Vector) -> Matrix:

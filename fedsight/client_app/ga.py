@@ -35,10 +35,11 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
     def score(images: ImageSet, role: str) -> Answers:
         return evaluate(network, site.examples(images, role), site.task, recipe.batch_size)
 
-    incoming, gap_images = score(data.validation, "validation images"), _gap_images(site)
+    validation = _few(data.validation) if recipe.base.refits_head else data.validation
+    incoming, gap_images = score(validation, "validation images"), _gap_images(site, validation)
     before = None
     if asked.measure_gap:
-        before = incoming if gap_images is data.validation else score(gap_images, "images")
+        before = incoming if gap_images is validation else score(gap_images, "images")
 
     reply = RecordDict()
     if recipe.base.closed_form:
@@ -72,7 +73,8 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
 
 def on_sums(site: Site, request: RecordDict) -> RecordDict:
     """Sum the training images' features: in the model that came, or else the frozen encoder's."""
-    sums = sums_of(site, request.array_records.get(protocol.ARRAYS))
+    asked = protocol.SumsRequest.unpack(request.config_records.get(protocol.CONFIG, {}))
+    sums = sums_of(site, request.array_records.get(protocol.ARRAYS), asked.with_views)
     return RecordDict({protocol.SUMS: protocol.to_record(sums.arrays)})
 
 
@@ -91,11 +93,14 @@ def _descend(
 
 
 def sums_of(site: Site, model: ArrayRecord | None = None, with_views: bool = False) -> SiteSums:
-    """Sum the training images' features. In a tuned model, only the means are of any use."""
+    """Sum the training images' features. A tuned model needs only the means, but for its head."""
     if not site.sends_sums:
         raise RefusalError("its limits do not allow it to send the sums of its features.")
     images = site.data.train
     points = site.points(images, "training images", model)
+    if model and with_views:
+        views = site.altered_points(images, model)
+        return SiteSums.with_views(points, views, images.labels, len(site.task.classes))
     changes = None if model else points[:0]
     if with_views:
         # By content, so that another split takes mostly the same images, whose views are cached.
@@ -106,9 +111,15 @@ def sums_of(site: Site, model: ArrayRecord | None = None, with_views: bool = Fal
     return SiteSums.of(points, images.labels, len(site.task.classes), changes)
 
 
-def _gap_images(site: Site) -> ImageSet:
+def _few(images: ImageSet) -> ImageSet:
+    """Return at most the images that a round of `refit` scores, from all over the set."""
+    count = min(len(images), protocol.MOST_ROUND_VALIDATION)
+    return images.take(np.arange(count) * len(images) // max(count, 1))
+
+
+def _gap_images(site: Site, validation: ImageSet) -> ImageSet:
     """Return the images on which the site compares the global model with its own."""
-    train, validation = site.data.train, site.data.validation
+    train = _few(site.data.train) if site.recipe.base.refits_head else site.data.train
     if site.recipe.base.closed_form:
         # The site's own head rules out a class that it lacks, at a loss that would swamp the gap.
         validation = validation.where(np.isin(validation.labels, train.labels))

@@ -21,6 +21,7 @@ app = ClientApp()
 @app.train()
 @app.train(protocol.MASKED)
 @app.evaluate()
+@app.evaluate(protocol.FORECAST)
 @app.evaluate(protocol.REVIEW)
 def answer(message: Message, context: Context) -> Message:
     """Reply to any of the server's messages."""
@@ -56,7 +57,7 @@ def _simulate(message: Message, context: Context) -> RecordDict:
             "this node does not know which site it is. Start a partner site with `fedsight join`, "
             "and a simulation on a connection such as local-sim."
         )
-    site = simulated_site(context)
+    site = simulated_site(context, protocol.RecipeInUse.of(message.content))
     if site is None:
         return RecordDict()
     return handle(site, message.metadata.message_type, message.content, context.state)

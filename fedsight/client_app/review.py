@@ -35,6 +35,13 @@ def on_review(site: Site, request: RecordDict) -> RecordDict:
     return reply
 
 
+def on_forecast(site: Site, request: RecordDict) -> RecordDict:
+    """Return only the forecast: on the frozen encoder, or in the tuned model that came."""
+    model = request.array_records.get(protocol.ARRAYS)
+    review = _with_forecast(SiteReview(), site, _other_sites(site, request, model), model)
+    return RecordDict({protocol.REVIEW: protocol.to_record(review.arrays())})
+
+
 def _own_head(site: Site, model: ArrayRecord) -> tuple[Arrays, ArrayRecord]:
     """Correct the shared head by the site's labels, and return it and its calibrated record."""
     train, validation = site.data.train, site.data.validation
@@ -76,7 +83,7 @@ def _as_held_out(site: Site, model: ArrayRecord, typical: Typical) -> SiteReview
     return SiteReview(adapted=count_right(site, test, _adapted(_head(model), points, typical)))
 
 
-def _other_sites(site: Site, request: RecordDict) -> Gaussians:
+def _other_sites(site: Site, request: RecordDict, model: ArrayRecord | None = None) -> Gaussians:
     """Return the classes that the federation would have found without this site."""
     totals, asked = (
         _read(request, protocol.FORECAST),
@@ -84,16 +91,21 @@ def _other_sites(site: Site, request: RecordDict) -> Gaussians:
     )
     if not asked.share:
         return discriminant.classes_of(totals)
-    sums = sums_of(site, with_views=site.recipe.base.closed_form)
+    sums = sums_of(site, model, with_views=bool(model) or site.recipe.base.closed_form)
     return discriminant.without(totals, sums, asked.share, asked.concentration)
 
 
-def _with_forecast(review: SiteReview, site: Site, others: Gaussians) -> SiteReview:
-    """Score the head of the other sites on the frozen encoder, as it is and adapted."""
+def _with_forecast(
+    review: SiteReview, site: Site, others: Gaussians, model: ArrayRecord | None = None
+) -> SiteReview:
+    """Score the head of the other sites, as it is and adapted."""
     train, validation = site.data.train, site.data.validation
     labels = np.concatenate([train.labels, validation.labels])
     points = np.vstack(
-        [site.points(train, "training images"), site.points(validation, "validation images")]
+        [
+            site.points(train, "training images", model),
+            site.points(validation, "validation images", model),
+        ]
     )
     head = as_head(others)
     adapted = _adapted(head, points, discriminant.typical_of(head, others.means, others.held))

@@ -12,11 +12,13 @@ from cachetools import LRUCache, cached
 from flwr.app import ArrayRecord, Context
 from torch import nn
 
+from fedsight.algorithms.discriminant import HEAD
 from fedsight.algorithms.fedq.options import Disclosure, Readout
 from fedsight.client_app.specs import SiteRecipe, encoder_spec, site_recipe
 from fedsight.config import Augmentation, Settings, protocol
 from fedsight.config.registry import METHODS, Method
 from fedsight.core.arrays import Matrix
+from fedsight.core.seeds import derive_seed
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import SiteData
 from fedsight.datasets.images.decoding import identify_images
@@ -98,6 +100,12 @@ class Site:
             anchors=anchors,
         )
 
+    def under(self, recipe: protocol.RecipeInUse | None) -> Self:
+        """Give a trial its own draws. With the run's, two masked sums would share their terms."""
+        if recipe and recipe.is_trial:
+            return replace(self, seed=derive_seed(self.seed, "trial", recipe.candidate))
+        return self
+
     @property
     def is_noised(self) -> bool:
         """Whether the site trains under differential privacy, and so sends no counts or scores."""
@@ -118,6 +126,11 @@ class Site:
         if model is None or self.recipe.classifier.frozen:
             return site.embed(images.paths, role)
         return _tuned_features(site, images, model)
+
+    def altered_points(self, images: ImageSet, model: ArrayRecord) -> Matrix:
+        """Return `points` in a tuned model, of each image as training might have changed it."""
+        features = _tuned_features(self, images, model, tuple(self.recipe.augment))
+        return self.recipe.classifier.head_input(features)
 
     def in_float32(self) -> Self:
         """Return the site as it tests: in the precision in which a stored model predicts."""
@@ -159,13 +172,15 @@ class Site:
         return trainable_encoder(self.encoder_spec, self.device, self.recipe.classifier.lora_rank)
 
 
-def simulated_site(context: Context) -> Site | None:
+def simulated_site(context: Context, recipe: protocol.RecipeInUse | None = None) -> Site | None:
     """Return the site that a simulated node plays, or None if there are more nodes than sites."""
     config = with_stored_split(context.run_config)
     settings = demo_settings(config) if asks_for_demo(config) else Settings.parse(config)
+    if recipe:
+        settings = settings.as_candidate(recipe.candidate, recipe.is_trial)
     sites = _simulated_sites(settings)
     index = int(context.node_config["partition-id"])
-    return sites[index] if index < len(sites) else None
+    return sites[index].under(recipe) if index < len(sites) else None
 
 
 # A simulation's worker plays many sites for many rounds, so it keeps what is slow to make.
@@ -181,10 +196,13 @@ def _room_for_features() -> LRUCache[Hashable, Features]:
     return LRUCache(_REMEMBERED_FEATURE_BYTES, getsizeof=lambda features: features.nbytes + 1000)
 
 
-def _identify(site: Site, images: ImageSet, model: ArrayRecord) -> Hashable:
+def _identify(
+    site: Site, images: ImageSet, model: ArrayRecord, augment: tuple[Augmentation, ...] = ()
+) -> Hashable:
     digest = hashlib.sha256()
-    for array in model.values():
-        digest.update(array.data)
+    for name, array in model.items():
+        if name not in HEAD:
+            digest.update(array.data)
     encoder, contents = site.encoder(frozen=False), identify_images(images.paths)
     return (
         encoder,
@@ -192,15 +210,19 @@ def _identify(site: Site, images: ImageSet, model: ArrayRecord) -> Hashable:
         site.recipe.classifier,
         site.recipe.batch_size,
         contents,
+        augment and (augment, site.data.name),
         digest.digest(),
     )
 
 
 # The test, the sums and the review each ask for the features of the finished model.
 @cached(_room_for_features(), key=_identify)
-def _tuned_features(site: Site, images: ImageSet, model: ArrayRecord) -> Features:
-    examples = site.examples(images, "images")
-    return features_of(site.network(model), examples, site.recipe.batch_size)
+def _tuned_features(
+    site: Site, images: ImageSet, model: ArrayRecord, augment: tuple[Augmentation, ...] = ()
+) -> Features:
+    network, examples = site.network(model), site.examples(images, "images", augment)
+    torch.manual_seed(derive_seed(0, "views", site.data.name))
+    return features_of(network, examples, site.recipe.batch_size)
 
 
 @cached(_room_for_features())

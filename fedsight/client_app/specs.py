@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from fedsight.config import Augmentation, Settings
+from fedsight.config.defaults import has_relative_rate
 from fedsight.config.registry import BASES, Base
 from fedsight.config.site_file import EncoderChoice
 from fedsight.datasets.images.scales import Scales
 from fedsight.models.spec import LORA_RANK, ClassifierSpec, EncoderSpec
-from fedsight.training.loop import LocalTraining
+from fedsight.training.loop import Budget, LocalTraining
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ def classifier_spec(settings: Settings) -> ClassifierSpec:
 
 def local_training(settings: Settings, server_round: int = 1) -> LocalTraining:
     """Return how a site trains in a round."""
+    is_relative = settings.learning_rate is None and has_relative_rate(settings.tune, settings.base)
+    budget = Budget(settings.local_steps, server_round, settings.rounds, is_relative)
     return LocalTraining(
         rule=BASES[settings.base].rule,
         optimiser="adamw" if settings.uses_adam else "sgd",
@@ -90,4 +93,5 @@ def local_training(settings: Settings, server_round: int = 1) -> LocalTraining:
         freeze_batchnorm=settings.freeze_batchnorm,
         class_weighted=settings.class_weighted,
         proximal_mu=settings.proximal_mu,
+        budget=budget if settings.refits_head else None,
     )

@@ -1,6 +1,7 @@
 """Every default that follows from other settings. The fixed ones stand with their fields."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from fedsight.algorithms.fedq.options import DEFAULT_MIN_CLASS_IMAGES
 from fedsight.config.registry import BASES
@@ -12,11 +13,30 @@ MODELS = {
     "lora": "facebook/dinov2-small",
     "full": "timm/resnet18.a1_in1k",
 }
+# Until it has chosen, a run under auto is a frozen one.
+FROZEN = ("auto", "head")
 ROUNDS = 20
+# What --tune auto chooses among: the frozen encoder, or tuning with these changes of colour.
+Candidate = Literal["frozen", "strong", "mild"]
+_AUGMENTATIONS = {
+    "strong": ("flip", "rotate", "zoom", "recolour", "blur"),
+    "mild": ("flip", "rotate", "zoom", "tint"),
+}
+REFIT_ROUNDS, TRIAL_ROUNDS = 10, 3
+_REFIT = {
+    "rounds": REFIT_ROUNDS,
+    "batch_size": 8,
+    "weight_decay": 0.01,
+    "augment": _AUGMENTATIONS["strong"],
+}
+# At half its usual side, this model can be tuned on a CPU in minutes.
+_REFIT_MODEL, _REFIT_IMAGE_SIZE = MODELS["lora"], 112
 # The sums travel in the first round. The others only let GA weigh the sites, by two losses each.
 _CLOSED_FORM_ROUNDS_WITH_GA = 5
 _HEAD_ROUNDS_WITHOUT_SUMS = 10
 _HEAD_LEARNING_RATE, _FINE_TUNING_LEARNING_RATE, _ADAM_LEARNING_RATE = 0.03, 0.01, 0.001
+# AdamW moves each weight by about its rate, and models' weights differ tenfold in size.
+_RELATIVE_LEARNING_RATE = 0.002
 
 
 def for_sites(real: bool, can_mask: bool, adds_noise: bool) -> dict[str, Any]:
@@ -28,13 +48,42 @@ def for_sites(real: bool, can_mask: bool, adds_noise: bool) -> dict[str, Any]:
     }
 
 
-def for_training(tune: str, base: str | None, uses_ga: bool, masked: bool) -> dict[str, Any]:
-    """Return the defaults that follow from --tune, and from --base if that is given."""
-    base = base or ("discriminant" if tune == "head" else "fedavg")
-    rounds = ROUNDS
+def for_training(given: Mapping[str, Any], uses_ga: bool, masked: bool) -> dict[str, Any]:
+    """Return the defaults that follow from --tune and --base, for the settings that are given."""
+    names_a_recipe = given.keys() & {"model", "weights", "base", "rounds"}
+    tune = given.get("tune", "head" if names_a_recipe else "auto")
+    base = given.get("base", "discriminant" if tune in FROZEN else "refit")
+    usual = {
+        "tune": tune,
+        "base": base,
+        "model": MODELS.get(tune, MODELS["head"]),
+        "rounds": ROUNDS,
+    }
     if BASES[base].closed_form:
-        rounds = _CLOSED_FORM_ROUNDS_WITH_GA if uses_ga and not masked else 1
-    return {"model": MODELS[tune], "base": base, "rounds": rounds}
+        usual["rounds"] = _CLOSED_FORM_ROUNDS_WITH_GA if uses_ga and not masked else 1
+    if BASES[base].refits_head:
+        usual |= _REFIT | {"model": _REFIT_MODEL}
+        if given.get("model", _REFIT_MODEL) == _REFIT_MODEL:
+            usual["image_size"] = _REFIT_IMAGE_SIZE
+    return usual
+
+
+def for_candidate(candidate: Candidate, model: str, is_trial: bool) -> dict[str, Any]:
+    """Return what a candidate of --tune auto changes. None stands for the default."""
+    if candidate == "frozen":
+        return {"tune": "head"}
+    return {
+        "tune": "full",
+        "base": None,
+        "model": model_to_tune(model),
+        "rounds": TRIAL_ROUNDS if is_trial else None,
+        "augment": _AUGMENTATIONS[candidate],
+    }
+
+
+def model_to_tune(model: str) -> str:
+    """Return the model that --tune auto would tune. The default for a head is too large."""
+    return _REFIT_MODEL if model == MODELS["head"] else model
 
 
 def for_head_first(from_sums: bool, head_rounds: int | None) -> dict[str, Any]:
@@ -51,11 +100,18 @@ def for_head_first(from_sums: bool, head_rounds: int | None) -> dict[str, Any]:
 
 def uses_adam(tune: str, base: str) -> bool:
     """Tell whether the steps are AdamW's, with which adapters learn faster than with SGD."""
-    return tune == "lora" and not BASES[base].needs_sgd
+    return BASES[base].refits_head or (tune == "lora" and not BASES[base].needs_sgd)
+
+
+def has_relative_rate(tune: str, base: str) -> bool:
+    """Tell whether `learning_rate` is a share of the typical size of the encoder's weights."""
+    return BASES[base].refits_head and tune == "full"
 
 
 def learning_rate(tune: str, base: str) -> float:
     """Return the learning rate of a run that names none."""
+    if has_relative_rate(tune, base):
+        return _RELATIVE_LEARNING_RATE
     if uses_adam(tune, base):
         return _ADAM_LEARNING_RATE
-    return _HEAD_LEARNING_RATE if tune == "head" else _FINE_TUNING_LEARNING_RATE
+    return _HEAD_LEARNING_RATE if tune in FROZEN else _FINE_TUNING_LEARNING_RATE

@@ -1,7 +1,7 @@
 """The declaration of each setting: its type, its range, its fixed default and its help text."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -22,9 +22,11 @@ from fedsight.core.names import composed, identity
 
 MODEL_FILE_SUFFIX = ".toml"
 
-Augmentation = Literal["crop", "flip", "jitter", "greyscale", "rotate", "zoom", "stain"]
+Augmentation = Literal[
+    "crop", "flip", "jitter", "greyscale", "rotate", "zoom", "stain", "recolour", "tint", "blur"
+]
 HeadKind = Literal["scaled", "linear"]
-Tuning = Literal["head", "lora", "full"]
+Tuning = Literal["auto", "head", "lora", "full"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Layout = Literal["auto", "classes", "sites"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -251,7 +253,7 @@ class ImageSettings(Group):
     """What an encoder is given."""
 
     image_size: int | None = Field(None, ge=16, le=4096)
-    """Side of the model's input in pixels. Unset: the size that each model was trained at."""
+    """The model's input side in pixels. Unset: each model's own, but 112 to refit DINOv2-small."""
     whole_image: bool = True
     """Squeeze each whole image into the model's input. Without this, its centre is cut out."""
     scale_by: Literal["source", "image"] = "source"
@@ -273,24 +275,28 @@ class ModelSettings(Group):
     model: ModelName = Field(
         defaults.MODELS["head"],
         description="The pretrained model: timm/NAME, torchvision/NAME, a Hugging Face id, "
-        "./FOLDER or FILE.toml. Unset: {head} for a head alone, {lora} for LoRA, and {full} to "
-        "tune in full.".format_map(defaults.MODELS),
+        "./FOLDER or FILE.toml. Unset: {head} for a head alone and {lora} to tune, but {full} "
+        "to tune in full under another base than refit.".format_map(defaults.MODELS),
     )
     weights: AbsolutePath | None = None
     """A file of weights for that model, to start from in place of its published ones."""
-    tune: Tuning = "head"
-    """What the sites train: the head alone, LoRA adapters too, or the full model."""
+    tune: Tuning = Field(
+        "head",
+        description="What the sites train: the head alone, LoRA adapters too, or the full model. "
+        "auto chooses between head and full by a short trial. Unset: auto, but head if the run "
+        "names a model, weights, a base or its rounds.",
+    )
     head: HeadKind = "scaled"
     """The linear head sees features that are scaled to one length, or as they are."""
     base: Annotated[str, AfterValidator(_known_base)] = Field(
         "fedavg",
         description=f"The method that GA wraps, or that runs alone: {', '.join(BASES)}. "
-        "Unset: discriminant under --tune head, and else fedavg.",
+        "Unset: discriminant for a head alone, and else refit.",
     )
     proximal_mu: float = Field(0.01, ge=0)
     """How strongly fedprox pulls a site's model towards the global one."""
     rounds: int = Field(defaults.ROUNDS, ge=1)
-    """Rounds of training. Unset: 20. For discriminant it is 1, or 5 under ga without masks."""
+    """Rounds of training. Unset: 20, or 10 for refit. For discriminant 1, or 5 under open ga."""
     select_by: Literal["accuracy", "balanced-accuracy"] = "accuracy"
     """The validation score that chooses the round to keep."""
     average_rounds: int = Field(1, ge=1)
@@ -321,16 +327,22 @@ class SgdSettings(Group):
 
     local_epochs: int = Field(1, ge=1)
     """Passes over a site's images in each round."""
+    local_steps: int = Field(15, ge=1)
+    """A site's steps in each round under refit, however many images it has."""
     batch_size: int = Field(16, ge=1)
-    """Images in each step of SGD."""
-    learning_rate: float | None = Field(None, gt=0)
-    """The learning rate. Unset: 0.03 for a head alone, 0.001 for LoRA's AdamW, and else 0.01."""
+    """Images in each step. Unset: 16, or 8 for refit."""
+    learning_rate: float | None = Field(
+        None,
+        gt=0,
+        description="The learning rate. Unset: 0.03 for a head alone, 0.001 for LoRA's AdamW, "
+        "0.002 of the size of a typical weight to tune in full under refit, and else 0.01.",
+    )
     learning_rate_drop: float = Field(0.75, gt=0, le=1)
     """Share of the rounds after which the learning rate falls to a tenth. At 1 it stays."""
     momentum: float = Field(0.9, ge=0, lt=1)
     """SGD's momentum, or AdamW's first beta. It restarts each round."""
     weight_decay: float = Field(5e-4, ge=0)
-    """The weight decay of SGD or AdamW."""
+    """The weight decay of SGD or AdamW. Unset: 0.0005, or 0.01 for refit."""
     class_weighted: bool = False
     """Weight the loss so that each of a site's classes counts alike, however rare."""
 
@@ -338,8 +350,11 @@ class SgdSettings(Group):
 class FineTuningSettings(Group):
     """Training the encoder too."""
 
-    augment: Annotated[tuple[Augmentation, ...], CommaSeparated] = ("flip",)
-    """While fine-tuning: any of crop,flip,jitter,greyscale,rotate,zoom,stain, or none."""
+    augment: Annotated[tuple[Augmentation, ...], CommaSeparated] = Field(
+        ("flip",),
+        description=f"While fine-tuning: any of {','.join(get_args(Augmentation))}, or none. "
+        "Unset: flip, and for refit also rotate,zoom,recolour,blur.",
+    )
     head_rounds: int | None = Field(None, ge=0)
     """Before fine-tuning, fit the head by this many rounds of FedAvg. Unset: in closed form."""
     freeze_batchnorm: bool = True

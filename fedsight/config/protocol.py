@@ -19,7 +19,7 @@ DELIVER_MODEL  the site's copy of the run       nothing
 =============  ===============================  =========================================
 
 Under secure aggregation, a site's replies hold no model, no sums and no counts by class, and
-`ADD_MASKED` follows them.
+`ADD_MASKED` follows them. Under `--tune auto`, a trial comes first and ends with `ASK_FORECAST`.
 """
 
 import hashlib
@@ -42,6 +42,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 from fedsight.algorithms.fedq.options import Readout
 from fedsight.algorithms.fedq.summary import Contribution
 from fedsight.config import key_of
+from fedsight.config.defaults import Candidate
 
 # Names of the records in a message. The first three are those of Flower's own strategies.
 ARRAYS = "arrays"
@@ -56,6 +57,7 @@ TYPICAL = "typical"
 FORECAST = "forecast"
 REVIEW = "review"
 RULE = "rule"
+RECIPE = "recipe"
 HEADER = "summons"  # Every release finds the other side's version under this name.
 ASSIGNMENT = "assignment"
 FILES = "files"
@@ -81,6 +83,7 @@ PREPARE, DELIVER, MASKED = "prepare", "deliver", "masked"
 PREPARE_RUN = f"{MessageType.QUERY}.{PREPARE}"
 ASK_SUMS = f"{MessageType.QUERY}.{SUMS}"
 ADD_MASKED = f"{MessageType.TRAIN}.{MASKED}"
+ASK_FORECAST = f"{MessageType.EVALUATE}.{FORECAST}"
 ASK_REVIEW = f"{MessageType.EVALUATE}.{REVIEW}"
 DELIVER_MODEL = f"{MessageType.QUERY}.{DELIVER}"
 
@@ -252,6 +255,24 @@ class OwnHeadRequest(Record):
     has_own_test: bool
 
 
+class RecipeInUse(Record):
+    """Which candidate of `--tune auto` a message is about, since the run config cannot say."""
+
+    record_type = ConfigRecord
+
+    candidate: Candidate
+    is_trial: bool = False
+
+    @classmethod
+    def of(cls, request: RecordDict) -> Self | None:
+        """Return the one that came with a message, if any did."""
+        return cls.unpack(request[RECIPE]) if RECIPE in request else None
+
+
+# In a round of `refit` a site validates on no more images, so that the round's time is bounded.
+MOST_ROUND_VALIDATION = 64
+
+
 class TrainRequest(Record):
     """What the server asks of a site in a round of `ga` or `plain`."""
 
@@ -261,6 +282,14 @@ class TrainRequest(Record):
     head_only: bool = False
     measure_gap: bool = False
     send_sums: bool = False
+
+
+class SumsRequest(Record):
+    """Asks for the sums of altered views too, with which a tuned model's head is fitted again."""
+
+    record_type = ConfigRecord
+
+    with_views: bool = False
 
 
 # A site with less than this part of another's weight hardly hides that one's update in a sum.

@@ -15,6 +15,7 @@ _TRAINING_HANDLERS = {
     "train": f"{_SITE}.ga:on_train",
     "evaluate": f"{_SITE}.scoring:on_evaluate",
     "query.sums": f"{_SITE}.ga:on_sums",
+    "evaluate.forecast": f"{_SITE}.review:on_forecast",
     "evaluate.review": f"{_SITE}.review:on_review",
 }
 
@@ -95,6 +96,9 @@ class Base:
         The server reads gradients from how far a site's model moved, so LoRA cannot use Adam.
     closed_form
         There is no SGD: the head follows from sums of a frozen encoder's features.
+    refits_head
+        Each site takes a fixed number of AdamW's steps in a round. The last round is kept, and its
+        head is fitted again in closed form.
     """
 
     rule: str = f"{_BASES}.fedavg:LocalRule"
@@ -106,6 +110,7 @@ class Base:
     shares_class_counts: bool = False
     needs_sgd: bool = False
     closed_form: bool = False
+    refits_head: bool = False
 
     @property
     def needs_single_updates(self) -> bool:
@@ -133,4 +138,5 @@ BASES = {
         smallest_batch=3,
     ),
     "discriminant": Base(closed_form=True),
+    "refit": Base(needs=_CHANGES_IMAGES, refits_head=True),
 }

@@ -19,6 +19,8 @@ RunConfig = dict[str, bool | float | int | str]
 
 SIMULATION_ONLY = ("data", *groups.READING_SETTINGS, "sites", "alpha", "device")
 _LEARNING_RATE_DROP = 0.1
+_BY_EPOCHS = ("local_epochs", "learning_rate_drop", "class_weighted")
+_SELECTION = ("select_by", "average_rounds")
 
 
 class Settings(
@@ -48,8 +50,8 @@ class Settings(
     def _complete_and_check(self) -> Self:
         given = self.model_fields_set
         if not self.one_shot:
-            base = self.base if "base" in given else None
-            usual = defaults.for_training(self.tune, base, self.uses_ga, self.secure_aggregation)
+            values = {name: getattr(self, name) for name in given}
+            usual = defaults.for_training(values, self.uses_ga, self.secure_aggregation)
             # They stay unset, so that they follow any change to what they depend on.
             vars(self).update({name: usual[name] for name in usual.keys() - given})
         if contradiction := next(_contradictions(self), None):
@@ -64,6 +66,12 @@ class Settings(
     def changed(self, **changes: Any) -> Self:
         """Return these settings with other values, and with the defaults that follow from those."""
         return self.parse(self.model_dump(exclude_unset=True) | changes)
+
+    def as_candidate(self, candidate: defaults.Candidate, is_trial: bool = False) -> Self:
+        """Return the settings of one of the recipes that --tune auto chooses among."""
+        if self.tune != "auto":
+            raise InputError("the run does not choose its recipe, so none but its own can be used.")
+        return self.changed(**defaults.for_candidate(candidate, self.model, is_trial))
 
     def to_run_config(self) -> RunConfig:
         """Return what the user set, in the form that Flower carries and `parse` reads."""
@@ -96,12 +104,17 @@ class Settings(
     @property
     def frozen(self) -> bool:
         """Whether the sites train the head alone."""
-        return self.tune == "head"
+        return self.tune in defaults.FROZEN
 
     @property
     def closed_form(self) -> bool:
         """Whether the head follows from the sites' sums, without SGD."""
         return BASES[self.base].closed_form
+
+    @property
+    def refits_head(self) -> bool:
+        """Whether the sites take a fixed number of steps, and the head is then fitted again."""
+        return BASES[self.base].refits_head
 
     @property
     def uses_adam(self) -> bool:
@@ -111,6 +124,8 @@ class Settings(
     def learning_rate_in(self, server_round: int) -> float:
         """Return the learning rate of a round, counted from 1."""
         rate = self.learning_rate or defaults.learning_rate(self.tune, self.base)
+        if self.refits_head:  # Its rate changes with each step.
+            return rate
         has_dropped = (server_round - 1) / self.rounds >= self.learning_rate_drop
         return rate * (_LEARNING_RATE_DROP if has_dropped else 1)
 
@@ -167,8 +182,16 @@ class Settings(
         if training_sites in (2, None):
             start = "As" if training_sites else "If"
             sentences.append(f"{start} only two sites train, each can work out the other's part.")
+        if self.tune == "auto" and training_sites in (3, None):
+            sentences.append(
+                "A trial of tuning leaves one site out, so if three sites train, the two in the "
+                "trial can work out each other's updates in it."
+            )
         if self.keeps_equal_weights:
-            sentences += ["The sites keep equal weights, since changing them would give sums away."]
+            start = "On a frozen encoder the" if self.tune == "auto" else "The"
+            sentences += [
+                f"{start} sites keep equal weights, since changing them would give sums away."
+            ]
         return " ".join(sentences)
 
     @property
@@ -193,9 +216,16 @@ class Settings(
         fine_tuning = groups.FineTuningSettings.model_fields
         for names, idle, remedy in (
             (ga, not self.uses_ga, "with --method ga"),
-            (ga, self.keeps_equal_weights, "with --base fedavg or --no-secure-aggregation"),
+            (ga, self.keeps_equal_weights, "with --tune full or --no-secure-aggregation"),
             (fine_tuning, self.frozen, "with --tune lora or --tune full"),
             (sgd, self.closed_form, "with a base that trains by SGD, such as --base fedavg"),
+            (
+                ("local_steps",),
+                not self.refits_head,
+                "with --tune full or lora, under --base refit",
+            ),
+            (_BY_EPOCHS + _SELECTION, self.refits_head, "with another base, such as --base fedavg"),
+            (("rounds", *_SELECTION), self.tune == "auto", "with --tune head, lora or full"),
             (("proximal_mu",), self.base != "fedprox", "with --base fedprox"),
             (("select_by",), self.average_rounds > 1, "without --average-rounds"),
             (("validation_fraction",), self.one_shot and not self.positive, "with --positive"),
@@ -249,6 +279,8 @@ def _contradictions(run: Settings) -> Iterator[str]:
             f"--base {run.base} cannot work with --tune head: it {base.needs}. "
             "Use --tune full, or choose another base."
         )
+    if run.tune == "auto" and not run.closed_form:
+        yield f"--tune auto chooses the base itself. Leave out --base {run.base}, or name a --tune."
     if run.closed_form and not run.frozen:
         yield (
             f"--base {run.base} fits a head to a frozen encoder. "

@@ -30,6 +30,9 @@ from fedsight.evaluation.tally import (
 if TYPE_CHECKING:
     from torch import Tensor
 
+# A class with fewer images is drawn less often than the others, or it would be learnt by heart.
+_IMAGES_OF_A_RARE_CLASS = 10
+
 
 class Choice(NamedTuple):
     """A class that a model gives for an image, as `predict` and the split's list write it."""
@@ -88,15 +91,22 @@ class Task:
         labels: "Tensor",
         weights: "Tensor | None" = None,
         reduction: str = "mean",
+        smoothing: float = 0,
     ) -> "Tensor":
         """Return the cross-entropy of (n, C) logits, with `weights` for the classes."""
         from torch.nn.functional import cross_entropy  # Nothing else here needs torch.
 
-        return cross_entropy(logits, labels, weights, reduction=reduction)
+        return cross_entropy(
+            logits, labels, weights, reduction=reduction, label_smoothing=smoothing
+        )
 
     def balancing_weights(self, labels: "Tensor") -> "Tensor":
         """Return the `weights` under which each class of these labels counts the same."""
         return 1 / labels.bincount(minlength=len(self.classes)).clamp(min=1)
+
+    def draw_weights(self, labels: "Tensor") -> "Tensor":
+        """Return each image's weight in a draw that gives the classes nearly equal shares."""
+        return 1 / (labels.bincount()[labels] + _IMAGES_OF_A_RARE_CLASS)
 
     # The decision rule
 

@@ -25,7 +25,7 @@ from fedsight.runs.data import catalogue_of, federation_of
 from fedsight.runs.migrations import upgrade_settings
 from fedsight.runs.resuming import ENCODERS, parse_simulated
 from fedsight.runs.sharing import shared_name
-from fedsight.server_app.ga import pretrained_encoder, resolved_inputs
+from fedsight.server_app.first_model import pretrained_encoder, resolved_inputs
 
 Flags = Mapping[str, Any]
 

@@ -28,7 +28,7 @@ from fedsight.models.classifier import trained_parameters
 from fedsight.runs.data import federation_of, scales_of
 from fedsight.runs.formats import RoundRecord
 from fedsight.server_app.closed_form import find_typical, fit_first_head, pool_frozen
-from fedsight.server_app.ga import initial_state
+from fedsight.server_app.first_model import initial_state
 from fedsight.server_app.in_process import InProcessGrid
 from fedsight.server_app.recipe import Recipe
 from fedsight.server_app.review import review

@@ -4,8 +4,10 @@
   the convolution before it can do that with other weights. The gradients stay the same too.
 - **Packing.** PyTorch converts a layer's weights to oneDNN's type and layout in every pass.
   Weights that do not change can be converted once.
+- **Attention.** In bf16, the backward pass of PyTorch's fused attention takes longer than that of
+  its two products.
 
-Both intercept PyTorch's functions inside a `with` block, so the network itself is left as it is.
+All intercept PyTorch's functions inside a `with` block, so the network itself is left as it is.
 """
 
 import threading
@@ -32,6 +34,8 @@ _OPERATIONS = (
     *("_reorder_convolution_weight", "_convolution_pointwise"),
 )
 _NO_ACTIVATION: tuple[str, list[float], str] = ("none", [], "")
+# Beyond this, the matrix of attention takes too much memory.
+_MOST_TOKENS = 300
 
 Function = Callable[..., Any]
 Block = AbstractContextManager[object]
@@ -58,7 +62,8 @@ def is_packed(encoder: Encoder) -> bool:
 def folded(network: nn.Module) -> Block:
     """Return a block in which to train a network. Its BatchNorm layers must keep their mode."""
     encoder = _encoder_in(network)
-    return _Folding(encoder) if encoder and _pairs_in(encoder) else nullcontext()
+    gains = encoder and (_pairs_in(encoder) or encoder.arithmetic == torch.bfloat16)
+    return _Folding(encoder) if encoder and gains else nullcontext()
 
 
 def packed(network: nn.Module) -> Block:
@@ -159,6 +164,8 @@ class _Folding(TorchFunctionMode):
     def _in_place_of(self, function: Function) -> Function:
         if function is torch.conv2d:
             return self._conv2d
+        if function is functional.scaled_dot_product_attention and torch.is_grad_enabled():
+            return _attention
         return self._batch_norm if function is functional.batch_norm else function
 
     def _conv2d(
@@ -245,3 +252,13 @@ def _multi_head(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options
     """Keep PyTorch from copying frozen weights for each token, as it does in SigLIP's pooling."""
     inputs = query.contiguous(), key.contiguous(), value.contiguous()
     return functional.multi_head_attention_forward(*inputs, *args, **options)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
+    """Write attention out, unless it has a mask, dropout or anything else unusual."""
+    others = [*args, *(option for name, option in options.items() if name != "scale")]
+    is_usual = all(isinstance(option, float | bool | None) and not option for option in others)
+    if is_usual and query.dtype == torch.bfloat16 and key.shape[-2] <= _MOST_TOKENS:
+        scale = options.get("scale") or query.shape[-1] ** -0.5
+        return (query @ key.mT * scale).softmax(dim=-1) @ value
+    return functional.scaled_dot_product_attention(query, key, value, *args, **options)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, FiniteFloat, PositiveFloat, model_validat
 
 from fedsight.algorithms.fedq.options import Readout
 from fedsight.config import Precision
+from fedsight.config.defaults import Candidate
 from fedsight.config.registry import method_named
 from fedsight.core.arrays import Arrays
 from fedsight.evaluation.figures import (
@@ -38,17 +39,34 @@ class Versioned(BaseModel):
     format_version: int = FORMAT_VERSION
 
 
+class Choice(BaseModel):
+    """What `--tune auto` chose, and why. `scores` are the accuracies at the site left out."""
+
+    candidate: Candidate
+    reason: str
+    scores: dict[Candidate, float] | None = None
+
+    @property
+    def in_words(self) -> str:
+        """The choice and its reason, as the terminal and the report give them."""
+        if self.candidate == "frozen":
+            return f"The run chose to keep the encoder frozen. {self.reason}"
+        return f"The run chose to tune, with {self.candidate} changes of colour. {self.reason}"
+
+
 class StoredSettings(Versioned):
     """settings.json: the settings by run-config key, with the defaults; and a hash of the data.
 
     A finished run lists the `files` that it wrote, which are all that a later run may replace.
     The private folder has a settings.json too, and the same `run_id` shows that they are a pair.
+    Once `--tune auto` has made its `choice`, the settings are those that it chose.
     """
 
     settings: dict[str, Any]
     data_id: str | None = None
     run_id: str | None = None
     files: list[str] | None = None
+    choice: Choice | None = None
 
 
 class TrainedRound(Versioned):
@@ -157,6 +175,7 @@ class RunResult(Versioned):
     bytes_per_site: int
     per_site: dict[str, SiteResult]
 
+    choice: Choice | None = None
     kept_round: int | None = None
     averaged_rounds: int | None = None
     validation_accuracy: float | None = None

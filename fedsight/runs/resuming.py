@@ -141,6 +141,8 @@ def parse_resumed(values: Mapping[str, Any], parse: Parser = parse_simulated) ->
     stored = _stored_for(given)
     if not stored or given.get("method", stored["method"]) != stored["method"]:
         return parse(given)
+    if given.get("tune") == "auto":  # The stored settings have what it chose.
+        del given["tune"]
 
     inherited = {key: value for key, value in complete(stored).items() if key not in given}
     for key in _Request.model_fields:

@@ -29,6 +29,7 @@ from fedsight.runs.cautions import about_the_data, with_cautions
 from fedsight.runs.checkpoint import Checkpoint, read_checkpoint
 from fedsight.runs.finished import Run
 from fedsight.runs.formats import (
+    Choice,
     Evaluation,
     RoundRecord,
     RunResult,
@@ -162,7 +163,9 @@ class RunWriter:
             )
         return checkpoint
 
-    def begin(self, settings: Settings, data_id: str | None = None) -> None:
+    def begin(
+        self, settings: Settings, data_id: str | None = None, choice: Choice | None = None
+    ) -> None:
         """Store the settings, and clear away what an unfinished run left, unless it is resumed."""
         if not self._resume:
             self.remove_checkpoint()
@@ -174,8 +177,16 @@ class RunWriter:
         # A run that begins again keeps its id, so that its two folders are a pair at every moment.
         earlier = stored_settings_in(self._draft)
         run_id = (earlier and earlier.run_id) or token_hex(8)
-        self._stored = StoredSettings(settings=resolved, data_id=data_id, run_id=run_id)
+        choice = choice or (earlier.choice if earlier and self._resume else None)
+        self._stored = StoredSettings(
+            settings=resolved, data_id=data_id, run_id=run_id, choice=choice
+        )
         self._write_settings()
+
+    @property
+    def choice(self) -> Choice | None:
+        """What `--tune auto` chose, also if that was before the run was interrupted."""
+        return self._stored.choice
 
     def record_round(self, record: RoundRecord) -> None:
         """Append one round's metrics."""

@@ -1,7 +1,8 @@
 """The stages that work from the sums of the sites' features, and need no training."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -57,6 +58,39 @@ def pool_frozen(site_grid: SiteGrid, sums: Sums, recipe: Recipe, state: RoundSta
     return pool_features(sums, parts, shape, _THE_SUMS) if parts else None
 
 
+def pool_refitted(
+    site_grid: SiteGrid,
+    sums: Sums,
+    recipe: Recipe,
+    model: ArrayRecord,
+    same_as: Collection[str] | None = None,
+) -> Mean | None:
+    """Return the pooled sums in a tuned model, with altered views as further sites.
+
+    GA's weights shaped the encoder, but these sums have those of a first round. They repeat the
+    sites' counts, which two sums under different weights would give away.
+    """
+    shape = model["head.weight"].shape
+    parts = _weighted(site_grid, recipe, _ask_for_sums(site_grid, sums, shape, model, True))
+    return pool_features(sums, parts, shape, _THE_SUMS, same_as) if parts else None
+
+
+def refit_head(
+    site_grid: SiteGrid, sums: Sums, recipe: Recipe, state: RoundState, frozen: Mean | None
+) -> RoundState:
+    """Replace the head that was trained along by the closed form on the tuned encoder."""
+    logger.info("The head is fitted again, on the tuned encoder.")
+    pooled = None
+    if frozen and all_send_sums(site_grid):
+        with suppress(LostSumError):
+            pooled = pool_refitted(site_grid, sums, recipe, state.model, frozen.shares)
+    if not pooled:
+        logger.warning("Warning: a site's sums are missing, so the trained head is kept instead.")
+        return state
+    head = discriminant.as_head(discriminant.classes_of(pooled.arrays))
+    return replace(state, model=ArrayRecord({**state.model, **protocol.to_record(head)}))
+
+
 def pool_tuned(
     site_grid: SiteGrid, sums: Sums, recipe: Recipe, model: ArrayRecord, frozen: Mean
 ) -> Mean | None:
@@ -95,18 +129,31 @@ def just_failed(site_grid: SiteGrid) -> list[str]:
 
 
 def _ask_for_sums(
-    site_grid: SiteGrid, sums: Sums, shape: tuple[int, ...], model: ArrayRecord | None = None
+    site_grid: SiteGrid,
+    sums: Sums,
+    shape: tuple[int, ...],
+    model: ArrayRecord | None = None,
+    with_views: bool = False,
 ) -> dict[str, Mapping[str, NDArray[Any]]]:
     """Have the sites make their sums: in a model, or on the frozen encoder."""
     if sums.masked and not all_send_sums(site_grid):
         return {}  # A sum over fewer sites might be too few for the limits of one.
     unasked = [name for name, s in site_grid.sites.items() if not (s.trains and s.sends_sums)]
     arrived = ArrivedSums()
+    request = RecordDict({protocol.ARRAYS: model} if model else {})
+    if with_views:
+        request[protocol.CONFIG] = protocol.SumsRequest(with_views=True).pack()
     replies = site_grid.ask_everyone(
-        RecordDict({protocol.ARRAYS: model} if model else {}),
+        request,
         protocol.ASK_SUMS,
         _THE_SUMS,
-        partial(check_sums, shape=shape, masked=sums.masked, with_covariance=model is None),
+        partial(
+            check_sums,
+            shape=shape,
+            masked=sums.masked,
+            with_covariance=model is None or with_views,
+            with_views=with_views,
+        ),
         [*unasked, *just_failed(site_grid)],
         arrived.take,
     )

@@ -5,25 +5,22 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from fedsight.algorithms.adaptation import Typical
-from fedsight.client_app.specs import classifier_spec, encoder_spec
+from fedsight.client_app.specs import classifier_spec
 from fedsight.config import Settings, protocol
+from fedsight.config.protocol import RecipeInUse
 from fedsight.config.site_file import OWN_MODEL, EncoderChoice
 from fedsight.core.errors import UntestedError
 from fedsight.core.progress import report_progress
-from fedsight.core.seeds import derive_seed
 from fedsight.evaluation.review import Review
-from fedsight.evaluation.task import Task
-from fedsight.models.classifier import get_weights, trainable_part
-from fedsight.models.encoder import Encoder
-from fedsight.models.warm import frozen_encoder
+from fedsight.models.classifier import get_weights
 from fedsight.runs.formats import RunResult, SavedModel, TrainedInfo
-from fedsight.runs.resuming import DATA, LEARNING_RATE, MODEL, ResumeKey
+from fedsight.runs.resuming import DATA, ResumeKey
 from fedsight.runs.writing import RunWriter
 from fedsight.server_app import checkpoints
-from fedsight.server_app.closed_form import find_typical, fit_first_head, pool_frozen
+from fedsight.server_app.choice import choose_recipe
+from fedsight.server_app.closed_form import find_typical, fit_first_head, pool_frozen, refit_head
+from fedsight.server_app.first_model import initial_state, pretrained_encoder, resolved_inputs
 from fedsight.server_app.participants import Participants, SiteSource
 from fedsight.server_app.recipe import Recipe
 from fedsight.server_app.results import Uploads, build_result, write_run
@@ -31,22 +28,28 @@ from fedsight.server_app.review import Reviewed, review
 from fedsight.server_app.rounds import RoundState, run_rounds
 from fedsight.server_app.scoring import Tested, calibrate, run_test
 from fedsight.server_app.selection import Selected, select_model
-from fedsight.server_app.sums import MaskedSums, OpenSums
+from fedsight.server_app.sums import sums_among
 
 logger = logging.getLogger(__name__)
 
 
 def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> RunResult:
     """Train in rounds, keep the model that validates best, test it, and store it."""
-    key = ResumeKey.of(settings, {DATA: site_source.data_id, **resolved_inputs(settings)})
-    checkpoint = writer.checkpoint_for(key)
+    checkpoint = writer.checkpoint_for(_resume_key(settings, site_source.data_id))
 
     # Check the sites.
     participants = site_source.gather(checkpoint.progress.enlistments if checkpoint else {})
     writer.begin(settings, site_source.data_id)
+
+    # Choose between a frozen and a tuned encoder. From here on, the settings are the chosen ones.
+    if settings.tune == "auto":
+        choice = choose_recipe(site_source, participants, settings)
+        participants = site_source.switch(participants, RecipeInUse(candidate=choice.candidate))
+        settings = settings.as_candidate(choice.candidate)
+        writer.begin(settings, site_source.data_id, choice)
     sites, task = participants.site_grid, settings.task_for(participants.classes)
-    sums = MaskedSums(sites, settings.quorum) if settings.secure_aggregation else OpenSums()
-    recipe = Recipe.of(settings, sites)
+    sums = sums_among(sites, settings.secure_aggregation, settings.quorum)
+    recipe, key = Recipe.of(settings, sites), _resume_key(settings, site_source.data_id)
 
     # Fit the head, and tune. On a frozen encoder, the rounds themselves fit the head.
     state = initial_state(settings, task)
@@ -58,6 +61,8 @@ def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> Ru
     after_round = partial(_record_round, writer, participants, key, recipe.rounds)
     state = run_rounds(sites, sums, recipe, state, after_round)
     frozen = pool_frozen(sites, sums, recipe, state)
+    if recipe.base.refits_head:
+        state = refit_head(sites, sums, recipe, state, frozen)
     uploads = Uploads.so_far(sites)
 
     # Choose the round to keep, calibrate its model, and test it.
@@ -76,32 +81,13 @@ def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> Ru
     # Write the run folder.
     model = _saved_model(settings, participants, selected, tested, reviewed, typical)
     figures = _figures(participants, recipe, selected, reviewed.figures, sums.masked)
+    figures["choice"] = writer.choice
     result = build_result(settings.method, participants, uploads, tested, reviewed, **figures)
     return write_run(writer, participants, result, model, tested, reviewed)
 
 
-def pretrained_encoder(settings: Settings) -> Encoder:
-    """Return the run's encoder as it was published."""
-    return frozen_encoder(
-        encoder_spec(settings, EncoderChoice.of(settings.model, settings.weights)),
-        torch.device("cpu"),
-    )
-
-
-def resolved_inputs(settings: Settings) -> dict[str, object]:
-    """Return what training depends on that the settings only name or leave unset."""
-    return {
-        MODEL: pretrained_encoder(settings).fingerprint,
-        LEARNING_RATE: settings.learning_rate_in(1),
-    }
-
-
-def initial_state(settings: Settings, task: Task) -> RoundState:
-    """Return the state before round 1: the pretrained encoder with a new head."""
-    encoder = pretrained_encoder(settings)
-    torch.manual_seed(derive_seed(settings.seed, "head"))
-    network = trainable_part(encoder, len(task.classes), classifier_spec(settings))
-    return RoundState.starting_from(network)
+def _resume_key(settings: Settings, data_id: str) -> ResumeKey:
+    return ResumeKey.of(settings, {DATA: data_id, **resolved_inputs(settings)})
 
 
 def _record_round(

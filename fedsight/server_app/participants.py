@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from fedsight.config.protocol import RecipeInUse
 from fedsight.datasets.federation import Federation
 from fedsight.datasets.images.scales import Scales
 from fedsight.server_app.site_grid import SiteGrid
@@ -47,3 +48,6 @@ class SiteSource(Protocol):
 
     def gather(self, earlier: SiteRegistrations) -> Participants:
         """Find and check the sites. A resumed run has those that it had `earlier`."""
+
+    def switch(self, sites: Participants, recipe: RecipeInUse) -> Participants:
+        """Have the sites that were gathered work under one of the candidates of `--tune auto`."""

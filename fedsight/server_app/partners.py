@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
@@ -13,7 +14,7 @@ from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedsight.config import Settings, protocol
-from fedsight.config.protocol import Profile, Readiness, Record, SiteAssignment
+from fedsight.config.protocol import Profile, Readiness, RecipeInUse, Record, SiteAssignment
 from fedsight.core.errors import InputError, RunError, did_you_mean, listed
 from fedsight.core.names import identity, spelled_as, usual_spellings
 from fedsight.core.tables import format_table
@@ -59,12 +60,13 @@ class Partners:
         )
         self._settings = settings
         self._holdout = settings.holdout
+        self._weights = (settings.weights,) if settings.weights else ()
         self._absent: list[str] = []
 
     def gather(self, earlier: SiteRegistrations) -> Participants:
         """Check the sites. A resumed run keeps a place for those that are away."""
         anchors = self._anchors()
-        files = anchors or tuple(filter(None, [self._settings.weights]))
+        files = anchors or self._weights
         assignments, sites = self._check_again(earlier, files) if earlier else self._register(files)
         self._transport.assignments = assignments
         self._require_enough(sites)
@@ -73,10 +75,6 @@ class Partners:
         logger.info("%d training images.", sum(site.train_images or 0 for site in sites.values()))
         logger.info("%s", self._settings.what_the_server_sees(len(site_grid.training_sites)))
         common = next(iter(assignments.values()))
-        registrations = {
-            name: {"assignment": assignments[name].model_dump(), "readiness": site.model_dump()}
-            for name, site in sites.items()
-        }
         return Participants(
             site_grid,
             tuple(common.classes),
@@ -84,9 +82,22 @@ class Partners:
             holdout=" and ".join(name for name, site in sites.items() if not site.trains) or None,
             skipped_images=sum(site.skipped_images for site in sites.values()),
             test_copies=sum(site.test_copies for site in sites.values()),
-            registrations=registrations,
+            registrations=_registrations(assignments, sites),
             scales=common.scales if self._settings.scale_by == "source" else None,
         )
+
+    def switch(self, sites: Participants, recipe: RecipeInUse) -> Participants:
+        """Have the sites prepare again, so that each checks the candidate against its limits."""
+        settings = self._settings.as_candidate(recipe.candidate, recipe.is_trial)
+        self._transport.recipe, self._transport.rounds = recipe, settings.rounds
+        encoder = {"fingerprint": _fingerprint(settings)}
+        earlier = {
+            name: site | {"assignment": site["assignment"] | encoder}
+            for name, site in sites.registrations.items()
+        }
+        assignments, ready = self._check_again(earlier, self._weights)
+        site_grid = SiteGrid(self._transport, ready, self._policy).after(sites.site_grid)
+        return replace(sites, site_grid=site_grid, registrations=_registrations(assignments, ready))
 
     def deliver(self, folder: Path, result: RunResult) -> None:
         """Send the model to the sites that took part. One that is away does not fail the run."""
@@ -188,7 +199,7 @@ class Partners:
             "classes": classes,
             "keeps_test": len(trainers) == len(profiles),
             "files_id": identify_images(files) if files else None,
-            "fingerprint": self._fingerprint(),
+            "fingerprint": _fingerprint(self._settings),
         }
         # In a simulation's order, so that the sites take the same encoders.
         indices = {name: index for index, name in enumerate(trainers)}
@@ -216,13 +227,6 @@ class Partners:
         own = {} if earlier.test_images else {"keeps_test": False}
         run_id = (stored := stored_settings_in(run)) and stored.run_id
         return own | {"split_from": run_id or migrations.stand_in_for_run_id(run)}
-
-    def _fingerprint(self) -> str | None:
-        if self._settings.one_shot:
-            return None
-        from fedsight.server_app.ga import pretrained_encoder  # Needs torch.
-
-        return pretrained_encoder(self._settings).fingerprint
 
     def _prepare(
         self, assignments: dict[str, SiteAssignment], files: Collection[Path]
@@ -288,6 +292,23 @@ class Partners:
                     f"The sites have too few images or groups for a {split} split. "
                     f"Add some, raise --{split}-fraction, or have them lower min-class-images."
                 )
+
+
+def _fingerprint(settings: Settings) -> str | None:
+    if settings.one_shot:
+        return None
+    from fedsight.server_app.first_model import pretrained_encoder  # Needs torch.
+
+    return pretrained_encoder(settings).fingerprint
+
+
+def _registrations(
+    assignments: Mapping[str, SiteAssignment], sites: Mapping[str, Readiness]
+) -> SiteRegistrations:
+    return {
+        name: {"assignment": assignments[name].model_dump(), "readiness": site.model_dump()}
+        for name, site in sites.items()
+    }
 
 
 def _copy_for(site: str, folder: Path, result: RunResult) -> RecordDict:

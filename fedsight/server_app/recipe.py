@@ -23,6 +23,8 @@ class Recipe:
         The rounds that fit the head alone before these, if there are any.
     head_only
         These are such rounds.
+    name
+        What messages and result.json call each of them, before its number.
     """
 
     method: Method
@@ -41,6 +43,7 @@ class Recipe:
     tunes_encoder: bool
     head: Self | None = None
     head_only: bool = False
+    name: str = "round"
 
     @classmethod
     def of(cls, settings: Settings, site_grid: SiteGrid) -> Self:
@@ -65,12 +68,12 @@ class Recipe:
             measure_gap=settings.uses_ga,
             by_class=settings.select_by == "balanced-accuracy",
             tunes_encoder=not settings.frozen,
-            head=head and replace(head, head_only=True),
+            head=head and replace(head, head_only=True, name="head round"),
         )
 
     def stage(self, number: int) -> str:
         """Return what messages and result.json call a round."""
-        return f"head round {number}" if self.head_only else f"round {number}"
+        return f"{self.name} {number}"
 
 
 def all_send_sums(site_grid: SiteGrid) -> bool:

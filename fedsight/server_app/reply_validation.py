@@ -50,6 +50,9 @@ def check_update(
 
     metrics = reply.metric_records[protocol.METRICS]
     report = TrainReport.unpack(metrics)
+    if recipe.base.refits_head:
+        few = min(site.validation_images or 0, protocol.MOST_ROUND_VALIDATION)
+        site = site.model_copy(update={"validation_images": few})
     _check_validation(site, report, shape[0], recipe.by_class)
     counts, has_gap = report.class_counts, asked.measure_gap
     _require(
@@ -73,12 +76,15 @@ def check_sums(
     shape: Sequence[int],
     masked: bool,
     with_covariance: bool = True,
+    with_views: bool = False,
 ) -> None:
     """Check that any sums are of the site's training images, for a head of the `shape` (C, d)."""
     if masked:
         return
     sums, (classes, width) = protocol.from_record(reply.array_records[protocol.SUMS]), shape
     shapes = {"counts": (classes,), "sums": (classes, width)}
+    if with_views:
+        shapes["view_sums"] = (classes, width)
     if with_covariance:
         shapes["covariance"] = (width * (width + 1) // 2,)
     _require(

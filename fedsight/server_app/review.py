@@ -4,11 +4,11 @@ In a review, a site fits a head of its own and compares it with the shared one a
 alone.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from flwr.app import ArrayRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from fedsight.algorithms import discriminant
 from fedsight.algorithms.adaptation import Typical
@@ -49,16 +49,12 @@ def review(
         common[protocol.TYPICAL] = protocol.to_record(typical.tensors())
     totals, shares = frozen or ({}, {})
     for_the_forecast = {protocol.FORECAST: protocol.to_record(totals)}
-    concentration = discriminant.concentration_of(np.array(list(shares.values())))
-    by_size = sorted(
-        site_grid.training_sites, key=lambda name: -(site_grid.sites[name].train_images or 0)
-    )
+    by_size = largest_first(site_grid, site_grid.training_sites)
 
     def request(site: str) -> RecordDict:
         if site not in by_size[:_MOST_FORECAST_SITES] or not shares.keys() - {site}:
             return RecordDict({**common})
-        asked = ForecastRequest(share=shares.get(site, 0), concentration=concentration)
-        return RecordDict({**common, **for_the_forecast, protocol.CONFIG: asked.pack()})
+        return RecordDict({**common, **for_the_forecast, protocol.CONFIG: _share_of(site, shares)})
 
     unasked = [name for name, site in site_grid.sites.items() if not (site.trains or has_holdout)]
     replies = site_grid.ask_everyone(
@@ -66,6 +62,34 @@ def review(
     )
     contents = {site: reply.content for site, reply in replies.items()}
     return read_reviews(contents, stand_in=not recipe.base.closed_form)
+
+
+def forecast(
+    site_grid: SiteGrid, at: Sequence[str], pooled: Mean, tuned: ArrayRecord | None = None
+) -> dict[str, float]:
+    """Return the accuracy at some sites of the head that the others' sums give."""
+    common = {protocol.FORECAST: protocol.to_record(pooled.arrays)}
+    common |= {protocol.ARRAYS: tuned} if tuned else {}
+    unasked = site_grid.sites.keys() - set(largest_first(site_grid, at)[:_MOST_FORECAST_SITES])
+    replies = site_grid.ask_everyone(
+        lambda site: RecordDict({**common, protocol.CONFIG: _share_of(site, pooled.shares)}),
+        protocol.ASK_FORECAST,
+        "the forecast",
+        check_review,
+        unasked,
+    )
+    found = read_reviews({site: reply.content for site, reply in replies.items()}).figures.forecast
+    return found.by_site if found else {}
+
+
+def largest_first(site_grid: SiteGrid, sites: Sequence[str]) -> list[str]:
+    """Sort sites by their numbers of training images."""
+    return sorted(sites, key=lambda name: -(site_grid.sites[name].train_images or 0))
+
+
+def _share_of(site: str, shares: Mapping[str, float]) -> ConfigRecord | MetricRecord:
+    concentration = discriminant.concentration_of(np.array(list(shares.values())))
+    return ForecastRequest(share=shares.get(site, 0), concentration=concentration).pack()
 
 
 def read_reviews(replies: Mapping[str, RecordDict], stand_in: bool = False) -> Reviewed:

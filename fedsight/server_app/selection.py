@@ -112,7 +112,9 @@ class History:
             for name, array in model.items():
                 total[name] = np.asarray(total.get(name, 0) + array.numpy().astype(np.float64))
         validated = self.validated(incoming) if self.latest.round else self
-        return replace(validated, model=model, latest=figures, model_sum=total)
+        # A head that is yet to be fitted again says little of its encoder, so the last is kept.
+        best = None if recipe.base.refits_head else validated.best
+        return replace(validated, model=model, latest=figures, model_sum=total, best=best)
 
     def validated(self, validation: Validation) -> Self:
         """Record the latest round, whose model may be the best so far."""

@@ -12,7 +12,7 @@ from flwr.common import DEFAULT_TTL
 from flwr.serverapp import Grid
 
 from fedsight.config import Settings, protocol
-from fedsight.config.protocol import Introduction
+from fedsight.config.protocol import Introduction, RecipeInUse
 from fedsight.core.errors import InputError, RunError, listed
 from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
 from fedsight.datasets.federation import Federation
@@ -21,7 +21,7 @@ from fedsight.runs.ownership import files_of_encoder, refuse_inputs_in
 from fedsight.runs.watch import identify_data
 from fedsight.server_app.participants import Participants, SiteRegistrations
 from fedsight.server_app.site_grid import FaultPolicy, SiteGrid
-from fedsight.server_app.transport import Transport, explain
+from fedsight.server_app.transport import Transport, explain, with_recipe
 
 _SECONDS_TO_WAIT_FOR_A_NODE = 30
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -69,12 +69,20 @@ class Simulation:
             scales=scales_of(federation.sources, self.settings),
         )
 
+    def switch(self, sites: Participants, recipe: RecipeInUse) -> Participants:
+        """Ask the nodes again who they are, since a candidate may have another encoder."""
+        federation = federation_of(self.settings.as_candidate(recipe.candidate, recipe.is_trial))
+        policy = FaultPolicy(self.settings.quorum, self.settings.round_timeout)
+        site_grid = discover_sites(self.grid, list(sites.site_grid.sites), policy, recipe=recipe)
+        return replace(sites, site_grid=site_grid.after(sites.site_grid), federation=federation)
+
 
 def discover_sites(
     grid: Grid,
     expected: Sequence[str],
     policy: FaultPolicy | None = None,
     patience: float = _SECONDS_TO_WAIT_FOR_A_NODE,
+    recipe: RecipeInUse | None = None,
 ) -> SiteGrid:
     """Ask each node who it is as it appears, until every expected site has answered.
 
@@ -85,7 +93,7 @@ def discover_sites(
     deadline = time.monotonic() + patience
     while missing := [name for name in expected if name not in answers]:
         if arrivals := set(grid.get_node_ids()) - asked:
-            answers |= _ask_for_introductions(grid, arrivals)
+            answers |= _ask_for_introductions(grid, arrivals, recipe)
             asked |= arrivals
             deadline = time.monotonic() + patience
         elif time.monotonic() < deadline:
@@ -97,14 +105,19 @@ def discover_sites(
                 f"--federation-config num-supernodes={len(expected)}."
             )
     return SiteGrid(
-        Transport(grid, {name: answers[name].metadata.src_node_id for name in expected}),
+        Transport(grid, {name: answers[name].metadata.src_node_id for name in expected}, recipe),
         {name: Introduction.unpack(answers[name].content[protocol.CONFIG]) for name in expected},
         policy or FaultPolicy(),
     )
 
 
-def _ask_for_introductions(grid: Grid, nodes: set[int]) -> dict[str, Message]:
-    queries = {str(node): Message(RecordDict(), node, MessageType.QUERY) for node in nodes}
+def _ask_for_introductions(
+    grid: Grid, nodes: set[int], recipe: RecipeInUse | None
+) -> dict[str, Message]:
+    queries = {
+        str(node): Message(with_recipe(RecordDict(), recipe), node, MessageType.QUERY)
+        for node in nodes
+    }
     replies = dict(Transport(grid, {}).exchange(queries, "the first check", DEFAULT_TTL))
     for reply in map(replies.get, queries):
         if reply is None or reply.has_error():

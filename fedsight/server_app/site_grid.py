@@ -1,8 +1,10 @@
 """The sites of a run by name, and the policy for those that fail."""
 
+import copy
 import logging
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from flwr.app import Message, RecordDict
 from flwr.common import DEFAULT_TTL
@@ -80,6 +82,19 @@ class SiteGrid:
     def names(self) -> dict[int, str]:
         """Each connected node's site."""
         return {node_id: name for name, node_id in self._nodes.items()}
+
+    def without(self, site: str) -> Self:
+        """Return a view of the grid in which one site does not train."""
+        others = copy.copy(self)
+        others.training_sites = [name for name in self.training_sites if name != site]
+        others._quorum = min(self._quorum, len(others.training_sites))
+        return others
+
+    def after(self, earlier: Self) -> Self:
+        """Go on with the records of the same sites' grid under another recipe."""
+        self.largest_upload, self.total_upload = earlier.largest_upload, earlier.total_upload
+        self.missed = earlier.missed
+        return self
 
     def wait_for_sites(self, also: Collection[str] = ()) -> None:
         """See who is connected, after waiting a while for a quorum and for the sites in `also`."""

@@ -275,9 +275,20 @@ class MaskedSums(Sums):
         return Mean(layout.unflatten(mean), shares)
 
 
-def pool_features(sums: Sums, parts: Parts, shape: Sequence[int], stage: str) -> Mean:
+def sums_among(site_grid: SiteGrid, masked: bool, quorum: int | None) -> Sums:
+    """Return the way in which a run adds up what its sites hold."""
+    return MaskedSums(site_grid, quorum) if masked else OpenSums()
+
+
+def pool_features(
+    sums: Sums,
+    parts: Parts,
+    shape: Sequence[int],
+    stage: str,
+    same_as: Collection[str] | None = None,
+) -> Mean:
     """Return all that the closed-form head needs, which takes two means."""
-    terms, shares = sums.of_means(parts, shape, stage)
+    terms, shares = sums.of_means(parts, shape, stage, same_as)
     means, _ = discriminant.solve_for_means(terms)
     spread, counted = sums.of_covariances({site: parts[site] for site in shares}, means, stage)
     # If a site left in between, none has one share that it could take out for the forecast.

@@ -12,7 +12,7 @@ from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedsight.config import protocol
-from fedsight.config.protocol import MessageHeader, SiteAssignment
+from fedsight.config.protocol import MessageHeader, RecipeInUse, SiteAssignment
 from fedsight.core.errors import FedsightError, InputError, RunError, first_line, listed
 from fedsight.deployment.kits import read_members
 from fedsight.deployment.submissions import RunStatus
@@ -38,12 +38,17 @@ logger = logging.getLogger(__name__)
 
 
 class Transport:
-    """Exchanges messages with sites whose nodes neither come nor go, as in a simulation."""
+    """Exchanges messages with sites whose nodes neither come nor go, as in a simulation.
+
+    Any `recipe` goes with every message.
+    """
 
     poll_seconds = 0.05
 
-    def __init__(self, grid: Grid, nodes: Mapping[str, int]) -> None:
-        self._grid, self._nodes = grid, dict(nodes)
+    def __init__(
+        self, grid: Grid, nodes: Mapping[str, int], recipe: RecipeInUse | None = None
+    ) -> None:
+        self._grid, self._nodes, self.recipe = grid, dict(nodes), recipe
 
     def connected(self) -> dict[str, int]:
         """Return the node of each site that can be reached now."""
@@ -77,6 +82,8 @@ class Transport:
         late = f"did not answer within {timeout:g} seconds (--round-timeout)."
         faults: Faults = {site: RunError(f'Site "{site}" {late}') for site in sorted(messages)}
         answers = {}
+        for message in messages.values() if self.recipe else ():
+            message.content = with_recipe(message.content, self.recipe)
         for site, reply in self.exchange(messages, stage, timeout):
             if reply.has_error():
                 faults[site] = explain(reply.error, f'Site "{site}"')
@@ -144,7 +151,7 @@ class PartnerTransport(Transport):
     def __init__(self, grid: Grid, kit: Path, folder: Path | None, rounds: int) -> None:
         super().__init__(grid, {})
         self.assignments: dict[str, SiteAssignment] = {}
-        self._kit, self._rounds, self._keys = kit, rounds, read_members(kit)
+        self._kit, self.rounds, self._keys = kit, rounds, read_members(kit)
         self._status = RunStatus(folder=str(folder), step="the start")
 
     def members(self) -> dict[str, bytes]:
@@ -167,7 +174,7 @@ class PartnerTransport(Transport):
     ) -> Iterator[tuple[str, Message]]:
         """Also wait for a site's approval, and give up at once on a site that has restarted."""
         deadline, sessions = time.monotonic() + timeout, self._sessions()
-        step = f"{stage} of {self._rounds}" if stage.startswith("round") else stage
+        step = f"{stage} of {self.rounds}" if stage.startswith("round") else stage
 
         def send(sites: Collection[str], seconds: float) -> dict[str, str]:
             return self._push({s: self._with_header(s, messages[s], step, seconds) for s in sites})
@@ -217,6 +224,11 @@ class PartnerTransport(Transport):
             self._status = status
             with suppress(OSError, ValueError):  # The run matters more.
                 status.write(self._kit)
+
+
+def with_recipe(content: RecordDict, recipe: RecipeInUse | None) -> RecordDict:
+    """Return a message's records, with the candidate that it is about."""
+    return RecordDict({**content, protocol.RECIPE: recipe.pack()}) if recipe else content
 
 
 def explain(error: Error, who: str) -> FedsightError:

@@ -1,7 +1,7 @@
 """Random changes to training images, by the names that the `augment` setting uses.
 
 The strengths of crop, flip, jitter and greyscale are those of the code that came with GA's paper.
-Rotate, zoom and stain imitate how laboratories differ. Images differ in size until they are
+The other changes imitate how laboratories differ. Images differ in size until they are
 cropped, so that is done to each alone. The rest is done to a whole batch, on its device.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import affine_grid, grid_sample
+from torch.nn.functional import affine_grid, avg_pool2d, grid_sample
 
 from fedsight.config import Augmentation
 from fedsight.models.device import to_device
@@ -27,6 +27,9 @@ _ZOOM = (0.4, 1.5)
 _STAIN_MIX, _STAIN_SHIFT = 0.2, 0.2
 # One gain for the amount of stain, and one for each channel.
 _STAIN_GAIN, _CHANNEL_GAIN = 1.5, 1.2
+# The spreads of `draw_colours`, and the part of them that a tint has.
+_COLOUR_MIX, _COLOUR_GAIN, _COLOUR_SHIFT, _TINT = 0.19, 0.29, 0.16, 0.3
+_BLUR_PROBABILITY = 0.4
 # Black has no finite optical density. Half a level still rounds to black.
 _DARKEST = 0.5 / 255
 
@@ -71,6 +74,11 @@ def augment_batch(pixels: Tensor, names: Collection[Augmentation]) -> Tensor:
         pixels = warp(pixels, *draw_warp(len(pixels), names))
     if "stain" in names:
         pixels = restain(pixels, *draw_stain(len(pixels)))
+    if "recolour" in names or "tint" in names:
+        pixels = restain(pixels, *draw_colours(len(pixels), 1 if "recolour" in names else _TINT))
+    if "blur" in names:
+        blurred = avg_pool2d(pixels, 3, stride=1, padding=1, count_include_pad=False)
+        pixels = torch.where(draw() < _BLUR_PROBABILITY, blurred, pixels)
     if "jitter" in names:
         for index in torch.randperm(len(COLOUR_CHANGES)).tolist():
             pixels = COLOUR_CHANGES[index](pixels, _JITTER * (2 * draw() - 1))
@@ -106,6 +114,13 @@ def draw_stain(count: int) -> tuple[Tensor, Tensor]:
     gain = _log_uniform(1 / _STAIN_GAIN, _STAIN_GAIN, count, 1, 1)
     channel_gains = _log_uniform(1 / _CHANNEL_GAIN, _CHANNEL_GAIN, count, 3, 1)
     return gain * channel_gains * mix, torch.empty(count, 3).uniform_(-_STAIN_SHIFT, _STAIN_SHIFT)
+
+
+def draw_colours(count: int, strength: float) -> tuple[Tensor, Tensor]:
+    """Draw as `draw_stain` does, but so that grey too takes a colour, as under another camera."""
+    mix = torch.eye(3) + strength * _COLOUR_MIX * torch.randn(count, 3, 3)
+    gains = (strength * _COLOUR_GAIN * torch.randn(count, 3, 1)).exp()
+    return gains * mix, strength * _COLOUR_SHIFT * torch.randn(count, 3)
 
 
 def restain(pixels: Tensor, matrices: Tensor, shifts: Tensor) -> Tensor:

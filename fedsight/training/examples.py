@@ -94,7 +94,17 @@ class Examples:
         if len(self) == 0:
             return
         order = torch.randperm(len(self)) if shuffle else torch.arange(len(self))
-        batches = order.tensor_split(-(-len(self) // size))
+        yield from self._serve(order.tensor_split(-(-len(self) // size)), device)
+
+    def draws(
+        self, weights: Tensor, count: int, size: int, device: torch.device
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield `count` batches, in which each example is as likely as its weight."""
+        return self._serve(torch.multinomial(weights, count * size, True).split(size), device)
+
+    def _serve(
+        self, batches: Sequence[Tensor], device: torch.device
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         for inputs, positions in zip(self.load(batches, device), batches, strict=True):
             yield inputs, to_device(self.labels[positions], device)
 

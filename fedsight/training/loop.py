@@ -18,12 +18,38 @@ from fedsight.models.classifier import trained_parameters
 from fedsight.models.cpu_kernels import folded
 from fedsight.models.device import without_tf32
 from fedsight.models.encoder import Encoder
+from fedsight.models.spec import FEATURE_LENGTH
 from fedsight.training.examples import Examples
 from fedsight.training.scoring import device_of
 
 # A site keeps no state, so the scale starts anew in each round. From PyTorch's 65,536 a small
 # site would spend all its steps on coming down.
 FIRST_SCALE = 1024.0
+# Under a `Budget`. The head's rate is for features of `FEATURE_LENGTH`.
+_HEAD_LEARNING_RATE, _LABEL_SMOOTHING, _LONGEST_GRADIENT = 0.003 / FEATURE_LENGTH, 0.1, 1.0
+_WARM_UP, _COOL_DOWN, _LAST_RATE, _FIRST_STEPS = 0.075, 0.3, 0.02, 3
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A fixed number of steps in each of some rounds, on balanced draws, in place of epochs.
+
+    If the learning rate `is_relative`, it is a share of the typical size of the encoder's weights.
+    """
+
+    steps: int
+    server_round: int
+    rounds: int
+    is_relative: bool
+
+    def share_of_rate(self, step: int) -> float:
+        """Warm up as the run begins, and cool down as it ends. `step` counts from 1 in a round.
+
+        Each round begins gently too, because AdamW starts it knowing nothing of the gradients.
+        """
+        done = ((self.server_round - 1) * self.steps + step) / (self.rounds * self.steps)
+        over_the_run = min(done / _WARM_UP, 1, (1 - done) / _COOL_DOWN + _LAST_RATE)
+        return over_the_run * min(step / _FIRST_STEPS, 1)
 
 
 @dataclass(frozen=True)
@@ -40,6 +66,7 @@ class LocalTraining:
     freeze_batchnorm: bool
     class_weighted: bool
     proximal_mu: float
+    budget: Budget | None = None
 
 
 class _HeadSgd:
@@ -74,7 +101,8 @@ def _optimiser(network: nn.Module, recipe: LocalTraining) -> Any:
     rate, decay = recipe.learning_rate, recipe.weight_decay
     if recipe.optimiser == "adamw":
         betas = recipe.momentum, 0.999
-        return torch.optim.AdamW(parameters, rate, betas, weight_decay=decay, fused=True)
+        groups = _groups(network, rate, recipe.budget) if recipe.budget else parameters
+        return torch.optim.AdamW(groups, rate, betas, weight_decay=decay, fused=True)
     if not hasattr(network, "encoder"):
         return _HeadSgd(parameters, recipe)
     optimiser = torch.optim.SGD(parameters, rate, recipe.momentum, weight_decay=decay, fused=True)
@@ -82,6 +110,19 @@ def _optimiser(network: nn.Module, recipe: LocalTraining) -> Any:
     for parameter in parameters if recipe.momentum else ():
         optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimiser
+
+
+def _groups(network: nn.Module, rate: float, budget: Budget) -> list[dict[str, Any]]:
+    """Return the encoder's parameters and the head's, each with its highest learning rate."""
+    trained = trained_parameters(network)
+    head = [trained.pop(name) for name in list(trained) if name.startswith("head.")]
+    if budget.is_relative:
+        sizes = [w.detach().square().mean().sqrt() for w in trained.values() if w.ndim > 1]
+        rate *= float(torch.stack(sizes).median())
+    return [
+        {"params": list(trained.values()), "peak": rate},
+        {"params": head, "peak": _HEAD_LEARNING_RATE},
+    ]
 
 
 class Descent:
@@ -105,6 +146,15 @@ class Descent:
     def unscale(self) -> None:
         """Make it the gradient itself. This is done once for each step."""
         self._scaler.unscale_(self._optimiser)
+
+    def restrain(self, share_of_rate: float) -> None:
+        """Shorten the gradient if it is long, and set the rate of a `Budget`'s next step."""
+        groups = self._optimiser.param_groups
+        nn.utils.clip_grad_norm_(
+            [p for group in groups for p in group["params"]], _LONGEST_GRADIENT
+        )
+        for group in groups:
+            group["lr"] = share_of_rate * group["peak"]
 
     def step(self) -> None:
         """Move the parameters along their gradients, and clear those."""
@@ -150,8 +200,10 @@ def train(
         for layer in batchnorm_layers(network):
             layer.eval()
     weights = task.balancing_weights(examples.labels).to(device) if recipe.class_weighted else None
+    budget = recipe.budget
+    criterion = partial(task.loss, weights=weights, smoothing=_LABEL_SMOOTHING if budget else 0)
     rule = pkgutil.resolve_name(recipe.rule)(
-        LocalRound(network, partial(task.loss, weights=weights), recipe, correction or {}, descent)
+        LocalRound(network, criterion, recipe, correction or {}, descent)
     )
     # The global generator, because dropout draws from it as well as shuffling and augmentation.
     torch.manual_seed(seed)
@@ -159,14 +211,25 @@ def train(
     epochs, losses, sizes = 0, [], []
     with _allowing_single_values(network), without_tf32(device), folded(network):
         while epochs < recipe.epochs or descent.is_finding_its_scale:
-            for inputs, labels in examples.batches(recipe.batch_size, device, shuffle=True):
+            for step, (inputs, labels) in enumerate(_batches(examples, task, recipe, device), 1):
                 losses.append(rule.backward(rule.prepare(inputs), labels))
                 sizes.append(len(labels))
+                if budget:
+                    descent.restrain(budget.share_of_rate(step))
                 descent.step()
             epochs += 1
     return TrainingOutcome(
         descent.steps, _mean_loss(torch.stack(losses).cpu(), torch.tensor(sizes), descent)
     )
+
+
+def _batches(
+    examples: Examples, task: Task, recipe: LocalTraining, device: torch.device
+) -> Iterator[tuple[Tensor, Tensor]]:
+    if recipe.budget:
+        weights = task.draw_weights(examples.labels)
+        return examples.draws(weights, recipe.budget.steps, recipe.batch_size, device)
+    return examples.batches(recipe.batch_size, device, shuffle=True)
 
 
 @contextmanager

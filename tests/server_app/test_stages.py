@@ -5,7 +5,7 @@ import pytest
 from fedsight.client_app import app
 from fedsight.config import Settings
 from fedsight.server_app.closed_form import fit_first_head, pool_frozen, pool_tuned
-from fedsight.server_app.ga import initial_state
+from fedsight.server_app.first_model import initial_state
 from fedsight.server_app.recipe import Recipe
 from fedsight.server_app.rounds import run_rounds
 from fedsight.server_app.simulated import discover_sites

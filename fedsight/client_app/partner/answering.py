@@ -116,9 +116,11 @@ def _handle(
     if file.approve_runs:
         description = (summary, *what_is_sent(file, settings))
         require_approval(path.parent, run, description, context, deadline)
+    if recipe := protocol.RecipeInUse.of(request):  # The approval has covered every candidate.
+        settings = settings_within(file, context.run_config, recipe)
     if kind == MessageType.QUERY:
         logger.info("Run %s starts. %s", run, summary)
-    elif kind == protocol.PREPARE_RUN and settings.resume:
+    elif kind == protocol.PREPARE_RUN and settings.resume and not recipe:
         logger.info("Run %s is resumed. %s", run, summary)
     with time_limit(deadline - time.time()), memory_guard():
         from fedsight.client_app.partner.work import work  # Needs torch.

@@ -13,6 +13,7 @@ from flwr.app import Context
 
 from fedsight.client_app.partner.limits import is_on_the_server, models_of, sends_sums, trains
 from fedsight.config import Settings
+from fedsight.config.defaults import REFIT_ROUNDS, TRIAL_ROUNDS, model_to_tune
 from fedsight.config.protocol import NOT_APPROVED_IN_TIME
 from fedsight.config.registry import METHODS
 from fedsight.config.site_file import FILE_NAME, PartnerFile, read_partner_file
@@ -22,7 +23,12 @@ from fedsight.deployment import kits
 from fedsight.deployment.kits import KitFile
 
 _SECONDS_BETWEEN_LOOKS = 0.5
-_TUNED = {"head": "a linear head", "lora": "adapters and a head", "full": "the whole model"}
+_TUNED = {
+    "auto": "a linear head",
+    "head": "a linear head",
+    "lora": "adapters and a head",
+    "full": "the whole model",
+}
 _SUMMARIES = {
     "none": "its number of images in each class, and how alike the classes are",
     "prototype": "its number of images in each class, and each class's likeness to public images",
@@ -160,6 +166,13 @@ def what_is_sent(file: PartnerFile, settings: Settings) -> Iterator[str]:
         if not (settings.closed_form and settings.secure_aggregation):
             rounds = f"{settings.rounds} round{'s' * (settings.rounds > 1)}"
             yield f"- the weights of {_TUNED[settings.tune]}, trained on its images, in {rounds};"
+        if settings.tune == "auto":
+            model = "that model" if is_on_the_server(settings.model) else settings.model
+            yield (
+                f"- the weights of {printable(model_to_tune(model))}, trained on its images, in up "
+                f"to two trials of {TRIAL_ROUNDS} rounds, and in {REFIT_ROUNDS} more if the run "
+                "chooses to tune;"
+            )
         if sends_sums(file):
             yield "- its count and sum of features for each class, and a covariance of low rank;"
     yield "- losses and counts of right and wrong answers, for the models that the server sends."

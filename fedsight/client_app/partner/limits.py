@@ -12,7 +12,7 @@ from fedsight.algorithms.fedq.privacy import gaussian_delta, gaussian_sigma
 from fedsight.algorithms.fedq.summary import Contribution
 from fedsight.config import Settings
 from fedsight.config.groups import MODEL_FILE_SUFFIX
-from fedsight.config.protocol import SiteAssignment, SummaryRequest
+from fedsight.config.protocol import RecipeInUse, SiteAssignment, SummaryRequest
 from fedsight.config.site_file import FILE_NAME, EncoderChoice, PartnerFile
 from fedsight.core.errors import InputError, RefusalError
 from fedsight.core.names import identity
@@ -28,10 +28,14 @@ _ROUNDING, _DELTA_ROUNDING = 1e-9, 1e-6
 _PUBLISHED_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def settings_within(file: PartnerFile, run_config: Mapping[str, Any]) -> Settings:
+def settings_within(
+    file: PartnerFile, run_config: Mapping[str, Any], recipe: RecipeInUse | None = None
+) -> Settings:
     """Return the settings by which the site works, or refuse the run."""
     models = {key: _without_paths(run_config.get(key, ""), key) for key in ("model", "encoders")}
     asked = Settings.parse({**run_config, **models, "data": file.data}).at_sites(real=True)
+    if recipe:
+        asked = asked.as_candidate(recipe.candidate, recipe.is_trial)
     is_training = trains(file, asked.holdout)
     _require_listed(f"--method {asked.method}", asked.method, "methods", file.methods)
     if is_training:

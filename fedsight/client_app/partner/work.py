@@ -80,6 +80,7 @@ def work(
             "Restore them there, or start a new run."
         )
     site, withheld = _build_site(file, home, settings, assignment, catalogue)
+    site = site.under(protocol.RecipeInUse.of(request))
     catalogue = replace(catalogue, notes=(*catalogue.notes, *filter(None, [withheld])))
     # Only full tuning replaces all the encoder's weights in each round.
     if is_preparing or settings.tune != "full":

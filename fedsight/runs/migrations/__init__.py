@@ -45,6 +45,7 @@ logger = logging.getLogger(__name__)
 # such a run did. Write the value as settings.json would hold it.
 ADDED_SETTINGS: dict[str, Any] = {
     "step-damping": False,
+    "local-steps": 15,
     "split-by": "order",
     "split-from": None,
     "scale-by": "image",

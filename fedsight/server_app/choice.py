@@ -1,0 +1,135 @@
+"""The choice of `--tune auto`: whether to tune the encoder, and how far to change the colours.
+
+Tuning gains much on some images and loses on others, and validation at the sites that trained
+cannot tell which. So one training site stays out of a short trial, and scores both kinds of model.
+The held-out site and the test images have no part in it.
+"""
+
+import logging
+import math
+import time
+from dataclasses import replace
+
+from fedsight.config import Settings
+from fedsight.config.defaults import Candidate
+from fedsight.config.protocol import RecipeInUse
+from fedsight.core.errors import DivergenceError, InputError
+from fedsight.core.progress import report_progress
+from fedsight.core.wording import counted, percent, quoted
+from fedsight.runs.formats import Choice
+from fedsight.server_app.closed_form import fit_first_head, pool_frozen, pool_refitted
+from fedsight.server_app.first_model import initial_state
+from fedsight.server_app.participants import Participants, SiteSource
+from fedsight.server_app.recipe import Recipe
+from fedsight.server_app.review import forecast, largest_first
+from fedsight.server_app.rounds import run_rounds
+from fedsight.server_app.sums import sums_among
+
+# From this forecast on, tuning has little to gain.
+_GOOD_ENOUGH = 0.9
+# A trial has under a third of the run's steps, so it may be this far behind the frozen head.
+_ALLOWANCE = 0.1
+# One to leave out, and two whose masks hide each other.
+_FEWEST_SITES = 3
+# Strong changes come first, since a new site may differ more than the training sites do.
+_TUNED: tuple[Candidate, ...] = ("strong", "mild")
+
+logger = logging.getLogger(__name__)
+
+
+def choose_recipe(site_source: SiteSource, sites: Participants, settings: Settings) -> Choice:
+    """Return the candidate that the run is to train, with the evidence, and announce it."""
+    if obstacle := _obstacle_to_a_trial(sites, settings):
+        choice = Choice(candidate="frozen", reason=obstacle)
+    else:
+        choice = _compare(site_source, sites, settings)
+    logger.info("%s", choice.in_words)
+    return choice
+
+
+def _obstacle_to_a_trial(sites: Participants, settings: Settings) -> str | None:
+    if sites.federation and sites.federation.partitioned:
+        return "The sites were split from one pool of images, so a trial would show no new site."
+    if len(sites.site_grid.training_sites) < _FEWEST_SITES:
+        return f"A trial of tuning needs {_FEWEST_SITES} training sites."
+    if settings.quorum:  # The trial's sums and the run's must be over the same sites.
+        return "A trial of tuning needs every site, which --quorum does not promise."
+    return None
+
+
+def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -> Choice:
+    """Try each way of tuning in turn, and take the first that keeps up with the frozen head."""
+    frozen = _frozen_forecast(sites, settings)
+    if (mean := sum(frozen.values()) / len(frozen)) >= _GOOD_ENOUGH:
+        reason = f"Its forecast for a new site is already {percent(mean)}."
+        return Choice(candidate="frozen", reason=reason)
+
+    # The trial needs the largest site to learn from, and the next gives the surest score.
+    left_out = largest_first(sites.site_grid, sites.site_grid.training_sites)[1]
+    scores: dict[Candidate, float] = {"frozen": frozen[left_out]}
+    for candidate in _TUNED:
+        logger.info("Trying %s changes of colour, without %s.", candidate, quoted(left_out))
+        try:
+            in_trial = site_source.switch(sites, RecipeInUse(candidate=candidate, is_trial=True))
+            scores[candidate], seconds = _trial(in_trial, settings, candidate, left_out)
+        except (InputError, DivergenceError) as error:  # Such as a site's refusal of the model.
+            return Choice(candidate="frozen", reason=f"The trial of tuning stopped. {error}")
+        if scores[candidate] >= scores["frozen"] - _ALLOWANCE:
+            minutes = counted(math.ceil(seconds / 60), "minute")
+            logger.info("Tuning will take about %s. With --tune head, a run skips it.", minutes)
+            return Choice(candidate=candidate, reason=_evidence(left_out, scores), scores=scores)
+    return Choice(candidate="frozen", reason=_evidence(left_out, scores), scores=scores)
+
+
+def _frozen_forecast(sites: Participants, settings: Settings) -> dict[str, float]:
+    """Return each training site's accuracy under the other sites' head on the frozen encoder."""
+    logger.info("First the frozen encoder is scored at each training site.")
+    grid, task = sites.site_grid, settings.task_for(sites.classes)
+    sums = sums_among(grid, settings.secure_aggregation, settings.quorum)
+    recipe = replace(Recipe.of(settings, grid), rounds=1, name="first round")
+    state = run_rounds(grid, sums, recipe, initial_state(settings, task))
+    pooled = pool_frozen(grid, sums, recipe, state)
+    assert pooled is not None
+    return forecast(grid, grid.training_sites, pooled)
+
+
+def _trial(
+    sites: Participants, run: Settings, candidate: Candidate, left_out: str
+) -> tuple[float, float]:
+    """Return the accuracy at a site that did not tune, and the seconds that a whole run would take.
+
+    Every site adds to the sums for the head, and the one that is left out takes its own part out
+    again. The server could subtract a sum over the others from the sum over all.
+    """
+    settings = run.as_candidate(candidate, is_trial=True)
+    grid, task = sites.site_grid, settings.task_for(sites.classes)
+    sums = sums_among(grid, settings.secure_aggregation, settings.quorum)
+    recipe = replace(Recipe.of(settings, grid), name="trial round")
+    assert recipe.head is not None
+    state = fit_first_head(grid, sums, recipe.head, initial_state(settings, task))
+
+    began, others = time.monotonic(), grid.without(left_out)
+    state = run_rounds(
+        others,
+        sums,
+        recipe,
+        state,
+        lambda s: report_progress("Trial", s.latest.round, recipe.rounds),
+    )
+    tuned = time.monotonic()
+    pooled = pool_refitted(grid, sums, recipe, state.model)
+    assert pooled is not None
+    accuracy = forecast(grid, [left_out], pooled, state.model)[left_out]
+
+    more_rounds = run.as_candidate(candidate).rounds / recipe.rounds
+    more_sites = len(grid.training_sites) / len(others.training_sites)
+    return accuracy, (tuned - began) * more_rounds * more_sites + time.monotonic() - tuned
+
+
+def _evidence(left_out: str, scores: dict[Candidate, float]) -> str:
+    tuned = " and ".join(f"{percent(scores[c])} with {c} changes" for c in _TUNED if c in scores)
+    return (
+        f"With {quoted(left_out)} left out, the frozen encoder scored {percent(scores['frozen'])} "
+        f"there, and a short trial of tuning scored {tuned}. Tuning is chosen if its trial comes "
+        f"within {100 * _ALLOWANCE:.0f} points, since the whole run trains for longer."
+    )
