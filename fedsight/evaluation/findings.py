@@ -129,7 +129,8 @@ class FindingsTask(Task):
         """Yield each image's one answer, which lists its findings."""
         rows = zip(self.names(rule.answers(logits)), rule.confidences(logits).tolist(), strict=True)
         for present, row in rows:
-            yield [Choice(in_one_cell(present), dict(zip(self.confidence_titles, row, strict=True)))]
+            confidences = dict(zip(self.confidence_titles, row, strict=True))
+            yield [Choice(in_one_cell(present), confidences)]
 
     def require_images_for_threshold(self, validation_labels: Integers) -> None:
         """Refuse nothing. A finding that is too rare for the target gets a caution instead."""
