@@ -74,5 +74,5 @@ def test_each_new_setting_says_what_value_a_released_run_had(run):
     settings = complete(json.loads((STORED / run / "settings.json").read_text())["settings"])
     resolved = Settings.parse(settings).resolved()
     lacking = resolved.keys() - settings.keys() - WITHOUT_EFFECT
-    assert not lacking, "Add these to ADDED_SETTINGS in fedsight/runs/migrations/__init__.py."
+    assert not lacking, "Add these to ADDED_SETTINGS in fedsight/runs/migrations.py."
     assert {key: resolved[key] for key in settings} == settings
