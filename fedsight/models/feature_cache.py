@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedsight.datasets.images.decoding import DECODING_VERSION
 
 _LIBRARIES = (
-    *("fedsight", "pillow", "pydicom", "python-gdcm"),
+    *("fedsight", "pillow", "pydicom", "python-gdcm", "nibabel", "av"),
     *("timm", "torch", "torchvision", "transformers"),
 )
 

@@ -1,6 +1,6 @@
 from fedsight.config import Settings
 from fedsight.config.site_file import PartnerFile
-from fedsight.datasets.images.decoding import with_image
+from fedsight.datasets.images.decoding import with_frames
 from fedsight.datasets.own_images import read_own_images, split_own_images
 from fedsight.runs.data import catalogue_of, federation_of, source_of, split_options
 
@@ -49,4 +49,4 @@ def rows(catalogue):
 
 
 def open_image(path, wanted_side=None):
-    return with_image(path, lambda image: image, wanted_side)
+    return with_frames(path, lambda image: image, 0, wanted_side)[0]

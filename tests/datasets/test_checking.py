@@ -19,8 +19,8 @@ def damaged(shapes, tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    opened, read = [], inspection.with_image
-    monkeypatch.setattr(inspection, "with_image", lambda p, *a: opened.append(p) or read(p, *a))
+    opened, read = [], inspection.with_frames
+    monkeypatch.setattr(inspection, "with_frames", lambda p, *a: opened.append(p) or read(p, *a))
     return opened
 
 

@@ -1,4 +1,4 @@
-"""Single-frame DICOM, shown as a viewer shows it. Sections cited are those of the standard's PS3.3.
+"""A DICOM file, shown as a viewer shows it. Sections cited are those of the standard's PS3.3.
 
 Only the pixels and their layout have to be valid. Any other attribute that is empty or malformed
 counts as absent.
@@ -7,18 +7,27 @@ counts as absent.
 import io
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, BinaryIO, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
 
 from fedsight.core.errors import require_extra
-from fedsight.datasets.images.pixels import Pixels, bits_in_use, rendered, stretched, strips
-from fedsight.datasets.images.reader import Geometry, Reader
+from fedsight.datasets.images.pixels import (
+    LONGEST_PIXEL,
+    Pixels,
+    bits_in_use,
+    rendered,
+    stretched,
+    strips,
+)
+from fedsight.datasets.images.reader import CUT_OFF, Frames, Geometry, StillReader, not_a_still
 from fedsight.datasets.images.scales import Rescale, sampled
+from fedsight.datasets.images.volumes import Volume
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -37,14 +46,29 @@ _PIXEL_SHAPES = (
     "NominalScannedPixelSpacing",
     "PixelAspectRatio",
 )
-_LONGEST_PIXEL = 20
+_AXIAL = [1.0, 0, 0, 0, 1, 0]
+_UNDEFINED_LENGTH = 2**32 - 1
+# Their pictures are shadows of the whole body part, whatever position a file gives them.
+_PROJECTIONS = {"CR", "DX", "MG"}
 
 
-class DicomReader(Reader):
+class Place(NamedTuple):
+    """Where a slice lies: its three axes, how far it is along the first, and its turn in time."""
+
+    directions: Pixels
+    depth: float
+    turn: float
+
+    @property
+    def facing(self) -> tuple[float, ...]:
+        """What parallel slices have in common."""
+        return tuple(self.directions.round(1).flat)
+
+
+class DicomReader(StillReader):
     """A DICOM file. It needs the extra `dicom`."""
 
     suffixes = (".dcm", ".dicom")
-    stack = "DICOM volume"
 
     def __init__(self, file: BinaryIO, wanted_side: int | None) -> None:
         require_extra("dicom", "pydicom", "Reading DICOM")
@@ -56,9 +80,19 @@ class DicomReader(Reader):
                 raise ValueError(
                     f"its pixels cannot be laid out without a valid {keyword} attribute"
                 )
-        frames = int(_number(scan, "NumberOfFrames", 1))
+        self._count = frames = max(int(_number(scan, "NumberOfFrames", 1)), 1)
         self.geometry = Geometry(scan.Columns, scan.Rows, frames, _pixel_shape(scan))
         self.pixels_held = max(math.prod(self.geometry.in_square_pixels), scan.Columns * scan.Rows)
+        self.modality = self.text("Modality").replace("OT", "")  # "Other" tells nothing.
+        self._file, self._per_frame = file, _items(scan, "PerFrameFunctionalGroupsSequence")
+        self._keyword = next(keyword for keyword in _PIXEL_DATA if keyword in scan)
+        self._pixel_data: Any = scan.get_item(self._keyword, keep_deferred=True)
+        self._volume = None
+        if frames > 1 and len(self._per_frame) == frames:
+            places = [place for number in range(frames) if (place := self.place(number))]
+            if len(places) == frames and len({place.facing for place in places}) == 1:
+                self._volume = self.stacked(places, self.values)
+                self.geometry = self._volume.geometry
 
     @staticmethod
     def recognises(start: bytes) -> bool:
@@ -78,14 +112,128 @@ class DicomReader(Reader):
                     return True
         return False
 
-    def frames(self, rescale: Rescale) -> list[Image.Image]:
-        """Decode the frames. There may be more than the header says."""
+    @staticmethod
+    def kind_of(path: Path) -> str:
+        """Return the SOP class in the header of a file that may be damaged, or else ""."""
+        from pydicom.filereader import read_file_meta_info
+
+        with suppress(Exception):
+            kind = read_file_meta_info(path).MediaStorageSOPClassUID
+            return str(kind) if kind.type == "SOP Class" else ""
+        return ""
+
+    def picture(self, rescale: Rescale) -> Image.Image:
+        """Decode the one frame. There may be more than the header says."""
+        from fedsight.datasets.images.dicom_codecs import stored_values
+
+        if self.geometry.frames > 1:
+            raise not_a_still(f"DICOM volume of {self.geometry.frames} frames")
+        _complete_layout(scan := self._scan)
+        stored = stored_values(scan)
+        if stored.ndim > (3 if scan.SamplesPerPixel > 1 else 2):
+            raise ValueError(
+                f"it is a DICOM volume of {len(stored)} frames that claims to have one"
+            )
+        return _shown(stored, scan, rescale)
+
+    def frames(self, numbers: Sequence[int]) -> Frames:
+        """Decode some slices of a volume by their places, or some frames of a clip."""
+        self.require_whole()
+        if self._volume:
+            return self._volume.frames(numbers)
+        return ((number, self.values(number)) for number in numbers)
+
+    def text(self, keyword: str) -> str:
+        """Return an attribute as text, which is empty if it is absent."""
+        return str(_value(self._scan, keyword) or "").strip()
+
+    def place(self, number: int) -> Place | None:
+        """Return where a stored frame lies, if it is a slice."""
+        scan = self._at(number)
+
+        def numbers(group: str, keyword: str, count: int) -> list[float]:
+            found = (_numbers(holder, keyword) for holder in _holders(scan, group))
+            return next((each for each in found if len(each) == count), [])
+
+        orientation = numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6) or _AXIAL
+        across, down = np.reshape(orientation, (2, 3))
+        normal = np.cross(across, down)
+        position = numbers("PlanePositionSequence", "ImagePositionPatient", 3)
+        depths = [normal @ position] if position else _numbers(scan, "SliceLocation")
+        if not depths or self.modality in _PROJECTIONS:
+            return None
+        turn = _number(scan, "InstanceNumber", 0)
+        return Place(np.array([normal, down, across]), round(float(depths[0]), 2), turn)
+
+    def stacked(self, places: Sequence[Place], read: Callable[[int], Pixels]) -> Volume:
+        """Return the volume of slices like this one. Several at each place are its times."""
+        order = sorted(range(len(places)), key=lambda index: places[index][1:])
+        depths, counts = np.unique([place.depth for place in places], return_counts=True)
+        times = int(counts[0]) if np.ptp(counts) == 0 else 1
+        is_regular = len(depths) > 1 and len(depths) * times == len(places)
+        gap = float(np.median(np.diff(depths))) if is_regular else math.inf
+        scan = self._scan
+        sizes = (_numbers(h, "PixelSpacing") for h in _holders(scan, "PixelMeasuresSequence"))
+        width = next((size[1] for size in sizes if len(size) == 2 and size[1] > 0), 1)
+        return Volume(
+            (len(places) // times, scan.Rows, scan.Columns),
+            places[order[0]].directions,
+            (gap, width * _pixel_shape(scan), width),
+            lambda plane, time: read(order[plane * times + time]),
+            times,
+        )
+
+    def values(self, number: int) -> Pixels:
+        """Decode one stored frame of a case. Grey slices come in the modality's units.
+
+        Their windows are not applied, since those may differ from slice to slice.
+        """
+        scan, stored = self._at(number), self._stored(number)
+        is_grey = scan.SamplesPerPixel == 1 and scan.PhotometricInterpretation != "PALETTE COLOR"
+        if not is_grey or (scan.BitsStored <= 8 and not self.place(number)):
+            return np.asarray(_shown(stored, scan, lambda _: (0, 2**scan.BitsStored - 1)))
+        padding = _padding_test(scan, stored.dtype)(stored)
+        units = _modality_transform(scan)(np.where(padding, 0, stored)).astype(np.float32)
+        return np.where(padding, np.nan, -units if _is_inverse(scan) else units)
+
+    def require_whole(self) -> None:
+        """Refuse pixels that end before they should, without reading them."""
+        source, length = self._at_the_pixels(), self._pixel_data.length
+        if length != _UNDEFINED_LENGTH and source.tell() + length > source.seek(0, io.SEEK_END):
+            raise ValueError(CUT_OFF)
+
+    def _at(self, number: int) -> "Dataset":
+        """Return the data set with only one frame's own attributes."""
+        if len(self._per_frame) > max(number, 1):
+            self._scan.PerFrameFunctionalGroupsSequence = [self._per_frame[number]]
+        return self._scan
+
+    def _stored(self, number: int) -> Pixels:
+        """Read only one frame's bytes, and decode them as if they were the whole file's."""
+        from pydicom.encaps import encapsulate, get_frame
+        from pydicom.pixels.utils import get_expected_length
+
         from fedsight.datasets.images.dicom_codecs import stored_values
 
         _complete_layout(scan := self._scan)
-        stored = stored_values(scan)
-        is_stack = stored.ndim > (3 if scan.SamplesPerPixel > 1 else 2)
-        return [_shown(frame, scan, rescale) for frame in (stored if is_stack else [stored])]
+        source = self._at_the_pixels()
+        if self._pixel_data.length == _UNDEFINED_LENGTH:
+            content = encapsulate([get_frame(source, number, number_of_frames=self._count)])
+        else:
+            length = get_expected_length(scan)
+            if length * self._count > self._pixel_data.length:
+                raise ValueError(CUT_OFF)
+            source.seek(number * length, io.SEEK_CUR)
+            content = source.read(length)
+        scan.add_new(self._keyword, self._pixel_data.VR or "OW", content)
+        return stored_values(scan)
+
+    def _at_the_pixels(self) -> BinaryIO:
+        if self._pixel_data.value is not None:
+            return io.BytesIO(self._pixel_data.value)
+        source: BinaryIO = getattr(self._scan, "buffer", None) or self._file  # If it was deflated.
+        source.seek(self._pixel_data.value_tell)
+        return source
 
 
 def _shown(stored: Pixels, scan: "Dataset", rescale: Rescale) -> Image.Image:
@@ -106,7 +254,7 @@ def _read_attributes(file: BinaryIO) -> "Dataset":
     if header.startswith(_MARK) and not header.startswith(_MARK, _PREAMBLE_BYTES):
         file = io.BytesIO(bytes(_PREAMBLE_BYTES) + header + file.read())
     file.seek(0)
-    scan = dcmread(file, defer_size="1 MB", force=True)
+    scan = dcmread(file, defer_size="64 KB", force=True)
     if not _value(scan.file_meta, "TransferSyntaxUID"):
         is_implicit, is_little_endian = scan.original_encoding
         explicit = uid.ExplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian
@@ -171,7 +319,7 @@ def _pixel_shape(scan: "Dataset") -> float:
     holders = _holders(scan, "PixelMeasuresSequence")
     shapes = (_numbers(holder, keyword) for holder in holders for keyword in _PIXEL_SHAPES)
     ratios = (shape[0] / shape[1] for shape in shapes if len(shape) == 2 and min(shape) > 0)
-    return next((r for r in ratios if 1 / _LONGEST_PIXEL <= r <= _LONGEST_PIXEL), 1)
+    return next((r for r in ratios if 1 / LONGEST_PIXEL <= r <= LONGEST_PIXEL), 1)
 
 
 @dataclass(frozen=True)
@@ -243,11 +391,7 @@ def _from_grey(stored: Pixels, scan: "Dataset", rescale: Rescale) -> Image.Image
         some = sampled(stored)
         values = to_units(some[~is_padding(some)])
         window = _ramp(*((rescale([values]) if values.size else None) or (lowest, highest)))
-    # A MONOCHROME1 radiograph says INVERSE as well, and means one inversion (C.8.11.3).
-    is_inverse = (
-        scan.PhotometricInterpretation == "MONOCHROME1"
-        or _value(scan, "PresentationLUTShape") == "INVERSE"
-    )
+    is_inverse = _is_inverse(scan)
 
     def brightness(strip: Pixels) -> Pixels:
         padding = is_padding(strip)
@@ -255,6 +399,14 @@ def _from_grey(stored: Pixels, scan: "Dataset", rescale: Rescale) -> Image.Image
         return np.where(padding, 0, 1 - shown if is_inverse else shown)
 
     return rendered(stored, brightness)
+
+
+def _is_inverse(scan: "Dataset") -> bool:
+    """Tell whether high values are dark. A file may say so twice, and mean it once (C.8.11.3)."""
+    return bool(
+        scan.PhotometricInterpretation == "MONOCHROME1"
+        or _value(scan, "PresentationLUTShape") == "INVERSE"
+    )
 
 
 def _padding_test(scan: "Dataset", dtype: np.dtype[Any]) -> Transform:

@@ -9,11 +9,13 @@ from pathlib import Path
 from fedsight.config.site_file import FILE_NAME as SITE_FILE_NAME
 from fedsight.core.errors import InputError, did_you_mean
 from fedsight.core.names import composed
-from fedsight.datasets.images.decoding import READERS, is_recognised
+from fedsight.datasets.images.decoding import READERS, reader_for
+from fedsight.datasets.images.reader import StillReader
+from fedsight.datasets.images.series import is_dicom, series_in
 
 IMAGE_SUFFIXES = tuple(suffix for reader in READERS for suffix in reader.suffixes)
 # Images that cannot be decoded. They are listed all the same, to be refused and not to vanish.
-_LISTED_SUFFIXES = {*IMAGE_SUFFIXES, ".heic", ".heif", ".jxl"}
+_REFUSED_SUFFIXES = {".heic", ".heif", ".jxl"}
 _CLUTTER = {
     *("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"),
     "DICOMDIR",
@@ -49,10 +51,23 @@ class Folder:
         for subfolder in self.subfolders:
             yield from subfolder.walk()
 
+    @property
+    def is_series(self) -> bool:
+        """Whether all its images are the slices of one DICOM series."""
+        if len(self.images) < 2 or any(f.images for below in self.subfolders for f in below.walk()):
+            return False
+        is_all_dicom = all(path.is_file() and is_dicom(path) for path in self.images)
+        return is_all_dicom and series_in(self.path) is not None
+
 
 def name_of(path: Path) -> str:
     """Return a file's name with its accents composed."""
     return composed(path.name)
+
+
+def stem_of(path: Path) -> str:
+    """Return a file's name without its suffix, which for .nii.gz has two parts."""
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
 
 
 def is_clutter(name: str) -> bool:
@@ -69,15 +84,18 @@ def missing(path: Path, flag: str) -> InputError:
 
 def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     """Return the images and the subfolders directly in a folder, without clutter and loops."""
-    subfolders = _fill(listed := Folder(folder))
+    subfolders = _fill(listed := Folder(folder), cases=True)
     return listed.images, subfolders
 
 
-def list_tree(root: Path, on_error: Callable[[InputError], None] | None = None) -> Folder:
+def list_tree(
+    root: Path, on_error: Callable[[InputError], None] | None = None, cases: bool = False
+) -> Folder:
     """List a folder and all below it. With `on_error`, go on past one that cannot be listed.
 
     The levels are listed from the top down, and a link is not followed to a folder that an earlier
-    level had. Folders that link to each other are thus read once each.
+    level had. Folders that link to each other are thus read once each. Without `cases`, the
+    formats that hold only clips and volumes are passed over.
     """
     tree = Folder(root)
     waiting = deque([(tree, os.path.realpath(root), 0)])
@@ -91,7 +109,7 @@ def list_tree(root: Path, on_error: Callable[[InputError], None] | None = None) 
                     f"{folder.path.parents[_MOST_LEVELS - 3]} holds folders that are nested beyond "
                     f"the limit of {_MOST_LEVELS} levels. Move their images up, or move them away."
                 )
-            subfolders = _fill(folder)
+            subfolders = _fill(folder, cases)
         except InputError as error:
             if on_error is None:
                 raise
@@ -115,14 +133,14 @@ def list_tree(root: Path, on_error: Callable[[InputError], None] | None = None) 
 
 
 def images_under(
-    folder: Path, on_error: Callable[[InputError], None] | None = None
+    folder: Path, on_error: Callable[[InputError], None] | None = None, cases: bool = False
 ) -> Iterator[Path]:
-    """Yield the images at any depth, following links but not their loops."""
-    for below in list_tree(folder, on_error).walk():
-        yield from below.images
+    """Yield the images at any depth. With `cases`, a folder that is one series is one of them."""
+    for below in list_tree(folder, on_error, cases).walk():
+        yield from [below.path] if cases and below.is_series else below.images
 
 
-def _fill(folder: Folder) -> list[Path]:
+def _fill(folder: Folder, cases: bool) -> list[Path]:
     """Note a folder's own files, and return its subfolders."""
     subfolders = []
     for entry in _entries(folder.path):
@@ -134,7 +152,9 @@ def _fill(folder: Folder) -> list[Path]:
         elif entry.is_dir(follow_symlinks=False):
             subfolders.append(path)
         # Scanners name their files in any way, such as IM0001 or CT.1.2.3.MR.
-        elif (suffix := path.suffix.lower()) in _LISTED_SUFFIXES or is_recognised(path):
+        elif (suffix := path.suffix.lower()) in _REFUSED_SUFFIXES or (
+            (reader := reader_for(path)) and (cases or issubclass(reader, StillReader))
+        ):
             folder.images.append(path)
         elif entry.is_symlink() and not suffix and not os.path.exists(path):  # noqa: PTH110
             folder.dead_links.append(path)

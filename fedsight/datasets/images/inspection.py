@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +17,12 @@ from pydantic import TypeAdapter
 
 from fedsight.core.cache import Cache
 from fedsight.core.errors import InputError, MissingExtraError
+from fedsight.datasets.images.cases import FRAMES
 from fedsight.datasets.images.decoding import (
     DECODING_VERSION,
     content_digest,
     file_state,
-    with_image,
+    with_frames,
 )
 from fedsight.datasets.images.pixels import Pixels
 from fedsight.datasets.images.scales import Scale, Scales, extent_of, scale_for, scale_of_source
@@ -37,7 +39,8 @@ class Look(NamedTuple):
     """Hashes of a file's content and of its pixels, and what near copies have in common.
 
     `colours` is a tiny RGB picture. A blank image has no perceptual hash, since it shows nothing.
-    Only an image that needs a scale has a `lowest` and a `highest` value.
+    Only an image that needs a scale has a `lowest` and a `highest` value. A clip or a volume
+    looks like its middle frame, but the hash of its pixels covers all its `frames`.
     """
 
     content: bytes
@@ -45,6 +48,7 @@ class Look(NamedTuple):
     area: int
     perceptual_hash: bytes
     colours: bytes
+    frames: int = 1
     lowest: float | None = None
     highest: float | None = None
 
@@ -59,32 +63,34 @@ _LOOK = TypeAdapter(
 )
 
 
-def inspect_images(paths: Sequence[Path]) -> Iterator[tuple[Path, Look | str]]:
+def inspect_images(
+    paths: Sequence[Path], frames: int = FRAMES
+) -> Iterator[tuple[Path, Look | str]]:
     """Yield each file's look, or why it has none. A thread holds one image at a time.
 
     A file that could be read is not decoded again until it changes, so a simulation's nodes do not
     repeat the work. One that could not is always tried again.
     """
-    cache = Cache.default()
+    cache, inspect = Cache.default(), partial(_inspect, frames=frames)
     with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
         for number, start in enumerate(range(0, len(paths), _BATCH), start=1):
-            keys = {path: _key(path) for path in paths[start : start + _BATCH]}
+            keys = {path: _key(path, frames) for path in paths[start : start + _BATCH]}
             known = cache.get(list(keys.values()))
             new = [path for path, key in keys.items() if key not in known]
             if new and number % _BATCHES_PER_LOG_LINE == 0:
                 logger.info("Checking image %s of %s.", f"{start:,}", f"{len(paths):,}")
             # Pillow warns of the sizes that our own limit refuses.
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                found = dict(zip(new, threads.map(_inspect, new), strict=True))
+                found = dict(zip(new, threads.map(inspect, new), strict=True))
             looks = {keys[path]: look for path, look in found.items() if isinstance(look, Look)}
             cache.put({key: _LOOK.dump_json(look) for key, look in looks.items()})
             for path, key in keys.items():
                 yield path, found.get(path) or _LOOK.validate_json(known[key])
 
 
-def find_unreadable(paths: Sequence[Path]) -> dict[Path, str]:
+def find_unreadable(paths: Sequence[Path], frames: int = FRAMES) -> dict[Path, str]:
     """Return a message for each file that cannot be decoded."""
-    return {path: result for path, result in inspect_images(paths) if isinstance(result, str)}
+    return {path: why for path, why in inspect_images(paths, frames) if isinstance(why, str)}
 
 
 def measure_scale(paths: Sequence[Path]) -> Scales:
@@ -95,7 +101,7 @@ def measure_scale(paths: Sequence[Path]) -> Scales:
     )
 
 
-def _inspect(path: Path) -> Look | str:
+def _inspect(path: Path, frames: int) -> Look | str:
     extent: list[float] = []
 
     def measure(planes: Sequence[Pixels]) -> Scale | None:
@@ -103,16 +109,22 @@ def _inspect(path: Path) -> Look | str:
         return scale_for(found, ())
 
     try:
+        looks = with_frames(path, lambda image: _look(image, extent), frames, None, measure)
+        look = looks[len(looks) // 2]
+        if len(looks) > 1:
+            pixels = hashlib.sha256(b"".join(each.pixels for each in looks)).digest()
+            look = look._replace(content=pixels, pixels=pixels, frames=len(looks))
         # Decoders of a JPEG may differ in its pixels, and writers of a PNG in its bytes.
-        content = None if path.suffix.lower() == ".png" else content_digest(path)
-        return with_image(path, lambda image: _look(image, content, extent), None, measure)
+        return (
+            look if path.suffix.lower() == ".png" else look._replace(content=content_digest(path))
+        )
     except MissingExtraError:
         raise  # Intact images must not be skipped for want of a library.
     except InputError as error:
         return str(error)
 
 
-def _look(image: Image.Image, content: bytes | None, extent: list[float]) -> Look:
+def _look(image: Image.Image, extent: list[float]) -> Look:
     digest = hashlib.sha256(str(image.size).encode())
     digest.update(image.tobytes())
     pixels = digest.digest()
@@ -121,10 +133,10 @@ def _look(image: Image.Image, content: bytes | None, extent: list[float]) -> Loo
     is_blank = np.asarray(small).std(axis=(0, 1)).max() < 1
     bits = b"" if is_blank else np.packbits(imagehash.phash(small, _HASH_SIDE).hash).tobytes()
     colours = small.reduce(side // _COLOURS_SIDE).tobytes()
-    return Look(content or pixels, pixels, image.width * image.height, bits, colours, *extent)
+    return Look(pixels, pixels, image.width * image.height, bits, colours, 1, *extent)
 
 
-def _key(path: Path) -> bytes:
+def _key(path: Path, frames: int) -> bytes:
     # File names may name patients, so the cache holds only their hashes.
-    name = f"look {DECODING_VERSION} {file_state(path)} {path.absolute()}"
+    name = f"look {DECODING_VERSION} {frames} {file_state(path)} {path.absolute()}"
     return hashlib.sha256(name.encode(errors="surrogatepass")).digest()

@@ -4,9 +4,8 @@ import io
 import re
 import struct
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import count
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
@@ -14,7 +13,14 @@ from PIL import Image, ImageFile, ImageOps
 from PIL.ExifTags import Base as Tag
 
 from fedsight.datasets.images.pixels import Pixels, bits_in_use, stretched, top_8_bits
-from fedsight.datasets.images.reader import Geometry, Reader
+from fedsight.datasets.images.reader import (
+    CUT_OFF,
+    MAX_FRAMES,
+    Frames,
+    Geometry,
+    StillReader,
+    not_a_still,
+)
 from fedsight.datasets.images.scales import BY_DEPTH, Rescale, sampled
 
 T = TypeVar("T")
@@ -32,6 +38,11 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+# A camera's JPEG may have a second picture too, but that is a preview or a map of depth.
+_ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
+# How ImageJ, OME and tifffile describe a stack on its first page.
+_STACK_DESCRIPTION = re.compile(r'images=|<OME|"shape"')
 
 # Values of TIFF's tags.
 _WHITE_IS_ZERO = 0
@@ -53,32 +64,53 @@ _JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE} - {0xEE}
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA|[RGBA]);16[BLN]")
 
 
-class PictureReader(Reader):
+class PictureReader(StillReader):
     """A file that Pillow reads. A large JPEG is decoded at a half, a quarter or an eighth."""
 
     suffixes = (
         *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff"),
         *(".webp", ".avif", ".bmp", ".gif", ".pgm", ".ppm", ".jp2"),
     )
-    stack = "TIFF stack"
 
     def __init__(self, file: BinaryIO, wanted_side: int | None) -> None:
         self._file, self._wanted_side, self._exif = file, wanted_side, b""
         self._despite_metadata(self._open)
 
-    def frames(self, rescale: Rescale) -> list[Image.Image]:
+    def picture(self, rescale: Rescale) -> Image.Image:
         """Decode the picture, which is the first frame of an animation."""
+        if self._stored.format == "TIFF" and len(self._pages) > 1:
+            raise not_a_still(f"TIFF stack of {len(self._pages)} frames")
 
         def decode() -> Image.Image:
             if _has_deep_colour(self._stored):
                 return _read_deep_colour(self._file, self._stored, rescale)
             return as_seen(self._stored, rescale)
 
-        return [self._despite_metadata(decode)]
+        return self._despite_metadata(decode)
+
+    def frames(self, numbers: Sequence[int]) -> Frames:
+        """Decode some pages or frames, and the last, which shows whether the file is whole."""
+        if self._is_broken:
+            raise ValueError(CUT_OFF)
+        with Image.open(self._file) as stored:
+            if _has_deep_colour(stored):
+                raise ValueError("it is a stack in 16-bit colour; save it in grey or with 8 bits")
+            layout = stored.size, stored.mode.startswith(("I", "F"))
+            for number in sorted({*numbers, len(self._pages) - 1}):
+                stored.seek(self._pages[number])
+                is_deep = stored.mode.startswith(("I", "F"))
+                if (stored.size, is_deep) != layout:
+                    raise ValueError("its pages differ in size or depth; save each by itself")
+                values = np.asarray(stored, np.float32) if is_deep else np.asarray(as_seen(stored))
+                if is_deep and _is_negative(stored):
+                    values = -values
+                if number in numbers:
+                    yield number, values
 
     def _open(self) -> None:
         self._stored = stored = Image.open(self._file)
-        self.geometry = Geometry(*stored.size, _count_pages(self._file, stored))
+        self._pages, self._is_broken = _pages_of(self._file, stored)
+        self.geometry = Geometry(*stored.size, len(self._pages) + self._is_broken)
         if self._exif:
             stored.info["exif"] = self._exif
         whole = stored.width * stored.height
@@ -113,18 +145,33 @@ def _tiff_tags(image: Image.Image) -> Mapping[int, Any]:
     return getattr(image, "tag_v2", {})
 
 
-def _count_pages(file: BinaryIO, stored: Image.Image) -> int:
-    """Count a TIFF's pages. Thumbnails, masks and a pyramid's smaller levels are none."""
-    found = 1
+def _pages_of(file: BinaryIO, stored: Image.Image) -> tuple[list[int], bool]:
+    """Return the numbers of a file's frames, and whether it lacks some.
+
+    A TIFF's thumbnails and masks are none, and neither are a pyramid's smaller levels.
+    """
+    found = [0]
+    if stored.format in _ANIMATIONS:
+        is_animated = False
+        with suppress(Exception):  # What follows a still picture need not make sense.
+            if is_animated := getattr(stored, "is_animated", False):
+                with Image.open(file) as frames:
+                    return list(range(min(getattr(frames, "n_frames", 1), MAX_FRAMES + 1))), False
+        return found, is_animated
     if stored.format == "TIFF" and getattr(stored, "is_animated", False):
-        # The pages end in an EOFError. Any other is in a part of the file that is not needed.
-        with Image.open(file) as pages, suppress(Exception):
-            for number in count(1):
-                pages.seek(number)
-                is_aside = _tiff_tags(pages).get(Tag.NewSubfileType, 0) & _PREVIEW_OR_MASK
-                is_smaller = pages.width < stored.width and pages.height < stored.height
-                found += not (is_aside or is_smaller)
-    return found
+        try:
+            with Image.open(file) as pages:
+                for number in range(1, MAX_FRAMES + 1):
+                    pages.seek(number)
+                    is_aside = _tiff_tags(pages).get(Tag.NewSubfileType, 0) & _PREVIEW_OR_MASK
+                    is_smaller = pages.width < stored.width and pages.height < stored.height
+                    found += [] if is_aside or is_smaller else [number]
+        except EOFError:
+            pass
+        except Exception:  # Unless it is a stack, this is a part of the file that is not needed.
+            description = str(_tiff_tags(stored).get(Tag.ImageDescription))
+            return found, len(found) > 1 or bool(_STACK_DESCRIPTION.search(description))
+    return found, False
 
 
 def _turn_of(stored: Image.Image) -> Image.Transpose | None:
@@ -178,9 +225,12 @@ def _deep_grey_to_8_bits(image: Image.Image, rescale: Rescale) -> Image.Image:
     else:
         is_packed = tags.get(Tag.BitsPerSample) == (12,)
         grey = top_8_bits(pixels, 12 if is_packed else bits_in_use(pixels))
-    # Pillow honours this tag of a TIFF at 8 bits, but not at 16.
-    is_negative = tags.get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO
-    return ImageOps.invert(grey) if is_negative else grey
+    return ImageOps.invert(grey) if _is_negative(image) else grey
+
+
+def _is_negative(deep: Image.Image) -> bool:
+    """Read a tag of a TIFF that Pillow honours at 8 bits, but not at 16."""
+    return bool(_tiff_tags(deep).get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO)
 
 
 def _has_deep_colour(stored: ImageFile.ImageFile) -> bool:

@@ -12,6 +12,8 @@ Pixels = NDArray[Any]
 
 _SENSOR_DEPTHS = (8, 10, 12, 14)
 MOST_HOT_PIXELS = 0.001
+# A file that calls its pixels longer than this, for their width, is not believed.
+LONGEST_PIXEL = 20
 _VALUES_PER_STRIP = 2**20
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from fedsight.core.errors import InputError
 from fedsight.core.names import composed, identity
 from fedsight.datasets.catalogue import Entry
-from fedsight.datasets.images.files import list_folder
+from fedsight.datasets.images.files import list_folder, stem_of
 
 _PROBES = 50
 _LEVELS_BELOW = 2
@@ -116,7 +116,7 @@ def _index(folder: Path) -> Index:
         index.setdefault(identity(path.name), []).append(path)
     for path in images:
         if path.suffix:
-            index.setdefault(identity(path.stem), []).append(path)
+            index.setdefault(identity(stem_of(path)), []).append(path)
     return index
 
 

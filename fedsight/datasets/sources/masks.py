@@ -18,7 +18,8 @@ from PIL import Image
 
 from fedsight.core.errors import InputError
 from fedsight.core.names import identity
-from fedsight.datasets.images.decoding import file_state, with_image
+from fedsight.datasets.images.decoding import file_state, with_frames
+from fedsight.datasets.images.files import stem_of
 
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 _MASK_WORD = re.compile(r"\w*mask\w*|seg(ment\w*|s)?|gt|\w*truth|label\w*|anno\w*|manual|rois?")
@@ -41,7 +42,7 @@ class _Look(NamedTuple):
 
 def find_masks(paths: Sequence[Path]) -> set[Path]:
     """Return the files that are masks of others among them, in whatever folder they lie."""
-    names = {path: _words(path.stem) for path in paths}
+    names = {path: _words(stem_of(path)) for path in paths}
     named: dict[Words, list[Path]] = {}
     for path, words in names.items():
         named.setdefault(words, []).append(path)
@@ -99,7 +100,7 @@ def _look_at(path: Path) -> _Look | None:
 @lru_cache(maxsize=2**18)
 def _look(path: Path, _state: str | None) -> _Look | None:
     with suppress(InputError):  # It is named later, with the other unreadable files.
-        return with_image(path, _describe)
+        return with_frames(path, _describe, most=1)[0]
     return None
 
 
