@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from fedsight.core.errors import InputError, did_you_mean
 from fedsight.core.findings import UNKNOWN, in_one_cell, present_in, rarer_sizes
 from fedsight.core.names import Split, identity, usual_spellings
+from fedsight.datasets.images.cases import FRAMES
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.spellings import merged_spellings
@@ -257,12 +258,15 @@ class Catalogue:
 
 
 def build_catalogue(
-    listing: Listing, classes: Sequence[str] | None = None, skip_unreadable: bool = False
+    listing: Listing,
+    classes: Sequence[str] | None = None,
+    skip_unreadable: bool = False,
+    frames: int = FRAMES,
 ) -> Catalogue:
     """Label the entries, by a federation's class list or by their own."""
     if not listing.entries:
         raise InputError(f"No image of {listing.source} has a label. Fill in its column of labels.")
-    skipped = find_unreadable([entry.path for entry in listing.entries]) if skip_unreadable else {}
+    skipped = find_unreadable([e.path for e in listing.entries], frames) if skip_unreadable else {}
     entries = [entry for entry in listing.entries if entry.path not in skipped]
     if not entries:
         raise InputError(

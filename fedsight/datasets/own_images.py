@@ -9,6 +9,7 @@ from fedsight.config.site_file import FILE_NAME, PartnerFile
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import identity, usual_spellings
 from fedsight.datasets.catalogue import Catalogue, Entry, Listing, build_catalogue
+from fedsight.datasets.images.cases import FRAMES
 from fedsight.datasets.partition import (
     SiteSplits,
     SplitOptions,
@@ -21,14 +22,14 @@ from fedsight.datasets.source import Source
 from fedsight.datasets.sources.reading import list_data
 
 
-def list_own_images(file: PartnerFile) -> Listing:
+def list_own_images(file: PartnerFile, frames: int = FRAMES) -> Listing:
     """Return the images that a site's file names, with the file's own changes to the classes."""
     if not file.data.exists():
         raise InputError(
             f"{file.data} does not exist. Set data in {FILE_NAME} to the site's images: a folder "
             "that has a folder for each class, or a manifest."
         )
-    return list_data(Source.of(file.data, file).as_one_site())
+    return list_data(replace(Source.of(file.data, file), frames=frames).as_one_site())
 
 
 def read_own_images(
@@ -38,12 +39,12 @@ def read_own_images(
 
     An unlisted class that is secret is left out, since an error would reveal it.
     """
-    listing = run.relabel(list_own_images(file))
+    listing = run.relabel(list_own_images(file, run.frames))
     kept = set(map(identity, [*classes, *classes_to_name(listing, disclosure)]))
     if secret := [name for name in _class_sizes(listing.entries) if identity(name) not in kept]:
         note = f"Left out, as the run lacks their class: {listed(secret)}."
         listing = replace(listing.renamed(dict.fromkeys(secret)), notes=(*listing.notes, note))
-    return build_catalogue(listing, classes, run.skip_unreadable)
+    return build_catalogue(listing, classes, run.skip_unreadable, run.frames)
 
 
 def split_own_images(

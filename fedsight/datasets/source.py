@@ -10,6 +10,7 @@ from fedsight.config.groups import NO_COLUMN, Layout, ManifestSettings
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Listing
+from fedsight.datasets.images.cases import FRAMES
 
 ROLES = ("path", "label", "site", "split", "group")
 _AS_GIVEN = ("image_root", "encoding", "label_columns", "label_separator", "uncertain_as")
@@ -29,6 +30,8 @@ class Source:
         The new name of each class that is renamed, and None for each that is dropped.
     classes
         The class list, if it is not to be the data's own.
+    frames
+        The most that stand for a clip or a volume. With 0, there are only still images.
     spelling
         How a message names a setting: as a flag, or as a key of some file.
     """
@@ -45,6 +48,7 @@ class Source:
     label_columns: tuple[str, ...] | None = None
     label_separator: str | None = None
     uncertain_as: str | None = None
+    frames: int = FRAMES
 
     @classmethod
     def of(cls, data: Path, keys: ManifestSettings, layout: Layout = "auto") -> Self:

@@ -17,7 +17,12 @@ from fedsight.datasets.images.dicom import DicomReader, Place
 from fedsight.datasets.images.pixels import Pixels
 from fedsight.datasets.images.reader import START_BYTES, Frames, Reader
 
-_MOST_REMEMBERED = 2**12
+# So many of each are remembered, since the data is listed several times.
+_MOST_SERIES, _MOST_FILES = 2**11, 2**18
+
+
+class _SliceError(ValueError):
+    """One file of a series cannot be read."""
 
 
 class Series(NamedTuple):
@@ -78,18 +83,25 @@ def is_dicom(path: Path) -> bool:
 
 def is_slice(path: Path) -> bool:
     """Tell whether a file is one slice of some volume."""
-    with suppress(ValueError), _slice(path) as reader:
-        return reader.geometry.frames == 1 and reader.place(0) is not None
+    if path.is_file() and is_dicom(path):
+        with suppress(_SliceError), _slice(path) as reader:
+            return reader.geometry.frames == 1 and reader.place(0) is not None
     return False
 
 
 def patient_of(case: Path) -> str:
     """Return the patient's ID in a series or a DICOM file of several frames, and else ""."""
-    if case.is_dir():
-        return series.patient if (series := series_in(case)) else ""
-    if case.is_file() and is_dicom(case):
-        with suppress(ValueError), _slice(case) as reader:
-            return reader.text("PatientID") if reader.geometry.frames > 1 else ""
+    with suppress(OSError):  # It is named later, with the other unreadable files.
+        if case.is_dir():
+            return series.patient if (series := series_in(case)) else ""
+        return _patient_in(case, case.stat().st_ctime_ns) if case.is_file() else ""
+    return ""
+
+
+@lru_cache(_MOST_FILES)
+def _patient_in(file: Path, _state: object) -> str:
+    with suppress(_SliceError), _slice(file) as reader:
+        return reader.text("PatientID") if reader.geometry.frames > 1 else ""
     return ""
 
 
@@ -98,7 +110,7 @@ def series_in(folder: Path) -> Series | None:
     return _series_in(folder, folder_state(folder))
 
 
-@lru_cache(_MOST_REMEMBERED)
+@lru_cache(_MOST_SERIES)
 def _series_in(folder: Path, _state: object) -> Series | None:
     slices: list[tuple[str, Place, object]] = []
     scans, failures = set(), []
@@ -106,9 +118,7 @@ def _series_in(folder: Path, _state: object) -> Series | None:
         try:
             with _slice(path) as reader:
                 reader.require_whole()
-        except MissingExtraError:
-            raise
-        except ValueError as error:
+        except _SliceError as error:
             failures.append((path, str(error)))
             continue
         scans.add((reader.text("SeriesInstanceUID"), reader.text("PatientID")))
@@ -140,4 +150,4 @@ def _slice(path: Path) -> Iterator[DicomReader]:
         raise
     except Exception as error:  # A damaged file can make a decoder fail in any way.
         cause = getattr(error, "strerror", None) or first_line(error)
-        raise ValueError(f"its slice {path.name} is unreadable, as {cause}") from None
+        raise _SliceError(f"its slice {path.name} is unreadable, as {cause}") from None

@@ -62,13 +62,14 @@ def list_combined(source: Source, list_part: Callable[[Source], Listing]) -> Lis
         )
     tables = read_toml(file, _Sources, _Table, _HINTS).source
     spelt = usual_spellings(table.site or "" for table in tables)
-    parts = [_at_site(spelt[t.site or ""], list_part(_source_in(t, file)), file) for t in tables]
+    parts = [_at_site(spelt[t.site or ""], list_part(_source_in(t, source)), file) for t in tables]
     _require_compatible(parts, file)
     listing = Listing.join(file, parts)
     return replace(listing, notes=(*listing.notes, *_shared_groups(parts)))
 
 
-def _source_in(table: _Table, file: Path) -> Source:
+def _source_in(table: _Table, whole: Source) -> Source:
+    file = whole.data
     data = beside(file, table.data)
     if named := named_source(Path(table.data)):
         library, name = named
@@ -79,7 +80,9 @@ def _source_in(table: _Table, file: Path) -> Source:
             "A path starts at that file's folder."
         )
     image_root = table.image_root and beside(file, table.image_root)
-    source = replace(Source.of(data, table, table.layout), image_root=image_root)
+    source = replace(
+        Source.of(data, table, table.layout), image_root=image_root, frames=whole.frames
+    )
     return source.as_one_site() if table.site else source
 
 

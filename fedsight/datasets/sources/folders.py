@@ -13,6 +13,7 @@ from fedsight.core.errors import InputError, listed
 from fedsight.core.names import Split, identity, split_named, split_within, usual_spellings
 from fedsight.datasets.catalogue import Entry, Listing
 from fedsight.datasets.images.files import Folder, list_folder, list_tree, name_of
+from fedsight.datasets.images.series import is_slice
 from fedsight.datasets.source import Source
 from fedsight.datasets.sources.masks import find_masks
 from fedsight.datasets.sources.patients import grouped_by_paths, has_digit, mostly, patient_in
@@ -38,6 +39,7 @@ _WRAPPERS = {
 }
 _DEEPEST_NAME = 2  # A site and a class. Folders below those only hold more of the class.
 _MOST_SUFFIXES = 12
+_SERIES = 5  # Fewer numbered folders, each of one series, could be the classes of every site.
 
 
 class _PlacedFolder(NamedTuple):
@@ -48,6 +50,7 @@ class _PlacedFolder(NamedTuple):
     split: Split | None
     images: list[Path]
     dead_links: list[Path]
+    is_series: bool
 
 
 def list_folders(source: Source) -> Listing | None:
@@ -55,7 +58,8 @@ def list_folders(source: Source) -> Listing | None:
     if not source.data.is_dir():
         return None
     source.refuse(source.table_settings)
-    tree = list_tree(unwrapped(source.data) if source.layout == "auto" else source.data)
+    root = unwrapped(source.data) if source.layout == "auto" else source.data
+    tree = list_tree(root, cases=source.frames > 0)
     near = [f.path for f in (tree, *tree.subfolders) if SHEET_SUFFIXES & f.passed_over.keys()]
     notes = []
     if masks := find_masks([path for folder in tree.walk() for path in folder.images]):
@@ -63,7 +67,7 @@ def list_folders(source: Source) -> Listing | None:
         _remove(masks, tree)
         if not tree.images and [identity(f.path.name) for f in tree.subfolders] == ["images"]:
             tree = tree.subfolders[0]
-    listing = grouped_by_paths(_labelled(tree, source.layout), source)
+    listing = grouped_by_paths(_labelled(tree, source.layout, source.frames > 0), source)
     listing = replace(listing, notes=(*notes, *listing.notes))
     return compared_with_sheets(listing, near, source)
 
@@ -76,9 +80,9 @@ def _remove(files: set[Path], folder: Folder) -> bool:
     return was_filled and not (folder.images or folder.subfolders)
 
 
-def _labelled(tree: Folder, layout: Layout) -> Listing:
+def _labelled(tree: Folder, layout: Layout, cases: bool) -> Listing:
     root, classes_on_top = tree.path, layout == "classes"
-    folders = list(_walk(tree, classes_on_top))
+    folders = list(_walk(tree, classes_on_top, cases))
     filled = [folder for folder in folders if folder.images and folder.names]
     loose = [path for folder in folders if not folder.names for path in folder.images]
     if not filled:
@@ -89,14 +93,17 @@ def _labelled(tree: Folder, layout: Layout) -> Listing:
     if dead := [str(link) for f in folders if len(f.names) < 2 for link in f.dead_links]:
         notes.append(f"Left out, as links that lead nowhere: {listed(dead, most=3)}.")
     notes += _notes_on_unread(tree)
-    if classes_on_top or not _has_sites(filled, root, layout):
+    depth = 1 if classes_on_top or not _has_sites(filled, root, layout) else 2
+    filled = _each_once(filled, depth)
+    if cases:
+        filled, slices = _with_series_as_cases(filled, depth)
+        notes += slices
+    if depth == 1:
         if not classes_on_top and (nested := _only_nested(filled)):
             notes.append(f"Read as classes, with all the folders in them: {listed(nested)}.")
-        filled = _each_once(filled, depth=1)
         entries = [Entry(path, f.names[0], "", f.split) for f in filled for path in f.images]
         return Listing(root, entries, notes=tuple(notes))
 
-    filled = _each_once(filled, depth=2)
     if layout == "auto" and all(
         _UNLIKELY_CLASS.fullmatch(identity(folder.names[1])) for folder in filled
     ):
@@ -109,6 +116,24 @@ def _labelled(tree: Folder, layout: Layout) -> Listing:
     return Listing(root, entries, tuple(dict.fromkeys(site_of.values())), tuple(notes))
 
 
+def _with_series_as_cases(
+    folders: list[_PlacedFolder], depth: int
+) -> tuple[list[_PlacedFolder], list[str]]:
+    """Make each series below the classes one image of its parent, and warn of any other slices."""
+    placed = [
+        folder._replace(names=folder.names[:-1], images=[folder.path])
+        if folder.is_series and len(folder.names) > depth
+        else folder
+        for folder in folders
+    ]
+    loose = [str(f.path) for f in placed if len(f.images) > 1 and any(map(is_slice, f.images[:2]))]
+    note = (
+        f"Each DICOM slice in {listed(loose, most=3)} is read as an image of its own. To read a "
+        "series as one case, give it a folder to itself, inside its class's."
+    )
+    return placed, [note] if loose else []
+
+
 def unwrapped(root: Path) -> Path:
     """Return the folder that a known archive made, if that is all there is, or else the root."""
     subfolders = list_folder(root)[1] if root.is_dir() else []
@@ -116,9 +141,14 @@ def unwrapped(root: Path) -> Path:
 
 
 def _walk(
-    folder: Folder, classes_on_top: bool, names: tuple[str, ...] = (), split: Split | None = None
+    folder: Folder,
+    classes_on_top: bool,
+    cases: bool,
+    names: tuple[str, ...] = (),
+    split: Split | None = None,
 ) -> Iterator[_PlacedFolder]:
-    yield _PlacedFolder(folder.path, names, split, folder.images, folder.dead_links)
+    is_series = cases and folder.is_series
+    yield _PlacedFolder(folder.path, names, split, folder.images, folder.dead_links, is_series)
     may_be_classes = classes_on_top and not names
     if (
         not split
@@ -126,12 +156,12 @@ def _walk(
         and (splits := _split_level(folder.subfolders, may_be_classes))
     ):
         for subfolder, own_split in splits.items():
-            yield from _walk(subfolder, classes_on_top, names, own_split)
+            yield from _walk(subfolder, classes_on_top, cases, names, own_split)
         return
     for subfolder in folder.subfolders:
         if len(names) < _DEEPEST_NAME:
             _require_utf8(subfolder.path)
-        yield from _walk(subfolder, classes_on_top, (*names, name_of(subfolder.path)), split)
+        yield from _walk(subfolder, classes_on_top, cases, (*names, name_of(subfolder.path)), split)
 
 
 def _split_level(folders: list[Folder], may_be_classes: bool) -> dict[Folder, Split]:
@@ -189,10 +219,18 @@ def _has_sites(folders: list[_PlacedFolder], root: Path, layout: Layout) -> bool
     holders = Counter(sub for _, sub in pairs)
     if not deep or mostly(map(patient_in, holders)):
         return False
+    # Sites share their classes, but a class of a site is seldom one series and seldom numbered.
+    tops = {top for top, _ in pairs}
+    may_be_series = not all(map(_SITE.fullmatch, tops)) and mostly(
+        folder.is_series and len(folder.names) == 2 for folder in deep
+    )
+    are_numbered = may_be_series and mostly(map(has_digit, holders))
+    if may_be_series and (_are_seldom_shared(holders) or are_numbered * len(holders) >= _SERIES):
+        return False
     if not shallow:
         if holders.keys() <= _NO_CLASS_NAMES:
             return False
-        if _may_be_patients(holders, {top for top, _ in pairs}):
+        if are_numbered or _may_be_patients(holders, tops):
             raise InputError(
                 f"In {root}, folders such as {deep[0].path.relative_to(root)} may be the patients "
                 "of a class, or the classes of a site. Set --layout to classes if the top folders "
@@ -223,9 +261,13 @@ def _may_be_patients(holders: Counter[str], tops: set[str]) -> bool:
     """
     if len(tops) < 2 or all(map(_SITE.fullmatch, tops)):
         return False
-    if 4 * sum(count > 1 for count in holders.values()) <= len(holders):
+    if _are_seldom_shared(holders):
         return len(holders) > 2 * len(tops) or all(map(has_digit, holders))
     return len(holders) > 10 * len(tops) and mostly(map(_NUMBERED.fullmatch, holders))
+
+
+def _are_seldom_shared(holders: Counter[str]) -> bool:
+    return 4 * sum(count > 1 for count in holders.values()) <= len(holders)
 
 
 def _notes_on_unread(tree: Folder) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Recognising the names of patients: in paths, and in a column by its values alone."""
+"""Recognising the names of patients: in paths, in DICOM, and in a column by its values alone."""
 
 import os
 import re
@@ -9,9 +9,14 @@ from functools import cache
 from itertools import groupby, zip_longest
 from pathlib import Path
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from fedsight.config.groups import NO_COLUMN
 from fedsight.core.names import composed, identity, split_within
 from fedsight.datasets.catalogue import Entry, Listing
+from fedsight.datasets.images.decoding import reader_for
+from fedsight.datasets.images.dicom import DicomReader
+from fedsight.datasets.images.series import patient_of
 from fedsight.datasets.source import Source
 
 _PERSON = r"(?<![^\W\d_])(?:patient|subject|participant|person|sub(?=-){})[\W_]*(?:id[\W_]*)?\d+"
@@ -66,7 +71,7 @@ def grouped_by_paths(listing: Listing, source: Source) -> Listing:
 
     def grouped(entry: Entry) -> Entry:
         name, below = folders(entry.path.parent, entry.label, entry.site)
-        if not name and (match := _IN_FILE_NAME.search(composed(entry.path.stem))):
+        if not name and (match := _IN_FILE_NAME.search(composed(entry.path.name))):
             name = match[0]
         if not name and level is not None and level < len(below):
             name = below[level]
@@ -82,6 +87,49 @@ def grouped_by_paths(listing: Listing, source: Source) -> Listing:
         f"{source.option('group_column')} to {NO_COLUMN}."
     )
     return replace(found, columns=(*listing.columns, line))
+
+
+def grouped_by_headers(listing: Listing, source: Source) -> Listing:
+    """Join the DICOM clips and volumes of one patient, with any groups that they are in already."""
+    if source.has_no_groups or not source.frames:
+        return listing
+    ids = {
+        entry: patient
+        for entry in (*listing.entries, *listing.unlabelled)
+        if reader_for(entry.path) in (DicomReader, None) and (patient := patient_of(entry.path))
+    }
+    at_sites, sizes = Counter(e.site for e in ids), Counter((e.site, p) for e, p in ids.items())
+    patients = {
+        entry: group_at(entry.site, patient) if entry.site else patient
+        for entry, patient in ids.items()
+        if sizes[entry.site, patient] < max(_FEWEST_REPEATS, _NEARLY_ALL * at_sites[entry.site])
+    }
+    if len(patients) < len(ids):
+        note = (
+            "Nearly all the DICOM series of a site have the same patient ID, so it is ignored. If "
+            "a patient has several, name the patients in the folders or in a manifest."
+        )
+        listing = replace(listing, notes=(*listing.notes, note))
+    if not patients:
+        return listing
+
+    # A name from a header comes after any that the data gave.
+    joined = DisjointSet((True, patient) for patient in patients.values())
+    for entry, patient in patients.items():
+        if entry.group:
+            joined.add((False, entry.group))
+            joined.merge((False, entry.group), (True, patient))
+    names = {key: min(keys)[1] for keys in joined.subsets() for key in keys}
+
+    def grouped(entry: Entry) -> Entry:
+        key = (True, patients[entry]) if entry in patients else (False, entry.group)
+        return entry._replace(group=names.get(key, entry.group))
+
+    line = (
+        "The DICOM headers name patients, who are kept whole. If they do not, set "
+        f"{source.option('group_column')} to {NO_COLUMN}."
+    )
+    return replace(listing.changed(grouped), columns=(*listing.columns, line))
 
 
 def group_at(site: str, group: str) -> str:

@@ -16,12 +16,13 @@ from fedsight.datasets.images.files import missing
 from fedsight.datasets.source import Source
 from fedsight.datasets.sources import folders, libraries, manifests, published
 from fedsight.datasets.sources.combined import list_combined
+from fedsight.datasets.sources.patients import grouped_by_headers
 from fedsight.datasets.sources.sheets_in_folders import list_by_sheets
 
 
 def read_data(source: Source) -> Catalogue:
     """Return a source's images with their labels. Only `skip_unreadable` opens them."""
-    return build_catalogue(list_data(source), source.classes, source.skip_unreadable)
+    return build_catalogue(list_data(source), source.classes, source.skip_unreadable, source.frames)
 
 
 def list_data(source: Source) -> Listing:
@@ -39,7 +40,7 @@ def list_data(source: Source) -> Listing:
         )
     if source.classes is None:  # Else a misspelt change shows as a class that the list lacks.
         source.require_changed_classes(listing.spellings, str(data))
-    return source.relabel(listing)
+    return source.relabel(listing if listing.parts else grouped_by_headers(listing, source))
 
 
 # The last two take any folder and any table, so a more specific kind goes above them.

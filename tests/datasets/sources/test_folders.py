@@ -303,10 +303,10 @@ def test_split_folders_that_could_be_read_in_two_ways_are_refused(tmp_path, name
 
 
 def test_files_that_are_passed_over_are_counted_by_suffix(tmp_path):
-    others = ["a/cat/1.XML", "a/dog/deep/2.xml", "a/3.nii", "README", "a/site.toml", ".DS_Store"]
+    others = ["a/cat/1.XML", "a/dog/deep/2.xml", "a/3.npy", "README", "a/site.toml", ".DS_Store"]
     touch_images(tmp_path, "a/cat/1.png", "a/dog/2.png", *others)
     assert read(tmp_path).notes == (
-        "Files passed over, as they are not named as images: 2 .xml, 1 without a suffix, 1 .nii.",
+        "Files passed over, as they are not named as images: 2 .xml, 1 without a suffix, 1 .npy.",
     )
 
 
