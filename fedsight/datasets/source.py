@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from fedsight.config import key_of
 from fedsight.config.groups import NO_COLUMN, Layout, ManifestSettings
@@ -55,7 +55,7 @@ class Source:
         """Take the keys that a run's flags, a site's file and a file of sources share."""
         columns = {role: title for role in ROLES if (title := getattr(keys, f"{role}_column"))}
         changes = {**dict(keys.rename_classes or ()), **dict.fromkeys(keys.drop_classes or ())}
-        others = {name: getattr(keys, name, None) for name in _AS_GIVEN}
+        others: dict[str, Any] = {name: getattr(keys, name, None) for name in _AS_GIVEN}
         return cls(data, layout, columns, changes=changes, spelling=keys.option("{}"), **others)
 
     def option(self, name: str) -> str:
