@@ -15,6 +15,9 @@ MODELS = {
 }
 # Until it has chosen, a run under auto is a frozen one.
 FROZEN = ("auto", "head")
+# The settings that refit has no use for.
+BY_EPOCHS = ("local_epochs", "learning_rate_drop", "class_weighted")
+SELECTION = ("select_by", "average_rounds")
 ROUNDS = 20
 # What --tune auto chooses among: the frozen encoder, or tuning with these changes of colour.
 Candidate = Literal["frozen", "strong", "mild"]
@@ -50,9 +53,12 @@ def for_sites(real: bool, can_mask: bool, adds_noise: bool) -> dict[str, Any]:
 
 def for_training(given: Mapping[str, Any], uses_ga: bool, masked: bool) -> dict[str, Any]:
     """Return the defaults that follow from --tune and --base, for the settings that are given."""
-    names_a_recipe = given.keys() & {"model", "weights", "base", "rounds"}
+    names_a_recipe = given.keys() & {"model", "weights", "base", "rounds", *SELECTION}
     tune = given.get("tune", "head" if names_a_recipe else "auto")
-    base = given.get("base", "discriminant" if tune in FROZEN else "refit")
+    # A rate that was meant for SGD would ruin a model under AdamW.
+    asks_for_sgd = given.keys() & {"learning_rate", "momentum", *BY_EPOCHS, *SELECTION}
+    to_tune = "fedavg" if asks_for_sgd else "refit"
+    base = given.get("base", "discriminant" if tune in FROZEN else to_tune)
     usual = {
         "tune": tune,
         "base": base,

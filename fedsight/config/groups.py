@@ -284,14 +284,15 @@ class ModelSettings(Group):
         "head",
         description="What the sites train: the head alone, LoRA adapters too, or the full model. "
         "auto chooses between head and full by a short trial. Unset: auto, but head if the run "
-        "names a model, weights, a base or its rounds.",
+        "names a model, weights, a base, its rounds or which of them to keep.",
     )
     head: HeadKind = "scaled"
     """The linear head sees features that are scaled to one length, or as they are."""
     base: Annotated[str, AfterValidator(_known_base)] = Field(
         "fedavg",
         description=f"The method that GA wraps, or that runs alone: {', '.join(BASES)}. "
-        "Unset: discriminant for a head alone, and else refit.",
+        "Unset: discriminant for a head alone. To tune it is refit, or fedavg if the run "
+        "sets epochs, a learning rate, momentum, class weights or which round to keep.",
     )
     proximal_mu: float = Field(0.01, ge=0)
     """How strongly fedprox pulls a site's model towards the global one."""

@@ -19,8 +19,6 @@ RunConfig = dict[str, bool | float | int | str]
 
 SIMULATION_ONLY = ("data", *groups.READING_SETTINGS, "sites", "alpha", "device")
 _LEARNING_RATE_DROP = 0.1
-_BY_EPOCHS = ("local_epochs", "learning_rate_drop", "class_weighted")
-_SELECTION = ("select_by", "average_rounds")
 
 
 class Settings(
@@ -224,8 +222,16 @@ class Settings(
                 not self.refits_head,
                 "with --tune full or lora, under --base refit",
             ),
-            (_BY_EPOCHS + _SELECTION, self.refits_head, "with another base, such as --base fedavg"),
-            (("rounds", *_SELECTION), self.tune == "auto", "with --tune head, lora or full"),
+            (
+                defaults.BY_EPOCHS + defaults.SELECTION,
+                self.refits_head,
+                "with another base, such as --base fedavg",
+            ),
+            (
+                ("rounds", *defaults.SELECTION),
+                self.tune == "auto",
+                "with --tune head, lora or full",
+            ),
             (("proximal_mu",), self.base != "fedprox", "with --base fedprox"),
             (("select_by",), self.average_rounds > 1, "without --average-rounds"),
             (("validation_fraction",), self.one_shot and not self.positive, "with --positive"),

@@ -19,16 +19,18 @@ def recipe(settings):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, (SIGLIP, "head", "discriminant", 5)),
-        ({"method": "plain"}, (SIGLIP, "head", "discriminant", 1)),
+        ({}, (SIGLIP, "auto", "discriminant", 5)),
+        ({"method": "plain"}, (SIGLIP, "auto", "discriminant", 1)),
         ({"model": "a/b"}, ("a/b", "head", "discriminant", 5)),
         ({"weights": "siglip.pt"}, (SIGLIP, "head", "discriminant", 5)),
         ({"rounds": 7}, (SIGLIP, "head", "discriminant", 7)),
         ({"average-rounds": 2, "augment": "none"}, (SIGLIP, "head", "discriminant", 5)),
         ({"base": "scaffold", "learning-rate": 0.1}, (SIGLIP, "head", "scaffold", 20)),
-        ({"tune": "lora"}, (DINO, "lora", "fedavg", 20)),
-        ({"tune": "lora", "model": "a/b"}, ("a/b", "lora", "fedavg", 20)),
-        ({"tune": "full", "augment": "stain"}, (RESNET, "full", "fedavg", 20)),
+        ({"tune": "lora"}, (DINO, "lora", "refit", 10)),
+        ({"tune": "lora", "model": "a/b"}, ("a/b", "lora", "refit", 10)),
+        ({"tune": "full", "augment": "stain"}, (DINO, "full", "refit", 10)),
+        ({"tune": "full", "learning-rate": 0.01}, (RESNET, "full", "fedavg", 20)),
+        ({"tune": "lora", "local-epochs": 2}, (DINO, "lora", "fedavg", 20)),
         ({"tune": "full", "base": "harmofl"}, (RESNET, "full", "harmofl", 20)),
     ],
 )
@@ -46,6 +48,7 @@ def test_the_recipe_follows_from_what_is_given_and_survives_storing(given, expec
         ({"freeze-encoder": True}, 'There is no setting "freeze-encoder"'),
         ({"tune": "lora", "base": "discriminant"}, "Use --tune head"),
         ({"base": "rsc"}, "--base rsc cannot work with --tune head.* Use --tune full"),
+        ({"tune": "auto", "base": "fedavg"}, "--tune auto chooses the base itself"),
         ({"tune": "lora", "method": "fedq"}, "--tune does not apply to --method fedq"),
     ],
 )
@@ -68,7 +71,10 @@ def test_the_learning_rate_falls_to_a_tenth_after_its_share_of_the_rounds():
 
 @pytest.mark.parametrize(("tune", "rate"), [("head", 0.03), ("lora", 0.001), ("full", 0.01)])
 def test_the_learning_rate_follows_from_what_is_tuned(tune, rate):
-    assert Settings.parse({"data": "images", "tune": tune}).learning_rate_in(1) == rate
+    assert (
+        Settings.parse({"data": "images", "tune": tune, "base": "fedavg"}).learning_rate_in(1)
+        == rate
+    )
 
 
 def test_a_second_data_flag_does_not_replace_the_first(capsys):
@@ -87,6 +93,8 @@ def test_the_demo_runs_the_default_recipe():
         ("--head-rounds 3", "--tune lora", ""),
         ("--learning-rate 0.1", "--base fedavg", ""),
         ("--batch-size 16", "--base fedavg", ""),
+        ("--local-steps 5", "--tune full", ""),
+        ("--local-epochs 2", "--base fedavg", "--tune full --base refit"),
         ("--proximal-mu 1", "--base fedprox", ""),
         ("--min-weight 0.4", "--method ga", "--method plain"),
         ("--validation-fraction 0.3", "--positive", "--method fedq"),
