@@ -53,7 +53,7 @@ def main() -> None:
     flags = parser.parse_args()
     logging.getLogger("flwr").setLevel(logging.WARNING)
     common = Settings.parse({"data": flags.data, **COMMON})
-    lora = common.changed(tune="lora", rounds=4, augment=flags.augment)
+    lora = common.changed(tune="lora", base="fedavg", rounds=4, augment=flags.augment)
     for name, recipe in {"The head alone": common, "LoRA": lora}.items():
         scores = []
         for site in catalogue_of(common).sites:

@@ -13,16 +13,30 @@ import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
 from fedsight.config import Settings
+from fedsight.config.defaults import FROZEN
 from fedsight.config.registry import method_named
 from fedsight.core.errors import InputError
 from fedsight.core.files import RUNS, replacing
 from fedsight.runs.data import for_its_sites
 
 _COMMON = {"data": RUNS / "digits"}
-# Digits are small, so few pixels will do. A mirrored one is no digit.
-_FROZEN = {"holdout": "sepia", "image-size": 64}
-_FINE_TUNING = {"holdout": "sepia", "image-size": 32, "rounds": 6, "augment": "none"}
-_FEDQ = {"sites": 6, "alpha": 0.3, "image-size": 112, "anchor-count": 128}
+_RESNET = "timm/resnet18.a1_in1k"
+# Digits are small, so few pixels will do. A mirrored or turned one is no digit.
+_FROZEN = {"holdout": "sepia", "model": _RESNET, "image-size": 32}
+_TUNED = _FROZEN | {"tune": "full", "rounds": 6, "batch-size": 16, "augment": "recolour,blur"}
+_FEDQ = {
+    "sites": 6,
+    "alpha": 0.3,
+    "image-size": 56,
+    "anchor-count": 128,
+    "encoders": f"{_RESNET},facebook/dinov2-small",
+}
+
+ABOUT = (
+    "The demo's images are real handwritten digits from scikit-learn, divided at random among four "
+    "sites. Each site was then given a look of its own: blue ink on white, white chalk on green, "
+    "slanted on grey, and blurred sepia."
+)
 
 _SIDE = 32
 _DARKEST_VALUE = 16
@@ -48,11 +62,11 @@ def prepare_demo(overrides: Mapping[str, Any]) -> Settings:
 def demo_settings(overrides: Mapping[str, Any]) -> Settings:
     """Return the demo's settings with these changes."""
     chosen = {key: value for key, value in overrides.items() if value != ""}
-    preset = _FEDQ if method_named(chosen.get("method")).one_shot else _FROZEN
-    settings = Settings.parse(preset | chosen | _COMMON)
-    if settings.one_shot or settings.frozen:
-        return settings
-    return Settings.parse(_FINE_TUNING | chosen | _COMMON)
+    is_frozen = chosen.get("tune") in FROZEN or chosen.get("base") == "discriminant"
+    preset = _FROZEN if is_frozen else _TUNED
+    if method_named(chosen.get("method")).one_shot:
+        preset = _FEDQ
+    return Settings.parse(preset | chosen | _COMMON)
 
 
 def asks_for_demo(run_config: Mapping[str, Any]) -> bool:

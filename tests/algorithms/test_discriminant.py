@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.testing import assert_allclose
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from fedsight.algorithms import discriminant
@@ -204,3 +205,17 @@ def test_damping_shortens_the_step_by_the_share_of_noise(error, share):
     state = GaState(dict.fromkeys(gaps, 1 / 3), local_losses=dict.fromkeys(gaps, 0.0))
     state.adjust_weights(state.measure_gaps(Losses(gaps, gaps, dict.fromkeys(gaps, error))), 0.1)
     assert state.weights["c"] == pytest.approx(1 / 3 + 0.1 * share)
+
+
+def test_a_sites_altered_views_count_as_a_site_of_half_its_weight():
+    generator, labels = np.random.default_rng(0), np.arange(90) % 3
+    sets = generator.normal(size=(2, 2, 90, 4)) + generator.normal(size=(2, 2, 1, 4))
+    sets += 3 * np.eye(4)[labels]
+    joined = [SiteSums.with_views(points, views, labels, 3) for points, views in sets]
+    apart = [SiteSums.of(points, labels, 3, points[:0]) for points in sets.reshape(4, 90, 4)]
+    found = discriminant.pool(joined, [3, 1])
+    assert_allclose(found.means, discriminant.pool(apart, [3, 3, 1, 1]).means, atol=1e-5)
+
+    totals = discriminant.totals_of(joined, [1, 1])
+    other = discriminant.without(totals, joined[0], 0.5, 0.5)
+    assert_allclose(other.means, discriminant.pool(joined[1:], [1]).means, atol=1e-5)

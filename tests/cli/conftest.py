@@ -18,7 +18,7 @@ def runs(shapes, tmp_path_factory):
     kinds = {
         "frozen": {"model": RESNET, "base": "fedavg", "rounds": 2, "learning-rate": 0.001}
         | {"validation-fraction": 0.3},  # Few images cannot show that it is nearly always right.
-        "fine-tuned": {"model": tiny, "tune": "full", "rounds": 1},
+        "fine-tuned": {"model": tiny, "tune": "full", "rounds": 1, "local-steps": 2},
         "harmofl": {"model": RESNET, "tune": "full", "base": "harmofl", "rounds": 1},
         "fedq": {"method": "fedq", "encoders": f"{RESNET},{DINO}"},
         "prototype": {"method": "fedq", "encoders": RESNET, "readout": "prototype"},

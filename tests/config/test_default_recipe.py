@@ -82,8 +82,11 @@ def test_a_second_data_flag_does_not_replace_the_first(capsys):
     assert "List several sources in a TOML file" in capsys.readouterr().err
 
 
-def test_the_demo_runs_the_default_recipe():
-    assert recipe(demo_settings({})) == recipe(Settings.parse({"data": "images"}))
+def test_the_demo_tunes_a_small_model_unless_it_is_told_otherwise():
+    assert recipe(demo_settings({}))[:3] == (RESNET, "full", "refit")
+    for frozen in ({"tune": "head"}, {"base": "discriminant"}):
+        assert recipe(settings := demo_settings(frozen))[:3] == (RESNET, "head", "discriminant")
+        assert not list(settings.without_effect())
 
 
 @pytest.mark.parametrize(

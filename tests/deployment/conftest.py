@@ -13,5 +13,12 @@ def consortium(tmp_path, shapes, tiny_model):
 
 @pytest.fixture
 def ga(tiny_model, tmp_path):
-    recipe = {"model": tiny_model, "image-size": 32, "tune": "full", "head-rounds": 0, "rounds": 2}
+    recipe = {
+        "model": tiny_model,
+        "image-size": 32,
+        "tune": "full",
+        "base": "fedavg",
+        "head-rounds": 0,
+        "rounds": 2,
+    }
     return recipe | {"out": tmp_path / "run"}

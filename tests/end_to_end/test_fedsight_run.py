@@ -24,7 +24,7 @@ pytestmark = pytest.mark.flower
 @pytest.mark.slow
 def test_both_methods_at_once_on_ray_give_what_each_gives_in_one_process(shapes, tmp_path):
     configs = {
-        "ga": {"model": RESNET, "holdout": "oslo", "tune": "full", "rounds": 2},
+        "ga": {"model": RESNET, "holdout": "oslo", "tune": "full", "rounds": 2, "local-steps": 2},
         "fedq": {"sites": 4, "encoders": f"{RESNET},{DINO}"},
     }
     common = {"data": shapes, "image-size": 32, "device": "cpu"}

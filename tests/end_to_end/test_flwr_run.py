@@ -22,7 +22,7 @@ def test_the_demo_runs_and_harms_nothing(checkout, tmp_path):
     users_flower_home = tmp_path / "home/.flwr"
     users_flower_home.mkdir(parents=True)
     (users_flower_home / "config.toml").write_text(OTHER_CONNECTION)
-    config = f'model="{RESNET}" tune="full" rounds=2 out="~/run"'
+    config = f'model="{RESNET}" tune="full" rounds=2 local-steps=5 out="~/run"'
     command = f"flwr run . local-sim --stream --run-config '{config}'"
 
     with shell(checkout, command, home=tmp_path / "home") as run:

@@ -187,3 +187,11 @@ def test_the_two_kinds_of_kernel_agree_but_do_not_share_a_cache(shapes, tmp_path
     assert cache.usage()[0] == 6
     assert not np.array_equal(quick, plain)
     assert_allclose(quick, plain, atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": 0.5, "dropout_p": 0.0}, {"is_causal": True}])
+def test_attention_written_out_is_pytorchs(options):
+    query, key, value = torch.randn(3, 2, 2, 5, 8, generator=torch.Generator().manual_seed(0))
+    found = cpu_kernels._attention(query.bfloat16(), key.bfloat16(), value.bfloat16(), **options)
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+    torch.testing.assert_close(found.float(), expected, atol=0.04, rtol=0)

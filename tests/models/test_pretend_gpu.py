@@ -117,7 +117,8 @@ def test_augmentation_class_weights_and_loss_scaling(gpu, config, precision):
 
 
 @pytest.mark.parametrize(
-    ("base", "tune"), [("discriminant", "head"), ("fedavg", "lora"), ("harmofl", "full")]
+    ("base", "tune"),
+    [("discriminant", "head"), ("fedavg", "lora"), ("harmofl", "full"), ("refit", "full")],
 )
 def test_a_stored_run_predicts_evaluates_and_adapts(gpu, config, few, base, tune):
     run_in_process(config | {"base": base, "tune": tune, "positive": "ring"})

@@ -111,7 +111,7 @@ def test_the_earlier_runs_own_files_are_not_replaced_when_they_are_inputs(
 def test_an_input_is_not_replaced_however_it_is_reached(
     run, configs, tiny_model, out, tmp_path, capsys, way
 ):
-    run("ga", tune="full")
+    run("ga", tune="full", base="fedavg")
     data = shutil.copytree(configs["ga"]["data"], tmp_path / "data")
     sources, weights = tmp_path / "sources.toml", out / "model.safetensors"
     sources.write_text('[[source]]\ndata = "project.private/split.csv"\n')

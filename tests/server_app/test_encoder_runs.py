@@ -54,7 +54,13 @@ def model_file(tmp_path):
 @pytest.fixture
 def config(few, tmp_path, model_file):
     data = {"data": few, "holdout": "pune", "device": "cpu", "out": tmp_path / "run"}
-    return data | {"model": str(model_file), "tune": "lora", "rounds": 3, "min-class-images": 1}
+    return data | {
+        "model": str(model_file),
+        "tune": "lora",
+        "base": "fedavg",
+        "rounds": 3,
+        "min-class-images": 1,
+    }
 
 
 @pytest.fixture
@@ -178,7 +184,7 @@ def test_a_factory_is_named_in_no_message_and_no_run_folder(config, partners, fe
 
 def test_a_factorys_run_opens_on_a_machine_that_rounds_differently(config, model_file, monkeypatch):
     model_file.write_text(f'factory = "{FACTORY}"\nimage-size = 32')
-    result, _ = run_in_process(config | {"tune": "head", "rounds": ""})
+    result, _ = run_in_process(config | {"tune": "head", "base": "", "rounds": ""})
     probe = Encoder.probe
     monkeypatch.setattr(Encoder, "probe", lambda encoder: probe(encoder) + 1e-7)
     assert fedsight.load(config["out"], site_file=model_file).classes == result.classes
@@ -221,7 +227,9 @@ def test_a_run_on_an_encoder_that_was_loaded_wrongly_keeps_its_predictions_and_s
 
 def test_a_run_whose_encoder_is_now_refused_is_told_that_it_was_wrong(config, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "resnet")
-    run_in_process(config | {"model": str(folder), "tune": "head", "rounds": "", "image-size": 32})
+    run_in_process(
+        config | {"model": str(folder), "tune": "head", "base": "", "rounds": "", "image-size": 32}
+    )
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
     safetensors.numpy.save_file(
         tensors | {"extra.weight": np.ones(1)}, folder / "model.safetensors"

@@ -77,6 +77,7 @@ def test_the_same_seed_gives_the_same_model_whatever_the_order_of_replies(
         "method": method,
         "model": tiny_model,
         "tune": "full",
+        "base": "fedavg",
         "rounds": 2,
         "overwrite": True,
     }
@@ -90,7 +91,14 @@ def test_the_same_seed_gives_the_same_model_whatever_the_order_of_replies(
 @pytest.mark.parametrize(("method", "freeze"), [("ga", False), ("plain", False), ("ga", True)])
 def test_a_batchnorm_model_keeps_every_dtype_and_shape(config, method, freeze):
     run_in_process(
-        config | {"method": method, "tune": "full", "rounds": 1, "freeze-batchnorm": freeze}
+        config
+        | {
+            "method": method,
+            "tune": "full",
+            "base": "fedavg",
+            "rounds": 1,
+            "freeze-batchnorm": freeze,
+        }
     )
     stored = safetensors.numpy.load(model_bytes(config))
     original = {
@@ -190,5 +198,5 @@ def test_the_finished_model_encodes_each_image_once(shapes, tiny_model, tmp_path
     encoded, encode = [], site.features_of
     monkeypatch.setattr(site, "features_of", lambda *a: encoded.append(len(a[1])) or encode(*a))
     config = {"data": shapes, "model": tiny_model, "image-size": 24, "holdout": "pune"}
-    run_in_process(config | {"tune": "full", "rounds": 1, "out": tmp_path})
+    run_in_process(config | {"tune": "full", "base": "fedavg", "rounds": 1, "out": tmp_path})
     assert sum(encoded) == 135 + 2  # Each training site also encodes a blank page.

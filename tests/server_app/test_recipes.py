@@ -45,8 +45,9 @@ def test_every_base_makes_a_model_of_its_own_and_ga_changes_each(run, tiny_model
         recipe |= (
             {"tune": "head", "secure_aggregation": False} if BASES[base].closed_form else by_sgd
         )
+        recipe["local_steps" if BASES[base].refits_head else "average_rounds"] = 2
         for weighting in ({"step_size": 0}, {"step_size": 0.05}):
-            _, model, _ = run(base=base, average_rounds=2, **recipe, **weighting)
+            _, model, _ = run(base=base, **recipe, **weighting)
             assert all(np.isfinite(array).all() for array in model.values())
             assert ("harmoniser.amplitude" in model) == BASES[base].harmonises
             heads.add(model["head.weight"].round(7).tobytes())

@@ -39,7 +39,7 @@ def few(tmp_path_factory):
 @pytest.fixture
 def config(few, tmp_path, tiny_model):
     data = {"data": few, "holdout": "pune", "image-size": 40, "device": "cpu"} | TINY
-    recipe = {"model": tiny_model, "tune": "full", "rounds": 3}
+    recipe = {"model": tiny_model, "tune": "full", "base": "fedavg", "rounds": 3}
     recipe |= {"head-rounds": 1, "freeze-batchnorm": False}
     return data | recipe | {"batch-size": 8, "out": tmp_path / "run"}
 
@@ -76,7 +76,7 @@ def assert_resumes_as_if_unbroken(config, **changes):
 
 @pytest.mark.parametrize("base", BASES)
 def test_every_base_ends_bit_for_bit_as_the_unbroken_run(config, base):
-    config |= {"base": base, "average-rounds": 2}
+    config |= {"base": base, "local-steps" if BASES[base].refits_head else "average-rounds": 2}
     if BASES[base].closed_form:
         config |= FROZEN | {"base": base, "batch-size": "", "secure-aggregation": False}
     fail(config, RunWriter, "record_checkpoint", call=3)

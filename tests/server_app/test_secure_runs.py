@@ -54,6 +54,7 @@ def test_fine_tuning_under_ga_gives_the_open_runs_weights_and_model(shapes, tiny
     recipe = {
         "model": tiny_model,
         "tune": "full",
+        "base": "fedavg",
         "rounds": 3,
         "step-damping": False,
         "head-rounds": 0,
@@ -68,6 +69,7 @@ def test_the_first_head_and_batchnorms_statistics_are_the_open_runs(shapes, tiny
     recipe = {
         "model": tiny_model,
         "tune": "full",
+        "base": "fedavg",
         "rounds": 1,
         "freeze-batchnorm": False,
         "method": "plain",

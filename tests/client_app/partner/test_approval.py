@@ -96,6 +96,8 @@ def test_only_a_quorum_does_without_a_site_that_does_not_decide(partners, ga, ly
     [
         ({"secure-aggregation": False}, {"secure-aggregation": False}, "site's own sums", "totals"),
         ({}, {}, "sees only the totals", "noised"),
+        ({}, {}, "the weights of facebook/dinov2-small, trained on its images, in up to two", "ε"),
+        ({}, {"tune": "head"}, "sum of features", "trial"),
         ({}, {"method": "fedq"}, "server sees each site's own summary", "totals"),
         ({"readouts": ["moments"]}, {"tune": "lora"}, "adapters", "sum of features"),
         ({"evaluation-only": True}, {}, "counts of right and wrong", "weights"),

@@ -82,7 +82,9 @@ def test_a_site_that_withholds_such_sums_sends_none(config, shapes, tmp_path):
         partners.submit(config)
 
     # Fine-tuning falls back on SGD for its first head, and the others' sums serve this site too.
-    result = partners.submit(config | {"tune": "full", "rounds": 1, "secure-aggregation": False})
+    result = partners.submit(
+        config | {"tune": "full", "base": "fedavg", "rounds": 1, "secure-aggregation": False}
+    )
     assert not any("sums" in records for records in sent(partners, "lyon"))
     assert any("sums" in records for records in sent(partners, "pune"))
     assert result.per_site["lyon"].own_accuracy is not None

@@ -111,6 +111,6 @@ def test_a_tuned_run_adds_the_means_again_only_at_the_same_sites(partners, run, 
         return failing(5)(reply)
 
     partners.faults["pune", 2] = leave  # The first train message fits the head.
-    result = partners.submit(run | {"tune": "full", "rounds": 1, "quorum": 2})
+    result = partners.submit(run | {"tune": "full", "base": "fedavg", "rounds": 1, "quorum": 2})
     assert "round 1" in result.missed["pune"]
     assert (read_info(run["out"]).familiar_distance is not None) == flags_images

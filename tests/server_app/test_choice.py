@@ -1,0 +1,118 @@
+"""`--tune auto`, with the real apps. The tests move its two thresholds to reach each outcome."""
+
+import json
+
+import pytest
+
+from fedsight.config import defaults
+from fedsight.runs.writing import RunWriter
+from fedsight.server_app import choice
+from fedsight.server_app.transport import PartnerTransport
+from tests.server_app.test_resume import fail
+from tests.support.images import write_sites
+from tests.support.in_process import run_in_process
+from tests.support.partners import Partners
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    root = tmp_path_factory.mktemp("four")
+    return write_sites(root, {"lyon": 10, "oslo": 9, "pune": 8, "rome": 4})
+
+
+@pytest.fixture
+def config(sites, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "TRIAL_ROUNDS", 1)
+    monkeypatch.setitem(defaults._REFIT, "rounds", 2)
+    monkeypatch.setitem(defaults._REFIT, "local_steps", 2)
+    monkeypatch.setattr(choice, "_GOOD_ENOUGH", 2)
+    recipe = {"model": tiny_model, "image-size": 24, "tune": "auto"}
+    return recipe | {"data": sites, "holdout": "rome", "out": tmp_path / "run"}
+
+
+@pytest.fixture
+def tuning_wins(monkeypatch):
+    monkeypatch.setattr(choice, "_ALLOWANCE", 1)
+
+
+def model_of(config):
+    return (config["out"] / "model.safetensors").read_bytes()
+
+
+def direct(config, tune):
+    other = config | {"tune": tune, "out": config["out"].with_name("direct")}
+    run_in_process(other)
+    return model_of(other)
+
+
+@pytest.mark.parametrize(
+    ("trials", "chosen"),
+    [([0.51], "strong"), ([0.49, 0.51], "mild"), ([0.49, 0.49], "frozen")],
+)
+def test_the_first_trial_within_ten_points_of_the_frozen_head_wins(
+    config, monkeypatch, trials, chosen
+):
+    scores = iter(trials)
+    monkeypatch.setattr(choice, "_frozen_forecast", lambda *_: {"lyon": 0, "oslo": 0.6, "pune": 1})
+    monkeypatch.setattr(choice, "_trial", lambda *_: (next(scores), 1))
+    result, _ = run_in_process(config)
+    assert result.choice.candidate == chosen
+    assert list(result.choice.scores.values()) == [0.6, *trials]
+    settings = json.loads((config["out"] / "settings.json").read_text())["settings"]
+    assert ("tint" in settings["augment"]) == (chosen == "mild")
+    assert settings["tune"] == ("head" if chosen == "frozen" else "full")
+
+
+def test_a_run_that_chose_to_tune_resumes_to_the_model_of_one_that_was_told_to(
+    config, tuning_wins, caplog
+):
+    caplog.set_level("INFO")
+    fail(config, RunWriter, "record_checkpoint", call=2)
+    assert caplog.text.index("Tuning will take about") < caplog.text.index("chose to tune")
+    result, grid = run_in_process(config | {"resume": True})
+    assert grid.exchanges.count("train") == 1
+    assert result.choice.candidate == "strong"
+    assert "With “oslo” left out" in result.choice.reason
+    assert result.forecast.stand_in
+    assert "chose to tune" in (config["out"] / "report.html").read_text()
+    assert model_of(config) == direct(config, "full")
+
+
+def test_trials_that_lose_leave_no_trace_in_the_frozen_model(config, monkeypatch):
+    monkeypatch.setattr(choice, "_ALLOWANCE", -2)
+    result, _ = run_in_process(config)
+    assert list(result.choice.scores) == ["frozen", "strong", "mild"]
+    assert result.choice.scores["frozen"] == result.forecast.by_site["oslo"]
+    assert model_of(config) == direct(config, "head")
+
+
+def test_the_held_out_site_has_no_part_in_the_choice(config, tuning_wins, tmp_path):
+    other = write_sites(tmp_path / "other", {"lyon": 10, "oslo": 9, "pune": 8, "york": 7})
+    first, _ = run_in_process(config)
+    second, _ = run_in_process(config | {"data": other, "holdout": "york", "overwrite": True})
+    assert first.choice == second.choice
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [({"sites": 3, "holdout": ""}, "one pool"), ({"quorum": 2}, "--quorum"), ({}, "already")],
+)
+def test_a_run_that_needs_or_allows_no_trial_says_why(config, monkeypatch, changes, reason):
+    monkeypatch.setattr(choice, "_GOOD_ENOUGH", 0)
+    result, _ = run_in_process(config | changes)
+    assert (result.choice.candidate, result.choice.scores) == ("frozen", None)
+    assert reason in result.choice.reason
+
+
+@pytest.mark.parametrize(("least_sites", "chosen"), [(2, "strong"), (3, "frozen")])
+def test_partners_take_part_in_the_trial_as_far_as_their_limits_allow(
+    config, tuning_wins, tmp_path, monkeypatch, least_sites, chosen
+):
+    monkeypatch.setattr(PartnerTransport, "poll_seconds", 0)
+    limits = {"encoder": config["model"], "secure_aggregation": least_sites}
+    partners = Partners(tmp_path / "kits", config.pop("data"), **limits)
+    result = partners.submit(config)
+    assert result.secure_aggregation
+    assert result.choice.candidate == chosen
+    assert ("among 3 sites or more" in result.choice.reason) == (chosen == "frozen")
+    assert all(map(partners.copies_at, partners.names))
