@@ -12,7 +12,7 @@ RUN python -m venv /opt/fedsight
 FROM base AS cpu-packages
 RUN pip install --index-url https://download.pytorch.org/whl/cpu torch torchvision
 COPY . /source
-RUN pip install '/source[dicom,onnx,tensorboard]' 'flwr==1.42.*'
+RUN pip install '/source[dicom,nifti,onnx,tensorboard,video]' 'flwr==1.42.*'
 
 
 # PyTorch's usual wheels bring CUDA's libraries, so the host needs only NVIDIA's driver and toolkit.
@@ -21,7 +21,7 @@ FROM base AS cuda-packages
 ARG TORCH_INDEX=https://pypi.org/simple
 RUN pip install --index-url "$TORCH_INDEX" torch torchvision
 COPY . /source
-RUN pip install '/source[dicom]' 'flwr==1.42.*'
+RUN pip install '/source[dicom,nifti,video]' 'flwr==1.42.*'
 
 
 FROM base AS runtime

@@ -11,7 +11,7 @@ from fedsight.core.errors import InputError
 from fedsight.core.progress import log_as_output, show
 
 
-@with_settings(*READING_SETTINGS, *CLASS_SETTINGS)
+@with_settings(*READING_SETTINGS, *CLASS_SETTINGS, "frames")
 def check(
     data: Annotated[str, Argument(help=Settings.model_fields["data"].description)], flags: Flags
 ) -> None:

@@ -19,6 +19,7 @@ from fedsight.config import Augmentation, Settings, protocol
 from fedsight.config.registry import METHODS, Method
 from fedsight.core.arrays import Matrix
 from fedsight.core.seeds import derive_seed
+from fedsight.datasets.anchors import as_small_files
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.federation import SiteData
 from fedsight.datasets.images.decoding import identify_images
@@ -189,7 +190,8 @@ def _simulated_sites(given: Settings) -> list[Site]:
     settings = for_its_sites(given)
     plan = federation_of(settings)
     scales = scales_of(plan.sources, settings)
-    return [Site.of(settings, plan.classes, data, plan.anchors, scales) for data in plan.sites]
+    anchors = as_small_files(plan.anchors, settings.frames)
+    return [Site.of(settings, plan.classes, data, anchors, scales) for data in plan.sites]
 
 
 def _room_for_features() -> LRUCache[Hashable, Features]:

@@ -64,6 +64,7 @@ def encoder_spec(
         scales=None if settings.scale_by == "image" else scales or (),
         precision=settings.precision,
         comparable=not settings.one_shot,
+        frames=settings.frames,
     )
 
 

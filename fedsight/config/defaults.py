@@ -8,6 +8,8 @@ from fedsight.config.registry import BASES
 
 # The number of artificial sites, for data that has none of its own.
 DEFAULT_SITES = 10
+# The most frames that stand for a clip or a volume.
+FRAMES = 16
 MODELS = {
     "head": "google/siglip-base-patch16-224",
     "lora": "facebook/dinov2-small",

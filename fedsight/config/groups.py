@@ -258,6 +258,8 @@ class ImageSettings(Group):
     """Squeeze each whole image into the model's input. Without this, its centre is cut out."""
     scale_by: Literal["source", "image"] = "source"
     """Bring 16-bit images to 8 bits on one scale for each source, or on one for each image."""
+    frames: int = Field(defaults.FRAMES, ge=0, le=64)
+    """The most frames that stand for a clip or a volume. 0 reads only still images."""
 
 
 class MachineSettings(Group):

@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 from PIL import Image
 
+from fedsight.config.defaults import FRAMES
 from fedsight.core.errors import InputError
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.images.cases import FRAMES
 from fedsight.datasets.images.decoding import with_frames
 from fedsight.datasets.images.files import images_under, missing
 from fedsight.datasets.images.inspection import find_unreadable, inspect_images
@@ -61,7 +61,7 @@ def choose_anchors(
     return anchors, tuple(skipped)
 
 
-def without_tags(anchors: Sequence[Path], folder: Path, frames: int = 0) -> tuple[Path, ...]:
+def without_tags(anchors: Sequence[Path], folder: Path, frames: int) -> tuple[Path, ...]:
     """Write a copy of each anchor that has no EXIF, DICOM or other tags, and return the copies.
 
     That of a clip or a volume is a TIFF stack of the frames that stand for it.

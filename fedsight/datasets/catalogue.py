@@ -16,10 +16,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fedsight.config.defaults import FRAMES
 from fedsight.core.errors import InputError, did_you_mean
 from fedsight.core.findings import UNKNOWN, in_one_cell, present_in, rarer_sizes
 from fedsight.core.names import Split, identity, usual_spellings
-from fedsight.datasets.images.cases import FRAMES
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.spellings import merged_spellings

@@ -11,6 +11,7 @@ from itertools import compress
 from pathlib import Path
 from typing import get_args
 
+from fedsight.config.defaults import FRAMES
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import Split, composed, identity
 from fedsight.core.tables import count_table
@@ -127,7 +128,7 @@ def survey(source: Source) -> Iterator[str]:
     listing = list_data(source)
     yield from listing.columns
     classes = build_catalogue(listing).classes  # It refuses what a run would refuse.
-    unreadable, copies = _inspect(listing.entries)
+    unreadable, copies = _inspect(listing.entries, source.frames)
     spellings = listing.spellings
     usual = listing.renamed({name: name for name in spellings.values()})
     readable = [entry for entry in usual.entries if entry.path not in unreadable]
@@ -193,11 +194,13 @@ def _describe(copies: list[Entry], root: Path) -> str:
     return " = ".join(map(str, paths)) + more + (f" (across {spans})" if spans else "")
 
 
-def _inspect(entries: Sequence[Entry]) -> tuple[dict[Path, str], list[list[Entry]]]:
+def _inspect(
+    entries: Sequence[Entry], frames: int = FRAMES
+) -> tuple[dict[Path, str], list[list[Entry]]]:
     """Return why some of the files cannot be read, and the sets of files with equal pixels."""
     unreadable: dict[Path, str] = {}
     by_pixels: dict[bytes, list[Entry]] = {}
-    results = inspect_images([entry.path for entry in entries])
+    results = inspect_images([entry.path for entry in entries], frames)
     for entry, (path, result) in zip(entries, results, strict=True):
         if isinstance(result, str):
             unreadable[path] = result

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedsight.algorithms.fedq.options import Disclosure
+from fedsight.config.defaults import FRAMES
 from fedsight.config.site_file import FILE_NAME, PartnerFile
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import identity, usual_spellings
 from fedsight.datasets.catalogue import Catalogue, Entry, Listing, build_catalogue
-from fedsight.datasets.images.cases import FRAMES
 from fedsight.datasets.partition import (
     SiteSplits,
     SplitOptions,

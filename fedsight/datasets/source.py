@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedsight.config import key_of
+from fedsight.config.defaults import FRAMES
 from fedsight.config.groups import NO_COLUMN, Layout, ManifestSettings
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Listing
-from fedsight.datasets.images.cases import FRAMES
 
 ROLES = ("path", "label", "site", "split", "group")
 _AS_GIVEN = ("image_root", "encoding", "label_columns", "label_separator", "uncertain_as")
@@ -56,6 +56,7 @@ class Source:
         columns = {role: title for role in ROLES if (title := getattr(keys, f"{role}_column"))}
         changes = {**dict(keys.rename_classes or ()), **dict.fromkeys(keys.drop_classes or ())}
         others: dict[str, Any] = {name: getattr(keys, name, None) for name in _AS_GIVEN}
+        others["frames"] = getattr(keys, "frames", FRAMES)
         return cls(data, layout, columns, changes=changes, spelling=keys.option("{}"), **others)
 
     def option(self, name: str) -> str:

@@ -36,6 +36,8 @@ class EncoderSpec:
         The arithmetic of the forward pass. The weights stay float32.
     comparable
         All sites must have this same encoder, so its fingerprint may not depend on the machine.
+    frames
+        The most that stand for a clip or a volume. With 0, it reads only still images.
     """
 
     choice: EncoderChoice
@@ -44,6 +46,7 @@ class EncoderSpec:
     scales: Scales | None = None
     precision: Precision = "fp32"
     comparable: bool = False
+    frames: int = 0
 
 
 class ClassifierSpec(BaseModel):

@@ -57,7 +57,9 @@ def anchor_options(settings: Settings) -> AnchorOptions | None:
     """Return how the anchors are chosen, if the run has any."""
     if not settings.one_shot or settings.readout == "none":
         return None
-    return AnchorOptions(settings.anchor_count, settings.anchors, settings.skip_unreadable)
+    return AnchorOptions(
+        settings.anchor_count, settings.anchors, settings.skip_unreadable, settings.frames
+    )
 
 
 def federation_of(settings: Settings) -> Federation:

@@ -74,7 +74,9 @@ def saved_model(
     tensors, revisions, have_heads = {GEOMETRY: sums[GEOMETRY]}, {}, set()
     for choice in dict.fromkeys(choices) if anchors else ():
         # In fp32, as in the sites' test.
-        spec = EncoderSpec(choice, info.image_size, info.whole_image, info.scales, "fp32")
+        spec = EncoderSpec(
+            choice, info.image_size, info.whole_image, info.scales, frames=info.frames
+        )
         try:
             encoder = frozen_encoder(spec, torch.device("cpu"))
             embedded = embed(encoder, anchors, "anchors")

@@ -66,7 +66,8 @@ def write_summary(
     from fedsight.models.loading import load_encoder
     from fedsight.models.spec import EncoderSpec
 
-    encoder = load_encoder(EncoderSpec(choice, info.image_size, info.whole_image, info.scales))
+    spec = EncoderSpec(choice, info.image_size, info.whole_image, info.scales, frames=info.frames)
+    encoder = load_encoder(spec)
     encoder.place_on(choose_device(device))
     encoder.precision = unless_emulated(info.precision, encoder.device)
     contribution = contribute(

@@ -227,6 +227,8 @@ class _Info(Versioned):
     checksum: str | None = None
     # The commits of the encoders that came from the Hub, by their names.
     revisions: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{40}$")]] = {}
+    # The most that stand for a clip or a volume. With 0, it reads only still images.
+    frames: int = Field(0, ge=0, le=64)
     # The black, white and least spread of deep images. With None, each goes by its own depth.
     scales: tuple[tuple[FiniteFloat, FiniteFloat, FiniteFloat], ...] | None = None
 

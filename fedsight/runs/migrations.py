@@ -49,6 +49,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "split-by": "order",
     "split-from": None,
     "scale-by": "image",
+    "frames": 0,
     "whole-image": False,  # Under fedq.
     "secure-aggregation": False,
     "min-class-images": 1,  # Under ga and plain.

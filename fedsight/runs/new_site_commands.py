@@ -89,7 +89,9 @@ def adapt(
             "settings.json there too."
         )
     images, unlabelled, warnings = _images_to_adapt_to(job)
-    if job.settings.skip_unreadable and (skipped := find_unreadable(unlabelled)):
+    if job.settings.skip_unreadable and (
+        skipped := find_unreadable(unlabelled, job.settings.frames)
+    ):
         warnings.append(f"Left out as unreadable: {len(skipped):,} of the unlabelled images.")
         unlabelled = [path for path in unlabelled if path not in skipped]
     paths = [*images.paths, *unlabelled]
@@ -232,7 +234,7 @@ def _left_out(tested: set[Path]) -> list[str]:
 
 def _unlabelled_folder(job: _NewSiteJob) -> tuple[list[Path], list[str]]:
     data = job.settings.data
-    found = list(images_under(data))
+    found = list(images_under(data, cases=job.settings.frames > 0))
     paths = [p for p in found if "test" not in map(split_named, p.relative_to(data).parent.parts)]
     warnings = [TEST_LEFT_OUT] if len(paths) < len(found) else []
     if masks := find_masks(paths):

@@ -18,7 +18,7 @@ from fedsight.datasets.source import Source
 from fedsight.datasets.sources.manifests import MANIFEST_SUFFIXES, list_unlabelled
 from fedsight.evaluation.rule import logits_of_a_group
 from fedsight.runs.cautions import unfamiliar_images
-from fedsight.runs.reading import read_origin
+from fedsight.runs.reading import read_info
 
 if TYPE_CHECKING:
     from fedsight.runs.model import Answer, StoredModel
@@ -45,7 +45,7 @@ def answer_table(
 
     An input that cannot be read is logged, and raises an error after the last row.
     """
-    read_origin(run)  # Refuse a wrong folder before torch is loaded.
+    cases = read_info(run).frames > 0  # A wrong folder is refused before torch is loaded.
     failures = 0
 
     def report_error(error: InputError) -> None:
@@ -63,7 +63,7 @@ def answer_table(
         )
         for given in inputs
         for sheet in [str(given) if len(tables) > 1 else ""]
-        for entry in _images_at(given, flags, report_error)
+        for entry in _images_at(given, flags, cases, report_error)
     ]
     if not entries:
         raise InputError("There is nothing to classify.")
@@ -98,7 +98,9 @@ def _is_manifest(path: Path) -> bool:
     return path.suffix.lower() in MANIFEST_SUFFIXES and not path.is_dir()
 
 
-def _images_at(path: Path, flags: dict[str, Any], report_error: ReportError) -> Iterator[Entry]:
+def _images_at(
+    path: Path, flags: dict[str, Any], cases: bool, report_error: ReportError
+) -> Iterator[Entry]:
     """Yield the images that an argument names."""
     try:
         is_folder = path.is_dir()
@@ -119,7 +121,7 @@ def _images_at(path: Path, flags: dict[str, Any], report_error: ReportError) -> 
         yield from listing.entries
         return
 
-    found = list(images_under(path, report_error)) if is_folder else [path]
+    found = list(images_under(path, report_error, cases)) if is_folder else [path]
     yield from (Entry(image, label="") for image in found)
     if not found:
         report_error(InputError(f"{path} holds no images. {_NAME_IMAGES}"))

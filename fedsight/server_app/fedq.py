@@ -148,6 +148,7 @@ def _saved_model(
         precision=settings.precision,
         encoders=[*(summary.encoder for summary in fitted.summaries), *folders],
         scales=participants.scales,
+        frames=settings.frames,
         whole_image=settings.whole_image,
         readout=settings.readout,
         anchors=[],

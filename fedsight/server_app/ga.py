@@ -130,6 +130,7 @@ def _saved_model(
         fingerprint=pretrained.fingerprint,
         revisions={choice.encoder or "": pretrained.revision} if pretrained.revision else {},
         scales=participants.scales,
+        frames=settings.frames,
         classifier=classifier_spec(settings).on(choice),
         calibration=assessment.calibrations.get(""),
         familiar_distance=reviewed.figures.familiar_distance,

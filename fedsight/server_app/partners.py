@@ -159,11 +159,11 @@ class Partners:
         if not (options := anchor_options(self._settings)):
             return ()
         anchors, _ = choose_anchors(options, draws_of(self._settings), ImageSet(), ImageSet())
-        for reason in find_unreadable(anchors).values():
+        for reason in find_unreadable(anchors, options.frames).values():
             raise InputError(f"{reason} --skip-unreadable leaves such files out.")
         copies = Path(tempfile.mkdtemp(prefix="fedsight-anchors-"))
         weakref.finalize(self, shutil.rmtree, copies, ignore_errors=True)
-        return without_tags(anchors, copies)
+        return without_tags(anchors, copies, options.frames)
 
     def _ask_for_profiles(self) -> dict[str, Profile]:
         members = self._transport.members()

@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 from fedsight.config import Settings, protocol
 from fedsight.config.protocol import Introduction, RecipeInUse
 from fedsight.core.errors import InputError, RunError, listed
+from fedsight.datasets.anchors import as_small_files
 from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
 from fedsight.datasets.federation import Federation
 from fedsight.runs.data import federation_of, scales_of
@@ -58,7 +59,7 @@ class Simulation:
         return Participants(
             site_grid,
             federation.classes,
-            federation.anchors,
+            as_small_files(federation.anchors, self.settings.frames),
             self.settings.holdout,
             len(federation.skipped),
             count_test_copies(federation),

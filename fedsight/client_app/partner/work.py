@@ -155,7 +155,7 @@ def _keep_own_findings(
 
 
 def _profile(file: PartnerFile, settings: Settings) -> Profile:
-    listing, disclosure = list_own_images(file), settings.disclosure
+    listing, disclosure = list_own_images(file, settings.frames), settings.disclosure
     classes = classes_to_name(source_of(settings).relabel(listing), disclosure)
     changed = set(map(identity, settings.changed_classes))
     return Profile(

@@ -13,7 +13,6 @@ from fedsight.datasets.images.pixels import Pixels, stretched
 from fedsight.datasets.images.reader import Reader
 from fedsight.datasets.images.scales import extent_of, sampled
 
-FRAMES = 16
 # A case's frames are all held at once, so larger ones are reduced.
 LONGEST_SIDE = 1024
 # A frame is blank if its values spread this little, as a share of the liveliest frame's.

@@ -15,9 +15,9 @@ import numpy as np
 from PIL import Image
 from pydantic import TypeAdapter
 
+from fedsight.config.defaults import FRAMES
 from fedsight.core.cache import Cache
 from fedsight.core.errors import InputError, MissingExtraError
-from fedsight.datasets.images.cases import FRAMES
 from fedsight.datasets.images.decoding import (
     DECODING_VERSION,
     content_digest,
