@@ -3,14 +3,17 @@
 Nothing else of the federation is needed, so a model can be adapted without its sites' statistics.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import scipy.linalg
 import scipy.optimize
+from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, softmax
 
+from fedsight.algorithms.colours import difference
 from fedsight.algorithms.linalg import unit_rows
 from fedsight.algorithms.moments import Moments, shrunk
 from fedsight.core.arrays import Arrays, Integers, Mask, Matrix, Vector
@@ -30,6 +33,10 @@ _LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT, _LEAST_SPREAD = 0.5, 0.04, 0.5
 # At a new site a head is too sure, which would make the class shares look more even than they are.
 _TEMPERATURE_FOR_SHARES = 3
 _SHIFT_STEPS = 15
+# What a match of colours may make of the distances from the training images' mean and classes.
+_CLEARLY_NEARER, _NO_FURTHER = (0.9, 0.9), (1.05, 1.15)
+# The training sites of one federation mostly differ by less.
+_FAR_COLOURS = 0.75
 # The logit of a class that nobody had. It is finite, so that losses stay finite.
 UNKNOWN_CLASS_LOGIT = -100.0
 TYPICAL = "typical."
@@ -83,10 +90,13 @@ class Typical:
     direction : (d,)
         That of the mean features, rounded far more than one image can move it. It is scaled so
         that its product with a unit vector is about that vector's cosine with the exact mean.
+    colours : (2, 3)
+        Those of an average training site, if the model may be given a match to them.
     """
 
     logits: Matrix
     direction: Vector
+    colours: Matrix | None = None
 
     @classmethod
     def of(cls, logits: Matrix, mean_features: Vector) -> Self:
@@ -109,14 +119,15 @@ class Typical:
 
     def tensors(self, prefix: str = TYPICAL) -> Arrays:
         """Return the tensors that a model stores."""
-        return {prefix + name: array for name, array in vars(self).items()}
+        return {prefix + name: array for name, array in vars(self).items() if array is not None}
 
     @classmethod
     def take_from(cls, tensors: Arrays, prefix: str = TYPICAL) -> Self | None:
         """Undo `tensors`, and leave the model's others."""
         if f"{prefix}logits" not in tensors:
             return None
-        return cls(tensors.pop(f"{prefix}logits"), tensors.pop(f"{prefix}direction"))
+        logits, direction = tensors.pop(f"{prefix}logits"), tensors.pop(f"{prefix}direction")
+        return cls(logits, direction, tensors.pop(f"{prefix}colours", None))
 
 
 @dataclass(frozen=True)
@@ -143,10 +154,7 @@ def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | No
     known = known_classes(logits)
     if len(logits) < FEWEST_TO_ADAPT or known.sum() < 2:
         return None
-    scores, means = (
-        rows - rows.mean(axis=1, keepdims=True)
-        for rows in (logits[:, known], typical.logits[np.ix_(known, known)])
-    )
+    scores, means = _centred(logits, typical)
     unexplained, _ = _expect_and_maximise(scores, means, with_shares=True)
     between_classes = means.var(axis=0).sum()
     if (
@@ -158,6 +166,38 @@ def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | No
     shift = Shift(np.zeros(len(known)), np.zeros(len(known)))
     shift.offset[known], shift.shares[known] = _expect_and_maximise(scores, means, False)
     return shift
+
+
+def keeps_match(
+    matched: Matrix,
+    usual: Matrix,
+    colours: Matrix,
+    logits_of: Callable[[Any], Matrix],
+    typical: Typical,
+) -> bool:
+    """Tell from a site's (n, d) features, with and without a match of its `colours`, if to keep it.
+
+    They must come clearly nearer to the training images. A tuned encoder's features hardly show a
+    site's look, so where the colours are far off, it is enough that they move no further away.
+    Their distance from the nearest class counts too: where colour tells the class, a match moves
+    one common class towards the training images' mean, but away from that class.
+    """
+    assert typical.colours is not None
+
+    def distances(features: Matrix) -> Vector:
+        scores, means = _centred(logits_of(features), typical)
+        to_a_class = cdist(scores, means, "sqeuclidean").min(axis=1)
+        return np.array([typical.distances(features).mean(), to_a_class.mean()])
+
+    most = _NO_FURTHER if difference(colours, typical.colours) > _FAR_COLOURS else _CLEARLY_NEARER
+    return bool(np.all(distances(matched) < np.multiply(most, distances(usual))))
+
+
+def _centred(logits: Matrix, typical: Typical) -> tuple[Matrix, Matrix]:
+    """Return the known classes' logits, each row around its mean: of images, and of the classes."""
+    known = known_classes(logits)
+    scores, means = logits[:, known], typical.logits[np.ix_(known, known)]
+    return scores - scores.mean(axis=1, keepdims=True), means - means.mean(axis=1, keepdims=True)
 
 
 def _change_of_look(features: Matrix, typical: Typical) -> float:

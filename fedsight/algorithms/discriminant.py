@@ -19,6 +19,7 @@ import scipy.spatial
 from numpy.typing import NDArray
 
 from fedsight.algorithms.adaptation import UNKNOWN_CLASS_LOGIT, Typical
+from fedsight.algorithms.colours import COLOURS
 from fedsight.algorithms.linalg import leading_eigenpairs, pack_symmetric, unpack_symmetric
 from fedsight.algorithms.moments import Gaussians, Moments, low_rank
 from fedsight.core.arrays import Arrays, Integers, Mask, Matrix, Vector
@@ -122,7 +123,7 @@ def terms_of_means(sites: Sequence[SiteSums], shares: Vector) -> Arrays:
     """Return what it takes to fit the sites' class means m as μ_c + o_i.
 
     Each of μ and o is a weighted mean of what the other leaves, μ = A(m − o) and o = B(m − μ), and
-    putting the second into the first leaves one linear system.
+    putting the second into the first leaves one linear system. Any colours are averaged along.
     """
     sites, shares = _views_as_sites(sites, shares)
     counts = np.array([site.counts for site in sites], np.float64)
@@ -134,13 +135,16 @@ def terms_of_means(sites: Sequence[SiteSums], shares: Vector) -> Arrays:
         own_centre = over_classes[index] @ means
         centred += mass[index, :, None] * (means - own_centre)
         centre += shares[index] * own_centre
-    return {
+    terms = {
         "mass": mass.sum(axis=0),
         "coupling": mass.T @ over_classes,
         "centred": centred,
         "centre": centre,
         "over_classes": shares @ over_classes,
     }
+    if all(COLOURS in site.arrays for site in sites):
+        terms[COLOURS] = np.tensordot(shares, [site.arrays[COLOURS] for site in sites], 1)
+    return terms
 
 
 def solve_for_means(terms: Arrays) -> tuple[Matrix, Mask]:

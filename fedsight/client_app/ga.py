@@ -8,6 +8,7 @@ import torch
 from flwr.app import ArrayRecord, RecordDict
 from torch import nn
 
+from fedsight.algorithms.colours import COLOURS
 from fedsight.algorithms.discriminant import SiteSums, as_head, pool
 from fedsight.client_app.scoring import validation_report
 from fedsight.client_app.site import Site
@@ -49,7 +50,7 @@ def on_train(site: Site, request: RecordDict) -> RecordDict:
         set_weights(network, as_head(pool([sums], [1])))
         effort = TrainingOutcome(steps=1, loss=score(data.train, "training images").loss)
         if asked.send_sums:
-            reply[protocol.SUMS] = protocol.to_record(sums.arrays)
+            reply[protocol.SUMS] = _with_colours(site, sums)
     else:
         effort = _descend(site, network, request, asked.server_round)
 
@@ -75,7 +76,11 @@ def on_sums(site: Site, request: RecordDict) -> RecordDict:
     """Sum the training images' features: in the model that came, or else the frozen encoder's."""
     asked = protocol.SumsRequest.unpack(request.config_records.get(protocol.CONFIG, {}))
     sums = sums_of(site, request.array_records.get(protocol.ARRAYS), asked.with_views)
-    return RecordDict({protocol.SUMS: protocol.to_record(sums.arrays)})
+    return RecordDict({protocol.SUMS: _with_colours(site, sums)})
+
+
+def _with_colours(site: Site, sums: SiteSums) -> ArrayRecord:
+    return protocol.to_record({**sums.arrays, COLOURS: site.colours(site.data.train)})
 
 
 def _descend(

@@ -1,12 +1,20 @@
 """What a finished model means for one site: as a member, and as if it had never taken part."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from flwr.app import ArrayRecord, RecordDict
 
 from fedsight.algorithms import discriminant
-from fedsight.algorithms.adaptation import FEWEST_TO_ADAPT, Typical, find_shift, fit_to_labels
+from fedsight.algorithms.adaptation import (
+    FEWEST_TO_ADAPT,
+    Typical,
+    find_shift,
+    fit_to_labels,
+    keeps_match,
+)
+from fedsight.algorithms.colours import match_between
 from fedsight.algorithms.discriminant import as_head, logits
 from fedsight.algorithms.moments import Gaussians
 from fedsight.client_app.ga import sums_of
@@ -79,8 +87,13 @@ def _as_held_out(site: Site, model: ArrayRecord, typical: Typical) -> SiteReview
     test = site.data.test
     if len(test) < FEWEST_TO_ADAPT:
         return SiteReview()
-    points = site.points(test, "test images", model)
-    return SiteReview(adapted=count_right(site, test, _adapted(_head(model), points, typical)))
+    head, points = _head(model), site.points(test, "test images", model)
+    if typical.colours is not None:
+        colours = site.colours(test)
+        matched = site.matched_test_points(model, match_between(colours, typical.colours))
+        if keeps_match(matched, points, colours, partial(logits, head), typical):
+            points = matched
+    return SiteReview(adapted=count_right(site, test, _adapted(head, points, typical)))
 
 
 def _other_sites(site: Site, request: RecordDict, model: ArrayRecord | None = None) -> Gaussians:

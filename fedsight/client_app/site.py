@@ -12,6 +12,7 @@ from cachetools import LRUCache, cached
 from flwr.app import ArrayRecord, Context
 from torch import nn
 
+from fedsight.algorithms.colours import ColourMatch
 from fedsight.algorithms.discriminant import HEAD
 from fedsight.algorithms.fedq.options import Disclosure, Readout
 from fedsight.client_app.specs import SiteRecipe, encoder_spec, site_recipe
@@ -27,7 +28,7 @@ from fedsight.datasets.images.scales import Scales
 from fedsight.evaluation.task import Task
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.device import arithmetic, choose_device
-from fedsight.models.embedding import View, blank_view, embed
+from fedsight.models.embedding import View, blank_view, embed, matched_view, measure_colours
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import Features
 from fedsight.models.spec import EncoderSpec
@@ -131,6 +132,21 @@ class Site:
     def altered_points(self, images: ImageSet, model: ArrayRecord) -> Matrix:
         """Return `points` in a tuned model, of each image as training might have changed it."""
         features = _tuned_features(self, images, model, tuple(self.recipe.augment))
+        return self.recipe.classifier.head_input(features)
+
+    def colours(self, images: ImageSet) -> Matrix:
+        """Return the (2, 3) colours of some images, as the encoder frames them."""
+        return measure_colours(self.encoder(frozen=True).preprocessing, images.paths)
+
+    def matched_test_points(self, model: ArrayRecord, match: ColourMatch) -> Matrix:
+        """Return `points` of the test images, as a stored model with this match has them."""
+        site, test = self.in_float32(), self.data.test
+        preprocessing = replace(self.encoder(frozen=True).preprocessing, colour_match=match)
+        if self.recipe.classifier.frozen:
+            features = site.embed(test.paths, "recoloured images", matched_view(preprocessing))
+        else:
+            examples = Examples.of_images(test, preprocessing)
+            features = features_of(site.network(model), examples, self.recipe.batch_size)
         return self.recipe.classifier.head_input(features)
 
     def in_float32(self) -> Self:

@@ -8,6 +8,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,13 +16,15 @@ import numpy as np
 import torch
 from PIL import Image, ImageFilter
 
+from fedsight.algorithms.colours import colours_of
+from fedsight.core.arrays import Matrix
 from fedsight.core.cache import Cache
 from fedsight.core.errors import InputError
 from fedsight.core.progress import report_progress
 from fedsight.datasets.images.decoding import content_digest, file_state
 from fedsight.models.cpu_kernels import is_packed, packed_once
 from fedsight.models.device import Reader, as_pixels, feed, map_on_each_core
-from fedsight.models.encoder import Encoder
+from fedsight.models.encoder import Encoder, Preprocessing
 from fedsight.models.feature_cache import Features, library_versions
 
 # Takes the square that a model sees, and a seed that follows from the image's content.
@@ -30,6 +33,10 @@ View = Callable[[Image.Image, int], Image.Image]
 _NARROWEST_CROP = 0.5
 _STAIN_MIX, _STAIN_GAIN, _STAIN_SHIFT = 0.2, 0.4, 0.15
 _WIDEST_BLUR = 0.01  # As a share of the image's side.
+
+_IMAGES_FOR_COLOURS = 200
+# Darker pixels are a border or padding. They show no stain, and would swamp the spread of density.
+_IS_LIT = [255 * (brightness > 16) for brightness in range(256)]
 
 # Images are looked up and stored this many at a time, which is the most that a crash loses.
 _IMAGES_PER_TRANSACTION = 512
@@ -63,6 +70,30 @@ def altered_view(frame: Image.Image, seed: int) -> Image.Image:
 def blank_view(frame: Image.Image, seed: int) -> Image.Image:
     """Return a white page, which is as far from the training images as a wrong image is."""
     return Image.new("RGB", frame.size, "white")
+
+
+def matched_view(preprocessing: Preprocessing) -> View:
+    """Return the view that an encoder would have with this preprocessing's match of colours."""
+
+    def view(frame: Image.Image, seed: int) -> Image.Image:
+        return preprocessing.recolour(frame)
+
+    view.__name__ = str(preprocessing.colour_match)
+    return view
+
+
+def measure_colours(preprocessing: Preprocessing, paths: Sequence[Path]) -> Matrix:
+    """Return the (2, 3) colours of a site's frames before any match, whatever their order."""
+    some, cache = sorted(paths, key=content_digest)[:_IMAGES_FOR_COLOURS], Cache.default()
+    framing = f"colours {preprocessing} {preprocessing.scales} {library_versions()}"
+    key = hashlib.sha256(framing.encode() + b"".join(map(content_digest, some))).digest()
+    if known := cache.get([key]):
+        return colours_of(np.frombuffer(known[key]))
+    counts = np.zeros(3 * 256)
+    for frame in map(replace(preprocessing, colour_match=None).read, some):
+        counts += frame.histogram(frame.convert("L").point(_IS_LIT))
+    cache.put({key: counts.tobytes()})
+    return colours_of(counts)
 
 
 def batch_size_of(encoder: Encoder) -> int:
@@ -140,7 +171,8 @@ def _identify(encoder: Encoder) -> bytes:
     kernels = f" packed {batch_size_of(encoder)}" if is_packed(encoder) else ""
     arithmetic = f"{encoder.device.type} {encoder.arithmetic}{kernels}"
     model = f"{encoder.fingerprint} {encoder.config_id} {encoder.preprocessing.scales}"
-    return f"{model} {arithmetic} {library_versions()}".encode()
+    match = encoder.preprocessing.colour_match or ""
+    return f"{model} {arithmetic} {library_versions()}{match}".encode()
 
 
 def _encode(encoder: Encoder, paths: Sequence[Path], view: View | None) -> Iterator[torch.Tensor]:

@@ -17,6 +17,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from fedsight.algorithms.colours import ColourMatch, table_of
 from fedsight.config import Precision
 from fedsight.config.site_file import Pooling
 from fedsight.core.errors import InputError
@@ -47,6 +48,8 @@ class Preprocessing:
         For each channel, of pixel values between 0 and 1.
     scales
         What brings deep images to 8 bits. It comes from the data, and is not in the fingerprint.
+    colour_match
+        What gives a new site's images the training sites' colours. Nor is it in the fingerprint.
     """
 
     size: int
@@ -56,6 +59,7 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     scales: Scales | None = field(default=None, repr=False)
+    colour_match: ColourMatch | None = field(default=None, repr=False)
 
     def at_size(self, size: int | None) -> Self:
         """Return the preprocessing that shows the same view in another number of pixels."""
@@ -84,7 +88,11 @@ class Preprocessing:
         method = Image.Resampling[self.interpolation.upper()]
         scaled = image.resize((width, image.height), method).resize((width, height), method)
         left, top = (_margin(side - self.size) for side in scaled.size)
-        return scaled.crop((left, top, left + self.size, top + self.size))
+        return self.recolour(scaled.crop((left, top, left + self.size, top + self.size)))
+
+    def recolour(self, frame: Image.Image) -> Image.Image:
+        """Apply the match of colours, if there is one."""
+        return frame.point(table_of(self.colour_match)) if self.colour_match else frame
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """Map (n, 3, h, w) values between 0 and 1 to the model's input."""

@@ -11,6 +11,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from fedsight.algorithms.colours import table_of
 from fedsight.core.errors import InputError, first_line
 from fedsight.datasets.images.pictures import OVERSAMPLING
 from fedsight.evaluation.rule import Calibration
@@ -48,8 +49,16 @@ framing (uint8[batch, height, width, 3] images) => (float[batch, 3, {size}, {siz
   start = Max (corner, origin)
   end = Add (start, size)
   cropped = Slice (tall, start, end, axes)
-  framed = {pad}
+  square = {pad}
+  {recolour}
 }}
+"""
+_RECOLOURING = """
+  table = Constant <value = float[768] {{{table}}}> ()
+  channels = Constant <value = int64[3, 1, 1] {{0, 256, 512}}> ()
+  values = Cast <to = 7> (square)
+  places = Add (values, channels)
+  framed = Gather (table, places)
 """
 _SCALING = """
   {to}_exact = Resize <
@@ -145,7 +154,7 @@ def _trace(model: StoredModel) -> onnx.ModelProto:
 
 
 def framing_graph(preprocessing: Preprocessing, ir_version: int) -> onnx.ModelProto:
-    """Return the first part of the file, which scales and crops."""
+    """Return the first part of the file, which scales, crops and matches colours."""
     if preprocessing.interpolation not in _FILTERS:
         logger.warning(
             "Warning: the file scales images with the bicubic filter, not the encoder's own %s, "
@@ -154,6 +163,9 @@ def framing_graph(preprocessing: Preprocessing, ir_version: int) -> onnx.ModelPr
         )
     mode = _FILTERS.get(preprocessing.interpolation, "cubic")
     too_small = preprocessing.resize < preprocessing.size
+    recolour = "framed = Identity (square)"
+    if match := preprocessing.colour_match:
+        recolour = _RECOLOURING.format(table=", ".join(map(str, table_of(match))))
     text = _FRAMING.format(
         ir_version=ir_version,
         opset=OPSET,
@@ -163,6 +175,7 @@ def framing_graph(preprocessing: Preprocessing, ir_version: int) -> onnx.ModelPr
         widen=_SCALING.format(source="source", to="wide", axis=3, length="new_width", mode=mode),
         heighten=_SCALING.format(source="wide", to="tall", axis=2, length="new_height", mode=mode),
         pad="CenterCropPad <axes = [2, 3]> (cropped, size)" if too_small else "Identity (cropped)",
+        recolour=recolour,
     )
     # A prefix keeps these names apart from the network's.
     return onnx.compose.add_prefix(onnx.parser.parse_model(text), "frame/", rename_inputs=False)

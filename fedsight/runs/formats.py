@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import safetensors.numpy
 from pydantic import BaseModel, Field, FiniteFloat, PositiveFloat, model_validator
 
+from fedsight.algorithms.colours import ColourMatch
 from fedsight.algorithms.fedq.options import Readout
 from fedsight.config import Precision
 from fedsight.config.defaults import Candidate
@@ -137,6 +138,7 @@ class Adaptation(BaseModel):
     labelled: bool
     unlabelled: int = 0
     changed: bool = True
+    matched_colours: bool = False
     before: Estimate | None = None
     gain: Estimate | None = None
 
@@ -271,6 +273,8 @@ class TrainedInfo(_Info):
     calibration: Calibration | None = None
     own_calibration: Calibration | None = None
     familiar_distance: PositiveFloat | None = None
+    # In a model that was adapted, what gives its site's images the training sites' colours.
+    colour_match: Annotated[ColourMatch, Field(min_length=3, max_length=3)] | None = None
     threshold: _Confidence | None = None
 
     @property

@@ -223,9 +223,10 @@ class _TrainedHead(Head):
         self, saved: SavedModel, correction: Correction, typical: Typical | None
     ) -> SavedModel:
         changes: dict[str, None] = {"own_calibration": None}
-        if not Typical.take_from(dict(saved.tensors)):  # A limit is for the description beside it.
+        tensors = dict(saved.tensors)
+        if not Typical.take_from(tensors):  # A limit is for the description beside it.
             changes["familiar_distance"] = None
-        tensors = saved.tensors | correction.applied_to(saved.tensors)
+        tensors |= correction.applied_to(tensors)
         tensors |= typical.tensors() if typical else {}
         return replace(saved, info=saved.info.model_copy(update=changes), tensors=tensors)
 
@@ -391,6 +392,7 @@ def _trained_parts(
     if info.classifier.lora_rank:
         encoder = cast(Encoder, trained.encoder)
         merge_adapters(encoder)
+    encoder.preprocessing = replace(encoder.preprocessing, colour_match=info.colour_match)
     *layers, last = trained.children()
     head = _TrainedHead(last, info.classifier)
     if typical:

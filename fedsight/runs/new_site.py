@@ -6,7 +6,7 @@ Each function returns what the new run folder is to hold. Both methods' models t
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,9 @@ from fedsight.algorithms.adaptation import (
     Typical,
     find_shift,
     fit_to_labels,
+    keeps_match,
 )
+from fedsight.algorithms.colours import match_between
 from fedsight.core.arrays import Integers, Mask, Matrix
 from fedsight.core.errors import InputError
 from fedsight.core.seeds import derive_seed
@@ -31,10 +33,18 @@ from fedsight.evaluation.figures import OperatingPoint
 from fedsight.evaluation.rule import Calibration
 from fedsight.evaluation.tally import Predictions
 from fedsight.evaluation.task import Task
+from fedsight.models.embedding import measure_colours
 from fedsight.models.feature_cache import Features
 from fedsight.runs import layout, reading
 from fedsight.runs.cautions import unfamiliar_images
-from fedsight.runs.formats import Adaptation, Caution, RunResult, SavedModel, SiteResult
+from fedsight.runs.formats import (
+    Adaptation,
+    Caution,
+    RunResult,
+    SavedModel,
+    SiteResult,
+    TrainedInfo,
+)
 from fedsight.runs.model import StoredModel
 from fedsight.runs.split_list import (
     TestLogits,
@@ -106,30 +116,28 @@ def adapt_to_labels(
 ) -> RunContents:
     """Fit a head to these images. For the figures, each is scored by a head that never saw it.
 
-    The site's `unlabelled` images help to find its shift, which is taken away first. `scales` are
-    those that were measured on the site's deep images.
+    The site's `unlabelled` images help to find its colours and its shift. The colours are matched
+    if more answers are then right. `scales` were measured on the site's deep images.
     """
     origin, seen, head = reading.read_origin(model.folder), _seen_by(model), model.head
     label_cautions = list(_label_cautions(images, model.classes))
-    features, labels = model.features_of(images.paths), images.labels
+    features = model.features_of(images.paths)
     before = model.rule.answers(head.logits(features))
     if _take_scale(model, scales):
         features = model.features_of(images.paths)
-    known = np.vstack([features, model.features_of(unlabelled)]) if unlabelled else features
-    logits, points = head.logits_to_correct(known), head.points(features)
-    shift = find_shift(logits, known, head.typical) if unlabelled and head.typical else None
-    logits = logits[: len(images)]
+    fitted, usual = _fit(model, images, features, unlabelled), model.encoder.preprocessing
+    if _match_colours(model, [*images.paths, *unlabelled]):
+        matched = _fit(model, images, model.features_of(images.paths), unlabelled)
+        if _right(task, matched, images) > _right(task, fitted, images):
+            fitted = matched
+        else:
+            model.encoder.preprocessing = usual
+    correction, typical, features, after = fitted
+    is_matched = bool(model.encoder.preprocessing.colour_match)
+    if typical and not is_matched:  # A later match would spoil a head that knows these colours.
+        typical = replace(typical, colours=None)
 
-    def fit(rows: Mask) -> Correction:
-        if not shift:
-            return fit_to_labels(logits[rows], points[rows], labels[rows])
-        return fit_to_labels(logits[rows] - shift.offset, points[rows], labels[rows]).after(shift)
-
-    after, folds = np.empty(logits.shape), assign_folds(images, _FOLDS, seed=0)
-    for fold in np.unique(folds):
-        rest = folds != fold
-        after[~rest] = fit(rest)(logits[~rest], points[~rest])
-    calibration = task.fit_calibration([task.calibration_counts(after, labels)])
+    calibration = task.fit_calibration([task.calibration_counts(after, images.labels)])
     # The pairing that compares a site with itself alone compares before and after here.
     held_out = _predictions("", after, images, before)
     point, doubts = _adapted_threshold(model, origin, task, calibration, held_out)
@@ -148,24 +156,59 @@ def adapt_to_labels(
             images=len(images),
             unlabelled=len(unlabelled),
             labelled=True,
+            matched_colours=is_matched,
             before=paired.alone,
             gain=paired.gain,
         ),
     )
-
-    correction, typical = fit(np.ones(len(images), bool)), head.typical
-    if typical and shift:
-        typical = replace(typical, logits=typical.logits + shift.offset)
-    typical = typical and typical.corrected(correction, points, labels)
     seen += list_images([SiteSplits("", train=images)], model.classes, {})
     adapted = _adapted(model, correction, typical, calibration, point)
     return RunContents(result, adapted, figures, images=seen)
 
 
+class _Fitted(NamedTuple):
+    """A site's head, its images' features, and their logits from heads that never saw them."""
+
+    correction: Correction
+    typical: Typical | None
+    features: Features
+    held_out: Matrix
+
+
+def _fit(
+    model: StoredModel, images: ImageSet, features: Features, unlabelled: Sequence[Path]
+) -> _Fitted:
+    """Take the site's shift away, and correct the head by the labels."""
+    head, labels, typical = model.head, images.labels, model.head.typical
+    known = np.vstack([features, model.features_of(unlabelled)]) if unlabelled else features
+    logits, points = head.logits_to_correct(known), head.points(features)
+    shift = find_shift(logits, known, typical) if unlabelled and typical else None
+    logits = logits[: len(images)]
+
+    def fit(rows: Mask) -> Correction:
+        if not shift:
+            return fit_to_labels(logits[rows], points[rows], labels[rows])
+        return fit_to_labels(logits[rows] - shift.offset, points[rows], labels[rows]).after(shift)
+
+    held_out, folds = np.empty(logits.shape), assign_folds(images, _FOLDS, seed=0)
+    for fold in np.unique(folds):
+        rest = folds != fold
+        held_out[~rest] = fit(rest)(logits[~rest], points[~rest])
+    correction = fit(np.ones(len(images), bool))
+    if typical and shift:
+        typical = replace(typical, logits=typical.logits + shift.offset)
+    typical = typical and typical.corrected(correction, points, labels)
+    return _Fitted(correction, typical, features, held_out)
+
+
+def _right(task: Task, fitted: _Fitted, images: ImageSet) -> int:
+    return int(np.sum(task.answers(fitted.held_out) == images.labels))
+
+
 def adapt_without_labels(
     model: StoredModel, task: Task, paths: Sequence[Path], scales: Scales | None
 ) -> RunContents:
-    """Take the site's shift out of the head, or leave it as it is if the images show none."""
+    """Match the site's colours and take its shift out of the head, each only on clear evidence."""
     origin, head = reading.read_origin(model.folder), model.head
     if head.typical is None:
         raise InputError(
@@ -179,15 +222,30 @@ def adapt_without_labels(
         )
     _take_scale(model, scales)
     features, calibration = model.features_of(paths), model.rule.calibration
+    usual = model.encoder.preprocessing
+    if _match_colours(model, paths):
+        matched, colours = model.features_of(paths), measure_colours(usual, paths)
+        if keeps_match(matched, features, colours, head.logits_to_correct, head.typical):
+            features = matched
+        else:
+            model.encoder.preprocessing = usual
+    is_matched = bool(model.encoder.preprocessing.colour_match)
     if shift := find_shift(head.logits_to_correct(features), features, head.typical):
         calibration = calibration and calibration.assuming(shift.shares)
+    changed = bool(shift) or model.encoder.preprocessing != usual
     point, doubts = _adapted_threshold(model, origin, task, calibration)
     result = _result(
         origin,
         Assessment(None, {"": calibration} if calibration else {}, operating_point=point),
         made_by="adapt",
-        cautions=[*doubts, *_shift_cautions(shift, len(paths)), *_image_cautions(model, features)],
-        adaptation=Adaptation(images=len(paths), labelled=False, changed=bool(shift)),
+        cautions=[
+            *doubts,
+            *_unlabelled_cautions(changed, len(paths)),
+            *_image_cautions(model, features),
+        ],
+        adaptation=Adaptation(
+            images=len(paths), labelled=False, changed=changed, matched_colours=is_matched
+        ),
     )
     correction = (shift or Shift(*np.zeros((2, len(model.classes))))).correction(features.shape[1])
     adapted = _adapted(model, correction, head.typical, calibration, point)
@@ -201,10 +259,12 @@ def _adapted(
     calibration: Calibration | None,
     point: OperatingPoint | None,
 ) -> SavedModel:
-    """Return the stored model with all that adapting changed: its scales, head and rule."""
+    """Return the stored model with its new scales, colours, head and rule."""
     saved = model.head.corrected(reading.read_model(model.folder), correction, typical)
     info = saved.info.with_rule(model.fingerprint, calibration, point.threshold if point else None)
     info.scales = model.encoder.preprocessing.scales
+    if isinstance(info, TrainedInfo):
+        info.colour_match = model.encoder.preprocessing.colour_match
     return replace(saved, info=info)
 
 
@@ -216,6 +276,16 @@ def _take_scale(model: StoredModel, measured: Scales | None) -> bool:
     scales = (for_new_source(measured[0], stored),)
     encoder.preprocessing = replace(encoder.preprocessing, scales=scales)
     return scales != stored
+
+
+def _match_colours(model: StoredModel, paths: Sequence[Path]) -> bool:
+    """Match these images' colours from now on, in place of any others, and tell if that is new."""
+    typical, usual = model.head.typical, model.encoder.preprocessing
+    if typical is None or typical.colours is None:
+        return False
+    match = match_between(measure_colours(usual, paths), typical.colours)
+    model.encoder.preprocessing = replace(usual, colour_match=match)
+    return match != usual.colour_match
 
 
 def _assess(
@@ -311,8 +381,8 @@ def _label_cautions(images: ImageSet, classes: Sequence[str]) -> Iterator[Cautio
         )
 
 
-def _shift_cautions(shift: Shift | None, images: int) -> Iterator[Caution]:
-    if not shift:
+def _unlabelled_cautions(changed: bool, images: int) -> Iterator[Caution]:
+    if not changed:
         yield Caution(
             kind="unchanged",
             text="These images show no clear shift from the training images, or one that a common "

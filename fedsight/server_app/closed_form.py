@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fedsight.algorithms import discriminant
 from fedsight.algorithms.adaptation import Typical
+from fedsight.algorithms.colours import COLOURS, coarse
 from fedsight.config import protocol
 from fedsight.core.arrays import Arrays, Vector
 from fedsight.server_app.aggregation import ArrivedSums
@@ -119,7 +120,9 @@ def find_typical(
     if not means:
         return None
     head = {name: model[name].numpy() for name in discriminant.HEAD}
-    return discriminant.typical_of(head, *discriminant.solve_for_means(means.arrays))
+    typical = discriminant.typical_of(head, *discriminant.solve_for_means(means.arrays))
+    colours = means.arrays.get(COLOURS)
+    return typical if colours is None else replace(typical, colours=coarse(colours))
 
 
 def just_failed(site_grid: SiteGrid) -> list[str]:

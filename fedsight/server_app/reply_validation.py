@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
 
+from fedsight.algorithms.colours import COLOURS, COLOURS_SHAPE
 from fedsight.config import protocol
 from fedsight.config.protocol import (
     CandidateReport,
@@ -82,7 +83,7 @@ def check_sums(
     if masked:
         return
     sums, (classes, width) = protocol.from_record(reply.array_records[protocol.SUMS]), shape
-    shapes = {"counts": (classes,), "sums": (classes, width)}
+    shapes = {"counts": (classes,), "sums": (classes, width), COLOURS: COLOURS_SHAPE}
     if with_views:
         shapes["view_sums"] = (classes, width)
     if with_covariance:

@@ -14,6 +14,7 @@ import numpy as np
 from flwr.app import ArrayRecord, RecordDict
 
 from fedsight.algorithms import discriminant
+from fedsight.algorithms.colours import COLOURS, COLOURS_SHAPE
 from fedsight.algorithms.discriminant import SiteSums
 from fedsight.algorithms.fixed_point import Layout, from_integers
 from fedsight.config import protocol
@@ -142,7 +143,7 @@ class MaskedSums(Sums):
         self, parts: Parts, shape: Sequence[int], stage: str, same_as: Collection[str] | None = None
     ) -> Mean:
         """Have the sites add their own terms."""
-        shapes, _ = discriminant.shapes_of_terms(*shape)
+        shapes = discriminant.shapes_of_terms(*shape)[0] | {COLOURS: COLOURS_SHAPE}
         weights = {site: part.weight for site, part in parts.items()}
         return self._mean("means", Layout.of_statistics(shapes), weights, stage, same_as)
 

@@ -1,11 +1,20 @@
 """Fitting the shared head to a site, on made-up sites whose truth is known."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedsight.algorithms.adaptation import Correction, Typical, find_shift, fit_to_labels
+from fedsight.algorithms.adaptation import (
+    Correction,
+    Typical,
+    find_shift,
+    fit_to_labels,
+    keeps_match,
+)
 from fedsight.algorithms.discriminant import as_head, fit_alone, logits, typical_of
 from fedsight.algorithms.moments import Gaussians
 
@@ -108,6 +117,26 @@ def test_a_look_that_moves_no_logit_few_images_and_a_single_class_change_nothing
     ):
         points, _ = site(generator, counts, look)
         assert find_shift(logits(HEAD, points), points, TYPICAL) is None
+
+
+def is_kept(matched, usual, colours):
+    typical = replace(TYPICAL, colours=np.ones((2, 3)))
+    return keeps_match(matched, usual, np.full((2, 3), colours), partial(logits, HEAD), typical)
+
+
+def test_a_match_must_bring_features_nearer_unless_the_colours_are_far_off():
+    points, _ = site(np.random.default_rng(0), [50] * 3)
+    for colours, is_far in ((1.2, False), (2.0, True)):
+        assert is_kept(points, points + LOOK, colours)
+        assert not is_kept(points + LOOK, points, colours)
+        assert is_kept(points + 0.98 * LOOK, points + LOOK, colours) == is_far
+
+
+def test_a_match_that_moves_one_common_class_to_the_middle_of_them_all_is_dropped():
+    points, _ = site(np.random.default_rng(0), [95, 3, 2])
+    matched = points - MEANS[0] + MEANS.mean(axis=0)
+    assert TYPICAL.distances(matched).mean() < 0.9 * TYPICAL.distances(points).mean()
+    assert not is_kept(matched, points, 2.0)
 
 
 def test_the_stored_direction_is_coarse_but_gives_the_cosine_with_the_exact_mean():

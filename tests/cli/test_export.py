@@ -89,6 +89,16 @@ def test_the_file_frames_an_image_as_pillow_does(interpolation, changes):
         assert differences.mean() < 0.05
 
 
+def test_the_file_matches_colours_as_pillow_does():
+    match = ((0.5, 0.2), (1.0, -0.3), (2.5, 0.0))
+    preprocessing = Preprocessing(16, 16, False, "bilinear", (), (), colour_match=match)
+    session = onnxruntime.InferenceSession(framing_graph(preprocessing, 10).SerializeToString())
+    image = Image.fromarray(np.arange(256, dtype=np.uint8).reshape(16, 16)).convert("RGB")
+    (framed,) = session.run(None, {"images": np.asarray(image)[None]})
+    assert np.array_equal(framed[0].transpose(1, 2, 0), preprocessing.frame(image))
+    assert framed[0, :, -1, -1].tolist() == [209, 255, 255]
+
+
 def test_the_manuals_examples_run(fedsight, exported, shapes, tmp_path, monkeypatch, capsys):
     shutil.copytree(exported["harmofl"], tmp_path / "runs/a")
     shutil.copytree(shapes / "oslo/ring", tmp_path / "new-photos")

@@ -87,11 +87,47 @@ def test_adapting_without_labels_helps_a_real_lab_as_the_run_said(real_data, fed
     assert fedsight("adapt", run, images, "--out", adapted)[0] == 0
     assert accuracy(adapted, cells / "jiangxi") == pytest.approx(result.adapted_accuracy)
     assert result.adapted_accuracy > result.accuracy + 0.05
+    assert read_result(adapted).adaptation.matched_colours
 
     few = without_labels(sorted(images.iterdir())[::4], tmp_path / "few")
     assert fedsight("adapt", run, few, "--out", tmp_path / "from-few")[0] == 0
     assert read_result(tmp_path / "from-few").accuracy is None
     assert {"untested", "few-images"} <= kinds(tmp_path / "from-few")
+
+
+@pytest.fixture(scope="module")
+def dim(shapes, tmp_path_factory):
+    """The held-out site's images under a dim, blue lamp."""
+    folder = shutil.copytree(shapes / "oslo", tmp_path_factory.mktemp("new") / "dim")
+    for path in folder.rglob("*.png"):
+        pixels = np.asarray(Image.open(path)) * [0.12, 0.15, 0.4]
+        Image.fromarray(pixels.astype(np.uint8)).save(path)
+    return folder
+
+
+def test_the_model_and_its_file_match_colours_once(run, dim, shapes, fedsight, tmp_path):
+    paths = sorted(dim.rglob("*.png"))
+    images, once, twice = without_labels(paths, tmp_path / "bare"), tmp_path / "1", tmp_path / "2"
+    assert fedsight("adapt", run, images, "--out", once)[0] == 0
+    assert read_result(once).adaptation.matched_colours
+    assert accuracy(once, dim) > accuracy(run, dim) + 0.1
+
+    assert fedsight("export", once)[0] == 0
+    session = onnxruntime.InferenceSession(once / "model.onnx")
+    batch = np.stack([Image.open(path) for path in paths[::15]])
+    (exported,) = session.run(["confidences"], {"images": batch})
+    assert exported == pytest.approx(library.load(once).confidences(paths[::15]), abs=0.02)
+
+    assert fedsight("adapt", once, images, "--out", twice)[0] == 0
+    assert read_info(twice).colour_match == read_info(once).colour_match
+    assert accuracy(twice, dim) >= accuracy(once, dim)
+
+
+def test_a_site_that_is_right_without_a_match_gets_none(run, shapes, fedsight, tmp_path):
+    bare = without_labels(sorted(shapes.glob("lyon/*/*.png")), tmp_path / "bare")
+    for images, out in ((bare, tmp_path / "a"), (shapes / "lyon", tmp_path / "b")):
+        assert fedsight("adapt", run, images, "--out", out)[0] == 0
+        assert read_info(out).colour_match is None
 
 
 def test_one_common_class_is_no_reason_to_change_the_model(run, shapes, fedsight, tmp_path):

@@ -80,6 +80,7 @@ class MadeUpSites(SynchronousGrid):
         reply = RecordDict({protocol.ARRAYS: head, protocol.METRICS: report.pack()})
         if TrainRequest.unpack(request[protocol.CONFIG]).send_sums:
             sums = {"counts": np.full_like(bias, 2), "sums": 2 * self._means + noise}
+            sums["colours"] = np.ones((2, 3))
             reply[protocol.SUMS] = protocol.to_record(sums | {"covariance": self._covariance})
         return reply
 

@@ -175,6 +175,7 @@ def what_is_sent(file: PartnerFile, settings: Settings) -> Iterator[str]:
             )
         if sends_sums(file):
             yield "- its count and sum of features for each class, and a covariance of low rank;"
+            yield "- its images' colours, taken together, in six rounded numbers;"
     yield "- losses and counts of right and wrong answers, for the models that the server sends."
     if not is_training:
         yield "Its counts by class are not masked, and cover even its small classes of the run."
