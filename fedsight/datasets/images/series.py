@@ -4,7 +4,7 @@ Its files must be slices of one scan: they share their series and patient, and e
 space. Radiographs have none, so they stay single images whatever their series.
 """
 
-import stat
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -60,16 +60,16 @@ class SeriesReader(Reader):
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Return a folder's regular files that are not hidden."""
+    """Return a folder's regular files and its dead links, but for hidden ones."""
     paths = (path for path in sorted(folder.iterdir()) if not path.name.startswith("."))
     return [path for path in paths if path.is_file() or not path.exists()]
 
 
 def folder_state(folder: Path) -> tuple[int, int]:
     """Return the total size of a folder's files, and when it or any of them last changed."""
-    statuses = [folder.stat(), *(path.stat() for path in files_in(folder) if path.exists())]
-    size = sum(status.st_size for status in statuses if stat.S_ISREG(status.st_mode))
-    return size, max(status.st_ctime_ns for status in statuses)
+    with os.scandir(folder) as entries:
+        files = [entry.stat() for entry in entries if entry.is_file()]
+    return sum(file.st_size for file in files), max(s.st_ctime_ns for s in (folder.stat(), *files))
 
 
 def is_dicom(path: Path) -> bool:
