@@ -5,7 +5,7 @@ import os
 import platform
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
@@ -32,8 +32,10 @@ _MOST_THREADS = 16
 _WHEELS = "https://download.pytorch.org/whl"
 _BUILDS = "https://pytorch.org/get-started/locally"
 
+# The frames of a clip or a volume, or the one of a still image.
+Case = Sequence[Image.Image]
 # It runs in another thread, so it must not draw from a generator that anything else uses.
-Reader = Callable[[], Image.Image]
+Reader = Callable[[], Case]
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
@@ -184,20 +186,18 @@ class _Tf32Off:
 _tf32_off = _Tf32Off()
 
 
-def feed(batches: Iterable[Iterable[Reader]], device: torch.device) -> Iterator[Tensor]:
-    """Read frames of one size in threads, and yield (n, 3, h, w) pixels between 0 and 1.
+def feed(batches: Iterable[Iterable[Reader]], device: torch.device) -> Iterator[list[Case]]:
+    """Read cases in threads, and yield them a batch at a time.
 
     An accelerator's next batches are read while it works. A CPU's are not, because the readers
     would take cores from the network's threads, which wait for each other.
     """
-    ahead = 0 if device.type == "cpu" else _BATCHES_AHEAD
-    for frames in read_in_threads(batches, ahead):
-        yield as_pixels(frames, device)
+    return read_in_threads(batches, 0 if device.type == "cpu" else _BATCHES_AHEAD)
 
 
-def read_in_threads(batches: Iterable[Iterable[Reader]], ahead: int) -> Iterator[list[Image.Image]]:
+def read_in_threads(batches: Iterable[Iterable[Reader]], ahead: int) -> Iterator[list[Case]]:
     """Yield each batch's images in order, once this many later batches have been begun."""
-    begun: deque[list[Future[Image.Image]]] = deque()
+    begun: deque[list[Future[Case]]] = deque()
     threads = ThreadPoolExecutor(torch.get_num_threads())
     try:
         for batch in batches:

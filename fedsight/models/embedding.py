@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +24,8 @@ from fedsight.core.errors import InputError
 from fedsight.core.progress import report_progress
 from fedsight.datasets.images.decoding import content_digest, file_state
 from fedsight.models.cpu_kernels import is_packed, packed_once
-from fedsight.models.device import Reader, as_pixels, feed, map_on_each_core
-from fedsight.models.encoder import Encoder, Preprocessing
+from fedsight.models.device import Case, Reader, as_pixels, feed, map_on_each_core
+from fedsight.models.encoder import Encoder, Preprocessing, pool_frames
 from fedsight.models.feature_cache import Features, library_versions
 
 # Takes the square that a model sees, and a seed that follows from the image's content.
@@ -85,12 +86,13 @@ def matched_view(preprocessing: Preprocessing) -> View:
 def measure_colours(preprocessing: Preprocessing, paths: Sequence[Path]) -> Matrix:
     """Return the (2, 3) colours of a site's frames before any match, whatever their order."""
     some, cache = sorted(paths, key=content_digest)[:_IMAGES_FOR_COLOURS], Cache.default()
-    framing = f"colours {preprocessing} {preprocessing.scales} {library_versions()}"
+    reading = f"{preprocessing.scales} {preprocessing.frames} {library_versions()}"
+    framing = f"colours {preprocessing} {reading}"
     key = hashlib.sha256(framing.encode() + b"".join(map(content_digest, some))).digest()
     if known := cache.get([key]):
         return colours_of(np.frombuffer(known[key]))
     counts = np.zeros(3 * 256)
-    for frame in map(replace(preprocessing, colour_match=None).read, some):
+    for frame in chain.from_iterable(map(replace(preprocessing, colour_match=None).read, some)):
         counts += frame.histogram(frame.convert("L").point(_IS_LIT))
     cache.put({key: counts.tobytes()})
     return colours_of(counts)
@@ -123,6 +125,18 @@ def encode_batch(encoder: Encoder, pixels: torch.Tensor) -> torch.Tensor:
         features: torch.Tensor = encoder(inputs)
     # A copy, since a transformer's features may be a view that keeps all its tokens in memory.
     return features[: len(pixels)].clone()
+
+
+def encode_cases(
+    encode: Callable[[torch.Tensor], torch.Tensor], cases: Sequence[Case], encoder: Encoder
+) -> torch.Tensor:
+    """Return the (n, d) features of cases. `encode` takes a batch of their frames, from 0 to 1."""
+    frames, size = list(chain(*cases)), batch_size_of(encoder)
+    batches = (frames[start : start + size] for start in range(0, len(frames), size))
+    features = torch.cat([encode(as_pixels(batch, encoder.device)) for batch in batches])
+    if len(frames) == len(cases):
+        return features
+    return torch.stack(list(map(pool_frames, features.split([len(case) for case in cases]))))
 
 
 def embed(
@@ -171,25 +185,29 @@ def _identify(encoder: Encoder) -> bytes:
     kernels = f" packed {batch_size_of(encoder)}" if is_packed(encoder) else ""
     arithmetic = f"{encoder.device.type} {encoder.arithmetic}{kernels}"
     model = f"{encoder.fingerprint} {encoder.config_id} {encoder.preprocessing.scales}"
+    model += f" {encoder.preprocessing.frames} frames"
     match = encoder.preprocessing.colour_match or ""
     return f"{model} {arithmetic} {library_versions()}{match}".encode()
 
 
 def _encode(encoder: Encoder, paths: Sequence[Path], view: View | None) -> Iterator[torch.Tensor]:
-    def read(path: Path) -> Image.Image:
-        frame = encoder.preprocessing.read(path)
-        return view(frame, int.from_bytes(content_digest(path)[:8])) if view else frame
+    def read(path: Path) -> Case:
+        frames = encoder.preprocessing.read(path)
+        if view:  # All the frames of a case change alike.
+            seed = int.from_bytes(content_digest(path)[:8])
+            return [view(frame, seed) for frame in frames]
+        return frames
 
-    def read_and_encode(batch: Sequence[Reader]) -> torch.Tensor:
-        return encode_batch(encoder, as_pixels([reader() for reader in batch], device))
+    def encode(cases: Sequence[Case]) -> torch.Tensor:
+        return encode_cases(partial(encode_batch, encoder), cases, encoder)
 
     readers: list[Reader] = [partial(read, path) for path in paths]
     size, device = batch_size_of(encoder), encoder.device
     batches = (readers[start : start + size] for start in range(0, len(readers), size))
     if is_packed(encoder):
         packed_once(encoder)  # Before the threads, which would each make their own.
-        return map_on_each_core(read_and_encode, batches)
-    return (encode_batch(encoder, pixels) for pixels in feed(batches, device))
+        return map_on_each_core(lambda batch: encode([reader() for reader in batch]), batches)
+    return map(encode, feed(batches, device))
 
 
 def _refuse_overflow(

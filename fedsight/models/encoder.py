@@ -21,7 +21,7 @@ from fedsight.algorithms.colours import ColourMatch, table_of
 from fedsight.config import Precision
 from fedsight.config.site_file import Pooling
 from fedsight.core.errors import InputError
-from fedsight.datasets.images.decoding import with_image
+from fedsight.datasets.images.decoding import with_frames
 from fedsight.datasets.images.scales import Scales, among
 from fedsight.models.device import arithmetic, to_device, without_tf32
 
@@ -48,6 +48,8 @@ class Preprocessing:
         For each channel, of pixel values between 0 and 1.
     scales
         What brings deep images to 8 bits. It comes from the data, and is not in the fingerprint.
+    frames
+        The most that stand for a clip or a volume. That is not in the fingerprint either.
     colour_match
         What gives a new site's images the training sites' colours. Nor is it in the fingerprint.
     """
@@ -59,6 +61,7 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     scales: Scales | None = field(default=None, repr=False)
+    frames: int = field(default=0, repr=False)
     colour_match: ColourMatch | None = field(default=None, repr=False)
 
     def at_size(self, size: int | None) -> Self:
@@ -71,9 +74,9 @@ class Preprocessing:
         """Return the preprocessing that cuts nothing off."""
         return replace(self, resize=self.size, squash=True)
 
-    def read(self, path: Path) -> Image.Image:
-        """Return the square that the model sees of an image file."""
-        return with_image(path, self.frame, self.resize, among(self.scales))
+    def read(self, path: Path) -> list[Image.Image]:
+        """Return the squares that the model sees of a case. A still image has one."""
+        return with_frames(path, self.frame, self.frames, self.resize, among(self.scales))
 
     def frame(self, image: Image.Image) -> Image.Image:
         """Return the square that the model sees of an image.
@@ -127,6 +130,11 @@ def pool_tokens(tokens: Tensor, pooling: Pooling, extra_tokens: int) -> Tensor:
         for part in pooling.split("+")
     ]
     return torch.cat(parts, dim=1)
+
+
+def pool_frames(features: Tensor) -> Tensor:
+    """Return the (..., d) features of cases, from the (..., f, d) of their frames."""
+    return features.mean(dim=-2)
 
 
 @dataclass(frozen=True)
@@ -222,7 +230,12 @@ class Encoder(nn.Module):
         return features
 
     def forward(self, images: Tensor) -> Tensor:
-        """Map a batch of shape (n, 3, size, size) to features of shape (n, width)."""
+        """Map a batch of shape (n, 3, size, size) to features of shape (n, width).
+
+        A batch of cases with f frames each has the shape (n, f, 3, size, size).
+        """
+        if images.ndim == 5:
+            return pool_frames(self(images.flatten(0, 1)).unflatten(0, images.shape[:2]))
         if self.layout_on(images.device) == torch.contiguous_format:
             images = images.contiguous()
         kind, dtype = images.device.type, arithmetic(self.precision, images.device)

@@ -48,7 +48,11 @@ def load_encoder(spec: EncoderSpec, part: str = "") -> Encoder:
     usual = encoder.preprocessing
     framing = usual.of_whole_image() if spec.whole_image else usual
     encoder.preprocessing = replace(
-        framing, mean=choice.mean or usual.mean, std=choice.std or usual.std, scales=spec.scales
+        framing,
+        mean=choice.mean or usual.mean,
+        std=choice.std or usual.std,
+        scales=spec.scales,
+        frames=spec.frames,
     )
     encoder.precision = spec.precision
     return encoder

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from fedsight.config import Device, absolute_if_folder
@@ -14,6 +15,8 @@ from fedsight.config.site_file import EncoderChoice, read_site_file
 from fedsight.core.arrays import Matrix
 from fedsight.core.errors import InputError
 from fedsight.core.files import absolute
+from fedsight.datasets.images.decoding import with_frames
+from fedsight.datasets.images.scales import among
 from fedsight.runs.cautions import unfamiliar_images
 from fedsight.runs.model import Answer, ImageSource, StoredModel, load_stored_model
 
@@ -65,6 +68,15 @@ class Classifier:
         """
         self._model.require_flags()
         return [answer.is_unfamiliar for answer in self._answers(images)]
+
+    def frames(self, case: PathName) -> NDArray[np.uint8]:
+        """Return the (n, height, width, 3) frames that stand for a clip, a volume or an image.
+
+        They are what the model's ONNX file takes.
+        """
+        view = self._model.encoder.preprocessing
+        frames = with_frames(Path(case), np.asarray, view.frames, view.resize, among(view.scales))
+        return np.stack(frames)
 
     def _logits(self, images: ImageSource | Iterable[ImageSource]) -> Matrix:
         answers = list(self._answers(images))

@@ -15,11 +15,12 @@ from fedsight.algorithms.colours import table_of
 from fedsight.core.errors import InputError, first_line
 from fedsight.datasets.images.pictures import OVERSAMPLING
 from fedsight.evaluation.rule import Calibration
-from fedsight.models.encoder import Preprocessing
+from fedsight.models.encoder import Preprocessing, pool_frames
 from fedsight.runs.formats import FORMAT_VERSION
 from fedsight.runs.model import StoredModel
 
 OPSET = 20
+_CASE_OUTPUTS = ["case_confidences", "case_labels"]
 _FILTERS = {"bilinear": "linear", "bicubic": "cubic"}
 
 # `Preprocessing.frame` in ONNX's own text format. Like Pillow, it scales one side at a time, and
@@ -92,6 +93,7 @@ def to_onnx(model: StoredModel, card_text: str) -> bytes:
             "model_card": card_text,
             "jpeg_draft_size": [OVERSAMPLING * model.encoder.preprocessing.resize] * 2,
             "scales": model.encoder.preprocessing.scales,
+            "frames": model.encoder.preprocessing.frames,
         }
         onnx.helper.set_model_props(whole, {k: json.dumps(v) for k, v in metadata.items()})
         content: bytes = whole.SerializeToString()
@@ -104,7 +106,10 @@ def to_onnx(model: StoredModel, card_text: str) -> bytes:
 
 
 class _WithRule(nn.Module):
-    """Gives the confidences and the answers, as `Rule` does."""
+    """Gives the confidences and the answers, as `Rule` does.
+
+    If the model reads clips and volumes, it also gives those of all the images as one case.
+    """
 
     def __init__(self, model: StoredModel) -> None:
         super().__init__()
@@ -119,8 +124,12 @@ class _WithRule(nn.Module):
             self.least = nn.Buffer(number(threshold.confidence))
             self.is_positive = nn.Buffer(classes == threshold.label)
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.model(pixels)
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        features = self.model.features(pixels)
+        cases = [pool_frames(features[None])] if self.model.info.frames else []
+        return tuple(x for each in (features, *cases) for x in self._decide(self.model.head(each)))
+
+    def _decide(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         scores = logits.to(self.temperature.dtype) / self.temperature + self.intercepts
         confidences = scores.softmax(dim=1)
         if not (threshold := self.model.rule.threshold):
@@ -137,7 +146,7 @@ def _trace(model: StoredModel) -> onnx.ModelProto:
             _WithRule(model).eval(),
             (torch.zeros(2, 3, size, size),),
             input_names=["pixels"],
-            output_names=["confidences", "labels"],
+            output_names=["confidences", "labels", *_CASE_OUTPUTS * bool(model.info.frames)],
             dynamic_shapes=({0: "batch"},),
             opset_version=OPSET,
             dynamo=True,

@@ -2,6 +2,7 @@
 
 An image becomes an answer in four steps: `encoder.preprocessing` frames it, `StoredModel.features`
 encodes it, the `head` gives logits, and the `rule` makes confidences and an answer of those.
+A clip or a volume has several frames, whose features are pooled before the head.
 """
 
 import logging
@@ -34,8 +35,8 @@ from fedsight.datasets.images.scales import among
 from fedsight.evaluation.rule import Calibration
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.cpu_kernels import packed_once
-from fedsight.models.device import choose_device, feed
-from fedsight.models.embedding import batch_size_of, embed, padded
+from fedsight.models.device import Case, choose_device, feed
+from fedsight.models.embedding import batch_size_of, embed, encode_cases, padded
 from fedsight.models.encoder import Encoder
 from fedsight.models.feature_cache import Features
 from fedsight.models.hub import model_folder
@@ -132,9 +133,9 @@ class StoredModel(nn.Module):
     def classify(self, images: Iterable[ImageSource]) -> Iterator[Answer | InputError]:
         """Yield each image's answer, or why it cannot be read. They are taken a batch at a time."""
         remaining, size = iter(images), batch_size_of(self.encoder)
-        while batch := [self._frame(image) for image in islice(remaining, size)]:
-            frames = [frame for frame in batch if not isinstance(frame, InputError)]
-            answers = iter(self._answer(frames) if frames else ())
+        while batch := [self._read(image) for image in islice(remaining, size)]:
+            cases = [case for case in batch if not isinstance(case, InputError)]
+            answers = iter(self._answer(cases) if cases else ())
             yield from (each if isinstance(each, InputError) else next(answers) for each in batch)
 
     def features_of(self, paths: Sequence[Path]) -> Features:
@@ -144,8 +145,8 @@ class StoredModel(nn.Module):
         readers = [partial(self.encoder.preprocessing.read, path) for path in paths]
         size, parts = batch_size_of(self.encoder), []
         batches = (readers[start : start + size] for start in range(0, len(paths), size))
-        for pixels in feed(batches, self.encoder.device):
-            parts.append(self._encode(255 * pixels)[: len(pixels)])
+        for cases in feed(batches, self.encoder.device):
+            parts.append(self._encode(cases))
             report_progress("Encoding images", len(parts) * size, len(paths))
         return np.concatenate(parts)
 
@@ -180,7 +181,7 @@ class StoredModel(nn.Module):
                 self.info.positive,
             )
 
-    def _frame(self, image: ImageSource) -> Image.Image | InputError:
+    def _read(self, image: ImageSource) -> Case | InputError:
         if not isinstance(image, str | os.PathLike | Image.Image):
             raise TypeError(
                 f"An image must be a path or a Pillow image, not {type(image).__name__}. "
@@ -189,22 +190,27 @@ class StoredModel(nn.Module):
         preprocessing = self.encoder.preprocessing
         try:
             if isinstance(image, Image.Image):
-                return preprocessing.frame(as_seen(image, among(preprocessing.scales)))
+                return [preprocessing.frame(as_seen(image, among(preprocessing.scales)))]
             return preprocessing.read(Path(image))
         except InputError as error:
             return error
 
-    def _answer(self, frames: Sequence[Image.Image]) -> list[Answer]:
-        stacked = torch.from_numpy(np.stack([np.asarray(frame) for frame in frames]))
-        features = self._encode(stacked.to(self.encoder.device).permute(0, 3, 1, 2).float())
-        logits = self.head.logits(features)[: len(frames)]
-        return list(map(Answer, logits, self.unfamiliar(features[: len(frames)]).tolist()))
+    def _answer(self, cases: Sequence[Case]) -> list[Answer]:
+        features = self._encode(cases)
+        # Filled up as the frames are, so that an answer is the same bits in any company.
+        filled = np.resize(features, (batch_size_of(self.encoder), features.shape[1]))
+        logits = self.head.logits(filled)[: len(cases)]
+        return list(map(Answer, logits, self.unfamiliar(features).tolist()))
 
     @torch.inference_mode()
-    def _encode(self, pixels: Tensor) -> Features:
-        """Return `features` of a batch that is filled up, by kernels that cannot be exported."""
+    def _encode(self, cases: Sequence[Case]) -> Features:
+        """Return the pooled `features` of cases, by kernels that cannot be exported."""
+
+        def encode(pixels: Tensor) -> Tensor:
+            return self.features(padded(255 * pixels, self.encoder))[: len(pixels)].clone()
+
         with packed_once(self.encoder):
-            return self.features(padded(pixels, self.encoder)).cpu().numpy()
+            return encode_cases(encode, cases, self.encoder).cpu().numpy()
 
 
 class _TrainedHead(Head):
@@ -346,6 +352,7 @@ def _load_encoder(
         info.scales,
         precision="fp32",
         comparable=trained is not None,
+        frames=info.frames,
     )
     try:
         encoder = load_encoder(spec, part)

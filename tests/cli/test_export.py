@@ -56,7 +56,7 @@ def test_onnx_runtime_agrees_with_predict(fedsight, exported, shapes, tmp_path, 
         expected = model.rule.confidences(model(torch.from_numpy(framed)).detach().numpy())
         assert np.ptp(expected, axis=0).max() > 0.1
         for count in (1, 3):
-            confidences, labels = session.run(None, {"images": np.stack(images[:count])})
+            confidences, labels = session.run(None, {"images": np.stack(images[:count])})[:2]
             assert_allclose(confidences, expected[:count], atol=1e-4)
             assert [classes[label] for label in labels] == answers[:count]
     assert json.loads(metadata["class_shares"]) == load(folder).class_shares

@@ -17,6 +17,7 @@ from fedsight.core.errors import InputError
 from fedsight.models.device import (
     AUTO_VARIABLE,
     arithmetic,
+    as_pixels,
     choose_device,
     feed,
     read_in_threads,
@@ -224,7 +225,7 @@ def test_a_large_jpeg_is_decoded_smaller_and_looks_the_same(tmp_path):
     assert open_image(path, 48).size == (106, 160)
 
     small = preprocessing(48, 48)
-    difference = np.asarray(small.read(path), float) - np.asarray(small.frame(open_image(path)))
+    difference = np.asarray(small.read(path)[0], float) - np.asarray(small.frame(open_image(path)))
     assert abs(difference).mean() < 1
 
 
@@ -245,8 +246,9 @@ def test_batches_come_in_order_while_later_ones_are_begun(ahead):
 def test_pixels_arrive_on_the_device(kind):
     if not torch.get_device_module(kind).is_available():
         pytest.skip(f"needs a {kind.upper()} device")
+    device = torch.device(kind)
     batches = [[lambda red=red: Image.new("RGB", (2, 2), (red, 0, 255))] for red in range(20)]
-    pixels = torch.cat(list(feed(batches, torch.device(kind))))
+    pixels = torch.cat([as_pixels(b, device) for b in feed(batches, device)])
     assert pixels.device.type == kind
     assert (255 * pixels[:, :, 0, 0]).round().tolist() == [[red, 0, 255] for red in range(20)]
 
@@ -263,7 +265,7 @@ def test_rounds_over_more_images_than_fit_still_find_those_that_do(tmp_path):
     images, decodings = DecodedImages(max_bytes=3 * 4 * 8 * 8), []
     for name in "abcde" * 3:
         images.get(
-            tmp_path / name, (), lambda n=name: decodings.append(n) or Image.new("L", (8, 8))
+            tmp_path / name, (), lambda n=name: decodings.append(n) or [Image.new("L", (8, 8))]
         )
     assert "".join(decodings) == "abcde" + "de" * 2
 
@@ -274,9 +276,9 @@ class Viewing(torch.nn.Conv2d):
 
 
 def test_channels_last_is_used_only_where_it_is_safe():
-    cpu, frames = torch.device("cpu"), [lambda: Image.new("RGB", (6, 6), "red")] * 2
+    cpu, frames = torch.device("cpu"), [Image.new("RGB", (6, 6), "red")] * 2
     viewing = Encoder(Viewing(3, 2, 3), preprocessing(6, 6)).place_on(cpu)
-    assert viewing(*feed([frames], cpu)).shape == (2, viewing.width) == (2, 32)
+    assert viewing(as_pixels(frames, cpu)).shape == (2, viewing.width) == (2, 32)
 
     layers = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 3), torch.nn.Flatten())
     usual = Encoder(layers, preprocessing(6, 6)).place_on(cpu)

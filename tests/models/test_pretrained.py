@@ -33,7 +33,7 @@ def photo(tmp_path_factory):
 @torch.no_grad()
 def assert_same_features(name, photo, reference, width):
     encoder = load_by_name(name)
-    pixels = as_pixels([encoder.preprocessing.read(photo)], encoder.device)
+    pixels = as_pixels(encoder.preprocessing.read(photo), encoder.device)
     features = encoder(encoder.preprocessing.normalise(pixels))
     assert features.shape == (1, encoder.width) == (1, width)
     assert torch.cosine_similarity(features, reference().flatten(1)).item() > 0.999

@@ -77,8 +77,8 @@ def views(tmp_path):
     def load(*augment):
         torch.manual_seed(0)
         examples, cpu = Examples.of_images(images, preprocessing, augment), torch.device("cpu")
-        (batch,) = examples.load([torch.zeros(100, dtype=int)], cpu)
-        return batch.unique(dim=0), as_pixels(map(preprocessing.read, images.paths), cpu)
+        (batch,) = examples.load([torch.zeros(100, dtype=int)], cpu, True)
+        return batch.unique(dim=0), as_pixels((preprocessing.read(p)[0] for p in images.paths), cpu)
 
     return load
 

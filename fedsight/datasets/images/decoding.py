@@ -116,16 +116,6 @@ def with_frames(
         ) from None
 
 
-def with_image(
-    path: Path,
-    use: Callable[[Image.Image], T],
-    wanted_side: int | None = None,
-    rescale: Rescale = BY_DEPTH,
-) -> T:
-    """Return `use` of a still image."""
-    return with_frames(path, use, 0, wanted_side, rescale)[0]
-
-
 def _in_square_rgb(frame: Image.Image, pixel_shape: float) -> Image.Image:
     if pixel_shape != 1:
         size = Geometry(*frame.size, pixel_shape=pixel_shape).in_square_pixels

@@ -19,7 +19,8 @@ class AmplitudeMix(LocalRule):
     def prepare(self, inputs: Tensor) -> Tensor:
         """Mix each chosen image's amplitude with its neighbour's, in a share λ ~ U(0, 1)."""
         preprocessing = cast(Encoder, self.network.get_submodule("encoder")).preprocessing
-        chance, share = to_device(torch.rand(2, len(inputs), 1, 1, 1), inputs.device)
+        draws = torch.rand(2, len(inputs), *[1] * (inputs.ndim - 1))
+        chance, share = to_device(draws, inputs.device)
         pixels = preprocessing.to_pixels(inputs)
         own = amplitude_of(pixels)
         # A batch is shuffled, so its neighbour is a random other image.

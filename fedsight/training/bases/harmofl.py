@@ -28,7 +28,8 @@ class Harmonising(SharpnessAware):
     def prepare(self, inputs: Tensor) -> Tensor:
         """Update the running mean. The network itself rebuilds the images."""
         if self._is_measuring:
-            amplitude = amplitude_of(self._stage.preprocessing.to_pixels(inputs)).mean(dim=0)
+            frames = self._stage.preprocessing.to_pixels(inputs).flatten(end_dim=-4)
+            amplitude = amplitude_of(frames).mean(dim=0)
             self._stage.amplitude.lerp_(amplitude, self._new_share)
             self._new_share = _DECAY
         return inputs

@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from fedsight.models.encoder import Encoder, FeatureMapView
+from fedsight.models.encoder import Encoder, FeatureMapView, pool_frames
 from fedsight.training.bases.fedavg import LocalRule
 from fedsight.training.loop import LocalRound
 
@@ -16,22 +16,22 @@ class SelfChallenging(LocalRule):
     def __init__(self, local_round: LocalRound) -> None:
         super().__init__(local_round)
         self._view = FeatureMapView(cast(Encoder, self.network.get_submodule("encoder")))
+        self._head = self.network.get_submodule("head")
 
     def logits(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        """Challenge the third of the batch whose confidence would drop most."""
-        maps = self._view.maps(inputs)
+        """Challenge the third of the frames whose confidence would drop most."""
+        maps, count = self._view.maps(inputs.flatten(end_dim=-4)), len(labels)
+        labels = labels.repeat_interleave(len(maps) // count, dim=0)
         probe = maps.detach().requires_grad_()
-        before = self._classify(probe, steady=True)
+        before = self._head(self._view.features(probe, steady=True))
         (gradient,) = torch.autograd.grad(_of_true_class(before, labels).sum(), probe)
         with torch.no_grad():
             muted = most_relied_on(probe, gradient, by_position=bool(torch.rand(()) < 0.5))
-            after = self._classify(probe * ~muted, steady=True)
+            after = self._head(self._view.features(probe * ~muted, steady=True))
             drop = _of_true_class(before.softmax(dim=1) - after.softmax(dim=1), labels)
             challenged = _top_third(drop).view(-1, 1, 1, 1)
-        return self._classify(maps * ~(muted & challenged))
-
-    def _classify(self, maps: Tensor, steady: bool = False) -> Tensor:
-        logits: Tensor = self.network.get_submodule("head")(self._view.features(maps, steady))
+        features = self._view.features(maps * ~(muted & challenged)).unflatten(0, (count, -1))
+        logits: Tensor = self._head(pool_frames(features))
         return logits
 
 

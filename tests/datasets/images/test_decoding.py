@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from fedsight.core.errors import InputError, OutOfMemoryError
 from fedsight.datasets.images import decoding
-from fedsight.datasets.images.decoding import PixelBudget, content_digest, with_image
+from fedsight.datasets.images.decoding import PixelBudget, content_digest, with_frames
 from fedsight.datasets.images.pictures import as_seen
 from fedsight.models.feature_cache import library_versions
 from tests.datasets.helpers import open_image, read
@@ -320,13 +320,16 @@ def test_threads_hold_as_many_images_as_fit_the_budget(tmp_path, monkeypatch):
         return count
 
     with ThreadPoolExecutor(8) as threads:
-        assert set(threads.map(with_image, [tmp_path / "a.png"] * 16, [use] * 16)) == {2}
+        assert (
+            list(threads.map(with_frames, [tmp_path / "a.png"] * 16, [use] * 16, [1] * 16))
+            == [[2]] * 16
+        )
 
 
 def test_want_of_memory_is_not_the_files_fault_and_only_the_log_names_it(tmp_path, caplog):
     Image.new("L", (4, 4)).save(tmp_path / "patient.png")
     with pytest.raises(OutOfMemoryError, match="fewer pixels") as failure:
-        with_image(tmp_path / "patient.png", lambda image: bytearray(2**58))
+        with_frames(tmp_path / "patient.png", lambda image: bytearray(2**58), 1)
     assert "patient.png" in caplog.text
     assert "patient.png" not in str(failure.value)
 
