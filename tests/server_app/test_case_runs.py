@@ -91,11 +91,11 @@ def test_a_new_site_scores_and_adapts_by_cases(frozen, cases, tmp_path):
 
     tested = json.loads((frozen / "result.json").read_text())["accuracy"]
     assert result_of("evaluate", cases / "pune", "scores")["accuracy"] == tested
-    new = write_cases(tmp_path / "data", {"lima": 8}) / "lima"
-    assert result_of("adapt", new, "labelled")["adaptation"]["images"] == 24
+    new = write_cases(tmp_path / "data", {"lima": 10}) / "lima"
+    assert result_of("adapt", new, "labelled")["adaptation"]["images"] == 30
     for name in CLASSES:
         (new / name).rename(new / f"unsorted {name}")
-    assert result_of("adapt", new, "unlabelled")["adaptation"]["images"] == 24
+    assert result_of("adapt", new, "unlabelled")["adaptation"]["images"] == 30
     assert len(fedsight.load(tmp_path / "labelled").frames(cases / "pune/ring/0")) == 3
 
 
