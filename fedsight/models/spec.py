@@ -34,10 +34,10 @@ class EncoderSpec:
         What brings deep images to 8 bits. None scales each image by itself.
     precision
         The arithmetic of the forward pass. The weights stay float32.
-    comparable
-        All sites must have this same encoder, so its fingerprint may not depend on the machine.
     frames
         The most that stand for a clip or a volume. With 0, it reads only still images.
+    comparable
+        All sites must have this same encoder, so its fingerprint may not depend on the machine.
     """
 
     choice: EncoderChoice
@@ -45,8 +45,8 @@ class EncoderSpec:
     whole_image: bool = False
     scales: Scales | None = None
     precision: Precision = "fp32"
-    comparable: bool = False
     frames: int = 0
+    comparable: bool = False
 
 
 class ClassifierSpec(BaseModel):
