@@ -11,13 +11,15 @@ import pytest
 from fedsight.cli import main
 from fedsight.core.cache import Cache
 
+# It goes round, since a busy machine may lose a batch, and pauses, since SQLite's lock is not fair.
 WRITER = """
-import itertools, sys
+import itertools, sys, time
 from fedsight.core.cache import Cache
 
-cache = Cache.default()
-for start in itertools.count(int(sys.argv[1]), 50):
+cache, first = Cache.default(), int(sys.argv[1])
+for start in itertools.cycle(range(first, first + 1000, 50)):
     cache.put({b"%d" % n: b"%8d" % n * 250 for n in range(start, start + 50)})
+    time.sleep(0.01)
 """
 VECTOR = b"1234" * 1000
 
@@ -44,7 +46,7 @@ def test_writers_that_meet_and_are_killed_leave_only_whole_entries(cache, caplog
             writer.kill()
             writer.wait()
     count, _ = cache.usage()
-    found = cache.get([b"%d" % (start + n) for start in starts for n in range(count)])
+    found = cache.get([b"%d" % (start + n) for start in starts for n in range(1000)])
     assert len(found) == count
     assert count % 50 == 0
     assert all(content == key.rjust(8) * 250 for key, content in found.items())
