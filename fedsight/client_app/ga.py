@@ -105,7 +105,7 @@ def sums_of(site: Site, model: ArrayRecord | None = None, with_views: bool = Fal
     points = site.points(images, "training images", model)
     if model and with_views:
         views = site.altered_points(images, model)
-        return SiteSums.with_views(points, views, images.labels, len(site.task.classes))
+        return SiteSums.with_views(points, views, images.labels, site.task.outputs)
     changes = None if model else points[:0]
     if with_views:
         # By content, so that another split takes mostly the same images, whose views are cached.
@@ -113,7 +113,7 @@ def sums_of(site: Site, model: ArrayRecord | None = None, with_views: bool = Fal
         del some[_MOST_VIEWS:]
         views = site.embed([images.paths[i] for i in some], "altered views", altered_view)
         changes = site.recipe.classifier.head_input(views) - points[some]
-    return SiteSums.of(points, images.labels, len(site.task.classes), changes)
+    return SiteSums.of(points, images.labels, site.task.outputs, changes)
 
 
 def _few(images: ImageSet) -> ImageSet:
@@ -127,7 +127,7 @@ def _gap_images(site: Site, validation: ImageSet) -> ImageSet:
     train = _few(site.data.train) if site.recipe.base.refits_head else site.data.train
     if site.recipe.base.closed_form:
         # The site's own head rules out a class that it lacks, at a loss that would swamp the gap.
-        validation = validation.where(np.isin(validation.labels, train.labels))
+        validation = validation.of_classes(train.class_sizes(len(site.task.classes)) > 0)
     return validation if site.recipe.gap_on_validation and validation else train
 
 

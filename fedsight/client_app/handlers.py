@@ -58,6 +58,7 @@ def introduction_of(site: Site) -> protocol.Introduction:
         encoder=data.encoder.label,
         trains=bool(data.train),
         sends_sums=site.sends_sums,
+        has_findings=site.task.has_findings or None,
     )
     if not site.is_noised:
         splits = {"train": data.train, "validation": data.validation, "test": data.test}

@@ -24,7 +24,7 @@ from fedsight.core.errors import RefusalError, RunError
 from fedsight.evaluation.assessment import pool_scores
 from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.evaluation.task import Task
-from fedsight.evaluation.totals import shapes_of_counts, take_out_counts
+from fedsight.evaluation.totals import take_out_counts
 from fedsight.runtime.flower_internals import secagg
 
 
@@ -57,7 +57,7 @@ def _withhold_counts(task: Task, request: RecordDict, reply: RecordDict, state: 
             if asked:
                 reply[protocol.OWN_SCORES] = record
             scores = SiteScores.from_arrays(protocol.from_record(record))
-            rest, counts = take_out_counts(scores, shapes_of_counts(task, asked))
+            rest, counts = take_out_counts(task, scores, asked)
             reply[name], state["counts"] = map(protocol.to_record, (rest.arrays(), counts))
 
 
@@ -66,10 +66,13 @@ def own_figures(site: Site, request: RecordDict, reply: RecordDict) -> dict[str,
     asked, record = tally_request(request), reply.array_records.get(protocol.OWN_SCORES)
     if not (asked and record):
         return {}
-    scores, threshold = SiteScores.from_arrays(protocol.from_record(record)), asked.rule.threshold
-    found = pool_scores(site.task, {"": scores}, threshold and {"": threshold.confidence})
-    fields = found.for_a_site("")
-    own = {name: fields.get(name) for name in ("by_class", "operating_point")}
+    scores = SiteScores.from_arrays(protocol.from_record(record))
+    rules = {key: asked.part(key).rule for key in site.task.parts}
+    thresholds = {key: rule.threshold.confidence for key, rule in rules.items() if rule.threshold}
+    fields = pool_scores(site.task, {"": scores}, thresholds).for_a_site("")
+    own = {
+        name: fields.get(name) for name in ("scored_on", "by_class", "operating_point", "findings")
+    }
     return dict(TypeAdapter(dict[str, Any]).dump_python(own, mode="json"))
 
 

@@ -10,20 +10,20 @@ from fedsight.algorithms import discriminant
 from fedsight.algorithms.adaptation import (
     FEWEST_TO_ADAPT,
     Typical,
-    find_shift,
-    fit_to_labels,
     keeps_match,
 )
 from fedsight.algorithms.colours import match_between
 from fedsight.algorithms.discriminant import as_head, logits
 from fedsight.algorithms.moments import Gaussians
 from fedsight.client_app.ga import sums_of
-from fedsight.client_app.scoring import count_right, own_head_record
+from fedsight.client_app.scoring import count_right
 from fedsight.client_app.site import Site
 from fedsight.config import protocol
 from fedsight.config.protocol import ForecastRequest
 from fedsight.core.arrays import Arrays, Matrix, Vector
+from fedsight.datasets.catalogue import ImageSet
 from fedsight.evaluation.review import SiteReview, sum_distances
+from fedsight.evaluation.tally import Predictions
 
 
 def on_review(site: Site, request: RecordDict) -> RecordDict:
@@ -54,10 +54,13 @@ def _own_head(site: Site, model: ArrayRecord) -> tuple[Arrays, ArrayRecord]:
     """Correct the shared head by the site's labels, and return it and its calibrated record."""
     train, validation = site.data.train, site.data.validation
     shared, points = _head(model), site.points(train, "training images", model)
-    own = fit_to_labels(logits(shared, points), points, train.labels).applied_to(shared)
+    own = site.task.fit_to_labels(logits(shared, points), points, train.labels).applied_to(shared)
     points = site.points(validation, "validation images", model)
-    counts = site.task.calibration_counts(logits(own, points), validation.labels)
-    return own, own_head_record(site, own, [counts])
+    kept_back = Predictions(logits(own, points), validation.labels, validation.groups)
+    tensors = dict(own)
+    for part, calibration in site.task.calibrations(kept_back).items():
+        tensors |= calibration.tensors(part)
+    return own, protocol.to_record(tensors)
 
 
 def _as_a_member(site: Site, model: ArrayRecord, own: Arrays) -> SiteReview:
@@ -68,7 +71,7 @@ def _as_a_member(site: Site, model: ArrayRecord, own: Arrays) -> SiteReview:
     shared, points = _head(model), site.points(kept_back, "kept-back images", model)
     # Alone, a site would not have an encoder that the federation fine-tuned.
     frozen = site.points(train, "training images")
-    alone = as_head(discriminant.fit_alone(frozen, train.labels, len(site.task.classes)))
+    alone = as_head(discriminant.fit_alone(frozen, train.labels, site.task.outputs))
     return SiteReview(
         own=count_right(site, kept_back, logits(own, points)),
         shared=count_right(site, kept_back, logits(shared, points)),
@@ -93,7 +96,7 @@ def _as_held_out(site: Site, model: ArrayRecord, typical: Typical) -> SiteReview
         matched = site.matched_test_points(model, match_between(colours, typical.colours))
         if keeps_match(matched, points, colours, partial(logits, head), typical):
             points = matched
-    return SiteReview(adapted=count_right(site, test, _adapted(head, points, typical)))
+    return SiteReview(adapted=count_right(site, test, _adapted(site, head, points, typical)))
 
 
 def _other_sites(site: Site, request: RecordDict, model: ArrayRecord | None = None) -> Gaussians:
@@ -113,7 +116,7 @@ def _with_forecast(
 ) -> SiteReview:
     """Score the head of the other sites, as it is and adapted."""
     train, validation = site.data.train, site.data.validation
-    labels = np.concatenate([train.labels, validation.labels])
+    labels = ImageSet.join([train, validation]).labels
     points = np.vstack(
         [
             site.points(train, "training images", model),
@@ -121,14 +124,14 @@ def _with_forecast(
         ]
     )
     head = as_head(others)
-    adapted = _adapted(head, points, discriminant.typical_of(head, others.means, others.held))
-    right = [np.sum(site.task.answers(own) == labels) for own in (logits(head, points), adapted)]
+    adapted = _adapted(site, head, points, discriminant.typical_of(head, others.means, others.held))
+    right = [site.task.count_correct(own, labels) for own in (logits(head, points), adapted)]
     return replace(review, forecast=np.array([len(labels), *right]))
 
 
-def _adapted(head: Arrays, points: Matrix, typical: Typical) -> Matrix:
+def _adapted(site: Site, head: Arrays, points: Matrix, typical: Typical) -> Matrix:
     scores = logits(head, points)
-    shift = find_shift(scores, points, typical)
+    shift = site.task.find_shift(scores, points, typical)
     return scores - shift.offset if shift else scores
 
 

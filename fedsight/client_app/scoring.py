@@ -29,7 +29,7 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
         reply[name] = protocol.CandidateReport(
             **validation_report(validation, site.recipe.by_class).model_dump(),
             test_images=len(test),
-            test_correct=len(test.right_labels),
+            test_correct=test.correct,
         ).pack()
         if all(part.logits.isfinite().all() for part in (validation, test)):
             logits = validation.logits.numpy(), test.logits.numpy()
@@ -78,8 +78,8 @@ def scores_reply(
             site.task, predictions(data.validation, validation_logits), test, asked
         )
     elif margins is None and validation_logits is not None and data.validation:
-        labels = data.validation.labels
-        scores = SiteScores(margins=site.task.calibration_counts(validation_logits, labels))
+        labels, groups = data.validation.labels, data.validation.groups
+        scores = SiteScores.to_calibrate(site.task, Predictions(validation_logits, labels, groups))
     reply = RecordDict()
     if test_logits is not None:
         reply.update(protocol.own_test_logits(model, test_logits))
@@ -107,7 +107,7 @@ def own_head_record(site: Site, head: Arrays, counts: Sequence[Integers]) -> Arr
 def seed_of(images: ImageSet, site: Site) -> int:
     """Return a seed that every holder of these images finds, and nobody else."""
     contents = identify_images(images.paths)
-    return derive_seed(site.seed, "bootstrap", contents, *images.labels.tolist())
+    return derive_seed(site.seed, "bootstrap", contents, *images.labels.ravel().tolist())
 
 
 def validation_report(answers: Answers, by_class: bool) -> protocol.ValidationReport:
@@ -115,7 +115,7 @@ def validation_report(answers: Answers, by_class: bool) -> protocol.ValidationRe
     return protocol.ValidationReport(
         validation_loss=answers.loss,
         validation_images=len(answers),
-        validation_correct=len(answers.right_labels),
+        validation_correct=answers.correct,
         validation_images_by_class=answers.by_class(answers.labels) if by_class else None,
         validation_correct_by_class=answers.by_class(answers.right_labels) if by_class else None,
     )

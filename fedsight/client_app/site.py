@@ -85,7 +85,7 @@ class Site:
         """Return the site that has this data, in a run with these settings."""
         return cls(
             data=data,
-            task=settings.task_for(classes),
+            task=settings.task_for(classes, data.has_findings),
             method=METHODS[settings.method],
             encoder_spec=encoder_spec(settings, data.encoder, scales),
             device=choose_device(settings.device),
@@ -178,7 +178,7 @@ class Site:
     def network(self, model: ArrayRecord) -> nn.Module:
         """Return the trained part of the classifier with these weights, until the next call."""
         spec = self.recipe.classifier
-        network = trainable_part(self.encoder(spec.frozen), len(self.task.classes), spec)
+        network = trainable_part(self.encoder(spec.frozen), self.task.outputs, spec)
         set_weights(network, protocol.from_record(model))
         return network
 

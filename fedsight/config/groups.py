@@ -181,6 +181,12 @@ class ManifestSettings(ClassSettings):
     """The manifest's column of image files. Unset: the one with a recognised title."""
     label_column: str | None = None
     """The manifest's column of classes. Unset: the one with a recognised title."""
+    label_columns: Annotated[tuple[str, ...], CommaSeparated, Field(min_length=1)] | None = None
+    """For several findings in an image: their columns of 1 and 0, separated by commas."""
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
+    """For several findings in one cell of the column of classes: what stands between them."""
+    uncertain_as: Literal["unknown", "present", "absent"] | None = None
+    """What -1 means in a finding's column. Unset: unknown, as an empty cell is."""
     site_column: str | None = None
     """The manifest's column of sites, or none. Unset: the one with a recognised title."""
     group_column: str | None = None
@@ -191,6 +197,19 @@ class ManifestSettings(ClassSettings):
     """The folder at which the manifest's paths start. Unset: the manifest's, or one near it."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """The encoding of a text manifest, such as cp1250 or gbk. Unset: detected."""
+
+    @model_validator(mode="after")
+    def _require_one_way_to_read_labels(self) -> Self:
+        columns = self.option("label_columns")
+        for name in ("label_column", "label_separator"):
+            if self.label_columns and getattr(self, name):
+                raise ValueError(
+                    f"{columns} names a column for each finding, and {self.option(name)} is for "
+                    "labels in a single column. Leave one of them out"
+                )
+        if self.uncertain_as and not self.label_columns:
+            raise ValueError(f"{self.option('uncertain_as')} needs {columns}. Set both, or neither")
+        return self
 
 
 class DataSettings(Group):
@@ -244,7 +263,7 @@ class ThresholdSettings(Group):
     positive: str | None = None
     """The class to detect. The model then answers it wherever its confidence passes a threshold."""
     specificity: _Target | None = None
-    """Set that threshold on validation images to this specificity, such as 0.9. Unset: at 0.5."""
+    """Set that threshold, or each finding's, on validation images to a specificity such as 0.9."""
     sensitivity: _Target | None = None
     """Set it to this sensitivity instead."""
 

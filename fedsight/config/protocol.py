@@ -218,6 +218,7 @@ class Introduction(Record):
     encoder: str
     trains: bool
     sends_sums: bool = False
+    has_findings: Literal[True] | None = None
     train_images: int | None = None
     validation_images: int | None = None
     test_images: int | None = None
@@ -333,7 +334,7 @@ class ValidationReport(Record):
 
     validation_loss: float
     validation_images: int
-    validation_correct: int
+    validation_correct: int | float  # See `Task.count_correct`.
     validation_images_by_class: list[int] | None = None
     validation_correct_by_class: list[int] | None = None
 
@@ -354,7 +355,7 @@ class CandidateReport(ValidationReport):
     """A site's scores for one of the models that the run may keep."""
 
     test_images: int
-    test_correct: int
+    test_correct: int | float
 
 
 class MessageHeader(Record):
@@ -384,6 +385,7 @@ class Profile(Record):
     evaluation_only: bool
     classes: list[str] | None = None
     changed_classes: list[str] = []
+    has_findings: bool = False
 
 
 class SiteAssignment(Record):

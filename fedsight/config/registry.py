@@ -92,6 +92,8 @@ class Base:
         The model begins with HarmoFL's stage, which prediction needs too.
     shares_class_counts
         The site tells the server how many images it has of each class.
+    needs_one_class
+        It goes by an image's class, so it cannot serve several findings.
     needs_sgd
         The server reads gradients from how far a site's model moved, so LoRA cannot use Adam.
     closed_form
@@ -108,6 +110,7 @@ class Base:
     smallest_batch: int = 1
     harmonises: bool = False
     shares_class_counts: bool = False
+    needs_one_class: bool = False
     needs_sgd: bool = False
     closed_form: bool = False
     refits_head: bool = False
@@ -124,7 +127,9 @@ BASES = {
     "fedavg": Base(),
     "fedprox": Base(f"{_BASES}.fedprox:Proximal"),
     "fednova": Base(aggregation=f"{_BASES}.fednova:FedNova", needs_sgd=True),
-    "fedcsa": Base(aggregation=f"{_BASES}.fedcsa:FedCsa", shares_class_counts=True),
+    "fedcsa": Base(
+        aggregation=f"{_BASES}.fedcsa:FedCsa", shares_class_counts=True, needs_one_class=True
+    ),
     "fedsam": Base(f"{_BASES}.fedsam:SharpnessAware"),
     "scaffold": Base(f"{_BASES}.scaffold:Corrected", f"{_BASES}.scaffold:Scaffold", needs_sgd=True),
     "harmofl": Base(f"{_BASES}.harmofl:Harmonising", needs=_CHANGES_IMAGES, harmonises=True),
@@ -135,6 +140,7 @@ BASES = {
         f"{_BASES}.rsc:SelfChallenging",
         needs="mutes parts of the encoder's last feature map, which frozen features do not have",
         needs_feature_map=True,
+        needs_one_class=True,
         smallest_batch=3,
     ),
     "discriminant": Base(closed_form=True),

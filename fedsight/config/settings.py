@@ -83,11 +83,17 @@ class Settings(
         """Return every setting that this method uses, with its default filled in."""
         return self.model_dump(mode="json", by_alias=True, exclude=self.of_other_methods)
 
-    def task_for(self, classes: Sequence[str]) -> "Task":
-        """Return what the model is to tell about images of these classes."""
-        from fedsight.evaluation.task import Task  # It loads SciPy, which --help does not need.
+    def task_for(self, classes: Sequence[str], has_findings: bool = False) -> "Task":
+        """Return what the model is to tell about images of these classes, or of these findings."""
+        # These load SciPy, which --help does not need.
+        from fedsight.evaluation.findings import FindingsTask
+        from fedsight.evaluation.task import Task
 
-        return Task.of(classes, self.positive, self.specificity, self.sensitivity)
+        if not has_findings:
+            return Task.of(classes, self.positive, self.specificity, self.sensitivity)
+        for obstacle in _obstacles_to_findings(self):
+            raise InputError(f"The images have several findings, and {obstacle}")
+        return FindingsTask(tuple(classes), None, self.specificity, self.sensitivity)
 
     @property
     def one_shot(self) -> bool:
@@ -253,6 +259,21 @@ class Settings(
                 )
 
 
+def _obstacles_to_findings(run: Settings) -> Iterator[str]:
+    """Yield each setting that needs one class for each image, with the reason and the remedy."""
+    if run.one_shot:
+        yield (
+            "FedQ needs one class for each: it compares encoders by the means of classes that "
+            "share no image. Use --method ga, or name one finding with --label-column."
+        )
+    if BASES[run.base].needs_one_class:
+        yield f"--base {run.base} goes by an image's one class. Choose another base."
+    if run.positive is not None:
+        yield "each gets a threshold of its own. Leave --positive out."
+    if run.select_by != "accuracy":
+        yield "their macro AUROC chooses the round to keep. Leave --select-by out."
+
+
 def _contradictions(run: Settings) -> Iterator[str]:
     """Yield a message for each pair of settings that cannot both hold."""
     for name in sorted(run.model_fields_set & run.of_other_methods):
@@ -269,9 +290,6 @@ def _contradictions(run: Settings) -> Iterator[str]:
             "One threshold cannot be set to both --specificity and --sensitivity. "
             "Give the one that matters more, and the report will show the other."
         )
-    if (run.specificity or run.sensitivity) and run.positive is None:
-        rate = "specificity" if run.specificity else "sensitivity"
-        yield f"--{rate} needs the class to detect. Name it with --positive."
     if run.positive is not None and (run.epsilon or run.readout == "none"):
         yield (
             f"--positive cannot work with {'--epsilon' if run.epsilon else '--readout none'}, "

@@ -8,7 +8,7 @@ A source returns a `Listing`: an `Entry` for each file, with the names that the 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from itertools import compress, groupby
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -173,8 +173,9 @@ class ImageSet:
 
     def class_sizes(self, count: int) -> Indices:
         """Count each class's images. A finding is as large as the smaller of its two classes."""
-        sizes = rarer_sizes if self.has_findings else partial(np.bincount, minlength=count)
-        return np.asarray(sizes(self.labels))
+        if self.has_findings:
+            return np.asarray(rarer_sizes(self.labels), np.int64)
+        return np.bincount(self.labels, minlength=count)
 
     def label_texts(self, classes: Sequence[str]) -> list[str]:
         """Return each image's label as a manifest would have it."""

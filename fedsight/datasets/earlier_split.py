@@ -15,7 +15,7 @@ from fedsight.datasets.images.decoding import content_digest
 
 
 class ListedImage(NamedTuple):
-    """An image as a run lists it."""
+    """An image as a run lists it. With several `findings`, it has its label for each."""
 
     path: str
     label: str
@@ -23,6 +23,7 @@ class ListedImage(NamedTuple):
     split: Split
     group: str
     sha256: str
+    findings: Sequence[int] = ()
 
 
 class EarlierSplit(NamedTuple):

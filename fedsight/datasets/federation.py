@@ -287,7 +287,7 @@ def _sites_that_train(
     """Return the sites that have training images, the others, and notes on what they withhold."""
     training: list[SiteSplits] = []
     others: list[SiteSplits] = []
-    least, withheld = options.split.min_class_images, []
+    least, withheld = options.split.min_class_images, list[str]()
     for site in sites:
         disclosed, note = withhold_small_classes(site, catalogue.classes, least)
         if site.train:

@@ -32,6 +32,8 @@ class Source:
         The class list, if it is not to be the data's own.
     frames
         The most that stand for a clip or a volume. With 0, there are only still images.
+    has_findings
+        Whether those classes are findings, if they are a finished model's.
     spelling
         How a message names a setting: as a flag, or as a key of some file.
     """
@@ -49,13 +51,14 @@ class Source:
     label_separator: str | None = None
     uncertain_as: str | None = None
     frames: int = FRAMES
+    has_findings: bool | None = None
 
     @classmethod
     def of(cls, data: Path, keys: ManifestSettings, layout: Layout = "auto") -> Self:
         """Take the keys that a run's flags, a site's file and a file of sources share."""
         columns = {role: title for role in ROLES if (title := getattr(keys, f"{role}_column"))}
         changes = {**dict(keys.rename_classes or ()), **dict.fromkeys(keys.drop_classes or ())}
-        others: dict[str, Any] = {name: getattr(keys, name, None) for name in _AS_GIVEN}
+        others: dict[str, Any] = {name: getattr(keys, name) for name in _AS_GIVEN}
         others["frames"] = getattr(keys, "frames", FRAMES)
         return cls(data, layout, columns, changes=changes, spelling=keys.option("{}"), **others)
 

@@ -134,6 +134,11 @@ data = "images"
 # image-root = "scans"
 # The encoding of a CSV file that is not Unicode. Unset: detected.
 # encoding = "cp1250"
+# For several findings in an image: the columns of those that you label, or else what stands
+# between them in the label's cell. A -1 in such a column is unknown, present or absent.
+# label-columns = ["Effusion", "Mass"]
+# label-separator = "|"
+# uncertain-as = "unknown"
 
 # Other names for your classes, where the federation's differ, and classes to leave out.
 # rename-classes = {{ gutartig = "benign" }}

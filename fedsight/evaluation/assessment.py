@@ -3,11 +3,13 @@
 A site's first scores only `calibrate` the model. `assess` then asks for the counts under the rule
 that results, and a second time if there is a threshold, which is set on the first counts.
 Both methods and `fedsight evaluate` go this way. They differ only in how the sites are asked.
+The parts of a task, such as its findings, are assessed side by side in the same messages.
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from statistics import fmean
 from typing import Any, TypeVar
 
 from fedsight.evaluation import roc
@@ -18,7 +20,7 @@ from fedsight.evaluation.figures import (
     Figures,
     OperatingPoint,
 )
-from fedsight.evaluation.rule import Calibration
+from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.evaluation.site_scores import Scores, SiteScores, TallyRequest
 from fedsight.evaluation.tally import (
     Predictions,
@@ -44,6 +46,8 @@ class Assessment:
         Those of the test and of the validation images, if there were any.
     calibrations, thresholds
         Those that were found, by classifier.
+    operating_points
+        That of each of the task's parts, if it has thresholds.
     by_classifier
         The tests of the classifiers, if there are several.
     accuracies, by_site
@@ -53,16 +57,43 @@ class Assessment:
     figures: Figures | None
     calibrations: Mapping[str, Calibration] = field(default_factory=dict)
     thresholds: Mapping[str, float] = field(default_factory=dict)
-    operating_point: OperatingPoint | None = None
+    operating_points: Mapping[str, OperatingPoint] = field(default_factory=dict)
     validation: Figures | None = None
     by_classifier: Mapping[str, ClassifierFigures] = field(default_factory=dict)
     accuracies: Mapping[str, float] = field(default_factory=dict)
     by_site: Mapping[str, dict[str, Any]] = field(default_factory=dict)
 
+    @property
+    def operating_point(self) -> OperatingPoint | None:
+        """That of the positive class, if there is one."""
+        return self.operating_points.get("")
+
+    @property
+    def has_test(self) -> bool:
+        """Whether any site scored test images."""
+        return bool(self.figures) or any(p.images for p in self.operating_points.values())
+
+    def rule(self, task: Task) -> Rule:
+        """Return the rule that was found, in a run with one encoder."""
+        return task.rule_of(
+            {
+                key: part.rule(self.calibrations.get(key), self.thresholds.get(key))
+                for key, part in task.parts.items()
+            }
+        )
+
     def for_the_result(self, classes: Sequence[str]) -> dict[str, Any]:
         """Return the fields of `RunResult` that come from the test."""
         fields: dict[str, Any] = {"accuracy": None, "operating_point": self.operating_point}
         fields["calibrated"] = bool(self.calibrations)
+        if findings := {p.positive: p for key, p in self.operating_points.items() if key}:
+            areas = [point.auroc for point in findings.values() if point.auroc is not None]
+            prevalence = {
+                classes[int(key)]: own.shares[1] for key, own in self.calibrations.items()
+            }
+            fields |= {"findings": findings, "class_shares": prevalence or None}
+            fields["calibrated"] = len(prevalence) == len(findings)
+            return fields | {"macro_auroc": fmean(areas) if areas else None}
         if shares := next((known.shares for known in self.calibrations.values()), None):
             fields["class_shares"] = dict(zip(classes, shares, strict=True))
         if test := self.figures:
@@ -96,10 +127,13 @@ class Assessment:
 
 def calibrate(task: Task, scores: Scores, outliers: Container[str] = ()) -> dict[str, Calibration]:
     """Calibrate each classifier without the outliers, for the classes' shares at all the sites."""
-    counts = {s: own.margins for s, own in scores.items() if own.margins is not None}
-    members = _by_classifier(scores, {s: own for s, own in counts.items() if s not in outliers})
-    everyone = list(chain(*members.values()))
-    found = {key: task.fit_calibration(own, everyone) for key, own in members.items()}
+    found: dict[str, Calibration | None] = {}
+    for key, part in task.parts.items():
+        own = _part(scores, key)
+        counts = {s: o.margins for s, o in own.items() if o.margins is not None}
+        members = _by_classifier(own, {s: c for s, c in counts.items() if s not in outliers})
+        everyone = list(chain(*members.values()))
+        found |= {name: part.fit_calibration(sent, everyone) for name, sent in members.items()}
     return {key: calibration for key, calibration in found.items() if calibration}
 
 
@@ -113,40 +147,52 @@ def assess(
 ) -> Assessment:
     """Test each classifier under its rule. `classifiers` has that of each site that is to be asked.
 
-    With a positive class, first set the thresholds on the validation images, unless they are known.
+    If the task has thresholds, first set them on the validation images, unless they are known.
     """
 
-    def ask_under(known: Mapping[str, float], sites: Iterable[str], **pooled: Any) -> Scores:
-        rules = {k: task.rule(calibrations.get(k), known.get(k)) for k in classifiers.values()}
-        return ask({site: TallyRequest(rule=rules[classifiers[site]], **pooled) for site in sites})
+    def ask_under(known: Mapping[str, float], sites: Iterable[str], earlier: Scores) -> Scores:
+        pooled = {key: _histograms(part, _part(earlier, key)) for key, part in task.parts.items()}
 
-    scores = ask_under({}, classifiers)
-    if task.positive is None:
-        return replace(pool_scores(task, scores), calibrations=calibrations)
+        def request(key: str, classifier: str) -> TallyRequest:
+            rule = task.parts[key].rule(calibrations.get(classifier), known.get(classifier))
+            return TallyRequest(rule=rule, **pooled[key])
 
-    validations = _by_classifier(scores, _by_class(scores, "validation", but=outliers))
+        requests = {
+            name: TallyRequest.of_parts({key: request(key, key or name) for key in task.parts})
+            for name in set(classifiers.values())
+        }
+        return ask({site: requests[classifiers[site]] for site in sites})
+
+    first = ask_under({}, classifiers, {})
+    if not task.has_thresholds:
+        return replace(pool_scores(task, first), calibrations=calibrations)
+
+    validations = {
+        key: _by_classifier(own := _part(first, key), _by_class(own, "validation", but=outliers))
+        for key in task.parts
+    }
     if thresholds is None:
         found = {
-            key: task.fit_threshold(own, task.rule(calibrations.get(key)))
-            for key, own in validations.items()
+            name: part.fit_threshold(own, part.rule(calibrations.get(name)))
+            for key, part in task.parts.items()
+            for name, own in validations[key].items()
         }
-        thresholds = {key: value for key, value in found.items() if value is not None}
-    pooled = {
-        name: task.histograms(tallies).ravel().tolist()
-        for name, part in (("test_histograms", "test"), ("group_histograms", "group_test"))
-        if (tallies := list(_by_class(scores, part).values()))
-    }
-    scores = ask_under(thresholds, scores, **pooled)
-    point = _operating_point(task, scores, thresholds, outliers)
-    point.set_on = min(map(task.groups_behind_threshold, validations.values()), default=0)
+        thresholds = {name: value for name, value in found.items() if value is not None}
+    scores, points = ask_under(thresholds, first, first), {}
+    for key, part in task.parts.items():
+        point = points[key] = _operating_point(part, _part(scores, key), thresholds, outliers)
+        point.set_on = min(map(part.groups_behind_threshold, validations[key].values()), default=0)
+        if key:  # It has its threshold even if no site labels it here.
+            for rates in filter(None, (point, point.by_group)):
+                rates.threshold = thresholds.get(key)
     assessment = pool_scores(task, scores, thresholds)
-    return replace(assessment, calibrations=calibrations, operating_point=point)
+    return replace(assessment, calibrations=calibrations, operating_points=points)
 
 
 def assess_here(
     task: Task,
     sites: Mapping[str, tuple[Predictions | None, Predictions | None]],
-    calibration: Calibration | None,
+    calibrations: Mapping[str, Calibration],
     thresholds: Mapping[str, float] | None = None,
 ) -> Assessment:
     """Assess the validation and the test predictions of sites that are all on this machine."""
@@ -154,7 +200,6 @@ def assess_here(
     def ask(requests: Mapping[str, TallyRequest]) -> Scores:
         return {site: SiteScores.of(task, *sites[site], asked) for site, asked in requests.items()}
 
-    calibrations = {"": calibration} if calibration else {}
     return assess(task, ask, dict.fromkeys(sites, ""), calibrations, thresholds=thresholds)
 
 
@@ -163,6 +208,9 @@ def pool_scores(
 ) -> Assessment:
     """Pool the tallies. With a positive class, all classifiers' confidences are ranked as one."""
     thresholds = thresholds or {}
+    if task.has_findings:
+        by_site = {site: _own_findings(task, own, thresholds) for site, own in scores.items()}
+        return Assessment(None, thresholds=thresholds, by_site=by_site)
     tests = {name: site.test for name, site in scores.items() if site.test}
     validations = {name: site.validation for name, site in scores.items() if site.validation}
     classifiers = {name: site.classifier for name, site in scores.items()}
@@ -201,17 +249,49 @@ def _own_figures(task: Task, tally: Tally, threshold: float | None) -> dict[str,
     return fields | {"operating_point": _rates_of_a_part(task, [tally], threshold)}
 
 
+def _own_findings(
+    task: Task, scores: SiteScores, thresholds: Mapping[str, float]
+) -> dict[str, Any]:
+    """Return the fields of `SiteResult` for the findings that a site has labelled."""
+    split = "test" if scores.has_test else "validation"
+    findings = {
+        part.positive: _rates_of_a_part(part, [tally], thresholds.get(key))
+        for key, part in task.parts.items()
+        if (tally := getattr(scores.part(key), split)) and tally.by_class
+    }
+    return {"scored_on": split, "findings": findings} if findings else {}
+
+
 def check_scores(task: Task, scores: SiteScores) -> None:
     """Raise an error unless figures for this task can be made from a site's scores."""
-    sizes = [len(found.shares) for found in calibrate(task, {"": scores}).values()]
-    for tally in (scores.test, scores.validation, scores.by_group):
-        if tally and tally.by_class:
-            sizes.append(len(tally.by_class.groups))
-    if set(sizes) - {len(task.classes)}:
-        raise ValueError("its classes differ")
-    pool_scores(task, {"": scores})
-    if task.positive:
-        _operating_point(task, {"": scores}, {}, outliers=())
+    for key, part in task.parts.items():
+        own = scores.part(key)
+        sizes = [len(found.shares) for found in calibrate(part, {"": own}).values()]
+        for tally in (own.test, own.validation, own.by_group):
+            if tally and tally.by_class:
+                sizes.append(len(tally.by_class.groups))
+        if set(sizes) - {len(part.classes)}:
+            raise ValueError("its classes differ")
+        pool_scores(part, {"": own})
+        if part.positive:
+            _operating_point(part, {"": own}, {}, outliers=())
+
+
+def _part(scores: Scores, key: str) -> Scores:
+    """Return the scores for one of `Task.parts`, but for sites that do not label that finding."""
+    parts = {site: own.part(key) for site, own in scores.items()}
+    return {
+        s: o for s, o in parts.items() if not key or o.test or o.validation or o.margins is not None
+    }
+
+
+def _histograms(task: Task, scores: Scores) -> dict[str, Any]:
+    """Return the fields of a `TallyRequest` that have the whole test's histograms."""
+    return {
+        name: task.histograms(tallies).ravel().tolist()
+        for name, part in (("test_histograms", "test"), ("group_histograms", "group_test"))
+        if (tallies := list(_by_class(scores, part).values()))
+    }
 
 
 def _operating_point(

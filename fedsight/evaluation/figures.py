@@ -105,6 +105,13 @@ class Detection(BaseModel):
     npv_interval: Interval | None = None
     auroc: float | None = None
     auroc_interval: Interval | None = None
+    average_precision: float | None = None
+    average_precision_interval: Interval | None = None
+
+    @property
+    def images(self) -> int:
+        """The images of both kinds."""
+        return self.positives + self.negatives
 
     def estimate(self, rate: str) -> Estimate | None:
         """Return one of the rates with its interval."""

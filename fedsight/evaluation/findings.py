@@ -7,7 +7,6 @@ This module has only what concerns all the findings at once.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -43,7 +42,7 @@ class FindingsTask(Task):
     has_findings: ClassVar[bool] = True
     measure: ClassVar[str] = "macro AUROC"
 
-    @cached_property
+    @property
     def parts(self) -> Mapping[str, Task]:
         """Each finding's task, by its position as text."""
         return {
@@ -163,4 +162,4 @@ def _class_sizes(labels: "Tensor") -> "Tensor":
 def _weights_of(labels: "Tensor", weights: "Tensor") -> "Tensor":
     """Return the weight of the class of each of (n, F) labels, or 0 where that is unknown."""
     absent, present = weights.reshape(-1, 2).T
-    return (labels == 0) * absent + (labels == 1) * present
+    return present.where(labels == 1, absent) * (labels != UNKNOWN)

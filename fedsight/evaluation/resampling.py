@@ -107,6 +107,12 @@ class Counts:
         variance, group = float(np.mean((negatives + positives) ** 2)), max(negative, positive) / 2
         return _interval(value, variance, value * group, (1 - value) * group)
 
+    def average_precision(self, value: float, part: int) -> Estimate:
+        """Return its interval as that of a share of the positive groups (Boyd and others, 2013)."""
+        groups = self.groups[part]
+        fall, rise = value / (groups + 1), (1 - value) / (groups + 1)
+        return _interval(value, value * (1 - value) / groups, fall, rise)
+
     def gain_over(self, other: "Counts") -> Estimate:
         """Return the paired difference from another model's share on the same replicates."""
         value, deviations, group = replace(self, right=1.0 * self.right - other.right)._ratio(0)

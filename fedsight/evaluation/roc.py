@@ -69,6 +69,24 @@ def placements(histograms: Matrix) -> Matrix:
     return np.array([1 - own_below, others_below])
 
 
+def exact_placements(others: Vector, own: Vector) -> tuple[Vector, Vector]:
+    """Return the `placements` of each image of both kinds, from their scores and without bins."""
+
+    def share_below(scores: Vector, rivals: Vector) -> Vector:
+        rivals = np.sort(rivals)
+        ranks = rivals.searchsorted(scores, "left") + rivals.searchsorted(scores, "right")
+        return ranks / (2 * len(rivals))
+
+    return 1 - share_below(others, own), share_below(own, others)
+
+
+def average_precision(histograms: Matrix) -> float:
+    """Return the mean, over a class's images, of the precision at a threshold just below each."""
+    from_the_top = histograms[:, ::-1]
+    false, true = from_the_top[:, from_the_top.any(axis=0)].cumsum(axis=1)
+    return float(np.average(true / (true + false), weights=np.diff(true, prepend=0)))
+
+
 def curve(histograms: Matrix) -> list[tuple[float, float]]:
     """Return the numbers of false and of true positives as the threshold falls, bin by bin."""
     from_the_top = histograms[:, ::-1]

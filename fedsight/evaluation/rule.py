@@ -3,7 +3,7 @@
 Every figure, list and prediction comes from it, and `runs/export.py` repeats it for ONNX.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Self
 
 import numpy as np
@@ -11,10 +11,11 @@ from pydantic import BaseModel, Field, FiniteFloat, model_validator
 from scipy.special import expit, logit, logsumexp, softmax
 
 from fedsight.core.arrays import Arrays, Integers, Matrix, Vector
+from fedsight.core.findings import classes_of
 from fedsight.evaluation.figures import Threshold
 
 _Positive = Annotated[FiniteFloat, Field(gt=0)]
-_TENSOR = "own_head_{}"
+_TENSOR = "own_head_{}{}"
 _LEAST_SHARE = 1e-4
 
 
@@ -44,14 +45,14 @@ class Calibration(BaseModel, frozen=True):
             shares=(new / new.sum()).tolist(),
         )
 
-    def tensors(self) -> Arrays:
-        """Return it as tensors that go with a site's own head."""
-        return {_TENSOR.format(name): np.array(value, ndmin=1) for name, value in self}
+    def tensors(self, part: str = "") -> Arrays:
+        """Return it as tensors that go with a site's own head, for one part of the task."""
+        return {_TENSOR.format(name, part): np.array(value, ndmin=1) for name, value in self}
 
     @classmethod
-    def take_from(cls, tensors: Arrays) -> Self | None:
+    def take_from(cls, tensors: Arrays, part: str = "") -> Self | None:
         """Undo `tensors`, and leave the head's own."""
-        keys = {name: _TENSOR.format(name) for name in cls.model_fields}
+        keys = {name: _TENSOR.format(name, part) for name in cls.model_fields}
         values = {name: tensors.pop(key).tolist() for name, key in keys.items() if key in tensors}
         return cls(**values | {"temperature": values["temperature"][0]}) if values else None
 
@@ -61,6 +62,21 @@ class Rule(BaseModel, frozen=True):
 
     calibration: Calibration | None = None
     threshold: Threshold | None = None
+
+    @property
+    def parts(self) -> Mapping[str, "Rule"]:
+        """The rule of each of `Task.parts`."""
+        return {"": self}
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether each confidence can be read as a chance."""
+        return all(part.calibration for part in self.parts.values())
+
+    @property
+    def shares(self) -> list[float] | None:
+        """The prevalence that each confidence assumes, if that is known."""
+        return (self.calibration and self.calibration.shares) or None
 
     def calibrated(self, logits: Matrix) -> Matrix:
         """Return the logarithms of (n, C) confidences, up to a constant for each image."""
@@ -104,6 +120,42 @@ class Rule(BaseModel, frozen=True):
             return 0.5
         others = np.delete(intercepts, label)
         return float(expit(intercepts[label] - logsumexp(others, b=1 / len(others))))
+
+
+class FindingRules(Rule, frozen=True):
+    """A rule for each finding's two logits. The calibrations and thresholds are all in those."""
+
+    findings: list[Rule]
+
+    @property
+    def parts(self) -> Mapping[str, Rule]:
+        """The rule of each finding."""
+        return {str(position): rule for position, rule in enumerate(self.findings)}
+
+    @property
+    def shares(self) -> list[float] | None:
+        """The prevalence of each finding, if all are calibrated."""
+        known = [own.shares[1] for own in self.findings if own.shares]
+        return known if len(known) == len(self.findings) else None
+
+    @property
+    def thresholds(self) -> list[float]:
+        """The confidence from which each finding is present, whether it was set or not."""
+        return [
+            own.threshold.confidence if own.threshold else own.even_odds(1) for own in self.findings
+        ]
+
+    def confidences(self, logits: Matrix) -> Matrix:
+        """Return the (n, F) confidences that the findings are present."""
+        rules = enumerate(self.findings)
+        return np.column_stack(
+            [own.confidences(logits[:, classes_of(f)])[:, 1] for f, own in rules]
+        )
+
+    def answers(self, logits: Matrix) -> Integers:
+        """Return (n, F) labels."""
+        rules = enumerate(self.findings)
+        return np.column_stack([own.answers(logits[:, classes_of(f)]) for f, own in rules])
 
 
 def logits_of_a_group(logits: Matrix) -> Vector:

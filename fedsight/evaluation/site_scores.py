@@ -1,7 +1,7 @@
 """The messages about a model's scores: what the server asks a site to count, and its answer."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import reduce
 from typing import Any, Self
 
@@ -27,9 +27,19 @@ class TallyRequest(BaseModel):
     The histograms are the positive class's over the whole test, by image and by group, but flat.
     """
 
-    rule: Rule
+    rule: Rule = Rule()
     test_histograms: list[float] | None = None
     group_histograms: list[float] | None = None
+    findings: dict[str, "TallyRequest"] = {}
+
+    @classmethod
+    def of_parts(cls, parts: dict[str, "TallyRequest"]) -> "TallyRequest":
+        """Join the requests for each of `Task.parts`."""
+        return parts.get("") or cls(findings=parts)
+
+    def part(self, key: str) -> "TallyRequest":
+        """Undo `of_parts`."""
+        return self.findings[key] if key else self
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,8 @@ class SiteScores:
         of groups that it leaves out because their images have different labels.
     classifier
         In FedQ each encoder has a classifier of its own, so this is the encoder's fingerprint.
+    findings
+        With several findings, all the scores are in these, and each is a classifier of its own.
     """
 
     test: Tally | None = None
@@ -53,6 +65,27 @@ class SiteScores:
     by_group: Tally | None = None
     mixed_groups: Integers | None = None
     classifier: str = ""
+    findings: dict[str, "SiteScores"] = field(default_factory=dict)
+
+    @classmethod
+    def of_parts(cls, parts: dict[str, "SiteScores"]) -> "SiteScores":
+        """Join the scores for each of `Task.parts`."""
+        return parts.get("") or cls(findings=parts)
+
+    def part(self, key: str) -> "SiteScores":
+        """Undo `of_parts`."""
+        return replace(self.findings.get(key, SiteScores()), classifier=key) if key else self
+
+    @classmethod
+    def to_calibrate(cls, task: Task, validation: Predictions) -> "SiteScores":
+        """Return a site's first scores."""
+        return cls.of_parts(
+            {
+                key: cls(margins=part.calibration_counts(own.logits, own.labels))
+                for key, part in task.parts.items()
+                if (own := validation.part(key))
+            }
+        )
 
     @classmethod
     def of(
@@ -61,9 +94,22 @@ class SiteScores:
         validation: Predictions | None,
         test: Predictions | None,
         asked: TallyRequest,
-    ) -> Self:
+    ) -> "SiteScores":
         """Count a site's predictions."""
+        parts = {}
+        for key, part in task.parts.items():
+            own = (images and images.part(key) for images in (validation, test))
+            parts[key] = cls._of_a_part(part, asked.part(key), *own)
+        return cls.of_parts(parts)
 
+    @classmethod
+    def _of_a_part(
+        cls,
+        task: Task,
+        asked: TallyRequest,
+        validation: Predictions | None,
+        test: Predictions | None,
+    ) -> Self:
         def count(images: Predictions | None, histograms: list[float] | None) -> Tally | None:
             return task.tally(images, asked.rule, histograms) if images else None
 
@@ -76,6 +122,11 @@ class SiteScores:
         )
 
     @property
+    def has_test(self) -> bool:
+        """Whether the site scored any test images."""
+        return any(own.test for own in (self, *self.findings.values()))
+
+    @property
     def group_test(self) -> Tally | None:
         """The test by group. At a site without groups, each image is one."""
         return self.test if self.mixed_groups is None else self.by_group
@@ -83,17 +134,22 @@ class SiteScores:
     def arrays(self) -> Arrays:
         """Return the arrays that are sent."""
         text = np.frombuffer(self.classifier.encode(), np.uint8)
-        return dict(flatten(asdict(self) | {"classifier": text}))
+        findings = {key: asdict(own) | {"classifier": None} for key, own in self.findings.items()}
+        return dict(flatten(asdict(self) | {"classifier": text, "findings": findings}))
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Self:
         """Undo `arrays`."""
-        values: dict[str, Any] = {
-            name: Tally(**with_counts(value)) if isinstance(value, dict) else value
-            for name, value in nest(arrays).items()
-        }
-        values["classifier"] = arrays["classifier"].tobytes().decode()
-        return cls(**values)
+
+        def with_tallies(tree: dict[str, Any]) -> dict[str, Any]:
+            return {
+                k: Tally(**with_counts(v)) if isinstance(v, dict) else v for k, v in tree.items()
+            }
+
+        tree = nest(arrays)
+        tree["classifier"] = arrays["classifier"].tobytes().decode()
+        findings = {key: cls(**with_tallies(own)) for key, own in tree.pop("findings", {}).items()}
+        return cls(**with_tallies(tree), findings={**findings})
 
 
 Scores = Mapping[str, SiteScores]

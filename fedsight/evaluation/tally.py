@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsight.core.arrays import Integers, Matrix, Vector
+from fedsight.core.findings import UNKNOWN, classes_of
+from fedsight.core.seeds import derive_seed
 from fedsight.evaluation.calibration import confidence_bands
 from fedsight.evaluation.figures import Accuracy, ByClass, ClassFigures, Figures
 from fedsight.evaluation.resampling import Counts
@@ -28,7 +30,7 @@ class Predictions:
     logits: Matrix
     labels: Integers
     groups: Integers
-    seed: int
+    seed: int = 0
     rival: Integers | None = None
 
     def __len__(self) -> int:
@@ -38,6 +40,14 @@ class Predictions:
     def has_groups(self) -> bool:
         """Whether any two images belong together."""
         return len(np.unique(self.groups)) < len(self)
+
+    def part(self, key: str) -> "Predictions":
+        """Return those for one of `Task.parts`: a finding's two logits, where it is known."""
+        if not (key and self):
+            return self
+        known = (labels := self.labels[:, int(key)]) != UNKNOWN
+        logits = self.logits[known, classes_of(int(key))]
+        return Predictions(logits, labels[known], self.groups[known], derive_seed(self.seed, key))
 
     def by_group(self) -> tuple["Predictions", int]:
         """Return a row for each group that has one label, and the number of the other groups."""

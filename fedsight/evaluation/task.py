@@ -2,15 +2,18 @@
 
 The rest of fedsight passes labels, logits and counts around without looking into them. It asks the
 task for the loss, for the answers, for the counts that a site sends, and for the threshold.
+`findings.py` has the second task, for images that may each have several findings.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from fedsight.algorithms import adaptation
+from fedsight.algorithms.adaptation import Correction, Shift, Typical
 from fedsight.core.arrays import Integers, Mask, Matrix, Vector
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import identity
@@ -31,15 +34,14 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 # A class with fewer images is drawn less often than the others, or it would be learnt by heart.
-_IMAGES_OF_A_RARE_CLASS = 10
+IMAGES_OF_A_RARE_CLASS = 10
 
 
 class Choice(NamedTuple):
-    """A class that a model gives for an image, as `predict` and the split's list write it."""
+    """An answer as `predict` and the split's list write it, with its confidences by title."""
 
     label: str
-    confidence: float
-    positive_confidence: float | None
+    confidences: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Task:
     specificity, sensitivity
         The rate at which that threshold is set. With neither, it lies at even odds.
     """
+
+    has_findings: ClassVar[bool] = False
+    # What the mean of `credit` is called. The run's figures that are named for accuracy hold it.
+    measure: ClassVar[str] = "accuracy"
 
     classes: tuple[str, ...]
     positive: str | None = None
@@ -68,6 +74,9 @@ class Task:
         sensitivity: float | None = None,
     ) -> Self:
         """Return the task that a user asked for, who may spell the positive class another way."""
+        if positive is None and (specificity or sensitivity):
+            rate = "specificity" if specificity else "sensitivity"
+            raise InputError(f"--{rate} needs the class to detect. Name it with --positive.")
         if positive is None or positive in classes:
             return cls(tuple(classes), positive, specificity, sensitivity)
         for name in classes:
@@ -77,6 +86,24 @@ class Task:
             f'There is no class "{positive}".{did_you_mean(positive, classes)} '
             f"Set --positive to one of: {listed(classes)}."
         )
+
+    @property
+    def parts(self) -> Mapping[str, "Task"]:
+        """The tasks that each get their own counts, calibration and threshold, by a key.
+
+        This task is its only part, and has the empty key.
+        """
+        return {"": self}
+
+    @property
+    def outputs(self) -> int:
+        """The number of an image's logits."""
+        return sum(len(part.classes) for part in self.parts.values())
+
+    @property
+    def has_thresholds(self) -> bool:
+        """Whether any part is to answer by a threshold."""
+        return any(part.positive for part in self.parts.values())
 
     @property
     def _positive_label(self) -> int:
@@ -106,7 +133,17 @@ class Task:
 
     def draw_weights(self, labels: "Tensor") -> "Tensor":
         """Return each image's weight in a draw that gives the classes nearly equal shares."""
-        return 1 / (labels.bincount()[labels] + _IMAGES_OF_A_RARE_CLASS)
+        return 1 / (labels.bincount()[labels] + IMAGES_OF_A_RARE_CLASS)
+
+    # A site's own head
+
+    def fit_to_labels(self, logits: Matrix, points: Matrix, labels: Integers) -> Correction:
+        """Return the correction of a shared head for a site's labelled points."""
+        return adaptation.fit_to_labels(logits, points, labels)
+
+    def find_shift(self, logits: Matrix, features: Matrix, typical: Typical) -> Shift | None:
+        """Return what a site's look adds to a shared head's logits, if its images show that."""
+        return adaptation.find_shift(logits, features, typical)
 
     # The decision rule
 
@@ -116,16 +153,40 @@ class Task:
             return Rule(calibration=calibration)
         return Rule(calibration=calibration, threshold=Threshold(self._positive_label, threshold))
 
+    def rule_of(self, parts: Mapping[str, Rule]) -> Rule:
+        """Return the whole model's rule, from those of the parts that have one."""
+        return parts.get("", Rule())
+
     def answers(self, logits: Matrix) -> Integers:
         """Return the answers of a model that has no rule yet."""
-        return self.rule(None).answers(logits)
+        return self.rule_of({}).answers(logits)
+
+    def names(self, answers: Integers) -> list[Any]:
+        """Return each image's answer in words."""
+        return [self.classes[label] for label in answers]
+
+    @property
+    def confidence_titles(self) -> list[str]:
+        """Those of a `Choice`."""
+        return ["confidence", *["positive_confidence"] * (self.positive is not None)]
 
     def choices(self, rule: Rule, logits: Matrix, most: int = 1) -> Iterator[list[Choice]]:
         """Yield for each image its answer, and after that the likeliest other classes."""
         for row, answer in zip(rule.confidences(logits), rule.answers(logits), strict=True):
             ranked = list(dict.fromkeys([answer, *(-row).argsort(kind="stable")[:most]]))[:most]
-            positive = None if self.positive is None else float(row[self._positive_label])
-            yield [Choice(self.classes[label], float(row[label]), positive) for label in ranked]
+            more = (
+                {"positive_confidence": float(row[self._positive_label])} if self.positive else {}
+            )
+            yield [Choice(self.classes[c], {"confidence": float(row[c]), **more}) for c in ranked]
+
+    def calibrations(self, images: Predictions) -> dict[str, Calibration]:
+        """Calibrate each part on one site's images, if it has any."""
+        found = {
+            key: part.fit_calibration([part.calibration_counts(own.logits, own.labels)])
+            for key, part in self.parts.items()
+            if (own := images.part(key))
+        }
+        return {key: own for key, own in found.items() if own}
 
     def fit_calibration(
         self, counts: Sequence[Integers], shares_from: Sequence[Integers] = ()
@@ -173,15 +234,27 @@ class Task:
         marks: Mask = (labels == self._positive_label) == (self.specificity is None)
         return marks
 
-    # The counts behind the figures
+    # The score of a model that has no rule
+
+    def credit(self, logits: Matrix, labels: Integers) -> Vector | Mask:
+        """Return a value for each image, whose mean is the task's `measure`."""
+        right: Mask = self.answers(logits) == labels
+        return right
+
+    def count_correct(self, logits: Matrix, labels: Integers) -> float:
+        """Return the images times the `measure`, which for an accuracy is a whole number."""
+        total: float = self.credit(logits, labels).sum().clip(0, len(labels)).item()
+        return total
+
+    def count_right(self, logits: Matrix, labels: Integers, groups: Integers, seed: int) -> Counts:
+        """Return the sums of `credit`, from which two models' difference gets its interval."""
+        return Counts.of(self.credit(logits, labels), np.zeros_like(groups), 1, groups, seed)
+
+    # The counts behind the figures of one part
 
     def calibration_counts(self, logits: Matrix, labels: Integers) -> Integers:
         """Return what a site sends so that the server can fit the calibration."""
         return calibration.margin_counts(logits, labels)
-
-    def count_right(self, logits: Matrix, labels: Integers, groups: Integers, seed: int) -> Counts:
-        """Count the right answers of a model that has no rule."""
-        return Counts.of(self.answers(logits) == labels, np.zeros_like(labels), 1, groups, seed)
 
     def tally(self, images: Predictions, rule: Rule, pooled: list[float] | None = None) -> Tally:
         """Count the answers under a rule. `pooled` are the whole test's `histograms`, but flat."""
@@ -243,6 +316,11 @@ class Task:
             rates["auroc"] = float(roc.auroc(histograms)[0])
             if placements := pool_counts(tallies, "placements"):
                 estimates["auroc"] = placements.auroc(rates["auroc"])
+            if by_class := pool_counts(tallies, "by_class"):
+                precision = roc.average_precision(histograms)
+                estimates["average_precision"] = by_class.average_precision(
+                    precision, self._positive_label
+                )
         for name, estimate in estimates.items():
             rates |= {name: estimate.value, f"{name}_interval": estimate.interval}
         return Detection(positives=positives, negatives=negatives, **rates)

@@ -4,9 +4,9 @@ A site takes them out of its scores as arrays of fixed shapes. The server joins 
 rest into the scores of one large site, which it assesses like any other.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from fedsight.evaluation.tally import Tally
 from fedsight.evaluation.task import Task
 
 Shapes = dict[str, tuple[int, ...]]
+_Value = TypeVar("_Value")
 
 _PARTS = ("test", "validation", "by_group")
 _SPARSE, _AT_A_THRESHOLD = ("confusion", "histograms"), ("by_truth", "by_answer", "placements")
@@ -28,6 +29,40 @@ _MOST_PAIRED_CLASSES = 64
 
 def shapes_of_counts(task: Task, asked: TallyRequest | None) -> Shapes:
     """Return the shapes of what a site adds for a request, or else for the calibration."""
+    return _flat({key: _shapes(own, asked and asked.part(key)) for key, own in task.parts.items()})
+
+
+def take_out_counts(
+    task: Task, scores: SiteScores, asked: TallyRequest | None
+) -> tuple[SiteScores, Arrays]:
+    """Return the scores that tell no classes apart, and the arrays with all the rest."""
+    rest, counts = {}, {}
+    for key, part in task.parts.items():
+        shapes = _shapes(part, asked and asked.part(key))
+        rest[key], counts[key] = _take_out(scores.part(key), shapes)
+    return SiteScores.of_parts(rest), _flat(counts)
+
+
+def joined(task: Task, sites: Collection[SiteScores], totals: Arrays) -> SiteScores:
+    """Return the scores of some sites as if they were one, with the `totals` if there are any."""
+    tree = nest(totals)
+    return SiteScores.of_parts(
+        {
+            key: _as_one([site.part(key) for site in sites], tree.get(key, {}) if key else tree)
+            for key in task.parts
+        }
+    )
+
+
+def _flat(parts: Mapping[str, Mapping[str, _Value]]) -> dict[str, _Value]:
+    return {
+        f"{key}.{name}" if key else name: value
+        for key, values in parts.items()
+        for name, value in values.items()
+    }
+
+
+def _shapes(task: Task, asked: TallyRequest | None) -> Shapes:
     num_classes = len(task.classes)
     if asked is None:
         paired = num_classes if num_classes <= _MOST_PAIRED_CLASSES else 1
@@ -41,8 +76,7 @@ def shapes_of_counts(task: Task, asked: TallyRequest | None) -> Shapes:
     return {f"{part}.{name}": shape for part in _PARTS for name, shape in shapes.items()}
 
 
-def take_out_counts(scores: SiteScores, shapes: Shapes) -> tuple[SiteScores, Arrays]:
-    """Return the scores that tell no classes apart, and the arrays with all the rest."""
+def _take_out(scores: SiteScores, shapes: Shapes) -> tuple[SiteScores, Arrays]:
     counts = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     if scores.margins is not None:
         true, other, bins, images = scores.margins
@@ -62,13 +96,11 @@ def take_out_counts(scores: SiteScores, shapes: Shapes) -> tuple[SiteScores, Arr
     return replace(scores, margins=None, **rest), counts
 
 
-def joined(sites: Collection[SiteScores], totals: Arrays) -> SiteScores:
-    """Return the scores of some sites as if they were one, with the `totals` if there are any."""
-    tree = nest(totals)
+def _as_one(sites: Collection[SiteScores], tree: dict[str, Any]) -> SiteScores:
     mixed = [site.mixed_groups for site in sites if site.mixed_groups is not None]
     return SiteScores(
         test=_joined([site.test for site in sites], tree.get("test", {})),
-        margins=_margins(totals["margins"], totals["sizes"]) if "margins" in totals else None,
+        margins=_margins(tree["margins"], tree["sizes"]) if "margins" in tree else None,
         validation=_joined([site.validation for site in sites], tree.get("validation", {})),
         by_group=_joined([site.group_test for site in sites if mixed], tree.get("by_group", {})),
         mixed_groups=np.sum(mixed, axis=0) if mixed else None,

@@ -21,6 +21,7 @@ def comparison_table(settings: Settings) -> list[list[str]]:
     if len(set(settings.encoders)) < 2:
         raise InputError("--encoders needs two different names to compare.")
     catalogue = catalogue_of(settings)
+    settings.task_for(catalogue.classes, catalogue.images.has_findings)  # It refuses findings.
     for line in (*catalogue.columns, *catalogue.notes):
         logger.info("%s", line)
 

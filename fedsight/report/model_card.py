@@ -23,9 +23,8 @@ def model_card(
     rule = info.rule_for(fingerprint or "")
     calibrated, shares = result.calibrated, result.class_shares or {}
     if fingerprint:
-        calibrated = rule.calibration is not None
-        own = rule.calibration.shares if rule.calibration else ()
-        shares = dict(zip(info.classes, own, strict=False))
+        calibrated = rule.is_calibrated
+        shares = dict(zip(info.classes, rule.shares or (), strict=False))
     text = fill(
         "model-card.txt.md",
         result,

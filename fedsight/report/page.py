@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from fedsight.config.registry import method_named
+from fedsight.core import wording
 from fedsight.report import charts
 from fedsight.report.rendering import fill, rates_by_images
 from fedsight.runs.cautions import cautions_of, guessing
@@ -25,6 +26,8 @@ def render(run: Run) -> str:
         encoders=list(dict.fromkeys(site.encoder for site in result.per_site.values())),
         cautions=cautions,
         kinds={caution.kind for caution in cautions},
+        score=wording.decimal if result.findings else wording.percent,
+        change=_signed if result.findings else wording.points,
         guess=guess,
         guess_accuracy=guess_accuracy,
         beats_guessing=_beats_guessing(run, guess_accuracy),
@@ -36,6 +39,10 @@ def render(run: Run) -> str:
     )
     # A sentence that wraps in its template stays on one line, so that a search finds it.
     return re.sub(r"\s*\n\s*(?=[^<\s])", " ", page)
+
+
+def _signed(difference: float) -> str:
+    return f"{difference:+z.3f}".replace("-", "−")
 
 
 def _beats_guessing(run: Run, guess_accuracy: float) -> bool:

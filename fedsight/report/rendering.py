@@ -27,6 +27,10 @@ RATES = {
     "npv": "Negative predictive value",
     "auroc": "AUROC",
 }
+# Those of each finding. Its ranking comes first, since that holds at any threshold.
+FINDING_RATES = {"auroc": "AUROC", "average_precision": "Average precision"} | {
+    rate: RATES[rate] for rate in ("sensitivity", "specificity", "ppv")
+}
 
 
 def fill(template: str, result: RunResult, **values: Any) -> str:
@@ -89,5 +93,5 @@ def _environment(is_html: bool) -> jinja2.Environment:
     by_name = {function.__name__: function for function in functions}
     environment.filters |= by_name | {"position": "{:.1%}".format, "for_the_shell": shlex.quote}
     environment.globals |= by_name | {"similarity": partial(wording.decimal, places=2)}
-    environment.globals |= {"sizes": charts, "RATES": RATES}
+    environment.globals |= {"sizes": charts, "RATES": RATES, "FINDING_RATES": FINDING_RATES}
     return environment

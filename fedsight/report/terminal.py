@@ -33,6 +33,7 @@ def summary_lines(result: RunResult) -> list[str]:
         "summary.txt.md",
         result,
         run=run,
+        findings=_findings(result),
         sites=_table(_sites(result)) if len(result.per_site) > 1 or not result.made_by else [],
         members=_table(_members(result)),
         rates=_table([_rates(*row) for row in rates_by_images(result)]),
@@ -78,18 +79,33 @@ def _members(result: RunResult) -> list[Row]:
     ]
 
 
+def _findings(result: RunResult) -> list[str]:
+    titles = ("AUROC", "average precision", "sensitivity", "specificity")
+    rows = [
+        {"finding": name, "present": rates.positives, **_with_intervals(rates, titles)}
+        for name, rates in (result.findings or {}).items()
+    ]
+    return [] if result.macro_auroc is None else _table(rows, most=len(rows))
+
+
 def _rates(who: str, images: str, rates: Detection) -> Row:
-    row: Row = {"images": f"{who} ({images})"}
-    for title in ("sensitivity", "specificity", "AUROC"):
-        value, found = getattr(rates, title.lower()), rates.estimate(title.lower())
+    titles = ("sensitivity", "specificity", "AUROC")
+    return {"images": f"{who} ({images})", **_with_intervals(rates, titles)}
+
+
+def _with_intervals(rates: Detection, titles: Sequence[str]) -> Row:
+    row: Row = {}
+    for title in titles:
+        name = title.lower().replace(" ", "_")
+        value, found = getattr(rates, name), rates.estimate(name)
         limits = f" ({found.low:.2f}-{found.high:.2f})" if found else ""
         row[title] = None if value is None else f"{value:.3f}{limits}"
     return row
 
 
-def _table(rows: Sequence[Row]) -> list[str]:
+def _table(rows: Sequence[Row], most: int = _MOST_ROWS) -> list[str]:
     """Return the columns that have any value, and then an empty line."""
-    if not (shown := rows[:_MOST_ROWS]):
+    if not (shown := rows[:most]):
         return []
     titles = [title for title in shown[0] if any(row[title] is not None for row in shown)]
     numbers = [i for i, title in enumerate(titles) if not isinstance(shown[0][title], str)]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from fedsight.config.registry import method_named
 from fedsight.core.errors import listed
-from fedsight.core.wording import counted, percent, quoted
+from fedsight.core.wording import counted, decimal, percent, quoted
 from fedsight.evaluation.figures import Detection, Figures, OperatingPoint, fewest_images_for
 from fedsight.runs.finished import Run
 from fedsight.runs.formats import DATA_CAUTION, Caution, RunResult
@@ -92,6 +92,13 @@ def _model_cautions(run: Run) -> Iterator[Caution]:
                 kind="worse-than-guessing",
                 text=f"The model is no better than guessing {run.where}. It {found}.",
             )
+    if validation and result.macro_auroc and result.macro_auroc < validation - _LARGE_DROP:
+        yield Caution(
+            kind="far-below-validation",
+            text=f"The model does far worse {run.where} (a macro AUROC of "
+            f"{decimal(result.macro_auroc)}) than on the validation images of the sites that "
+            f"trained it ({decimal(validation)}).",
+        )
     if figures:
         accuracy, (guess, share) = figures.overall.accuracy, guessing(run)
         if accuracy.value < share and not run.has_threshold:
@@ -109,11 +116,12 @@ def _model_cautions(run: Run) -> Iterator[Caution]:
         yield from _overconfidence(run, figures)
     forecast = None if result.made_by else result.forecast
     if forecast and validation and forecast.mean < validation - _LARGE_DROP:
+        score = decimal if result.findings else percent
         yield Caution(
             kind="low-forecast",
-            text=f"Do not expect the validation accuracy of {percent(validation)} at a new site. "
-            f"With each training site left out in turn, it was {percent(forecast.mean)} there on "
-            "average.",
+            text=f"Do not expect the validation {result.measure} of {score(validation)} at a new "
+            f"site. With each training site left out in turn, it was {score(forecast.mean)} there "
+            "on average.",
         )
     if result.adaptation and (gain := result.adaptation.gain) and gain.value < 0:
         yield Caution(
@@ -141,10 +149,32 @@ def _overconfidence(run: Run, figures: Figures) -> Iterator[Caution]:
 
 
 def threshold_cautions(run: Run) -> Iterator[Caution]:
-    """Yield the cautions about the threshold, the most serious first."""
-    point = run.result.operating_point
-    if point is None:
-        return
+    """Yield the cautions about the threshold, the most serious first, or about each finding."""
+    if point := run.result.operating_point:
+        yield from _at_a_threshold(run, point)
+    findings = (run.result.findings or {}).items()
+    yield from for_findings((name, c) for name, own in findings for c in _of_a_finding(run, own))
+
+
+def for_findings(cautions: Iterable[tuple[str, Caution]]) -> Iterator[Caution]:
+    """Yield each distinct caution once, after the names of the findings that it is about."""
+    names: dict[tuple[str, str], list[str]] = {}
+    for name, caution in cautions:
+        names.setdefault((caution.kind, caution.text), []).append(quoted(name))
+    for (kind, text), own in names.items():
+        yield Caution(kind=kind, text=f"{listed(own)}: {text}")
+
+
+def _of_a_finding(run: Run, point: OperatingPoint) -> Iterator[Caution]:
+    if point.auroc is not None and point.auroc <= 0.5:
+        text = f"The model is no better than guessing {run.where}."
+        yield Caution(kind="worse-than-guessing", text=text)
+    yield from _at_a_threshold(run, point)
+    if run.result.macro_auroc is not None and not point.images:
+        yield Caution(kind="untested-class", text="No test image has a label for it.")
+
+
+def _at_a_threshold(run: Run, point: OperatingPoint) -> Iterator[Caution]:
     if point.threshold is None:
         yield Caution(kind="no-threshold", text=_why_there_is_none(run, point))
     else:
@@ -167,7 +197,9 @@ def threshold_cautions(run: Run) -> Iterator[Caution]:
 
 def _why_there_is_none(run: Run, point: OperatingPoint) -> str:
     cause = "Use `fedsight adapt` with labelled images to set one"
-    if not run.result.made_by and not point.validation:
+    if run.result.findings and not run.result.made_by and not point.validation:
+        cause = "No validation image has a label for it"
+    elif not run.result.made_by and not point.validation:
         cause = "No site's limits let it send the counts by class on which one is set"
     elif point.target and not run.result.made_by:
         rate, share = point.target
@@ -258,12 +290,12 @@ def _test_cautions(run: Run) -> Iterator[Caution]:
             "images for a figure to report.",
         )
     texts = {}
+    if (figures or result.findings) and not (result.holdout or result.made_by):
+        texts["no-holdout"] = (
+            "No site was held out, so the test does not show how the model does at a new site."
+        )
     if figures:
         overall = figures.overall
-        if not (result.holdout or result.made_by):
-            texts["no-holdout"] = (
-                "No site was held out, so the test does not show how the model does at a new site."
-            )
         if overall.groups < _FEW_GROUPS:
             few = counted(overall.groups, "image" if overall.groups == overall.images else "group")
             texts["small-test"] = f"The test has only {few}, so its figures are rough."

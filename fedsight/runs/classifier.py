@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from fedsight.core.errors import InputError
 from fedsight.core.files import absolute
 from fedsight.datasets.images.decoding import with_frames
 from fedsight.datasets.images.scales import among
+from fedsight.evaluation.rule import FindingRules
 from fedsight.runs.cautions import unfamiliar_images
 from fedsight.runs.model import Answer, ImageSource, StoredModel, load_stored_model
 
@@ -31,7 +32,7 @@ class Classifier:
     Attributes
     ----------
     classes
-        The names of the classes, in the order of the columns of `confidences`.
+        The names of the classes or findings, in the order of the columns of `confidences`.
     calibrated
         Whether a confidence can be read as the chance of being right.
     class_shares
@@ -39,23 +40,32 @@ class Classifier:
     positive, threshold
         The class that `predict` answers from a confidence of `threshold`. Both are None if the
         model has no threshold.
+    thresholds
+        For a model of several findings, the confidence from which each is present, by its name.
+        It is None for a model that gives each image one class.
     """
 
     def __init__(self, model: StoredModel) -> None:
         self.classes = list(model.classes)
-        calibration, threshold = model.rule.calibration, model.rule.threshold
-        self.calibrated = calibration is not None
-        self.class_shares = (calibration.shares or None) if calibration else None
+        threshold = model.rule.threshold
+        self.calibrated = model.rule.is_calibrated
+        self.class_shares = model.rule.shares
+        self.thresholds = None
+        if isinstance(model.rule, FindingRules):
+            self.thresholds = dict(zip(self.classes, model.rule.thresholds, strict=True))
         self.positive = self.classes[threshold.label] if threshold else None
         self.threshold = threshold.confidence if threshold else None
         self._model = model
 
-    def predict(self, images: ImageSource | Iterable[ImageSource]) -> list[str]:
-        """Return the class of each file or Pillow image, by the threshold if there is one."""
-        return [self.classes[label] for label in self._model.rule.answers(self._logits(images))]
+    def predict(self, images: ImageSource | Iterable[ImageSource]) -> list[Any]:
+        """Return the class of each file or Pillow image, or else a list of its findings.
+
+        The answers go by the thresholds, if there are any.
+        """
+        return self._model.info.task.names(self._model.rule.answers(self._logits(images)))
 
     def confidences(self, images: ImageSource | Iterable[ImageSource]) -> Matrix:
-        """Return (n, C) confidences for files or Pillow images. Each row sums to 1.
+        """Return (n, C) confidences for files or Pillow images. Those of classes sum to 1.
 
         The highest need not be the answer of `predict`, which does not favour common classes.
         """
@@ -83,7 +93,9 @@ class Classifier:
         if flagged := sum(answer.is_unfamiliar for answer in answers):
             caution = unfamiliar_images(flagged, len(answers))
             logger.warning("Warning: %s The method unfamiliar() tells which.", caution.text)
-        return np.reshape([answer.logits for answer in answers], (-1, len(self.classes)))
+        return np.reshape(
+            [answer.logits for answer in answers], (-1, self._model.info.task.outputs)
+        )
 
     def _answers(self, images: ImageSource | Iterable[ImageSource]) -> Iterator[Answer]:
         sources = [images] if isinstance(images, str | os.PathLike | Image.Image) else images

@@ -81,7 +81,8 @@ def federation_of(settings: Settings) -> Federation:
     )
     federation = plan_federation(source_of(settings), options)
     validation = ImageSet.join(site.validation for site in federation.splits)
-    settings.task_for(federation.classes).require_images_for_threshold(validation.labels)
+    task = settings.task_for(federation.classes, federation.has_findings)
+    task.require_images_for_threshold(validation.labels)
     return federation
 
 

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from fedsight.algorithms.colours import table_of
 from fedsight.core.errors import InputError, first_line
+from fedsight.core.findings import classes_of
 from fedsight.datasets.images.pictures import OVERSAMPLING
-from fedsight.evaluation.rule import Calibration
+from fedsight.evaluation.rule import Calibration, FindingRules, Rule
 from fedsight.models.encoder import Preprocessing, pool_frames
 from fedsight.runs.formats import FORMAT_VERSION
 from fedsight.runs.model import StoredModel
@@ -75,7 +76,7 @@ logger = logging.getLogger(__name__)
 
 def to_onnx(model: StoredModel, card_text: str) -> bytes:
     """Return the content of the file. The model must be on the CPU."""
-    calibration, threshold = model.rule.calibration, model.rule.threshold
+    rule, threshold = model.rule, model.rule.threshold
     try:
         network = _trace(model)
         framing = framing_graph(model.encoder.preprocessing, network.ir_version)
@@ -86,8 +87,8 @@ def to_onnx(model: StoredModel, card_text: str) -> bytes:
         metadata = {
             "format_version": FORMAT_VERSION,
             "classes": model.classes,
-            "calibrated": calibration is not None,
-            "class_shares": (calibration.shares or None) if calibration else None,
+            "calibrated": rule.is_calibrated,
+            "class_shares": rule.shares,
             "positive": model.info.positive if threshold else None,
             "threshold": threshold.confidence if threshold else None,
             "model_card": card_text,
@@ -95,6 +96,8 @@ def to_onnx(model: StoredModel, card_text: str) -> bytes:
             "scales": model.encoder.preprocessing.scales,
             "frames": model.encoder.preprocessing.frames,
         }
+        if isinstance(rule, FindingRules):
+            metadata["thresholds"] = rule.thresholds
         onnx.helper.set_model_props(whole, {k: json.dumps(v) for k, v in metadata.items()})
         content: bytes = whole.SerializeToString()
     except Exception as error:  # The exporter runs the encoder's code, which may raise anything.
@@ -105,17 +108,14 @@ def to_onnx(model: StoredModel, card_text: str) -> bytes:
     return content
 
 
-class _WithRule(nn.Module):
-    """Gives the confidences and the answers, as `Rule` does.
+class _RuleLayer(nn.Module):
+    """Maps logits to the confidences and the answers, as `Rule` does."""
 
-    If the model reads clips and volumes, it also gives those of all the images as one case.
-    """
-
-    def __init__(self, model: StoredModel) -> None:
+    def __init__(self, rule: Rule, num_classes: int) -> None:
         super().__init__()
-        self.model = model
-        classes, threshold = torch.arange(len(model.classes)), model.rule.threshold
-        calibration = model.rule.calibration or Calibration(temperature=1)
+        self.rule = rule
+        classes, threshold = torch.arange(num_classes), rule.threshold
+        calibration = rule.calibration or Calibration(temperature=1)
         # In float32, a threshold near 0 or 1 would be rounded past many images.
         number = partial(torch.tensor, dtype=torch.float64 if threshold else torch.float32)
         self.temperature = nn.Buffer(number(calibration.temperature))
@@ -124,19 +124,43 @@ class _WithRule(nn.Module):
             self.least = nn.Buffer(number(threshold.confidence))
             self.is_positive = nn.Buffer(classes == threshold.label)
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        features = self.model.features(pixels)
-        cases = [pool_frames(features[None])] if self.model.info.frames else []
-        return tuple(x for each in (features, *cases) for x in self._decide(self.model.head(each)))
-
-    def _decide(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         scores = logits.to(self.temperature.dtype) / self.temperature + self.intercepts
         confidences = scores.softmax(dim=1)
-        if not (threshold := self.model.rule.threshold):
+        if not (threshold := self.rule.threshold):
             return confidences, logits.argmax(dim=1)
         reached = confidences[:, threshold.label] >= self.least
         others = logits.masked_fill(self.is_positive, -torch.inf).argmax(dim=1)
         return confidences.float(), others.masked_fill(reached, threshold.label)
+
+
+class _FindingsLayer(nn.ModuleList):
+    """Has a `_RuleLayer` for each finding, and does what `FindingRules` does."""
+
+    def forward(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        confidences, answers = zip(
+            *(own(logits[:, classes_of(f)]) for f, own in enumerate(self)), strict=True
+        )
+        return torch.stack(confidences, dim=1)[:, :, 1], torch.stack(answers, dim=1)
+
+
+class _WithRule(nn.Module):
+    """Gives the images' confidences and answers.
+
+    If the model reads clips and volumes, it also gives those of all the images as one case.
+    """
+
+    def __init__(self, model: StoredModel) -> None:
+        super().__init__()
+        self.model = model
+        self.decide: nn.Module = _RuleLayer(model.rule, len(model.classes))
+        if isinstance(model.rule, FindingRules):
+            self.decide = _FindingsLayer(_RuleLayer(own, 2) for own in model.rule.findings)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        features = self.model.features(pixels)
+        cases = [pool_frames(features[None])] if self.model.info.frames else []
+        return tuple(x for each in (features, *cases) for x in self.decide(self.model.head(each)))
 
 
 def _trace(model: StoredModel) -> onnx.ModelProto:

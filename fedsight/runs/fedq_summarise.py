@@ -47,7 +47,9 @@ def write_summary(
     disclosure.check(info.readout)
     has_own_changes = flags.keys() & map(key_of, CLASS_SETTINGS)
     source = Source.of(data, settings).as_one_site()
-    source = replace(source, classes=tuple(info.classes), skip_unreadable=skip_unreadable)
+    source = replace(
+        source, classes=tuple(info.classes), has_findings=False, skip_unreadable=skip_unreadable
+    )
     catalogue = read_data(source if has_own_changes else without_changes_made(source))
     yield from (*catalogue.columns, *catalogue.notes)
     images = catalogue.part(catalogue.images, "train")

@@ -8,6 +8,7 @@ from fedsight.config.site_file import OWN_MODEL, EncoderChoice
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import spelled_as
 from fedsight.core.wording import counted, quoted
+from fedsight.evaluation.rule import Rule
 from fedsight.runs import migrations
 from fedsight.runs.fedq import (
     anchor_files,
@@ -102,7 +103,7 @@ def update(
     choices = (EncoderChoice(encoder=n) for n in (*in_use, *settings.encoders) if n != OWN_MODEL)
     folders = [name for name in settings.encoders if Path(name).is_absolute()]
     # The earlier calibrations and thresholds were fitted to another model.
-    info = info.with_rule("", None, None).model_copy(update={"encoders": [*in_use, *folders]})
+    info = info.with_rule("", Rule()).model_copy(update={"encoders": [*in_use, *folders]})
     model = saved_model(info, sums, anchors, (c for c in choices if c.label in in_use))
     private = private_files(anchors, sums, summaries.values())
     with claim(out, overwrite) as writer:

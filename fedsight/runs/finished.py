@@ -64,7 +64,7 @@ class Run:
     def leading_forecast(self) -> Forecast | None:
         """The forecast, if it is the best evidence of how the model does at a new site."""
         result, forecast = self.result, self.result.forecast
-        if result.holdout or result.made_by or self.has_threshold:
+        if result.holdout or result.made_by or self.has_threshold or result.findings:
             return None
         return forecast if forecast and not forecast.dealt else None
 

@@ -24,7 +24,8 @@ from fedsight.evaluation.figures import (
     Member,
     OperatingPoint,
 )
-from fedsight.evaluation.rule import Calibration, Rule
+from fedsight.evaluation.findings import FindingsTask
+from fedsight.evaluation.rule import Calibration, FindingRules, Rule
 from fedsight.evaluation.task import Task
 from fedsight.models.spec import ClassifierSpec
 from fedsight.runs import migrations
@@ -95,8 +96,8 @@ class Evaluation(Figures, Versioned):
 class SiteResult(Member):
     """One site's entry in result.json.
 
-    `by_class` and `operating_point` are of the images that `scored_on` names. A FedQ site that kept
-    no images back has its `alone_accuracy` on the test images.
+    `by_class`, `operating_point` and `findings` are of the images that `scored_on` names. A FedQ
+    site that kept no images back has its `alone_accuracy` on the test images.
     """
 
     _upgrade = model_validator(mode="before")(migrations.upgrade_accuracies)
@@ -118,6 +119,7 @@ class SiteResult(Member):
     scored_on: Literal["test", "validation"] | None = None
     by_class: dict[str, ClassFigures] | None = None
     operating_point: Detection | None = None
+    findings: dict[str, Detection] | None = None
 
 
 class Caution(BaseModel):
@@ -147,6 +149,8 @@ class RunResult(Versioned):
     """result.json. It is written last, so it marks a finished run.
 
     `made_by` names the command, if the folder came from another run and a new site's images.
+    With several `findings`, there is no `accuracy`, and the figures that are named for another
+    accuracy hold the `measure`.
     """
 
     _upgrade = model_validator(mode="before")(migrations.upgrade_accuracies)
@@ -170,6 +174,8 @@ class RunResult(Versioned):
     group_accuracy: float | None = None
     group_accuracy_interval: tuple[float, float] | None = None
     operating_point: OperatingPoint | None = None
+    macro_auroc: float | None = None
+    findings: dict[str, OperatingPoint] | None = None
     baseline: Baseline | None = None
     calibrated: bool = False
     secure_aggregation: bool | None = None
@@ -195,6 +201,16 @@ class RunResult(Versioned):
     refused: dict[str, str] | None = None
     outliers: list[str] | None = None
     better_alone: list[str] | None = None
+
+    @property
+    def measure(self) -> str:
+        """What validation, the forecast and the comparison with staying alone measure."""
+        return (FindingsTask if self.findings else Task).measure
+
+    @property
+    def operating_points(self) -> list[OperatingPoint]:
+        """That of each finding, or else that of the positive class, if there is one."""
+        return [*(self.findings or {}).values(), *filter(None, [self.operating_point])]
 
     @property
     def sites_in_model(self) -> list[str]:
@@ -262,7 +278,8 @@ class TrainedInfo(_Info):
     unless the run started from a file of weights: the model then `brings_weights`.
     `own_calibration` is for the members' own heads that bring no calibration with them.
     An image is unfamiliar beyond `familiar_distance` from the training images. The answer is the
-    `positive` class from a confidence of `threshold`.
+    `positive` class from a confidence of `threshold`. If the classes are `findings`, each has its
+    own calibration and threshold there.
     """
 
     kind: Literal["trained"] = "trained"
@@ -276,6 +293,18 @@ class TrainedInfo(_Info):
     # In a model that was adapted, what gives its site's images the training sites' colours.
     colour_match: Annotated[ColourMatch, Field(min_length=3, max_length=3)] | None = None
     threshold: _Confidence | None = None
+    findings: list[Rule] | None = None
+
+    @model_validator(mode="after")
+    def _require_a_rule_for_each_finding(self) -> Self:
+        if self.findings is not None and len(self.findings) != len(self.classes):
+            raise ValueError("its rules are of other findings")
+        return self
+
+    @property
+    def task(self) -> Task:
+        """What the model tells about an image."""
+        return FindingsTask(tuple(self.classes)) if self.findings else super().task
 
     @property
     def encoders(self) -> list[str]:
@@ -287,14 +316,17 @@ class TrainedInfo(_Info):
         """Whether an image is squeezed into the encoder's input, and not cut."""
         return self.classifier.whole_image
 
-    def with_rule(
-        self, fingerprint: str, calibration: Calibration | None, threshold: float | None
-    ) -> Self:
+    def with_rule(self, fingerprint: str, rule: Rule) -> Self:
         """Return it with another head's rule."""
-        return self.model_copy(update={"calibration": calibration, "threshold": threshold})
+        if isinstance(rule, FindingRules):
+            return self.model_copy(update={"findings": rule.findings})
+        threshold = rule.threshold and rule.threshold.confidence
+        return self.model_copy(update={"calibration": rule.calibration, "threshold": threshold})
 
     def rule_for(self, fingerprint: str) -> Rule:
         """Return the rule, which is the same under any copy of the encoder."""
+        if self.findings:
+            return FindingRules(findings=self.findings)
         return self.task.rule(self.calibration, self.threshold)
 
 
@@ -313,12 +345,10 @@ class QuotientInfo(_Info):
     calibrations: dict[str, Calibration] = {}
     thresholds: dict[str, _Confidence] = {}
 
-    def with_rule(
-        self, fingerprint: str, calibration: Calibration | None, threshold: float | None
-    ) -> Self:
+    def with_rule(self, fingerprint: str, rule: Rule) -> Self:
         """Return it with only the rule of another head, which is for one encoder."""
-        calibrations = {fingerprint: calibration} if calibration else {}
-        thresholds = {} if threshold is None else {fingerprint: threshold}
+        calibrations = {fingerprint: rule.calibration} if rule.calibration else {}
+        thresholds = {fingerprint: rule.threshold.confidence} if rule.threshold else {}
         return self.model_copy(update={"calibrations": calibrations, "thresholds": thresholds})
 
     def rule_for(self, fingerprint: str) -> Rule:

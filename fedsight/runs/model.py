@@ -8,7 +8,7 @@ A clip or a volume has several frames, whose features are pooled before the head
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -27,12 +27,12 @@ from fedsight.algorithms.fedq.server import GEOMETRY
 from fedsight.config import Device
 from fedsight.config.site_file import OWN_MODEL, EncoderChoice
 from fedsight.core.arrays import Arrays, Mask, Matrix, Vector
-from fedsight.core.errors import InputError
+from fedsight.core.errors import InputError, listed
 from fedsight.core.names import spelled_as
 from fedsight.core.progress import report_progress
 from fedsight.datasets.images.pictures import as_seen
 from fedsight.datasets.images.scales import among
-from fedsight.evaluation.rule import Calibration
+from fedsight.evaluation.rule import Calibration, FindingRules, Rule
 from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.cpu_kernels import packed_once
 from fedsight.models.device import Case, choose_device, feed
@@ -165,7 +165,7 @@ class StoredModel(nn.Module):
 
     def warn_of_what_it_lacks(self) -> None:
         """Log it if this head is not calibrated, or has lost the run's threshold."""
-        if self.rule.calibration is None:
+        if not self.rule.is_calibrated:
             logger.warning(
                 "Warning: no site calibrated this model with this encoder, so its confidences rank "
                 "the classes but are not chances of being right."
@@ -174,11 +174,16 @@ class StoredModel(nn.Module):
 
     def warn_of_a_lost_threshold(self) -> None:
         """Log it if the run has a threshold, but none for this head."""
-        if self.info.positive is not None and self.rule.threshold is None:
+        lost = [
+            f'"{part.positive}"'
+            for key, part in self.info.task.parts.items()
+            if part.positive is not None and self.rule.parts[key].threshold is None
+        ]
+        if lost:
             logger.warning(
-                'Warning: this model has no threshold for "%s", so it answers by its scores alone. '
+                "Warning: this model has no threshold for %s, so it answers by its scores alone. "
                 "A threshold holds only for the head and the encoder that it was set with.",
-                self.info.positive,
+                listed(lost),
             )
 
     def _read(self, image: ImageSource) -> Case | InputError:
@@ -285,7 +290,7 @@ def load_stored_model(
     saved = reading.read_model(folder)
     migrations.warn_if_unsafe_to_send(folder)
     own_head = {} if site is None else reading.read_own_head(folder, site)
-    own_calibration = Calibration.take_from(own_head)
+    own = {key: Calibration.take_from(own_head, key) for key in saved.info.task.parts}
     info, tensors = saved.info, saved.tensors | own_head
     if isinstance(info, QuotientInfo) and info.readout == "none":
         raise InputError(
@@ -297,13 +302,24 @@ def load_stored_model(
     fingerprint = encoder.place_on(choose_device(device)).fingerprint
     if isinstance(info, TrainedInfo):
         if own_head:
-            info = info.with_rule(fingerprint, own_calibration or info.own_calibration, None)
+            info = info.with_rule(fingerprint, _own_rule(info, own, own_head, saved.tensors))
         parts = _trained_parts(folder, info, tensors, encoder)
     else:
-        if own_calibration:  # A site that kept the shared head has none.
-            info = info.with_rule(fingerprint, own_calibration, None)
+        if own[""]:  # A site that kept the shared head has none.
+            info = info.with_rule(fingerprint, Rule(calibration=own[""]))
         parts = encoder, encoder, _quotient_head(folder, info, tensors, encoder, chosen.label)
     return StoredModel(folder, info, chosen.label, fingerprint, *parts)
+
+
+def _own_rule(
+    info: TrainedInfo, calibrations: Mapping[str, Calibration | None], own: Arrays, shared: Arrays
+) -> Rule:
+    """Return the rule of a site's own head. A finding that it did not refit keeps the run's."""
+    if not info.findings:
+        return Rule(calibration=calibrations[""] or info.own_calibration)
+    refitted = (own["head.weight"] != shared["head.weight"]).any(axis=1)[::2]
+    rules = zip(refitted, calibrations.values(), info.findings, strict=True)
+    return FindingRules(findings=[Rule(calibration=c) if is_own else r for is_own, c, r in rules])
 
 
 def _own_encoder(folder: Path, info: ModelInfo, site: str | None) -> EncoderChoice:
@@ -388,7 +404,7 @@ def _trained_parts(
 ) -> tuple[Encoder, nn.Module, Head]:
     """Return the encoder, the body and the head."""
     typical, limit = Typical.take_from(tensors), info.familiar_distance
-    trained = trainable_part(encoder, len(info.classes), info.classifier)
+    trained = trainable_part(encoder, info.task.outputs, info.classifier)
     try:
         set_weights(trained, tensors)
     except RuntimeError:

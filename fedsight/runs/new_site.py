@@ -15,8 +15,6 @@ from fedsight.algorithms.adaptation import (
     Correction,
     Shift,
     Typical,
-    find_shift,
-    fit_to_labels,
     keeps_match,
 )
 from fedsight.algorithms.colours import match_between
@@ -29,14 +27,14 @@ from fedsight.datasets.earlier_split import ListedImage, splits_in
 from fedsight.datasets.images.scales import Scales, for_new_source
 from fedsight.datasets.partition import SiteSplits, assign_folds
 from fedsight.evaluation.assessment import Assessment, assess_here
-from fedsight.evaluation.figures import OperatingPoint
-from fedsight.evaluation.rule import Calibration
+from fedsight.evaluation.figures import Estimate, OperatingPoint
+from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.evaluation.tally import Predictions
 from fedsight.evaluation.task import Task
 from fedsight.models.embedding import measure_colours
 from fedsight.models.feature_cache import Features
 from fedsight.runs import layout, reading
-from fedsight.runs.cautions import unfamiliar_images
+from fedsight.runs.cautions import for_findings, unfamiliar_images
 from fedsight.runs.formats import (
     Adaptation,
     Caution,
@@ -74,12 +72,12 @@ def evaluate(
         name: _predictions(name, model.head.logits(features[name]), images)
         for name, images in sites.items()
     }
-    threshold = rule.threshold.confidence if rule.threshold else None
-    assessment = _assess(task, tests, rule.calibration, threshold)
-    if (point := assessment.operating_point) and rule.threshold and origin.operating_point:
-        point.set_in_adapting = origin.operating_point.set_in_adapting
-        if not origin.per_encoder:  # The rates there are of several classifiers together.
-            point.validation = origin.operating_point.validation
+    assessment = _assess(task, tests, rule)
+    for key, earlier in zip(task.parts, origin.operating_points, strict=False):
+        if (point := assessment.operating_points.get(key)) and rule.parts[key].threshold:
+            point.set_in_adapting = earlier.set_in_adapting
+            if not origin.per_encoder:  # The rates there are of several classifiers together.
+                point.validation = earlier.validation
     result = _result(
         origin,
         assessment,
@@ -120,15 +118,16 @@ def adapt_to_labels(
     if more answers are then right. `scales` were measured on the site's deep images.
     """
     origin, seen, head = reading.read_origin(model.folder), _seen_by(model), model.head
-    label_cautions = list(_label_cautions(images, model.classes))
+    label_cautions = list(_label_cautions(images, task))
     features = model.features_of(images.paths)
-    before = model.rule.answers(head.logits(features))
+    before = head.logits(features)
     if _take_scale(model, scales):
         features = model.features_of(images.paths)
-    fitted, usual = _fit(model, images, features, unlabelled), model.encoder.preprocessing
+    fitted, usual = _fit(model, task, images, features, unlabelled), model.encoder.preprocessing
     if _match_colours(model, [*images.paths, *unlabelled]):
-        matched = _fit(model, images, model.features_of(images.paths), unlabelled)
-        if _right(task, matched, images) > _right(task, fitted, images):
+        matched = _fit(model, task, images, model.features_of(images.paths), unlabelled)
+        plain, better = (task.count_correct(f.held_out, images.labels) for f in (fitted, matched))
+        if better > plain:
             fitted = matched
         else:
             model.encoder.preprocessing = usual
@@ -137,18 +136,24 @@ def adapt_to_labels(
     if typical and not is_matched:  # A later match would spoil a head that knows these colours.
         typical = replace(typical, colours=None)
 
-    calibration = task.fit_calibration([task.calibration_counts(after, images.labels)])
     # The pairing that compares a site with itself alone compares before and after here.
-    held_out = _predictions("", after, images, before)
-    point, doubts = _adapted_threshold(model, origin, task, calibration, held_out)
-    assessment = _assess(task, {"": held_out}, calibration, point.threshold if point else None)
-    figures = assessment.figures
-    assert figures is not None
-    paired, figures.curve = figures.overall, None
-    figures.overall = figures.per_site[""] = paired.model_copy(update={"alone": None, "gain": None})
+    held_out = _predictions("", after, images, model.rule.answers(before))
+    parts = {key: held_out.part(key) for key in task.parts}
+    refitted = {key: own for key, own in parts.items() if len(np.unique(own.labels)) > 1}
+    calibrations = {key: c for key, c in _calibrations(model.rule).items() if key not in refitted}
+    calibrations |= {key: c for key, c in task.calibrations(held_out).items() if key in refitted}
+    rule, points, doubts = _adapted_rule(model, origin, task, calibrations, refitted)
+    assessment = _assess(task, {"": held_out}, rule)
+    was, gain = _before_and_gain(task, before, held_out, assessment)
+    for key, point in points.items() if task.has_findings else ():  # They are the only figures.
+        points[key] = assessment.operating_points[key]
+        points[key].set_in_adapting, points[key].validation = (
+            point.set_in_adapting,
+            point.validation,
+        )
     result = _result(
         origin,
-        replace(assessment, operating_point=point),
+        replace(assessment, operating_points=points),
         made_by="adapt",
         cautions=[*doubts, *label_cautions, *_image_cautions(model, features)],
         test_copies=len(splits_in(seen, images.paths)),
@@ -157,13 +162,13 @@ def adapt_to_labels(
             unlabelled=len(unlabelled),
             labelled=True,
             matched_colours=is_matched,
-            before=paired.alone,
-            gain=paired.gain,
+            before=was,
+            gain=gain,
         ),
     )
     seen += list_images([SiteSplits("", train=images)], model.classes, {})
-    adapted = _adapted(model, correction, typical, calibration, point)
-    return RunContents(result, adapted, figures, images=seen)
+    adapted = _adapted(model, correction, typical, rule)
+    return RunContents(result, adapted, assessment.figures, images=seen)
 
 
 class _Fitted(NamedTuple):
@@ -176,19 +181,21 @@ class _Fitted(NamedTuple):
 
 
 def _fit(
-    model: StoredModel, images: ImageSet, features: Features, unlabelled: Sequence[Path]
+    model: StoredModel, task: Task, images: ImageSet, features: Features, unlabelled: Sequence[Path]
 ) -> _Fitted:
     """Take the site's shift away, and correct the head by the labels."""
     head, labels, typical = model.head, images.labels, model.head.typical
     known = np.vstack([features, model.features_of(unlabelled)]) if unlabelled else features
     logits, points = head.logits_to_correct(known), head.points(features)
-    shift = find_shift(logits, known, typical) if unlabelled and typical else None
+    shift = task.find_shift(logits, known, typical) if unlabelled and typical else None
     logits = logits[: len(images)]
 
     def fit(rows: Mask) -> Correction:
         if not shift:
-            return fit_to_labels(logits[rows], points[rows], labels[rows])
-        return fit_to_labels(logits[rows] - shift.offset, points[rows], labels[rows]).after(shift)
+            return task.fit_to_labels(logits[rows], points[rows], labels[rows])
+        return task.fit_to_labels(logits[rows] - shift.offset, points[rows], labels[rows]).after(
+            shift
+        )
 
     held_out, folds = np.empty(logits.shape), assign_folds(images, _FOLDS, seed=0)
     for fold in np.unique(folds):
@@ -201,8 +208,19 @@ def _fit(
     return _Fitted(correction, typical, features, held_out)
 
 
-def _right(task: Task, fitted: _Fitted, images: ImageSet) -> int:
-    return int(np.sum(task.answers(fitted.held_out) == images.labels))
+def _before_and_gain(
+    task: Task, before: Matrix, after: Predictions, assessment: Assessment
+) -> tuple[Estimate | None, Estimate | None]:
+    """Return the model's score before adapting, and its gain. An accuracy goes by the rules."""
+    if figures := assessment.figures:
+        paired, figures.curve = figures.overall, None
+        figures.overall = paired.model_copy(update={"alone": None, "gain": None})
+        figures.per_site[""] = figures.overall
+        return paired.alone, paired.gain
+    old, new = (
+        task.count_right(own, after.labels, after.groups, 0) for own in (before, after.logits)
+    )
+    return old.share(), new.gain_over(old)
 
 
 def adapt_without_labels(
@@ -221,7 +239,7 @@ def adapt_without_labels(
             f"{len(paths)}. Add more, or sort a few into folders that are named as the classes."
         )
     _take_scale(model, scales)
-    features, calibration = model.features_of(paths), model.rule.calibration
+    features, calibrations = model.features_of(paths), _calibrations(model.rule)
     usual = model.encoder.preprocessing
     if _match_colours(model, paths):
         matched, colours = model.features_of(paths), measure_colours(usual, paths)
@@ -230,13 +248,15 @@ def adapt_without_labels(
         else:
             model.encoder.preprocessing = usual
     is_matched = bool(model.encoder.preprocessing.colour_match)
-    if shift := find_shift(head.logits_to_correct(features), features, head.typical):
-        calibration = calibration and calibration.assuming(shift.shares)
+    if shift := task.find_shift(head.logits_to_correct(features), features, head.typical):
+        for key, shares in zip(task.parts, np.split(shift.shares, len(task.parts)), strict=True):
+            if key in calibrations and shares.any():
+                calibrations[key] = calibrations[key].assuming(shares)
     changed = bool(shift) or model.encoder.preprocessing != usual
-    point, doubts = _adapted_threshold(model, origin, task, calibration)
+    rule, points, doubts = _adapted_rule(model, origin, task, calibrations, {})
     result = _result(
         origin,
-        Assessment(None, {"": calibration} if calibration else {}, operating_point=point),
+        Assessment(None, calibrations, operating_points=points),
         made_by="adapt",
         cautions=[
             *doubts,
@@ -247,21 +267,17 @@ def adapt_without_labels(
             images=len(paths), labelled=False, changed=changed, matched_colours=is_matched
         ),
     )
-    correction = (shift or Shift(*np.zeros((2, len(model.classes))))).correction(features.shape[1])
-    adapted = _adapted(model, correction, head.typical, calibration, point)
+    correction = (shift or Shift(*np.zeros((2, task.outputs)))).correction(features.shape[1])
+    adapted = _adapted(model, correction, head.typical, rule)
     return RunContents(result, adapted, images=_seen_by(model))
 
 
 def _adapted(
-    model: StoredModel,
-    correction: Correction,
-    typical: Typical | None,
-    calibration: Calibration | None,
-    point: OperatingPoint | None,
+    model: StoredModel, correction: Correction, typical: Typical | None, rule: Rule
 ) -> SavedModel:
     """Return the stored model with its new scales, colours, head and rule."""
     saved = model.head.corrected(reading.read_model(model.folder), correction, typical)
-    info = saved.info.with_rule(model.fingerprint, calibration, point.threshold if point else None)
+    info = saved.info.with_rule(model.fingerprint, rule)
     info.scales = model.encoder.preprocessing.scales
     if isinstance(info, TrainedInfo):
         info.colour_match = model.encoder.preprocessing.colour_match
@@ -288,41 +304,63 @@ def _match_colours(model: StoredModel, paths: Sequence[Path]) -> bool:
     return match != usual.colour_match
 
 
-def _assess(
-    task: Task,
-    tests: Mapping[str, Predictions],
-    calibration: Calibration | None,
-    threshold: float | None,
-) -> Assessment:
+def _calibrations(rule: Rule) -> dict[str, Calibration]:
+    return {key: part.calibration for key, part in rule.parts.items() if part.calibration}
+
+
+def _assess(task: Task, tests: Mapping[str, Predictions], rule: Rule) -> Assessment:
     """Test a model whose rule is known."""
     sites = {name: (None, test) for name, test in tests.items()}
-    return assess_here(task, sites, calibration, {} if threshold is None else {"": threshold})
+    thresholds = {key: own.threshold.confidence for key, own in rule.parts.items() if own.threshold}
+    return assess_here(task, sites, _calibrations(rule), thresholds)
 
 
-def _adapted_threshold(
+def _adapted_rule(
     model: StoredModel,
     origin: RunResult,
     task: Task,
+    calibrations: Mapping[str, Calibration],
+    held_out: Mapping[str, Predictions],
+) -> tuple[Rule, dict[str, OperatingPoint], list[Caution]]:
+    """Return the rule, its operating points and the cautions. The mappings are by task's part."""
+    rules, points, doubts = {}, {}, []
+    earlier = dict(zip(task.parts, origin.operating_points, strict=False))
+    for key, part in task.parts.items():
+        calibration, threshold = calibrations.get(key), None
+        if part.positive is not None:
+            points[key], own = _adapted_threshold(
+                model.rule.parts[key], earlier.get(key), part, calibration, held_out.get(key)
+            )
+            threshold = points[key].threshold
+            doubts += [(part.positive, doubt) for doubt in own]
+        rules[key] = part.rule(calibration, threshold)
+    cautions = for_findings(doubts) if task.has_findings else (doubt for _, doubt in doubts)
+    return task.rule_of(rules), points, list(cautions)
+
+
+def _adapted_threshold(
+    rule: Rule,
+    earlier: OperatingPoint | None,
+    task: Task,
     calibration: Calibration | None,
-    held_out: Predictions | None = None,
-) -> tuple[OperatingPoint | None, list[Caution]]:
-    """Set the threshold again if there are labels enough, or else keep the run's.
+    held_out: Predictions | None,
+) -> tuple[OperatingPoint, list[Caution]]:
+    """Set the threshold again if there are labels enough, or else keep that of the run's `rule`.
 
     That can be kept only as far as the adapted model's confidences are calibrated too.
     """
-    if task.positive is None:
-        return None, []
-    point = assess_here(task, {"": (held_out, None)}, calibration).operating_point
+    calibrations = {"": calibration} if calibration else {}
+    point = assess_here(task, {"": (held_out, None)}, calibrations).operating_point
     assert point is not None
     point.set_in_adapting, point.left_out = held_out is not None, []
     if point.threshold is not None and not point.target:
         return point, []
     if point.threshold is not None:
         return point, [_untested_threshold("was set again on these same images")]
-    if not (calibration and (kept := model.rule.recalibrated(calibration).threshold)):
+    if not (calibration and (kept := rule.recalibrated(calibration).threshold)):
         return point, []
     point.threshold, point.set_on, point.validation = kept.confidence, 0, None
-    point.set_in_adapting = bool(origin.operating_point and origin.operating_point.set_in_adapting)
+    point.set_in_adapting = bool(earlier and earlier.set_in_adapting)
     lack = f"too few labels for a new one, which takes {task.images_for_threshold}"
     why = f"is still that of the run, since there are {lack if held_out else 'no labels'}"
     return point, [_untested_threshold(why)]
@@ -359,10 +397,16 @@ def _untested_threshold(origin: str) -> Caution:
     )
 
 
-def _label_cautions(images: ImageSet, classes: Sequence[str]) -> Iterator[Caution]:
+def _label_cautions(images: ImageSet, task: Task) -> Iterator[Caution]:
     """Refuse labels that cannot be adapted to, and warn of those that hardly can."""
-    counts = np.bincount(images.labels)
-    name, share = classes[int(counts.argmax())], counts.max() / len(images)
+    counts = images.class_sizes(len(task.classes))
+    if task.has_findings and not counts.any():
+        raise InputError(
+            "No finding is present in some of the labelled images and absent in others, so there "
+            "is nothing to adapt to. Add a few images of the other kind."
+        )
+    # A finding's count is that of its rarer class, so it is never most of the images.
+    name, share = task.classes[int(counts.argmax())], counts.max() / len(images)
     if share == 1:
         raise InputError(
             f'All the labelled images are of the class "{name}", so the site\'s look cannot be '

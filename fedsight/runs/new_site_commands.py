@@ -19,6 +19,7 @@ from fedsight.datasets.federation import TEST_SPLIT
 from fedsight.datasets.images.files import images_under, list_folder
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.partition import TEST_LEFT_OUT, held_out_images, without_test_split
+from fedsight.datasets.sources.manifests import titles_of
 from fedsight.datasets.sources.masks import find_masks
 from fedsight.datasets.sources.reading import list_data, read_data, without_changes_made
 from fedsight.evaluation.task import Task
@@ -114,11 +115,12 @@ class _NewSiteJob:
     run: Path
     settings: Settings
     has_own_changes: bool
+    has_findings: bool
 
     @classmethod
     def of(cls, run: Path, flags: Mapping[str, Any]) -> Self:
         """Read the run, and refuse wrong flags before anything slow is done."""
-        classes = read_origin(run).classes
+        origin = read_origin(run)
         not_inherited = {*map(key_of, READING_SETTINGS), "skip-unreadable", "holdout", "resume"}
         has_own_changes = bool(flags.keys() & map(key_of, CLASS_SETTINGS))
         if has_own_changes:  # They could contradict the run's own.
@@ -126,12 +128,15 @@ class _NewSiteJob:
         stored = complete(read_stored_settings(run))
         inherited = {key: value for key, value in stored.items() if key not in not_inherited}
         settings = Settings.parse({**inherited, **flags})
-        return cls(run, settings.model_copy(update={"classes": tuple(classes)}), has_own_changes)
+        changes: dict[str, Any] = {"classes": tuple(origin.classes)}
+        if origin.findings and not (settings.label_columns or settings.label_separator):
+            changes |= _usual_way_to_findings(settings, origin.classes, stored["label-separator"])
+        return cls(run, settings.model_copy(update=changes), has_own_changes, bool(origin.findings))
 
     @property
     def task(self) -> Task:
         """The run's classes, and what its threshold is for."""
-        return self.settings.task_for(self.settings.classes or ())
+        return self.settings.task_for(self.settings.classes or (), self.has_findings)
 
     def site_name(self) -> str:
         """Name data that names no site. Its own name may be a patient's, unless the run has it."""
@@ -150,7 +155,7 @@ class _NewSiteJob:
 
     def read_labelled(self) -> Catalogue:
         """Return the images, labelled by the run's class list, with copies in one group."""
-        source = source_of(self.settings)
+        source = replace(source_of(self.settings), has_findings=self.has_findings)
         if not self.has_own_changes:
             source = without_changes_made(source)
         if source.layout == "auto" and not source.table_settings and self.has_class_folders():
@@ -190,6 +195,17 @@ class _NewSiteJob:
             from fedsight.runs.model import load_stored_model
 
             yield load_stored_model(self.run, choice, device, site), writer
+
+
+def _usual_way_to_findings(
+    settings: Settings, findings: Sequence[str], separator: str | None
+) -> dict[str, Any]:
+    """Take a manifest's columns that are named as the run's findings, or else its separator."""
+    known = set(map(identity, [*findings, *settings.changed_classes]))
+    titles = titles_of(source_of(settings), roles=["path"])
+    if columns := tuple(title for title in titles if identity(title) in known):
+        return {} if settings.label_column else {"label_columns": columns}
+    return {"label_separator": separator} if titles else {}
 
 
 def _images_to_adapt_to(job: _NewSiteJob) -> tuple[ImageSet, list[Path], list[str]]:

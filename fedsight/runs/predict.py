@@ -45,7 +45,10 @@ def answer_table(
 
     An input that cannot be read is logged, and raises an error after the last row.
     """
-    cases = read_info(run).frames > 0  # A wrong folder is refused before torch is loaded.
+    info = read_info(run)  # A wrong folder is refused before torch is loaded.
+    cases = info.frames > 0
+    if info.task.has_findings and top_k > 1:
+        raise InputError("This model gives the confidence of every finding. Leave --top-k out.")
     failures = 0
 
     def report_error(error: InputError) -> None:
@@ -80,9 +83,10 @@ def answer_table(
         model.require_flags("Leave --flag-unfamiliar out.")
     model.warn_of_what_it_lacks()
 
-    titles = ["group" if by_group else "path", "label", "confidence"]
-    titles += ["positive_confidence"] * bool(model.rule.threshold) + ["images"] * by_group
-    titles += ["unfamiliar"] * flag_unfamiliar
+    titles = ["group" if by_group else "path", "label", *model.info.task.confidence_titles]
+    if model.info.positive is not None and not model.rule.threshold:
+        titles.pop()
+    titles += ["images"] * by_group + ["unfamiliar"] * flag_unfamiliar
     answers = _answers(model, entries, flag_unfamiliar, report_error)
     subjects = _groups(answers) if by_group else (({"path": e.path}, a) for e, a in answers)
     yield titles
@@ -166,10 +170,9 @@ def _groups(
 
 def _rows(model: "StoredModel", answer: "Answer", count: int) -> Iterator[dict[str, object]]:
     (choices,) = model.info.task.choices(model.rule, answer.logits[None], count)
-    for label, confidence, positive_confidence in choices:
-        yield {
-            "label": label,
-            "confidence": f"{confidence:.4f}",
-            "positive_confidence": model.rule.threshold and f"{positive_confidence:.8g}",
-            "unfamiliar": str(answer.is_unfamiliar).lower(),
+    for label, confidences in choices:
+        # One that is compared with a threshold needs all its digits.
+        numbers = {
+            t: format(x, ".4f" if t == "confidence" else ".8g") for t, x in confidences.items()
         }
+        yield {"label": label, **numbers, "unfamiliar": str(answer.is_unfamiliar).lower()}

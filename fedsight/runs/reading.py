@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from fedsight.core.arrays import Arrays
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import spelled_as
+from fedsight.evaluation.figures import OperatingPoint
 from fedsight.runs import layout, migrations
 from fedsight.runs.formats import (
     FORMAT_VERSION,
@@ -41,12 +42,14 @@ def read_origin(folder: Path) -> RunResult:
     if (folder / layout.RESULT).is_file():
         return read_result(folder)
     info, method = read_info(folder), read_stored_settings(folder)["method"]
+    findings = {name: OperatingPoint(positive=name) for name in info.classes}
     return RunResult(
         method=method,
         classes=info.classes,
         sites=[],
         cautions=[],
         accuracy=None,
+        findings=findings if info.task.has_findings else None,
         bytes_per_site=0,
         per_site={},
     )

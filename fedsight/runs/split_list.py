@@ -11,6 +11,7 @@ from typing import NamedTuple, get_args
 
 from fedsight.core.arrays import Matrix
 from fedsight.core.errors import InputError
+from fedsight.core.findings import UNKNOWN
 from fedsight.core.names import Split
 from fedsight.core.tables import unescaped, write_csv
 from fedsight.datasets.earlier_split import EarlierSplit, ListedImage, sha256_of
@@ -19,6 +20,8 @@ from fedsight.datasets.partition import SiteSplits
 from fedsight.runs import layout
 from fedsight.runs.formats import FORMAT_VERSION, ModelInfo, QuotientInfo
 from fedsight.runs.reading import find_private, where_private
+
+_TITLES = ("path", "label", "site", "split", "group", "sha256")
 
 
 class TestLogits(NamedTuple):
@@ -37,16 +40,19 @@ def list_images(
     return [
         ListedImage(
             str(path),
-            classes[label],
+            text,
             site.name,
             split,
             group_names.get(path, ""),
             content_digest(path).hex(),
+            tuple(label) if images.has_findings else (),
         )
         for site in sites
         for split in get_args(Split)
         for images in [getattr(site, split)]
-        for path, label in zip(images.paths, images.labels, strict=True)
+        for path, text, label in zip(
+            images.paths, images.label_texts(classes), images.labels.tolist(), strict=True
+        )
     ]
 
 
@@ -60,15 +66,20 @@ def split_list(
         for path, (choice,) in zip(test.paths, choices, strict=True):
             answers.setdefault(str(path), {})[test.classifier] = {
                 "prediction": choice.label,
-                "confidence": choice.confidence,
-                "positive_confidence": choice.positive_confidence,
+                **choice.confidences,
                 "encoder": test.encoder,
             }
-    titles = [*ListedImage._fields, "prediction", "confidence"]
-    titles += ["positive_confidence"] * (info.positive is not None)
-    titles += ["encoder"] * isinstance(info, QuotientInfo) + ["format_version"]
+    own = ["prediction", *info.task.confidence_titles]
+    own += ["encoder"] * isinstance(info, QuotientInfo) + ["format_version"]
+    # A finding's column has its name, so that the list reads as the data did.
+    findings = [
+        f"{n}_label" if n in (*_TITLES, *own) else n for n in info.classes if info.task.has_findings
+    ]
+    titles = [*_TITLES, *findings, *own]
     rows = (
-        {**image._asdict(), **answer, "format_version": FORMAT_VERSION}
+        {title: getattr(image, title) for title in _TITLES}
+        | {n: value for n, value in zip(findings, image.findings, strict=False) if value != UNKNOWN}
+        | {**answer, "format_version": FORMAT_VERSION}
         for image in images
         for answer in answers.get(image.path, {"": {}}).values()
     )
@@ -82,7 +93,7 @@ def read_split_list(file: Path) -> list[ListedImage]:
     try:
         with file.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as table:
             images = dict.fromkeys(
-                ListedImage._make(unescaped(row[title]) for title in ListedImage._fields)
+                ListedImage._make([*(unescaped(row[title]) for title in _TITLES), ()])
                 for cells in csv.DictReader(table, restval="")
                 for row in [{"sha256": ""} | cells]
             )

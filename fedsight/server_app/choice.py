@@ -84,7 +84,7 @@ def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -
 def _frozen_forecast(sites: Participants, settings: Settings) -> dict[str, float]:
     """Return each training site's accuracy under the other sites' head on the frozen encoder."""
     logger.info("First the frozen encoder is scored at each training site.")
-    grid, task = sites.site_grid, settings.task_for(sites.classes)
+    grid, task = sites.site_grid, settings.task_for(sites.classes, sites.has_findings)
     sums = sums_among(grid, settings.secure_aggregation, settings.quorum)
     recipe = replace(Recipe.of(settings, grid), rounds=1, name="first round")
     state = run_rounds(grid, sums, recipe, initial_state(settings, task))
@@ -102,7 +102,7 @@ def _trial(
     again. The server could subtract a sum over the others from the sum over all.
     """
     settings = run.as_candidate(candidate, is_trial=True)
-    grid, task = sites.site_grid, settings.task_for(sites.classes)
+    grid, task = sites.site_grid, settings.task_for(sites.classes, sites.has_findings)
     sums = sums_among(grid, settings.secure_aggregation, settings.quorum)
     recipe = replace(Recipe.of(settings, grid), name="trial round")
     assert recipe.head is not None

@@ -34,5 +34,5 @@ def initial_state(settings: Settings, task: Task) -> RoundState:
     """Return the state before round 1: the pretrained encoder with a new head."""
     encoder = pretrained_encoder(settings)
     torch.manual_seed(derive_seed(settings.seed, "head"))
-    network = trainable_part(encoder, len(task.classes), classifier_spec(settings))
+    network = trainable_part(encoder, task.outputs, classifier_spec(settings))
     return RoundState.starting_from(network)

@@ -13,6 +13,7 @@ from fedsight.config.site_file import OWN_MODEL, EncoderChoice
 from fedsight.core.errors import UntestedError
 from fedsight.core.progress import report_progress
 from fedsight.evaluation.review import Review
+from fedsight.evaluation.task import Task
 from fedsight.models.classifier import get_weights
 from fedsight.runs.formats import RunResult, SavedModel, TrainedInfo
 from fedsight.runs.resuming import DATA, ResumeKey
@@ -47,7 +48,8 @@ def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> Ru
         participants = site_source.switch(participants, RecipeInUse(candidate=choice.candidate))
         settings = settings.as_candidate(choice.candidate)
         writer.begin(settings, site_source.data_id, choice)
-    sites, task = participants.site_grid, settings.task_for(participants.classes)
+    sites = participants.site_grid
+    task = settings.task_for(participants.classes, participants.has_findings)
     sums = sums_among(sites, settings.secure_aggregation, settings.quorum)
     recipe, key = Recipe.of(settings, sites), _resume_key(settings, site_source.data_id)
 
@@ -58,7 +60,7 @@ def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> Ru
     elif recipe.head:
         state = fit_first_head(sites, sums, recipe.head, state)
     report_progress("Rounds", state.latest.round, recipe.rounds)
-    after_round = partial(_record_round, writer, participants, key, recipe.rounds)
+    after_round = partial(_record_round, writer, participants, key, task, recipe.rounds)
     state = run_rounds(sites, sums, recipe, state, after_round)
     frozen = pool_frozen(sites, sums, recipe, state)
     if recipe.base.refits_head:
@@ -70,7 +72,7 @@ def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> Ru
     writer.record_round(selected.records[-1])
     calibrated = calibrate(sites, sums, task, selected.scored)
     tested = run_test(sites, sums, task, calibrated)
-    if tested.assessment.figures is None:
+    if not tested.assessment.has_test:
         raise UntestedError
 
     # Forecast the accuracy at a new site, and let each member fit a head of its own.
@@ -79,7 +81,7 @@ def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> Ru
     reviewed = review(sites, recipe, kept, typical, frozen, bool(participants.holdout))
 
     # Write the run folder.
-    model = _saved_model(settings, participants, selected, tested, reviewed, typical)
+    model = _saved_model(settings, participants, task, selected, tested, reviewed, typical)
     figures = _figures(participants, recipe, selected, reviewed.figures, sums.masked)
     figures["choice"] = writer.choice
     result = build_result(settings.method, participants, uploads, tested, reviewed, **figures)
@@ -91,13 +93,18 @@ def _resume_key(settings: Settings, data_id: str) -> ResumeKey:
 
 
 def _record_round(
-    writer: RunWriter, participants: Participants, key: ResumeKey, rounds: int, state: RoundState
+    writer: RunWriter,
+    participants: Participants,
+    key: ResumeKey,
+    task: Task,
+    rounds: int,
+    state: RoundState,
 ) -> None:
     """Store the round before, which has now been validated, and then a checkpoint."""
     line = f"Round {state.latest.round}/{rounds}: training loss {state.latest.train_loss:.3f}"
     for record in state.records[-1:]:
         writer.record_round(record)
-        measure, score = "accuracy", record.validation_accuracy
+        measure, score = task.measure, record.validation_accuracy
         if record.validation_balanced_accuracy is not None:
             measure, score = "balanced accuracy", record.validation_balanced_accuracy
         line += (
@@ -112,6 +119,7 @@ def _record_round(
 def _saved_model(
     settings: Settings,
     participants: Participants,
+    task: Task,
     selected: Selected,
     tested: Tested,
     reviewed: Reviewed,
@@ -121,7 +129,6 @@ def _saved_model(
         EncoderChoice.of(settings.model, settings.weights),
         pretrained_encoder(settings),
     )
-    assessment = tested.assessment
     info = TrainedInfo(
         classes=list(participants.classes),
         image_size=choice.image_size or settings.image_size,
@@ -132,11 +139,9 @@ def _saved_model(
         scales=participants.scales,
         frames=settings.frames,
         classifier=classifier_spec(settings).on(choice),
-        calibration=assessment.calibrations.get(""),
         familiar_distance=reviewed.figures.familiar_distance,
-        positive=assessment.operating_point and assessment.operating_point.positive,
-        threshold=assessment.thresholds.get(""),
-    )
+        positive=task.positive,
+    ).with_rule(pretrained.fingerprint, tested.assessment.rule(task))
     tensors = protocol.from_record(selected.kept.arrays) | (typical.tensors() if typical else {})
     # No hub has the weights of --weights, so the model brings them along.
     own_weights = get_weights(pretrained.loaded().network) if choice.weights else {}

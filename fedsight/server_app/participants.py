@@ -38,6 +38,11 @@ class Participants:
     federation: Federation | None = None
     scales: Scales | None = None
 
+    @property
+    def has_findings(self) -> bool:
+        """Whether an image may have several findings, which are then the `classes`."""
+        return any(site.has_findings for site in self.site_grid.sites.values())
+
 
 class SiteSource(Protocol):
     """Where a run takes place: in a simulation, or at partner sites."""

@@ -23,6 +23,7 @@ from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.images.scales import shared
+from fedsight.datasets.spellings import kept_apart, look_alikes
 from fedsight.runs import migrations
 from fedsight.runs.data import anchor_options, draws_of, source_of
 from fedsight.runs.formats import RunResult
@@ -193,8 +194,11 @@ class Partners:
             named = (name for own in profiles.values() for name in own.changed_classes)
             known = {*named, *chain(*held.values())}
             source_of(self._settings).require_changed_classes(known, "any site's list")
-        classes = agree_on_classes(self._settings.classes, held, trainers)
-        self._settings.task_for(classes)  # It refuses a wrong --positive.
+        given, has_findings = self._settings.classes, _have_findings(profiles)
+        classes = agree_on_classes(
+            given or (_all_findings(held) if has_findings else None), held, trainers
+        )
+        self._settings.task_for(classes, has_findings)  # It refuses what does not fit the task.
         common = {
             "classes": classes,
             "keeps_test": len(trainers) == len(profiles),
@@ -336,6 +340,29 @@ def agree_on_classes(
     if problems := list(_unlisted(classes, held)):
         raise InputError(" ".join([*problems, "Rename the class there, or list it in --classes."]))
     return classes
+
+
+def _have_findings(profiles: Mapping[str, Profile]) -> bool:
+    """Tell whether the sites' images have several findings, which must be so at all or at none."""
+    if len(kinds := {site.has_findings: name for name, site in profiles.items()}) > 1:
+        raise InputError(
+            f'Site "{kinds[True]}" labels findings, and site "{kinds[False]}" gives each image one '
+            "class. Set label-columns or label-separator in the site.toml of both, or of neither."
+        )
+    return True in kinds
+
+
+def _all_findings(held: Mapping[str, Sequence[str]]) -> list[str]:
+    """Return every finding that any site labels, since each is to learn the others'."""
+    findings = sorted(set(usual_spellings(chain(*held.values())).values()), key=identity)
+    if not findings:
+        raise InputError(
+            "No site has a finding that enough of its images have, and as many lack. "
+            "Add images, or have the sites lower min-class-images."
+        )
+    for doubt in kept_apart(look_alikes(findings), "finding"):
+        logger.warning("Warning: %s", doubt)
+    return findings
 
 
 def _common_list(held: Mapping[str, Sequence[str]]) -> tuple[str, ...]:

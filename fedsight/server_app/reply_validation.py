@@ -19,6 +19,7 @@ from fedsight.config.protocol import (
     TrainRequest,
     ValidationReport,
 )
+from fedsight.core.arrays import Vector
 from fedsight.evaluation import assessment
 from fedsight.evaluation.review import Review, SiteReview
 from fedsight.evaluation.site_scores import SiteScores
@@ -90,7 +91,7 @@ def check_sums(
         shapes["covariance"] = (width * (width + 1) // 2,)
     _require(
         {name: array.shape for name, array in sums.items()} == shapes
-        and _adds_up(sums["counts"].tolist(), classes, site.train_images or 0),
+        and _are_training_counts(site, sums["counts"]),
         "its sums are not those of its training images",
     )
     _require(all(np.isfinite(array).all() for array in sums.values()), "its sums hold NaN")
@@ -144,7 +145,15 @@ def _check_validation(
     _require(not report.validation_loss < 0, "its loss is negative")
 
 
-def _adds_up(counts: list[int] | None, classes: int, total: int) -> bool:
+def _are_training_counts(site: Introduction, counts: Vector) -> bool:
+    images = site.train_images or 0
+    if not site.has_findings:
+        return _adds_up(counts.tolist(), len(counts), images)
+    # Each image is known to have or to lack at least one finding.
+    return bool(counts.min() >= 0 and counts.reshape(-1, 2).sum(1).max() <= images <= counts.sum())
+
+
+def _adds_up(counts: list[int] | None, classes: int, total: float) -> bool:
     if counts is None or len(counts) != classes:
         return False
     return min(counts) >= 0 and sum(counts) == total

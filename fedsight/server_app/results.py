@@ -67,7 +67,8 @@ def build_result(
         **assessment.for_the_result(participants.classes),
         **figures,
     )
-    _restate_by_the_rule(result, assessment)
+    if not result.findings:  # An AUROC does not depend on the rule.
+        _restate_by_the_rule(result, assessment)
     return result
 
 
@@ -106,7 +107,7 @@ def _test_logits(federation: Federation, scored: Scored) -> list[TestLogits]:
             data[site].encoder.label,
         )
         for site, scores in scored.scores().items()
-        if scores.test
+        if scores.has_test
     ]
 
 

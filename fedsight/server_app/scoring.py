@@ -87,6 +87,8 @@ def run_test(
         return Tested(Assessment(None), scored)
     if task.positive:
         logger.info('The sites help to set the threshold for "%s".', task.positive)
+    elif task.has_findings:
+        logger.info("The sites help to set a threshold for each finding.")
 
     def ask(requests: Mapping[str, TallyRequest]) -> Scores:
         nonlocal scored, counted
@@ -116,7 +118,7 @@ def records_named(name: str, replies: Mapping[str, RecordDict]) -> dict[str, Arr
 
 
 def _stage(task: Task) -> str:
-    return THE_THRESHOLD if task.positive else THE_TEST
+    return THE_THRESHOLD if task.has_thresholds else THE_TEST
 
 
 def _ask_again(
@@ -135,7 +137,7 @@ def _ask_again(
         partial(check_scores, task=task),
         but=site_grid.sites.keys() - (scored.scores().keys() - missed),
     )
-    if task.positive:  # A site that missed the test is not asked, so it does not count either.
+    if task.has_thresholds:  # A site that missed the test is not asked, so it does not count.
         stages = (set(site_grid.missed.get(site, ())) for site in site_grid.training_sites)
         site_grid.require_quorum(sum(not own & {THE_TEST, stage} for own in stages), stage)
     return replace(scored, replies={site: reply.content for site, reply in answers.items()})

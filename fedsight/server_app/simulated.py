@@ -131,7 +131,8 @@ def _describe(federation: Federation, settings: Settings) -> None:
     logger.info("%d training images from %s", training_images, settings.data)
     for line in federation.columns:
         logger.info("%s", line)
-    for kind, names in (("sites", federation.training_sites), ("classes", federation.classes)):
+    labels = "findings" if federation.has_findings else "classes"
+    for kind, names in (("sites", federation.training_sites), (labels, federation.classes)):
         logger.info("%d %s: %s", len(names), kind, listed(names))
     for doubt in data_warnings(federation):
         logger.warning("Warning: %s", doubt)

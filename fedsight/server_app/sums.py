@@ -170,7 +170,7 @@ class MaskedSums(Sums):
         totals: Arrays = {}
         counted = same_as or ()
         # Each sum is four messages, and without a threshold no figure is by class in validation.
-        if asked is None or task.positive or any(own.test for own in members.values()):
+        if asked is None or task.has_thresholds or any(own.test for own in members.values()):
             layout = Layout.of_statistics(shapes_of_counts(task, asked))
             exactly = (counted or members) if asked else None
             try:
@@ -179,12 +179,12 @@ class MaskedSums(Sums):
                 )
                 totals = {name: len(counted) * mean for name, mean in means.items()}
             except LostSumError as error:
-                if task.positive:
+                if task.has_thresholds:
                     raise
                 lost = "figures by class" if asked else "calibration"
                 logger.warning("Warning: the run goes on without its %s. %s", lost, error)
         others = {site: own for site, own in scores.items() if site not in members}
-        return {TOTAL: joined(members.values(), totals), **others}, counted
+        return {TOTAL: joined(task, members.values(), totals), **others}, counted
 
     def _mean(
         self,

@@ -34,6 +34,11 @@ class Answers:
         return self.task.loss(self.logits.double(), self.labels, reduction="none")
 
     @property
+    def correct(self) -> float:
+        """See `Task.count_correct`."""
+        return self.task.count_correct(self.logits.numpy(), self.labels.numpy())
+
+    @property
     def right_labels(self) -> Tensor:
         """The labels of the examples that were classified correctly."""
         return self.labels[torch.from_numpy(self.task.answers(self.logits.numpy())) == self.labels]

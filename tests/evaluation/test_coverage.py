@@ -34,7 +34,7 @@ def estimates(generator, count, sizes, alike, gap):
             generator.integers(2**60, size=2), (groups % 2 == 0, groups % 2 == 1), strict=True
         )
     }
-    found = assess_here(Task(("well", "ill"), "ill"), sites, None, {"": 0.5})
+    found = assess_here(Task(("well", "ill"), "ill"), sites, {}, {"": 0.5})
     overall, rates = found.figures.overall, ("sensitivity", "specificity", "ppv", "npv", "auroc")
     return {
         "accuracy": overall.accuracy,

@@ -33,7 +33,7 @@ def test_the_answer_comes_before_likelier_classes():
     task = Task.of(CLASSES, "Melanoma")
     first, second, _ = task.choices(task.rule(None, 0.25), np.log(CONFIDENCES), most=2)
     assert [choice.label for choice in first + second] == ["Melanoma", "mole", "scar", "Melanoma"]
-    assert second[0][1:] == pytest.approx((0.7, 0.2))
+    assert second[0].confidences == pytest.approx({"confidence": 0.7, "positive_confidence": 0.2})
 
 
 @pytest.mark.parametrize(("rate", "label"), [("specificity", 0), ("sensitivity", 1)])

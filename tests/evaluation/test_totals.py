@@ -15,9 +15,10 @@ from tests.evaluation.test_assessment import CALIBRATION, patients, task_of
 from tests.evaluation.test_calibration import drawn
 
 
-def added_up(sites, shapes):
-    rests, counts = zip(*(take_out_counts(site, shapes) for site in sites), strict=True)
-    return joined(rests, {name: sum(own[name] for own in counts) + 1e-9 for name in shapes})
+def added_up(task, sites, asked=None):
+    rests, counts = zip(*(take_out_counts(task, site, asked) for site in sites), strict=True)
+    names = shapes_of_counts(task, asked)
+    return joined(task, rests, {name: sum(own[name] for own in counts) + 1e-9 for name in names})
 
 
 @pytest.mark.parametrize("task", [task_of(3), task_of(3, "1", sensitivity=0.9)])
@@ -30,10 +31,10 @@ def test_the_figures_are_the_same(task):
 
     def ask(requests):
         scores = [SiteScores.of(task, *own, requests[""]) for own in sites.values()]
-        return {"": added_up(scores, shapes_of_counts(task, requests[""]))}
+        return {"": added_up(task, scores, requests[""])}
 
     found = assess(task, ask, {"": ""}, {"": CALIBRATION})
-    expected = assess_here(task, sites, CALIBRATION)
+    expected = assess_here(task, sites, {"": CALIBRATION})
     assert found.figures.by_group.by_class is not None
     assert numbers(found.with_the_sites_of(expected)) == pytest.approx(numbers(expected))
 
@@ -45,9 +46,7 @@ def numbers(assessment):
 
 def calibrations(shares):
     margins = [margin_counts(*drawn(shares, seed=seed)) for seed in range(2)]
-    total = added_up(
-        [SiteScores(margins=m) for m in margins], shapes_of_counts(task_of(len(shares)), None)
-    )
+    total = added_up(task_of(len(shares)), [SiteScores(margins=m) for m in margins])
     return fit_calibration([total.margins]), fit_calibration(margins)
 
 
@@ -68,7 +67,7 @@ def test_many_classes_share_one_histogram_and_take_their_intercepts_from_their_s
 def test_what_stays_open_does_not_tell_a_sites_classes():
     asked = TallyRequest(rule=Rule())
     scores = SiteScores.of(task_of(3), None, patients(0, 200, images=1), asked)
-    rest, counts = take_out_counts(scores, shapes_of_counts(task_of(3), asked))
+    rest, counts = take_out_counts(task_of(3), scores, asked)
     assert {name.split(".")[1] for name in rest.arrays() if "." in name} == {
         "sample",
         "confidence",

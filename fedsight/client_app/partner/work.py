@@ -162,6 +162,7 @@ def _profile(file: PartnerFile, settings: Settings) -> Profile:
         version=version("fedsight"),
         device=choose_device(settings.device).type,
         evaluation_only=file.evaluation_only,
+        has_findings=listing.has_findings,
         classes=classes if settings.epsilon is None else None,
         changed_classes=[n for n in classes_to_name(listing, disclosure) if identity(n) in changed],
     )

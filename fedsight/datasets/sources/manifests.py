@@ -72,7 +72,7 @@ def list_manifest(source: Source) -> Listing:
     """List the images of a CSV, TSV or xlsx file."""
     records, columns, notes = _read_records(source, ROLES)
     try:
-        warnings = []
+        warnings: list[str] = []
         if not (source.label_columns or source.label_separator):
             given = [record.label for record in records if record.label]
             labels.require_one_finding(set(given), source)
@@ -116,11 +116,11 @@ def list_unlabelled(source: Source) -> Listing:
     return listing if "group" in columns.positions else grouped_by_paths(listing, source)
 
 
-def titles_of(source: Source) -> Sequence[str]:
+def titles_of(source: Source, roles: Sequence[str] = ROLES) -> Sequence[str]:
     """Return the titles of a file's columns, or none if it has no manifest's header."""
     if source.data.suffix.lower() in MANIFEST_SUFFIXES:
         with suppress(InputError):
-            return _find_header(source, ROLES).header.titles
+            return _find_header(source, roles).header.titles
     return ()
 
 
@@ -179,7 +179,7 @@ def _read_records(source: Source, roles: Sequence[str]) -> tuple[list[_Record], 
 
 def _with_findings(records: list[_Record], table: _Manifest) -> tuple[list[_Record], list[str]]:
     """Return the rows with their findings, if the settings name any, and the warnings."""
-    source, rows, notes = table.header.source, [record.row for record in records], []
+    source, rows, notes = table.header.source, [record.row for record in records], list[str]()
     if source.label_columns:
         taken = np.isin([number for number, _ in table.rows], rows).tolist()
         columns = {

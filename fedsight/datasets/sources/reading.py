@@ -22,7 +22,16 @@ from fedsight.datasets.sources.sheets_in_folders import list_by_sheets
 
 def read_data(source: Source) -> Catalogue:
     """Return a source's images with their labels. Only `skip_unreadable` opens them."""
-    return build_catalogue(list_data(source), source.classes, source.skip_unreadable, source.frames)
+    listing = list_data(source)
+    if listing.entries and source.has_findings not in (None, listing.has_findings):
+        flags = f"{source.option('label_columns')} or {source.option('label_separator')}"
+        raise InputError(
+            f"The model tells several findings, and {source.data} gives each image one class. "
+            f"Give a manifest, with {flags}."
+            if source.has_findings
+            else f"The model gives each image one class, not findings. Leave out {flags}."
+        )
+    return build_catalogue(listing, source.classes, source.skip_unreadable, source.frames)
 
 
 def list_data(source: Source) -> Listing:
