@@ -18,6 +18,7 @@ def configs(tmp_path_factory, tiny_model):
     data = write_sites(tmp_path_factory.mktemp("few"), {"lyon": 9, "oslo": 9, "pune": 9})
     common = {"data": data, "image-size": 32, "overwrite": True}
     training = {"model": tiny_model, "base": "fedavg", "rounds": 1, "tensorboard": True}
+    training |= {"tune": "full", "secure-aggregation": False}
     fedq = {"method": "fedq", "encoders": tiny_model, "anchor-count": 4}
     return {"ga": common | training, "fedq": common | fedq}
 
@@ -25,6 +26,25 @@ def configs(tmp_path_factory, tiny_model):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "project"
+
+
+@pytest.fixture(scope="module")
+def finished(configs, tmp_path_factory):
+    root = tmp_path_factory.mktemp("finished")
+    for method, config in configs.items():
+        run_in_process(config | {"out": root / method})
+    return root
+
+
+@pytest.fixture
+def earlier(finished, out):
+    """Put a finished run of a method in `out`."""
+
+    def copy(method):
+        for suffix in ("", ".private"):
+            shutil.copytree(finished / f"{method}{suffix}", f"{out}{suffix}")
+
+    return copy
 
 
 @pytest.fixture
@@ -42,8 +62,8 @@ def command(*arguments):
 
 
 @pytest.mark.parametrize(("first", "second"), [("ga", "fedq"), ("fedq", "ga"), ("fedq", "fedq")])
-def test_the_users_files_stay_in_folders_that_have_a_runs_names(run, out, first, second):
-    run(first)
+def test_the_users_files_stay_in_folders_that_have_a_runs_names(earlier, run, out, first, second):
+    earlier(first)
     own = ("anchors/0100.png", "private/notes/a.txt", "tensorboard/events.out.tfevents.1")
     touch_images(out, *own)
     run(second)
@@ -55,8 +75,8 @@ def test_the_users_files_stay_in_folders_that_have_a_runs_names(run, out, first,
 @pytest.mark.parametrize(
     "name", ["/encoder.safetensors", ".private/anchors/0000.png", ".private/anchors"]
 )
-def test_a_users_file_in_the_way_is_refused_and_the_earlier_run_stays(run, out, name):
-    run("ga")
+def test_a_users_file_in_the_way_is_refused_and_the_earlier_run_stays(earlier, run, out, name):
+    earlier("ga")
     path = Path(f"{out}{name}")
     before = contents(out)
     touch_images(path.parent, path.name)
@@ -65,8 +85,8 @@ def test_a_users_file_in_the_way_is_refused_and_the_earlier_run_stays(run, out, 
     assert before.items() <= contents(out).items()
 
 
-def test_nothing_is_deleted_through_a_link_or_outside_the_folder(run, out, tmp_path):
-    run("fedq")
+def test_nothing_is_deleted_through_a_link_or_outside_the_folder(earlier, run, out, tmp_path):
+    earlier("fedq")
     anchors = out.with_suffix(".private") / "anchors"
     anchors.rename(tmp_path / "kept")
     anchors.symlink_to(tmp_path / "kept")
@@ -80,8 +100,8 @@ def test_nothing_is_deleted_through_a_link_or_outside_the_folder(run, out, tmp_p
 
 
 @pytest.mark.parametrize("place", ["private", "anchors/all", "unfinished-run/anchors"])
-def test_images_in_a_place_of_the_run_are_refused(run, configs, out, place):
-    run("ga")
+def test_images_in_a_place_of_the_run_are_refused(earlier, run, configs, out, place):
+    earlier("ga")
     before = contents(out) | {
         f"{place}/{name}": content for name, content in contents(configs["ga"]["data"]).items()
     }
@@ -91,9 +111,9 @@ def test_images_in_a_place_of_the_run_are_refused(run, configs, out, place):
 
 
 def test_the_earlier_runs_own_files_are_not_replaced_when_they_are_inputs(
-    run, configs, out, tmp_path
+    earlier, run, configs, out, tmp_path
 ):
-    run("fedq")
+    earlier("fedq")
     before, anchors = contents(out), out.with_suffix(".private") / "anchors"
     linked = shutil.copytree(configs["ga"]["data"], tmp_path / "linked")
     (linked / "lyon/ring/more.png").symlink_to(anchors / "0000.png")
@@ -109,9 +129,9 @@ def test_the_earlier_runs_own_files_are_not_replaced_when_they_are_inputs(
 
 @pytest.mark.parametrize("way", ["source", "model file", "site file", "evaluate"])
 def test_an_input_is_not_replaced_however_it_is_reached(
-    run, configs, tiny_model, out, tmp_path, capsys, way
+    earlier, configs, tiny_model, out, tmp_path, capsys, way
 ):
-    run("ga", tune="full", base="fedavg")
+    earlier("ga")
     data = shutil.copytree(configs["ga"]["data"], tmp_path / "data")
     sources, weights = tmp_path / "sources.toml", out / "model.safetensors"
     sources.write_text('[[source]]\ndata = "project.private/split.csv"\n')
@@ -130,14 +150,14 @@ def test_an_input_is_not_replaced_however_it_is_reached(
     assert contents(tmp_path) == before
 
 
-def test_images_elsewhere_in_the_folder_are_read_and_kept(run, configs, out):
-    run("ga")
+def test_images_elsewhere_in_the_folder_are_read_and_kept(earlier, run, configs, out):
+    earlier("ga")
     run("fedq", data=shutil.copytree(configs["ga"]["data"], out / "photos"))
     assert contents(out / "photos") == contents(configs["ga"]["data"])
 
 
-def test_update_keeps_the_summary_that_it_adds(run, out, tmp_path, capsys):
-    run("fedq")
+def test_update_keeps_the_summary_that_it_adds(earlier, out, tmp_path, capsys):
+    earlier("fedq")
     before = contents(out)
     assert command("update", out, "--remove", "lyon", "--out", tmp_path / "less") == 0
     adding = (
@@ -152,19 +172,19 @@ def test_update_keeps_the_summary_that_it_adds(run, out, tmp_path, capsys):
     assert contents(out) == before
 
 
-def test_the_private_folder_is_replaced_with_its_run_but_for_the_users_files(run, out):
-    run("fedq")
+def test_the_private_folder_is_replaced_with_its_run_but_for_the_users_files(earlier, run, out):
+    earlier("fedq")
     private = touch_images(out.with_suffix(".private"), "report.html")
     private.chmod(0o755)
     run("ga")
     listed = json.loads((private / "settings.json").read_text())["files"]
-    assert contents(private).keys() == {*listed, "report.html", "model-card.txt"}
+    assert contents(private).keys() == {*listed, "report.html"}
     assert "0001.safetensors" not in listed
     assert all(path.stat().st_mode & 0o077 == 0 for path in (private, private / "split.csv"))
 
 
-def test_a_renamed_run_never_loses_its_private_folder_or_gets_anothers(run, out, tmp_path):
-    run("fedq")
+def test_a_renamed_run_never_loses_its_private_folder_or_gets_anothers(earlier, run, out, tmp_path):
+    earlier("fedq")
     before, march = contents(tmp_path / "project.private"), out.rename(tmp_path / "march")
     run("ga")
     assert contents(tmp_path / "project.1.private") == before
@@ -183,8 +203,8 @@ def test_the_private_folder_lies_beside_the_run_however_that_is_named(run, out, 
     assert find_private(Path()) == find_private(link) == out.with_suffix(".private")
 
 
-def test_private_and_shared_folders_are_never_mixed(run, out, tmp_path):
-    run("ga")
+def test_private_and_shared_folders_are_never_mixed(earlier, run, out, tmp_path):
+    earlier("ga")
     before = contents(touch_images(tmp_path, "mine.private/a.txt"))
     for name, message in (
         ("project.private", "ends in .private"),
@@ -196,8 +216,8 @@ def test_private_and_shared_folders_are_never_mixed(run, out, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_report_replaces_no_file_that_the_runs_own_is_a_link_to(run, out, tmp_path):
-    run("ga")
+def test_a_report_replaces_no_file_that_the_runs_own_is_a_link_to(earlier, out, tmp_path):
+    earlier("ga")
     touch_images(tmp_path, "mine.html")
     (out / "report.html").unlink()
     (out / "report.html").symlink_to(tmp_path / "mine.html")

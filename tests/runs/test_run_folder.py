@@ -12,7 +12,7 @@ from fedsight.runs.writing import claim
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 
-FROZEN = {"model": RESNET}
+FROZEN = {"model": RESNET, "secure-aggregation": False}
 
 
 @pytest.fixture

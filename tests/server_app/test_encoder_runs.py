@@ -20,7 +20,7 @@ from fedsight.core.errors import FedsightError, InputError
 from fedsight.models import loading, warm
 from fedsight.models.encoder import Encoder
 from fedsight.runs.writing import RunWriter
-from fedsight.server_app import partner_transport
+from fedsight.server_app.transport import PartnerTransport
 from tests.models import test_families as families
 from tests.server_app.test_resume import assert_resumes_as_if_unbroken, fail
 from tests.support.images import write_sites
@@ -65,7 +65,7 @@ def config(few, tmp_path, model_file):
 
 @pytest.fixture
 def partners(few, tmp_path, monkeypatch):
-    monkeypatch.setattr(partner_transport, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(PartnerTransport, "poll_seconds", 0)
     return Partners(tmp_path / "kits", few, min_class_images=1)
 
 

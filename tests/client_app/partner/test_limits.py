@@ -106,8 +106,8 @@ def test_a_site_stores_only_the_files_of_a_run(partners, ga):
 
 def test_an_image_is_hashed_again_only_once_it_has_changed(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_COARSEST_TICK_NS", 0)
-    read, hash_file = [], decoding._hash_file
-    monkeypatch.setattr(decoding, "_hash_file", lambda path: read.append(path) or hash_file(path))
+    read, digest = [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *a: read.append(a) or digest(*a))
     (image := tmp_path / "a.png").write_bytes(b"one")
     before, first = image.stat(), decoding.content_digest(image)
     assert (decoding.content_digest(image), len(read)) == (first, 1)
