@@ -8,14 +8,16 @@ The held-out site and the test images have no part in it.
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from fedsight.config import Settings
 from fedsight.config.defaults import Candidate
 from fedsight.config.protocol import RecipeInUse
 from fedsight.core.errors import DivergenceError, InputError
 from fedsight.core.progress import report_progress
-from fedsight.core.wording import counted, percent, quoted
+from fedsight.core.wording import counted, decimal, percent, quoted
 from fedsight.runs.formats import Choice
 from fedsight.server_app.closed_form import fit_first_head, pool_frozen, pool_refitted
 from fedsight.server_app.first_model import initial_state
@@ -60,13 +62,16 @@ def _obstacle_to_a_trial(sites: Participants, settings: Settings) -> str | None:
 def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -> Choice:
     """Try each way of tuning in turn, and take the first that keeps up with the frozen head."""
     frozen = _frozen_forecast(sites, settings)
-    if (mean := sum(frozen.values()) / len(frozen)) >= _GOOD_ENOUGH:
-        reason = f"Its forecast for a new site is already {percent(mean)}."
+    # An AUROC begins at a half, so its differences are half as large as those of an accuracy.
+    span, write = (0.5, _macro_auroc) if sites.has_findings else (1, percent)
+    if 1 - (mean := sum(frozen.values()) / len(frozen)) <= span * (1 - _GOOD_ENOUGH):
+        reason = f"Its forecast for a new site is already {write(mean)}."
         return Choice(candidate="frozen", reason=reason)
 
     # The trial needs the largest site to learn from, and the next gives the surest score.
     left_out = largest_first(sites.site_grid, sites.site_grid.training_sites)[1]
     scores: dict[Candidate, float] = {"frozen": frozen[left_out]}
+    evidence = partial(_evidence, left_out, scores, span * _ALLOWANCE, write)
     for candidate in _TUNED:
         logger.info("Trying %s changes of colour, without %s.", candidate, quoted(left_out))
         try:
@@ -74,11 +79,11 @@ def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -
             scores[candidate], seconds = _trial(in_trial, settings, candidate, left_out)
         except (InputError, DivergenceError) as error:  # Such as a site's refusal of the model.
             return Choice(candidate="frozen", reason=f"The trial of tuning stopped. {error}")
-        if scores[candidate] >= scores["frozen"] - _ALLOWANCE:
+        if scores[candidate] >= scores["frozen"] - span * _ALLOWANCE:
             minutes = counted(math.ceil(seconds / 60), "minute")
             logger.info("Tuning will take about %s. With --tune head, a run skips it.", minutes)
-            return Choice(candidate=candidate, reason=_evidence(left_out, scores), scores=scores)
-    return Choice(candidate="frozen", reason=_evidence(left_out, scores), scores=scores)
+            return Choice(candidate=candidate, reason=evidence(), scores=scores)
+    return Choice(candidate="frozen", reason=evidence(), scores=scores)
 
 
 def _frozen_forecast(sites: Participants, settings: Settings) -> dict[str, float]:
@@ -126,10 +131,16 @@ def _trial(
     return accuracy, (tuned - began) * more_rounds * more_sites + time.monotonic() - tuned
 
 
-def _evidence(left_out: str, scores: dict[Candidate, float]) -> str:
-    tuned = " and ".join(f"{percent(scores[c])} with {c} changes" for c in _TUNED if c in scores)
+def _macro_auroc(score: float) -> str:
+    return f"a macro AUROC of {decimal(score)}"
+
+
+def _evidence(
+    left_out: str, scores: dict[Candidate, float], allowance: float, write: Callable[[float], str]
+) -> str:
+    tuned = " and ".join(f"{write(scores[c])} with {c} changes" for c in _TUNED if c in scores)
     return (
-        f"With {quoted(left_out)} left out, the frozen encoder scored {percent(scores['frozen'])} "
+        f"With {quoted(left_out)} left out, the frozen encoder scored {write(scores['frozen'])} "
         f"there, and a short trial of tuning scored {tuned}. Tuning is chosen if its trial comes "
-        f"within {100 * _ALLOWANCE:.0f} points, since the whole run trains for longer."
+        f"within {100 * allowance:.0f} points, since the whole run trains for longer."
     )

@@ -9,8 +9,10 @@ import pytest
 from PIL import Image
 
 from fedsight import load
+from fedsight.config import defaults
 from fedsight.core.errors import InputError
 from fedsight.runs.reading import read_result
+from fedsight.server_app import choice
 from tests.support.findings import FINDINGS, LABELLED, write_findings
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
@@ -152,6 +154,16 @@ def test_each_way_to_train_learns_them(data, tmp_path, recipe):
     assert result.macro_auroc > 0.85
     assert result.gaps
     assert "accuracy" not in (tmp_path / "run/report.html").read_text().split("<footer>")[0].lower()
+
+
+def test_the_trial_of_tuning_goes_by_macro_auroc(data, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "TRIAL_ROUNDS", 1)
+    monkeypatch.setitem(defaults._REFIT, "rounds", 1)
+    monkeypatch.setitem(defaults._REFIT, "local_steps", 2)
+    monkeypatch.setattr(choice, "_GOOD_ENOUGH", 2)
+    found = simulate(data, tmp_path / "run", tune="auto", model=tiny_model).choice
+    assert min(found.scores.values()) > 0.6
+    assert f"a macro AUROC of {found.scores['strong']:.3f} with strong" in found.reason
 
 
 @pytest.mark.parametrize(
