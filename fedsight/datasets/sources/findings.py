@@ -8,12 +8,9 @@ from fedsight.core.findings import NO_FINDING, UNKNOWN
 from fedsight.core.names import identity, usual_spellings
 from fedsight.datasets.catalogue import Findings
 from fedsight.datasets.source import Source
-from fedsight.datasets.sources.labels import MINUS_ONE, is_missing
+from fedsight.datasets.sources.labels import is_missing, require_one_finding
 
-_ANSWERS = {
-    **dict.fromkeys(("1", "+1", "yes", "y", "true"), 1),
-    **dict.fromkeys(("0", "no", "n", "false"), 0),
-}
+_WORDS = {"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}
 _UNCERTAIN_AS = {"unknown": UNKNOWN, "present": 1, "absent": 0}
 
 
@@ -21,18 +18,22 @@ def in_columns(
     columns: Mapping[str, Sequence[str]], rows: Sequence[int], source: Source
 ) -> list[Findings]:
     """Return each row's findings, from the cells under each finding's title."""
-    answers = _ANSWERS | dict.fromkeys(MINUS_ONE, _UNCERTAIN_AS[source.uncertain_as or "unknown"])
+    answers: dict[float | None, int] = {
+        1: 1,
+        0: 0,
+        -1: _UNCERTAIN_AS[source.uncertain_as or "unknown"],
+    }
 
     def read(title: str, cells: Sequence[str]) -> Iterator[tuple[str, int]]:
         meanings = {}
         for cell in dict.fromkeys(cells):
-            if cell and not is_missing(cell) and identity(cell) not in answers:
+            if cell and not is_missing(cell) and _number(cell) not in answers:
                 raise InputError(
                     f'{source.data}, row {rows[cells.index(cell)]}: "{cell[:80]}" in the column '
                     f'"{title}" does not say whether that finding is there. Write 1 or 0, yes or '
                     "no, or true or false. Leave the cell empty if it is not known."
                 )
-            meanings[cell] = title, answers.get(identity(cell), UNKNOWN)
+            meanings[cell] = title, answers.get(_number(cell), UNKNOWN)
         return (meanings[cell] for cell in cells)
 
     return list(zip(*(read(*column) for column in columns.items()), strict=True))
@@ -41,7 +42,7 @@ def in_columns(
 def uncertain_notes(columns: Mapping[str, Sequence[str]], source: Source) -> Iterator[str]:
     """Yield a warning if cells of -1 were read without the user's word on what they mean."""
     cells = (cell for column in columns.values() for cell in column)
-    count = sum(name in MINUS_ONE for name in map(cache(identity), cells))
+    count = sum(number == -1 for number in map(cache(_number), cells))
     if count and not source.uncertain_as:
         yield (
             f"{count:,} cells of the findings are -1, which is read as unknown. "
@@ -60,6 +61,7 @@ def in_cells(cells: Sequence[str], rows: Sequence[int], source: Source) -> list[
     names = [n for n in dict.fromkeys(spellings.values()) if identity(n) != identity(NO_FINDING)]
     if not names:
         raise InputError(f"{source.data} names no finding. Check its column of labels.")
+    require_one_finding(names, source)  # The separator may be the wrong one.
     meanings: dict[str, Findings] = {}
     for cell, own in named.items():
         present = {spellings[name] for name in own}
@@ -70,3 +72,11 @@ def in_cells(cells: Sequence[str], rows: Sequence[int], source: Source) -> list[
             )
         meanings[cell] = tuple((name, int(name in present)) for name in names if present)
     return [meanings.get(cell, ()) for cell in cells]
+
+
+def _number(cell: str) -> float | None:
+    name = identity(cell).replace("\N{MINUS SIGN}", "-")
+    try:
+        return float(_WORDS.get(name, name))
+    except ValueError:
+        return None

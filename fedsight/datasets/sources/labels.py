@@ -9,7 +9,7 @@ from fedsight.core.names import identity
 from fedsight.datasets.catalogue import Entry
 from fedsight.datasets.source import Source
 
-MINUS_ONE = {"-1", "\N{MINUS SIGN}1"}
+_MINUS_ONE = {"-1", "\N{MINUS SIGN}1"}
 # What R, pandas, spreadsheets, databases and Stata write for no value. "None" may mean no finding.
 _MISSING = {"na", "n/a", "n.a.", "<na>", "#n/a", "#na", "nan", "null", "\\n", "."}
 # Brackets that do not match hold a range, such as pandas's (0, 10].
@@ -41,11 +41,11 @@ def without_placeholders(entries: list[Entry], source: Source) -> list[Entry]:
     It stays a class if the settings name it, or if the only other class is 1.
     """
     labels = {label: identity(label) for label in {entry.label for entry in entries}}
-    placeholders = {label for label, name in labels.items() if name in MINUS_ONE}
+    placeholders = {label for label, name in labels.items() if name in _MINUS_ONE}
     if not placeholders:
         return entries
-    others = set(labels.values()) - MINUS_ONE - {""}
-    is_class = others in ({"1"}, {"+1"}) or bool(_named_classes(source) & MINUS_ONE)
+    others = set(labels.values()) - _MINUS_ONE - {""}
+    is_class = others in ({"1"}, {"+1"}) or bool(_named_classes(source) & _MINUS_ONE)
     is_withheld = {entry.label for entry in entries if entry.split == "test"} <= placeholders
     return [
         entry._replace(label="")

@@ -25,7 +25,7 @@ def read(tmp_path):
 
 
 def test_a_column_for_each_finding_in_any_usual_spelling(read):
-    rows = ["1,0", "Yes,no", "FALSE,true", "0.0,1.0", ",1", "NA,0", ","]
+    rows = ["1,0", "Yes,no", "FALSE,true", "0.0,1E+00", ",1", "NA,0", ","]
     found = read("Mass,Effusion", rows, COLUMNS)
     assert found.classes == ("Effusion", "Mass")
     assert found.images.labels.tolist() == [[0, 1], [0, 1], [1, 0], [1, 0], [1, -1], [0, -1]]
@@ -34,7 +34,7 @@ def test_a_column_for_each_finding_in_any_usual_spelling(read):
 
 @pytest.mark.parametrize(("meaning", "label"), [("", -1), ("present", 1), ("absent", 0)])
 def test_chexperts_uncertain_label(read, meaning, label):
-    found = read("effusion,mass", ["-1.0,1.0"], COLUMNS | {"uncertain-as": meaning})
+    found = read("effusion,mass", ["−1.0,1.0"], COLUMNS | {"uncertain-as": meaning})
     assert found.images.labels.tolist() == [[label, 1]]
     assert any("--uncertain-as" in note for note in found.notes) == (not meaning)
 
@@ -74,6 +74,7 @@ def test_each_source_labels_its_own_findings(tmp_path):
         ("effusion,mass", ["1,0"], COLUMNS | SEPARATOR, "Leave one of them out"),
         ("label", ["Mass|No Finding"], SEPARATOR, 'row 2: .* beside "No Finding"'),
         ("label", ["Mass|Effusion", "Mass"], {}, "Set --label-separator"),
+        ("label", ["Mass|Effusion"], {"label-separator": ";"}, "Set --label-separator"),
     ],
 )
 def test_what_is_refused(read, header, rows, flags, message):
