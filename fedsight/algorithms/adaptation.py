@@ -35,8 +35,8 @@ _TEMPERATURE_FOR_SHARES = 3
 _SHIFT_STEPS = 15
 # What a match of colours may make of the distances from the training images' mean and classes.
 _CLEARLY_NEARER, _NO_FURTHER = (0.9, 0.9), (1.05, 1.15)
-# The training sites of one federation mostly differ by less.
-_FAR_COLOURS = 0.75
+# Classes that are no more uneven than this seldom move a site's colours by a whole spread.
+_MOST_OF_ONE_CLASS, _FAR_COLOURS = 2 / 3, 1
 # The logit of a class that nobody had. It is finite, so that losses stay finite.
 UNKNOWN_CLASS_LOGIT = -100.0
 TYPICAL = "typical."
@@ -179,18 +179,21 @@ def keeps_match(
 
     They must come clearly nearer to the training images. A tuned encoder's features hardly show a
     site's look, so where the colours are far off, it is enough that they move no further away.
-    Their distance from the nearest class counts too: where colour tells the class, a match moves
-    one common class towards the training images' mean, but away from that class.
+    Where colour tells the class, though, a match turns one common class into another. So the
+    answers must spread over the classes, and for that weaker evidence, already without the match.
     """
     assert typical.colours is not None
 
-    def distances(features: Matrix) -> Vector:
+    def describe(features: Matrix) -> tuple[Vector, bool]:
         scores, means = _centred(logits_of(features), typical)
         to_a_class = cdist(scores, means, "sqeuclidean").min(axis=1)
-        return np.array([typical.distances(features).mean(), to_a_class.mean()])
+        is_mixed = np.bincount(scores.argmax(axis=1)).max() <= _MOST_OF_ONE_CLASS * len(scores)
+        return np.array([typical.distances(features).mean(), to_a_class.mean()]), is_mixed
 
-    most = _NO_FURTHER if difference(colours, typical.colours) > _FAR_COLOURS else _CLEARLY_NEARER
-    return bool(np.all(distances(matched) < np.multiply(most, distances(usual))))
+    (after, is_mixed), (before, was_mixed) = describe(matched), describe(usual)
+    if was_mixed and difference(colours, typical.colours) > _FAR_COLOURS:
+        return bool(np.all(after < before * _NO_FURTHER))
+    return bool((was_mixed or is_mixed) and np.all(after < before * _CLEARLY_NEARER))
 
 
 def _centred(logits: Matrix, typical: Typical) -> tuple[Matrix, Matrix]:

@@ -39,7 +39,7 @@ KNOWN_MODELS = (
     *("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k", "microsoft/resnet-50"),
 )
 
-Pooling = Literal["class", "mean", "class+mean"]
+Pooling = Literal["class", "mean", "class+mean", "class+centre"]
 
 _HINTS = {
     "factory": 'write it as "package.module:function"',

@@ -5,6 +5,7 @@ An `Encoder` holds the network and the `Preprocessing` that it was trained with.
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -117,7 +118,7 @@ def _by_channel(values: tuple[float, ...], like: Tensor) -> Tensor:
 
 def check_pooling(pooling: Pooling | None, has_class_token: bool) -> None:
     """Refuse to pool a class token that the model lacks."""
-    if pooling in ("class", "class+mean") and not has_class_token:
+    if pooling not in (None, "mean") and not has_class_token:
         raise InputError('This model has no class token. Set pooling to "mean", or leave it out.')
 
 
@@ -125,10 +126,12 @@ def pool_tokens(tokens: Tensor, pooling: Pooling, extra_tokens: int) -> Tensor:
     """Return the features of (n, t, d) tokens. The patches follow the class token and registers."""
     if tokens.ndim != 3:
         raise InputError("This model gives a feature map, not tokens to pool. Leave pooling out.")
-    parts = [
-        tokens[:, 0] if part == "class" else tokens[:, extra_tokens:].mean(dim=1)
-        for part in pooling.split("+")
-    ]
+    patches = tokens[:, extra_tokens:]
+    if pooling == "class+centre":
+        side = math.isqrt(patches.shape[1])
+        middle = slice(side // 4, side - side // 4)
+        patches = patches.unflatten(1, (side, side))[:, middle, middle].flatten(1, 2)
+    parts = [tokens[:, 0] if p == "class" else patches.mean(dim=1) for p in pooling.split("+")]
     return torch.cat(parts, dim=1)
 
 

@@ -129,7 +129,7 @@ def test_a_match_must_bring_features_nearer_unless_the_colours_are_far_off():
     for colours, is_far in ((1.2, False), (2.0, True)):
         assert is_kept(points, points + LOOK, colours)
         assert not is_kept(points + LOOK, points, colours)
-        assert is_kept(points + 0.98 * LOOK, points + LOOK, colours) == is_far
+        assert is_kept(points + 0.098 * LOOK, points + 0.1 * LOOK, colours) == is_far
 
 
 def test_a_match_that_moves_one_common_class_to_the_middle_of_them_all_is_dropped():
@@ -137,6 +137,17 @@ def test_a_match_that_moves_one_common_class_to_the_middle_of_them_all_is_droppe
     matched = points - MEANS[0] + MEANS.mean(axis=0)
     assert TYPICAL.distances(matched).mean() < 0.9 * TYPICAL.distances(points).mean()
     assert not is_kept(matched, points, 2.0)
+
+
+def test_a_match_may_spread_one_common_answer_but_not_turn_it_into_another():
+    generator = np.random.default_rng(0)
+    (first, _), (second, _), (mixed, _) = (
+        site(generator, counts) for counts in ([95, 3, 2], [3, 95, 2], [40, 30, 30])
+    )
+    for colours in (1.2, 2.0):
+        assert not is_kept(second, first, colours)
+        assert not is_kept(second, first + LOOK, colours)
+        assert is_kept(mixed, first + LOOK, colours)
 
 
 def test_the_stored_direction_is_coarse_but_gives_the_cosine_with_the_exact_mean():

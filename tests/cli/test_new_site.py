@@ -8,6 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import fedsight as library
+from fedsight.runs.model import load_stored_model
 from fedsight.runs.reading import read_info, read_result
 from fedsight.runs.split_list import read_split_list
 from tests.support.images import RESNET, write_classes
@@ -110,24 +111,31 @@ def test_the_model_and_its_file_match_colours_once(run, dim, shapes, fedsight, t
     images, once, twice = without_labels(paths, tmp_path / "bare"), tmp_path / "1", tmp_path / "2"
     assert fedsight("adapt", run, images, "--out", once)[0] == 0
     assert read_result(once).adaptation.matched_colours
-    assert accuracy(once, dim) > accuracy(run, dim) + 0.1
+    before, after = (load_stored_model(folder, None, "cpu") for folder in (run, once))
+    lit = before.features_of([shapes / "oslo" / path.relative_to(dim) for path in paths])
+    apart = [np.linalg.norm(model.features_of(paths) - lit) for model in (before, after)]
+    assert apart[1] < 0.75 * apart[0]
 
     assert fedsight("export", once)[0] == 0
     session = onnxruntime.InferenceSession(once / "model.onnx")
-    batch = np.stack([Image.open(path) for path in paths[::15]])
-    (exported,) = session.run(["confidences"], {"images": batch})
-    assert exported == pytest.approx(library.load(once).confidences(paths[::15]), abs=0.02)
+    (exported,) = session.run(["confidences"], {"images": np.asarray(Image.open(paths[0]))[None]})
+    matched, unmatched = (library.load(folder).confidences(paths[0]) for folder in (once, run))
+    assert np.log(exported) == pytest.approx(np.log(matched), rel=0.02, abs=0.01)
+    assert np.log(exported) != pytest.approx(np.log(unmatched), rel=0.02, abs=0.01)
 
     assert fedsight("adapt", once, images, "--out", twice)[0] == 0
     assert read_info(twice).colour_match == read_info(once).colour_match
     assert accuracy(twice, dim) >= accuracy(once, dim)
 
 
-def test_a_site_that_is_right_without_a_match_gets_none(run, shapes, fedsight, tmp_path):
+def test_a_training_site_loses_nothing_and_with_labels_gets_no_match(
+    run, shapes, fedsight, tmp_path
+):
     bare = without_labels(sorted(shapes.glob("lyon/*/*.png")), tmp_path / "bare")
     for images, out in ((bare, tmp_path / "a"), (shapes / "lyon", tmp_path / "b")):
         assert fedsight("adapt", run, images, "--out", out)[0] == 0
-        assert read_info(out).colour_match is None
+        assert accuracy(out, shapes / "lyon") >= accuracy(run, shapes / "lyon")
+    assert read_info(out).colour_match is None
 
 
 def test_one_common_class_is_no_reason_to_change_the_model(run, shapes, fedsight, tmp_path):

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError
 from fedsight.models.device import as_pixels
+from fedsight.models.encoder import pool_tokens
 from fedsight.models.loading import load_by_name, load_encoder
 from fedsight.models.spec import EncoderSpec
 from fedsight.training.loop import batchnorm_layers
@@ -196,6 +197,13 @@ def test_pooling_leaves_the_registers_out(tmp_path):
     tokens = model(**processor(photo(), return_tensors="pt")).last_hidden_state
     expected = torch.cat([tokens[:, 0], tokens[:, 4:].mean(dim=1)], dim=1)
     assert_same(ours(saved(tmp_path, model, processor), photo(), pooling="class+mean"), expected)
+
+
+def test_the_centre_is_the_middle_half_of_each_side():
+    rows, columns = torch.meshgrid(torch.arange(4.0), torch.arange(4.0), indexing="ij")
+    patches = torch.stack([rows**2, columns**3], dim=2).view(1, 16, 2)
+    tokens = torch.cat([torch.full((1, 2, 2), 7), patches], dim=1)
+    assert pool_tokens(tokens, "class+centre", 2).tolist() == [[7, 7, 2.5, 4.5]]
 
 
 def test_a_class_token_that_is_not_there_is_refused(tmp_path):
