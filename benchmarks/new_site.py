@@ -9,7 +9,7 @@ Usage: python -m benchmarks.new_site DATA OUT [--seeds N] [FLAG...]
 import argparse
 import shutil
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -25,9 +25,13 @@ COLUMNS = ("accuracy", "balanced", "adapted", "25 labels", "own less alone", "tu
 def command(folder: Path, *words: object) -> RunResult:
     """Run a fedsight command that writes this folder, unless it has finished already."""
     if not (folder / "result.json").exists():
-        with folder.with_suffix(".log").open("a") as log, redirect_stdout(log):
+        with (
+            folder.with_suffix(".log").open("a") as log,
+            redirect_stdout(log),
+            redirect_stderr(log),
+        ):
             if status := cli.main([*map(str, words), "--out", str(folder)]):
-                raise SystemExit(status)
+                raise SystemExit(f"Exit status {status}. See {log.name}.")
     return read_result(folder)
 
 

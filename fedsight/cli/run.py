@@ -54,7 +54,7 @@ def run(
     from fedsight.cli import preflight
     from fedsight.report.terminal import print_summary
     from fedsight.runs import layout
-    from fedsight.runs.demo import prepare_demo
+    from fedsight.runs.demo import ABOUT, prepare_demo
     from fedsight.runs.ownership import choose_run_folder
     from fedsight.runs.resuming import finished_already, parse_resumed, parse_simulated
     from fedsight.runs.writing import claim
@@ -65,6 +65,8 @@ def run(
     if demo and "data" in flags:
         raise InputError("--demo brings its own images. Leave out either --demo or --data.")
     settings = parse_resumed(flags, prepare_demo if demo else parse_simulated)
+    if demo:
+        print(ABOUT)
     federation = preflight.check_plan(settings)
     folder = choose_run_folder(settings)
     if result := finished_already(folder, settings):

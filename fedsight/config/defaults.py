@@ -102,6 +102,7 @@ def for_head_first(from_sums: bool, head_rounds: int | None) -> dict[str, Any]:
         "rounds": 1 if from_sums else head_rounds or _HEAD_ROUNDS_WITHOUT_SUMS,
         "head_rounds": 0,
         "average_rounds": 1,
+        "step_size": 0,
         "learning_rate": None,
     }
 

@@ -222,12 +222,12 @@ class Settings(
             (ga, not self.uses_ga, "with --method ga"),
             (ga, self.keeps_equal_weights, "with --tune full or --no-secure-aggregation"),
             (fine_tuning, self.frozen, "with --tune lora or --tune full"),
-            (sgd, self.closed_form, "with a base that trains by SGD, such as --base fedavg"),
             (
                 ("local_steps",),
                 not self.refits_head,
                 "with --tune full or lora, under --base refit",
             ),
+            (sgd, self.closed_form, "with a base that trains by SGD, such as --base fedavg"),
             (
                 defaults.BY_EPOCHS + defaults.SELECTION,
                 self.refits_head,

@@ -42,11 +42,11 @@ class Versioned(BaseModel):
 
 
 class Choice(BaseModel):
-    """What `--tune auto` chose, and why. `scores` are the accuracies at the site left out."""
+    """What `--tune auto` chose, and why. `scores` are each candidate's forecasts by site."""
 
     candidate: Candidate
     reason: str
-    scores: dict[Candidate, float] | None = None
+    scores: dict[Candidate, dict[str, float]] | None = None
 
     @property
     def in_words(self) -> str:

@@ -1,7 +1,7 @@
 """The choice of `--tune auto`: whether to tune the encoder, and how far to change the colours.
 
 Tuning gains much on some images and loses on others, and validation at the sites that trained
-cannot tell which. So one training site stays out of a short trial, and scores both kinds of model.
+cannot tell which. So the run tunes briefly without one training site, and compares the forecasts.
 The held-out site and the test images have no part in it.
 """
 
@@ -10,7 +10,6 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from fedsight.config import Settings
 from fedsight.config.defaults import Candidate
@@ -29,12 +28,14 @@ from fedsight.server_app.sums import sums_among
 
 # From this forecast on, tuning has little to gain.
 _GOOD_ENOUGH = 0.9
-# A trial has under a third of the run's steps, so it may be this far behind the frozen head.
+# A trial has under a third of the run's steps, so it may be this far behind at the site left out.
 _ALLOWANCE = 0.1
 # One to leave out, and two whose masks hide each other.
 _FEWEST_SITES = 3
 # Strong changes come first, since a new site may differ more than the training sites do.
 _TUNED: tuple[Candidate, ...] = ("strong", "mild")
+
+BySite = dict[str, float]
 
 logger = logging.getLogger(__name__)
 
@@ -60,33 +61,38 @@ def _obstacle_to_a_trial(sites: Participants, settings: Settings) -> str | None:
 
 
 def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -> Choice:
-    """Try each way of tuning in turn, and take the first that keeps up with the frozen head."""
+    """Try each way of tuning in turn, and take the first that beats the frozen encoder."""
     frozen = _frozen_forecast(sites, settings)
     # An AUROC begins at a half, so its differences are half as large as those of an accuracy.
     span, write = (0.5, _macro_auroc) if sites.has_findings else (1, percent)
-    if 1 - (mean := sum(frozen.values()) / len(frozen)) <= span * (1 - _GOOD_ENOUGH):
-        reason = f"Its forecast for a new site is already {write(mean)}."
+    if 1 - _mean(frozen) <= span * (1 - _GOOD_ENOUGH):
+        reason = f"Its forecast for a new site is already {write(_mean(frozen))}."
         return Choice(candidate="frozen", reason=reason)
 
     # The trial needs the largest site to learn from, and the next gives the surest score.
     left_out = largest_first(sites.site_grid, sites.site_grid.training_sites)[1]
-    scores: dict[Candidate, float] = {"frozen": frozen[left_out]}
-    evidence = partial(_evidence, left_out, scores, span * _ALLOWANCE, write)
+    scores: dict[Candidate, BySite] = {"frozen": frozen}
+    chosen: Candidate = "frozen"
+    allowance = span * _ALLOWANCE
     for candidate in _TUNED:
         logger.info("Trying %s changes of colour, without %s.", candidate, quoted(left_out))
         try:
             in_trial = site_source.switch(sites, RecipeInUse(candidate=candidate, is_trial=True))
-            scores[candidate], seconds = _trial(in_trial, settings, candidate, left_out)
+            tuned, seconds = _trial(in_trial, settings, candidate, left_out)
         except (InputError, DivergenceError) as error:  # Such as a site's refusal of the model.
             return Choice(candidate="frozen", reason=f"The trial of tuning stopped. {error}")
-        if scores[candidate] >= scores["frozen"] - span * _ALLOWANCE:
-            minutes = counted(math.ceil(seconds / 60), "minute")
+        scores[candidate] = tuned
+        # One site's figure is too noisy to decide alone. The mean is steadier, but flatters the
+        # encoder at the sites that tuned it, so the site that did not must roughly agree.
+        if _mean(tuned) > _mean(frozen) and tuned[left_out] >= frozen[left_out] - allowance:
+            chosen, minutes = candidate, counted(math.ceil(seconds / 60), "minute")
             logger.info("Tuning will take about %s. With --tune head, a run skips it.", minutes)
-            return Choice(candidate=candidate, reason=evidence(), scores=scores)
-    return Choice(candidate="frozen", reason=evidence(), scores=scores)
+            break
+    reason = _evidence(left_out, scores, allowance, write)
+    return Choice(candidate=chosen, reason=reason, scores=scores)
 
 
-def _frozen_forecast(sites: Participants, settings: Settings) -> dict[str, float]:
+def _frozen_forecast(sites: Participants, settings: Settings) -> BySite:
     """Return each training site's accuracy under the other sites' head on the frozen encoder."""
     logger.info("First the frozen encoder is scored at each training site.")
     grid, task = sites.site_grid, settings.task_for(sites.classes, sites.has_findings)
@@ -100,11 +106,11 @@ def _frozen_forecast(sites: Participants, settings: Settings) -> dict[str, float
 
 def _trial(
     sites: Participants, run: Settings, candidate: Candidate, left_out: str
-) -> tuple[float, float]:
-    """Return the accuracy at a site that did not tune, and the seconds that a whole run would take.
+) -> tuple[BySite, float]:
+    """Return the forecast on an encoder tuned without one site, and a whole run's seconds.
 
-    Every site adds to the sums for the head, and the one that is left out takes its own part out
-    again. The server could subtract a sum over the others from the sum over all.
+    Every site adds to the sums for the head, and takes its own part out again to score the
+    others'. The server could subtract a sum over the others from the sum over all.
     """
     settings = run.as_candidate(candidate, is_trial=True)
     grid, task = sites.site_grid, settings.task_for(sites.classes, sites.has_findings)
@@ -124,23 +130,30 @@ def _trial(
     tuned = time.monotonic()
     pooled = pool_refitted(grid, sums, recipe, state.model)
     assert pooled is not None
-    accuracy = forecast(grid, [left_out], pooled, state.model)[left_out]
+    scores = forecast(grid, grid.training_sites, pooled, state.model)
 
     more_rounds = run.as_candidate(candidate).rounds / recipe.rounds
     more_sites = len(grid.training_sites) / len(others.training_sites)
-    return accuracy, (tuned - began) * more_rounds * more_sites + time.monotonic() - tuned
+    return scores, (tuned - began) * more_rounds * more_sites + time.monotonic() - tuned
 
 
 def _macro_auroc(score: float) -> str:
     return f"a macro AUROC of {decimal(score)}"
 
 
+def _mean(scores: BySite) -> float:
+    return sum(scores.values()) / len(scores)
+
+
 def _evidence(
-    left_out: str, scores: dict[Candidate, float], allowance: float, write: Callable[[float], str]
+    left_out: str, scores: dict[Candidate, BySite], allowance: float, write: Callable[[float], str]
 ) -> str:
-    tuned = " and ".join(f"{write(scores[c])} with {c} changes" for c in _TUNED if c in scores)
+    figures = (
+        f"{'The frozen encoder' if name == 'frozen' else f'Tuning with {name} changes'} had a "
+        f"forecast of {write(_mean(found))}, and scored {write(found[left_out])} at that site."
+        for name, found in scores.items()
+    )
     return (
-        f"With {quoted(left_out)} left out, the frozen encoder scored {write(scores['frozen'])} "
-        f"there, and a short trial of tuning scored {tuned}. Tuning is chosen if its trial comes "
-        f"within {100 * allowance:.0f} points, since the whole run trains for longer."
+        f"A short trial left {quoted(left_out)} out. {' '.join(figures)} Tuning must have the "
+        f"higher forecast, and be at most {100 * allowance:.0f} points behind there."
     )

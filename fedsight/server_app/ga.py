@@ -31,6 +31,8 @@ from fedsight.server_app.scoring import Tested, calibrate, run_test
 from fedsight.server_app.selection import Selected, select_model
 from fedsight.server_app.sums import sums_among
 
+_MOST_WEIGHTS_SHOWN = 5
+
 logger = logging.getLogger(__name__)
 
 
@@ -111,6 +113,8 @@ def _record_round(
             f"; validation {measure} after round {record.round}: {score:.3f}"
             f" (loss {record.validation_loss:.3f})"
         )
+    if state.latest.gaps and len(weights := state.latest.weights) <= _MOST_WEIGHTS_SHOWN:
+        line += "; weights " + ", ".join(f"{site} {share:.2f}" for site, share in weights.items())
     writer.record_checkpoint(checkpoints.capture(state, participants, key))
     logger.info("%s", line)
     report_progress("Rounds", state.latest.round, rounds)

@@ -1,4 +1,4 @@
-"""`--tune auto`, with the real apps. The tests move its two thresholds to reach each outcome."""
+"""`--tune auto`, with the real apps. The tests set a threshold or a score to reach each outcome."""
 
 import json
 
@@ -12,6 +12,8 @@ from tests.server_app.test_resume import fail
 from tests.support.images import write_sites
 from tests.support.in_process import run_in_process
 from tests.support.partners import Partners
+
+TRAINING = ("lyon", "oslo", "pune")
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +34,7 @@ def config(sites, tiny_model, tmp_path, monkeypatch):
 
 @pytest.fixture
 def tuning_wins(monkeypatch):
-    monkeypatch.setattr(choice, "_ALLOWANCE", 1)
+    monkeypatch.setattr(choice, "_frozen_forecast", lambda *_: dict.fromkeys(TRAINING, 0.0))
 
 
 def model_of(config):
@@ -47,32 +49,39 @@ def direct(config, tune):
 
 @pytest.mark.parametrize(
     ("trials", "chosen"),
-    [([0.51], "strong"), ([0.49, 0.51], "mild"), ([0.49, 0.49], "frozen")],
+    [
+        ([(0.56, 0.55, 0.7)], "strong"),
+        ([(0.9, 0.49, 0.9), (0.7, 0.51, 0.7)], "mild"),
+        ([(0.4, 0.7, 0.69), (0.9, 0.49, 0.9)], "frozen"),
+    ],
 )
-def test_the_first_trial_within_ten_points_of_the_frozen_head_wins(
+def test_a_trial_wins_by_its_mean_unless_it_is_ten_points_behind_at_the_site_left_out(
     config, monkeypatch, trials, chosen
 ):
-    scores = iter(trials)
-    monkeypatch.setattr(choice, "_frozen_forecast", lambda *_: {"lyon": 0, "oslo": 0.6, "pune": 1})
-    monkeypatch.setattr(choice, "_trial", lambda *_: (next(scores), 1))
+    scores = [dict(zip(TRAINING, row, strict=True)) for row in [(0.5, 0.6, 0.7), *trials]]
+    found = iter(scores)
+    monkeypatch.setattr(choice, "_frozen_forecast", lambda *_: next(found))
+    monkeypatch.setattr(choice, "_trial", lambda *_: (next(found), 1))
     result, _ = run_in_process(config)
     assert result.choice.candidate == chosen
-    assert list(result.choice.scores.values()) == [0.6, *trials]
+    assert list(result.choice.scores.values()) == scores
     settings = json.loads((config["out"] / "settings.json").read_text())["settings"]
     assert ("tint" in settings["augment"]) == (chosen == "mild")
     assert settings["tune"] == ("head" if chosen == "frozen" else "full")
 
 
 def test_a_run_that_chose_to_tune_resumes_to_the_model_of_one_that_was_told_to(
-    config, tuning_wins, caplog
+    config, tuning_wins, monkeypatch
 ):
-    caplog.set_level("INFO")
+    said = []
+    monkeypatch.setattr(choice.logger, "info", lambda text, *values: said.append(text % values))
     fail(config, RunWriter, "record_checkpoint", call=2)
-    assert caplog.text.index("Tuning will take about") < caplog.text.index("chose to tune")
+    assert said[-2].startswith("Tuning will take about")
+    assert said[-1].startswith("The run chose to tune")
     result, grid = run_in_process(config | {"resume": True})
     assert grid.exchanges.count("train") == 1
     assert result.choice.candidate == "strong"
-    assert "With “oslo” left out" in result.choice.reason
+    assert "left “oslo” out" in result.choice.reason
     assert result.forecast.stand_in
     assert "chose to tune" in (config["out"] / "report.html").read_text()
     assert model_of(config) == direct(config, "full")
@@ -82,7 +91,7 @@ def test_trials_that_lose_leave_no_trace_in_the_frozen_model(config, monkeypatch
     monkeypatch.setattr(choice, "_ALLOWANCE", -2)
     result, _ = run_in_process(config)
     assert list(result.choice.scores) == ["frozen", "strong", "mild"]
-    assert result.choice.scores["frozen"] == result.forecast.by_site["oslo"]
+    assert result.choice.scores["frozen"] == result.forecast.by_site
     assert model_of(config) == direct(config, "head")
 
 
