@@ -203,8 +203,9 @@ def _usual_way_to_findings(
     """Take a manifest's columns that are named as the run's findings, or else its separator."""
     known = set(map(identity, [*findings, *settings.changed_classes]))
     titles = titles_of(source_of(settings), roles=["path"])
-    if columns := tuple(title for title in titles if identity(title) in known):
-        return {} if settings.label_column else {"label_columns": columns}
+    columns = tuple(title for title in titles if identity(title) in known)
+    if columns and not settings.label_column:
+        return {"label_columns": columns}
     return {"label_separator": separator} if titles else {}
 
 

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from fedsight import load
+from fedsight.cli import main
 from fedsight.config import defaults
 from fedsight.core.errors import InputError
 from fedsight.runs.reading import read_result
@@ -143,7 +144,7 @@ def test_partners_that_label_different_findings_get_the_simulations_model(run, d
 @pytest.mark.parametrize(
     "recipe",
     [
-        {"secure-aggregation": False, "specificity": 0.8},
+        {"sites": 3, "specificity": 0.8},
         {"base": "fedavg", "rounds": 4, "class-weighted": True},
         {"tune": "full", "rounds": 2, "local-steps": 2},
     ],
@@ -185,3 +186,10 @@ def test_class_folders_cannot_test_findings(run, shapes, fedsight, tmp_path):
     status, _, errors = fedsight("evaluate", run, shapes / "lyon", "--out", tmp_path / "scores")
     assert status == 2
     assert "--label-columns or --label-separator" in errors
+
+
+def test_check_counts_the_images_that_have_and_that_lack_each_finding(data, capsys):
+    assert main(["check", str(data / "all.csv"), "--label-columns", ",".join(FINDINGS)]) == 0
+    lines = map(str.split, capsys.readouterr().out.splitlines())
+    present, absent = (list(map(int, cells[1:4])) for cells in lines if cells[:1] == ["lyon"])
+    assert np.add(present, absent).tolist() == [70, 70, 0]
