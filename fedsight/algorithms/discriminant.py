@@ -108,10 +108,27 @@ def totals_of(sites: Sequence[SiteSums], weights: Sequence[float]) -> Arrays:
     return terms | terms_of_covariance(sites, shares, means, concentration_of(shares))
 
 
-def classes_of(totals: Arrays) -> Gaussians:
-    """Return the classes as a new site will see them."""
+def classes_of(totals: Arrays, are_findings: bool = False) -> Gaussians:
+    """Return the classes as a new site will see them. Those of findings come in pairs."""
     means, held = solve_for_means(totals)
-    return Gaussians(means, unpack_symmetric(totals["covariance"], means.shape[1]), held)
+    covariance = unpack_symmetric(totals["covariance"], means.shape[1])
+    if are_findings:
+        covariance += _spread_of_findings(means, totals["mass"])
+    return Gaussians(means, covariance, held)
+
+
+def _spread_of_findings(means: Matrix, mass: Vector) -> Matrix:
+    """Return the covariance of the findings' mean images, which differ only by who labels them.
+
+    If two groups of sites share no finding, the difference in their looks is in the class means and
+    not in the offsets. It must count as noise too, or it would move one group's scores for the
+    other's findings. Two groups understate their spread threefold, as two sites do.
+    """
+    weights, pairs = mass.reshape(-1, 1, 2), means.reshape(-1, 2, means.shape[1])
+    labelled = weights.sum(axis=(1, 2)) > 0
+    centres = (weights @ pairs)[labelled, 0] / weights[labelled].sum(axis=2)
+    spread: Matrix = 3 * np.cov(centres, rowvar=False, bias=True)
+    return spread
 
 
 def pool(sites: Sequence[SiteSums], weights: Sequence[float]) -> Gaussians:
@@ -204,7 +221,9 @@ def _contrasts(apart: Matrix, shares: Vector) -> Matrix:
     return np.array([shares, contrast - contrast.sum() * shares])
 
 
-def without(totals: Arrays, site: SiteSums, share: float, concentration: float) -> Gaussians:
+def without(
+    totals: Arrays, site: SiteSums, share: float, concentration: float, are_findings: bool = False
+) -> Gaussians:
     """Return the classes of the other sites. Only the site itself knows what to take out."""
     means, _ = solve_for_means(totals)
     own = terms_of_means([site], np.array([share]))
@@ -214,7 +233,7 @@ def without(totals: Arrays, site: SiteSums, share: float, concentration: float) 
     is_left = others["mass"] > _ROUNDING * totals["mass"]
     for name in ("mass", "coupling", "centred"):
         others[name][~is_left] = 0
-    classes = classes_of(others)
+    classes = classes_of(others, are_findings)
     # The other sites' spread is around means that this site has moved, so it holds its look.
     move = classes.means - means
     overlap = move.T @ (others["cross"] - others["contrasts"] @ move / 2)

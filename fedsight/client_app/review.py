@@ -106,9 +106,11 @@ def _other_sites(site: Site, request: RecordDict, model: ArrayRecord | None = No
         ForecastRequest.unpack(request[protocol.CONFIG]),
     )
     if not asked.share:
-        return discriminant.classes_of(totals)
+        return discriminant.classes_of(totals, site.task.has_findings)
     sums = sums_of(site, model, with_views=bool(model) or site.recipe.base.closed_form)
-    return discriminant.without(totals, sums, asked.share, asked.concentration)
+    return discriminant.without(
+        totals, sums, asked.share, asked.concentration, site.task.has_findings
+    )
 
 
 def _with_forecast(

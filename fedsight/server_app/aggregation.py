@@ -114,4 +114,4 @@ class ClosedForm(Aggregation):
         weights = {update.site: update.weight for update in updates}
         has_only_these = pooled.shares and pooled.shares.keys() <= weights.keys()
         shares = pooled.shares if has_only_these else normalised(weights)
-        return Mean(as_head(classes_of(pooled.arrays)), shares)
+        return Mean(as_head(classes_of(pooled.arrays, self._recipe.has_findings)), shares)

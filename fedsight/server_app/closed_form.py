@@ -88,7 +88,7 @@ def refit_head(
     if not pooled:
         logger.warning("Warning: a site's sums are missing, so the trained head is kept instead.")
         return state
-    head = discriminant.as_head(discriminant.classes_of(pooled.arrays))
+    head = discriminant.as_head(discriminant.classes_of(pooled.arrays, recipe.has_findings))
     return replace(state, model=ArrayRecord({**state.model, **protocol.to_record(head)}))
 
 

@@ -43,6 +43,7 @@ class Recipe:
     tunes_encoder: bool
     head: Self | None = None
     head_only: bool = False
+    has_findings: bool = False
     name: str = "round"
 
     @classmethod
@@ -68,6 +69,7 @@ class Recipe:
             measure_gap=settings.uses_ga,
             by_class=settings.select_by == "balanced-accuracy",
             tunes_encoder=not settings.frozen,
+            has_findings=any(site.has_findings for site in site_grid.sites.values()),
             head=head and replace(head, head_only=True, name="head round"),
         )
 

@@ -136,3 +136,19 @@ def test_a_site_learns_a_finding_that_it_never_labelled_and_keeps_it_in_its_own_
     own = TASK.fit_to_labels(shared, points, labels)(shared, points)
     assert roc_auc_score(truth[:, 0], own[:, 1] - own[:, 0]) > 0.97
     assert (own == shared).all(axis=0).tolist() == [True] * 2 + [False] * 4
+
+
+def test_the_look_of_sites_that_never_label_a_finding_does_not_move_its_scores():
+    generator = np.random.default_rng(0)
+    looks, sums, sites = generator.normal(size=(3, 20)), [], []
+    for unknown, offset in (([0], looks[0]), ([1, 2], 0)):  # The first looks as finding 0 does.
+        labels = 1 * (generator.random((400, 3)) < PREVALENCE)
+        points = labels @ looks + generator.normal(size=(400, 20)) + offset
+        points[:, :5] += 10 * np.any(offset)
+        sites.append((points, labels[:, 0].copy()))
+        labels[:, unknown] = UNKNOWN
+        sums.append(discriminant.SiteSums.of(points, labels, 6, points[:0]))
+    classes = discriminant.classes_of(discriminant.totals_of(sums, [1, 1]), are_findings=True)
+    for points, truth in sites:
+        answers = TASK.answers(discriminant.logits(discriminant.as_head(classes), points))
+        assert np.mean(answers[:, 0] == truth) > 0.85
