@@ -169,7 +169,8 @@ class ImageSet:
             return self.labels
         present = self.labels == 1
         rarest = np.where(present, present.sum(axis=0), np.inf).argmin(axis=1)
-        return np.where(present.any(axis=1), rarest, present.shape[1])
+        strata: Indices = np.where(present.any(axis=1), rarest, present.shape[1])
+        return strata
 
     def class_sizes(self, count: int) -> Indices:
         """Count each class's images. A finding is as large as the smaller of its two classes."""

@@ -162,4 +162,5 @@ def _class_sizes(labels: "Tensor") -> "Tensor":
 def _weights_of(labels: "Tensor", weights: "Tensor") -> "Tensor":
     """Return the weight of the class of each of (n, F) labels, or 0 where that is unknown."""
     absent, present = weights.reshape(-1, 2).T
-    return present.where(labels == 1, absent) * (labels != UNKNOWN)
+    by_label: Tensor = present.where(labels == 1, absent) * (labels != UNKNOWN)
+    return by_label
