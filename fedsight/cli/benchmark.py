@@ -32,8 +32,8 @@ def benchmark(
         str | None,
         Option(
             metavar="LIST",
-            help="For ga: names, or all that can work. Default: all with a preset, else those that "
-            "the folder holds, else as in a run.",
+            help="For ga: names, or all that can work but refit. Default: all with a preset, else "
+            "those that the folder holds, else as in a run.",
         ),
     ] = None,
     preset: Annotated[

@@ -30,6 +30,8 @@ from fedsight.server_app.first_model import pretrained_encoder, resolved_inputs
 Flags = Mapping[str, Any]
 
 _RECIPES = {"head": "A head on frozen", "lora": "LoRA on", "full": "Fine-tuning"}
+# The defaults in which refit differs from the other bases, apart from its rounds and its rate.
+_OF_THE_RECIPE = ("model", "image-size", "batch-size", "weight-decay", "augment")
 
 logger = logging.getLogger(__name__)
 
@@ -44,16 +46,20 @@ def benchmark_ga(
 ) -> str:
     """Compare ways to weight the sites, with each held out in turn, and return the report."""
     values = {**_as_it_was_begun(out, "ga"), **(PRESETS[preset] if preset else {}), **flags}
-    settings = _parse(values | {"base": "fedavg"})  # Any setting suits it. Each run has its own.
+    if values.get("tune") == "auto":
+        raise InputError(
+            "--tune auto could choose another recipe for each run, and a benchmark compares runs "
+            "of one recipe. Give --tune head, lora or full."
+        )
     every_base = bases == "all" or (bases is None and preset is not None)
     if every_base:
-        frozen = settings.frozen
-        names = [n for n, base in BASES.items() if not (base.needs if frozen else base.closed_form)]
+        names = _every_base(Settings.parse(values).frozen)
     elif bases is None:
         stored_bases = {name.partition("_")[0] for name in stored_names(out)}
         names = [name for name in BASES if name in stored_bases] or [Settings.parse(values).base]
     else:
         names = _chosen_from(bases, BASES, "base")
+    settings = _shared_by(names, values, preset)
     ga = ga_arm(settings.step_size, settings.step_decay)
     plan = Plan(ga, names, _sites_to_hold_out(settings), seeds)
     chosen = [plan.studies[name] for name in _chosen_from(studies, plan.studies, "study")]
@@ -63,10 +69,12 @@ def benchmark_ga(
     # A seed at a time, so that a sweep that is cut short has whole seeds.
     runs = sorted((run for study in chosen for run in plan.runs(study)), key=lambda run: run.seed)
     surfaces = {run.name for study in chosen if study.draws_surface for run in plan.runs(study)}
-    rounds = {base: settings.changed(base=base).rounds for base in plan.bases}
+    by_base = {base: settings.changed(base=base) for base in plan.bases}
 
     def is_complete(name: str, run: RunFigures) -> bool:
-        if len(run.rounds) not in (0, rounds[run.base]):
+        if run.learning_rate not in (None, by_base[run.base].learning_rate_in(1)):
+            raise InputError(f"{out} holds runs with another learning rate. Choose another --out.")
+        if len(run.rounds) not in (0, by_base[run.base].rounds):
             raise InputError(
                 f"{out} holds a sweep with --rounds {len(run.rounds)}. Choose another --out."
             )
@@ -75,7 +83,7 @@ def benchmark_ga(
     jobs = {run.name: partial(measure, settings, run, run.name in surfaces) for run in runs}
     stored = run_sweep(out, settings, resolved_inputs(settings), RunFigures, jobs, is_complete)
     recipe = f"{_RECIPES[settings.tune]} {as_text(shared_name(settings.model))}"
-    counts = " or ".join(map(str, sorted(set(rounds.values()))))
+    counts = " or ".join(map(str, sorted({own.rounds for own in by_base.values()})))
     return report_on_ga(out, f"{recipe} for {counts} rounds, leaving one site out.", plan, stored)
 
 
@@ -84,8 +92,11 @@ def report_on_ga(out: Path, recipe: str, plan: Plan, stored: Mapping[str, RunFig
     whole = {n: s for n, s in plan.studies.items() if all(r.name in stored for r in plan.runs(s))}
     opening = ["# GA benchmark", recipe, *([plan.verdict(stored)] if "bases" in whole else [])]
     tables = [table for study in whole.values() for table in plan.tables(study, stored)]
+    paper, ours, authors = (plots.weights_and_gaps(plan, stored, arm) for arm in plan.rules)
     pictures = {
-        "weights-and-gaps": plots.weights_and_gaps(plan, stored),
+        "weights-and-gaps": ours,
+        "weights-and-gaps-paper": paper,
+        "weights-and-gaps-authors": authors,
         "loss-surface": plots.loss_surfaces(plan, stored),
     }
     return write_report(out, "\n\n".join(opening), tables, pictures)
@@ -143,9 +154,32 @@ def _as_it_was_begun(folder: Path, method: str) -> dict[str, Any]:
     return {
         key: value
         for key, value in (upgrade_settings(stored, defaults) if stored else {}).items()
-        # These two defaults follow from --tune and from the data.
-        if key in defaults and (value != defaults[key] or key in ("model", "min-class-images"))
+        # These defaults follow from --tune, the bases and the data.
+        if key in defaults
+        and (value != defaults[key] or key in (*_OF_THE_RECIPE, "min-class-images"))
     }
+
+
+def _every_base(frozen: bool) -> list[str]:
+    """Return the bases that can work, but for refit, which would change the others' recipe."""
+    return [
+        name
+        for name, base in BASES.items()
+        if not (base.needs if frozen else base.closed_form or base.refits_head)
+    ]
+
+
+def _shared_by(bases: Sequence[str], values: Flags, preset: str | None) -> Settings:
+    """Return the settings of all a sweep's runs. If refit is a base, they have its defaults."""
+    for name in (name for name in bases if BASES[name].refits_head):
+        if preset:
+            raise InputError(
+                f"--preset sets the epochs and the learning rate of SGD, which do not suit {name}. "
+                "Leave one of them out."
+            )
+        own = _parse({**values, "base": name}).resolved()
+        values = {**values, **{key: own[key] for key in _OF_THE_RECIPE}}
+    return _parse({**values, "base": "fedavg"})  # Any setting suits it. Each run has its own.
 
 
 def _chosen_from(text: str, known: Collection[str], kind: str) -> list[str]:

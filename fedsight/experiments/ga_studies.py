@@ -13,8 +13,10 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from fedsight.config import RunConfig
+from fedsight.config.registry import Method
 from fedsight.core.seeds import derive_seed
 from fedsight.evaluation.figures import Forecast, Member
+from fedsight.experiments import authors_rule
 from fedsight.experiments.report import Estimate, Table
 from fedsight.runs.formats import RoundRecord, Versioned
 
@@ -73,6 +75,7 @@ class RunFigures(Versioned):
     weighting: str
     holdout: str
     seed: int
+    learning_rate: float | None = None
     accuracy: float | None = None
     validation_accuracy: float | None = None
     adapted_accuracy: float | None = None
@@ -91,15 +94,18 @@ class RunFigures(Versioned):
 class Arm:
     """One way to train. Stored runs are found by its name, so other changes need another name.
 
-    If it `joins`, the held-out site trains on a few of its images.
+    If it `joins`, the held-out site trains on a few of its images. It may have a `method` that no
+    flag can name.
     """
 
     name: str
     changes: Mapping[str, object] = field(compare=False)
     joins: bool = False
+    method: Method | None = field(default=None, compare=False)
 
 
 PLAIN, EQUAL = Arm("plain", {"method": "plain"}), Arm("equal", {"step_size": 0})
+AUTHORS = Arm("authors", {"step_damping": False}, method=authors_rule.METHOD)
 
 
 def ga_arm(step_size: float, decay: bool) -> Arm:
@@ -134,13 +140,14 @@ class Study:
     """Arms, which are each compared with those in `against`, and the tables to show of them all.
 
     A study uses the sweep's first base unless it asks for `every_base`. One that `draws_surface`
-    has a single seed.
+    has a single seed. The differences are of the figures in `compared`.
     """
 
     title: str
     arms: Sequence[Arm]
     against: Sequence[Arm] = ()
     tables: Sequence[str] = ("accuracy and gaps",)
+    compared: Sequence[str] = ("mean", "worst site", "gap spread")
     every_base: bool = False
     draws_surface: bool = False
 
@@ -155,12 +162,26 @@ class Plan:
     seeds: int
 
     @property
+    def rules(self) -> list[Arm]:
+        """The rules that move the weights: the paper's at the sweep's step, ours, the authors'."""
+        as_published = {**self.ga.changes, "step_damping": False, "gap_images": "training"}
+        return [Arm(self.ga.name.replace("GA", "paper"), as_published), self.ga, AUTHORS]
+
+    @property
     def studies(self) -> dict[str, Study]:
         """The studies, by the names that --studies takes."""
         steps = [ga_arm(*step) for step in product((0.01, 0.05, 0.1, 0.2), (True, False))]
         joining = replace(self.ga, joins=True)
+        tables = ["accuracy and gaps", "a new site", "members"]
         return {
-            "bases": Study("Each base", [self.ga], [PLAIN, EQUAL], list(_TABLES), every_base=True),
+            "bases": Study("Each base", [self.ga], [PLAIN, EQUAL], tables, every_base=True),
+            "rules": Study(
+                "Rules for the weights",
+                [PLAIN, *self.rules],
+                [EQUAL],
+                tables=["accuracy and weights"],
+                compared=["mean", "worst site"],  # Each rule has its own kind of gap.
+            ),
             "ablation": Study("Step size and decay", steps, [PLAIN, EQUAL]),
             "surface": Study("Loss surface", [PLAIN, self.ga], tables=(), draws_surface=True),
             "joining": Study(
@@ -179,7 +200,9 @@ class Plan:
         """Return a study's tables, which begin with its paired differences."""
         rows = self._rows(study, stored)
         differences = {
-            f"{base}, {arm.name} minus {other.name}": _difference(runs, rows[base, other])
+            f"{base}, {arm.name} minus {other.name}": _difference(
+                runs, rows[base, other], study.compared
+            )
             for (base, arm), runs in rows.items()
             for other in (study.against if arm in study.arms else ())
         }
@@ -197,7 +220,7 @@ class Plan:
         """Say what GA added to equal weights, over all the bases."""
         rows = self._rows(self.studies["bases"], stored)
         base = _ALL_BASES if len(self.bases) > 1 else self.bases[0]
-        effect = _difference(rows[base, self.ga], rows[base, EQUAL])["mean"]
+        effect = _difference(rows[base, self.ga], rows[base, EQUAL], ["mean"])["mean"]
         if math.isnan(effect.mean):
             return "**Some runs diverged**, so there is no overall figure. Lower --learning-rate."
         if effect.interval is None:
@@ -234,7 +257,7 @@ def _mean(runs: BySeed, measure: Callable[[RunFigures], float | None]) -> Estima
     return Estimate(dict(enumerate(np.array(values).mean(axis=1).tolist())))
 
 
-def _accuracy_and_gaps(runs: BySeed, *_: Arm) -> dict[str, Estimate]:
+def _accuracy(runs: BySeed) -> dict[str, Estimate]:
     at_sites = {
         f"at {site}": _mean(
             [[run for run in folds if run.holdout == site] for folds in runs], lambda r: r.accuracy
@@ -245,14 +268,26 @@ def _accuracy_and_gaps(runs: BySeed, *_: Arm) -> dict[str, Estimate]:
     return at_sites | {
         "mean": _mean(runs, lambda run: run.accuracy),
         "worst site": Estimate(dict(enumerate(worst.tolist()))),
+    }
+
+
+def _accuracy_and_weights(runs: BySeed, *_: Arm) -> dict[str, Estimate]:
+    return _accuracy(runs) | {
+        "least weight": _mean(runs, lambda run: min(run.rounds[-1].weights.values())),
+        "most weight": _mean(runs, lambda run: max(run.rounds[-1].weights.values())),
+    }
+
+
+def _accuracy_and_gaps(runs: BySeed, *_: Arm) -> dict[str, Estimate]:
+    return _accuracy(runs) | {
         "gap mean": _mean(runs, lambda run: float(np.mean(run.last_gaps))),
         "gap spread": _mean(runs, lambda run: float(np.std(run.last_gaps))),
     }
 
 
-def _difference(runs: BySeed, others: BySeed) -> dict[str, Estimate]:
+def _difference(runs: BySeed, others: BySeed, names: Sequence[str]) -> dict[str, Estimate]:
     first, second = _accuracy_and_gaps(runs), _accuracy_and_gaps(others)
-    return {name: first[name] - second[name] for name in ("mean", "worst site", "gap spread")}
+    return {name: first[name] - second[name] for name in names}
 
 
 def _at_a_new_site(runs: BySeed, *_: Arm) -> dict[str, Estimate]:
@@ -289,6 +324,12 @@ _TABLES: dict[str, tuple[Callable[[BySeed, Arm], dict[str, Estimate]], str]] = {
     "accuracy and gaps": (
         _accuracy_and_gaps,
         "Accuracy is at the held-out site, and gaps are the training sites' in the last round.",
+    ),
+    "accuracy and weights": (
+        _accuracy_and_weights,
+        "Accuracy is at the held-out site, and weights are the training sites' in the last round. "
+        "The row plain weights them by size, paper follows GA's paper, GA has this sweep's "
+        "settings, and authors follows the code that came with the paper.",
     ),
     "a new site": (
         _at_a_new_site,

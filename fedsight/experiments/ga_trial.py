@@ -16,6 +16,7 @@ from fedsight.algorithms.ga import GaState, Losses
 from fedsight.client_app.handlers import handle
 from fedsight.client_app.site import Site
 from fedsight.config import Settings, protocol
+from fedsight.config.registry import METHODS, Method
 from fedsight.core.errors import DivergenceError, FedsightError, RunError, first_line
 from fedsight.core.names import identity
 from fedsight.core.progress import FLOWER_LOGGER
@@ -27,7 +28,7 @@ from fedsight.experiments.ga_studies import Run, RunFigures, Surface
 from fedsight.models.classifier import trained_parameters
 from fedsight.runs.data import federation_of, scales_of
 from fedsight.runs.formats import RoundRecord
-from fedsight.server_app.closed_form import find_typical, fit_first_head, pool_frozen
+from fedsight.server_app.closed_form import find_typical, fit_first_head, pool_frozen, refit_head
 from fedsight.server_app.first_model import initial_state
 from fedsight.server_app.in_process import InProcessGrid
 from fedsight.server_app.recipe import Recipe
@@ -47,7 +48,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Trial:
-    """A finished run, with its last model and those that the sites trained in its last round.
+    """A finished run, with the models that the sites trained in its last round and their mean.
 
     `review` returns the forecast, the members' comparisons and the adapted accuracy.
     """
@@ -68,11 +69,12 @@ def measure(settings: Settings, run: Run, draws_surface: bool) -> RunFigures:
     if run.arm.joins:
         federation = with_small_member(federation, run.holdout, run.seed)
     figures = RunFigures(base=run.base, weighting=run.arm.name, holdout=run.holdout, seed=run.seed)
+    figures.learning_rate = settings.learning_rate_in(1)
     role = "joins" if run.arm.joins else "held out"
     name = f"{run.base}, {run.arm.name}, {run.holdout} {role}, seed {run.seed}"
     try:
         # A copy keeps the defaults as they are, so that all the arms have the same rounds.
-        trial = run_trial(settings.model_copy(update=run.arm.changes), federation)
+        trial = run_trial(settings.model_copy(update=run.arm.changes), federation, run.arm.method)
     except DivergenceError:
         logger.info("%s: diverged", name)
         return figures
@@ -93,11 +95,17 @@ def measure(settings: Settings, run: Run, draws_surface: bool) -> RunFigures:
     return figures
 
 
-def run_trial(settings: Settings, federation: Federation) -> Trial:
-    """Do what `fedsight run` does, but measure the gaps under `plain` too, and store nothing."""
+def run_trial(settings: Settings, federation: Federation, method: Method | None = None) -> Trial:
+    """Do what `fedsight run` does, but measure the gaps under `plain` too, and store nothing.
+
+    A `method` that no flag can name may take the place of the settings' own.
+    """
+    method = method or METHODS[settings.method]
     scales = scales_of(federation.sources, settings)
     sites = {
-        data.name: Site.of(settings, federation.classes, data, scales=scales)
+        data.name: replace(
+            Site.of(settings, federation.classes, data, scales=scales), method=method
+        )
         for data in federation.sites
     }
     last_replies: dict[str, RecordDict] = {}
@@ -109,7 +117,7 @@ def run_trial(settings: Settings, federation: Federation) -> Trial:
     grid = InProcessGrid([partial(answer, site) for site in sites.values()])
     site_grid = discover_sites(grid, list(sites))
     task, sums = settings.task_for(federation.classes), OpenSums()
-    recipe = replace(Recipe.of(settings, site_grid), measure_gap=True)
+    recipe = replace(Recipe.of(settings, site_grid), method=method, measure_gap=True)
     # `plain` has no GA to measure its gaps, so the rule does that alone, and moves no weights.
     observer, plain_gaps = GaState(), {}
 
@@ -126,6 +134,9 @@ def run_trial(settings: Settings, federation: Federation) -> Trial:
         state = fit_first_head(site_grid, sums, recipe.head, state)
     state = run_rounds(site_grid, sums, recipe, state, None if settings.uses_ga else observe_gaps)
     local_models = {s: r.array_records[protocol.ARRAYS] for s, r in counted_replies(state).items()}
+    last_model, frozen = state.model, pool_frozen(site_grid, sums, recipe, state)
+    if recipe.base.refits_head:
+        state = refit_head(site_grid, sums, recipe, state, frozen)
     selected = select_model(site_grid, task, recipe, state)
     records = [
         record.model_copy(update={"gaps": plain_gaps.get(record.round, record.gaps)})
@@ -133,11 +144,11 @@ def run_trial(settings: Settings, federation: Federation) -> Trial:
     ]
 
     def review_the_model() -> Review:
-        model, frozen = selected.kept.arrays, pool_frozen(site_grid, sums, recipe, state)
+        model = selected.kept.arrays
         typical = find_typical(site_grid, sums, recipe, model, frozen)
         return review(site_grid, recipe, model, typical, frozen, has_holdout=True).figures
 
-    return Trial(records, selected, review_the_model, state.model, local_models, sites)
+    return Trial(records, selected, review_the_model, last_model, local_models, sites)
 
 
 def _losses_in(replies: Mapping[str, RecordDict]) -> Losses:

@@ -31,9 +31,10 @@ def _folds(plan: Plan, stored: Mapping[str, RunFigures], arm: Arm) -> dict[str, 
 
 
 @_names_as_text
-def weights_and_gaps(plan: Plan, stored: Mapping[str, RunFigures]) -> Figure | None:
-    """Draw each fold's weights and gaps over the rounds, and the gaps under equal weights."""
-    runs, equal = _folds(plan, stored, plan.ga), _folds(plan, stored, EQUAL)
+def weights_and_gaps(plan: Plan, stored: Mapping[str, RunFigures], arm: Arm) -> Figure | None:
+    """Draw each fold's weights and gaps over the rounds, and the same gaps under equal weights."""
+    runs = _folds(plan, stored, arm)
+    equal = _folds(plan, stored, EQUAL) if arm == plan.ga else {}
     if not runs:
         return None
     figure = Figure(figsize=(2.2 + 2.7 * len(runs), 5), layout="constrained")
@@ -53,10 +54,10 @@ def weights_and_gaps(plan: Plan, stored: Mapping[str, RunFigures]) -> Figure | N
         for panel in (weights, gaps):
             panel.grid(alpha=0.25)
     panels[0, 0].set_ylabel("GA's weight")
-    panels[1, 0].set_ylabel("Gap (dotted: equal weights)")
+    panels[1, 0].set_ylabel("Gap (dotted: equal weights)" if equal else "Gap")
     if len(sites) <= _MOST_NAMED_SITES:
         figure.legend([lines[s] for s in sites], sites, loc="outside right center", frameon=False)
-    figure.suptitle(f"{plan.ga.name} over {plan.bases[0]}, seed 0")
+    figure.suptitle(f"{arm.name} over {plan.bases[0]}, seed 0")
     return figure
 
 

@@ -2,12 +2,15 @@ import csv
 import json
 import re
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import safetensors.numpy
 
-from fedsight.config import Settings
-from fedsight.experiments import ga_trial
+from fedsight.config import Settings, defaults
+from fedsight.config.registry import BASES
+from fedsight.core.errors import DivergenceError
+from fedsight.experiments import benchmark, ga_trial
 from fedsight.experiments.ga_studies import PRESETS
 from fedsight.models import embedding, warm
 from tests.support.images import DINO, RESNET, write_sites
@@ -75,6 +78,78 @@ def test_a_sweep_gives_what_single_runs_give_and_encodes_each_image_once(
     assert "| at \\$1 \\| a | at =b |" in unpadded(tmp_path / "sweep/report.md")
     for picture in ("weights-and-gaps.png", "loss-surface.png"):
         assert (tmp_path / "sweep" / picture).read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_sweep_that_tunes_refits_the_head_as_a_run_does(sweep, tmp_path, tiny_model):
+    write_sites(tmp_path / "data", {"a": 5, "b": 4, "c": 2})
+    recipe = {"model": tiny_model, "tune": "full", "rounds": 2, "local-steps": 2, "holdout": "c"}
+    flags = [f"--{key}={value}" for key, value in recipe.items()]
+    status, errors = sweep(*flags, "--seeds=1", "--studies=rules", data=tmp_path / "data")
+    assert status == 0, errors
+    cells = {arm: cell for (_, arm, _, _), cell in cells_in(tmp_path).items()}
+    assert cells.keys() == {"equal", "plain", "paper 0.05", "GA 0.05", "authors"}
+    assert "| refit, authors minus equal |" in unpadded(tmp_path / "sweep/report.md")
+
+    paper = {"step-damping": False, "gap-images": "training", "secure-aggregation": False}
+    out = tmp_path / "run"
+    run_in_process(RECIPE | recipe | paper | {"data": tmp_path / "data", "out": out})
+    theirs = json.loads((out / "rounds.jsonl").read_text().splitlines()[-1])
+    for figure in ("validation_loss", "weights", "gaps"):
+        assert cells["paper 0.05"]["rounds"][-1][figure] == theirs[figure]
+
+
+@pytest.fixture
+def untrained(fedsight, shapes, tmp_path, monkeypatch):
+    """A sweep that only notes its runs' settings, by base."""
+    seen = {}
+
+    def diverge(settings, *_):
+        seen[settings.base] = settings
+        raise DivergenceError("No run was made")
+
+    def call(*options):
+        seen.clear()
+        place = ["--data", shapes, "--out", tmp_path / "sweep", "--holdout=oslo", "--studies=bases"]
+        status, report, errors = fedsight("benchmark", *place, *options)
+        assert status == 0, errors
+        return report, seen
+
+    monkeypatch.setattr(ga_trial, "run_trial", diverge)
+    return call
+
+
+def test_a_sweep_with_refit_has_its_recipe_and_keeps_it(untrained, tmp_path):
+    report, seen = untrained("--tune=full", "--batch-size=16", "--seeds=1")
+    assert f"Fine-tuning {DINO} for 10 rounds" in report
+    terms = json.loads((tmp_path / "sweep/sweep.json").read_text())["terms"]
+    assert (terms["model"], terms["image-size"], list(seen)) == (DINO, 112, ["refit"])
+
+    _, seen = untrained("--bases=refit,fedavg", "--seeds=2")
+    for settings in (seen["refit"], seen["fedavg"]):
+        assert (settings.model, settings.image_size, settings.batch_size) == (DINO, 112, 16)
+
+
+def test_refit_differs_from_fedavg_only_in_what_a_sweep_looks_after():
+    refit, fedavg = (
+        Settings.parse({"data": ".", "tune": "full", "base": base}).resolved()
+        for base in ("refit", "fedavg")
+    )
+    differing = {key for key in refit if refit[key] != fedavg[key]}
+    assert differing == {"base", "rounds", *benchmark._OF_THE_RECIPE}
+
+
+@pytest.mark.parametrize("options", [["--tune=full", "--bases=all"], ["--preset=pacs"]])
+def test_all_the_bases_are_those_of_sgd(untrained, tiny_model, options):
+    _, seen = untrained(*options, "--model", tiny_model, "--seeds=1")
+    assert seen.keys() == BASES.keys() - {"refit", "discriminant"}
+
+
+def test_runs_at_another_default_rate_are_not_continued(sweep, tiny_model, monkeypatch):
+    options = ["--model", tiny_model, "--tune=full", "--holdout=oslo", "--seeds=1"]
+    monkeypatch.setattr(ga_trial, "run_trial", Mock(side_effect=DivergenceError("No run")))
+    assert sweep(*options)[0] == 0
+    monkeypatch.setattr(defaults, "_RELATIVE_LEARNING_RATE", 0.5)
+    assert "another learning rate" in sweep(*options)[1]
 
 
 def test_a_sweep_of_the_closed_form_tells_of_new_sites_and_of_members(sweep, shapes, tmp_path):
@@ -202,6 +277,8 @@ def test_a_run_that_diverges_is_reported_and_the_sweep_goes_on(sweep, tmp_path):
         (["--alphas", "0.1"], "--alphas does not apply to --method ga"),
         (["--positive", "ring"], "compares models without a threshold"),
         (["--holdout", "olso"], 'Did you mean "oslo"'),
+        (["--tune", "auto"], "could choose another recipe for each run"),
+        (["--preset", "pacs", "--bases", "refit"], "do not suit refit"),
         (["--step-size", "0"], "the same as equal weights"),
     ],
 )

@@ -57,6 +57,21 @@ def test_the_verdict_is_on_the_mean_over_the_bases():
     assert plan.verdict(stored).endswith("by +0.0200.")
 
 
+def test_the_rules_are_each_paired_with_equal_weights():
+    study = PLAN.studies["rules"]
+    differences, figures = PLAN.tables(study, results_of(study, [[0.5, 0.72], [0.56, 0.7]]))
+    gains = {
+        row.removeprefix("fedavg, "): {name: round(e.mean, 6) for name, e in columns.items()}
+        for row, columns in differences.rows.items()
+    }
+    assert gains.pop("plain minus equal") == {"mean": -0.1, "worst site": -0.1}
+    assert gains == {
+        f"{rule} minus equal": {"mean": 0.02, "worst site": 0.03}
+        for rule in ("paper 0.05", "GA 0.05", "authors")
+    }
+    assert figures.rows["fedavg, authors"]["worst site"].mean == pytest.approx(0.53)
+
+
 def test_a_new_study_only_names_its_arms():
     study = Study("Damping", [Arm("undamped", {"step_damping": False})], against=[EQUAL])
     differences, figures = PLAN.tables(study, results_of(study, [[0.6, 0.7]] * 2))
