@@ -217,6 +217,11 @@ def _check_runs(by_base: Sequence[Settings], flags: Flags) -> None:
     unused = [{key for key, _ in settings.without_effect()} for settings in by_base]
     first.refuse_those_without_effect(but=unused[0] - set(flags).intersection(*unused))
     federation = federation_of(first)
+    if federation.has_findings:
+        raise InputError(
+            "The studies compare accuracies, and these images have several findings. "
+            "Compare the results of `fedsight run`, or name one finding with --label-column."
+        )
     first.check_weight_limits(len(federation.training_sites))
     for line in federation.columns:
         logger.info("%s", line)
