@@ -110,21 +110,21 @@ def untrained(fedsight, shapes, tmp_path, monkeypatch):
     def call(*options):
         seen.clear()
         place = ["--data", shapes, "--out", tmp_path / "sweep", "--holdout=oslo", "--studies=bases"]
-        status, report, errors = fedsight("benchmark", *place, *options)
+        status, _, errors = fedsight("benchmark", *place, *options)
         assert status == 0, errors
-        return report, seen
+        return seen
 
     monkeypatch.setattr(ga_trial, "run_trial", diverge)
     return call
 
 
 def test_a_sweep_with_refit_has_its_recipe_and_keeps_it(untrained, tmp_path):
-    report, seen = untrained("--tune=full", "--batch-size=16", "--seeds=1")
-    assert f"Fine-tuning {DINO} for 10 rounds" in report
+    seen = untrained("--tune=full", "--batch-size=16", "--seeds=1")
+    assert f"Fine-tuning {DINO} for 10 rounds" in unpadded(tmp_path / "sweep/report.md")
     terms = json.loads((tmp_path / "sweep/sweep.json").read_text())["terms"]
     assert (terms["model"], terms["image-size"], list(seen)) == (DINO, 112, ["refit"])
 
-    _, seen = untrained("--bases=refit,fedavg", "--seeds=2")
+    seen = untrained("--bases=refit,fedavg", "--seeds=2")
     for settings in (seen["refit"], seen["fedavg"]):
         assert (settings.model, settings.image_size, settings.batch_size) == (DINO, 112, 16)
 
@@ -140,7 +140,7 @@ def test_refit_differs_from_fedavg_only_in_what_a_sweep_looks_after():
 
 @pytest.mark.parametrize("options", [["--tune=full", "--bases=all"], ["--preset=pacs"]])
 def test_all_the_bases_are_those_of_sgd(untrained, tiny_model, options):
-    _, seen = untrained(*options, "--model", tiny_model, "--seeds=1")
+    seen = untrained(*options, "--model", tiny_model, "--seeds=1")
     assert seen.keys() == BASES.keys() - {"refit", "discriminant"}
 
 
