@@ -18,7 +18,7 @@ from fedsight.algorithms.fedq.options import Disclosure, Readout
 from fedsight.client_app.specs import SiteRecipe, encoder_spec, site_recipe
 from fedsight.config import Augmentation, Settings, protocol
 from fedsight.config.registry import METHODS, Method
-from fedsight.core.arrays import Matrix
+from fedsight.core.arrays import Features, Matrix
 from fedsight.core.seeds import derive_seed
 from fedsight.datasets.anchors import as_small_files
 from fedsight.datasets.catalogue import ImageSet
@@ -30,7 +30,6 @@ from fedsight.models.classifier import set_weights, trainable_part
 from fedsight.models.device import arithmetic, choose_device
 from fedsight.models.embedding import View, blank_view, embed, matched_view, measure_colours
 from fedsight.models.encoder import Encoder
-from fedsight.models.feature_cache import Features
 from fedsight.models.spec import EncoderSpec
 from fedsight.models.warm import frozen_encoder, trainable_encoder
 from fedsight.runs.data import federation_of, for_its_sites, scales_of

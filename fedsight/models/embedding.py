@@ -8,8 +8,10 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
+from importlib.metadata import PackageNotFoundError, version
 from itertools import chain
 from pathlib import Path
 
@@ -18,19 +20,22 @@ import torch
 from PIL import Image, ImageFilter
 
 from fedsight.algorithms.colours import colours_of
-from fedsight.core.arrays import Matrix
+from fedsight.core.arrays import Features, Matrix
 from fedsight.core.cache import Cache
 from fedsight.core.errors import InputError
 from fedsight.core.progress import report_progress
-from fedsight.datasets.images.decoding import content_digest, file_state
+from fedsight.datasets.images.decoding import DECODING_VERSION, content_digest, file_state
 from fedsight.models.cpu_kernels import is_packed, packed_once
 from fedsight.models.device import Case, Reader, as_pixels, feed, map_on_each_core
 from fedsight.models.encoder import Encoder, Preprocessing, pool_frames
-from fedsight.models.feature_cache import Features, library_versions
 
 # Takes the square that a model sees, and a seed that follows from the image's content.
 View = Callable[[Image.Image, int], Image.Image]
 
+_LIBRARIES = (
+    *("fedsight", "pillow", "pydicom", "python-gdcm", "nibabel", "av"),
+    *("timm", "torch", "torchvision", "transformers"),
+)
 _NARROWEST_CROP = 0.5
 _STAIN_MIX, _STAIN_GAIN, _STAIN_SHIFT = 0.2, 0.4, 0.15
 _WIDEST_BLUR = 0.01  # As a share of the image's side.
@@ -178,6 +183,16 @@ def embed(
         features[start : start + len(keys)] = [known[key] for key in keys]
     report_progress(f"Encoding {description}", len(paths), len(paths))
     return features
+
+
+@lru_cache
+def library_versions() -> str:
+    """Return the libraries' versions without importing them, after that of our own decoding."""
+    found = [f"decoding=={DECODING_VERSION}"]
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            found.append(f"{name}=={version(name)}")
+    return " ".join(found)
 
 
 def _identify(encoder: Encoder) -> bytes:

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.cache import Cache
 from fedsight.core.errors import InputError, RunError
+from fedsight.models.embedding import library_versions
 from fedsight.models.encoder import Encoder, Preprocessing
-from fedsight.models.feature_cache import library_versions
 from fedsight.models.hub import model_folder
 from fedsight.models.loading import is_built_in, load_encoder, source_of
 from fedsight.models.lora import with_adapters

@@ -26,7 +26,7 @@ from fedsight.algorithms.fedq.readout import LinearReadout, has_own_head
 from fedsight.algorithms.fedq.server import GEOMETRY
 from fedsight.config import Device
 from fedsight.config.site_file import OWN_MODEL, EncoderChoice
-from fedsight.core.arrays import Arrays, Mask, Matrix, Vector
+from fedsight.core.arrays import Arrays, Features, Mask, Matrix, Vector
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import spelled_as
 from fedsight.core.progress import report_progress
@@ -38,7 +38,6 @@ from fedsight.models.cpu_kernels import packed_once
 from fedsight.models.device import Case, choose_device, feed
 from fedsight.models.embedding import batch_size_of, embed, encode_cases, padded
 from fedsight.models.encoder import Encoder
-from fedsight.models.feature_cache import Features
 from fedsight.models.hub import model_folder
 from fedsight.models.loading import load_encoder, source_of
 from fedsight.models.lora import merge_adapters

@@ -18,7 +18,7 @@ from fedsight.algorithms.adaptation import (
     keeps_match,
 )
 from fedsight.algorithms.colours import match_between
-from fedsight.core.arrays import Integers, Mask, Matrix
+from fedsight.core.arrays import Features, Integers, Mask, Matrix
 from fedsight.core.errors import InputError
 from fedsight.core.seeds import derive_seed
 from fedsight.core.wording import counted, percent, quoted
@@ -32,7 +32,6 @@ from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.evaluation.tally import Predictions
 from fedsight.evaluation.task import Task
 from fedsight.models.embedding import measure_colours
-from fedsight.models.feature_cache import Features
 from fedsight.runs import layout, reading
 from fedsight.runs.cautions import for_findings, unfamiliar_images
 from fedsight.runs.formats import (

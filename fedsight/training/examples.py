@@ -14,12 +14,12 @@ from PIL import Image
 from torch import Tensor
 
 from fedsight.config import Augmentation
+from fedsight.core.arrays import Features
 from fedsight.datasets.catalogue import ImageSet, Indices
 from fedsight.datasets.images.decoding import file_state, with_frames
 from fedsight.datasets.images.scales import among
 from fedsight.models.device import Case, Reader, as_pixels, feed, to_device
 from fedsight.models.encoder import Preprocessing
-from fedsight.models.feature_cache import Features
 from fedsight.training.augmentation import augment_batch, random_crop, side_for_cropping
 
 # A step trains on so many frames of each clip or volume, which bounds its memory.

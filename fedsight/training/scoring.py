@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from fedsight.core.arrays import Features
 from fedsight.evaluation.task import Task
 from fedsight.models.cpu_kernels import packed
-from fedsight.models.feature_cache import Features
 from fedsight.training.examples import Examples
 
 

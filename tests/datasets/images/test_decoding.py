@@ -14,7 +14,7 @@ from fedsight.core.errors import InputError, OutOfMemoryError
 from fedsight.datasets.images import decoding
 from fedsight.datasets.images.decoding import PixelBudget, content_digest, with_frames
 from fedsight.datasets.images.pictures import as_seen
-from fedsight.models.feature_cache import library_versions
+from fedsight.models.embedding import library_versions
 from tests.datasets.helpers import open_image, read
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
