@@ -61,7 +61,7 @@ def measure(site: Path, seed: int, out: Path, flags: Sequence[str]) -> list[floa
         result.adapted_accuracy,
         with_labels(run, site, seed),
         float(np.mean(gains)),
-        result.choice and float(result.choice.candidate != "frozen"),
+        float(result.choice.candidate != "frozen") if result.choice else None,
     ]
 
 

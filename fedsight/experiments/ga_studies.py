@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
+from typing import SupportsFloat
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -84,10 +85,10 @@ class RunFigures(Versioned):
     rounds: list[RoundRecord] = Field(default_factory=list)
     surface: Surface | None = None
 
-    @property
-    def last_gaps(self) -> list[float]:
-        """Each training site's gap in the last round."""
-        return list((self.rounds[-1].gaps or {}).values())
+    def of_last_gaps(self, statistic: Callable[[list[float]], SupportsFloat]) -> float | None:
+        """Return a statistic of the sites' gaps in the last round. Only GA measures them."""
+        gaps = self.rounds[-1].gaps
+        return float(statistic(list(gaps.values()))) if gaps else None
 
 
 @dataclass(frozen=True)
@@ -280,8 +281,8 @@ def _accuracy_and_weights(runs: BySeed, *_: Arm) -> dict[str, Estimate]:
 
 def _accuracy_and_gaps(runs: BySeed, *_: Arm) -> dict[str, Estimate]:
     return _accuracy(runs) | {
-        "gap mean": _mean(runs, lambda run: float(np.mean(run.last_gaps))),
-        "gap spread": _mean(runs, lambda run: float(np.std(run.last_gaps))),
+        "gap mean": _mean(runs, lambda run: run.of_last_gaps(np.mean)),
+        "gap spread": _mean(runs, lambda run: run.of_last_gaps(np.std)),
     }
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +12,6 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from numpy.typing import NDArray
 from torch.nn.utils import parameters_to_vector
 
-from fedsight.algorithms.ga import GaState, Losses
 from fedsight.client_app.handlers import handle
 from fedsight.client_app.site import Site
 from fedsight.config import Settings, protocol
@@ -27,17 +26,15 @@ from fedsight.evaluation.review import Review
 from fedsight.experiments.ga_studies import Run, RunFigures, Surface
 from fedsight.models.classifier import trained_parameters
 from fedsight.runs.data import federation_of, scales_of
-from fedsight.runs.formats import RoundRecord
 from fedsight.server_app.closed_form import find_typical, fit_first_head, pool_frozen, refit_head
 from fedsight.server_app.first_model import initial_state
 from fedsight.server_app.in_process import InProcessGrid
 from fedsight.server_app.recipe import Recipe
 from fedsight.server_app.review import review
-from fedsight.server_app.rounds import RoundState, run_rounds
+from fedsight.server_app.rounds import run_rounds
 from fedsight.server_app.selection import Selected, select_model
 from fedsight.server_app.simulated import discover_sites
 from fedsight.server_app.sums import OpenSums
-from fedsight.strategies.replies import number_named
 from fedsight.training.scoring import evaluate
 
 _FEW_IMAGES = 5
@@ -53,7 +50,6 @@ class Trial:
     `review` returns the forecast, the members' comparisons and the adapted accuracy.
     """
 
-    records: list[RoundRecord]
     selected: Selected
     review: Callable[[], Review]
     last_model: ArrayRecord
@@ -85,7 +81,7 @@ def measure(settings: Settings, run: Run, draws_surface: bool) -> RunFigures:
             f"The run of {run.base} without {run.holdout} failed: {first_line(error)}. "
             "Change --batch-size or --image-size, or leave that base out."
         ) from error
-    figures.accuracy, figures.rounds = trial.selected.accuracy, trial.records
+    figures.accuracy, figures.rounds = trial.selected.accuracy, list(trial.selected.records)
     figures.validation_accuracy = trial.selected.kept.validation.accuracy
     reviewed = trial.review()
     figures.forecast, figures.members = reviewed.forecast, reviewed.members
@@ -96,7 +92,7 @@ def measure(settings: Settings, run: Run, draws_surface: bool) -> RunFigures:
 
 
 def run_trial(settings: Settings, federation: Federation, method: Method | None = None) -> Trial:
-    """Do what `fedsight run` does, but measure the gaps under `plain` too, and store nothing.
+    """Do what `fedsight run` does, but store nothing.
 
     A `method` that no flag can name may take the place of the settings' own.
     """
@@ -117,47 +113,24 @@ def run_trial(settings: Settings, federation: Federation, method: Method | None 
     grid = InProcessGrid([partial(answer, site) for site in sites.values()])
     site_grid = discover_sites(grid, list(sites))
     task, sums = settings.task_for(federation.classes), OpenSums()
-    recipe = replace(Recipe.of(settings, site_grid), method=method, measure_gap=True)
-    # `plain` has no GA to measure its gaps, so the rule does that alone, and moves no weights.
-    observer, plain_gaps = GaState(), {}
-
-    def counted_replies(state: RoundState) -> dict[str, RecordDict]:
-        left_out = state.latest.left_out or ()
-        return {s: last_replies[s] for s in site_grid.training_sites if s not in left_out}
-
-    def observe_gaps(state: RoundState) -> None:
-        observer.measure_gaps(_losses_in(counted_replies(state)))
-        plain_gaps[state.latest.round] = observer.gaps
-
+    recipe = replace(Recipe.of(settings, site_grid), method=method, measure_gap=method.uses_ga)
     state = initial_state(settings, task)
     if recipe.head:
         state = fit_first_head(site_grid, sums, recipe.head, state)
-    state = run_rounds(site_grid, sums, recipe, state, None if settings.uses_ga else observe_gaps)
-    local_models = {s: r.array_records[protocol.ARRAYS] for s, r in counted_replies(state).items()}
+    state = run_rounds(site_grid, sums, recipe, state)
+    counted = (s for s in site_grid.training_sites if s not in (state.latest.left_out or ()))
+    local_models = {site: last_replies[site].array_records[protocol.ARRAYS] for site in counted}
     last_model, frozen = state.model, pool_frozen(site_grid, sums, recipe, state)
     if recipe.base.refits_head:
         state = refit_head(site_grid, sums, recipe, state, frozen)
     selected = select_model(site_grid, task, recipe, state)
-    records = [
-        record.model_copy(update={"gaps": plain_gaps.get(record.round, record.gaps)})
-        for record in selected.records
-    ]
 
     def review_the_model() -> Review:
         model = selected.kept.arrays
         typical = find_typical(site_grid, sums, recipe, model, frozen)
         return review(site_grid, recipe, model, typical, frozen, has_holdout=True).figures
 
-    return Trial(records, selected, review_the_model, last_model, local_models, sites)
-
-
-def _losses_in(replies: Mapping[str, RecordDict]) -> Losses:
-    metrics = {site: reply[protocol.METRICS] for site, reply in replies.items()}
-    before, after = (
-        {site: number_named(key, record, site, "") for site, record in metrics.items()}
-        for key in (protocol.LOSS_BEFORE, protocol.LOSS_AFTER)
-    )
-    return Losses(before, after)
+    return Trial(selected, review_the_model, last_model, local_models, sites)
 
 
 def with_small_member(federation: Federation, name: str, seed: int) -> Federation:

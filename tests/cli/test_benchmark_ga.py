@@ -73,7 +73,7 @@ def test_a_sweep_gives_what_single_runs_give_and_encodes_each_image_once(
         records = map(json.loads, (out / "rounds.jsonl").read_text().splitlines())
         for ours, theirs in zip(cell["rounds"], records, strict=True):
             assert ours["validation_loss"] == theirs["validation_loss"]
-            assert ours["gaps"] == theirs.get("gaps", ours["gaps"])
+            assert ours["gaps"] == theirs.get("gaps")
 
     assert "| at \\$1 \\| a | at =b |" in unpadded(tmp_path / "sweep/report.md")
     for picture in ("weights-and-gaps.png", "loss-surface.png"):

@@ -56,6 +56,6 @@ def test_a_run_moves_its_weights_by_the_accuracy_that_each_site_loses(tmp_path):
 
     gaps = {s: accuracy(s, one.local_models[s]) - accuracy(s, one.last_model) for s in "abc"}
     assert gaps["b"] > 0
-    assert two.records[1].gaps == pytest.approx(gaps)
+    assert two.selected.records[1].gaps == pytest.approx(gaps)
     moved = adjust(np.array(THIRDS), np.array(list(gaps.values())), r=1, num_rounds=2)
-    assert two.records[1].weights == pytest.approx(dict(zip("abc", moved, strict=True)))
+    assert two.selected.records[1].weights == pytest.approx(dict(zip("abc", moved, strict=True)))
