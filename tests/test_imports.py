@@ -22,7 +22,7 @@ MAY_IMPORT_SETTINGS = {
     *("experiments/benchmark", "experiments/sweep", "experiments/encoder_comparison"),
     *("experiments/ga_trial", "experiments/fedq_trial"),
     *("server_app/main", "server_app/in_process", "server_app/simulated", "server_app/partners"),
-    *("server_app/ga", "server_app/fedq"),
+    *("server_app/ga", "server_app/choice", "server_app/first_model", "server_app/fedq"),
     # A site builds itself from them, and a partner holds all of them against its limits.
     *("client_app/site", "client_app/partner/work"),
     *("client_app/partner/limits", "client_app/partner/approval"),
