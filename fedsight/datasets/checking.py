@@ -30,14 +30,14 @@ _NO_SPLIT = "(no split)"
 _MOST_COPIES_SHOWN = 4
 
 
-def require_readable(federation: Federation) -> None:
+def require_readable(federation: Federation, frames: int = FRAMES) -> None:
     """Decode every image once. A test image would otherwise fail after the last round."""
-    require_readable_files([*_entries(federation), *federation.anchors])
+    require_readable_files([*_entries(federation), *federation.anchors], frames)
 
 
-def require_readable_files(paths: Sequence[Path]) -> None:
+def require_readable_files(paths: Sequence[Path], frames: int) -> None:
     """Refuse the images if any cannot be read, and name all of those."""
-    if failures := find_unreadable(paths):
+    if failures := find_unreadable(paths, frames):
         first, *others = failures
         more = f" The same goes for {listed(map(str, others))}." if others else ""
         raise InputError(f"{failures[first]}{more} --skip-unreadable leaves such files out.")

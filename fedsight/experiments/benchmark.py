@@ -225,7 +225,7 @@ def _check_runs(by_base: Sequence[Settings], flags: Flags) -> None:
     first.check_weight_limits(len(federation.training_sites))
     for line in federation.columns:
         logger.info("%s", line)
-    require_readable(federation)
+    require_readable(federation, first.frames)
     for warning in data_warnings(federation):
         logger.warning("Warning: %s", warning)
 

@@ -190,7 +190,7 @@ class _NewSiteJob:
         encoder_files = files_of_encoder(choice) if choice else ()
         refuse_inputs_in(folder, [self.run / layout.MODEL, *images, *encoder_files])
         with claim(folder, self.settings.overwrite) as writer:
-            require_readable_files(images)
+            require_readable_files(images, self.settings.frames)
 
             from fedsight.runs.model import load_stored_model
 

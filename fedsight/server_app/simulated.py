@@ -49,7 +49,7 @@ class Simulation:
             encoders = map(files_of_encoder, {site.encoder for site in federation.sites})
             refuse_inputs_in(out, chain(federation.anchors, *encoders))
         _describe(federation, self.settings)
-        require_readable(federation)
+        require_readable(federation, self.settings.frames)
         policy = FaultPolicy(self.settings.quorum, self.settings.round_timeout)
         site_grid = discover_sites(self.grid, [site.name for site in federation.sites], policy)
         devices = sorted(

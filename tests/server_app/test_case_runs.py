@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 import fedsight
 from fedsight.cli import main
 from fedsight.config.site_file import EncoderChoice
+from fedsight.core.errors import InputError
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.models.embedding import embed
 from fedsight.models.loading import load_encoder
@@ -97,6 +98,13 @@ def test_a_new_site_scores_and_adapts_by_cases(frozen, cases, tmp_path):
         (new / name).rename(new / f"unsorted {name}")
     assert result_of("adapt", new, "unlabelled")["adaptation"]["images"] == 30
     assert len(fedsight.load(tmp_path / "labelled").frames(cases / "pune/ring/0")) == 3
+
+
+def test_a_run_of_stills_refuses_a_stack_before_it_trains(cases, tiny_model, tmp_path):
+    data = shutil.copytree(cases, tmp_path / "data")
+    write_clip(data / "pune/ring/stack.tif", np.zeros((2, 32, 32, 3), np.uint8))
+    with pytest.raises(InputError, match=r"TIFF stack.*--skip-unreadable"):
+        run(data, tmp_path / "run", {"model": tiny_model, "frames": 0})
 
 
 def test_a_model_that_does_not_store_its_frames_reads_only_stills(frozen, cases, tmp_path, capsys):

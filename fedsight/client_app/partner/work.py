@@ -222,7 +222,7 @@ def _prepare(
         logger.info("%s", line)
     for warning in data_warnings(federation):
         logger.warning("Warning: %s", warning)
-    require_readable(federation)
+    require_readable(federation, settings.frames)
     introduction = introduction_of(site).model_dump()
     if is_private:
         return Readiness(**introduction)

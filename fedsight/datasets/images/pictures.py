@@ -22,6 +22,7 @@ from fedsight.datasets.images.reader import (
     not_a_still,
 )
 from fedsight.datasets.images.scales import BY_DEPTH, Rescale, sampled
+from fedsight.datasets.images.volumes import MAX_VOXELS
 
 T = TypeVar("T")
 
@@ -93,6 +94,10 @@ class PictureReader(StillReader):
         if self._is_broken:
             raise ValueError(CUT_OFF)
         with Image.open(self._file) as stored:
+            # An animation's frames build on each other, so all of them are decoded.
+            pixels = stored.width * stored.height * len(self._pages)
+            if stored.format in _ANIMATIONS and pixels > MAX_VOXELS:
+                raise ValueError(f"its frames have more than the limit of {MAX_VOXELS:,} pixels")
             if _has_deep_colour(stored):
                 raise ValueError("it is a stack in 16-bit colour; save it in grey or with 8 bits")
             layout = stored.size, stored.mode.startswith(("I", "F"))

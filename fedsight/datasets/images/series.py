@@ -4,7 +4,6 @@ Its files must be slices of one scan: they share their series and patient, and e
 space. Radiographs have none, so they stay single images whatever their series.
 """
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -67,8 +66,7 @@ def files_in(folder: Path) -> list[Path]:
 
 def folder_state(folder: Path) -> tuple[int, int]:
     """Return the total size of a folder's files, and when it or any of them last changed."""
-    with os.scandir(folder) as entries:
-        files = [entry.stat() for entry in entries if entry.is_file()]
+    files = [path.stat() for path in folder.iterdir() if path.is_file()]
     return sum(file.st_size for file in files), max(s.st_ctime_ns for s in (folder.stat(), *files))
 
 
@@ -89,20 +87,21 @@ def is_slice(path: Path) -> bool:
     return False
 
 
-def patient_of(case: Path) -> str:
-    """Return the patient's ID in a series or a DICOM file of several frames, and else ""."""
+def patient_of(case: Path) -> tuple[str, bool]:
+    """Return the patient's ID in DICOM, or else "", and whether this is a clip or a volume."""
     with suppress(OSError):  # It is named later, with the other unreadable files.
         if case.is_dir():
-            return series.patient if (series := series_in(case)) else ""
-        return _patient_in(case, case.stat().st_ctime_ns) if case.is_file() else ""
-    return ""
+            return series.patient if (series := series_in(case)) else "", True
+        if case.is_file() and is_dicom(case):
+            return _patient_in(case, case.stat().st_ctime_ns)
+    return "", False
 
 
 @lru_cache(_MOST_FILES)
-def _patient_in(file: Path, _state: object) -> str:
+def _patient_in(file: Path, _state: object) -> tuple[str, bool]:
     with suppress(_SliceError), _slice(file) as reader:
-        return reader.text("PatientID") if reader.geometry.frames > 1 else ""
-    return ""
+        return reader.text("PatientID"), reader.geometry.frames > 1
+    return "", False
 
 
 def series_in(folder: Path) -> Series | None:

@@ -16,6 +16,8 @@ MAX_VOXELS = 2_000_000_000
 # other two are then the rows and the columns of the radiologist's view.
 _TO_VIEW = np.array([[0, 0, 1], [0, 1, 0], [-1, 0, 0]])
 _THICK, _FEW = 1.9, 3
+# Each slice begins this much later in time, or evenly spread frames might all be of one time.
+_STAGGER = (math.sqrt(5) - 1) / 2
 
 
 class Volume:
@@ -65,7 +67,8 @@ class Volume:
         places = sorted(
             (time, last - position if self._is_reversed[self._cut] else position, number)
             for number in numbers
-            for position, time in [divmod(number, self._times)]
+            for position in [number // self._times]
+            for time in [(number + int(position * self._times * _STAGGER)) % self._times]
         )
         if self._cut == 0:
             for time, position, number in places:

@@ -90,21 +90,22 @@ def grouped_by_paths(listing: Listing, source: Source) -> Listing:
 
 
 def grouped_by_headers(listing: Listing, source: Source) -> Listing:
-    """Join the DICOM clips and volumes of one patient, with any groups that they are in already."""
+    """Join all the DICOM of a patient who has a clip or a volume, and any groups that it is in."""
     if source.has_no_groups or not source.frames:
         return listing
-    ids = {
-        entry: patient
+    headers = {
+        entry: patient_of(entry.path)
         for entry in (*listing.entries, *listing.unlabelled)
-        if reader_for(entry.path) in (DicomReader, None) and (patient := patient_of(entry.path))
+        if reader_for(entry.path) in (DicomReader, None)
     }
+    ids = {entry: patient for entry, (patient, is_stack) in headers.items() if patient and is_stack}
     at_sites, sizes = Counter(e.site for e in ids), Counter((e.site, p) for e, p in ids.items())
     patients = {
         entry: group_at(entry.site, patient) if entry.site else patient
-        for entry, patient in ids.items()
-        if sizes[entry.site, patient] < max(_FEWEST_REPEATS, _NEARLY_ALL * at_sites[entry.site])
+        for entry, (patient, _) in headers.items()
+        if 0 < sizes[entry.site, patient] < max(_FEWEST_REPEATS, _NEARLY_ALL * at_sites[entry.site])
     }
-    if len(patients) < len(ids):
+    if ids.keys() - patients.keys():
         note = (
             "Nearly all the DICOM series of a site have the same patient ID, so it is ignored. If "
             "a patient has several, name the patients in the folders or in a manifest."

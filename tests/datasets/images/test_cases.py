@@ -70,7 +70,10 @@ def test_the_times_of_each_slice_are_frames_too(tmp_path):
         series = write_series(tmp_path / "cine", volume, SeriesInstanceUID="1.2")
     shown = frames(series, most=40)
     assert np.array_equal(shown, frames(tmp_path / "cine.nii.gz", most=40))
-    assert np.abs(shown[::2] / 2 - shown[1::2]).max() < 1.5
+    dim, bright = np.sort([shown[::2], shown[1::2]], axis=0)
+    assert np.abs(bright / 2 - dim).max() < 1.5
+    for most in (10, 20):  # Their steps are whole numbers of slices.
+        assert 0.3 <= (frames(series, most).max(axis=(1, 2, 3)) > 200).mean() <= 0.7
 
 
 def test_ct_has_its_windows_whatever_else_the_volume_holds(tmp_path):
@@ -188,6 +191,13 @@ def test_a_volume_of_a_gigabyte_is_never_in_memory_and_a_vast_one_is_refused(tmp
         tracemalloc.stop()
     with pytest.raises(InputError, match="limit of 2,000,000,000 voxels"):
         frames(empty(2000, 2000, 2000))
+
+
+def test_a_small_animation_of_vast_frames_is_refused_undecoded(tmp_path):
+    content = write_clip(tmp_path / "a.gif", CLIP).read_bytes()
+    (tmp_path / "a.gif").write_bytes(content[:6] + 2 * (8000).to_bytes(2, "little") + content[10:])
+    with pytest.raises(InputError, match="limit of 2,000,000,000 pixels"):
+        frames(tmp_path / "a.gif")
 
 
 @pytest.mark.parametrize(("module", "extra"), [("nibabel", "nifti"), ("av", "video")])

@@ -1,5 +1,7 @@
 """Which folders of DICOM files are cases, and whose."""
 
+import sys
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -109,3 +111,23 @@ def test_a_patient_joins_the_groups_of_the_folders_but_a_placeholder_does_not(tm
     anonymous = list_data(Source(tmp_path / "anonymous"))
     assert len({entry.group for entry in anonymous.entries}) == 6
     assert "same patient ID" in anonymous.notes[-1]
+
+
+def test_a_still_joins_the_volumes_of_its_patient_and_other_stills_stay_apart(tmp_path, volume):
+    write_enhanced(tmp_path / "ill/volume.dcm", volume(), PatientID="A")
+    for name, patient in (("ill/own", "A"), ("well/first", "B"), ("well/second", "B")):
+        write_enhanced(tmp_path / f"{name}.dcm", volume()[:1], PatientID=patient)
+    groups = {entry.path.stem: entry.group for entry in list_data(Source(tmp_path)).entries}
+    assert groups == {"volume": "A", "own": "A", "first": "", "second": ""}
+
+
+def test_a_link_to_itself_does_not_spoil_a_series(tmp_path, volume):
+    (write_series(tmp_path / "ill/scan", volume()) / "loop").symlink_to("loop")
+    assert listed(tmp_path, layout="classes") == {("ill/scan", "", "ill")}
+
+
+def test_a_file_of_no_known_format_does_not_ask_for_pydicom(tmp_path, monkeypatch):
+    (tmp_path / "ill").mkdir()
+    (tmp_path / "ill/photo.heic").write_bytes(bytes(200))
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    assert listed(tmp_path) == {("ill/photo.heic", "", "ill")}
