@@ -52,7 +52,8 @@ def _find_share(
 
         on_gpu = choose_device(settings.device).type == "cuda"
         machine = Machine(usable_cores(), torch.cuda.device_count() if on_gpu else 0)
-        if settings.only_encodes and one_site_can_fill(machine):
+        # A run that chose to tune is resumed as one of refit, and must get the same threads then.
+        if (settings.only_encodes or settings.refits_head) and one_site_can_fill(machine):
             at_once = at_once or 1
         return share_out(machine, num_sites, at_once)
 

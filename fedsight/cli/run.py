@@ -37,7 +37,7 @@ def run(
             metavar="N",
             help="How many sites work at the same time, sharing the cores and GPUs. "
             "Default: one for each GPU, or else for each two cores, but only one on up to 16 cores "
-            "if the encoders are frozen. Each node of a cluster has room for at least one.",
+            "for frozen encoders or refit. Each node of a cluster has room for at least one.",
             rich_help_panel="The machine",
         ),
     ] = None,

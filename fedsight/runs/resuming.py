@@ -173,7 +173,7 @@ def parse_run_config(config: Mapping[str, Any], parse: Parser = parse_simulated)
     settings, resumed = parse(with_stored_split(config)), parse_resumed(config, parse)
     now, then = settings.resolved(), resumed.resolved()
     if lacking := [key for key in then if key not in WITHOUT_EFFECT and then[key] != now.get(key)]:
-        values = resumed.to_run_config()
+        values = Settings.parse(then).to_run_config()  # Also those that follow from others.
         pairs = " ".join(f"{key}={json.dumps(values.get(key, ''))}" for key in lacking)
         raise InputError(
             f"The run in {settings.out} has settings that this run config leaves out. Add them "

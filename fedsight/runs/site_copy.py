@@ -10,7 +10,7 @@ from fedsight.runs import layout, migrations
 from fedsight.runs.cautions import cautions_for_a_site
 from fedsight.runs.fedq import anchor_files
 from fedsight.runs.formats import ModelInfo, QuotientInfo, RunResult, to_json
-from fedsight.runs.reading import find_private, read_quotient_info
+from fedsight.runs.reading import find_private, read_quotient_info, read_settings_file
 
 _FOR_EVERYONE = {
     *("fedsight_version", "method", "classes", "holdout", "calibrated", "secure_aggregation"),
@@ -24,9 +24,11 @@ _FOR_EVERYONE = {
 def site_copy(folder: Path, result: RunResult, site: str) -> dict[str, bytes]:
     """Return the files by their relative paths."""
     own = result.per_site[site]
-    paths = [folder / name for name in (layout.SETTINGS, layout.MODEL_INFO, layout.MODEL)]
+    paths = [folder / name for name in (layout.MODEL_INFO, layout.MODEL)]
     paths += [path for name in migrations.FORMER_MODEL_FILES for path in folder.glob(name)]
     files = {path.name: path.read_bytes() for path in paths}
+    # The evidence for the choice of a recipe has every site's score.
+    files[layout.SETTINGS] = to_json(read_settings_file(folder).model_copy(update={"choice": None}))
     if result.one_shot:  # The site has had these during the run, and keeps them private.
         anchors = anchor_files(folder, read_quotient_info(folder), "A site's copy")
         files |= {f"{layout.ANCHORS}/{path.name}": path.read_bytes() for path in anchors}

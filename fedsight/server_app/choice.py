@@ -14,7 +14,7 @@ from dataclasses import replace
 from fedsight.config import Settings
 from fedsight.config.defaults import Candidate
 from fedsight.config.protocol import RecipeInUse
-from fedsight.core.errors import DivergenceError, InputError
+from fedsight.core.errors import DivergenceError, InputError, RunError
 from fedsight.core.progress import report_progress
 from fedsight.core.wording import counted, decimal, percent, quoted
 from fedsight.runs.formats import Choice
@@ -80,7 +80,11 @@ def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -
             in_trial = site_source.switch(sites, RecipeInUse(candidate=candidate, is_trial=True))
             tuned, seconds = _trial(in_trial, settings, candidate, left_out)
         except (InputError, DivergenceError) as error:  # Such as a site's refusal of the model.
-            return Choice(candidate="frozen", reason=f"The trial of tuning stopped. {error}")
+            # The cause may name an image or a site's limits, so the run folder does not get it.
+            logger.warning("Warning: the trial of tuning stopped. %s", error)
+            return Choice(candidate="frozen", reason="The trial of tuning could not be finished.")
+        except RunError as error:  # Such as a lack of memory, where the frozen encoder had enough.
+            raise RunError(f"{error} With --tune head, a run needs no trial of tuning.") from None
         scores[candidate] = tuned
         # One site's figure is too noisy to decide alone. The mean is steadier, but flatters the
         # encoder at the sites that tuned it, so the site that did not must roughly agree.

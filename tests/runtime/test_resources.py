@@ -39,8 +39,10 @@ def test_a_machine_is_shared_among_the_sites(machine, sites, at_once, share):
     ("cores", "flags", "on_ray"),
     [
         (2, "--tune full", False),
-        (8, "--tune full", True),
-        (8, "--tune full --sites-at-once 1", False),
+        (8, "--tune auto", False),
+        (8, "--tune full", False),
+        (8, "--tune full --base fedavg", True),
+        (8, "--tune full --base fedavg --sites-at-once 1", False),
         (16, "--tune head", False),
         (17, "--tune head", True),
         (8, "--tune head --sites-at-once 2", True),

@@ -1,10 +1,17 @@
 """`--tune auto`, with the real apps. The tests set a threshold or a score to reach each outcome."""
 
 import json
+import re
+import tomllib
+from unittest.mock import Mock
 
 import pytest
 
+from fedsight.client_app.partner import answering
 from fedsight.config import defaults
+from fedsight.core.errors import InputError, OutOfMemoryError, RunError
+from fedsight.runs.reading import read_settings_file
+from fedsight.runs.resuming import parse_resumed, parse_run_config
 from fedsight.runs.writing import RunWriter
 from fedsight.server_app import choice
 from fedsight.server_app.transport import PartnerTransport
@@ -41,6 +48,12 @@ def model_of(config):
     return (config["out"] / "model.safetensors").read_bytes()
 
 
+def said_by(logger, level, monkeypatch):
+    said = []
+    monkeypatch.setattr(logger, level, lambda text, *values: said.append(text % values))
+    return said
+
+
 def direct(config, tune):
     other = config | {"tune": tune, "out": config["out"].with_name("direct")}
     run_in_process(other)
@@ -73,8 +86,7 @@ def test_a_trial_wins_by_its_mean_unless_it_is_ten_points_behind_at_the_site_lef
 def test_a_run_that_chose_to_tune_resumes_to_the_model_of_one_that_was_told_to(
     config, tuning_wins, monkeypatch
 ):
-    said = []
-    monkeypatch.setattr(choice.logger, "info", lambda text, *values: said.append(text % values))
+    said = said_by(choice.logger, "info", monkeypatch)
     fail(config, RunWriter, "record_checkpoint", call=2)
     assert said[-2].startswith("Tuning will take about")
     assert said[-1].startswith("The run chose to tune")
@@ -85,6 +97,35 @@ def test_a_run_that_chose_to_tune_resumes_to_the_model_of_one_that_was_told_to(
     assert result.forecast.stand_in
     assert "chose to tune" in (config["out"] / "report.html").read_text()
     assert model_of(config) == direct(config, "full")
+
+
+@pytest.mark.parametrize("score", [0, 1])
+def test_a_run_config_resumes_what_was_chosen_once_it_has_what_the_error_asks_for(
+    config, monkeypatch, score
+):
+    monkeypatch.setattr(choice, "_frozen_forecast", lambda *_: dict.fromkeys(TRAINING, 0.5))
+    monkeypatch.setattr(choice, "_trial", lambda *_: (dict.fromkeys(TRAINING, score), 1))
+    fail(config, RunWriter, "record_checkpoint", call=1)
+    config["resume"] = True
+    with pytest.raises(InputError, match="Add them as") as raised:
+        parse_run_config(config)
+    added = tomllib.loads("\n".join(re.findall(r"[\w-]+=[^ ]*[^ ,]", str(raised.value))))
+    assert added["tune"] == ("full" if score else "head")
+    assert parse_run_config(config | added).resolved() == parse_resumed(config).resolved()
+
+
+def test_the_cause_that_stopped_a_trial_is_shown_but_not_stored(config, tuning_wins, monkeypatch):
+    said = said_by(choice.logger, "warning", monkeypatch)
+    monkeypatch.setattr(choice, "_trial", Mock(side_effect=InputError("Cannot read smith.png.")))
+    assert run_in_process(config)[0].choice.candidate == "frozen"
+    assert "smith.png" in said[0]
+    assert not any(b"smith.png" in path.read_bytes() for path in config["out"].iterdir())
+
+
+def test_a_run_that_fails_in_its_trial_can_go_on_without_one(config, tuning_wins):
+    error = fail(config, choice, "_trial", 1, OutOfMemoryError("Memory ran out."), RunError)
+    assert "With --tune head" in str(error)
+    assert run_in_process(config | {"resume": True, "tune": "head"})[0].choice is None
 
 
 def test_trials_that_lose_leave_no_trace_in_the_frozen_model(config, monkeypatch):
@@ -120,8 +161,12 @@ def test_partners_take_part_in_the_trial_as_far_as_their_limits_allow(
     monkeypatch.setattr(PartnerTransport, "poll_seconds", 0)
     limits = {"encoder": config["model"], "secure_aggregation": least_sites}
     partners = Partners(tmp_path / "kits", config.pop("data"), **limits)
+    said = said_by(answering.logger, "error", monkeypatch)
     result = partners.submit(config)
     assert result.secure_aggregation
     assert result.choice.candidate == chosen
-    assert ("among 3 sites or more" in result.choice.reason) == (chosen == "frozen")
-    assert all(map(partners.copies_at, partners.names))
+    refusal = "trial of tuning, because it adds its update only among 3 sites or more"
+    assert (refusal in "".join(said)) == (chosen == "frozen")
+    for site in partners.names:  # The choice has the other sites' scores.
+        (copy,) = partners.copies_at(site)
+        assert read_settings_file(copy).choice is None

@@ -77,7 +77,7 @@ def answer(message: Message, context: Context) -> Message:
         content, step = _handle(path, run, message, context)
         reply = Message(content, reply_to=message)
     except (Exception, TimeLimitExceeded) as error:
-        reply = Message(_error_for_server(error), reply_to=message)
+        reply = Message(_error_for_server(error, message.content), reply_to=message)
     try:
         size = _log_reply(path.parent, run, message, reply)
     except OSError as error:
@@ -157,12 +157,14 @@ def _store_model(file: PartnerFile, path: Path, run: str, request: RecordDict) -
     return RecordDict()
 
 
-def _error_for_server(error: BaseException) -> Error:
+def _error_for_server(error: BaseException, request: RecordDict) -> Error:
     """Show the site the whole cause, and the server only what cannot name an image."""
     if isinstance(error, ApprovalPendingError):
         return Error(protocol.AWAITS_APPROVAL, "it waits for its administrator's approval.")
     if isinstance(error, RefusalError):
-        logger.error("This site refused the run, because %s", printable(str(error)))
+        is_trial = request.config_records.get(protocol.RECIPE, ConfigRecord()).get("is-trial")
+        refused = "the run's trial of tuning" if is_trial else "the run"
+        logger.error("This site refused %s, because %s", refused, printable(str(error)))
         return Error(protocol.BAD_INPUT, str(error))
     if isinstance(error, InputError):
         logger.error("%s", error)

@@ -140,6 +140,8 @@ def describe_run(file: PartnerFile, settings: Settings) -> str:
     """Return a sentence with the run's method and model, and this site's part."""
     names = models_of(settings)
     model = listed("a model of the operator's" if is_on_the_server(n) else n for n in names)
+    if settings.tune == "auto" and (tuned := model_to_tune(settings.model)) != settings.model:
+        model += f", and {tuned} if the run tries tuning"
     if choice := file.choice:
         model = f"this site's {choice.encoder or choice.factory}"
     method = METHODS[settings.method].title_with(settings.resolved())

@@ -8,7 +8,7 @@ import pytest
 
 from fedsight.cli import main
 from fedsight.client_app.partner import approval
-from fedsight.client_app.partner.approval import Approval, decide, what_is_sent
+from fedsight.client_app.partner.approval import Approval, decide, describe_run, what_is_sent
 from fedsight.client_app.partner.limits import settings_within
 from fedsight.config.site_file import PartnerFile
 from fedsight.core.errors import InputError, RunError
@@ -112,6 +112,12 @@ def test_the_administrator_is_told_what_this_run_sends(own, run, told, untold):
     text = "\n".join(what_is_sent(file, settings_within(file, run)))
     assert told in text
     assert untold not in text
+
+
+def test_a_site_that_only_tests_is_told_of_each_model_that_it_may_load():
+    file = PartnerFile(name="lyon", data="/images", **{"evaluation-only": True})
+    assert "dinov2-small" in describe_run(file, settings_within(file, {}))
+    assert "dinov2-small" not in describe_run(file, settings_within(file, {"tune": "head"}))
 
 
 def test_approving_at_a_site_that_does_not_ask_names_the_key(partners, capsys):
