@@ -101,7 +101,7 @@ def _frozen_forecast(sites: Participants, settings: Settings) -> BySite:
     logger.info("First the frozen encoder is scored at each training site.")
     grid, task = sites.site_grid, settings.task_for(sites.classes, sites.has_findings)
     sums = sums_among(grid, settings.secure_aggregation, settings.quorum)
-    recipe = replace(Recipe.of(settings, grid), rounds=1, name="first round")
+    recipe = replace(Recipe.of(settings, grid), rounds=1, name="frozen round")
     state = run_rounds(grid, sums, recipe, initial_state(settings, task))
     pooled = pool_frozen(grid, sums, recipe, state)
     assert pooled is not None
