@@ -38,7 +38,7 @@ def check_machine(
     share = _find_share(settings, len(federation.training_sites), at_once, ray_address)
     needs_ray = bool(ray_address) or share.at_once > 1 or settings.expects_faults
     _check_models(settings, [site.encoder for site in federation.sites], keep=not needs_ray)
-    require_readable(federation)
+    require_readable(federation, settings.frames)
     return share, needs_ray
 
 
