@@ -46,9 +46,15 @@ def format_table(
 
 
 def count_table(
-    counts: Counter[tuple[str, str]], sites: Sequence[str], kinds: Sequence[str]
+    counts: Counter[tuple[str, str]],
+    sites: Sequence[str],
+    kinds: Sequence[str],
+    overlap: bool = False,
 ) -> Iterator[str]:
-    """Yield counts by site and kind, with their totals. Many kinds run down the page."""
+    """Yield counts by site and kind, with their totals. Many kinds run down the page.
+
+    Kinds that `overlap` are not added up.
+    """
     totals: Counter[str] = Counter()
     for (_, kind), count in counts.items():
         totals[kind] += count
@@ -59,6 +65,7 @@ def count_table(
     named.append((_TOTAL, [totals[kind] for kind in kinds]))
     rows = [("", *kinds, _TOTAL)]
     rows += [(name, *(f"{count:,}" for count in (*own, sum(own)))) for name, own in named]
+    rows = [row[:-1] for row in rows] if overlap else rows
 
     columns = list(zip(*rows, strict=True))
     width = sum(max(map(cell_len, column)) + _COLUMN_GAP for column in columns)

@@ -170,7 +170,7 @@ def _counts(listing: Listing, classes: Sequence[str]) -> Iterator[str]:
         for title, wanted in (("is present", 1), ("is absent", 0)):
             found = ((e.site, name) for e in entries for name, v in e.findings if v == wanted)
             yield from ("", f"Images in which each finding {title}:")
-            yield from count_table(Counter(found), sites, classes)
+            yield from count_table(Counter(found), sites, classes, overlap=True)
     else:
         counts = Counter((entry.site, entry.label) for entry in entries)
         if len(sites) > 1 and len(counts) == len(classes):

@@ -185,9 +185,12 @@ def _without_secret_classes(
             f"Fewer than two classes of {data} have {least} training images at any site, and a "
             "site withholds smaller ones. Add images, or lower --min-class-images."
         )
+    kind, images = "classes", "of them"
+    if catalogue.images.has_findings:
+        kind, images = "findings", "with them and as many known to be without"
     note = (
-        f"These classes are left out, because no site has {least} training "
-        f"images of them (--min-class-images): {listed(np.array(catalogue.classes)[~named])}."
+        f"These {kind} are left out, because no site has {least} training images {images} "
+        f"(--min-class-images): {listed(np.array(catalogue.classes)[~named])}."
     )
     return replace(catalogue.with_classes(named), notes=(*catalogue.notes, note))
 

@@ -85,7 +85,7 @@ def _findings(result: RunResult) -> list[str]:
         {"finding": name, "present": rates.positives, **_with_intervals(rates, titles)}
         for name, rates in (result.findings or {}).items()
     ]
-    return [] if result.macro_auroc is None else _table(rows, most=len(rows))
+    return _table(rows, most=len(rows)) if result.tests_findings else []
 
 
 def _rates(who: str, images: str, rates: Detection) -> Row:

@@ -170,7 +170,7 @@ def _of_a_finding(run: Run, point: OperatingPoint) -> Iterator[Caution]:
         text = f"The model is no better than guessing {run.where}."
         yield Caution(kind="worse-than-guessing", text=text)
     yield from _at_a_threshold(run, point)
-    if run.result.macro_auroc is not None and not point.images:
+    if run.result.tests_findings and not point.images:
         yield Caution(kind="untested-class", text="No test image has a label for it.")
 
 

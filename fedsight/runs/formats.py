@@ -213,6 +213,11 @@ class RunResult(Versioned):
         return [*(self.findings or {}).values(), *filter(None, [self.operating_point])]
 
     @property
+    def tests_findings(self) -> bool:
+        """Whether any finding was tested. One kind of image gives a rate, though no AUROC."""
+        return any(point.images for point in (self.findings or {}).values())
+
+    @property
     def sites_in_model(self) -> list[str]:
         """The `sites` but for those whose summary was refused or left out."""
         return [s for s in self.sites if s not in {*(self.refused or ()), *(self.outliers or ())}]

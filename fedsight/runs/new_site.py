@@ -361,8 +361,8 @@ def _adapted_threshold(
     point.threshold, point.set_on, point.validation = kept.confidence, 0, None
     point.set_in_adapting = bool(earlier and earlier.set_in_adapting)
     lack = f"too few labels for a new one, which takes {task.images_for_threshold}"
-    why = f"is still that of the run, since there are {lack if held_out else 'no labels'}"
-    return point, [_untested_threshold(why)]
+    why = lack if held_out else "no labels that could set a new one"
+    return point, [_untested_threshold(f"is still that of the run, since there are {why}")]
 
 
 def _seen_by(model: StoredModel) -> list[ListedImage]:

@@ -14,7 +14,7 @@ from fedsight.config import defaults
 from fedsight.core.errors import InputError
 from fedsight.runs.reading import read_result
 from fedsight.server_app import choice
-from tests.support.findings import FINDINGS, LABELLED, write_findings
+from tests.support.findings import FINDINGS, LABELLED, write_findings, write_sheet
 from tests.support.images import RESNET
 from tests.support.in_process import run_in_process
 from tests.support.partners import Partners
@@ -110,6 +110,22 @@ def test_evaluating_the_split_repeats_the_test(run, fedsight, tmp_path):
     assert (tmp_path / "scores/report.html").exists()
 
 
+def test_images_without_any_finding_show_the_specificity(run, data, capsys, tmp_path):
+    rows = [row for row in rows_of(data / "lyon/sheet.csv") if row["disc"] == row["square"] == "0"]
+    write_sheet(sheet := tmp_path / "healthy.csv", list(rows[0]), rows)
+    assert main(["evaluate", str(run), str(sheet), "--out", str(out := tmp_path / "scores")]) == 0
+    assert f"{read_result(out).findings['disc'].specificity:.3f} (" in capsys.readouterr().out
+    assert '<th class="name">disc' in (out / "report.html").read_text().split("</header>")[0]
+
+
+def test_a_finding_that_is_never_absent_is_left_out(data, tmp_path):
+    rows = [row | {"disc": row["disc"].strip("0")} for row in rows_of(data / "all.csv")]
+    write_sheet(tmp_path / "all.csv", list(rows[0]), rows)
+    assert simulate(tmp_path, tmp_path / "run").classes == ["square", "stripes"]
+    warnings = (tmp_path / "run.private/warnings.txt").read_text()
+    assert "known to be without (--min-class-images): disc." in warnings
+
+
 def test_adapting_changes_only_the_findings_that_the_site_labels(run, data, fedsight, tmp_path):
     assert fedsight("adapt", run, data / "lyon/sheet.csv", "--out", tmp_path / "own")[0] == 0
     paths, shared, own = sorted(data.glob("oslo/*.png"))[:8], load(run), load(tmp_path / "own")
@@ -191,5 +207,5 @@ def test_class_folders_cannot_test_findings(run, shapes, fedsight, tmp_path):
 def test_check_counts_the_images_that_have_and_that_lack_each_finding(data, capsys):
     assert main(["check", str(data / "all.csv"), "--label-columns", ",".join(FINDINGS)]) == 0
     lines = map(str.split, capsys.readouterr().out.splitlines())
-    present, absent = (list(map(int, cells[1:4])) for cells in lines if cells[:1] == ["lyon"])
+    present, absent = (list(map(int, cells[1:])) for cells in lines if cells[:1] == ["lyon"])
     assert np.add(present, absent).tolist() == [70, 70, 0]

@@ -1,9 +1,11 @@
 """Reading several findings for each row of a table: from a column for each, or from one cell."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
-from fedsight.core.errors import InputError
+from fedsight.core.errors import InputError, listed
 from fedsight.core.findings import NO_FINDING, UNKNOWN
 from fedsight.core.names import identity, usual_spellings
 from fedsight.datasets.catalogue import Findings
@@ -12,6 +14,7 @@ from fedsight.datasets.sources.labels import is_missing, require_one_finding
 
 _WORDS = {"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}
 _UNCERTAIN_AS = {"unknown": UNKNOWN, "present": 1, "absent": 0}
+_BRACKETS = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)")
 
 
 def in_columns(
@@ -39,10 +42,15 @@ def in_columns(
     return list(zip(*(read(*column) for column in columns.items()), strict=True))
 
 
-def uncertain_notes(columns: Mapping[str, Sequence[str]], source: Source) -> Iterator[str]:
-    """Yield a warning if cells of -1 were read without the user's word on what they mean."""
-    cells = (cell for column in columns.values() for cell in column)
-    count = sum(number == -1 for number in map(cache(_number), cells))
+def column_notes(columns: Mapping[str, Sequence[str]], source: Source) -> Iterator[str]:
+    """Yield a warning for cells that are read as unknown, though they may be meant otherwise."""
+    numbers = {title: Counter(map(cache(_number), cells)) for title, cells in columns.items()}
+    if ticked := [title for title, own in numbers.items() if own[1] and own[None] and not own[0]]:
+        yield (
+            f"These findings have empty cells, which are unknown, and no 0: {listed(ticked)}. "
+            "If an empty cell means that the finding is absent, write 0 in it."
+        )
+    count = sum(own[-1] for own in numbers.values())
     if count and not source.uncertain_as:
         yield (
             f"{count:,} cells of the findings are -1, which is read as unknown. "
@@ -53,7 +61,7 @@ def uncertain_notes(columns: Mapping[str, Sequence[str]], source: Source) -> Ite
 def in_cells(cells: Sequence[str], rows: Sequence[int], source: Source) -> list[Findings]:
     """Return each row's findings. One that only other rows name is absent."""
     named = {
-        cell: [name.strip() for name in cell.split(source.label_separator) if name.strip()]
+        cell: _names_in(cell, source.label_separator)
         for cell in dict.fromkeys(cells)
         if not is_missing(cell)
     }
@@ -72,6 +80,16 @@ def in_cells(cells: Sequence[str], rows: Sequence[int], source: Source) -> list[
             )
         meanings[cell] = tuple((name, int(name in present)) for name in names if present)
     return [meanings.get(cell, ()) for cell in cells]
+
+
+def _names_in(cell: str, separator: str | None) -> list[str]:
+    """Split a cell, which may be a list as Python, JSON or SQL writes it."""
+    if identity(cell) == identity(NO_FINDING):  # The separator may be a space.
+        return [NO_FINDING]
+    if _BRACKETS.fullmatch(cell):
+        names = (name.strip(" '\",") for name in cell[1:-1].split(separator))
+        return list(filter(None, names)) or [NO_FINDING]
+    return list(filter(None, map(str.strip, cell.split(separator))))
 
 
 def _number(cell: str) -> float | None:

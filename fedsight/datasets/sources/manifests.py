@@ -187,7 +187,7 @@ def _with_findings(records: list[_Record], table: _Manifest) -> tuple[list[_Reco
             for p in table.header.findings
         }
         found = findings.in_columns(columns, rows, source)
-        notes += findings.uncertain_notes(columns, source)
+        notes += findings.column_notes(columns, source)
     elif source.label_separator:
         found = findings.in_cells([record.label for record in records], rows, source)
     else:

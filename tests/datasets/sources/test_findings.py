@@ -45,6 +45,25 @@ def test_several_findings_in_one_cell(read):
     assert found.images.labels.tolist() == [[1, 1], [0, 0], [0, 1], [0, 1]]
 
 
+@pytest.mark.parametrize(
+    ("separator", "rows"),
+    [
+        (",", ["\"['mass', 'effusion']\"", "[]", "['mass']"]),
+        (",", ['"{mass,effusion}"', "{}", '"[""mass""]"']),
+        (" ", ["mass effusion", "No Finding", "mass"]),
+    ],
+)
+def test_lists_as_programs_write_them(read, separator, rows):
+    found = read("label", rows, {"label-separator": separator})
+    assert found.classes == ("effusion", "mass")
+    assert found.images.labels.tolist() == [[1, 1], [0, 0], [0, 1]]
+
+
+def test_a_column_of_ticks_gets_a_warning(read):
+    (note,) = read("effusion,mass", ["1,1", "0,", ",1"], COLUMNS).notes
+    assert "no 0: mass." in note
+
+
 def test_merged_findings_are_absent_only_if_all_are(read):
     flags = {"label-columns": "a,b,c", "rename-classes": "a=ab,b=ab", "drop-classes": "c"}
     found = read("a,b,c", ["1,0,0", ",1,0", "0,0,1", "0,,1"], flags)
