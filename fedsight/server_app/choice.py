@@ -153,8 +153,8 @@ def _evidence(
     left_out: str, scores: dict[Candidate, BySite], allowance: float, write: Callable[[float], str]
 ) -> str:
     figures = (
-        f"{'The frozen encoder' if name == 'frozen' else f'Tuning with {name} changes'} had a "
-        f"forecast of {write(_mean(found))}, and scored {write(found[left_out])} at that site."
+        f"{'The frozen encoder' if name == 'frozen' else f'Tuning with {name} changes'} reached "
+        f"{write(_mean(found))} in the forecast, and {write(found[left_out])} at that site."
         for name, found in scores.items()
     )
     return (

@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import onnxruntime
 import pytest
@@ -107,8 +108,13 @@ def test_the_manuals_examples_run(fedsight, exported, shapes, tmp_path, monkeypa
     manual = (docs / "using-a-model.md").read_text() + (docs / "reading-results.md").read_text()
     commands = re.findall(r"(?m)^fedsight ((?:predict|report) .*)", manual)
     assert [fedsight(*shlex.split(line, comments=True))[0] for line in commands] == [0] * 3
+    Path("scans").mkdir()
+    volume = np.random.default_rng(0).integers(256, size=(24, 24, 5), dtype=np.int16)
+    nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), "scans/017.nii.gz")
+    names = {}
     for code in re.findall(r"(?s)```python\n(.*?)```", manual):
-        exec(code, {})
+        exec(code, names)
+    assert names["confidences"].shape == (1, 3)
     assert capsys.readouterr().out == "['ring', 'ring']\n[False]\nring\n"
 
 

@@ -179,8 +179,9 @@ def test_the_trial_of_tuning_goes_by_macro_auroc(data, tiny_model, tmp_path, mon
     monkeypatch.setitem(defaults._REFIT, "local_steps", 2)
     monkeypatch.setattr(choice, "_GOOD_ENOUGH", 2)
     found = simulate(data, tmp_path / "run", tune="auto", model=tiny_model).choice
-    assert min(found.scores.values()) > 0.6
-    assert f"a macro AUROC of {found.scores['strong']:.3f} with strong" in found.reason
+    means = {name: np.mean(list(by_site.values())) for name, by_site in found.scores.items()}
+    assert min(means.values()) > 0.6
+    assert f"strong changes reached a macro AUROC of {means['strong']:.3f}" in found.reason
 
 
 @pytest.mark.parametrize(

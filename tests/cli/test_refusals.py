@@ -45,7 +45,7 @@ def flower_must_not_start(monkeypatch, tmp_path):
         ("--data {data} --rounds many", "--rounds cannot be many"),
         ("--data {data} --step-size 1.5", "--step-size cannot be 1.5: it must be less than 1"),
         ("--data {data} --sites 4 --alpha nan", "--alpha cannot be nan"),
-        ("--data {data} --augment blur", "--augment cannot be blur"),
+        ("--data {data} --augment smudge", "--augment cannot be smudge"),
         ("--data {data} --round 3", "No such option"),
         ("--data {data} --out {data}/run", "lies inside --data"),
         ("--data {data}/lyon --out {data}/oslo --overwrite", "holds files that are not a run"),

@@ -113,7 +113,7 @@ def test_the_other_networks_of_a_checkpoint_are_named(tmp_path, caplog):
         (f"{FACTORY}mean = [0.5]", r"mean cannot be \[0\.5\]: it must be three numbers"),
         (f"{FACTORY}std = [1, 0, 1]", "it must be three numbers above 0"),
         (f'{FACTORY}arguments = "depth=2"', "it must be a table"),
-        (f'{FACTORY}pooling = "max"', "'class', 'mean' or 'class\\+mean'"),
+        (f'{FACTORY}pooling = "max"', "'class', 'mean', 'class\\+mean' or"),
         (f'{FACTORY}pooling = "mean"', "pooling does not apply to a factory"),
         (f'encoder = "{RESNET}"\npooling = "mean"', "a feature map, not tokens"),
         (f"{FACTORY}format-version = 2", "reads version 1"),

@@ -110,6 +110,7 @@ def test_a_batchnorm_model_keeps_every_dtype_and_shape(config, method, freeze):
         "head.bias",
         "typical.logits",
         "typical.direction",
+        "typical.colours",
     }
     for name, array in original.items():
         assert (stored[name].dtype, stored[name].shape) == (array.dtype, array.shape), name
@@ -199,4 +200,5 @@ def test_the_finished_model_encodes_each_image_once(shapes, tiny_model, tmp_path
     monkeypatch.setattr(site, "features_of", lambda *a: encoded.append(len(a[1])) or encode(*a))
     config = {"data": shapes, "model": tiny_model, "image-size": 24, "holdout": "pune"}
     run_in_process(config | {"tune": "full", "base": "fedavg", "rounds": 1, "out": tmp_path})
-    assert sum(encoded) == 135 + 2  # Each training site also encodes a blank page.
+    # Each training site also encodes a blank page, and the held-out site its images recoloured.
+    assert sum(encoded) == 135 + 2 + 30
