@@ -115,13 +115,16 @@ def _model_cautions(run: Run) -> Iterator[Caution]:
             )
         yield from _overconfidence(run, figures)
     forecast = None if result.made_by else result.forecast
+    if forecast and forecast.stand_in and result.holdout:  # The test tells of the model itself.
+        forecast = None
     if forecast and validation and forecast.mean < validation - _LARGE_DROP:
         score = decimal if result.findings else percent
+        scored = "a frozen head that stands in scored" if forecast.stand_in else "it was"
         yield Caution(
             kind="low-forecast",
             text=f"Do not expect the validation {result.measure} of {score(validation)} at a new "
-            f"site. With each training site left out in turn, it was {score(forecast.mean)} there "
-            "on average.",
+            f"site. With each training site left out in turn, {scored} {score(forecast.mean)} "
+            "there on average.",
         )
     if result.adaptation and (gain := result.adaptation.gain) and gain.value < 0:
         yield Caution(

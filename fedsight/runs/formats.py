@@ -223,10 +223,14 @@ class RunResult(Versioned):
         return [s for s in self.sites if s not in {*(self.refused or ()), *(self.outliers or ())}]
 
     @property
+    def rounds(self) -> int:
+        """The number of rounds."""
+        return max(map(len, (self.weights or {}).values()), default=0)
+
+    @property
     def has_equal_weights(self) -> bool:
         """Whether GA had a single round, in which it moves no weight."""
-        rounds = max(map(len, (self.weights or {}).values()), default=0)
-        return method_named(self.method).uses_ga and rounds == 1
+        return method_named(self.method).uses_ga and self.rounds == 1
 
     @property
     def one_shot(self) -> bool:

@@ -59,6 +59,7 @@ def forecast(mean):
         ({"wrong": 80, "margin": 1, "validation_accuracy": 0.6}, ["worse-than-guessing"]),
         ({"forecast": forecast(0.9)}, []),
         ({"forecast": forecast(0.8)}, ["low-forecast"]),
+        ({"forecast": forecast(0.8).model_copy(update={"stand_in": True})}, []),
         ({"per_site": member(0.8, 0.8, (-0.1, 0.1))}, []),
         ({"per_site": member(0.9, 0.7, (-0.3, -0.1))}, ["better-alone"]),
         ({"weights": {"lyon": [0.5, 0.94], "pune": [0.5, 0.06]}}, []),

@@ -52,9 +52,13 @@ def test_fedq_claims_only_what_the_interval_supports(tmp_path, skill, expected):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"rounds": 2}, "kept round 2, by its validation accuracy of 0.900"),
+        ({"rounds": 2}, "kept round 2, the last"),
         ({"averaged_rounds": 3}, "kept the mean of the last 3 rounds' models"),
-        ({"validation_balanced_accuracy": 0.75}, "by its validation balanced accuracy of 0.750"),
+        ({"kept_round": 2}, "kept round 2, by its validation accuracy of 0.900"),
+        (
+            {"kept_round": 2, "validation_balanced_accuracy": 0.75},
+            "by its validation balanced accuracy of 0.750",
+        ),
         ({"gaps": {"lyon": [None] * 12, "oslo": [0.0] * 11 + [None]}}, "Each site's gap"),
     ],
 )
