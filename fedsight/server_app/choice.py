@@ -70,7 +70,7 @@ def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -
         return Choice(candidate="frozen", reason=reason)
 
     # The trial needs the largest site to learn from, and the next gives the surest score.
-    left_out = largest_first(sites.site_grid, sites.site_grid.training_sites)[1]
+    left_out = largest_first(sites.site_grid)[1]
     scores: dict[Candidate, BySite] = {"frozen": frozen}
     chosen: Candidate = "frozen"
     allowance = span * _ALLOWANCE
@@ -105,7 +105,7 @@ def _frozen_forecast(sites: Participants, settings: Settings) -> BySite:
     state = run_rounds(grid, sums, recipe, initial_state(settings, task))
     pooled = pool_frozen(grid, sums, recipe, state)
     assert pooled is not None
-    return forecast(grid, grid.training_sites, pooled)
+    return forecast(grid, pooled)
 
 
 def _trial(
@@ -134,7 +134,7 @@ def _trial(
     tuned = time.monotonic()
     pooled = pool_refitted(grid, sums, recipe, state.model)
     assert pooled is not None
-    scores = forecast(grid, grid.training_sites, pooled, state.model)
+    scores = forecast(grid, pooled, state.model)
 
     more_rounds = run.as_candidate(candidate).rounds / recipe.rounds
     more_sites = len(grid.training_sites) / len(others.training_sites)

@@ -38,7 +38,8 @@ logger = logging.getLogger(__name__)
 
 def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> RunResult:
     """Train in rounds, keep the model that validates best, test it, and store it."""
-    checkpoint = writer.checkpoint_for(_resume_key(settings, site_source.data_id))
+    key = _resume_key(settings, site_source.data_id)
+    checkpoint = writer.checkpoint_for(key)
 
     # Check the sites.
     participants = site_source.gather(checkpoint.progress.enlistments if checkpoint else {})
@@ -49,11 +50,12 @@ def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> Ru
         choice = choose_recipe(site_source, participants, settings)
         participants = site_source.switch(participants, RecipeInUse(candidate=choice.candidate))
         settings = settings.as_candidate(choice.candidate)
+        key = _resume_key(settings, site_source.data_id)
         writer.begin(settings, site_source.data_id, choice)
     sites = participants.site_grid
     task = settings.task_for(participants.classes, participants.has_findings)
     sums = sums_among(sites, settings.secure_aggregation, settings.quorum)
-    recipe, key = Recipe.of(settings, sites), _resume_key(settings, site_source.data_id)
+    recipe = Recipe.of(settings, sites)
 
     # Fit the head, and tune. On a frozen encoder, the rounds themselves fit the head.
     state = initial_state(settings, task)

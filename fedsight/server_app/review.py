@@ -4,7 +4,7 @@ In a review, a site fits a head of its own and compares it with the shared one a
 alone.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ def review(
         common[protocol.TYPICAL] = protocol.to_record(typical.tensors())
     totals, shares = frozen or ({}, {})
     for_the_forecast = {protocol.FORECAST: protocol.to_record(totals)}
-    by_size = largest_first(site_grid, site_grid.training_sites)
+    by_size = largest_first(site_grid)
 
     def request(site: str) -> RecordDict:
         if site not in by_size[:_MOST_FORECAST_SITES] or not shares.keys() - {site}:
@@ -65,12 +65,12 @@ def review(
 
 
 def forecast(
-    site_grid: SiteGrid, at: Sequence[str], pooled: Mean, tuned: ArrayRecord | None = None
+    site_grid: SiteGrid, pooled: Mean, tuned: ArrayRecord | None = None
 ) -> dict[str, float]:
-    """Return the accuracy at some sites of the head that the others' sums give."""
+    """Return the accuracy at each training site of the head that the others' sums give."""
     common = {protocol.FORECAST: protocol.to_record(pooled.arrays)}
     common |= {protocol.ARRAYS: tuned} if tuned else {}
-    unasked = site_grid.sites.keys() - set(largest_first(site_grid, at)[:_MOST_FORECAST_SITES])
+    unasked = site_grid.sites.keys() - set(largest_first(site_grid)[:_MOST_FORECAST_SITES])
     replies = site_grid.ask_everyone(
         lambda site: RecordDict({**common, protocol.CONFIG: _share_of(site, pooled.shares)}),
         protocol.ASK_FORECAST,
@@ -82,9 +82,10 @@ def forecast(
     return found.by_site if found else {}
 
 
-def largest_first(site_grid: SiteGrid, sites: Sequence[str]) -> list[str]:
-    """Sort sites by their numbers of training images."""
-    return sorted(sites, key=lambda name: -(site_grid.sites[name].train_images or 0))
+def largest_first(site_grid: SiteGrid) -> list[str]:
+    """Sort the training sites by their numbers of training images."""
+    sites = site_grid.sites
+    return sorted(site_grid.training_sites, key=lambda name: -(sites[name].train_images or 0))
 
 
 def _share_of(site: str, shares: Mapping[str, float]) -> ConfigRecord | MetricRecord:
