@@ -35,8 +35,13 @@ FINDING_RATES = {"auroc": "AUROC", "average_precision": "Average precision"} | {
 
 def fill(template: str, result: RunResult, **values: Any) -> str:
     """Return the text of a template, which may use the run's `result` and operating `point`."""
+    return filled(template, result=result, point=result.operating_point, **values)
+
+
+def filled(template: str, **values: Any) -> str:
+    """Return the text of a template that needs no result. In HTML, the values stay text."""
     found = _environment(is_html=".html" in template).get_template(template)
-    return found.render(values, result=result, point=result.operating_point).strip("\n")
+    return found.render(values).strip("\n")
 
 
 def rates_by_images(result: RunResult) -> list[tuple[str, str, Detection]]:
