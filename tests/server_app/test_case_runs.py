@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import onnxruntime
@@ -147,10 +148,12 @@ def test_tuning_takes_cases(cases, tiny_model, tmp_path, base):
 
 def test_fedq_keeps_the_frames_of_its_anchors_and_takes_a_late_site(cases, tmp_path):
     folder, summary = tmp_path / "run", tmp_path / "lima.safetensors"
-    result = run(cases, folder, {"method": "fedq", "encoders": RESNET, "anchor-count": 12})
+    anchors = write_cases(tmp_path / "public", {"goa": 4})
+    result = run(cases, folder, {"method": "fedq", "encoders": RESNET, "anchors": anchors})
     assert result.accuracy > 0.6
     assert_predicts_as_it_was_tested(folder)
-    assert {path.suffix for path in tmp_path.glob("*/anchors/*")} == {".tif", ".png"}
+    kept = Counter(path.suffix for path in tmp_path.glob("*/anchors/*"))
+    assert kept == {".tif": 9, ".png": 3}
     new = write_cases(tmp_path / "data", {"lima": 5}) / "lima"
     late = ["summarise", folder, "--data", new, "--encoder", RESNET, "--out", summary]
     assert main(list(map(str, late))) == 0

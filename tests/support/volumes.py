@@ -1,5 +1,7 @@
 """One volume or clip in each of the formats that hold it. Volumes are (up, back, left) arrays."""
 
+import zlib
+
 import av
 import nibabel
 import numpy as np
@@ -30,11 +32,17 @@ def write_nifti(path, volume, spacing=THICK, order=(0, 1, 2), flips=(), kind=nib
     return path
 
 
+def _uid(pixels, *more):
+    """Splits follow the files' contents, so a random identifier would make a test a lottery."""
+    return uid.generate_uid(entropy_srcs=[str(zlib.crc32(pixels.tobytes())), *map(str, more)])
+
+
 def dataset(pixels=None, photometric="MONOCHROME2", **tags):
     scan = Dataset()
     if pixels is not None:
         scan.SOPClassUID = uid.MRImageStorage
         scan.set_pixel_data(np.ascontiguousarray(pixels), photometric, 8 * pixels.itemsize)
+        scan.SOPInstanceUID = _uid(pixels)
     scan.update(tags)
     return scan
 
@@ -51,12 +59,13 @@ def _slices(volume, spacing, order, flips):
 def write_series(folder, volume, spacing=THICK, order=(0, 1, 2), flips=(), **tags):
     """Write files whose names and numbers say nothing of their order."""
     folder.mkdir(parents=True, exist_ok=True)
-    series, first = uid.generate_uid(), len(list(folder.iterdir()))
+    first = len(list(folder.iterdir()))
+    series = _uid(volume, folder.name, first)
     slices = _slices(volume, spacing, order, flips)
     for number, (plane, position, orientation, sizes) in enumerate(slices, first):
         scan = dataset(plane, SeriesInstanceUID=series, Modality="MR", InstanceNumber=number)
         scan.ImagePositionPatient, scan.ImageOrientationPatient = position, orientation
-        scan.update({"PixelSpacing": sizes, **tags})
+        scan.update({"PixelSpacing": sizes, "SOPInstanceUID": _uid(plane, series, number), **tags})
         scan.save_as(folder / f"IM{number:03}", enforce_file_format=True)
     return folder
 
