@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fedsight.config import Device, Precision
 from fedsight.core.errors import InputError, first_line
-from fedsight.models.memory import is_out_of_memory
+from fedsight.models.memory import is_out_of_gpu_memory, is_out_of_memory
 
 AUTO_VARIABLE = "FEDSIGHT_AUTO_PRECISION"
 
@@ -186,6 +186,36 @@ class _Tf32Off:
 _tf32_off = _Tf32Off()
 
 
+class BatchLimit:
+    """How many images a GPU takes at once: a whole batch, and half as many whenever it is full.
+
+    The machine's own memory is left out, since a CPU's results must repeat bit for bit.
+    """
+
+    def __init__(self) -> None:
+        self._most: int | None = None
+
+    def fit(self, work: Callable[[int], T], count: int) -> T:
+        """Return `work(size)`, which takes a batch of `count` in parts of that size."""
+        while True:
+            size = min(count, self._most or count)
+            try:
+                return work(size)
+            except RuntimeError as error:
+                if size <= 1 or not is_out_of_gpu_memory(error):
+                    raise
+            # The next try begins out here, where no traceback holds on to the last one's tensors.
+            self._most = (size + 1) // 2
+            _warn_once(f"Warning: the GPU is full, so batches go in parts of {self._most}.")
+
+    def map(self, network: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+        """Return the outputs of a network that takes each input by itself.
+
+        They are a copy, since a transformer's may be a view that keeps all its tokens in memory.
+        """
+        return self.fit(lambda size: torch.cat(list(map(network, batch.split(size)))), len(batch))
+
+
 def feed(batches: Iterable[Iterable[Reader]], device: torch.device) -> Iterator[list[Case]]:
     """Read cases in threads, and yield them a batch at a time.
 
@@ -229,7 +259,7 @@ def map_on_each_core(work: Callable[[T], Tensor], tasks: Iterable[T]) -> Iterato
 def as_pixels(frames: Iterable[Image.Image], device: torch.device) -> Tensor:
     """Return frames as one channels-last batch. They travel as bytes, a quarter of the size."""
     stacked = torch.from_numpy(np.stack([np.asarray(frame) for frame in frames]))
-    return to_device(stacked, device).permute(0, 3, 1, 2) / 255
+    return to_device(stacked, device).permute(0, 3, 1, 2).float().div_(255)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

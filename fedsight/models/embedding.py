@@ -127,9 +127,7 @@ def encode_batch(encoder: Encoder, pixels: torch.Tensor) -> torch.Tensor:
     """Return the features of at most a batch of frames, which are on the encoder's device."""
     inputs = encoder.preprocessing.normalise(padded(pixels, encoder))
     with packed_once(encoder):
-        features: torch.Tensor = encoder(inputs)
-    # A copy, since a transformer's features may be a view that keeps all its tokens in memory.
-    return features[: len(pixels)].clone()
+        return encoder.batch_limit.map(encoder, inputs)[: len(pixels)]
 
 
 def encode_cases(

@@ -24,7 +24,7 @@ from fedsight.config.site_file import Pooling
 from fedsight.core.errors import InputError
 from fedsight.datasets.images.decoding import with_frames
 from fedsight.datasets.images.scales import Scales, among
-from fedsight.models.device import arithmetic, to_device, without_tf32
+from fedsight.models.device import BatchLimit, arithmetic, to_device, without_tf32
 
 Extract = Callable[[nn.Module, Tensor], Tensor]
 
@@ -90,9 +90,12 @@ class Preprocessing:
         )
         # The width first, as in the ONNX file. Left to itself, Pillow may choose the other order.
         method = Image.Resampling[self.interpolation.upper()]
-        scaled = image.resize((width, image.height), method).resize((width, height), method)
-        left, top = (_margin(side - self.size) for side in scaled.size)
-        return self.recolour(scaled.crop((left, top, left + self.size, top + self.size)))
+        left, top = _margin(width - self.size), _margin(height - self.size)
+        # Each column is then scaled by itself, so those outside the square can go at once.
+        wide = image.resize((width, image.height), method)
+        columns = wide.crop((left, 0, left + self.size, image.height))
+        tall = columns.resize((self.size, height), method)
+        return self.recolour(tall.crop((0, top, self.size, top + self.size)))
 
     def recolour(self, frame: Image.Image) -> Image.Image:
         """Apply the match of colours, if there is one."""
@@ -175,6 +178,7 @@ class Encoder(nn.Module):
         self.network = network
         self.preprocessing = preprocessing
         self.precision: Precision = "fp32"
+        self.batch_limit = BatchLimit()  # For encoding. Training needs more memory.
         self._extract = extract
         self.eval()
         # Whatever else decides the features, such as a factory's code or a choice of pooling.

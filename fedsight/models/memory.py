@@ -7,13 +7,16 @@ from contextlib import contextmanager
 from fedsight.core.errors import OutOfMemoryError, RunError
 
 # Only CUDA's own allocator has an exception class. MPS, the CPU and CUDA's libraries use words.
-_SIGNS = (
-    "out of memory",
-    "can't allocate memory",
-    "not enough memory",
-    "bad_alloc",
-    "_alloc_failed",
-)
+_GPU_SIGNS = ("out of memory", "_alloc_failed")
+_SIGNS = (*_GPU_SIGNS, "can't allocate memory", "not enough memory", "bad_alloc")
+
+
+def is_out_of_gpu_memory(error: RuntimeError) -> bool:
+    """Tell whether one of PyTorch's errors says that a GPU is full."""
+    import torch
+
+    has_a_sign = any(sign in str(error).lower() for sign in _GPU_SIGNS)
+    return has_a_sign or isinstance(error, torch.OutOfMemoryError)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -211,7 +211,8 @@ class StoredModel(nn.Module):
         """Return the pooled `features` of cases, by kernels that cannot be exported."""
 
         def encode(pixels: Tensor) -> Tensor:
-            return self.features(padded(255 * pixels, self.encoder))[: len(pixels)].clone()
+            batch = padded(255 * pixels, self.encoder)
+            return self.encoder.batch_limit.map(self.features, batch)[: len(pixels)]
 
         with packed_once(self.encoder):
             return encode_cases(encode, cases, self.encoder).cpu().numpy()

@@ -1,6 +1,7 @@
 """A model's answers on some examples."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from fedsight.core.arrays import Features
 from fedsight.evaluation.task import Task
 from fedsight.models.cpu_kernels import packed
+from fedsight.models.device import BatchLimit
 from fedsight.training.examples import Examples
 
 
@@ -53,9 +55,9 @@ def evaluate(network: nn.Module, examples: Examples, task: Task, batch_size: int
     """Classify in eval mode."""
     network.eval()
     none = torch.empty(0, len(network.get_parameter("head.bias")))
-    batches = examples.batches(batch_size, device_of(network))
+    batches, limit = examples.batches(batch_size, device_of(network)), BatchLimit()
     with packed(network):
-        logits = [network(inputs) for inputs, _ in batches]
+        logits = [limit.map(network, inputs) for inputs, _ in batches]
     return Answers(torch.cat(logits).cpu() if logits else none, examples.labels, task)
 
 
@@ -63,7 +65,7 @@ def evaluate(network: nn.Module, examples: Examples, task: Task, batch_size: int
 def features_of(network: nn.Module, examples: Examples, batch_size: int) -> Features:
     """Return the (n, d) features that a fine-tuned network gives its head."""
     *body, head = network.eval().children()
-    encode = nn.Sequential(*body)
+    encode = partial(BatchLimit().map, nn.Sequential(*body))
     with packed(network):
         batches = [encode(inputs) for inputs, _ in examples.batches(batch_size, device_of(network))]
     none = torch.empty(0, head.get_parameter("weight").shape[1])

@@ -7,24 +7,33 @@ its update, because that is where GA puts its own.
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from flwr.app import ArrayRecord, MetricRecord
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fedsight.config import protocol
 from fedsight.core.arrays import Arrays
-from fedsight.training.loop import LocalRound
+from fedsight.models.device import BatchLimit
+from fedsight.training.loop import LocalRound, batchnorm_layers
 
 
 class LocalRule:
     """Turns a batch into gradients. One is made for each round, and the loop takes the steps."""
 
+    # Whether `logits` compares a batch's images, so that the batch cannot be taken in parts.
+    needs_whole_batch = False
+
     def __init__(self, local_round: LocalRound) -> None:
         self.round = local_round
         self.network = local_round.network
+        has_batch_statistics = any(layer.training for layer in batchnorm_layers(self.network))
+        self._limit = None if self.needs_whole_batch or has_batch_statistics else BatchLimit()
 
     def prepare(self, inputs: Tensor) -> Tensor:
         """See each batch once, and return what to train on."""
@@ -43,9 +52,25 @@ class LocalRule:
 
     def scaled_backward(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """Leave gradients that have the right direction, but under fp16 not the right length."""
-        loss: Tensor = self.round.criterion(self.logits(inputs, labels), labels)
-        self.round.descent.backward(loss)
-        return loss.detach()
+        accumulate = partial(self._accumulate, inputs, labels)
+        return self._limit.fit(accumulate, len(labels)) if self._limit else accumulate(len(labels))
+
+    def _accumulate(self, inputs: Tensor, labels: Tensor, size: int) -> Tensor:
+        """Add up the whole batch's gradient from parts of `size` images, and return its loss."""
+        criterion, count = self.round.criterion, len(labels)
+        if size == count:
+            loss = criterion(self.logits(inputs, labels), labels)
+            self.round.descent.backward(loss)
+            return loss.detach()
+        self.network.zero_grad()  # A try that ran out of memory may have left some.
+        parts = []
+        for start in range(0, count, size):
+            logits = self.logits(inputs[start : start + size], labels[start : start + size])
+            # With constants for the other images, a part has its own weight in the batch's mean.
+            among_all = pad(logits, (0, 0, start, count - start - len(logits)))
+            self.round.descent.backward(criterion(among_all, labels))
+            parts.append(logits.detach())
+        return criterion(torch.cat(parts), labels)
 
     def gradients(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Yield the name, the values and the gradient of each parameter that the loss reached."""

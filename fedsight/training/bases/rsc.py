@@ -13,6 +13,8 @@ from fedsight.training.loop import LocalRound
 class SelfChallenging(LocalRule):
     """Mute what the model relies on most, so that it must learn the rest."""
 
+    needs_whole_batch = True
+
     def __init__(self, local_round: LocalRound) -> None:
         super().__init__(local_round)
         self._view = FeatureMapView(cast(Encoder, self.network.get_submodule("encoder")))
