@@ -85,7 +85,15 @@ class Threshold(NamedTuple):
     confidence: float
 
 
-class Detection(BaseModel):
+class _Rates(BaseModel):
+    def estimate(self, rate: str) -> Estimate | None:
+        """Return one of the rates with its interval."""
+        if not (interval := getattr(self, f"{rate}_interval")):
+            return None
+        return Estimate(value=getattr(self, rate), low=interval[0], high=interval[1])
+
+
+class Detection(_Rates):
     """How well the positive class is told from the rest. What the images cannot show is None.
 
     `ppv` and `npv` are the predictive values: the shares of right answers among the positive and
@@ -113,12 +121,6 @@ class Detection(BaseModel):
         """The images of both kinds."""
         return self.positives + self.negatives
 
-    def estimate(self, rate: str) -> Estimate | None:
-        """Return one of the rates with its interval."""
-        if not (interval := getattr(self, f"{rate}_interval")):
-            return None
-        return Estimate(value=getattr(self, rate), low=interval[0], high=interval[1])
-
 
 class OperatingPoint(Detection):
     """The threshold, and the rates of the test images at it.
@@ -143,6 +145,48 @@ class OperatingPoint(Detection):
         if self.target_specificity:
             return "specificity", self.target_specificity
         return ("sensitivity", self.target_sensitivity) if self.target_sensitivity else None
+
+
+# The figures of a `Subgroup` and of its `Detection`s, with what a sentence calls them.
+SUBGROUP_FIGURES = {
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "auroc": "AUROC",
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+}
+
+
+class Shortfall(BaseModel):
+    """A figure that is clearly lower in a subgroup than in the test's `others`.
+
+    It may be `about` a finding or the positive class.
+    """
+
+    figure: str
+    about: str | None
+    value: float
+    others: float
+
+
+class Subgroup(_Rates):
+    """The test's main figures for the images with one value of a column, or in one `band` of it."""
+
+    images: int
+    groups: int
+    band: tuple[float | None, float | None] | None = None
+    accuracy: float | None = None
+    accuracy_interval: Interval | None = None
+    balanced_accuracy: float | None = None
+    balanced_accuracy_interval: Interval | None = None
+    operating_point: Detection | None = None
+    macro_auroc: float | None = None
+    findings: dict[str, Detection] | None = None
+    worse: list[Shortfall] = []
+
+
+# By column, and then by value or band.
+Subgroups = dict[str, dict[str, Subgroup]]
 
 
 class ClassifierFigures(BaseModel):

@@ -6,6 +6,7 @@ from typing import Any
 from fedsight.config.registry import method_named
 from fedsight.core import wording
 from fedsight.report import charts
+from fedsight.report.forests import forests
 from fedsight.report.rendering import fill, rates_by_images
 from fedsight.runs.cautions import cautions_of, guessing
 from fedsight.runs.finished import Run
@@ -32,6 +33,7 @@ def render(run: Run) -> str:
         guess_accuracy=guess_accuracy,
         beats_guessing=_beats_guessing(run, guess_accuracy),
         rates=rates_by_images(result),
+        forests=forests(result),
         curves=charts.curves(figures.curve, point) if point and figures and figures.curve else {},
         confusion=figures and figures.by_class and charts.confusion_map(classes, figures.by_class),
         geometry=None if geometry is None else charts.geometry_map(classes, geometry),

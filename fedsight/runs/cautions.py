@@ -5,7 +5,14 @@ from collections.abc import Iterable, Iterator
 from fedsight.config.registry import method_named
 from fedsight.core.errors import listed
 from fedsight.core.wording import counted, decimal, percent, quoted
-from fedsight.evaluation.figures import Detection, Figures, OperatingPoint, fewest_images_for
+from fedsight.evaluation.figures import (
+    SUBGROUP_FIGURES,
+    Detection,
+    Figures,
+    OperatingPoint,
+    fewest_images_for,
+)
+from fedsight.evaluation.subgroups import NAMES, OTHERS
 from fedsight.runs.finished import Run
 from fedsight.runs.formats import DATA_CAUTION, Caution, RunResult
 
@@ -14,7 +21,7 @@ ODD_SUMMARIES = "summaries"
 _MODEL_KINDS = {
     *("worse-than-guessing", "far-below-validation", "confident-and-wrong", "low-forecast"),
     *("no-threshold", "rough-threshold", "threshold-fails", "threshold-leaves-out"),
-    "one-class-test",
+    *("one-class-test", "weak-subgroup", "pooled-subgroups"),
 }
 
 _LARGE_DROP = 0.1
@@ -24,11 +31,13 @@ _VANISHED = 0.1  # As a part of an equal share.
 # With fewer on its wrong side, a threshold depends much on which patients were drawn.
 _FEWEST_MISTAKES = 5
 _LARGE_SHORTFALL = 0.05
+_MANY_POOLED = 0.25
 
 
 def with_cautions(run: Run, more: Iterable[Caution] = ()) -> RunResult:
     """Return the run's result with its cautions: the most serious first, and then those given."""
-    cautions = [*threshold_cautions(run), *_model_cautions(run), *more]
+    cautions = [*threshold_cautions(run), *_model_cautions(run)]
+    cautions += [*_subgroup_cautions(run.result), *more]
     cautions += [*_site_cautions(run.result), *_test_cautions(run)]
     cautions.sort(key=lambda caution: caution.kind == ODD_SUMMARIES)  # These are only hints.
     return run.result.model_copy(update={"cautions": cautions})
@@ -149,6 +158,29 @@ def _overconfidence(run: Run, figures: Figures) -> Iterator[Caution]:
                 f"{percent(confidence)}, and is right on {percent(accuracy)}.",
             )
             return
+
+
+def _subgroup_cautions(result: RunResult) -> Iterator[Caution]:
+    for column, subgroups in (result.subgroups or {}).items():
+        for name, subgroup in subgroups.items():
+            if shortfalls := [
+                f"{SUBGROUP_FIGURES[own.figure]}{f' for {quoted(own.about)}' if own.about else ''} "
+                f"is {write(own.value)} there and {write(own.others)} in the other images"
+                for own in subgroup.worse
+                for write in [decimal if own.figure == "auroc" else percent]
+            ]:
+                yield Caution(
+                    kind="weak-subgroup",
+                    text=f"The model does clearly worse where {quoted(column)} is {quoted(name)}. "
+                    f"Its {'. Its '.join(shortfalls)}.",
+                )
+        images, pooled = sum(own.images for own in subgroups.values()), subgroups.get(NAMES[OTHERS])
+        if pooled and pooled.images > _MANY_POOLED * images:
+            yield Caution(
+                kind="pooled-subgroups",
+                text=f"For {quoted(column)}, {pooled.images:,} of the {images:,} test images are "
+                "in subgroups too small to show. Test on more images, or use fewer values.",
+            )
 
 
 def threshold_cautions(run: Run) -> Iterator[Caution]:

@@ -23,6 +23,7 @@ from fedsight.evaluation.figures import (
     Forecast,
     Member,
     OperatingPoint,
+    Subgroups,
 )
 from fedsight.evaluation.findings import FindingsTask
 from fedsight.evaluation.rule import Calibration, FindingRules, Rule
@@ -176,6 +177,7 @@ class RunResult(Versioned):
     operating_point: OperatingPoint | None = None
     macro_auroc: float | None = None
     findings: dict[str, OperatingPoint] | None = None
+    subgroups: Subgroups | None = None
     baseline: Baseline | None = None
     calibrated: bool = False
     secure_aggregation: bool | None = None

@@ -16,7 +16,7 @@ _FOR_EVERYONE = {
     *("fedsight_version", "method", "classes", "holdout", "calibrated", "secure_aggregation"),
     *("accuracy", "accuracy_interval", "balanced_accuracy", "kept_round", "averaged_rounds"),
     *("validation_accuracy", "adapted_accuracy", "adapted_accuracy_interval"),
-    *("baseline", "class_shares", "macro_auroc", "findings"),
+    *("baseline", "class_shares", "macro_auroc", "findings", "subgroups"),
     *("date", "group_accuracy", "group_accuracy_interval", "operating_point"),
 }
 
