@@ -45,11 +45,11 @@ def test_numbers_are_read_as_people_type_them(cell, number):
 
 
 def test_bands_have_round_edges_that_no_outlier_moves_and_all_sites_share():
-    ages = np.random.default_rng(0).normal(55, 16, (3, 200)).round(1) + np.c_[[0, 2, -2]]
-    assert proposed([*ages[0], 107]) == proposed(ages[0]) == Division(edges=[40, 60, 70])
+    ages = np.random.default_rng(0).normal(58, 18, (3, 200)).round(1) + np.c_[[0, 2, -2]]
+    assert proposed([*ages[0], 107]) == proposed(ages[0]) == Division(edges=[50, 60, 70])
     agreed = Division.agreed([*map(proposed, ages), proposed([35] * 5)])
-    assert agreed.names[2:] == ["under 40", "40 to under 60", "60 to under 70", "70 and over"]
-    cells = ["39,9", "40", "<40", ">69", "90+", "", "old"]
+    assert agreed.names[2:] == ["under 50", "50 to under 60", "60 to under 70", "70 and over"]
+    cells = ["49,9", "50", "<50", ">69", "90+", "", "old"]
     assert agreed.place(cells).tolist() == [2, 3, 2, 4, 5, NOT_GIVEN, OTHERS]
     assert proposed([0] * 80 + [*range(1, 21)]).edges == [2]
     assert proposed(range(9)) == Division()  # No edge has five on each side.
