@@ -1,14 +1,17 @@
-"""Arrays of real numbers as one vector of integers, which is what secure aggregation can add."""
+"""Arrays of real numbers as one vector of integers, which is what secure aggregation can add.
+
+All goes one array at a time, so that a model's integers are the only copy of its size.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsight.core.arrays import Arrays, Integers, Vector
+from fedsight.core.arrays import Vector
 
 # No round of SGD that is still learning moves a tensor by this many times its largest value.
 _LARGEST_STEP = 64
@@ -53,35 +56,47 @@ class Layout:
         """The number of integers."""
         return self.digits * sum(map(math.prod, self.shapes.values()))
 
-    def flatten(self, arrays: Mapping[str, NDArray[Any]]) -> Vector:
-        """Return the values as parts of their limits. One that reaches it is an `OverflowError`."""
-        parts = {name: np.ravel(arrays[name]) / self.limits[name] for name in sorted(self.shapes)}
-        for name, part in parts.items():
+    def fractions(self, arrays: Iterable[tuple[str, NDArray[Any]]]) -> Iterator[tuple[str, Vector]]:
+        """Yield the values as parts of their limits. One that reaches it is an `OverflowError`."""
+        for name, array in arrays:
+            part = np.ravel(array) / self.limits[name]
             if not np.abs(part).max(initial=0) < 1:  # This is so for NaN too.
                 raise OverflowError(name)
-        return np.concatenate(list(parts.values()))
+            yield name, part
 
-    def unflatten(self, vector: Vector) -> Arrays:
-        """Undo `flatten`."""
-        names = sorted(self.shapes)
-        parts = np.split(vector, np.cumsum([math.prod(self.shapes[name]) for name in names])[:-1])
-        return {
-            name: self.limits[name] * part.reshape(self.shapes[name])
-            for name, part in zip(names, parts, strict=True)
-        }
-
-
-def to_integers(vector: Vector, bits: int, digits: int) -> Integers:
-    """Write values between −1 and 1 as signed numbers of so many bits, one digit after another."""
-    rest, parts = vector.astype(np.float64), []
-    for _ in range(digits):
-        rest *= 2 ** (bits - 1)
-        parts.append(np.rint(rest))
-        rest -= parts[-1]
-    return np.concatenate(parts).astype(np.int64)
+    def from_integers(
+        self, integers: NDArray[np.int32], weight: float, bits: int
+    ) -> Iterator[tuple[str, NDArray[np.float64]]]:
+        """Undo `to_integers` and `fractions`. Summed integers and weights give a weighted mean."""
+        sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
+        for name, digits in _by_name(integers.reshape(self.digits, -1), sizes):
+            values = digits[0] * 2.0 ** (1 - bits)
+            for place, digit in enumerate(digits[1:], start=2):
+                values += digit * 2.0 ** ((1 - bits) * place)
+            values /= weight
+            values *= self.limits[name]
+            yield name, values.reshape(self.shapes[name])
 
 
-def from_integers(integers: Integers, bits: int, digits: int) -> Vector:
-    """Undo `to_integers`. A sum of such integers gives the sum of the values."""
-    values: Vector = 2.0 ** (-(bits - 1) * np.arange(1, digits + 1)) @ integers.reshape(digits, -1)
-    return values
+def to_integers(
+    fractions: Mapping[str, Vector], weight: float, bits: int, digits: int
+) -> NDArray[np.int32]:
+    """Write weighted values between −1 and 1 as numbers of so many bits, digit after digit."""
+    sizes = {name: len(part) for name, part in fractions.items()}
+    integers = np.empty((digits, sum(sizes.values())), np.int32)
+    for name, own_digits in _by_name(integers, sizes):
+        rest = weight * fractions[name]
+        for digit in own_digits:
+            rest *= 2 ** (bits - 1)
+            digit[:] = rounded = np.rint(rest)
+            rest -= rounded
+    return integers.ravel()
+
+
+def _by_name(
+    integers: NDArray[np.int32], sizes: Mapping[str, int]
+) -> Iterator[tuple[str, NDArray[np.int32]]]:
+    """Yield a view of each array's columns."""
+    names = sorted(sizes)
+    ends = np.cumsum([sizes[name] for name in names])
+    return zip(names, np.split(integers, ends[:-1], axis=1), strict=True)

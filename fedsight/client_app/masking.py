@@ -9,7 +9,8 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from flwr.app import RecordDict
+from flwr.app import ArrayRecord, RecordDict
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from fedsight.algorithms import discriminant
@@ -19,7 +20,7 @@ from fedsight.client_app.scoring import tally_request
 from fedsight.client_app.site import Site
 from fedsight.config import protocol
 from fedsight.config.protocol import LEAST_WEIGHT_RATIO, SumRequest, TrainReport
-from fedsight.core.arrays import Arrays, Integers, Vector
+from fedsight.core.arrays import Arrays, Vector
 from fedsight.core.errors import RefusalError, RunError
 from fedsight.evaluation.assessment import pool_scores
 from fedsight.evaluation.site_scores import SiteScores, record_name
@@ -36,17 +37,21 @@ def withhold(site: Site, request: RecordDict, reply: RecordDict, state: RecordDi
     if sums is not None:
         state["means"] = state["covariance"] = sums
     elif trained is not None:
-        before = protocol.from_record(request.array_records[protocol.ARRAYS])
-        change = {name: trained[name].numpy() - array for name, array in before.items()}
         try:
-            update = Layout.of_an_update(before).flatten(change).astype(np.float32)
-            state["update"] = protocol.to_record({"update": update})
+            state["update"] = _update(request.array_records[protocol.ARRAYS], trained)
         except OverflowError:  # The server cannot see that training diverged, so the loss says it.
             state.pop("update", None)
             report = TrainReport.unpack(reply[protocol.METRICS])
             reply[protocol.METRICS] = report.model_copy(update={"train_loss": np.inf}).pack()
     reply.pop(protocol.ARRAYS, None)
     return reply
+
+
+def _update(start: ArrayRecord, trained: ArrayRecord) -> ArrayRecord:
+    before, after = protocol.views_of(start), protocol.take_arrays(trained)
+    changes = ((name, after.pop(name) - array) for name, array in before.items())
+    parts = Layout.of_an_update(before).fractions(changes)
+    return protocol.to_record((name, part.astype(np.float32, copy=False)) for name, part in parts)
 
 
 def _withhold_counts(task: Task, request: RecordDict, reply: RecordDict, state: RecordDict) -> None:
@@ -94,16 +99,16 @@ def on_sum(request: RecordDict, state: RecordDict, demanded: int | None = None) 
         asked, range(1, len(asked.weights) + 1) if counted is None else counted, least_sites
     )
 
-    def vector() -> Integers:
-        kept = protocol.from_record(state.array_records[asked.of])
-        del state[asked.of]
+    def vector() -> NDArray[np.int32]:
+        record = state.array_records.pop(asked.of)
         if asked.of == "update":
-            values, digits = kept["update"], 1
+            parts, digits = protocol.take_arrays(record), 1
         else:
+            kept = protocol.views_of(record)
             terms = kept if asked.of == "counts" else _terms(SiteSums(kept), asked, request)
             layout = Layout.of_statistics({name: term.shape for name, term in terms.items()})
-            values, digits = _flatten(layout, terms), layout.digits
-        return to_integers(asked.own_weight * values, secagg.bits_for(len(asked.weights)), digits)
+            parts, digits = _fractions(layout, terms), layout.digits
+        return to_integers(parts, asked.own_weight, secagg.bits_for(len(asked.weights)), digits)
 
     return secagg.answer_stage(request, asked.party, state, vector)
 
@@ -129,9 +134,9 @@ def _terms(sums: SiteSums, asked: SumRequest, request: RecordDict) -> Arrays:
     return discriminant.terms_of_covariance([sums], np.ones(1), means, concentration)
 
 
-def _flatten(layout: Layout, arrays: Arrays) -> Vector:
+def _fractions(layout: Layout, arrays: Arrays) -> dict[str, Vector]:
     try:
-        return layout.flatten(arrays)
+        return {name: part.astype(np.float64) for name, part in layout.fractions(arrays.items())}
     except OverflowError as error:
         raise RefusalError(
             f'its values in "{error}" overflow the range of secure aggregation. Use --head scaled.'

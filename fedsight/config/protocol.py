@@ -23,7 +23,9 @@ Under secure aggregation, a site's replies hold no model, no sums and no counts 
 """
 
 import hashlib
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
+from io import BytesIO
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -43,6 +45,7 @@ from fedsight.algorithms.fedq.options import Readout
 from fedsight.algorithms.fedq.summary import Contribution
 from fedsight.config import key_of
 from fedsight.config.defaults import Candidate
+from fedsight.core.array_file import bytes_of
 
 # Names of the records in a message. The first three are those of Flower's own strategies.
 ARRAYS = "arrays"
@@ -130,16 +133,48 @@ def read_test_logits(reply: RecordDict, model: str) -> NDArray[Any]:
     return reply.array_records[f"{_OWN}{model}"]["logits"].numpy()
 
 
-def to_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
-    """Pack named arrays, keeping their dtypes and shapes."""
-    return ArrayRecord(
-        {name: Array(np.asarray(value, order="C")) for name, value in arrays.items()}
-    )
+_ENCODING = Array(np.empty(0)).stype
+
+
+def to_record(
+    arrays: Mapping[str, NDArray[Any]] | Iterable[tuple[str, NDArray[Any]]],
+) -> ArrayRecord:
+    """Pack named arrays, keeping their dtypes and shapes. Pairs are packed as they come."""
+    pairs = arrays.items() if isinstance(arrays, Mapping) else arrays
+    return ArrayRecord({name: _packed(np.asarray(a, order="C")) for name, a in pairs})
+
+
+def _packed(array: NDArray[Any]) -> Array:
+    """Return `Array(array)`, which would copy the values twice into a buffer that keeps growing."""
+    header = BytesIO()
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
+    data = b"".join((header.getvalue(), bytes_of(array)))
+    return Array(str(array.dtype), array.shape, _ENCODING, data)
 
 
 def from_record(record: ArrayRecord) -> dict[str, NDArray[Any]]:
     """Unpack named arrays."""
     return {name: array.numpy() for name, array in record.items()}
+
+
+def views_of(record: ArrayRecord) -> dict[str, NDArray[Any]]:
+    """Return what `to_record` packed, read-only and without a copy. It trusts the labels."""
+
+    def view(array: Array) -> NDArray[Any]:
+        start = len(array.data) - math.prod(array.shape) * np.dtype(array.dtype).itemsize
+        return np.frombuffer(array.data, array.dtype, offset=start).reshape(array.shape)
+
+    return {name: view(array) for name, array in record.items()}
+
+
+def take_arrays(record: ArrayRecord) -> dict[str, NDArray[Any]]:
+    """Return `views_of` a record, and empty it, so that the arrays are freed with their views.
+
+    Flower's `array_records` leaves each record in a cycle, which only the garbage collector breaks.
+    """
+    views = views_of(record)
+    record.clear()
+    return views
 
 
 def is_finite(record: ArrayRecord) -> bool:

@@ -30,9 +30,9 @@ def capture(state: RoundState, participants: Participants, key: ResumeKey) -> Ch
         shares = {name: SiteState(share, {}) for name, share in state.pooled.shares.items()}
         sites = shares | {_POOLED: SiteState(0, state.pooled.arrays)}
     models = {_SITE.format(index): site.arrays for index, site in enumerate(sites.values())}
-    models |= {_LATEST: protocol.from_record(state.model), _SUM: state.model_sum}
+    models |= {_LATEST: protocol.views_of(state.model), _SUM: state.model_sum}
     if best:
-        models[_BEST] = protocol.from_record(best.arrays)
+        models[_BEST] = protocol.views_of(best.arrays)
     reports = best.validation.by_site if best else {}
     progress = Progress(
         terms=key,

@@ -44,11 +44,11 @@ def check_update(
     if asked.send_sums:
         check_sums(site, reply, shape, masked)
     _require(reply.keys() == records, f"its records are {', '.join(reply)}")
-    trained = reply.array_records.get(protocol.ARRAYS, model)
-    _require(
-        trained.keys() == model.keys() and all(_fits(trained[n], model[n]) for n in model),
-        "its tensors are not the model's",
-    )
+    if (trained := reply.array_records.get(protocol.ARRAYS)) is not None:
+        _require(
+            trained.keys() == model.keys() and all(_fits(trained[n], model[n]) for n in model),
+            "its tensors are not the model's",
+        )
 
     metrics = reply.metric_records[protocol.METRICS]
     report = TrainReport.unpack(metrics)

@@ -6,17 +6,18 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 from flwr.app import ArrayRecord, RecordDict
+from numpy.typing import NDArray
 
 from fedsight.algorithms import discriminant
 from fedsight.algorithms.colours import COLOURS, COLOURS_SHAPE
 from fedsight.algorithms.discriminant import SiteSums
-from fedsight.algorithms.fixed_point import Layout, from_integers
+from fedsight.algorithms.fixed_point import Layout
 from fedsight.config import protocol
 from fedsight.config.protocol import Introduction, Summand, SumRequest
 from fedsight.core.arrays import Arrays, Matrix
@@ -41,6 +42,10 @@ class Mean(NamedTuple):
 
     arrays: Arrays
     shares: dict[str, float]
+
+
+# A `Mean` whose arrays are made one at a time, since they take eight bytes for each value.
+_LazyMean = tuple[Iterator[tuple[str, NDArray[np.float64]]], dict[str, float]]
 
 
 class LostSumError(RunError):
@@ -135,9 +140,13 @@ class MaskedSums(Sums):
 
     def of_models(self, start: ArrayRecord, updates: Sequence[SiteUpdate], stage: str) -> Mean:
         """Add the changes of the model, which fit the integers better than the models do."""
-        model, weights = protocol.from_record(start), {u.site: u.weight for u in updates}
-        change, shares = self._mean("update", Layout.of_an_update(model), weights, stage)
-        return Mean({name: array + change[name] for name, array in model.items()}, shares)
+        model, weights = protocol.views_of(start), {u.site: u.weight for u in updates}
+        changes, shares = self._mean("update", Layout.of_an_update(model), weights, stage)
+        for name, change in changes:
+            # A counter's mean is rounded later, as in an open run.
+            dtype = model[name].dtype if model[name].dtype.kind == "f" else change.dtype
+            model[name] = np.add(model[name], change, out=change).astype(dtype)
+        return Mean(model, shares)
 
     def of_means(
         self, parts: Parts, shape: Sequence[int], stage: str, same_as: Collection[str] | None = None
@@ -145,7 +154,8 @@ class MaskedSums(Sums):
         """Have the sites add their own terms."""
         shapes = discriminant.shapes_of_terms(*shape)[0] | {COLOURS: COLOURS_SHAPE}
         weights = {site: part.weight for site, part in parts.items()}
-        return self._mean("means", Layout.of_statistics(shapes), weights, stage, same_as)
+        terms, shares = self._mean("means", Layout.of_statistics(shapes), weights, stage, same_as)
+        return Mean(dict(terms), shares)
 
     def of_covariances(self, parts: Parts, means: Matrix, stage: str) -> Mean:
         """Have the sites add their own terms, but for any that failed over the means."""
@@ -153,7 +163,8 @@ class MaskedSums(Sums):
         missed = self.site_grid.missed
         weights = {s: part.weight for s, part in parts.items() if stage not in missed.get(s, ())}
         layout = Layout.of_statistics(shapes)
-        return self._mean("covariance", layout, weights, stage, given={"means": means})
+        terms, shares = self._mean("covariance", layout, weights, stage, given={"means": means})
+        return Mean(dict(terms), shares)
 
     def of_counts(
         self,
@@ -177,7 +188,7 @@ class MaskedSums(Sums):
                 means, counted = self._mean(
                     "counts", layout, dict.fromkeys(members, 1), stage, exactly
                 )
-                totals = {name: len(counted) * mean for name, mean in means.items()}
+                totals = {name: len(counted) * mean for name, mean in means}
             except LostSumError as error:
                 if task.has_thresholds:
                     raise
@@ -194,7 +205,7 @@ class MaskedSums(Sums):
         stage: str,
         same_as: Collection[str] | None = None,
         given: Arrays | None = None,
-    ) -> Mean:
+    ) -> _LazyMean:
         """Decide which sites must be in the sum, and whether its failure must stop the run."""
         least = self.quorum or len(weights)
         if same_as is not None:
@@ -222,7 +233,7 @@ class MaskedSums(Sums):
         stage: str,
         threshold: int,
         given: Arrays | None,
-    ) -> Mean:
+    ) -> _LazyMean:
         """Run the four steps of SecAgg+, which numbers the sites from 1 and calls them parties."""
         # Importing it replaces Flower's masks.
         from fedsight.runtime.flower_internals import secagg
@@ -233,9 +244,10 @@ class MaskedSums(Sums):
         images = [self.site_grid.sites[name].images_id for name in names]
         statistics = {protocol.STATISTICS: protocol.to_record(given)} if given else {}
 
-        def exchange(steps: Mapping[int, RecordDict]) -> dict[int, RecordDict]:
+        def exchange(
+            steps: Mapping[int, RecordDict], take: Callable[[RecordDict], None]
+        ) -> dict[int, RecordDict]:
             party_of = {parties[party]: party for party in steps}
-            arrived: list[RecordDict] = []
 
             def request(site: str) -> RecordDict:
                 party = party_of[site]
@@ -252,18 +264,16 @@ class MaskedSums(Sums):
             def check_reply(_: Introduction, reply: RecordDict) -> None:
                 secagg.check_reply(next(iter(steps.values())), reply, layout.length)
 
-            def receive(_: str, reply: RecordDict) -> None:
-                if arrived:
-                    secagg.move_masked_vector(arrived[-1], reply)
-                arrived.append(reply)
-
             unasked = self.site_grid.sites.keys() - party_of.keys()
             replies = self.site_grid.ask_everyone(
-                request, protocol.ADD_MASKED, stage, check_reply, unasked, receive
+                request, protocol.ADD_MASKED, stage, check_reply, unasked, lambda _, r: take(r)
             )
             return {party_of[site]: reply.content for site, reply in replies.items()}
 
-        found = secagg.secure_sum(parties, threshold, exchange) if len(names) >= threshold else None
+        has_enough = len(names) >= threshold
+        found = (
+            secagg.secure_sum(parties, threshold, layout.length, exchange) if has_enough else None
+        )
         if found is None:
             raise RunError(
                 f"In {stage}, fewer than the {threshold} sites that secure aggregation needs "
@@ -271,9 +281,8 @@ class MaskedSums(Sums):
             )
         total, counted = found
         weight = sum(weights[party - 1] for party in counted)
-        mean = from_integers(total, secagg.bits_for(len(names)), layout.digits) / weight
         shares = {parties[party]: weights[party - 1] / weight for party in sorted(counted)}
-        return Mean(layout.unflatten(mean), shares)
+        return layout.from_integers(total, weight, secagg.bits_for(len(names))), shares
 
 
 def sums_among(site_grid: SiteGrid, masked: bool, quorum: int | None) -> Sums:

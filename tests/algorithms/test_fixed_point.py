@@ -1,7 +1,9 @@
 """Real numbers through integers and Flower's SecAgg+, and back."""
 
 import runpy
-from itertools import pairwise
+import tracemalloc
+from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from flwr.app import RecordDict
 from flwr.common.secure_aggregation.secaggplus_utils import pseudo_rand_gen as flowers_masks
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fedsight.algorithms.fixed_point import Layout, from_integers, to_integers
+from fedsight.algorithms.fixed_point import Layout, to_integers
 from fedsight.core.errors import RunError
 from fedsight.runtime.flower_internals import secagg
 from fedsight.runtime.flower_internals.messages import act_as_node
@@ -17,63 +19,66 @@ from fedsight.runtime.flower_internals.messages import act_as_node
 
 def test_digits_by_hand():
     # In eighths, 0.3 is 2 and 0.4 of another, which is 3 sixty-fourths and a little.
-    integers = to_integers(np.array([0.3, -0.5]), bits=4, digits=2)
+    integers = to_integers({"x": np.array([0.3, -0.5])}, weight=1, bits=4, digits=2)
     assert integers.tolist() == [2, -4, 3, 0]
-    assert from_integers(integers, 4, 2).tolist() == [19 / 64, -0.5]
+    ((_, values),) = Layout({"x": (2,)}, {"x": 1}, digits=2).from_integers(integers, 1, 4)
+    assert values.tolist() == [19 / 64, -0.5]
 
 
 def test_a_layout_restores_its_arrays_and_refuses_what_it_cannot_hold():
     model = {"weight": np.array([[1.0, -3.0]]), "batches": np.array(5)}
     layout, change = Layout.of_an_update(model), {"weight": [[1e-3, -255.0]], "batches": 1000}
-    restored = layout.unflatten(from_integers(to_integers(layout.flatten(change), 30, 1), 30, 1))
+    integers = to_integers(dict(layout.fractions(change.items())), 1, 30, 1)
+    restored = dict(layout.from_integers(integers, 1, 30))
     assert_allclose(restored["weight"], change["weight"], atol=3e-7)
     assert restored["batches"] == 1000
     for value in (256, -np.inf, np.nan):
         with pytest.raises(OverflowError, match="weight"):
-            layout.flatten(change | {"weight": [[0, value]]})
+            next(layout.fractions([("weight", [[0, value]])]))
 
 
-def add(vectors, threshold, leaving=None, as_they_come=False):
+def add(vectors, threshold, leaving=None, keeps_replies=True):
     """Run the protocol, in which some parties stop answering from a stage on."""
     act_as_node(1)
-    states, seen = {party: RecordDict() for party in vectors}, []
+    states, seen, length = {party: RecordDict() for party in vectors}, [], len(vectors[1])
 
-    def exchange(requests):
-        present = (p for p in requests if (leaving or {}).get(p, 4) > len(seen))
-        replies = {
-            p: secagg.answer_stage(requests[p], p, states[p], lambda p=p: vectors[p])
-            for p in present
-        }
-        for party, reply in replies.items():
-            secagg.check_reply(requests[party], reply, len(vectors[party]))
-        for earlier, later in pairwise(replies.values() if as_they_come else ()):
-            secagg.move_masked_vector(earlier, later)
-        seen.append(replies)
+    def exchange(requests, take):
+        replies, stage = {}, len(seen)
+        seen.append({})
+        for p in (p for p in requests if (leaving or {}).get(p, 4) > stage):
+            integers = partial(np.array, vectors[p], np.int32)
+            replies[p] = secagg.answer_stage(requests[p], p, states[p], integers)
+            secagg.check_reply(requests[p], replies[p], length)
+            seen[stage][p] = deepcopy(replies[p]) if keeps_replies else None
+            take(replies[p])
         return replies
 
-    return secagg.secure_sum(vectors, threshold, exchange), seen
+    return secagg.secure_sum(vectors, threshold, length, exchange), seen
 
 
 @pytest.mark.parametrize("parties", [2, 3, 4])
 def test_the_sum_is_exact_to_the_ends_of_the_range_and_each_vector_looks_random(parties):
     edge = 2 ** (secagg.bits_for(parties) - 1)
-    vectors = {p: np.array([edge, -edge, p, *[0] * 4000]) for p in range(1, parties + 1)}
+    vectors = {p: np.array([edge, -edge, p, *[0] * 70_000]) for p in range(1, parties + 1)}
     (total, counted), seen = add(vectors, threshold=parties)
     assert_array_equal(total, sum(vectors.values()))
     assert counted == set(vectors)
-    masked = seen[2][1]["masked"]["1"].numpy()
+    masked = seen[2][1]["masked"]["masked"].numpy()
     assert masked.dtype == np.uint32
+    assert len(np.unique(masked)) > 69_900  # No stretch of the mask is left out or repeated.
     assert_allclose(
         np.unpackbits(masked.view(np.uint8)).reshape(-1, 32).mean(axis=0), 0.5, atol=0.04
     )
 
 
 def test_a_mask_depends_on_all_of_its_seed():
-    from flwr.server.workflow.secure_aggregation.secaggplus_workflow import pseudo_rand_gen
+    def mask(seed):
+        with secagg._masking(vector := secagg._Vector(np.zeros(4, np.uint32))):
+            np.ones(1) + secagg._mod.pseudo_rand_gen(seed, 2**32, [(1,)])[0]
+        return vector.words
 
     # Flower's own generator gives these two the same mask.
-    first, second = (pseudo_rand_gen(seed, 2**32, [(4,)]) for seed in (bytes(32), b"\x01" * 32))
-    assert (first[0] != second[0]).all()
+    assert (mask(bytes(32)) != mask(b"\x01" * 32)).all()
 
 
 @pytest.mark.parametrize("side", [secagg._mod, secagg.secaggplus_workflow], ids=["site", "server"])
@@ -96,12 +101,16 @@ def test_a_party_may_leave_at_any_stage_down_to_the_threshold(stage):
     assert add(vectors, threshold=3, leaving={2: stage})[0] is None
 
 
-def test_masked_vectors_that_are_added_as_they_come_leave_one_to_keep():
-    vectors = {party: np.arange(-500, 500) * party for party in (1, 2, 3)}
-    (total, counted), seen = add(vectors, threshold=3, as_they_come=True)
-    assert_array_equal(total, sum(vectors.values()))
-    assert counted == set(vectors)
-    assert [reply["masked"]["1"].numpy().size for reply in seen[2].values()] == [1, 1, 1000]
+def test_a_party_and_the_server_together_hold_three_vectors_at_most():
+    vectors = dict.fromkeys(range(1, 6), np.ones(8_000_000, np.int32))
+    tracemalloc.start()
+    try:
+        (total, _), _ = add(vectors, threshold=5, keeps_replies=False)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (total == 5).all()
+    assert peak < 3.1 * total.nbytes
 
 
 def test_many_parties_share_keys_only_with_some_neighbours_and_may_still_leave():

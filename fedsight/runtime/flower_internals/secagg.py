@@ -1,28 +1,29 @@
 """Flower's SecAgg+ as an exact sum of integer vectors, for which it has no public interface.
 
-Flower offers the protocol only as a legacy workflow and its mod. Both run here as they are, with
-three things around them:
+Flower offers the protocol only as a legacy workflow and its mod. Both run here as they are, and
+agree on the seeds, share them and recover them. But they get an empty vector, and our masks:
 
-- The numbers are whole and fit the range, so Flower's clipping and random rounding do nothing.
-- A masked vector travels as 32-bit arrays, which Flower sends in chunks, not as one 64-bit value.
+- Whenever Flower adds or subtracts a `_Mask`, that happens to the real vector, in place and modulo
+  2³². Flower would round it at random, and hold a dozen 64-bit copies of it.
 - The masks come from ChaCha20. Flower folds each seed into 32 bits for a Mersenne Twister, and a
   curious server could try all of those. Both sides count their masks, and fail if one is missing.
 """
 
 import importlib
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from flwr.app import (
-    Array,
     ArrayRecord,
     ConfigRecord,
     Context,
@@ -37,23 +38,25 @@ from flwr.common import (
     FitIns,
     FitRes,
     Status,
-    bytes_to_ndarray,
     ndarray_to_bytes,
     ndarrays_to_parameters,
-    parameters_to_ndarrays,
 )
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
 from flwr.server.workflow import constant
 from flwr.server.workflow.secure_aggregation import secaggplus_workflow
 from numpy.typing import NDArray
 
+from fedsight.config.protocol import MASKED, take_arrays, to_record, views_of
 from fedsight.core.errors import RunError
 
-# Sends each party its records, and returns those of the parties that answered.
-Exchange = Callable[[Mapping[int, RecordDict]], Mapping[int, RecordDict]]
+# Sends each party its records, and returns those of the parties that answered. It hands each of
+# those to the function as it comes, so that the masked vectors need not wait in memory.
+Exchange = Callable[
+    [Mapping[int, RecordDict], Callable[[RecordDict], None]], Mapping[int, RecordDict]
+]
 
-_T = TypeVar("_T")
-_MASKED = "masked"
+# So much of a mask is made at a time, which fits a core's cache.
+_WORDS_AT_ONCE = 2**15
 # Sharing keys among all pairs costs the cube of the parties, so many have only some neighbours.
 _MOST_IN_ALL_PAIRS, _NEIGHBOURS = 20, 11
 _WEAK_MASKS = (
@@ -65,17 +68,52 @@ _mod = importlib.import_module("flwr.client.mod.secure_aggregation.secaggplus_mo
 # These two have another home in Flower 1.26.1 than in 1.42.
 _make_message = importlib.import_module(Message.__module__).make_message
 _fitres_to_recorddict = _mod.compat.fitres_to_recorddict
-_seeds: ContextVar[set[bytes]] = ContextVar("seeds")
 
 
-def _masks(seed: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[NDArray[np.int64]]:
-    if modulus != 2**32:
-        raise RunError("Secure aggregation works only modulo 2³².")
-    _seeds.get(set()).add(seed)
-    key = HKDF(hashes.SHA256(), 32, salt=None, info=b"fedsight mask").derive(seed)
-    stream = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor()
-    words = (np.frombuffer(stream.update(bytes(4 * int(np.prod(s)))), "<u4") for s in shapes)
-    return [part.astype(np.int64).reshape(shape) for part, shape in zip(words, shapes, strict=True)]
+@dataclass
+class _Vector:
+    """The real vector, and the seeds of the masks that it has been given."""
+
+    words: NDArray[np.uint32] = field(default_factory=lambda: np.empty(0, np.uint32))
+    seeds: set[bytes] = field(default_factory=set)
+
+    def require_masks(self, count: int) -> None:
+        if len(self.seeds) < count:
+            raise RunError(_WEAK_MASKS)
+
+
+_vector: ContextVar[_Vector] = ContextVar("vector")
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Goes onto the real vector, and leaves Flower's array as it is."""
+
+    seed: bytes
+    __array_ufunc__ = None  # So NumPy leaves `array + mask` to the mask.
+
+    def __radd__(self, flowers: NDArray[Any]) -> NDArray[Any]:
+        self._apply(np.add)
+        return flowers
+
+    def __rsub__(self, flowers: NDArray[Any]) -> NDArray[Any]:
+        self._apply(np.subtract)
+        return flowers
+
+    def _apply(self, operation: np.ufunc) -> None:
+        key = HKDF(hashes.SHA256(), 32, salt=None, info=b"fedsight mask").derive(self.seed)
+        stream = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor()
+        vector, zeros = _vector.get(), bytes(4 * _WORDS_AT_ONCE)
+        for start in range(0, len(vector.words), _WORDS_AT_ONCE):
+            part = vector.words[start : start + _WORDS_AT_ONCE]
+            operation(part, np.frombuffer(stream.update(zeros), "<u4", len(part)), out=part)
+        vector.seeds.add(self.seed)
+
+
+def _masks(seed: bytes, modulus: int, shapes: list[tuple[int, ...]]) -> list[_Mask]:
+    if (modulus, shapes) != (2**32, [(1,)]):  # Flower's one number is the vector's weight.
+        raise RunError(_WEAK_MASKS)
+    return [_Mask(seed)]
 
 
 for _names in (vars(_mod), vars(secaggplus_workflow)):
@@ -84,16 +122,13 @@ for _names in (vars(_mod), vars(secaggplus_workflow)):
     _names["pseudo_rand_gen"] = _masks
 
 
-def _drawing(masks: int, step: Callable[[], _T]) -> _T:
-    """Take one of Flower's steps, whose result stands only if it drew this many of our masks."""
-    token = _seeds.set(seeds := set[bytes]())
+@contextmanager
+def _masking(vector: _Vector) -> Iterator[None]:
+    token = _vector.set(vector)
     try:
-        result = step()
+        yield
     finally:
-        _seeds.reset(token)
-    if result and len(seeds) < masks:
-        raise RunError(_WEAK_MASKS)
-    return result
+        _vector.reset(token)
 
 
 def bits_for(parties: int) -> int:
@@ -102,27 +137,20 @@ def bits_for(parties: int) -> int:
 
 
 def secure_sum(
-    parties: Collection[int], threshold: int, exchange: Exchange
-) -> tuple[NDArray[np.int64], set[int]] | None:
+    parties: Collection[int], threshold: int, length: int, exchange: Exchange
+) -> tuple[NDArray[np.int32], set[int]] | None:
     """Return the sum of the parties' vectors and whose they are, or None if too few were left."""
-    span = 2 ** bits_for(len(parties))
     shares: float = 1.0
     if len(parties) > _MOST_IN_ALL_PAIRS:
         shares, dropouts = _NEIGHBOURS, len(parties) - threshold
         threshold = max(_NEIGHBOURS - dropouts, _NEIGHBOURS // 2 + 1)
-    workflow = secaggplus_workflow.SecAggPlusWorkflow(
-        shares, threshold, max_weight=1.0, clipping_range=span / 2, quantization_range=span
-    )
-    state, grid, results = secaggplus_workflow.WorkflowState(), _Grid(exchange), []
+    workflow = secaggplus_workflow.SecAggPlusWorkflow(shares, threshold, max_weight=1.0)
+    total = _Vector(np.zeros(length, np.uint32))
+    state, grid = secaggplus_workflow.WorkflowState(), _Grid(exchange, total)
     nothing = FitIns(ndarrays_to_parameters([]), {})
-
-    def take_result(_: int, fits: list[tuple[object, FitRes]], __: object) -> tuple[None, None]:
-        results.append((parameters_to_ndarrays(fits[0][1].parameters)[0], len(fits)))
-        return None, None
-
     strategy = SimpleNamespace(
         configure_fit=lambda *_: [(SimpleNamespace(node_id=party), nothing) for party in parties],
-        aggregate_fit=take_result,
+        aggregate_fit=lambda *_: (None, None),
     )
     records: dict[str, Any] = {
         constant.MAIN_CONFIGS_RECORD: ConfigRecord({constant.Key.CURRENT_ROUND: 1}),
@@ -143,17 +171,19 @@ def secure_sum(
     if not workflow.collect_masked_vectors_stage(*arguments):
         return None
     counted = set(state.active_node_ids)
-    if not _drawing(len(counted), lambda: workflow.unmask_stage(*arguments)):
-        return None
-    ((mean, count),) = results
-    return np.rint(mean * count).astype(np.int64), counted
+    with _masking(total):
+        if not workflow.unmask_stage(*arguments):
+            return None
+    total.require_masks(len(counted))
+    return total.words.view(np.int32), counted
 
 
+@dataclass(frozen=True)
 class _Grid:
-    """What the workflow needs of a grid."""
+    """What the workflow needs of a grid. It adds the masked vectors to the `total`."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    exchange: Exchange
+    total: _Vector
 
     def send_and_receive(self, messages: Iterable[Message], timeout: object) -> list[Message]:
         sent = {message.metadata.dst_node_id: message for message in messages}
@@ -161,31 +191,27 @@ class _Grid:
             party: RecordDict({RECORD_KEY_CONFIGS: message.content[RECORD_KEY_CONFIGS]})
             for party, message in sent.items()
         }
-        replies = self._exchange(stages)
-        return [Message(_for_flower(reply), reply_to=sent[p]) for p, reply in replies.items()]
+        replies = self.exchange(stages, self._take_vector)
+        return [Message(reply, reply_to=sent[party]) for party, reply in replies.items()]
+
+    def _take_vector(self, reply: RecordDict) -> None:
+        if (masked := reply.array_records.pop(MASKED, None)) is not None:
+            self.total.words += take_arrays(masked)[MASKED]
+            weight = [ndarray_to_bytes(np.ones(1, np.int64))]
+            reply.update(_empty_result())
+            reply[RECORD_KEY_CONFIGS] = ConfigRecord({Key.MASKED_PARAMETERS: weight})
 
 
-def _for_flower(reply: RecordDict) -> RecordDict:
-    if _MASKED not in reply:
-        return reply
-    content = _as_fit_result([])
-    masked = (array.numpy().astype(np.int64) for array in reply.array_records[_MASKED].values())
-    content[RECORD_KEY_CONFIGS] = ConfigRecord(
-        {Key.MASKED_PARAMETERS: list(map(ndarray_to_bytes, masked))}
-    )
-    return content
-
-
-def _as_fit_result(arrays: list[NDArray[Any]]) -> RecordDict:
-    result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters(arrays), num_examples=1, metrics={})
+def _empty_result() -> RecordDict:
+    result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([]), num_examples=1, metrics={})
     return cast(RecordDict, _fitres_to_recorddict(result, keep_input=False))
 
 
 def check_reply(request: RecordDict, reply: RecordDict, length: int) -> None:
     """Raise unless a reply has what its stage needs, such as a masked vector of this length."""
     if (stage := request[RECORD_KEY_CONFIGS][Key.STAGE]) == Stage.COLLECT_MASKED_VECTORS:
-        shapes = [array.numpy().shape for array in reply.array_records[_MASKED].values()]
-        if shapes != [(1,), (length,)]:
+        masked = views_of(reply.array_records[MASKED])[MASKED]
+        if masked.dtype != np.uint32 or masked.shape != (length,):
             raise ValueError("its masked vector has another length")
         return
     keys = {
@@ -193,27 +219,8 @@ def check_reply(request: RecordDict, reply: RecordDict, length: int) -> None:
         Stage.SHARE_KEYS: {Key.DESTINATION_LIST, Key.CIPHERTEXT_LIST},
         Stage.UNMASK: {Key.NODE_ID_LIST, Key.SHARE_LIST},
     }
-    if set(reply[RECORD_KEY_CONFIGS]) != keys[str(stage)]:
+    if MASKED in reply or set(reply[RECORD_KEY_CONFIGS]) != keys[str(stage)]:
         raise ValueError("it is not that of this stage of secure aggregation")
-
-
-def move_masked_vector(source: RecordDict, target: RecordDict) -> None:
-    """Add one reply's masked vector to another's, so that only one need be kept.
-
-    The workflow only adds them all up, modulo 2³² as here, and stretches the zero that is left.
-    """
-    if _MASKED not in source:
-        return
-    moved, kept = (reply.array_records[_MASKED].values() for reply in (source, target))
-    target[_MASKED] = _as_masked(
-        a.numpy().astype(np.uint32) + b.numpy().astype(np.uint32)
-        for a, b in zip(moved, kept, strict=True)
-    )
-    source[_MASKED] = _as_masked(np.zeros(1) for _ in moved)
-
-
-def _as_masked(parts: Iterable[NDArray[Any]]) -> ArrayRecord:
-    return ArrayRecord({str(n): Array(part.astype(np.uint32)) for n, part in enumerate(parts)})
 
 
 def threshold_in(request: RecordDict) -> int | None:
@@ -242,12 +249,17 @@ def parties_to_unmask(request: RecordDict, present: Collection[int]) -> set[int]
 
 
 def answer_stage(
-    request: RecordDict, party: int, state: RecordDict, vector: Callable[[], NDArray[Any]]
+    request: RecordDict, party: int, state: RecordDict, integers: Callable[[], NDArray[np.int32]]
 ) -> RecordDict:
-    """Return a party's reply. `state` must last to its next stage, and stay with the party."""
+    """Return a party's reply. `state` must last to its next stage, and stay with the party.
+
+    The `integers` are asked for in one of the stages, and are masked in place.
+    """
+    vector = _Vector()
 
     def contribute(message: Message, _: Context) -> Message:
-        return Message(_as_fit_result([vector().astype(np.float64)]), reply_to=message)
+        vector.words = integers().view(np.uint32)
+        return Message(_empty_result(), reply_to=message)
 
     stage = RecordDict(
         {RECORD_KEY_CONFIGS: ConfigRecord(dict(request.config_records[RECORD_KEY_CONFIGS]))}
@@ -255,13 +267,11 @@ def answer_stage(
     context = Context(0, party, {}, state, {})
     # Flower lets a simulated site build only replies, unless it is given the whole envelope.
     envelope = Metadata(0, "", 0, party, "", "", time.time(), DEFAULT_TTL, MessageType.TRAIN)
-    # The vector gets a mask of its own, and one for each other party.
-    others = cast(list[int] | None, stage[RECORD_KEY_CONFIGS].get(Key.SOURCE_LIST))
-    reply = _drawing(
-        0 if others is None else 1 + len(others),
-        lambda: _mod.secaggplus_mod(_make_message(envelope, stage), context, contribute),
-    )
+    others = cast(list[int], stage[RECORD_KEY_CONFIGS].get(Key.SOURCE_LIST, []))
+    with _masking(vector):
+        reply = _mod.secaggplus_mod(_make_message(envelope, stage), context, contribute)
     answer = reply.content[RECORD_KEY_CONFIGS]
     if Key.MASKED_PARAMETERS not in answer:
         return RecordDict({RECORD_KEY_CONFIGS: answer})
-    return RecordDict({_MASKED: _as_masked(map(bytes_to_ndarray, answer[Key.MASKED_PARAMETERS]))})
+    vector.require_masks(1 + len(others))  # One of its own, and one for each other party.
+    return RecordDict({MASKED: to_record({MASKED: vector.words})})
