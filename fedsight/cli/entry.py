@@ -23,7 +23,7 @@ from fedsight.models.memory import memory_guard
 
 _PANELS: dict[str, tuple[Command, ...]] = {
     "Train on this machine": (run.check, run.run),
-    "Use a model": (model.predict, model.evaluate, model.adapt, model.export),
+    "Use a model": (model.predict, model.evaluate, model.compare, model.adapt, model.export),
     "Run a server for partner sites": (
         *(deployment.provision, deployment.serve, deployment.submit),
         *(deployment.status, deployment.cancel),

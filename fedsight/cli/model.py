@@ -1,4 +1,4 @@
-"""The commands that use a finished run's model: predict, evaluate, adapt and export."""
+"""The commands that use a finished run's model: predict, evaluate, compare, adapt and export."""
 
 import sys
 from pathlib import Path
@@ -22,6 +22,9 @@ from fedsight.core.errors import InputError
 from fedsight.core.tables import write_csv
 
 _with_data_flags = with_settings(*READING_SETTINGS, *CLASS_SETTINGS, "skip_unreadable")
+OnlySite = Annotated[
+    str | None, Option(metavar="NAME", help="Of data with several sites, take only this one.")
+]
 
 
 @with_settings("path_column", "site_column", "group_column", "image_root", "encoding")
@@ -77,6 +80,7 @@ def evaluate(
         Option(metavar="PATH", help="A folder for the scores. Default: a new one under runs/."),
     ] = None,
     overwrite: Overwrite = False,
+    only_site: OnlySite = None,
     site: OwnSite = None,
     encoder: EncoderName = None,
     site_file: SiteFile = None,
@@ -89,9 +93,44 @@ def evaluate(
 
     flags |= {"data": data, "out": out, "overwrite": overwrite}
     choice = chosen_encoder(encoder, site_file)
-    result, folder = new_site_commands.evaluate(run, site, choice, device, flags)
+    result, folder = new_site_commands.evaluate(run, only_site, site, choice, device, flags)
     write_documents(folder)
     print_summary(result, folder)
+
+
+@_with_data_flags
+def compare(
+    run_a: Annotated[Path, Argument(help="A run folder, such as that of the model in use.")],
+    run_b: Annotated[Path, Argument(help="The run that may be better.")],
+    flags: Flags,
+    data: Annotated[
+        str | None,
+        Argument(help="Labelled images, as for evaluate. Default: the test that the runs share."),
+    ] = None,
+    only_site: OnlySite = None,
+    assume_unseen: Annotated[
+        bool,
+        Option(
+            "--assume-unseen",
+            help="Take DATA as new to a model whose own images are not listed on this machine.",
+        ),
+    ] = False,
+    encoder: EncoderName = None,
+    site_file: SiteFile = None,
+    device: EncoderDevice = "auto",
+) -> None:
+    """Tell whether one run's model is better than another's, on images that neither has seen."""
+    from fedsight.report.terminal import print_comparison
+    from fedsight.runs import comparing
+
+    runs, choice = (run_a, run_b), chosen_encoder(encoder, site_file)
+    if data is not None:
+        test = comparing.unseen_in_data(runs, flags | {"data": data}, only_site, assume_unseen)
+    elif given := [*flags, *["only-site"] * bool(only_site), *["assume-unseen"] * assume_unseen]:
+        raise InputError(f"--{given[0]} is for DATA. Give that too, or leave the flag out.")
+    else:
+        test = comparing.shared_test(runs)
+    print_comparison(runs, comparing.compare(runs, test, choice, device))
 
 
 @_with_data_flags
@@ -106,6 +145,7 @@ def adapt(
     out: Annotated[str, Option(metavar="PATH", help="The new run folder.")],
     flags: Flags,
     overwrite: Overwrite = False,
+    only_site: OnlySite = None,
     encoder: EncoderName = None,
     site_file: SiteFile = None,
     device: EncoderDevice = "auto",
@@ -116,7 +156,8 @@ def adapt(
     from fedsight.runs import new_site_commands
 
     flags |= {"data": images, "out": out, "overwrite": overwrite}
-    result, folder = new_site_commands.adapt(run, chosen_encoder(encoder, site_file), device, flags)
+    choice = chosen_encoder(encoder, site_file)
+    result, folder = new_site_commands.adapt(run, only_site, choice, device, flags)
     write_documents(folder)
     print_summary(result, folder)
 

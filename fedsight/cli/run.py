@@ -13,15 +13,45 @@ from fedsight.core.progress import log_as_output, show
 
 @with_settings(*READING_SETTINGS, *CLASS_SETTINGS, "frames")
 def check(
-    data: Annotated[str, Argument(help=Settings.model_fields["data"].description)], flags: Flags
+    data: Annotated[
+        str, Argument(help=f"{Settings.model_fields['data'].description} Or a site's kit.")
+    ],
+    flags: Flags,
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE.html",
+            help="Also write a private page that shows each site's images, sizes and colours.",
+        ),
+    ] = None,
 ) -> None:
     """Count the images by site and class, and find what would spoil a run."""
-    from fedsight.datasets.checking import survey
+    from fedsight.config.site_file import FILE_NAME, read_partner_file
+    from fedsight.datasets.checking import Survey
+    from fedsight.datasets.own_images import list_own_images
     from fedsight.datasets.source import Source
+    from fedsight.datasets.sources.reading import list_data
+    from fedsight.deployment.kits import CA_CERTIFICATE
+    from fedsight.report import contact_sheets
 
-    settings = Settings.parse(flags | {"data": data})
-    for line in survey(Source.of(settings.data, settings, settings.layout)):
+    settings, classes = Settings.parse(flags | {"data": data}), None
+    if out:
+        contact_sheets.require_free(out)
+    if not (settings.data / CA_CERTIFICATE).is_file():
+        listing = list_data(Source.of(settings.data, settings, settings.layout))
+    elif others := flags.keys() - {"frames"}:
+        raise InputError(f"A kit is read as its {FILE_NAME} says. Leave --{min(others)} out.")
+    else:
+        listing = list_own_images(read_partner_file(settings.data / FILE_NAME), settings.frames)
+        classes = sorted(set(listing.spellings.values()))  # A partner may hold only one.
+    for line in listing.columns:
         print(line, flush=True)
+    survey = Survey.of(listing, settings.frames, classes)
+    print(*survey.lines(), sep="\n", flush=True)
+    if out:
+        contact_sheets.write(survey, out)
+        print(f"\nPrivate page, not to be sent: {out}")
+    survey.require_readable()
 
 
 @with_settings(*ALL_SETTINGS)

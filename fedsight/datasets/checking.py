@@ -1,15 +1,15 @@
 """Finding what is wrong with the data before any time is spent on it.
 
-A run calls `require_readable` and `data_warnings` on its plan. `fedsight check` prints a `survey`
+A run calls `require_readable` and `data_warnings` on its plan. `fedsight check` prints a `Survey`
 of the source, which names every file.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import get_args
+from typing import Self, get_args
 
 from fedsight.config.defaults import FRAMES
 from fedsight.core.errors import InputError, did_you_mean, listed
@@ -18,16 +18,15 @@ from fedsight.core.tables import count_table
 from fedsight.datasets.catalogue import Entry, ImageSet, Listing, build_catalogue
 from fedsight.datasets.copies import are_copies
 from fedsight.datasets.federation import Federation
-from fedsight.datasets.images.inspection import find_unreadable, inspect_images
-from fedsight.datasets.source import Source
+from fedsight.datasets.images.inspection import Look, find_unreadable, inspect_images
 from fedsight.datasets.sources.folders import NO_SHARED_CLASS
-from fedsight.datasets.sources.reading import list_data
 from fedsight.datasets.spellings import kept_apart, look_alikes
 
 _MOST_CLASSES_NAMED = 5
 _PARTS_SHOWN = 3  # A site, a class and a file.
 _NO_SPLIT = "(no split)"
 _MOST_COPIES_SHOWN = 4
+_MOST, _NEARLY_ALL = 0.75, 0.95
 
 
 def require_readable(federation: Federation, frames: int = FRAMES) -> None:
@@ -103,7 +102,8 @@ def _entries(federation: Federation) -> dict[Path, Entry]:
 
 def _copy_warnings(federation: Federation) -> Iterator[str]:
     """Yield a warning for identical images that the plan has parted."""
-    _, copies = _inspect(list(_entries(federation).values()))
+    entries = list(_entries(federation).values())
+    copies = _identical(entries, _inspect(entries)[0])
     if parted := [same for same in copies if _spanned_by(same)]:
         kinds = dict.fromkeys(kind for same in parted for kind in _spanned_by(same))
         first, second = (_short(entry.path) for entry in parted[0][:2])
@@ -120,39 +120,80 @@ def _short(path: Path) -> str:
     return "/".join(path.relative_to(path.anchor).parts[-_PARTS_SHOWN:])
 
 
-def survey(source: Source) -> Iterator[str]:
-    """Yield the counts of a source's images and each kind of finding, line by line.
+@dataclass(frozen=True)
+class Survey:
+    """All that `fedsight check` finds. The `readable` images have their classes' usual names."""
 
-    After the last, it fails if a run would stop at an unreadable file.
-    """
-    listing = list_data(source)
-    yield from listing.columns
-    classes = build_catalogue(listing).classes  # It refuses what a run would refuse.
-    unreadable, copies = _inspect(listing.entries, source.frames)
-    spellings = listing.spellings
-    usual = listing.renamed({name: name for name in spellings.values()})
-    readable = [entry for entry in usual.entries if entry.path not in unreadable]
-    yield from _counts(replace(listing, entries=readable), classes)
+    listing: Listing
+    classes: Sequence[str]
+    readable: Listing
+    looks: dict[Path, Look]
+    unreadable: dict[Path, str]
 
-    merged = [f'"{a}" is read as "{b}"' for a, b in spellings.items() if composed(a) != b]
-    alike = [f'"{a}" and "{b}" are two classes' for a, b in look_alikes(classes)]
-    root = listing.source if listing.source.is_dir() else listing.source.parent
-    for title, findings in {
-        "Unreadable files": list(unreadable.values()),
-        "Class names that look alike": merged + alike,
-        "Identical images in two sites, splits or classes": [
-            _describe(same, root) for same in copies if _spanned_by(same)
-        ],
-        "Other identical images, which a split keeps together": [
-            _describe(same, root) for same in copies if not _spanned_by(same)
-        ],
-    }.items():
-        yield from ("", f"{title}: {len(findings) or 'none'}", *(f"  {f}" for f in findings))
-    if unreadable:
-        raise InputError(
-            f"{len(unreadable)} of {len(listing.entries)} files cannot be read. "
-            "Replace or remove them, or run with --skip-unreadable."
-        )
+    @classmethod
+    def of(cls, listing: Listing, frames: int, classes: Sequence[str] | None = None) -> Self:
+        """Open every image. It refuses the listings that a run would refuse."""
+        classes = build_catalogue(listing, classes).classes
+        looks, unreadable = _inspect(listing.entries, frames)
+        usual = listing.renamed({name: name for name in listing.spellings.values()})
+        readable = replace(listing, entries=[e for e in usual.entries if e.path in looks])
+        return cls(listing, classes, readable, looks, unreadable)
+
+    def lines(self) -> Iterator[str]:
+        """Yield the counts of the images, and then each kind of fault."""
+        yield from _counts(self.readable, self.classes)
+        if warnings := self.one_site_warnings():
+            yield from ("", *(f"Warning: {warning}" for warning in warnings))
+        spellings, source = self.listing.spellings, self.listing.source
+        merged = [f'"{a}" is read as "{b}"' for a, b in spellings.items() if composed(a) != b]
+        alike = [f'"{a}" and "{b}" are two classes' for a, b in look_alikes(self.classes)]
+        copies = _identical(self.listing.entries, self.looks)
+        root = source if source.is_dir() else source.parent
+        for title, findings in {
+            "Unreadable files": list(self.unreadable.values()),
+            "Class names that look alike": merged + alike,
+            "Identical images in two sites, splits or classes": [
+                _describe(same, root) for same in copies if _spanned_by(same)
+            ],
+            "Other identical images, which a split keeps together": [
+                _describe(same, root) for same in copies if not _spanned_by(same)
+            ],
+        }.items():
+            yield from ("", f"{title}: {len(findings) or 'none'}", *(f"  {f}" for f in findings))
+
+    def by_class(self) -> dict[str, dict[str, list[Path]]]:
+        """Return the images of each class by site, or else those that have each finding."""
+        found: dict[str, dict[str, list[Path]]] = {name: {} for name in self.classes}
+        for entry in sorted(self.readable.entries, key=lambda entry: entry.site):
+            for name in [n for n, value in entry.findings if value == 1] or [entry.label]:
+                found.setdefault(name, {}).setdefault(entry.site, []).append(entry.path)
+        return {name: sites for name, sites in found.items() if sites}
+
+    def one_site_warnings(self) -> list[str]:
+        """Warn of the classes that a model could tell by the look of a site."""
+        sizes, warnings = Counter(entry.site for entry in self.readable.entries), []
+        for name, sites in self.by_class().items() if len(sizes) > 1 else ():
+            site = max(sites, key=lambda site: len(sites[site]))
+            own, total = len(sites[site]), sum(map(len, sites.values()))
+            # A site that has most of all the images has most of each class too.
+            is_usual = sizes[site] - own > _MOST * (sizes.total() - total)
+            if own == total or (own >= _NEARLY_ALL * total and not is_usual):
+                share = "All" if own == total else f"{own:,} of"
+                warnings.append(
+                    f'{share} the {total:,} images of "{name}" come from the site "{site}", so the '
+                    "model may learn that site's look for it. Add some from other sites."
+                )
+        if (more := len(warnings) - _MOST_CLASSES_NAMED) > 1:
+            warnings[_MOST_CLASSES_NAMED:] = [f"{more:,} more classes come from one site."]
+        return warnings
+
+    def require_readable(self) -> None:
+        """Fail if a run would stop at an unreadable file."""
+        if self.unreadable:
+            raise InputError(
+                f"{len(self.unreadable)} of {len(self.listing.entries)} files cannot be read. "
+                "Replace or remove them, or run with --skip-unreadable."
+            )
 
 
 def _counts(listing: Listing, classes: Sequence[str]) -> Iterator[str]:
@@ -196,17 +237,20 @@ def _describe(copies: list[Entry], root: Path) -> str:
 
 def _inspect(
     entries: Sequence[Entry], frames: int = FRAMES
-) -> tuple[dict[Path, str], list[list[Entry]]]:
-    """Return why some of the files cannot be read, and the sets of files with equal pixels."""
-    unreadable: dict[Path, str] = {}
+) -> tuple[dict[Path, Look], dict[Path, str]]:
+    """Return the files' looks, and why the others cannot be read."""
+    found = dict(inspect_images([entry.path for entry in entries], frames))
+    looks = {path: look for path, look in found.items() if isinstance(look, Look)}
+    return looks, {path: why for path, why in found.items() if isinstance(why, str)}
+
+
+def _identical(entries: Iterable[Entry], looks: Mapping[Path, Look]) -> list[list[Entry]]:
+    """Return the sets of files with equal pixels."""
     by_pixels: dict[bytes, list[Entry]] = {}
-    results = inspect_images([entry.path for entry in entries], frames)
-    for entry, (path, result) in zip(entries, results, strict=True):
-        if isinstance(result, str):
-            unreadable[path] = result
-        else:
-            by_pixels.setdefault(result.pixels, []).append(entry)
-    return unreadable, [same for same in by_pixels.values() if len(same) > 1]
+    for entry in entries:
+        if look := looks.get(entry.path):
+            by_pixels.setdefault(look.pixels, []).append(entry)
+    return [same for same in by_pixels.values() if len(same) > 1]
 
 
 def _spanned_by(copies: Iterable[Entry]) -> list[str]:

@@ -9,7 +9,7 @@ from fedsight.config import key_of
 from fedsight.config.defaults import FRAMES
 from fedsight.config.groups import NO_COLUMN, Layout, ManifestSettings
 from fedsight.core.errors import InputError, did_you_mean, listed
-from fedsight.core.names import identity
+from fedsight.core.names import identity, spelled_as
 from fedsight.datasets.catalogue import Listing
 
 ROLES = ("path", "label", "site", "split", "group")
@@ -34,6 +34,8 @@ class Source:
         The most that stand for a clip or a volume. With 0, there are only still images.
     has_findings
         Whether those classes are findings, if they are a finished model's.
+    only_site
+        The one site whose images are wanted, if not all are.
     spelling
         How a message names a setting: as a flag, or as a key of some file.
     """
@@ -52,6 +54,7 @@ class Source:
     uncertain_as: str | None = None
     frames: int = FRAMES
     has_findings: bool | None = None
+    only_site: str | None = None
 
     @classmethod
     def of(cls, data: Path, keys: ManifestSettings, layout: Layout = "auto") -> Self:
@@ -105,6 +108,21 @@ class Source:
                 f"{self.option('drop_classes')} leaves no image of {listing.source}. Drop fewer."
             )
         return changed
+
+    def select_site(self, listing: Listing) -> Listing:
+        """Leave out all but the `only_site`, if there is one."""
+        if self.only_site is None:
+            return listing
+        sites = sorted({*listing.sites, *(entry.site for entry in listing.unlabelled)} - {""})
+        if (name := spelled_as(self.only_site, sites)) not in sites:
+            remedy = f"Set --only-site to one of: {listed(sites)}."
+            raise InputError(
+                f'{self.data} has no site "{name}".{did_you_mean(name, sites)} '
+                + (remedy if sites else "It names no sites, so leave --only-site out.")
+            )
+        entries = [entry for entry in listing.entries if entry.site == name]
+        unlabelled = tuple(entry for entry in listing.unlabelled if entry.site == name)
+        return replace(listing, entries=entries, unlabelled=unlabelled, sites=(name,))
 
     def require_changed_classes(self, labels: Collection[str], holder: str) -> None:
         """Refuse to change a class that is not there, since its name is probably misspelt."""

@@ -116,9 +116,7 @@ class Counts:
     def gain_over(self, other: "Counts") -> Estimate:
         """Return the paired difference from another model's share on the same replicates."""
         value, deviations, group = replace(self, right=1.0 * self.right - other.right)._ratio(0)
-        share = (1 + value) / 2  # A difference lies between −1 and 1.
-        half = _interval(share, np.mean(deviations**2) / 4, share * group, (1 - share) * group)
-        return Estimate(value=value, low=2 * half.low - 1, high=2 * half.high - 1)
+        return difference_interval(value, float(np.mean(deviations**2)), group)
 
     def _ratio(self, part: int) -> tuple[float, Vector, float]:
         """Return a share, how each replicate's differs from it, and the weight of one more group.
@@ -130,6 +128,13 @@ class Counts:
         if size > 1:  # The size of an average image's group, which is more if the sizes differ.
             size = max(size, np.mean((images[1:] - images[0]) ** 2) / images[0])
         return value, (right[1:] - value * images[1:]) / images[0], size / (images[0] + size)
+
+
+def difference_interval(value: float, variance: float, group: float) -> Estimate:
+    """Return the interval of a difference of two shares, in which one more `group` has a weight."""
+    share = (1 + value) / 2  # A difference lies between −1 and 1.
+    half = _interval(share, variance / 4, share * group, (1 - share) * group)
+    return Estimate(value=value, low=2 * half.low - 1, high=2 * half.high - 1)
 
 
 def _interval(share: float, variance: float, fall: float, rise: float) -> Estimate:

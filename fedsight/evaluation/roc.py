@@ -20,7 +20,7 @@ _SPAN = np.arcsinh(_WIDEST / _FINEST)
 
 def score_bins(scores: Matrix) -> Integers:
     """Return the bin of each of (n, C) logits."""
-    margins = _log_odds(scores.astype(np.float64)) - _odds_of_guessing(scores.shape[1])
+    margins = log_odds(scores.astype(np.float64)) - _odds_of_guessing(scores.shape[1])
     position = np.arcsinh(margins / _FINEST) / _SPAN
     bins: Integers = np.clip((position + 1) * BINS / 2, 0, BINS - 1).astype(np.int64)
     return bins
@@ -37,7 +37,7 @@ def _odds_of_guessing(num_classes: int) -> float:
     return -math.log(max(num_classes - 1, 1))
 
 
-def _log_odds(scores: Matrix) -> Matrix:
+def log_odds(scores: Matrix) -> Matrix:
     """Return log(p / (1 − p)), which keeps the order of probabilities that round to 1."""
     log_p = log_softmax(scores, axis=1)
     is_top = np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None]

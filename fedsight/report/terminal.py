@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 from fedsight.core.tables import format_table
 from fedsight.evaluation.figures import Detection, Estimate
-from fedsight.report.rendering import fill, rates_by_images
+from fedsight.report.rendering import fill, filled, rates_by_images
 from fedsight.runs.cautions import cautions_of
 from fedsight.runs.finished import Run
 from fedsight.runs.formats import RunResult
+
+if TYPE_CHECKING:
+    from fedsight.runs.comparing import Compared
 
 Row = dict[str, str | int | float | None]
 
@@ -19,6 +23,24 @@ _MOST_ROWS = 12
 def print_summary(result: RunResult, folder: Path) -> None:
     """Print the outcome of a command, and where it is stored."""
     print(*summary_lines(result), f"Run folder: {folder}", sep="\n")
+
+
+def print_comparison(runs: Sequence[Path], compared: "Compared") -> None:
+    """Print two models' figures, overall and by site, and then which is better."""
+    rows: list[Row] = [
+        {
+            "site": (site if first else "") if compared.by_site else None,
+            "images": (f"{own.images:,}" if first else "") if compared.by_site else None,
+            "figure": name,
+            "A": figure.first,
+            "B": figure.second,
+            "B - A (95% interval)": _difference(figure.gain),
+        }
+        for site, own in [("(all)", compared.overall), *compared.by_site.items()]
+        for position, (name, figure) in enumerate(own.figures.items())
+        for first in [position == 0]
+    ]
+    print(filled("comparison.txt.md", runs=runs, compared=compared, table=_table(rows, len(rows))))
 
 
 def summary_lines(result: RunResult) -> list[str]:

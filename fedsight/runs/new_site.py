@@ -23,7 +23,7 @@ from fedsight.core.errors import InputError
 from fedsight.core.seeds import derive_seed
 from fedsight.core.wording import counted, percent, quoted
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.earlier_split import ListedImage, splits_in
+from fedsight.datasets.earlier_split import splits_in
 from fedsight.datasets.images.scales import Scales, for_new_source
 from fedsight.datasets.partition import SiteSplits, assign_folds
 from fedsight.evaluation.assessment import Assessment, assess_here
@@ -43,12 +43,7 @@ from fedsight.runs.formats import (
     TrainedInfo,
 )
 from fedsight.runs.model import StoredModel
-from fedsight.runs.split_list import (
-    TestLogits,
-    list_images,
-    listed_images,
-    split_list,
-)
+from fedsight.runs.split_list import TestLogits, list_images, seen_images, split_list
 from fedsight.runs.writing import RunContents
 
 _FOLDS, _FEWEST_GROUPS = 5, 4
@@ -82,7 +77,7 @@ def evaluate(
         assessment,
         made_by="evaluate",
         cautions=[*_image_cautions(model, np.vstack(list(features.values())))],
-        test_copies=len(splits_in(_seen_by(model), ImageSet.join(sites.values()).paths)),
+        test_copies=_count_seen(model, ImageSet.join(sites.values())),
         per_site={
             name: SiteResult(
                 encoder=model.encoder_name,
@@ -116,7 +111,7 @@ def adapt_to_labels(
     The site's `unlabelled` images help to find its colours and its shift. The colours are matched
     if more answers are then right. `scales` were measured on the site's deep images.
     """
-    origin, seen, head = reading.read_origin(model.folder), _seen_by(model), model.head
+    origin, head = reading.read_origin(model.folder), model.head
     label_cautions = list(_label_cautions(images, task))
     features = model.features_of(images.paths)
     before = head.logits(features)
@@ -155,7 +150,7 @@ def adapt_to_labels(
         replace(assessment, operating_points=points),
         made_by="adapt",
         cautions=[*doubts, *label_cautions, *_image_cautions(model, features)],
-        test_copies=len(splits_in(seen, images.paths)),
+        test_copies=_count_seen(model, images),
         adaptation=Adaptation(
             images=len(images),
             unlabelled=len(unlabelled),
@@ -165,9 +160,7 @@ def adapt_to_labels(
             gain=gain,
         ),
     )
-    seen += list_images([SiteSplits("", train=images)], model.classes, {})
-    adapted = _adapted(model, correction, typical, rule)
-    return RunContents(result, adapted, assessment.figures, images=seen)
+    return RunContents(result, _adapted(model, correction, typical, rule), assessment.figures)
 
 
 class _Fitted(NamedTuple):
@@ -267,8 +260,7 @@ def adapt_without_labels(
         ),
     )
     correction = (shift or Shift(*np.zeros((2, task.outputs)))).correction(features.shape[1])
-    adapted = _adapted(model, correction, head.typical, rule)
-    return RunContents(result, adapted, images=_seen_by(model))
+    return RunContents(result, _adapted(model, correction, head.typical, rule))
 
 
 def _adapted(
@@ -365,9 +357,9 @@ def _adapted_threshold(
     return point, [_untested_threshold(f"is still that of the run, since there are {why}")]
 
 
-def _seen_by(model: StoredModel) -> list[ListedImage]:
-    """Return the images whose labels shaped the model, as far as this user can know them."""
-    return [image for image in listed_images(model.folder) if image.split != "test"]
+def _count_seen(model: StoredModel, images: ImageSet) -> int:
+    """Count the images whose labels shaped the model, as far as this user can know them."""
+    return len(splits_in([seen for seen in seen_images(model.folder) if seen.label], images.paths))
 
 
 def _result(origin: RunResult, assessment: Assessment, **own: Any) -> RunResult:

@@ -11,14 +11,20 @@ from fedsight.config import CLASS_SETTINGS, READING_SETTINGS, Device, Settings, 
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import identity, split_named, split_within
-from fedsight.datasets.catalogue import Catalogue, ImageSet
+from fedsight.datasets.catalogue import Catalogue, Entry, ImageSet
 from fedsight.datasets.checking import require_readable_files
 from fedsight.datasets.copies import with_copies_joined
 from fedsight.datasets.earlier_split import splits_in
 from fedsight.datasets.federation import TEST_SPLIT
 from fedsight.datasets.images.files import images_under, list_folder
 from fedsight.datasets.images.inspection import find_unreadable
-from fedsight.datasets.partition import TEST_LEFT_OUT, held_out_images, without_test_split
+from fedsight.datasets.partition import (
+    TEST_LEFT_OUT,
+    SiteSplits,
+    held_out_images,
+    without_test_split,
+)
+from fedsight.datasets.source import Source
 from fedsight.datasets.sources.manifests import titles_of
 from fedsight.datasets.sources.masks import find_masks
 from fedsight.datasets.sources.reading import list_data, read_data, without_changes_made
@@ -34,7 +40,7 @@ from fedsight.runs.ownership import (
 )
 from fedsight.runs.reading import read_origin, read_stored_settings
 from fedsight.runs.resuming import complete
-from fedsight.runs.split_list import listed_images
+from fedsight.runs.split_list import list_images, list_unlabelled, listed_images, seen_images
 from fedsight.runs.writing import RunWriter, claim
 
 if TYPE_CHECKING:
@@ -45,32 +51,17 @@ logger = logging.getLogger(__name__)
 
 def evaluate(
     run: Path,
+    only_site: str | None,
     site: str | None,
     choice: EncoderChoice | None,
     device: Device,
     flags: Mapping[str, Any],
 ) -> tuple[RunResult, Path]:
-    """Score a run's model on a site's labelled images, and return the result and its folder.
-
-    If the data has a test split, the images of its other splits are not scored.
-    """
-    job = _NewSiteJob.of(run, flags)
+    """Score a run's model on a site's labelled images, and return the result and its folder."""
+    job = NewSiteJob.of(run, flags, only_site)
     catalogue = job.read_labelled()
-    sites = {name: images for name, images in catalogue.sites.items() if images}
-    tests = {
-        name: held_out_images(catalogue, images)
-        for name, images in (sites or {job.site_name(): catalogue.images}).items()
-    }
-    if "test" in catalogue.splits.values():  # A site that has only other splits was trained on.
-        tests = {
-            name: images
-            for name, images in tests.items()
-            if catalogue.splits.get(images.paths[0], "test") == "test"
-        }
-    paths = [path for images in tests.values() for path in images.paths]
-    warnings = list(catalogue.notes)
-    if len(paths) < len(catalogue.images):
-        warnings.append("The data brings a test split, so its other images are not scored.")
+    tests, warnings = job.tests_in(catalogue)
+    paths = ImageSet.join(tests.values()).paths
     with job.opened(paths, choice, device, site) as (model, writer):
         from fedsight.runs import new_site  # It loads torch, so the checks come first.
 
@@ -80,16 +71,22 @@ def evaluate(
 
 
 def adapt(
-    run: Path, choice: EncoderChoice | None, device: Device, flags: Mapping[str, Any]
+    run: Path,
+    only_site: str | None,
+    choice: EncoderChoice | None,
+    device: Device,
+    flags: Mapping[str, Any],
 ) -> tuple[RunResult, Path]:
     """Adapt a run's model to a new site's images, with a few labels or none, as a new run."""
-    job = _NewSiteJob.of(run, flags)
+    job = NewSiteJob.of(run, flags, only_site)
     if job.settings.positive and "sensitivity" not in read_stored_settings(run):
         raise InputError(
             f"The model in {run} does not say what its threshold was set for. Copy the run's "
             "settings.json there too."
         )
-    images, unlabelled, warnings = _images_to_adapt_to(job)
+    catalogue = _images_to_adapt_to(job)
+    images, warnings = catalogue.images, list(catalogue.notes)
+    unlabelled = [entry.path for entry in catalogue.unlabelled]
     if job.settings.skip_unreadable and (
         skipped := find_unreadable(unlabelled, job.settings.frames)
     ):
@@ -104,21 +101,28 @@ def adapt(
             contents = new_site.adapt_to_labels(model, job.task, images, unlabelled, scales)
         else:
             contents = new_site.adapt_without_labels(model, job.task, unlabelled, scales)
+        used = set(unlabelled)
+        seen = [
+            *seen_images(run),
+            *list_images([SiteSplits("", train=images)], model.classes, catalogue.group_names),
+            *list_unlabelled(entry for entry in catalogue.unlabelled if entry.path in used),
+        ]
         writer.begin(job.settings)
-        return writer.finish(contents, warnings), writer.folder
+        return writer.finish(replace(contents, images=seen), warnings), writer.folder
 
 
 @dataclass(frozen=True)
-class _NewSiteJob:
+class NewSiteJob:
     """A finished run, and its settings with the new site's data and folder in place of its own."""
 
     run: Path
     settings: Settings
     has_own_changes: bool
     has_findings: bool
+    only_site: str | None
 
     @classmethod
-    def of(cls, run: Path, flags: Mapping[str, Any]) -> Self:
+    def of(cls, run: Path, flags: Mapping[str, Any], only_site: str | None) -> Self:
         """Read the run, and refuse wrong flags before anything slow is done."""
         origin = read_origin(run)
         not_inherited = {*map(key_of, READING_SETTINGS), "skip-unreadable", "holdout", "resume"}
@@ -131,7 +135,13 @@ class _NewSiteJob:
         changes: dict[str, Any] = {"classes": tuple(origin.classes)}
         if origin.findings and not (settings.label_columns or settings.label_separator):
             changes |= _usual_way_to_findings(settings, origin.classes, stored["label-separator"])
-        return cls(run, settings.model_copy(update=changes), has_own_changes, bool(origin.findings))
+        settings = settings.model_copy(update=changes)
+        return cls(run, settings, has_own_changes, bool(origin.findings), only_site)
+
+    @property
+    def source(self) -> Source:
+        """How the site's data is read."""
+        return replace(source_of(self.settings), only_site=self.only_site)
 
     @property
     def task(self) -> Task:
@@ -155,7 +165,7 @@ class _NewSiteJob:
 
     def read_labelled(self) -> Catalogue:
         """Return the images, labelled by the run's class list, with copies in one group."""
-        source = replace(source_of(self.settings), has_findings=self.has_findings)
+        source = replace(self.source, has_findings=self.has_findings)
         if not self.has_own_changes:
             source = without_changes_made(source)
         if source.layout == "auto" and not source.table_settings and self.has_class_folders():
@@ -169,6 +179,24 @@ class _NewSiteJob:
             note = f"Left out as unreadable: {skipped:,} of the images."
             return replace(catalogue, notes=(*catalogue.notes, note))
         return catalogue
+
+    def tests_in(self, catalogue: Catalogue) -> tuple[dict[str, ImageSet], list[str]]:
+        """Return each site's images, or only the test split if there is one, and the warnings."""
+        sites = {name: images for name, images in catalogue.sites.items() if images}
+        tests = {
+            name: held_out_images(catalogue, images)
+            for name, images in (sites or {self.site_name(): catalogue.images}).items()
+        }
+        if "test" in catalogue.splits.values():  # A site that has only other splits was trained on.
+            tests = {
+                name: images
+                for name, images in tests.items()
+                if catalogue.splits.get(images.paths[0], "test") == "test"
+            }
+        warnings = list(catalogue.notes)
+        if sum(map(len, tests.values())) < len(catalogue.images):
+            warnings.append("The data brings a test split, so its other images are not scored.")
+        return tests, warnings
 
     def tested_among(self, paths: Sequence[Path]) -> set[Path]:
         """Return the images that the run kept back for its test. A held-out site is a new one."""
@@ -209,15 +237,18 @@ def _usual_way_to_findings(
     return {"label_separator": separator} if titles else {}
 
 
-def _images_to_adapt_to(job: _NewSiteJob) -> tuple[ImageSet, list[Path], list[str]]:
-    """Return one site's labelled images, its others, and the warnings. None is of a test split."""
-    data, source = job.settings.data, source_of(job.settings)
+def _images_to_adapt_to(job: NewSiteJob) -> Catalogue:
+    """Return one site's images, labelled or not. None is of a test split."""
+    data, source = job.settings.data, job.source
     is_sheet = data.is_file() or bool(source.table_settings)
-    has_layout = job.settings.layout != "auto" or job.has_class_folders()
+    has_layout = job.settings.layout != "auto" or job.only_site or job.has_class_folders()
     if data.is_dir() and not (is_sheet or has_layout):
         paths, warnings = _unlabelled_folder(job)
         tested = job.tested_among(paths)
-        return ImageSet(), [p for p in paths if p not in tested], warnings + _left_out(tested)
+        rest = tuple(Entry(path, "") for path in paths if path not in tested)
+        return Catalogue(
+            (), ImageSet(), {}, {}, (), (*warnings, *_left_out(tested)), unlabelled=rest
+        )
     if is_sheet and not (sheet := list_data(source)).entries:
         catalogue = Catalogue((), ImageSet(), {}, {}, (), sheet.notes, unlabelled=sheet.unlabelled)
     else:
@@ -238,10 +269,10 @@ def _images_to_adapt_to(job: _NewSiteJob) -> tuple[ImageSet, list[Path], list[st
         )
     if len(sites := sites | {entry.site for entry in rows if entry.site}) > 1:
         raise InputError(
-            f"{data} has {len(sites)} sites, and a model is adapted to one. Give it one site's "
-            "images, or take them all as one site with --site-column none."
+            f"{data} has {len(sites)} sites, and a model is adapted to one. Name it with "
+            "--only-site, or take them all as one site with --site-column none."
         )
-    return images, [entry.path for entry in rows], notes
+    return replace(catalogue, notes=tuple(notes))
 
 
 def _left_out(tested: set[Path]) -> list[str]:
@@ -249,7 +280,7 @@ def _left_out(tested: set[Path]) -> list[str]:
     return [note] if tested else []
 
 
-def _unlabelled_folder(job: _NewSiteJob) -> tuple[list[Path], list[str]]:
+def _unlabelled_folder(job: NewSiteJob) -> tuple[list[Path], list[str]]:
     data = job.settings.data
     found = list(images_under(data, cases=job.settings.frames > 0))
     paths = [p for p in found if "test" not in map(split_named, p.relative_to(data).parent.parts)]

@@ -14,12 +14,13 @@ from fedsight.core.errors import InputError
 from fedsight.core.findings import UNKNOWN
 from fedsight.core.names import Split
 from fedsight.core.tables import unescaped, write_csv
+from fedsight.datasets.catalogue import Entry
 from fedsight.datasets.earlier_split import EarlierSplit, ListedImage, sha256_of
 from fedsight.datasets.images.decoding import content_digest
 from fedsight.datasets.partition import SiteSplits
 from fedsight.runs import layout
 from fedsight.runs.formats import FORMAT_VERSION, ModelInfo, QuotientInfo
-from fedsight.runs.reading import find_private, where_private
+from fedsight.runs.reading import find_private, read_info, where_private
 
 _TITLES = ("path", "label", "site", "split", "group", "sha256")
 
@@ -56,6 +57,11 @@ def list_images(
     ]
 
 
+def list_unlabelled(entries: Iterable[Entry]) -> list[ListedImage]:
+    """Return a row for each image that shaped a model without a label."""
+    return [ListedImage(str(e.path), "", "", "train", e.group, sha256_of(e.path)) for e in entries]
+
+
 def split_list(
     images: Iterable[ListedImage], tests: Iterable[TestLogits], info: ModelInfo
 ) -> bytes:
@@ -69,12 +75,7 @@ def split_list(
                 **choice.confidences,
                 "encoder": test.encoder,
             }
-    own = ["prediction", *info.task.confidence_titles]
-    own += ["encoder"] * isinstance(info, QuotientInfo) + ["format_version"]
-    # A finding's column has its name, so that the list reads as the data did.
-    findings = [
-        f"{n}_label" if n in (*_TITLES, *own) else n for n in info.classes if info.task.has_findings
-    ]
+    findings, own = _titles_of(info)
     titles = [*_TITLES, *findings, *own]
     rows = (
         {title: getattr(image, title) for title in _TITLES}
@@ -88,18 +89,30 @@ def split_list(
     return file.getvalue().encode(errors="surrogateescape")
 
 
-def read_split_list(file: Path) -> list[ListedImage]:
+def _titles_of(info: ModelInfo) -> tuple[list[str], list[str]]:
+    """Return the titles of a model's findings, and those of its answers."""
+    own = ["prediction", *info.task.confidence_titles]
+    own += ["encoder"] * isinstance(info, QuotientInfo) + ["format_version"]
+    # A finding's column has its name, so that the list reads as the data did.
+    findings = [
+        f"{n}_label" if n in (*_TITLES, *own) else n for n in info.classes if info.task.has_findings
+    ]
+    return findings, own
+
+
+def read_split_list(file: Path, findings: Sequence[str] = ()) -> list[ListedImage]:
     """Return each image of a split.csv once. Without a hash, it is the file as it is now."""
     try:
         with file.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as table:
             images = dict.fromkeys(
-                ListedImage._make([*(unescaped(row[title]) for title in _TITLES), ()])
+                ListedImage._make([*(unescaped(row[title]) for title in _TITLES), labels])
                 for cells in csv.DictReader(table, restval="")
-                for row in [{"sha256": ""} | cells]
+                for row in [{"sha256": ""} | {unescaped(t): c for t, c in cells.items() if t}]
+                for labels in [tuple(int(row[title] or UNKNOWN) for title in findings)]
             )
         if all(image.split in get_args(Split) for image in images):
             return [i._replace(sha256=i.sha256 or sha256_of(Path(i.path))) for i in images]
-    except (OSError, KeyError, csv.Error):
+    except (OSError, KeyError, ValueError, csv.Error):
         pass
     raise InputError(f"Cannot read the split in {file}. Restore the file as the run wrote it.")
 
@@ -107,7 +120,15 @@ def read_split_list(file: Path) -> list[ListedImage]:
 def listed_images(run: Path) -> list[ListedImage]:
     """Return a run's images, or none if this user lacks its private folder."""
     file = find_private(run, layout.SPLIT_LIST)
-    return read_split_list(file) if file else []
+    return read_split_list(file, _titles_of(read_info(run))[0]) if file else []
+
+
+def seen_images(run: Path, listed: Iterable[ListedImage] | None = None) -> list[ListedImage]:
+    """Return those of a run's images that shaped its model. Some, as anchors, have no label."""
+    folder = find_private(run, layout.ANCHORS)
+    anchors = (Entry(path, "") for path in (sorted(folder.glob("*")) if folder else ()))
+    images = listed_images(run) if listed is None else listed
+    return [image for image in images if image.split != "test"] + list_unlabelled(anchors)
 
 
 def read_split_of(run: Path) -> EarlierSplit:

@@ -48,6 +48,7 @@ class Look(NamedTuple):
     area: int
     perceptual_hash: bytes
     colours: bytes
+    width: int = 0
     frames: int = 1
     lowest: float | None = None
     highest: float | None = None
@@ -133,10 +134,10 @@ def _look(image: Image.Image, extent: list[float]) -> Look:
     is_blank = np.asarray(small).std(axis=(0, 1)).max() < 1
     bits = b"" if is_blank else np.packbits(imagehash.phash(small, _HASH_SIDE).hash).tobytes()
     colours = small.reduce(side // _COLOURS_SIDE).tobytes()
-    return Look(pixels, pixels, image.width * image.height, bits, colours, 1, *extent)
+    return Look(pixels, pixels, image.width * image.height, bits, colours, image.width, 1, *extent)
 
 
 def _key(path: Path, frames: int) -> bytes:
     # File names may name patients, so the cache holds only their hashes.
-    name = f"look {DECODING_VERSION} {frames} {file_state(path)} {path.absolute()}"
+    name = f"{Look._fields} {DECODING_VERSION} {frames} {file_state(path)} {path.absolute()}"
     return hashlib.sha256(name.encode(errors="surrogatepass")).digest()

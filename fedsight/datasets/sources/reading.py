@@ -49,7 +49,8 @@ def list_data(source: Source) -> Listing:
         )
     if source.classes is None:  # Else a misspelt change shows as a class that the list lacks.
         source.require_changed_classes(listing.spellings, str(data))
-    return source.relabel(listing if listing.parts else grouped_by_headers(listing, source))
+    listing = listing if listing.parts else grouped_by_headers(listing, source)
+    return source.relabel(source.select_site(listing))
 
 
 # The last two take any folder and any table, so a more specific kind goes above them.
