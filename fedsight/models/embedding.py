@@ -20,7 +20,7 @@ import torch
 from PIL import Image, ImageFilter
 
 from fedsight.algorithms.colours import colours_of
-from fedsight.core.arrays import Features, Matrix
+from fedsight.core.arrays import Features, Mask, Matrix
 from fedsight.core.cache import Cache
 from fedsight.core.errors import InputError
 from fedsight.core.progress import report_progress
@@ -155,12 +155,11 @@ def embed(
     """
     cache = cache or Cache.default()
     features = np.empty((len(paths), encoder.width), np.float32)
-    encoder_id = _identify(encoder) + (view.__name__.encode() if view else b"")
     last_report = time.monotonic()
     for start in range(0, len(paths), _IMAGES_PER_TRANSACTION):
         some = paths[start : start + _IMAGES_PER_TRANSACTION]
         states = {path: file_state(path) for path in some}
-        keys = [hashlib.sha256(encoder_id + content_digest(path)).digest() for path in some]
+        keys = cache_keys(encoder, some, view.__name__ if view else "")
         known = {key: np.frombuffer(found, np.float32) for key, found in cache.get(keys).items()}
         missing = {key: path for key, path in zip(keys, some, strict=True) if key not in known}
         if missing:
@@ -181,6 +180,19 @@ def embed(
         features[start : start + len(keys)] = [known[key] for key in keys]
     report_progress(f"Encoding {description}", len(paths), len(paths))
     return features
+
+
+def are_cached(encoder: Encoder, paths: Sequence[Path]) -> Mask:
+    """Mark the images that `embed` would not have to encode."""
+    keys = cache_keys(encoder, paths)
+    known = Cache.default().get(keys)
+    return np.array([key in known for key in keys], bool)
+
+
+def cache_keys(encoder: Encoder, paths: Sequence[Path], kind: str = "") -> list[bytes]:
+    """Return the keys of images' features, or of another `kind` of result of the encoder."""
+    prefix = _identify(encoder) + kind.encode()
+    return [hashlib.sha256(prefix + content_digest(path)).digest() for path in paths]
 
 
 @lru_cache

@@ -84,10 +84,7 @@ class Preprocessing:
 
         These are torchvision's Resize and CenterCrop, which take two seconds to import.
         """
-        width, height = (
-            self.resize if self.squash else self.resize * side // min(image.size)
-            for side in image.size
-        )
+        width, height = self._scaled(image.size)
         # The width first, as in the ONNX file. Left to itself, Pillow may choose the other order.
         method = Image.Resampling[self.interpolation.upper()]
         left, top = _margin(width - self.size), _margin(height - self.size)
@@ -96,6 +93,17 @@ class Preprocessing:
         columns = wide.crop((left, 0, left + self.size, image.height))
         tall = columns.resize((self.size, height), method)
         return self.recolour(tall.crop((0, top, self.size, top + self.size)))
+
+    def box_in(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
+        """Return the left, top, right and bottom of the `frame` in an image of this size."""
+        (left, right), (top, bottom) = (
+            [round((_margin(scaled - self.size) + end) * side / scaled) for end in (0, self.size)]
+            for side, scaled in zip(size, self._scaled(size), strict=True)
+        )
+        return left, top, right, bottom
+
+    def _scaled(self, size: tuple[int, int]) -> list[int]:
+        return [self.resize if self.squash else self.resize * side // min(size) for side in size]
 
     def recolour(self, frame: Image.Image) -> Image.Image:
         """Apply the match of colours, if there is one."""

@@ -26,6 +26,7 @@ ANCHORS = "anchors"
 SUMS = "sums.safetensors"
 SPLIT_LIST = "split.csv"
 WARNINGS = "warnings.txt"
+MISTAKES = "mistakes.html"
 
 # A run keeps its files here until it has finished, so a failure leaves an earlier run whole.
 # Each of the two folders has one. The checkpoint and the log are in the private folder's.

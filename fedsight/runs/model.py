@@ -281,11 +281,16 @@ class _QuotientHead(Head):
 
 
 def load_stored_model(
-    folder: Path, choice: EncoderChoice | None, device: Device, site: str | None = None
+    folder: Path,
+    choice: EncoderChoice | None,
+    device: Device,
+    site: str | None = None,
+    encoder: Encoder | None = None,
 ) -> StoredModel:
     """Open a run folder's model, with the run's own encoder unless another is chosen.
 
     With a `site`, it has that member's own head. The run's threshold is not for such a head.
+    A caller that has the pretrained `encoder` gives it, and a tuned model then changes it.
     """
     saved = reading.read_model(folder)
     migrations.warn_if_unsafe_to_send(folder)
@@ -298,7 +303,7 @@ def load_stored_model(
             "Use `fedsight geometry` on it, or run with another read-out."
         )
     chosen = choice or _own_encoder(folder, info, site)
-    encoder = _load_encoder(folder, info, tensors, chosen, is_named=choice is not None)
+    encoder = encoder or _load_encoder(folder, info, tensors, chosen, is_named=choice is not None)
     fingerprint = encoder.place_on(choose_device(device)).fingerprint
     if isinstance(info, TrainedInfo):
         if own_head:

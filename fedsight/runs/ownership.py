@@ -174,7 +174,9 @@ def files_of_run(folder: Path) -> list[Path]:
     names = (
         migrations.unlisted_files(folder, stored.settings) if stored.files is None else stored.files
     )
-    if not (stored.run_id and folder.name.endswith(layout.PRIVATE_SUFFIX)):
+    if stored.run_id and folder.name.endswith(layout.PRIVATE_SUFFIX):
+        names = [*names, layout.MISTAKES]
+    else:
         names = [layout.RESULT, *names, *layout.DERIVED_FILES]
     paths = [folder / name for name in names]
     return [path for path in dict.fromkeys(paths) if path.is_file() and _lies_in(folder, path)]

@@ -1,6 +1,7 @@
 """The table that `fedsight predict` writes: an answer for each image, or for each group."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from fedsight.runs.model import Answer, StoredModel
 
 ReportError = Callable[[InputError], None]
+# The cells that tell of an image or a group, by their titles, and its answer.
+Answered = tuple[dict[str, object], "Answer"]
 
 _NAME_IMAGES = "Name image files, folders that hold some, or a manifest."
 
@@ -40,6 +43,7 @@ def answer_table(
     choice: EncoderChoice | None,
     device: Device,
     flags: dict[str, Any],
+    heat_maps: Path | None = None,
 ) -> Iterator[Sequence[object]]:
     """Yield the titles, and then each image's rows as they come.
 
@@ -49,6 +53,8 @@ def answer_table(
     cases = info.frames > 0
     if info.task.has_findings and top_k > 1:
         raise InputError("This model gives the confidence of every finding. Leave --top-k out.")
+    if heat_maps:
+        _require_room_for_pictures(heat_maps, run)
     failures = 0
 
     def report_error(error: InputError) -> None:
@@ -76,6 +82,7 @@ def answer_table(
             "Give one as the images, and name the column with --group-column."
         )
 
+    from fedsight.runs.heat_maps import HeatMapFolder
     from fedsight.runs.model import load_stored_model
 
     model = load_stored_model(run, choice, device, site)
@@ -88,7 +95,13 @@ def answer_table(
         titles.pop()
     titles += ["images"] * by_group + ["unfamiliar"] * flag_unfamiliar
     answers = _answers(model, entries, flag_unfamiliar, report_error)
-    subjects = _groups(answers) if by_group else (({"path": e.path}, a) for e, a in answers)
+    titles += ["heat_map"] * bool(heat_maps and not by_group)
+    maps = heat_maps and HeatMapFolder(heat_maps, model, [entry.path for entry in entries])
+    images: Iterator[Answered] = (
+        ({"path": e.path, "group": e.group, "heat_map": maps and maps.write(e.path, a.logits)}, a)
+        for e, a in answers
+    )
+    subjects = _groups(images) if by_group else images
     yield titles
     for subject, answer in subjects:
         rows = (subject | row for row in _rows(model, answer, top_k))
@@ -96,6 +109,21 @@ def answer_table(
     if failures:
         lacking = "The groups' answers leave out" if by_group else "No row for"
         raise InputError(f"{lacking} {failures} of the inputs, for the reasons above.")
+
+
+def _require_room_for_pictures(folder: Path, run: Path) -> None:
+    if Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(run)):
+        raise InputError(
+            f"{folder} lies in the run folder, which may be sent to others, and heat maps show the "
+            "images. Choose another --heat-maps."
+        )
+    try:
+        if not (os.path.lexists(folder) and any(folder.iterdir())):
+            return
+        cause = "it holds files, which the heat maps could replace"
+    except OSError as error:
+        cause = str(error.strerror)
+    raise InputError(f"Cannot use {folder}: {cause}. Give --heat-maps a new or empty folder.")
 
 
 def _is_manifest(path: Path) -> bool:
@@ -153,13 +181,11 @@ def _answers(
         logger.warning("Warning: %s See %s.%s", caution.text, listed(unfamiliar, most=3), hint)
 
 
-def _groups(
-    answers: Iterable[tuple[Entry, "Answer"]],
-) -> Iterator[tuple[dict[str, object], "Answer"]]:
+def _groups(images: Iterable[Answered]) -> Iterator[Answered]:
     """Yield one answer for each group. An image without a group is one, named by its path."""
-    groups: dict[str | Path, list[Answer]] = {}
-    for entry, answer in answers:
-        groups.setdefault(entry.group or entry.path, []).append(answer)
+    groups: dict[object, list[Answer]] = {}
+    for image, answer in images:
+        groups.setdefault(image["group"] or image["path"], []).append(answer)
     for name, members in groups.items():
         logits, flags = zip(*members, strict=True)
         answer = members[0]._replace(

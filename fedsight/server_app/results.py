@@ -4,11 +4,14 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from fedsight.config import protocol
+from fedsight.config import Device, protocol
+from fedsight.config.site_file import EncoderChoice
 from fedsight.datasets.federation import Federation
 from fedsight.evaluation.assessment import Assessment
+from fedsight.models.spec import EncoderSpec
 from fedsight.report.documents import write_documents
-from fedsight.runs.formats import RunResult, SavedModel, SiteResult
+from fedsight.report.gallery import write_gallery
+from fedsight.runs.formats import ModelInfo, RunResult, SavedModel, SiteResult, TrainedInfo
 from fedsight.runs.split_list import TestLogits, list_images
 from fedsight.runs.writing import RunContents, RunWriter
 from fedsight.server_app.participants import Participants
@@ -94,7 +97,18 @@ def write_run(
     )
     result = writer.finish(contents, participants.warnings)
     write_documents(writer.folder)
+    if plan:
+        on_cpus = all(site.device == "cpu" for site in participants.site_grid.sites.values())
+        encoders = {site.name: _as_at_the_site(site.encoder, model.info) for site in plan.sites}
+        device: Device = "cpu" if on_cpus else "auto"
+        write_gallery(writer.folder, contents.images, contents.tests, encoders, device)
     return result
+
+
+def _as_at_the_site(choice: EncoderChoice, info: ModelInfo) -> EncoderSpec:
+    """Describe an encoder as its site did, so that its features are found in the cache."""
+    framing = info.image_size, info.whole_image, info.scales
+    return EncoderSpec(choice, *framing, info.precision, info.frames, isinstance(info, TrainedInfo))
 
 
 def _test_logits(federation: Federation, scored: Scored) -> list[TestLogits]:

@@ -1,25 +1,11 @@
 """The page as headless Chromium lays it out."""
 
-import json
-import os
-import re
-import shutil
-import subprocess
-from html import unescape
-
 import pytest
 
 from tests.report.runs import names, write_run
-from tests.support.requirements import skip_unless
+from tests.support.browser import measure_pages
 
-OFFLINE = (
-    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-)
-# The report allows no script, so a page of ours holds it in a frame and measures it from outside.
 MEASURE = """
-<script>
 function measure(frame) {
   const page = frame.contentDocument, all = selector => [...page.querySelectorAll(selector)];
   all("details").forEach(details => details.open = true);
@@ -45,11 +31,6 @@ function measure(frame) {
     branches: all("#geometry .beside .dendrogram path").length,
   };
 }
-onload = () => {
-  const figures = [...document.querySelectorAll("iframe")].map(measure);
-  document.body.textContent = JSON.stringify(figures);
-};
-</script>
 """
 SIZES = {
     "ga": (7, 7),
@@ -63,24 +44,14 @@ WIDTHS = (1200, 400)
 
 @pytest.fixture(scope="module")
 def layouts(tmp_path_factory):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser")
-    skip_unless(browser, "needs chromium on the PATH")
     root, frames = tmp_path_factory.mktemp("pages"), {}
     for name, (classes, sites) in SIZES.items():
         method = name.split("-")[0]
         page = write_run(root / name, method, names("class", classes), names("site", sites))
         assert page.stat().st_size < 600_000
         for width in WIDTHS:
-            frames[name, width] = f'<iframe src="{name}/report.html" width="{width}"></iframe>'
-    (root / "frames.html").write_text(f"<meta charset=utf-8>{MEASURE}{''.join(frames.values())}")
-
-    as_root = ["--no-sandbox"] if os.geteuid() == 0 else []
-    options = [*OFFLINE, *as_root, f"--user-data-dir={root / 'profile'}"]
-    command = [browser, *options, "--allow-file-access-from-files", "--dump-dom"]
-    command.append((root / "frames.html").as_uri())
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
-    figures = json.loads(unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
-    return dict(zip(frames, figures, strict=True))
+            frames[name, width] = f"{name}/report.html", width
+    return dict(zip(frames, measure_pages(root, MEASURE, frames.values()), strict=True))
 
 
 @pytest.mark.parametrize("name", SIZES)

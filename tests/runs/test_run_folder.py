@@ -40,6 +40,7 @@ def test_overwriting_replaces_the_run_and_keeps_the_users_own_files(config):
         *("report.html", "result.json", "rounds.jsonl", "settings.json"),
     ]
     assert names_in(config["out"].with_suffix(".private")) == [
+        "mistakes.html",
         "own-heads.safetensors",
         "settings.json",
         "split.csv",

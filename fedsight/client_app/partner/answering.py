@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path, PurePosixPath
@@ -144,7 +144,8 @@ def _read_header(request: RecordDict) -> MessageHeader:
 
 
 def _store_model(file: PartnerFile, path: Path, run: str, request: RecordDict) -> RecordDict:
-    from fedsight.report.documents import write_documents  # Only this message needs it.
+    from fedsight.report.documents import write_documents  # Only this message needs these.
+    from fedsight.report.gallery import write_gallery
 
     sent = protocol.unpack_files(request.array_records[protocol.FILES])
     # A run folder can name an encoder, but neither a factory nor changes to one.
@@ -152,6 +153,9 @@ def _store_model(file: PartnerFile, path: Path, run: str, request: RecordDict) -
     folder = storage.store_copy(path.parent, run, sent, None if needs_file else file.encoder)
     hint = f" (use it with --site-file {path})" if needs_file else ""
     write_documents(folder)
+    if (own := storage.split_of(path.parent, sent)) and own.encoder:
+        with suppress(TimeLimitExceeded):  # The model is stored, and the server should hear so.
+            write_gallery(folder, own.images, own.tests, {file.name: own.encoder}, file.device)
     end = {"outcome": Outcome.FINISHED}
     logger.info("Run %s has ended. The finished model is in %s%s", run, folder, hint, extra=end)
     return RecordDict()

@@ -10,7 +10,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -23,6 +23,7 @@ from fedsight.core.files import write_whole_folder
 from fedsight.datasets.earlier_split import ListedImage
 from fedsight.datasets.images.decoding import identify_images
 from fedsight.deployment.kits import write_file
+from fedsight.models.spec import EncoderSpec
 from fedsight.runs import layout, migrations
 from fedsight.runs.formats import (
     FORMAT_VERSION,
@@ -51,6 +52,7 @@ _DELIVERED = {
     *(layout.RESULT, layout.SETTINGS, layout.MODEL_INFO, layout.MODEL, layout.ANCHORS, layout.SUMS),
     *migrations.FORMER_MODEL_FILES,
 }
+_ENCODER: TypeAdapter[EncoderSpec | None] = TypeAdapter(EncoderSpec | None)
 
 
 def store_received(home: Path, files_id: str, files: Mapping[str, bytes]) -> None:
@@ -79,9 +81,7 @@ def store_copy(home: Path, run_name: str, sent: Mapping[str, bytes], encoder: st
     files = {name: content for name, content in sent.items() if name.split("/")[0] in _DELIVERED}
     if encoder:
         files = with_encoder(files, encoder)
-    # The model as the site had it for the test.
-    tensors = safetensors.numpy.load(files.get(layout.SUMS) or files[layout.MODEL])
-    Typical.take_from(model := without_pretrained(tensors))
+    model = _as_tested(files)
     findings = _path_for(home / OWN_HEADS, migrations.key_of_own_findings(files) or model)
     for path, add in (
         (findings, _add_findings),
@@ -110,6 +110,13 @@ def store_copy(home: Path, run_name: str, sent: Mapping[str, bytes], encoder: st
     if not folder.exists():
         _write_folder(folder, shared)
     return folder
+
+
+def _as_tested(files: Mapping[str, bytes]) -> Arrays:
+    """Return a delivered model as the site had it for the test."""
+    tensors = safetensors.numpy.load(files.get(layout.SUMS) or files[layout.MODEL])
+    Typical.take_from(model := without_pretrained(tensors))
+    return model
 
 
 def copy_of_run(home: Path, key: str) -> Path:
@@ -164,32 +171,49 @@ def _add_findings(files: dict[str, bytes], kept: bytes) -> None:
         files[layout.OWN_HEADS] = own.head
 
 
-def store_split(
-    home: Path,
-    model: Arrays,
-    images: list[ListedImage],
-    test: TestLogits | None,
-    figures: dict[str, Any],
-) -> None:
-    """Keep the site's split, test logits and masked figures, for the run that has this model."""
+class OwnSplit(NamedTuple):
+    """A site's images, the logits of its test if it has one, and the encoder that it allowed.
+
+    The gallery takes the encoder from here, so that a delivered model cannot name another.
+    """
+
+    images: list[ListedImage]
+    tests: list[TestLogits]
+    encoder: EncoderSpec | None
+
+
+def store_split(home: Path, model: Arrays, split: OwnSplit, figures: dict[str, Any]) -> None:
+    """Keep the site's split and masked figures, for the run that has this model."""
     # Pydantic would refuse a file name that is not UTF-8.
     document = {
         "format_version": FORMAT_VERSION,
-        "images": images,
+        "images": split.images,
         "figures": figures,
-        "test": test and test._asdict() | {"logits": test.logits.tolist()},
+        "test": next((t._asdict() | {"logits": t.logits.tolist()} for t in split.tests), None),
+        "encoder": _ENCODER.dump_python(split.encoder, by_alias=True),
     }
-    write_file(_path_for(home / OWN_SPLITS, model), json.dumps(document).encode())
+    write_file(_path_for(home / OWN_SPLITS, model), json.dumps(document, default=str).encode())
+
+
+def split_of(home: Path, sent: Mapping[str, bytes]) -> OwnSplit | None:
+    """Return what the site kept for a delivered run, unless it missed the test."""
+    path = _path_for(home / OWN_SPLITS, _as_tested(sent))
+    return _split_in(json.loads(path.read_bytes())) if path.exists() else None
+
+
+def _split_in(document: dict[str, Any]) -> OwnSplit:
+    test = document["test"]
+    return OwnSplit(
+        [ListedImage(*row) for row in document["images"]],
+        [TestLogits(**test | {"logits": np.array(test["logits"])})] if test else [],
+        _ENCODER.validate_python(document.get("encoder")),
+    )
 
 
 def _add_split(files: dict[str, bytes], kept: bytes) -> None:
     document, result = json.loads(kept), json.loads(files[layout.RESULT])
-    test = document["test"]
-    files[layout.SPLIT_LIST] = split_list(
-        (ListedImage(*row) for row in document["images"]),
-        [TestLogits(**test | {"logits": np.array(test["logits"])})] if test else [],
-        _info_in(files),
-    )
+    images, tests, _ = _split_in(document)
+    files[layout.SPLIT_LIST] = split_list(images, tests, _info_in(files))
     result["per_site"][result["copy_for"]] |= document.get("figures", {})
     files[layout.RESULT] = to_json(RunResult.model_validate(result))
 

@@ -128,7 +128,8 @@ def _keep_split_list(
                 site.data.encoder.label,
             )
         model = protocol.from_record(request.array_records[name])
-        storage.store_split(home, model, images, test, masking.own_figures(site, request, reply))
+        split = storage.OwnSplit(images, [test] if test else [], site.encoder_spec)
+        storage.store_split(home, model, split, masking.own_figures(site, request, reply))
 
 
 def _keep_fedq_heads(

@@ -67,6 +67,7 @@ def test_each_site_gets_the_model_and_no_other_sites_figures(
         result = json.loads((copy / "result.json").read_text())
         assert (list(result["per_site"]), result["weights"]) == ([site], None)
         private = sorted(path.name for path in copy.with_suffix(".private").glob("*.*"))
+        private.remove("mistakes.html")
         listed = (copy.with_suffix(".private") / "split.csv").read_text()
         assert [name for name in partners.names if f"/{name}/" in listed] == [site]
         if site in result["sites"]:
