@@ -1,5 +1,6 @@
 """The private page of `fedsight check`: how each site's images look, and some of each class."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
@@ -21,19 +22,21 @@ _TITLE = "The images by site and class"
 # Even pictures of noise then keep the page under 15 MB.
 _SIDE, _MOST_PICTURES, _MOST_SITES = 96, 1000, 200
 _FEWEST_IN_A_SHEET, _MOST_IN_A_SHEET = 2, 9
-_SWATCHES, _SIZES_NAMED = 12, 3
+_SWATCHES = 12
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
 class SiteLook(NamedTuple):
-    """A site's commonest sizes with their shares, and its images' mean colours, from 0 to 255.
+    """A site's image sizes as (width, height), and its images' mean colours, from 0 to 255.
 
-    `brightness` is at the 5th, 50th and 95th percentile, and the `swatches` run from dark to light.
+    The `commonest` size comes with its number of images. `brightness` is at the 5th, 50th and 95th
+    percentile, and the `swatches` run from dark to light.
     """
 
     images: int
-    sizes: list[tuple[tuple[int, int], float]]
-    other_sizes: int
+    commonest: tuple[tuple[int, int], int]
+    smallest: tuple[int, int]
+    largest: tuple[int, int]
     brightness: list[float]
     colour: list[int]
     swatches: list[str]
@@ -42,12 +45,12 @@ class SiteLook(NamedTuple):
     def of(cls, looks: Sequence[Look]) -> Self:
         """Describe all of a site's images."""
         sizes = Counter((look.width, look.area // look.width) for look in looks)
-        commonest = [(size, n / len(looks)) for size, n in sizes.most_common(_SIZES_NAMED)]
         colours = np.array(sorted(map(_colour, looks), key=_LUMA.dot))
         return cls(
             len(looks),
-            commonest,
-            len(sizes) - len(commonest),
+            sizes.most_common(1)[0],
+            min(sizes, key=math.prod),
+            max(sizes, key=math.prod),
             np.percentile(colours @ _LUMA, (5, 50, 95)).tolist(),
             colours.mean(axis=0).round().astype(int).tolist(),
             [
