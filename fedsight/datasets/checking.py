@@ -13,6 +13,7 @@ from typing import Self, get_args
 
 from fedsight.config.defaults import FRAMES
 from fedsight.core.errors import InputError, did_you_mean, listed
+from fedsight.core.findings import UNKNOWN
 from fedsight.core.names import Split, composed, identity
 from fedsight.core.tables import count_table
 from fedsight.datasets.catalogue import Entry, ImageSet, Listing, build_catalogue
@@ -171,17 +172,21 @@ class Survey:
 
     def one_site_warnings(self) -> list[str]:
         """Warn of the classes that a model could tell by the look of a site."""
-        sizes, warnings = Counter(entry.site for entry in self.readable.entries), []
-        for name, sites in self.by_class().items() if len(sizes) > 1 else ():
+        entries, warnings = self.readable.entries, []
+        everyone = Counter(entry.site for entry in entries)
+        labelled = Counter((n, e.site) for e in entries for n, v in e.findings if v != UNKNOWN)
+        for name, sites in self.by_class().items():
+            # A finding is learnt only from the sites that label it.
+            sizes = Counter({s: n for (own, s), n in labelled.items() if own == name}) or everyone
             site = max(sites, key=lambda site: len(sites[site]))
             own, total = len(sites[site]), sum(map(len, sites.values()))
             # A site that has most of all the images has most of each class too.
             is_usual = sizes[site] - own > _MOST * (sizes.total() - total)
-            if own == total or (own >= _NEARLY_ALL * total and not is_usual):
-                share = "All" if own == total else f"{own:,} of"
+            if len(sizes) > 1 and (own == total or (own >= _NEARLY_ALL * total and not is_usual)):
+                share = "Every image" if own == total else "Nearly every image"
                 warnings.append(
-                    f'{share} the {total:,} images of "{name}" come from the site "{site}", so the '
-                    "model may learn that site's look for it. Add some from other sites."
+                    f'{share} of "{name}" comes from the site "{site}", so the model may learn '
+                    "the site instead of the class. Add some from other sites."
                 )
         if (more := len(warnings) - _MOST_CLASSES_NAMED) > 1:
             warnings[_MOST_CLASSES_NAMED:] = [f"{more:,} more classes come from one site."]

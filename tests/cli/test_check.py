@@ -93,6 +93,52 @@ def test_the_columns_are_chosen_by_flags_and_shown(check, shapes, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("lyon", "oslo", "warning"),
+    [
+        ((5, 5), (5, 0), 'Warning: Every image of "ring" comes from the site "lyon"'),
+        ((5, 19), (5, 1), 'Warning: Nearly every image of "ring" comes from the site "lyon"'),
+        ((5, 19), (5, 2), None),
+        ((19, 19), (1, 1), None),
+    ],
+)
+def test_a_class_from_one_site_is_warned_of(check, tmp_path, lyon, oslo, warning):
+    for site, counts in (("lyon", lyon), ("oslo", oslo)):
+        for name, count in zip(("disc", "ring"), counts, strict=True):
+            write_classes(tmp_path / site, count, [name] * bool(count))
+    status, output, _ = check(tmp_path, "--layout", "sites")
+    warnings = [line.partition(",")[0] for line in output.splitlines() if "Warning" in line]
+    assert (status, warnings) == (0, [warning] if warning else [])
+
+
+@pytest.mark.parametrize(("elsewhere", "is_warned_of"), [("", False), ("0", True)])
+def test_a_finding_that_one_site_alone_labels_is_not(
+    check, shapes, tmp_path, elsewhere, is_warned_of
+):
+    rows = [
+        f"{p},{site},{n % 2},{n // 2 % 2 if site == 'lyon' else elsewhere}\n"
+        for site in ("lyon", "oslo")
+        for n, p in enumerate(sorted(shapes.glob(f"{site}/disc/*")))
+    ]
+    (tmp_path / "sheet.csv").write_text("".join(["path,site,mass,scar\n", *rows]))
+    output = check(tmp_path / "sheet.csv", "--label-columns", "mass,scar")[1]
+    assert ('Every image of "scar"' in output) == is_warned_of
+
+
+def test_a_kit_is_read_as_its_file_says_and_may_hold_one_class(check, tmp_path):
+    write_classes(tmp_path / "scans", 3, ["disc", "ring"])
+    assert (
+        main(["provision", str(tmp_path / "kits"), "--host", "localhost", "--sites", "lyon"]) == 0
+    )
+    kit = tmp_path / "kits/sites/lyon"
+    keys = f'name = "lyon"\ndata = "{tmp_path}/scans"\ndrop-classes = ["ring"]\n'
+    (kit / "site.toml").write_text(keys)
+    status, output, _ = check(kit, "--out", tmp_path / "page.html")
+    assert (status, "Images: 3  Classes: 1" in output) == (0, True)
+    assert (tmp_path / "page.html").read_text().count("<img") == 3
+    assert "Leave --layout out" in check(kit, "--layout", "classes")[2]
+
+
 def test_a_wrong_path_is_refused(check, shapes):
     status, output, errors = check(f"{shapes}x")
     assert (status, output) == (2, "")

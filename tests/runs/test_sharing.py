@@ -1,8 +1,10 @@
 """An identifier is planted wherever data may hold one, and no shared file or message has it."""
 
+import base64
 import csv
 import json
 import pickle
+import re
 import shutil
 
 import numpy as np
@@ -98,7 +100,7 @@ def as_arguments(flags):
 
 
 @pytest.mark.parametrize("method", ["ga", "fedq"])
-def test_no_command_writes_the_name_to_a_shared_file(home, method):
+def test_no_command_writes_the_name_to_a_shared_file(home, method, capsys):
     out, pune = home / method, home / "sites/pune" / f"{NAME}.csv"
     run, skip = out / "run", "--skip-unreadable"
     common = as_arguments(flags_of(method, home) | {"data": home / f"{NAME}.csv", "image-size": 32})
@@ -108,6 +110,9 @@ def test_no_command_writes_the_name_to_a_shared_file(home, method):
     command("evaluate", run, pune, skip, "--site-column", "none", "--out", out / "evaluated")
     command("adapt", run, pune, skip, "--out", out / "adapted")
     command("adapt", run, home / "sites", skip, "--out", out / "adapted-without-labels")
+    capsys.readouterr()
+    command("compare", run, out / "adapted")
+    assert not holds_the_name(capsys.readouterr().out.replace(str(out), "").encode())
     sweep = ("--holdout", "pune", "--rounds", 2, "--studies", "bases", "--bases", "discriminant")
     if method == "fedq":
         site = ("--data", pune, "--name", "rome", "--encoder", home / "model", skip)
@@ -146,6 +151,17 @@ def test_no_message_between_the_server_and_a_site_has_the_name(home, method, mon
     for path in (out, copy, partners.folder / "lyon/sent.jsonl"):
         assert_safe_to_send(path)
     assert holds_the_name(copy.with_suffix(".private").joinpath("warnings.txt").read_bytes())
+
+
+def test_the_page_of_check_is_private_and_its_pictures_have_no_tags(home):
+    page = home / "sites.html"
+    assert main(["check", str(home / f"{NAME}.csv"), "--out", str(page)]) == 2  # Damaged files.
+    assert page.stat().st_mode & 0o077 == 0
+    assert "Private: this page" in page.read_text()
+    assert holds_the_name(page.read_bytes())
+    pictures = re.findall(r'base64,([^"]+)', page.read_text())
+    assert pictures
+    assert not any(holds_the_name(base64.b64decode(picture)) for picture in pictures)
 
 
 def test_the_server_gets_back_the_paths_that_the_sites_are_not_sent(tmp_path):

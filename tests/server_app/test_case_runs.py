@@ -66,6 +66,13 @@ def test_predict_gives_one_row_for_each_case(frozen, cases, capsys):
     ]
 
 
+def test_compare_and_the_contact_sheets_count_each_case_once(frozen, cases, tmp_path, capsys):
+    assert main(["compare", str(frozen), str(frozen)]) == 0
+    assert "Compared on 12 images" in capsys.readouterr().out
+    assert main(["check", str(cases / "pune"), "--out", str(tmp_path / "page.html")]) == 0
+    assert (tmp_path / "page.html").read_text().count("<img") == 12
+
+
 def test_a_volume_has_one_answer_as_nifti_and_as_a_shuffled_series(frozen, tmp_path):
     volume = np.random.default_rng(0).integers(0, 999, (20, 32, 32)).astype(np.int16)
     series = write_series(tmp_path / "series", volume, flips=(0, 2))
