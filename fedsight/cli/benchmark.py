@@ -10,7 +10,7 @@ from fedsight.core.errors import InputError
 
 _SET_BY_THE_SWEEP = {
     *("method", "out", "overwrite", "resume", "seed", "alpha", "base", "tensorboard"),
-    *("readout", "epsilon", "delta"),
+    *("readout", "epsilon", "delta", "subgroups"),
 }
 _OF_THE_OTHER_METHOD = {"ga": {"alphas"}, "fedq": {"bases", "preset"}}
 _STUDIES = (

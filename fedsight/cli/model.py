@@ -21,7 +21,8 @@ from fedsight.config import CLASS_SETTINGS, READING_SETTINGS
 from fedsight.core.errors import InputError
 from fedsight.core.tables import write_csv
 
-_with_data_flags = with_settings(*READING_SETTINGS, *CLASS_SETTINGS, "skip_unreadable")
+_DATA_FLAGS = (*READING_SETTINGS, *CLASS_SETTINGS, "skip_unreadable")
+_with_data_flags = with_settings(*_DATA_FLAGS)
 OnlySite = Annotated[
     str | None, Option(metavar="NAME", help="Of data with several sites, take only this one.")
 ]
@@ -68,7 +69,7 @@ def predict(
     write_csv(sys.stdout, rows)
 
 
-@_with_data_flags
+@with_settings(*_DATA_FLAGS, "subgroups")
 def evaluate(
     run: RunFolder,
     data: Annotated[

@@ -130,6 +130,12 @@ def _in_order(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(names, key=identity))
 
 
+def _each_once(titles: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(map(identity, titles))) < len(titles):
+        raise ValueError("name each column once")
+    return titles
+
+
 def _known_base(name: str) -> str:
     if name not in BASES:
         raise ValueError(f"choose among {', '.join(BASES)}.{did_you_mean(name, BASES)}".rstrip("."))
@@ -266,6 +272,13 @@ class ThresholdSettings(Group):
     """Set that threshold, or each finding's, on validation images to a specificity such as 0.9."""
     sensitivity: _Target | None = None
     """Set it to this sensitivity instead."""
+
+
+class SubgroupSettings(Group):
+    """The parts of the test that get figures of their own."""
+
+    subgroups: Annotated[tuple[str, ...], CommaSeparated, AfterValidator(_each_once)] | None = None
+    """Columns of the manifest, such as sex,age. The test is also scored for each value or band."""
 
 
 class ImageSettings(Group):
@@ -435,6 +448,7 @@ GROUPS = {
     "Manifests": MANIFEST_SETTINGS,
     "The split": tuple(name for name in SplitSettings.model_fields if name != "split_by"),
     "A threshold": tuple(ThresholdSettings.model_fields),
+    "Subgroups": tuple(SubgroupSettings.model_fields),
     "Images": tuple(ImageSettings.model_fields),
     "The machine": tuple(MachineSettings.model_fields),
     "Sites": tuple(SiteSettings.model_fields),

@@ -14,6 +14,7 @@ ASK_SUMS       the model                        the sums of its features
 ADD_MASKED     `SumRequest`, in four stages     its keys, its shares or its masked vector
 evaluate       the models that may be kept      the counts that calibrate each
 evaluate       the model and its `RULE`         its scores, twice if a class is positive
+evaluate       the same, and the `SUBGROUPS`    its counts by subgroup
 ASK_REVIEW     the model and the pooled sums    its figures for the report
 DELIVER_MODEL  the site's copy of the run       nothing
 =============  ===============================  =========================================
@@ -23,6 +24,7 @@ Under secure aggregation, a site's replies hold no model, no sums and no counts 
 """
 
 import hashlib
+import json
 import math
 from collections.abc import Iterable, Mapping
 from io import BytesIO
@@ -39,13 +41,14 @@ from flwr.app import (
     RecordDict,
 )
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, PlainSerializer
 
 from fedsight.algorithms.fedq.options import Readout
 from fedsight.algorithms.fedq.summary import Contribution
 from fedsight.config import key_of
 from fedsight.config.defaults import Candidate
 from fedsight.core.array_file import bytes_of
+from fedsight.evaluation.subgroups import Division
 
 # Names of the records in a message. The first three are those of Flower's own strategies.
 ARRAYS = "arrays"
@@ -60,6 +63,7 @@ TYPICAL = "typical"
 FORECAST = "forecast"
 REVIEW = "review"
 RULE = "rule"
+SUBGROUPS = "subgroups"
 RECIPE = "recipe"
 HEADER = "summons"  # Every release finds the other side's version under this name.
 ASSIGNMENT = "assignment"
@@ -463,12 +467,32 @@ class SiteAssignment(Record):
         return tuple(zip(ends[::3], ends[1::3], ends[2::3], strict=False))
 
 
+# How each column is divided. It travels as JSON, since a record cannot nest.
+_Divisions = Annotated[
+    dict[str, Division],
+    BeforeValidator(lambda sent: json.loads(sent) if isinstance(sent, str) else sent),
+    PlainSerializer(lambda columns: json.dumps(columns, default=dict)),
+]
+
+
+class SubgroupRequest(Record):
+    """Asks a partner for its counts in the subgroups that the sites have agreed on."""
+
+    record_type = ConfigRecord
+
+    subgroups: _Divisions
+
+
 class Readiness(Introduction):
-    """A partner's confirmation that it has read its images and loaded its encoder."""
+    """A partner's confirmation that it has read its images and loaded its encoder.
+
+    If it has test images, it proposes the `subgroups` of the columns that the run names.
+    """
 
     data_id: str | None = None
     skipped_images: int = 0
     test_copies: int = 0
+    subgroups: _Divisions | None = None
     # The black, the white and the least spread of its deep images, in round numbers.
     scale: list[FiniteFloat] | None = Field(None, min_length=3, max_length=3)
 

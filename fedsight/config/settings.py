@@ -27,6 +27,7 @@ class Settings(
     groups.TrainingSettings,
     groups.MachineSettings,
     groups.ImageSettings,
+    groups.SubgroupSettings,
     groups.ThresholdSettings,
     groups.SplitSettings,
     groups.RunSettings,
@@ -296,6 +297,8 @@ def _contradictions(run: Settings) -> Iterator[str]:
             "under which the sites send no scores by class to set a threshold on. "
             "Leave one of them out."
         )
+    if run.subgroups and run.readout == "none":
+        yield "--readout none makes no classifier to test. Leave --subgroups out."
 
     base = BASES[run.base]
     if run.frozen and base.needs:

@@ -142,6 +142,7 @@ class SiteFile(ManifestSettings, _EncoderKeys):
     methods: tuple[MethodName, ...] = get_args(MethodName)
     readouts: tuple[Readout, ...] = get_args(Readout)
     models: tuple[str, ...] = KNOWN_MODELS  # Those that a run may have the site download.
+    subgroup_columns: tuple[str, ...] | None = None  # Those that --subgroups may name. Unset: any.
     approve_runs: bool = False  # Each run waits for the administrator's approval.
     # Send only under masks, among at least this many sites. Unset: 2, but FedQ is allowed.
     secure_aggregation: _LeastSites | None = None

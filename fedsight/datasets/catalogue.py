@@ -35,6 +35,7 @@ class Entry(NamedTuple):
     """One image. "" or None stands for what the data does not say.
 
     If the data has several `findings` for an image, its `label` lists those that are present.
+    `subgroups` has its cells in the columns that the source names for those.
     """
 
     path: Path
@@ -43,6 +44,7 @@ class Entry(NamedTuple):
     split: Split | None = None
     group: str = ""
     findings: Findings = ()
+    subgroups: tuple[str, ...] = ()
 
     @property
     def classes(self) -> list[str]:
@@ -211,8 +213,9 @@ class Catalogue:
     """The images of `--data`, labelled by one class list.
 
     `sites` is empty when the data names none; `images` holds them all either way. `splits` has
-    the split of each image that the data gives one, and `group_names` likewise its group. `notes`,
-    `columns`, `parts` and `unlabelled` are as in a `Listing`.
+    the split of each image that the data gives one, and `group_names` likewise its group.
+    `subgroups` are as in an `Entry`, and `notes`, `columns`, `parts` and `unlabelled` as in a
+    `Listing`.
     """
 
     classes: tuple[str, ...]
@@ -225,6 +228,7 @@ class Catalogue:
     parts: tuple[Path, ...] = ()
     group_names: Mapping[Path, str] = field(default_factory=dict)
     unlabelled: tuple[Entry, ...] = ()
+    subgroups: Mapping[Path, tuple[str, ...]] = field(default_factory=dict)
 
     def part(self, images: ImageSet, split: Split) -> ImageSet:
         """Return those of the images that the data puts in a split. The default is "train"."""
@@ -318,6 +322,7 @@ def build_catalogue(
         listing.parts,
         {entry.path: entry.group for entry in entries if entry.group},
         listing.unlabelled,
+        {entry.path: entry.subgroups for entry in entries if entry.subgroups},
     )
 
 

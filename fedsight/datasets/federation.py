@@ -92,6 +92,7 @@ class Federation:
     partitioned: bool = False
     splits: tuple[SiteSplits, ...] = ()
     group_names: Mapping[Path, str] = field(default_factory=dict)
+    subgroups: Mapping[Path, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def training_sites(self) -> list[str]:
@@ -160,6 +161,7 @@ def plan_federation(source: Source, options: FederationOptions) -> Federation:
         partitioned=partitioned,
         splits=(*training, *scoring),
         group_names=catalogue.group_names,
+        subgroups=catalogue.subgroups,
     )
 
 

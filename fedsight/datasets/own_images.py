@@ -22,14 +22,17 @@ from fedsight.datasets.source import Source
 from fedsight.datasets.sources.reading import list_data
 
 
-def list_own_images(file: PartnerFile, frames: int = FRAMES) -> Listing:
+def list_own_images(
+    file: PartnerFile, frames: int = FRAMES, subgroups: tuple[str, ...] = ()
+) -> Listing:
     """Return the images that a site's file names, with the file's own changes to the classes."""
     if not file.data.exists():
         raise InputError(
             f"{file.data} does not exist. Set data in {FILE_NAME} to the site's images: a folder "
             "that has a folder for each class, or a manifest."
         )
-    return list_data(replace(Source.of(file.data, file), frames=frames).as_one_site())
+    source = replace(Source.of(file.data, file), frames=frames, subgroups=subgroups)
+    return list_data(source.as_one_site())
 
 
 def read_own_images(
@@ -39,7 +42,7 @@ def read_own_images(
 
     An unlisted class that is secret is left out, since an error would reveal it.
     """
-    listing = run.relabel(list_own_images(file, run.frames))
+    listing = run.relabel(list_own_images(file, run.frames, run.subgroups))
     kept = set(map(identity, [*classes, *classes_to_name(listing, disclosure)]))
     if secret := [name for name in _class_sizes(listing.entries) if identity(name) not in kept]:
         note = f"Left out, as the run lacks their class: {listed(secret)}."

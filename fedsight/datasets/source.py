@@ -36,6 +36,8 @@ class Source:
         Whether those classes are findings, if they are a finished model's.
     only_site
         The one site whose images are wanted, if not all are.
+    subgroups
+        The titles of the columns that divide the test into subgroups.
     spelling
         How a message names a setting: as a flag, or as a key of some file.
     """
@@ -54,6 +56,7 @@ class Source:
     uncertain_as: str | None = None
     frames: int = FRAMES
     has_findings: bool | None = None
+    subgroups: tuple[str, ...] = ()
     only_site: str | None = None
 
     @classmethod

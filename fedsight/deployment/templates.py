@@ -187,6 +187,9 @@ data = "images"
 # Leave out, of training and of summaries, any class that has fewer training images. Unset: 5.
 # min-class-images = 10
 
+# The manifest's columns by which a run may ask for counts, or [] for none. Unset: any column.
+# subgroup-columns = ["sex", "age"]
+
 # Send only FedQ summaries that are differentially private, at this epsilon and delta or lower.
 # This rules out min-class-images and evaluation-only.
 # epsilon = 4.0

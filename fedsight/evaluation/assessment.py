@@ -73,12 +73,13 @@ class Assessment:
         """Whether any site scored test images."""
         return bool(self.figures) or any(p.images for p in self.operating_points.values())
 
-    def rule(self, task: Task) -> Rule:
-        """Return the rule that was found, in a run with one encoder."""
+    def rule(self, task: Task, classifier: str = "") -> Rule:
+        """Return the rule that was found. Under FedQ, each encoder's classifier has its own."""
         return task.rule_of(
             {
-                key: part.rule(self.calibrations.get(key), self.thresholds.get(key))
+                key: part.rule(self.calibrations.get(name), self.thresholds.get(name))
                 for key, part in task.parts.items()
+                for name in [key or classifier]
             }
         )
 

@@ -73,7 +73,8 @@ def count(
 
     An image that several classifiers scored counts once, with the mean of their answers.
     """
-    rows, sizes, arrays = np.concatenate([own.rows for own in answers]), _sizes(task), {}
+    rows, sizes = np.concatenate([own.rows for own in answers]), _sizes(task)
+    arrays: Arrays = {}
     for column, (places, subgroups) in enumerate(columns):
         # With the same draws for two columns, the replicates would show how they overlap.
         draws = derive_seed(seed, column)
@@ -106,17 +107,17 @@ def _scores(
             labels[:, int(key)] if key else labels,
         )
         known, is_positive = own_labels != UNKNOWN, 1 * (own_labels == positive)
-        found, bins = np.hstack([_found_and_bins(own, key, positive) for own in answers])
+        found, odds = np.hstack([_found_and_odds(own, key, positive) for own in answers])
         yield f"known{key}", is_positive, np.where(known, 0, np.nan)
         yield f"found{key}", is_positive, np.where(known, 1 - abs(found - is_positive), np.nan)
-        yield f"ranked{key}", is_positive, _placements(bins, is_positive, places, known)
+        yield f"ranked{key}", is_positive, _placements(odds, is_positive, places, known)
 
 
-def _found_and_bins(answers: Answers, key: str, positive: int) -> Matrix:
+def _found_and_odds(answers: Answers, key: str, positive: int) -> Matrix:
     rule = answers.rule.parts[key]
     logits = answers.logits[:, classes_of(int(key))] if key else answers.logits
     found = rule.answers(logits) == positive if rule.threshold else np.full(len(logits), np.nan)
-    return np.array([found, roc.score_bins(rule.calibrated(logits))[:, positive]], np.float64)
+    return np.array([found, roc.log_odds(rule.calibrated(logits))[:, positive]], np.float64)
 
 
 def _placements(scores: Vector, is_positive: Integers, places: Integers, known: Mask) -> Vector:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from fedsight.core.tables import format_table
-from fedsight.evaluation.figures import Detection, Estimate
+from fedsight.evaluation.figures import Detection, Estimate, Subgroup
 from fedsight.report.rendering import fill, filled, rates_by_images
 from fedsight.runs.cautions import cautions_of
 from fedsight.runs.finished import Run
@@ -59,6 +59,7 @@ def summary_lines(result: RunResult) -> list[str]:
         sites=_table(_sites(result)) if len(result.per_site) > 1 or not result.made_by else [],
         members=_table(_members(result)),
         rates=_table([_rates(*row) for row in rates_by_images(result)]),
+        subgroups=_table(_subgroups(result), most=2 * _MOST_ROWS),
         cautions=cautions_of(run),
         difference=_difference,
         over_members=over_members,
@@ -110,12 +111,26 @@ def _findings(result: RunResult) -> list[str]:
     return _table(rows, most=len(rows)) if result.tests_findings else []
 
 
+def _subgroups(result: RunResult) -> list[Row]:
+    def figures(own: Subgroup) -> Row:
+        if own.operating_point:
+            return _with_intervals(own.operating_point, ("sensitivity", "specificity", "AUROC"))
+        titles = ("accuracy", "balanced accuracy")
+        return {"macro AUROC": own.macro_auroc} if own.findings else _with_intervals(own, titles)
+
+    return [
+        {"subgroup": f"{column}: {name}", "test": own.images, **figures(own)}
+        for column, subgroups in (result.subgroups or {}).items()
+        for name, own in subgroups.items()
+    ]
+
+
 def _rates(who: str, images: str, rates: Detection) -> Row:
     titles = ("sensitivity", "specificity", "AUROC")
     return {"images": f"{who} ({images})", **_with_intervals(rates, titles)}
 
 
-def _with_intervals(rates: Detection, titles: Sequence[str]) -> Row:
+def _with_intervals(rates: Detection | Subgroup, titles: Sequence[str]) -> Row:
     row: Row = {}
     for title in titles:
         name = title.lower().replace(" ", "_")

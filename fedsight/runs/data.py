@@ -16,17 +16,28 @@ from fedsight.datasets.source import Source
 from fedsight.datasets.sources.reading import read_data
 from fedsight.runs import migrations
 from fedsight.runs.split_list import read_split_of
+from fedsight.runs.subgroups import SubgroupColumns
 
 
 def source_of(settings: Settings) -> Source:
     """Return how the run's data is read."""
     source = Source.of(settings.data, settings, settings.layout)
-    return replace(source, classes=settings.classes, skip_unreadable=settings.skip_unreadable)
+    return replace(
+        source,
+        classes=settings.classes,
+        skip_unreadable=settings.skip_unreadable,
+        subgroups=settings.subgroups or (),
+    )
 
 
 def catalogue_of(settings: Settings) -> Catalogue:
     """Return the images that `--data` names."""
     return read_data(source_of(settings))
+
+
+def subgroups_of(settings: Settings, data: Catalogue | Federation) -> SubgroupColumns:
+    """Return the columns that `--subgroups` names, which may be none."""
+    return SubgroupColumns(settings.subgroups or (), data.subgroups, settings.min_class_images)
 
 
 def for_its_sites(settings: Settings) -> Settings:

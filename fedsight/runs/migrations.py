@@ -57,7 +57,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("path-column", "label-column", "site-column", "group-column", "split-column")),
     **dict.fromkeys(("image-root", "encoding", "rename-classes", "drop-classes")),
     **dict.fromkeys(("label-columns", "label-separator", "uncertain-as")),
-    **dict.fromkeys(("positive", "specificity", "sensitivity", "keep-sites")),
+    **dict.fromkeys(("positive", "specificity", "sensitivity", "keep-sites", "subgroups")),
 }
 
 

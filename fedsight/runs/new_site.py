@@ -44,6 +44,7 @@ from fedsight.runs.formats import (
 )
 from fedsight.runs.model import StoredModel
 from fedsight.runs.split_list import TestLogits, list_images, seen_images, split_list
+from fedsight.runs.subgroups import SubgroupColumns
 from fedsight.runs.writing import RunContents
 
 _FOLDS, _FEWEST_GROUPS = 5, 4
@@ -58,6 +59,7 @@ def evaluate(
     task: Task,
     sites: Mapping[str, ImageSet],
     group_names: Mapping[Path, str],
+    subgroups: SubgroupColumns,
 ) -> RunContents:
     """Score the model on labelled images."""
     origin, rule = reading.read_origin(model.folder), model.rule
@@ -89,6 +91,8 @@ def evaluate(
         },
     )
     splits = [SiteSplits(name, test=images) for name, images in sites.items()]
+    scored = [(sites[name].paths, test.logits, rule) for name, test in tests.items()]
+    result.subgroups = subgroups.figures(task, splits, scored, earlier=origin.subgroups)
     logits = (
         TestLogits(
             [*map(str, sites[name].paths)], test.logits, model.fingerprint, model.encoder_name

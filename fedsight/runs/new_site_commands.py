@@ -30,7 +30,7 @@ from fedsight.datasets.sources.masks import find_masks
 from fedsight.datasets.sources.reading import list_data, read_data, without_changes_made
 from fedsight.evaluation.task import Task
 from fedsight.runs import layout
-from fedsight.runs.data import scales_of, source_of
+from fedsight.runs.data import scales_of, source_of, subgroups_of
 from fedsight.runs.formats import RunResult
 from fedsight.runs.ownership import (
     choose_run_folder,
@@ -65,7 +65,8 @@ def evaluate(
     with job.opened(paths, choice, device, site) as (model, writer):
         from fedsight.runs import new_site  # It loads torch, so the checks come first.
 
-        contents = new_site.evaluate(model, job.task, tests, catalogue.group_names)
+        subgroups = subgroups_of(job.settings, catalogue)
+        contents = new_site.evaluate(model, job.task, tests, catalogue.group_names, subgroups)
         writer.begin(job.settings)
         return writer.finish(contents, warnings), writer.folder
 
@@ -125,7 +126,8 @@ class NewSiteJob:
     def of(cls, run: Path, flags: Mapping[str, Any], only_site: str | None) -> Self:
         """Read the run, and refuse wrong flags before anything slow is done."""
         origin = read_origin(run)
-        not_inherited = {*map(key_of, READING_SETTINGS), "skip-unreadable", "holdout", "resume"}
+        not_inherited = {"skip-unreadable", "holdout", "resume", "subgroups"}
+        not_inherited.update(map(key_of, READING_SETTINGS))
         has_own_changes = bool(flags.keys() & map(key_of, CLASS_SETTINGS))
         if has_own_changes:  # They could contradict the run's own.
             not_inherited.update(map(key_of, CLASS_SETTINGS))

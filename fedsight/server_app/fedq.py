@@ -27,6 +27,7 @@ from fedsight.server_app.review import read_reviews
 from fedsight.server_app.rounds import TrainingNodes
 from fedsight.server_app.scoring import Scored, calibrate, run_test
 from fedsight.server_app.site_grid import THE_TEST, SiteGrid
+from fedsight.server_app.subgroups import by_subgroup
 from fedsight.server_app.sums import OpenSums
 from fedsight.strategies import QuotientOneShot
 
@@ -79,10 +80,12 @@ def run_fedq(site_source: SiteSource, settings: Settings, writer: RunWriter) -> 
     has_test = any(s.test_images for name, s in sites.sites.items() if name not in fitted.left_out)
     if has_test and settings.readout != "none" and tested.assessment.figures is None:
         raise UntestedError
+    subgroups = by_subgroup(participants, OpenSums(), task, tested)
 
     # Write the run folder.
     model = _saved_model(settings, participants, task, fitted, tested.assessment)
     figures = _figures(participants, fitted, tested.assessment)
+    figures["subgroups"] = subgroups
     result = build_result(settings.method, participants, uploads, tested, reviewed, **figures)
     sums = protocol.from_record(fitted.model)
     private = fedq.private_files(participants.anchors, sums, fitted.summaries)

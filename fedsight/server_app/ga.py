@@ -29,6 +29,7 @@ from fedsight.server_app.review import Reviewed, review
 from fedsight.server_app.rounds import RoundState, run_rounds
 from fedsight.server_app.scoring import Tested, calibrate, run_test
 from fedsight.server_app.selection import Selected, select_model
+from fedsight.server_app.subgroups import by_subgroup
 from fedsight.server_app.sums import sums_among
 
 _MOST_WEIGHTS_SHOWN = 5
@@ -78,6 +79,7 @@ def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> Ru
     tested = run_test(sites, sums, task, calibrated)
     if not tested.assessment.has_test:
         raise UntestedError
+    subgroups = by_subgroup(participants, sums, task, tested)
 
     # Forecast the accuracy at a new site, and let each member fit a head of its own.
     kept = selected.kept.arrays
@@ -87,7 +89,7 @@ def run_ga(site_source: SiteSource, settings: Settings, writer: RunWriter) -> Ru
     # Write the run folder.
     model = _saved_model(settings, participants, task, selected, tested, reviewed, typical)
     figures = _figures(participants, recipe, selected, reviewed.figures, sums.masked)
-    figures["choice"] = writer.choice
+    figures |= {"choice": writer.choice, "subgroups": subgroups}
     result = build_result(settings.method, participants, uploads, tested, reviewed, **figures)
     return write_run(writer, participants, result, model, tested, reviewed)
 

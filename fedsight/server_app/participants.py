@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from fedsight.config.protocol import RecipeInUse
 from fedsight.datasets.federation import Federation
 from fedsight.datasets.images.scales import Scales
+from fedsight.evaluation.subgroups import Division
+from fedsight.runs.subgroups import SubgroupColumns
 from fedsight.server_app.site_grid import SiteGrid
 
 # What a checkpoint keeps of each partner site, as plain values by name.
@@ -24,6 +26,8 @@ class Participants:
         What a checkpoint must keep of the sites, which `SiteSource.gather` takes back.
     federation
         The plan of a simulation. The server of partner sites has none.
+    subgroups
+        A simulation's columns of `--subgroups`, or how the partner sites agree to divide theirs.
     """
 
     site_grid: SiteGrid
@@ -37,6 +41,7 @@ class Participants:
     registrations: SiteRegistrations = field(default_factory=dict)
     federation: Federation | None = None
     scales: Scales | None = None
+    subgroups: SubgroupColumns | Mapping[str, Division] = field(default_factory=dict)
 
     @property
     def has_findings(self) -> bool:

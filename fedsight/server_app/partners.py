@@ -24,6 +24,7 @@ from fedsight.datasets.images.decoding import identify_images
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.images.scales import shared
 from fedsight.datasets.spellings import kept_apart, look_alikes
+from fedsight.evaluation.subgroups import Division
 from fedsight.runs import migrations
 from fedsight.runs.data import anchor_options, draws_of, source_of
 from fedsight.runs.formats import RunResult
@@ -76,6 +77,7 @@ class Partners:
         logger.info("%d training images.", sum(site.train_images or 0 for site in sites.values()))
         logger.info("%s", self._settings.what_the_server_sees(len(site_grid.training_sites)))
         common = next(iter(assignments.values()))
+        proposals = [site.subgroups for site in sites.values() if site.subgroups]
         return Participants(
             site_grid,
             tuple(common.classes),
@@ -85,6 +87,10 @@ class Partners:
             test_copies=sum(site.test_copies for site in sites.values()),
             registrations=_registrations(assignments, sites),
             scales=common.scales if self._settings.scale_by == "source" else None,
+            subgroups={
+                title: Division.agreed([own[title] for own in proposals if title in own])
+                for title in self._settings.subgroups or ()
+            },
         )
 
     def switch(self, sites: Participants, recipe: RecipeInUse) -> Participants:

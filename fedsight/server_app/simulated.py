@@ -17,7 +17,7 @@ from fedsight.core.errors import InputError, RunError, listed
 from fedsight.datasets.anchors import as_small_files
 from fedsight.datasets.checking import count_test_copies, data_warnings, require_readable
 from fedsight.datasets.federation import Federation
-from fedsight.runs.data import federation_of, scales_of
+from fedsight.runs.data import federation_of, scales_of, subgroups_of
 from fedsight.runs.ownership import files_of_encoder, refuse_inputs_in
 from fedsight.runs.watch import identify_data
 from fedsight.server_app.participants import Participants, SiteRegistrations
@@ -68,6 +68,7 @@ class Simulation:
             warnings=tuple(data_warnings(replace(federation, skipped=(), empty_sites=()))),
             federation=federation,
             scales=scales_of(federation.sources, self.settings),
+            subgroups=subgroups_of(self.settings, federation),
         )
 
     def switch(self, sites: Participants, recipe: RecipeInUse) -> Participants:

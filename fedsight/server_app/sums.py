@@ -24,7 +24,7 @@ from fedsight.core.arrays import Arrays, Matrix
 from fedsight.core.errors import RunError, listed
 from fedsight.evaluation.site_scores import Scores, TallyRequest
 from fedsight.evaluation.task import Task
-from fedsight.evaluation.totals import joined, shapes_of_counts
+from fedsight.evaluation.totals import Shapes, joined, shapes_of_counts
 from fedsight.server_app.site_grid import SiteGrid
 from fedsight.training.bases.fedavg import SiteState, SiteUpdate, weighted_mean
 
@@ -196,6 +196,14 @@ class MaskedSums(Sums):
                 logger.warning("Warning: the run goes on without its %s. %s", lost, error)
         others = {site: own for site, own in scores.items() if site not in members}
         return {TOTAL: joined(task, members.values(), totals), **others}, counted
+
+    def total(
+        self, shapes: Shapes, sites: Collection[str], stage: str, same_as: Collection[str]
+    ) -> Arrays:
+        """Add up any other counts that the sites have kept back."""
+        layout = Layout.of_statistics(shapes)
+        means, counted = self._mean("counts", layout, dict.fromkeys(sites, 1), stage, same_as)
+        return {name: len(counted) * mean for name, mean in means}
 
     def _mean(
         self,

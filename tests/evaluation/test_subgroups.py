@@ -174,9 +174,12 @@ def raises_an_alarm(task, generator, patients, sizes, alike, harm):
 )
 def test_false_alarms_are_rare(task, patients, sizes, alike):
     generator = np.random.default_rng(0)
-    alarms = sum(raises_an_alarm(task, generator, patients, sizes, alike, 0) for _ in range(100))
-    print(f"False alarms: {alarms} of 100")
-    assert alarms <= 5
+    false, true = (
+        np.mean([raises_an_alarm(task, generator, patients, sizes, alike, harm) for _ in range(n)])
+        for harm, n in ((0, 200), (0.79, 50))
+    )
+    print(f"Alarms: {false:.1%} by chance, and {true:.0%} at a fall from 85% to 60%")
+    assert false <= 0.05
 
 
 def test_a_fall_from_85_to_60_percent_is_found_in_400_patients():

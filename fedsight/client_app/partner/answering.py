@@ -45,6 +45,7 @@ from fedsight.config.site_file import FILE_NAME, PartnerFile, read_partner_file
 from fedsight.core.errors import InputError, OutOfMemoryError, RefusalError, first_line
 from fedsight.core.progress import Outcome
 from fedsight.core.terminal import printable
+from fedsight.datasets.sources.subgroups import SubgroupError
 from fedsight.models.memory import memory_guard
 
 # The key of the node config that holds the path of site.toml.
@@ -63,6 +64,7 @@ _RECORDS = {
     protocol.MASKED: "masked values",
     protocol.SUMS: "the sums of its features",
     protocol.ARRAYS: "trained weights",
+    protocol.SUBGROUPS: "counts by subgroup",
 }
 _ASK_THE_SITE = "Its administrator sees the cause, which may name a file and so stays there."
 
@@ -172,6 +174,8 @@ def _error_for_server(error: BaseException, request: RecordDict) -> Error:
         return Error(protocol.BAD_INPUT, str(error))
     if isinstance(error, InputError):
         logger.error("%s", error)
+        if isinstance(error, SubgroupError):
+            return Error(protocol.BAD_INPUT, error.summary)
         cause = f"it cannot use its {FILE_NAME}, its images or its encoder."
         return Error(protocol.BAD_INPUT, f"{cause} {_ASK_THE_SITE}")
     if isinstance(error, TimeLimitExceeded):

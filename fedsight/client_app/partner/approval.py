@@ -21,6 +21,7 @@ from fedsight.core.errors import InputError, RefusalError, listed
 from fedsight.core.terminal import printable
 from fedsight.deployment import kits
 from fedsight.deployment.kits import KitFile
+from fedsight.evaluation.subgroups import FEWEST_TO_NAME
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _TUNED = {
@@ -179,6 +180,13 @@ def what_is_sent(file: PartnerFile, settings: Settings) -> Iterator[str]:
             yield "- its count and sum of features for each class, and a covariance of low rank;"
             yield "- its images' colours, taken together, in six rounded numbers;"
     yield "- losses and counts of right and wrong answers, for the models that the server sends."
+    if settings.subgroups:
+        least = settings.min_class_images
+        yield (
+            f"- for its columns {printable(', '.join(settings.subgroups))}: each value that "
+            f"{max(least, FEWEST_TO_NAME)} patients or more share, or three round numbers near the "
+            f"quartiles, and those counts for each subgroup with {least} or more test patients."
+        )
     if not is_training:
         yield "Its counts by class are not masked, and cover even its small classes of the run."
         return

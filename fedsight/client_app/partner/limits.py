@@ -15,7 +15,7 @@ from fedsight.config.groups import MODEL_FILE_SUFFIX
 from fedsight.config.protocol import RecipeInUse, SiteAssignment, SummaryRequest
 from fedsight.config.site_file import FILE_NAME, EncoderChoice, PartnerFile
 from fedsight.core.errors import InputError, RefusalError
-from fedsight.core.names import identity
+from fedsight.core.names import identity, spelled_as
 from fedsight.deployment.kits import write_file
 from fedsight.runs.summaries import SUFFIX, SiteSummary, read_summary
 
@@ -38,6 +38,11 @@ def settings_within(
         asked = asked.as_candidate(recipe.candidate, recipe.is_trial)
     is_training = trains(file, asked.holdout)
     _require_listed(f"--method {asked.method}", asked.method, "methods", file.methods)
+    for title in asked.subgroups or ():
+        if (allowed := file.subgroup_columns) is not None:
+            _require_listed(
+                f"--subgroups {title}", spelled_as(title, allowed), "subgroup-columns", allowed
+            )
     if is_training:
         _require_masks(file, asked)
     if asked.one_shot:

@@ -19,6 +19,7 @@ from fedsight.client_app.partner.limits import (
     sends_sums,
 )
 from fedsight.client_app.partner.storage import OwnFindings
+from fedsight.client_app.partner.subgroups import on_subgroups
 from fedsight.client_app.site import Site
 from fedsight.config import Settings, protocol
 from fedsight.config.protocol import Profile, Readiness, SiteAssignment
@@ -38,7 +39,7 @@ from fedsight.datasets.own_images import (
 from fedsight.evaluation.site_scores import SiteScores, record_name
 from fedsight.models.device import choose_device
 from fedsight.runs.cautions import about_the_data
-from fedsight.runs.data import draws_of, scales_of, source_of, split_options
+from fedsight.runs.data import draws_of, scales_of, source_of, split_options, subgroups_of
 from fedsight.runs.fedq import EncoderHead
 from fedsight.runs.split_list import TestLogits, list_images
 from fedsight.runs.writing import own_heads_to_bytes
@@ -71,7 +72,10 @@ def work(
     if is_preparing and assignment.files_id:
         files = protocol.unpack_files(request.array_records[protocol.FILES])
         storage.store_received(home, assignment.files_id, files)
-    catalogue = read_own_images(file, assignment.classes, source_of(settings), settings.disclosure)
+    source = source_of(settings)
+    if assignment.trains and not _keeps_test(settings, assignment):  # It needs no such columns.
+        source = replace(source, subgroups=())
+    catalogue = read_own_images(file, assignment.classes, source, settings.disclosure)
     data_id = draws_of(settings).identify(catalogue)
     # Other images would be split in another way, and mix validation images into training.
     if assignment.data_id not in (None, data_id):
@@ -103,6 +107,8 @@ def work(
     reply = handle(site, kind, request, state)
     if settings.secure_aggregation:
         earlier_sums.note_origin(site, assignment.fingerprint, request, state)
+    if protocol.SUBGROUPS in request:
+        return on_subgroups(site, subgroups_of(settings, catalogue), request, reply, state)
     if kind == protocol.ASK_REVIEW:
         model = protocol.from_record(request.array_records[protocol.ARRAYS])
         _keep_own_findings(home, site, catalogue, model, reply)
@@ -169,6 +175,11 @@ def _profile(file: PartnerFile, settings: Settings) -> Profile:
     )
 
 
+def _keeps_test(settings: Settings, assignment: SiteAssignment) -> bool:
+    # A private site sends no score, and one image more would change which others are set aside.
+    return assignment.keeps_test and settings.epsilon is None
+
+
 def _build_site(
     file: PartnerFile,
     home: Path,
@@ -177,13 +188,15 @@ def _build_site(
     catalogue: Catalogue,
 ) -> tuple[Site, str | None]:
     """Return the site, and the note for its administrator on the classes that it withholds."""
-    # A private site sends no score, and one image more would change which others are set aside.
-    keeps_test = assignment.keeps_test and settings.epsilon is None
     # The run's own setting names a folder on the server.
     earlier = assignment.split_from
     own = settings.model_copy(update={"split_from": earlier and storage.copy_of_run(home, earlier)})
     share, withheld = split_own_images(
-        catalogue, file.name, split_options(own), assignment.trains, keeps_test
+        catalogue,
+        file.name,
+        split_options(own),
+        assignment.trains,
+        _keeps_test(settings, assignment),
     )
     if assignment.trains and not share.train:
         raise RefusalError(
@@ -227,8 +240,10 @@ def _prepare(
     introduction = introduction_of(site).model_dump()
     if is_private:
         return Readiness(**introduction)
+    proposals = site.data.test and subgroups_of(settings, catalogue).proposals([site.data])
     return Readiness(
         **introduction,
+        subgroups=proposals or None,
         data_id=data_id,
         skipped_images=len(catalogue.skipped),
         test_copies=count_test_copies(federation),

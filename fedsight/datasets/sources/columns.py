@@ -16,6 +16,8 @@ from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import identity, split_named, visible
 from fedsight.datasets.source import ROLES, Source
 from fedsight.datasets.sources.patients import has_digit, look_like_ids, mostly
+from fedsight.datasets.sources.subgroups import SubgroupError, identifiers
+from fedsight.evaluation.subgroups import number_in
 
 # A column may have its role's own name, and failing that one of these.
 OTHER_TITLES = {
@@ -62,6 +64,7 @@ _DESCRIPTIVE_WORDS = re.compile(
     r"|loca[lt]\w*|orientation|view|camera|scanner|modality|bytes|icd)\b"
     r"(?!.*\b(id|no|nr|number)$)|^(sha|md|hash|checksum)$"
 )
+_NAME_WORDS = r"(first|last|family|full|sur)? ?name|u?id"
 _CONSEQUENCES = {
     "site": "its values are not taken for sites",
     "split": "the images are split at random",
@@ -106,6 +109,34 @@ class TableHeader:
         """The positions of the columns that each hold one finding."""
         named = (p for title in self.source.label_columns or () for p in self._named(title))
         return list(dict.fromkeys(named))
+
+    def subgroups(self, values: Values, positions: dict[str, int]) -> list[int]:
+        """Return the position of each column of `--subgroups`, given those of the roles."""
+        found = []
+        for title in self.source.subgroups:
+            if len(named := self._named(title)) != 1:
+                count = len(named) or "no"
+                problem = f'--subgroups names "{title}", and {count} columns have that title.'
+                hint = " Rename all but one." if named else did_you_mean(title, self.titles)
+                raise SubgroupError(
+                    str(self._refusal(problem + hint)),
+                    f"{problem} Correct the title there or here, or leave it out.",
+                )
+            if self._identifies(named[0], values, positions):
+                raise identifiers(title, self.source.data, "seems to name files or patients")
+            found += named
+        return found
+
+    def _identifies(self, position: int, values: Values, positions: dict[str, int]) -> bool:
+        if position in (positions["path"], positions.get("group")):
+            return True
+        if _DESCRIPTIVE_WORDS.search(words := _words(self.titles[position])):
+            return False
+        if re.search(_PERSON_WORDS, words) or re.fullmatch(_NAME_WORDS, words):
+            return True
+        # Without groups, five images of one patient would count as five who share a value.
+        codes = [cell if number_in(cell) is None else "" for cell in values(position)]
+        return "group" not in positions and look_like_ids(codes, values(positions["label"]))
 
     def candidates(self, role: str) -> list[int]:
         """Return the positions of the columns that have the best claim to a role."""
@@ -273,8 +304,10 @@ class TableHeader:
         taken = {role: f"{self._quoted([p])[0]} as the {role}" for role, p in positions.items()}
         if self.findings:
             taken["label"] = f"{self._list(self.findings)} as findings"
+        if subgroups := [p for title in self.source.subgroups for p in self._named(title)]:
+            taken["subgroups"] = f"{self._list(subgroups)} for subgroups"
         yield f"Columns taken: {', '.join(taken.values())}."
-        yield f"Columns ignored: {self._list(ignored) or 'none'}."
+        yield f"Columns ignored: {self._list(p for p in ignored if p not in subgroups) or 'none'}."
 
     def _warning(self, role: str, ignored: list[int], taken: int | None) -> str:
         others, option = " or ".join(self._quoted(ignored[:8])), self._option(role)

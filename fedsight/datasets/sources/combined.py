@@ -81,7 +81,10 @@ def _source_in(table: _Table, whole: Source) -> Source:
         )
     image_root = table.image_root and beside(file, table.image_root)
     source = replace(
-        Source.of(data, table, table.layout), image_root=image_root, frames=whole.frames
+        Source.of(data, table, table.layout),
+        image_root=image_root,
+        frames=whole.frames,
+        subgroups=whole.subgroups,
     )
     return source.as_one_site() if table.site else source
 

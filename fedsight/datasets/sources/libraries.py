@@ -92,7 +92,7 @@ def list_hugging_face(source: Source) -> Listing | None:
 def _list_unpacked(name: str, state: str, samples: _Samples, source: Source) -> Listing:
     """List an unpacked source. It reports the source's columns, not those of our manifest."""
     manifest = unpack_once(name, state, samples)
-    listing = list_manifest(replace(source, data=manifest, columns={}))
+    listing = list_manifest(replace(source, data=manifest, columns={}, subgroups=()))
     kept = manifest.with_name(_COLUMNS)
     columns, notes = json.loads(kept.read_bytes()) if kept.exists() else ((), ())
     return replace(listing, columns=tuple(columns), notes=(*notes, *listing.notes))

@@ -17,7 +17,7 @@ from fedsight.datasets.catalogue import Entry, Findings, Listing
 from fedsight.datasets.images.decoding import file_state
 from fedsight.datasets.images.files import IMAGE_SUFFIXES, is_clutter
 from fedsight.datasets.source import ROLES, Source
-from fedsight.datasets.sources import findings, labels, spreadsheets
+from fedsight.datasets.sources import findings, labels, spreadsheets, subgroups
 from fedsight.datasets.sources.columns import REQUIRED_ROLES, Columns, TableHeader
 from fedsight.datasets.sources.locating import in_folder_order, locate
 from fedsight.datasets.sources.patients import grouped_by_paths, rounded_number
@@ -52,6 +52,10 @@ class _Manifest(NamedTuple):
     def values(self, position: int) -> list[str]:
         return [cells[position].strip() if position < len(cells) else "" for _, cells in self.rows]
 
+    def cells(self, position: int, rows: Sequence[int]) -> list[str]:
+        taken = np.isin([number for number, _ in self.rows], rows).tolist()
+        return list(map(_cell, compress(self.values(position), taken)))
+
 
 class _Record(NamedTuple):
     row: int
@@ -61,6 +65,7 @@ class _Record(NamedTuple):
     split: str
     group: str
     findings: Findings = ()
+    subgroups: tuple[str, ...] = ()
 
 
 def list_any_table(source: Source) -> Listing | None:
@@ -159,7 +164,7 @@ def _read_records(source: Source, roles: Sequence[str]) -> tuple[list[_Record], 
             )
     if "label" in roles:
         records, doubts = _with_findings(records, table)
-        notes += doubts
+        records, notes = _with_subgroups(records, table, columns.positions), notes + doubts
     no_label = labels.missing_labels((record.label for record in records), source)
     no_group = set(filter(labels.is_missing, {record.group for record in records}))
     if count := sum(record.group in no_group for record in records):
@@ -181,11 +186,8 @@ def _with_findings(records: list[_Record], table: _Manifest) -> tuple[list[_Reco
     """Return the rows with their findings, if the settings name any, and the warnings."""
     source, rows, notes = table.header.source, [record.row for record in records], list[str]()
     if source.label_columns:
-        taken = np.isin([number for number, _ in table.rows], rows).tolist()
-        columns = {
-            _cell(table.header.titles[p]): list(map(_cell, compress(table.values(p), taken)))
-            for p in table.header.findings
-        }
+        titles = table.header.titles
+        columns = {_cell(titles[p]): table.cells(p, rows) for p in table.header.findings}
         found = findings.in_columns(columns, rows, source)
         notes += findings.column_notes(columns, source)
     elif source.label_separator:
@@ -195,6 +197,20 @@ def _with_findings(records: list[_Record], table: _Manifest) -> tuple[list[_Reco
     entries = map(cache(Entry(Path(), "").with_findings), found)
     pairs = zip(records, entries, strict=True)
     return [record._replace(label=e.label, findings=e.findings) for record, e in pairs], notes
+
+
+def _with_subgroups(
+    records: list[_Record], table: _Manifest, positions: dict[str, int]
+) -> list[_Record]:
+    source, rows = table.header.source, [record.row for record in records]
+    columns = [
+        subgroups.tidied(table.cells(position, rows), rows, title, source.data)
+        for title, position in zip(
+            source.subgroups, table.header.subgroups(table.values, positions), strict=True
+        )
+    ]
+    pairs = zip(records, zip(*columns, strict=True), strict=False)
+    return [record._replace(subgroups=cells) for record, cells in pairs] or records
 
 
 def _tops(source: Source) -> list[_Top]:
@@ -284,7 +300,9 @@ def _records(table: _Manifest, positions: dict[str, int]) -> Iterator[_Record]:
             _require_values(values, titles, table.header.source.data, number)
             if splits:
                 values["split"] = splits[values["split"]]
-            yield _Record(number, **{role: values.get(role, "") for role in ROLES}, findings=())
+            yield _Record(
+                number, **{role: values.get(role, "") for role in ROLES}, findings=(), subgroups=()
+            )
 
 
 def _cell(text: str) -> str:
@@ -357,6 +375,7 @@ def _entries(records: list[_Record], source: Source) -> list[Entry]:
             split_of(record.split),
             group_names[record.group],
             record.findings,
+            record.subgroups,
         )
         row, first = seen.setdefault(file, (record.row, entry))
         if first is not entry and (role := _difference(first, entry)):
@@ -371,4 +390,6 @@ def _difference(first: Entry, second: Entry) -> str | None:
     for role in ("label", "site", "split", "group"):
         if identity(getattr(first, role) or "") != identity(getattr(second, role) or ""):
             return role
+    if [*map(identity, first.subgroups)] != [*map(identity, second.subgroups)]:
+        return "subgroup"
     return "label" if first.findings != second.findings else None

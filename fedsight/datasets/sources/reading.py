@@ -18,6 +18,7 @@ from fedsight.datasets.sources import folders, libraries, manifests, published
 from fedsight.datasets.sources.combined import list_combined
 from fedsight.datasets.sources.patients import grouped_by_headers
 from fedsight.datasets.sources.sheets_in_folders import list_by_sheets
+from fedsight.datasets.sources.subgroups import SubgroupError
 
 
 def read_data(source: Source) -> Catalogue:
@@ -46,6 +47,13 @@ def list_data(source: Source) -> Listing:
         raise InputError(
             f"{data} is a file, but not a manifest. Point --data at a folder of images, or at a "
             "table saved as CSV, TSV, xlsx or Parquet."
+        )
+    if source.subgroups and not all(entry.subgroups for entry in listing.entries):
+        raise SubgroupError(
+            f"--subgroups names columns of a CSV, TSV or xlsx manifest, and {data} is none. Give a "
+            "manifest with those columns as the data, or leave --subgroups out.",
+            "its data is no manifest. Have it set data to one with the columns of --subgroups, or "
+            "leave that out.",
         )
     if source.classes is None:  # Else a misspelt change shows as a class that the list lacks.
         source.require_changed_classes(listing.spellings, str(data))

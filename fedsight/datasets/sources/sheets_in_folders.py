@@ -61,7 +61,7 @@ def compared_with_sheets(listing: Listing, folders: Iterable[Path], source: Sour
     A user who has named the layout has chosen the folders, and gets only a warning.
     """
     for sheet in _sheets_in(folders):
-        readings = list(_readings(replace(source, data=sheet)))
+        readings = list(_readings(replace(source, data=sheet, subgroups=())))
         classes = _classes(listing)
         readings = [reading for reading in readings if _classes(reading) & classes] or readings
         conflicts = [_conflict(listing.entries, reading.entries) for reading in readings]
