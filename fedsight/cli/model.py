@@ -54,6 +54,13 @@ def predict(
             help="Add a column that marks images far from the training images, like a blank page.",
         ),
     ] = False,
+    heat_maps: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="A new folder for a PNG of each image, with the evidence for its answer in red.",
+        ),
+    ] = None,
     site: OwnSite = None,
     encoder: EncoderName = None,
     site_file: SiteFile = None,
@@ -65,7 +72,9 @@ def predict(
     if top_k < 1:
         raise InputError(f"--top-k cannot be {top_k}: it must be at least 1.")
     choice = chosen_encoder(encoder, site_file)
-    rows = answer_table(run, images, top_k, by_group, flag_unfamiliar, site, choice, device, flags)
+    rows = answer_table(
+        run, images, top_k, by_group, flag_unfamiliar, site, choice, device, flags, heat_maps
+    )
     write_csv(sys.stdout, rows)
 
 
@@ -94,9 +103,13 @@ def evaluate(
 
     flags |= {"data": data, "out": out, "overwrite": overwrite}
     choice = chosen_encoder(encoder, site_file)
-    result, folder = new_site_commands.evaluate(run, only_site, site, choice, device, flags)
+    scores, folder, model = new_site_commands.evaluate(run, only_site, site, choice, device, flags)
     write_documents(folder)
-    print_summary(result, folder)
+
+    from fedsight.report.gallery import write_gallery_of_scores  # Refusals need no torch.
+
+    write_gallery_of_scores(folder, scores.images, scores.tests, model)
+    print_summary(scores.result, folder)
 
 
 @_with_data_flags

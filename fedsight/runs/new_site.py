@@ -93,14 +93,17 @@ def evaluate(
     splits = [SiteSplits(name, test=images) for name, images in sites.items()]
     scored = [(sites[name].paths, test.logits, rule) for name, test in tests.items()]
     result.subgroups = subgroups.figures(task, splits, scored, earlier=origin.subgroups)
-    logits = (
+    logits = [
         TestLogits(
             [*map(str, sites[name].paths)], test.logits, model.fingerprint, model.encoder_name
         )
         for name, test in tests.items()
+    ]
+    listed = list_images(splits, model.classes, group_names)
+    private = {layout.SPLIT_LIST: split_list(listed, logits, model.info)}
+    return RunContents(
+        result, None, assessment.figures, images=listed, tests=logits, private=private
     )
-    listed = split_list(list_images(splits, model.classes, group_names), logits, model.info)
-    return RunContents(result, figures=assessment.figures, private={layout.SPLIT_LIST: listed})
 
 
 def adapt_to_labels(

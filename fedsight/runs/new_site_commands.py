@@ -41,7 +41,7 @@ from fedsight.runs.ownership import (
 from fedsight.runs.reading import read_origin, read_stored_settings
 from fedsight.runs.resuming import complete
 from fedsight.runs.split_list import list_images, list_unlabelled, listed_images, seen_images
-from fedsight.runs.writing import RunWriter, claim
+from fedsight.runs.writing import RunContents, RunWriter, claim
 
 if TYPE_CHECKING:
     from fedsight.runs.model import StoredModel
@@ -56,8 +56,8 @@ def evaluate(
     choice: EncoderChoice | None,
     device: Device,
     flags: Mapping[str, Any],
-) -> tuple[RunResult, Path]:
-    """Score a run's model on a site's labelled images, and return the result and its folder."""
+) -> tuple[RunContents, Path, "StoredModel"]:
+    """Score a run's model on labelled images, and return the scores, their folder and the model."""
     job = NewSiteJob.of(run, flags, only_site)
     catalogue = job.read_labelled()
     tests, warnings = job.tests_in(catalogue)
@@ -68,7 +68,7 @@ def evaluate(
         subgroups = subgroups_of(job.settings, catalogue)
         contents = new_site.evaluate(model, job.task, tests, catalogue.group_names, subgroups)
         writer.begin(job.settings)
-        return writer.finish(contents, warnings), writer.folder
+        return replace(contents, result=writer.finish(contents, warnings)), writer.folder, model
 
 
 def adapt(
