@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fedsight.cli.flags import ALL_SETTINGS, Flags, with_settings
+from fedsight.config import Device, Precision
 from fedsight.config.settings import SIMULATION_ONLY
 from fedsight.core.files import absolute
 from fedsight.core.progress import show
@@ -120,6 +121,24 @@ def cancel(
     from fedsight.deployment import control
 
     print(control.cancel(kit, run))
+
+
+def doctor(
+    kit: Annotated[
+        Path | None, Argument(help="A site's or the server's kit, to check that as well.")
+    ] = None,
+    device: Annotated[
+        Device | None, Option(help="The device to try. Default: the site's, or else auto.")
+    ] = None,
+    precision: Annotated[Precision, Option(help="The arithmetic to try.")] = "auto",
+    details: Annotated[
+        bool, Option("--details", help="Show each failure in full. That may name your files.")
+    ] = False,
+) -> None:
+    """Check that this machine can train, in words that are safe to put in a bug report."""
+    from fedsight.deployment.diagnosis import diagnose
+
+    diagnose(kit and absolute(kit).resolve(), device, precision, details)
 
 
 def join(kit: SiteKit) -> None:

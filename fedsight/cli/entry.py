@@ -22,7 +22,7 @@ from fedsight.core.terminal import escaping_output
 from fedsight.models.memory import memory_guard
 
 _PANELS: dict[str, tuple[Command, ...]] = {
-    "Train on this machine": (run.check, run.run),
+    "Train on this machine": (run.check, run.run, deployment.doctor),
     "Use a model": (model.predict, model.evaluate, model.compare, model.adapt, model.export),
     "Run a server for partner sites": (
         *(deployment.provision, deployment.serve, deployment.submit),

@@ -68,12 +68,16 @@ class _Attempt:
 
 
 class ConnectionCheck:
-    """Checks the connection to the server, with the address and the keys in a site's kit."""
+    """Checks the connection to the server, with the address and the keys in a site's kit.
 
-    def __init__(self, kit: Path) -> None:
-        self._kit = kit
+    If it `hides_hosts`, its messages say HOST for the server's and the proxy's names.
+    """
+
+    def __init__(self, kit: Path, hides_hosts: bool = False) -> None:
+        self._kit, self._hides_hosts = kit, hides_hosts
         self._server = ServerAddress.read(kit)
         self.address = self._server.address
+        self._shown_address = f"HOST:{self._server.port}" if hides_hosts else self.address
         read_certificate(kit / kits.CA_CERTIFICATE)
         authority = kits.read_file(kit / kits.CA_CERTIFICATE).decode(errors="ignore")
         if not (kit / kits.SITE_KEY).exists():
@@ -99,6 +103,7 @@ class ConnectionCheck:
     def _explain_failure(self, error: httpx.HTTPError, attempt: _Attempt) -> ConnectionProblem:
         host, port = attempt.first_hop or (self._server.host, self._server.port)
         is_direct = port == self._server.port and host.lower() == self._server.host.lower()
+        host = "HOST" if self._hides_hosts else host
         handshake = "connection.start_tls" if is_direct else "proxy.start_tls"
         reason = first_line(error) if str(error) else "no answer in time"
         if f"{handshake}.complete" in attempt.events:
@@ -106,7 +111,7 @@ class ConnectionCheck:
         if f"{handshake}.started" in attempt.events:
             if distrust := _find_cause(error, ssl.SSLCertVerificationError):
                 return self._explain_tls_error(distrust)
-            return self._waiting(
+            return self._unreachable(
                 Cause.HANDSHAKE,
                 f"the port is open, but the TLS handshake failed ({reason}). Check the port in "
                 f"{ServerAddress.FILE_NAME}, and that your network lets TLS 1.3 through unchanged.",
@@ -115,12 +120,12 @@ class ConnectionCheck:
             return self._explain_proxy_error(error, f"the proxy {host}:{port}", reason)
         by_proxy = "If this network reaches the internet only through a proxy, set HTTPS_PROXY."
         if _find_cause(error, socket.gaierror):
-            return self._waiting(
+            return self._unreachable(
                 Cause.NAME,
                 f'the name "{host}" cannot be looked up ({reason}). Check the host in '
                 f"{ServerAddress.FILE_NAME}. {by_proxy}",
             )
-        return self._waiting(
+        return self._unreachable(
             Cause.PORT,
             f"port {port} takes no connection ({reason}). If the server is running, check that "
             f"your firewall lets this machine connect to that port. {by_proxy}",
@@ -136,20 +141,20 @@ class ConnectionCheck:
         elif reason.startswith("4"):
             problem = (
                 f"{proxy} refuses the connection ({reason}). Ask its administrator to allow "
-                f"CONNECT to {self.address}. Many proxies allow only port 443."
+                f"CONNECT to {self._shown_address}. Many proxies allow only port 443."
             )
         else:
             problem = (
                 f"{proxy} cannot reach it ({reason}). Check the host and the port in "
                 f"{ServerAddress.FILE_NAME}, and that the server is running."
             )
-        return self._waiting(Cause.PROXY, problem)
+        return self._unreachable(Cause.PROXY, problem)
 
     def _unknown_key(self) -> ConnectionProblem:
         return ConnectionProblem(
             Cause.UNKNOWN_KEY,
-            f"The server at {self.address} does not accept this site's key: it was revoked, or "
-            f"never registered. Its fingerprint is "
+            f"The server at {self._shown_address} does not accept this site's key: it was revoked, "
+            f"or never registered. Its fingerprint is "
             f"{fingerprint(public_line(self._key.public_key()))}. Ask the server's "
             "operator to compare that with `fedsight provision`'s list, or for a new key.",
         )
@@ -167,7 +172,7 @@ class ConnectionCheck:
         return self._no_answer(f"HTTP status {response.status_code}")
 
     def _explain_tls_error(self, error: ssl.SSLCertVerificationError) -> ConnectionProblem:
-        subject = f"The certificate of the server at {self.address}"
+        subject = f"The certificate of the server at {self._shown_address}"
         clock = f"This machine's clock says {datetime.now(UTC):%Y-%m-%d %H:%M} UTC."
         if error.verify_code == _EXPIRED:
             message = (
@@ -190,13 +195,13 @@ class ConnectionCheck:
         return ConnectionProblem(Cause.UNTRUSTED, message)
 
     def _no_answer(self, reason: str) -> ConnectionProblem:
-        return self._waiting(
+        return self._unreachable(
             Cause.SERVER, f"TLS works, but Flower does not answer ({reason}). Tell the operator."
         )
 
-    def _waiting(self, cause: Cause, problem: str) -> ConnectionProblem:
+    def _unreachable(self, cause: Cause, problem: str) -> ConnectionProblem:
         return ConnectionProblem(
-            cause, f"Cannot reach the server at {self.address}: {problem} Trying until it answers."
+            cause, f"Cannot reach the server at {self._shown_address}: {problem}"
         )
 
 

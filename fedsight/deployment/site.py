@@ -81,7 +81,7 @@ class _Supervisor:
         if self._waiting is None or self._waiting[0] != problem.cause:
             self._waiting = problem.cause, time.monotonic()
             if seconds_to_wait == math.inf:
-                say(problem.message)
+                say(f"{problem.message} Trying until it answers.")
             elif problem.cause == Cause.KEY_IN_USE:
                 say(
                     "The server has a node with this site's key already. If that is this site "

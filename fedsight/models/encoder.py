@@ -85,6 +85,8 @@ class Preprocessing:
         These are torchvision's Resize and CenterCrop, which take two seconds to import.
         """
         width, height = self._scaled(image.size)
+        if image.size == (width, height) == (self.size, self.size):
+            return self.recolour(image)
         # The width first, as in the ONNX file. Left to itself, Pillow may choose the other order.
         method = Image.Resampling[self.interpolation.upper()]
         left, top = _margin(width - self.size), _margin(height - self.size)

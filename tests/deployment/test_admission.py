@@ -18,7 +18,7 @@ from tests.deployment.consortium import (
     wait_while_running,
 )
 from tests.deployment.network import SERVER_ADDRESS
-from tests.support.processes import lose_power
+from tests.support.processes import FEDSIGHT, lose_power
 from tests.support.requirements import skip_unless
 
 pytestmark = [pytest.mark.flower, pytest.mark.slow]
@@ -70,6 +70,9 @@ def test_a_wrong_clock_is_named(consortium):
         site.wait_for_text(message)
         assert "clock" in site.output
         lose_power(site)  # faketime does not pass a signal on.
+    wrong_clock = consortium.network.site("lyon"), "faketime", "-f", "+10m"
+    doctor = consortium.start(*wrong_clock, FEDSIGHT, "doctor", consortium.kit("lyon"))
+    assert_ends(doctor, 1, "Failed: Clock.", "seconds ahead of")
 
 
 def test_a_certificate_that_has_expired_or_is_for_another_host_is_named(consortium):

@@ -133,6 +133,28 @@ def test_a_wrong_authority_and_an_unregistered_key_are_refused(consortium, tmp_p
     assert_ends(stranger, 2, "revoked, or never registered", fingerprint)
 
 
+def test_the_doctor_tells_how_far_a_site_gets_and_names_no_host(consortium, tmp_path):
+    def examine(kit, *expected):
+        # The steps on a device are tested elsewhere, and would take most of the time.
+        script = "from fedsight.deployment import diagnosis as d; d._check_device = lambda *_: 0\n"
+        script += "from fedsight.cli import main; main()"
+        site = consortium.network.site("lyon")
+        doctor = consortium.start(site, sys.executable, "-c", script, "doctor", kit)
+        assert_ends(doctor, 0)
+        steps = re.findall(r"(?m)^(?:Connection|Certificate|Clock|Key) +(\w+)", doctor.output)
+        assert tuple(steps) == expected, doctor.output
+        assert SERVER_ADDRESS not in doctor.output
+        assert str(kit) not in doctor.output
+
+    examine(consortium.kit("lyon"), "ok", "ok", "ok", "ok")
+    kit = shutil.copytree(consortium.kits / "sites/lyon", tmp_path / "kit")
+    (kit / "site.key").write_bytes(credentials.private_bytes(credentials.new_key()))
+    examine(kit, "ok", "ok", "ok", "FAILED")
+    (kit / "ca.crt").write_bytes(credentials.new_authority().certificate_pem())
+    examine(kit, "ok", "FAILED", "skipped", "skipped")
+    assert consortium.is_healthy("lyon")
+
+
 def test_the_servers_code_runs_under_flowers_worker_but_never_at_a_site(consortium, tmp_path):
     consortium.provision("--sites", "stock")
     consortium.server.wait_for_text("stock may join")
