@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.report.runs import names, write_run
+from fedsight.evaluation.figures import Shortfall, Subgroup
+from tests.report.runs import AWKWARD_NAMES, names, write_run
 from tests.support.browser import measure_pages
 
 MEASURE = """
@@ -27,6 +28,9 @@ function measure(frame) {
     titles: all("svg title").map(title => title.textContent),
     foreign: all("img, script, link, main b").length,
     addresses: all("[href], [src]").map(e => (e.getAttribute("href") ?? e.src).slice(0, 14)),
+    subgroups: all(".forests > :first-child th").map(th => th.firstChild.textContent.trim()),
+    squeezed: all(".forest th, .forest td").filter(c => c.scrollWidth > c.clientWidth + 4).length,
+    plots: Math.min(...all(".forest svg").map(svg => box(svg).width)),
     lines: all("#rounds polyline").length,
     branches: all("#geometry .beside .dendrogram path").length,
   };
@@ -40,6 +44,11 @@ SIZES = {
     "fedq-large": (200, 50),
 }
 WIDTHS = (1200, 400)
+WORSE = Shortfall(figure="accuracy", about=None, value=0.1, others=0.9)
+WEAK = Subgroup(
+    images=12_345, groups=9, accuracy=0.1, accuracy_interval=(0.001, 0.999), worse=[WORSE]
+)
+SUBGROUPS = {AWKWARD_NAMES[0]: dict.fromkeys(AWKWARD_NAMES, WEAK)}
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +56,8 @@ def layouts(tmp_path_factory):
     root, frames = tmp_path_factory.mktemp("pages"), {}
     for name, (classes, sites) in SIZES.items():
         method = name.split("-")[0]
-        page = write_run(root / name, method, names("class", classes), names("site", sites))
+        lists = names("class", classes), names("site", sites)
+        page = write_run(root / name, method, *lists, subgroups=SUBGROUPS)
         assert page.stat().st_size < 600_000
         for width in WIDTHS:
             frames[name, width] = f"{name}/report.html", width
@@ -59,6 +69,7 @@ def test_everything_is_shown_and_names_stay_text(layouts, name):
     layout, (classes, sites) = layouts[name, WIDTHS[0]], SIZES[name]
     assert layout["sites"] == names("site", sites)
     assert sorted(layout["classes"]) == sorted(names("class", classes))
+    assert layout["subgroups"] == [*SUBGROUPS, *AWKWARD_NAMES]
     assert set(layout["titles"]) >= set(names("class", classes))
     assert (layout["foreign"], layout["lost"]) == (0, 0)
     assert set(layout["addresses"]) <= {"data:image/png"}
@@ -70,5 +81,6 @@ def test_everything_is_shown_and_names_stay_text(layouts, name):
 @pytest.mark.parametrize("name", SIZES)
 def test_the_page_stays_readable(layouts, name, width):
     layout = layouts[name, width]
-    assert (layout["overflow"], layout["clipped"]) == (0, [])
+    assert (layout["overflow"], layout["clipped"], layout["squeezed"]) == (0, [], 0)
+    assert layout["plots"] > 100
     assert layout["smallest"] >= 8

@@ -42,7 +42,7 @@ def plant(image, patient, as_dicom):
 
 def write_sheet(path, rows):
     with path.open("w", newline="") as file:
-        csv.writer(file).writerows([("path", "label", "site", "patient", "remarks"), *rows])
+        csv.writer(file).writerows([("path", "label", "site", "patient", "remarks", "ward"), *rows])
     return path
 
 
@@ -58,13 +58,15 @@ def home(tmp_path_factory, tiny_model):
         for number, image in enumerate(sorted((data / site).glob("*/*.png"))):
             patient = f"{NAME}-{site}-{number}"
             path = plant(image, patient, as_dicom=number % 2)
-            rows.append((path, image.parent.name, site, patient, f"Seen with Mrs {NAME}"))
+            # Four patients in all have the name in place of a value that others share.
+            remarks = f"Seen with Mrs {NAME}" if site == "pune" and number % 8 == 2 else "Seen"
+            rows.append((path, image.parent.name, site, patient, remarks, f"Of {patient}"))
         # Each of these is warned of by name: a damaged file, a copy, and a patient spelt two ways.
         first, *others = rows[0]
         first.with_stem(f"{NAME}_damaged").write_bytes(b"damaged")
         shutil.copy(first, first.with_stem(f"{NAME}_copy"))
         rows.append((first.with_stem(f"{NAME}_damaged"), *others))
-        rows.append((first.with_stem(f"{NAME}_copy"), *others[:2], others[2].upper(), ""))
+        rows.append((first.with_stem(f"{NAME}_copy"), *others[:2], others[2].upper(), "", ""))
         if site == "lyon":  # A stray folder has made a class of one image.
             rows[1] = (rows[1][0], NAME, *rows[1][2:])
         write_sheet(data / site / f"{NAME}.csv", rows)
@@ -104,10 +106,16 @@ def test_no_command_writes_the_name_to_a_shared_file(home, method, capsys):
     out, pune = home / method, home / "sites/pune" / f"{NAME}.csv"
     run, skip = out / "run", "--skip-unreadable"
     common = as_arguments(flags_of(method, home) | {"data": home / f"{NAME}.csv", "image-size": 32})
-    command("run", *common, skip, "--out", run, *["--tensorboard"] * (method == "ga"))
+    for column in ("patient", "path", "ward"):
+        assert main(["run", *map(str, common), skip, "--subgroups", column, "--out", str(run)]) == 2
+    divided = ("--subgroups", "remarks,label")
+    command("run", *common, skip, *divided, "--out", run, *["--tensorboard"] * (method == "ga"))
     command("export", run)
     command("report", run, "--out", out / "report.html")
-    command("evaluate", run, pune, skip, "--site-column", "none", "--out", out / "evaluated")
+    command(
+        "evaluate", run, pune, skip, *divided, "--site-column", "none", "--out", out / "evaluated"
+    )
+    assert list(read_result(out / "evaluated").subgroups["remarks"]) == ["Seen", "(others)"]
     command("adapt", run, pune, skip, "--out", out / "adapted")
     command("adapt", run, home / "sites", skip, "--out", out / "adapted-without-labels")
     capsys.readouterr()
@@ -142,7 +150,8 @@ def test_no_message_between_the_server_and_a_site_has_the_name(home, method, mon
     config = {key: str(value) for key, value in flags_of(method, home).items()}
     config |= {"anchors": home / f"{NAME}-public"} if method == "fedq" else {}
     out = home / f"partners-{method}"
-    partners.submit(config | {"image-size": 32, "skip-unreadable": True, "out": out})
+    config |= {"image-size": 32, "skip-unreadable": True, "subgroups": "remarks,label"}
+    assert partners.submit(config | {"out": out}).subgroups
 
     assert len(sent) == len(partners.replies) > 3 * len(SITES)
     for message in (partners._config, *sent, *partners.replies.values()):

@@ -34,6 +34,6 @@ def write_people(path, rows):
 def is_in(row, column, name, subgroup):
     """Tell whether a row of such a sheet belongs to a subgroup."""
     if row[column] == "NA" or not subgroup.band:
-        return row[column].strip().lower() == name.replace("(not given)", "na")
+        return row[column].strip().lower() == name.lower().replace("(not given)", "na")
     low, high = subgroup.band
     return (low or 0) <= float(row[column].strip("+").replace(",", ".")) < (high or 200)
