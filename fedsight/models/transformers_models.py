@@ -5,6 +5,7 @@ processors do beyond their stated settings. So the preprocessing is checked agai
 processor, on images made for the purpose.
 """
 
+import hashlib
 import inspect
 import json
 import logging
@@ -21,7 +22,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fedsight.config.site_file import Pooling
+from fedsight.core.cache import Cache
+from fedsight.datasets.images.decoding import file_state
 from fedsight.models.device import as_pixels
+from fedsight.models.embedding import library_versions
 from fedsight.models.encoder import Correction, Encoder, Preprocessing, check_pooling, pool_tokens
 from fedsight.models.weights import USE_A_FACTORY, WrongEncoderError, is_head, require_fit
 
@@ -99,19 +103,34 @@ def from_transformers(folder: Path, image_size: int | None, pooling: Pooling | N
     check_pooling(pooling, class_tokens > 0)
 
     plain = _Features(None, extra_tokens, interpolate, bgr=False)
+    # Trying a network takes three passes, which is more than a prediction does.
+    cache, key = Cache.default(), _key_of_trial(folder, preprocessing, pooling)
+    width, only_tokens = json.loads(cache.get([key]).get(key, "[null, false]"))
     faults = [] if native == stated and not bgr else ["ignored part of its preprocessing"]
     if pooling is None and _has_untrained_pooler(network):
         pooling = "class" if class_tokens else "mean"
         faults.append("used its pooler, which was never trained")
-    elif pooling is None and not class_tokens and _gives_only_tokens(network, plain, preprocessing):
+    elif pooling is None and not class_tokens and not width:
+        only_tokens = _gives_only_tokens(network, plain, preprocessing)
+    if only_tokens:
         pooling = "mean"
         faults.append("took its first patch for a class token")
 
-    encoder = Encoder(network, preprocessing, replace(plain, pooling=pooling, bgr=bgr))
+    encoder = Encoder(network, preprocessing, replace(plain, pooling=pooling, bgr=bgr), width)
+    # An encoder that is given its width takes this layout untried.
+    if not width and encoder.layout_on(encoder.device) == torch.channels_last:
+        cache.put({key: json.dumps([encoder.width, only_tokens]).encode()})
     encoder.code_id = (pooling or "") + (" bgr" if bgr else "")
     if faults:
         encoder.correction = Correction(" and ".join(faults), stated.at_size(image_size), plain)
     return encoder
+
+
+def _key_of_trial(folder: Path, preprocessing: Preprocessing, pooling: Pooling | None) -> bytes:
+    """Return a hash of all that decides what trying the network shows."""
+    files = [(path, file_state(path)) for path in sorted(folder.iterdir())]
+    asked = f"trial {files} {preprocessing} {pooling} {library_versions()}"
+    return hashlib.sha256(asked.encode() + (folder / "config.json").read_bytes()).digest()
 
 
 def _refuse_own_code(folder: Path) -> None:

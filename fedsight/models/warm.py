@@ -6,6 +6,7 @@ Their keys depend on the model, though, so the model's metadata is cached on dis
 
 import hashlib
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +28,10 @@ from fedsight.models.lora import with_adapters
 from fedsight.models.spec import EncoderSpec
 
 _FIELDS = ("preprocessing", "width", "fingerprint", "config_id", "revision")
+# Hashing a larger file takes longer than looking its hash up.
+_LARGE_FILE_BYTES = 2**24
+# A second change within one tick of a file system's clock would leave the same times.
+_SETTLED_SECONDS = 60
 
 
 class _Metadata(BaseModel):
@@ -117,6 +122,21 @@ def _hash_files(source: str, choice: EncoderChoice) -> str:
     own = sorted(filter(Path.is_file, model_folder(source).iterdir())) if source else []
     digest = hashlib.sha256(os.fsencode(own[0].parent.name) if own else b"")  # The revision.
     for path in filter(None, (*own, choice.weights)):
-        with path.open("rb") as file:
-            digest.update(os.fsencode(path.name) + hashlib.file_digest(file, "sha256").digest())
+        digest.update(os.fsencode(path.name) + _hash_file(path))
     return digest.hexdigest()
+
+
+def _hash_file(path: Path) -> bytes:
+    """Return a file's hash. That of a large one is cached until the file changes."""
+    store, status = Cache.default(), path.stat()
+    state = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    key = hashlib.sha256(f"hash {state}".encode() + os.fsencode(path)).digest()
+    is_settled = time.time() - max(status.st_mtime, status.st_ctime) >= _SETTLED_SECONDS
+    keeps = is_settled and status.st_size >= _LARGE_FILE_BYTES
+    if keeps and (known := store.get([key])):
+        return known[key]
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+    if keeps:
+        store.put({key: digest})
+    return digest

@@ -19,6 +19,7 @@ from fedsight.models.device import as_pixels
 from fedsight.models.encoder import pool_tokens
 from fedsight.models.loading import load_by_name, load_encoder
 from fedsight.models.spec import EncoderSpec
+from fedsight.models.transformers_models import _Features
 from fedsight.training.loop import batchnorm_layers
 
 LAYERS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -191,6 +192,24 @@ def test_a_transformers_model_gives_the_librarys_features(family, tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("family", ["ijepa", "mobilevit"])
+def test_a_model_is_tried_only_once_until_its_files_change(family, tmp_path, monkeypatch):
+    model, processor, _ = FAMILIES[family]()
+    folder, passes = str(saved(tmp_path, model, processor)), []
+    first, output = load_by_name(folder), _Features.output
+    monkeypatch.setattr(_Features, "output", lambda *given: passes.append(1) or output(*given))
+    again = load_by_name(folder)
+    assert not passes
+    for name in ("fingerprint", "width", "correction"):
+        assert getattr(again, name) == getattr(first, name)
+    assert torch.equal(*(each.place_on(each.device).probe() for each in (first, again)))
+
+    torch.nn.init.constant_(next(model.parameters()), torch.nan)
+    saved(tmp_path, model, processor)
+    with pytest.raises(InputError, match="NaN"):
+        load_by_name(folder)
+
+
 def test_pooling_leaves_the_registers_out(tmp_path):
     config = hf.Dinov2WithRegistersConfig(**VIT, num_register_tokens=3)
     model, processor = trained(hf.Dinov2WithRegistersModel(config)), vit_processor()

@@ -103,6 +103,17 @@ def test_a_changed_model_gives_its_own_features(folder, paths, change):
     assert not np.allclose(features(encoder_of(folder, 64), paths), before)
 
 
+def test_a_large_file_is_hashed_again_only_when_it_changes(folder, monkeypatch):
+    monkeypatch.setattr(warm, "_LARGE_FILE_BYTES", 0)
+    monkeypatch.setattr(warm, "_SETTLED_SECONDS", -1)
+    before = encoder_of(folder).fingerprint
+    with monkeypatch.context() as patch:
+        patch.delattr("hashlib.file_digest")
+        assert encoder_of(folder).fingerprint == before
+    change_weights(folder)
+    assert encoder_of(folder).fingerprint != before
+
+
 def test_other_settings_or_libraries_do_not_share_metadata(folder, loads, monkeypatch):
     encoder_of(folder), encoder_of(folder, size=48), encoder_of(folder, whole_image=True)
     monkeypatch.setattr(warm, "library_versions", lambda: "timm==99")
