@@ -73,7 +73,7 @@ gpu-pack:
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(GPU_PACK) .
 	@du -sh $(GPU_PACK)
 
-# It installs nothing. Without `make setup`, it takes the machine's own PyTorch and the pack.
+# It installs nothing. Without `make dev`, it takes the machine's own PyTorch and the pack.
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python -m benchmarks.gpu,$(PYTHON) -m benchmarks.gpu --pack $(GPU_PACK)) $(FLAGS)
 
