@@ -115,7 +115,7 @@ def test_no_command_writes_the_name_to_a_shared_file(home, method, capsys):
     command(
         "evaluate", run, pune, skip, *divided, "--site-column", "none", "--out", out / "evaluated"
     )
-    assert list(read_result(out / "evaluated").subgroups["remarks"]) == ["Seen", "(others)"]
+    assert read_result(out / "evaluated").subgroups["remarks"]["(others)"].groups == 5
     command("adapt", run, pune, skip, "--out", out / "adapted")
     command("adapt", run, home / "sites", skip, "--out", out / "adapted-without-labels")
     capsys.readouterr()
