@@ -312,7 +312,8 @@ def _data(file: PartnerFile) -> str:
     found = f"{len(paths):,} images, of which {tried} were tried."
     if failures:
         raise InputError(
-            f"{found} Unreadable: {len(failures)}. Replace or remove them. {_DETAILS}"
+            f"{found} Unreadable: {len(failures)}. `fedsight check KIT` names all such files. "
+            "Replace or remove them."
         ) from InputError(" ".join(failures))
     return found
 
