@@ -16,7 +16,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install $(LAZY) $(addprefix --constraint ,$(LOCK))
 INSTALLED := .venv/.installed$(FLOWER)
 
-.PHONY: setup dev demo test test-slow lint lock gpu-pack gpu-check gpu-pack gpu-check stop
+.PHONY: setup dev demo test test-slow lint lock gpu-pack gpu-check stop
 
 setup: $(INSTALLED)
 
@@ -75,22 +75,7 @@ gpu-pack:
 
 # It installs nothing. Without `make dev`, it takes the machine's own PyTorch and the pack.
 gpu-check:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python -m benchmarks.gpu,$(PYTHON) -m benchmarks.gpu --pack $(GPU_PACK)) $(FLAGS)
-
-# A machine with a GPU may have no network, so `gpu-pack` fetches what it lacks beforehand.
-GPU_PACK := build/gpu-pack
-GPU_PYTHON := 3.12
-gpu-pack:
-	rm -rf $(GPU_PACK)
-	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) \
-		$(foreach tag,2014 _2_17 _2_27 _2_28,--platform manylinux$(tag)_x86_64) \
-		--constraint locks/flower-1.42.txt --requirement benchmarks/gpu/pack.txt --dest $(GPU_PACK)
-	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(GPU_PACK) .
-	@du -sh $(GPU_PACK)
-
-# It installs nothing. Without `make setup`, it takes the machine's own PyTorch and the pack.
-gpu-check:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python -m benchmarks.gpu,$(PYTHON) -m benchmarks.gpu --pack $(GPU_PACK)) $(FLAGS)
+	$(if $(wildcard $(BIN)/pytest),$(BIN)/python -m benchmarks.gpu,$(PYTHON) -m benchmarks.gpu --pack $(GPU_PACK)) $(FLAGS)
 
 # Ends the SuperLink that `flwr run` leaves running for its next run.
 stop:
