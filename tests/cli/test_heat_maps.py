@@ -17,6 +17,7 @@ from tests.support.volumes import write_clip
 
 WIDTH, HEIGHT, RADIUS = 180, 120, 11
 PLACES = [(60, 32), (120, 35), (62, 88), (118, 85)]
+CROPPING = {"model": RESNET, "tune": "head", "image-size": 128, "whole-image": False}
 
 
 def picture(seed, *marks):
@@ -56,8 +57,7 @@ def train(data, out, **config):
 
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
-    config = {"model": RESNET, "tune": "head", "image-size": 128}
-    return train(data, tmp_path_factory.mktemp("marks") / "run", **config)
+    return train(data, tmp_path_factory.mktemp("marks") / "run", **CROPPING)
 
 
 @pytest.fixture
@@ -158,8 +158,8 @@ def test_each_finding_that_is_present_shows(maps_of, tmp_path):
         picture(number, *marks).save(tmp_path / f"{number}.png")
         lines.append(f"{number}.png,{has[0]},{has[1]}")
     (tmp_path / "sheet.csv").write_text("\n".join(lines))
-    config = {"model": RESNET, "tune": "head", "image-size": 128, "label-columns": "black,yellow"}
-    run = train(tmp_path / "sheet.csv", tmp_path / "run", **config, **{"validation-fraction": 0.3})
+    config = CROPPING | {"label-columns": "black,yellow", "validation-fraction": 0.3}
+    run = train(tmp_path / "sheet.csv", tmp_path / "run", **config)
     marks = (PLACES[0], "black"), (PLACES[3], "yellow")
     both, none = maps_of(run, {"both.png": picture(100, *marks), "none.png": picture(100)})
     assert (both["label"], none["label"]) == ("black|yellow", "No Finding")

@@ -1,5 +1,7 @@
 """Grad-CAM finds its layer in any kind of network, and then a mark that the head goes by."""
 
+import re
+
 import numpy as np
 import pytest
 import timm
@@ -58,7 +60,7 @@ def test_the_map_peaks_on_the_mark_and_in_the_frame_that_has_it(kind):
     build, name = NETWORKS[kind]
     network, plain = build().eval().requires_grad_(False), marked(9, 9)
     for own, values in network.named_parameters():
-        if "position" in own or "probe" in own:  # Untrained, these would drown or ignore a mark.
+        if re.search("position|probe|self_attn", own):  # Untrained, these would lose a mark.
             values /= 100
     layer = last_spatial_layer(network, plain)
     assert {module: own for own, module in network.named_modules()}[layer].endswith(name)

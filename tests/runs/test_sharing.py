@@ -36,7 +36,7 @@ def plant(image, patient, as_dicom):
     path.parent.mkdir(exist_ok=True)
     exif = Image.Exif()
     exif[0x010E] = NAME  # The image's description.
-    picture.save(path.with_suffix(".jpg"), exif=exif)
+    picture.save(path.with_suffix(".jpg"), exif=exif, comment=NAME)
     return path.with_suffix(".jpg")
 
 
@@ -89,6 +89,7 @@ def assert_safe_to_send(path):
     for file in files:
         assert not holds_the_name(bytes(file.relative_to(path.parent)) + file.read_bytes()), file
         assert file.suffix not in (".jpg", ".dcm"), file
+        assert b"data:image/jpeg" not in file.read_bytes(), file
 
 
 def flags_of(method, home):
@@ -132,7 +133,14 @@ def test_no_command_writes_the_name_to_a_shared_file(home, method, capsys):
     for path in out.iterdir():
         if path.suffix != ".private":
             assert_safe_to_send(path)
-    for name in ("split.csv", "settings.json", "warnings.txt"):
+    # Pictures are private, but one may be copied from a gallery or a heat map into a paper.
+    command("predict", run, home / "sites/pune/ring", "--heat-maps", out / "maps")
+    pages = "".join(page.read_text() for page in out.glob("*.private/mistakes.html"))
+    embedded = list(map(base64.b64decode, re.findall(r'base64,([^"]+)', pages)))
+    maps = [path.read_bytes() for path in (out / "maps").iterdir()]
+    assert min(len(embedded), len(maps)) > 0
+    assert not any(map(holds_the_name, embedded + maps))
+    for name in ("split.csv", "settings.json", "warnings.txt", "mistakes.html"):
         assert holds_the_name((out / "run.private" / name).read_bytes()), name
     count = (out / "run.private/warnings.txt").read_text().count("\n\n")
     for name in ("result.json", "report.html", "model-card.txt"):
@@ -159,7 +167,8 @@ def test_no_message_between_the_server_and_a_site_has_the_name(home, method, mon
     (copy,) = partners.copies_at("lyon")
     for path in (out, copy, partners.folder / "lyon/sent.jsonl"):
         assert_safe_to_send(path)
-    assert holds_the_name(copy.with_suffix(".private").joinpath("warnings.txt").read_bytes())
+    for name in ("warnings.txt", "mistakes.html"):
+        assert holds_the_name((copy.with_suffix(".private") / name).read_bytes())
 
 
 def test_the_page_of_check_is_private_and_its_pictures_have_no_tags(home):
