@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-import scipy.ndimage
+import numpy as np
 import torch
+from scipy import ndimage
 from torch import Tensor, nn
 
 from fedsight.core.arrays import Features
@@ -60,15 +61,24 @@ def grad_cam(
         scores = score(network(frames))
     places = _as_grid(taps[-1].output).float()
     places = places - places.mean(dim=(0, 1, 2))
-    blur = (0, *[_BLUR * places.shape[1]] * 2)
-    maps: Features = places.new_zeros(places.shape[:3]).cpu().numpy()
+    side, shift = 2 * places.shape[1], -_pads_as_it_strides(network)
+    maps = np.zeros((len(frames), side, side), np.float32)
     for each in scores:
         (slope,) = torch.autograd.grad(each, taps[-1].zeros, retain_graph=True)
         weights = _as_grid(slope).float().mean(dim=(1, 2), keepdim=True)
-        evidence = scipy.ndimage.gaussian_filter((places * weights).sum(dim=3).cpu().numpy(), blur)
+        halves = (places * weights).sum(dim=3).cpu().numpy().repeat(2, axis=1).repeat(2, axis=2)
+        aligned = ndimage.shift(halves, (0, shift, shift), order=0, mode="nearest")
+        evidence = ndimage.gaussian_filter(aligned, _BLUR * side, axes=(1, 2))
         if evidence.max() > 0:
             maps = maps.clip(min=evidence / evidence.max())
     return maps
+
+
+def _pads_as_it_strides(network: nn.Module) -> bool:
+    """Tell whether a place is centred on its cell's top left corner, as it is in a ResNet."""
+    convolutions = (layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
+    stem = next((layer for layer in convolutions if layer.stride[0] > 1), None)
+    return stem is not None and stem.padding[0] == stem.kernel_size[0] // 2 > 0
 
 
 def _may_be_spatial(layer: nn.Module) -> bool:

@@ -82,7 +82,7 @@ def assert_finds_the_marks(run, maps_of):
     for row, place in zip(maps_of(run, images), PLACES, strict=True):
         assert row["label"] == "marked"
         assert Image.open(row["heat_map"]).size == (WIDTH, HEIGHT)
-        assert np.linalg.norm(peak_of(row["heat_map"]) - place) < 2 * RADIUS
+        assert np.linalg.norm(peak_of(row["heat_map"]) - place) < 1.5 * RADIUS
 
 
 def test_a_convolutional_network_finds_the_mark(run, maps_of):
@@ -92,7 +92,7 @@ def test_a_convolutional_network_finds_the_mark(run, maps_of):
 @pytest.mark.parametrize(
     "config",
     [
-        {"method": "fedq", "encoders": RESNET, "anchor-count": 10, "image-size": 128},
+        {"method": "fedq", "encoders": RESNET, "anchor-count": 10, "image-size": 192},
         {"model": DINO, "tune": "lora", "rounds": 1, "local-steps": 1, "image-size": 84},
         pytest.param({"model": MODELS["head"], "tune": "head"}, marks=pytest.mark.slow),
     ],
