@@ -79,6 +79,8 @@ def assert_serves(gpu, folder, images, site_file=None):
     for command in ("evaluate", "adapt"):
         out = folder.with_name(command)
         assert main([command, str(folder), str(images), "--out", str(out), *flags]) == 0
+    maps = ["--heat-maps", str(folder.with_name("maps"))]
+    assert main(["predict", str(folder), str(paths[0]), *maps, *flags]) == 0
     assert not gpu.in_tf32["conv2d"]
 
 

@@ -178,7 +178,7 @@ def test_the_private_folder_is_replaced_with_its_run_but_for_the_users_files(ear
     private.chmod(0o755)
     run("ga")
     listed = json.loads((private / "settings.json").read_text())["files"]
-    assert contents(private).keys() == {*listed, "report.html"}
+    assert contents(private).keys() == {*listed, "mistakes.html", "report.html"}
     assert "0001.safetensors" not in listed
     assert all(path.stat().st_mode & 0o077 == 0 for path in (private, private / "split.csv"))
 
