@@ -28,6 +28,9 @@ from fedsight.core.arrays import Arrays, Integers, Mask, Matrix, Vector
 _OFFSET_PRIOR = 3
 # Altered views overstate how sites differ.
 _VIEW_WEIGHT = 0.5
+# Tuning puts the classes in the features' main directions. The others hold less well at a new site,
+# so they get this many times the mean variance.
+_TUNED_RIDGE = 3
 # A smaller part of a class's weight is what rounding leaves of none.
 _ROUNDING = 1e-4
 HEAD = ("head.weight", "head.bias")
@@ -60,9 +63,10 @@ class SiteSums:
 
     @classmethod
     def with_views(cls, points: Matrix, views: Matrix, labels: Integers, num_classes: int) -> Self:
-        """Sum (n, d) features, and those of their altered views, which count as another site."""
+        """Sum (n, d) tuned features, and those of their views, which count as another site."""
         own, altered = (Moments.of(rows, labels, num_classes) for rows in (points, views))
         covariance = np.mean([own.covariance(), altered.covariance()], axis=0)
+        covariance += _TUNED_RIDGE * covariance.diagonal().mean() * np.eye(len(covariance))
         parts = {"counts": own.counts, "sums": own.sums, "view_sums": altered.sums}
         parts["covariance"] = pack_symmetric(low_rank(covariance, len(points)))
         return cls({name: part.astype(np.float32) for name, part in parts.items()})

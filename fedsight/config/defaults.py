@@ -24,7 +24,7 @@ ROUNDS = 20
 # What --tune auto chooses among: the frozen encoder, or tuning with these changes of colour.
 Candidate = Literal["frozen", "strong", "mild"]
 _AUGMENTATIONS = {
-    "strong": ("flip", "rotate", "zoom", "recolour", "blur"),
+    "strong": ("flip", "rotate", "rescale", "recolour", "blur"),
     "mild": ("flip", "rotate", "zoom", "tint"),
 }
 REFIT_ROUNDS, TRIAL_ROUNDS = 10, 3

@@ -23,8 +23,9 @@ from fedsight.core.names import composed, identity
 MODEL_FILE_SUFFIX = ".toml"
 
 Augmentation = Literal[
-    "crop", "flip", "jitter", "greyscale", "rotate", "zoom", "stain", "recolour", "tint", "blur"
-]
+    "crop", "flip", "jitter", "greyscale", "rotate", "zoom", "rescale", "stain", "recolour", "tint",
+    "blur",
+]  # fmt: skip
 HeadKind = Literal["scaled", "linear"]
 Tuning = Literal["auto", "head", "lora", "full"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
@@ -384,7 +385,7 @@ class FineTuningSettings(Group):
     augment: Annotated[tuple[Augmentation, ...], CommaSeparated] = Field(
         ("flip",),
         description=f"While fine-tuning: any of {','.join(get_args(Augmentation))}, or none. "
-        "Unset: flip, and for refit also rotate,zoom,recolour,blur.",
+        "Unset: flip, and for refit also rotate,rescale,recolour,blur.",
     )
     head_rounds: int | None = Field(None, ge=0)
     """Before fine-tuning, fit the head by this many rounds of FedAvg. Unset: in closed form."""

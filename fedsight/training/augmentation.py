@@ -7,6 +7,7 @@ cropped, so that is done to each alone. The rest is done to a whole batch, on it
 
 import math
 from collections.abc import Collection
+from functools import reduce
 
 import numpy as np
 import torch
@@ -23,7 +24,9 @@ _CROP_ATTEMPTS = 10
 _JITTER = 0.4
 _FLIP_PROBABILITY = 0.5
 _GREYSCALE_PROBABILITY = 0.1
-_ZOOM = (0.4, 1.5)
+_ZOOMS: dict[Augmentation, tuple[float, float]] = {"zoom": (0.4, 1.5), "rescale": (0.45, 2.2)}
+# `rescale` starts from so many times the model's side, so that magnifying shows real detail.
+RESCALE_DETAIL = 2
 _STAIN_MIX, _STAIN_SHIFT = 0.2, 0.2
 # One gain for the amount of stain, and one for each channel.
 _STAIN_GAIN, _CHANNEL_GAIN = 1.5, 1.2
@@ -62,7 +65,10 @@ def random_crop(image: Image.Image, size: int, seed: int) -> Image.Image:
 
 
 def augment_batch(pixels: Tensor, names: Collection[Augmentation]) -> Tensor:
-    """Change (n, 3, h, w) values between 0 and 1, each image by its own draws."""
+    """Change (n, 3, h, w) values between 0 and 1, each image by its own draws.
+
+    With `rescale`, they come out smaller by `RESCALE_DETAIL`.
+    """
 
     def draw() -> Tensor:
         return to_device(torch.rand(len(pixels), 1, 1, 1), pixels.device)
@@ -70,8 +76,10 @@ def augment_batch(pixels: Tensor, names: Collection[Augmentation]) -> Tensor:
     # Only the chosen changes draw, so a seed's pixels do not depend on which others exist.
     if "flip" in names:
         pixels = torch.where(draw() < _FLIP_PROBABILITY, pixels.flip(-1), pixels)
-    if "rotate" in names or "zoom" in names:
+    if {"rotate", *_ZOOMS}.intersection(names):
         pixels = warp(pixels, *draw_warp(len(pixels), names))
+    if "rescale" in names:
+        pixels = avg_pool2d(pixels, RESCALE_DETAIL)
     if "stain" in names:
         pixels = restain(pixels, *draw_stain(len(pixels)))
     if "recolour" in names or "tint" in names:
@@ -90,8 +98,8 @@ def augment_batch(pixels: Tensor, names: Collection[Augmentation]) -> Tensor:
 def draw_warp(count: int, names: Collection[Augmentation]) -> tuple[Tensor, Tensor]:
     """Draw (n,) angles and (n,) zooms. A zoom's logarithm is uniform, as scales multiply."""
     angles = math.tau * torch.rand(count) if "rotate" in names else torch.zeros(count)
-    zooms = _log_uniform(*_ZOOM, count) if "zoom" in names else torch.ones(count)
-    return angles, zooms
+    zooms = (_log_uniform(*limits, count) for name, limits in _ZOOMS.items() if name in names)
+    return angles, reduce(torch.mul, zooms, torch.ones(count))
 
 
 def warp(pixels: Tensor, angles: Tensor, zooms: Tensor) -> Tensor:

@@ -20,7 +20,12 @@ from fedsight.datasets.images.decoding import file_state, with_frames
 from fedsight.datasets.images.scales import among
 from fedsight.models.device import Case, Reader, as_pixels, feed, to_device
 from fedsight.models.encoder import Preprocessing
-from fedsight.training.augmentation import augment_batch, random_crop, side_for_cropping
+from fedsight.training.augmentation import (
+    RESCALE_DETAIL,
+    augment_batch,
+    random_crop,
+    side_for_cropping,
+)
 
 # A step trains on so many frames of each clip or volume, which bounds its memory.
 _FRAMES_IN_A_STEP = 4
@@ -71,6 +76,8 @@ class Examples:
         cls, images: ImageSet, preprocessing: Preprocessing, augment: Collection[Augmentation] = ()
     ) -> Self:
         """Decode the images a batch at a time, and change them anew each time."""
+        if "rescale" in augment:
+            preprocessing = preprocessing.at_size(RESCALE_DETAIL * preprocessing.size)
 
         def reader(position: int) -> Reader:
             seed = int(torch.randint(2**62, ())) if "crop" in augment else None

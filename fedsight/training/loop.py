@@ -28,6 +28,7 @@ FIRST_SCALE = 1024.0
 # Under a `Budget`. The head's rate is for features of `FEATURE_LENGTH`.
 _HEAD_LEARNING_RATE, _LABEL_SMOOTHING, _LONGEST_GRADIENT = 0.003 / FEATURE_LENGTH, 0.1, 1.0
 _WARM_UP, _COOL_DOWN, _LAST_RATE, _FIRST_STEPS = 0.075, 0.3, 0.02, 3
+_COLOUR_CHANNELS = 3
 
 
 @dataclass(frozen=True)
@@ -113,16 +114,21 @@ def _optimiser(network: nn.Module, recipe: LocalTraining) -> Any:
 
 
 def _groups(network: nn.Module, rate: float, budget: Budget) -> list[dict[str, Any]]:
-    """Return the encoder's parameters and the head's, each with its highest learning rate."""
+    """Return the encoder's weights that move and the head's, each with its highest rate."""
     trained = trained_parameters(network)
     head = [trained.pop(name) for name in list(trained) if name.startswith("head.")]
+    weights = list(filter(_is_inner_matrix, trained.values())) or list(trained.values())
     if budget.is_relative:
-        sizes = [w.detach().square().mean().sqrt() for w in trained.values() if w.ndim > 1]
-        rate *= float(torch.stack(sizes).median())
-    return [
-        {"params": list(trained.values()), "peak": rate},
-        {"params": head, "peak": _HEAD_LEARNING_RATE},
-    ]
+        rate *= float(torch.stack([w.detach().square().mean().sqrt() for w in weights]).median())
+    return [{"params": weights, "peak": rate}, {"params": head, "peak": _HEAD_LEARNING_RATE}]
+
+
+def _is_inner_matrix(weights: Tensor) -> bool:
+    """Tell the matrices and kernels from the tokens, the norms and the layer that takes the pixels.
+
+    A few steps of AdamW on those others can collapse a vision transformer's features.
+    """
+    return weights.ndim in (2, 4) and len(weights) > 1 and weights.shape[1] > _COLOUR_CHANNELS
 
 
 class Descent:
@@ -130,7 +136,10 @@ class Descent:
 
     def __init__(self, network: nn.Module, recipe: LocalTraining) -> None:
         self._optimiser = _optimiser(network, recipe)
-        self._optimiser.zero_grad()
+        network.zero_grad()
+        # Under a `Budget` some parameters stay as they are, and need no gradient.
+        groups = self._optimiser.param_groups if recipe.budget else []
+        self._moving = [parameter for group in groups for parameter in group["params"]]
 
         device = device_of(network)
         encoders = (module for module in network.modules() if isinstance(module, Encoder))
@@ -141,7 +150,7 @@ class Descent:
 
     def backward(self, loss: Tensor) -> None:
         """Leave a multiple of the loss's gradient in the parameters."""
-        self._scaler.scale(loss).backward()
+        self._scaler.scale(loss).backward(inputs=self._moving or None)
 
     def unscale(self) -> None:
         """Make it the gradient itself. This is done once for each step."""
@@ -149,11 +158,8 @@ class Descent:
 
     def restrain(self, share_of_rate: float) -> None:
         """Shorten the gradient if it is long, and set the rate of a `Budget`'s next step."""
-        groups = self._optimiser.param_groups
-        nn.utils.clip_grad_norm_(
-            [p for group in groups for p in group["params"]], _LONGEST_GRADIENT
-        )
-        for group in groups:
+        nn.utils.clip_grad_norm_(self._moving, _LONGEST_GRADIENT)
+        for group in self._optimiser.param_groups:
             group["lr"] = share_of_rate * group["peak"]
 
     def step(self) -> None:
