@@ -1,4 +1,4 @@
-"""A run's accuracy at a site that took no part: as it is, adapted, and with 25 labels.
+"""The default run's accuracy at a site that took no part: as it is, adapted, and with 25 labels.
 
 Each site of DATA, a folder of site/class/image, is held out in turn. Give the same command again
 to go on after a break. Any further flags go to `fedsight run`.

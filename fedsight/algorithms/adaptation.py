@@ -29,13 +29,14 @@ _TINY = 1e-9
 FEWEST_TO_ADAPT = 30
 # Evidence of a shift, as squared lengths. The first is a part of the features' spread at the site,
 # and the other two of the spread of the classes' typical logits.
-_LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT, _LEAST_SPREAD = 0.5, 0.04, 0.5
+_LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT, _LEAST_SPREAD = 0.5, 0.04, 0.4
 # At a new site a head is too sure, which would make the class shares look more even than they are.
 _TEMPERATURE_FOR_SHARES = 3
 _SHIFT_STEPS = 15
 # What a match of colours may make of the distances from the training images' mean and classes.
 _CLEARLY_NEARER, _NO_FURTHER = (0.9, 0.9), (1.05, 1.15)
-# Classes that are no more uneven than this seldom move a site's colours by a whole spread.
+# Classes that are no more uneven than this seldom pass for another look, or move a site's
+# colours by a whole spread.
 _MOST_OF_ONE_CLASS, _FAR_COLOURS = 2 / 3, 1
 # The logit of a class that nobody had. It is finite, so that losses stay finite.
 UNKNOWN_CLASS_LOGIT = -100.0
@@ -147,9 +148,9 @@ def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | No
     """Return how a site shifts the shared head's (n, C) logits, or None if it may not.
 
     One common class moves the mean logits just as another camera does. So the site's (n, d)
-    features must differ clearly from the training images', its logits must spread as several
-    classes would, and no class shares may explain their mean. Even then the answers keep equal
-    priors, since the shares are only a guess.
+    features must differ clearly from the training images', its logits and its answers must spread
+    as several classes would, and no class shares may explain their mean. Even then the answers keep
+    equal priors, since the shares are only a guess.
     """
     known = known_classes(logits)
     if len(logits) < FEWEST_TO_ADAPT or known.sum() < 2:
@@ -159,6 +160,7 @@ def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | No
     between_classes = means.var(axis=0).sum()
     if (
         _change_of_look(features, typical) < _LEAST_CHANGE_OF_LOOK
+        or not _is_mixed(scores)
         or scores.var(axis=0).sum() < _LEAST_SPREAD * between_classes
         or unexplained @ unexplained <= _LEAST_UNEXPLAINED_SHIFT * between_classes
     ):
@@ -187,13 +189,17 @@ def keeps_match(
     def describe(features: Matrix) -> tuple[Vector, bool]:
         scores, means = _centred(logits_of(features), typical)
         to_a_class = cdist(scores, means, "sqeuclidean").min(axis=1)
-        is_mixed = np.bincount(scores.argmax(axis=1)).max() <= _MOST_OF_ONE_CLASS * len(scores)
-        return np.array([typical.distances(features).mean(), to_a_class.mean()]), is_mixed
+        return np.array([typical.distances(features).mean(), to_a_class.mean()]), _is_mixed(scores)
 
     (after, is_mixed), (before, was_mixed) = describe(matched), describe(usual)
     if was_mixed and difference(colours, typical.colours) > _FAR_COLOURS:
         return bool(np.all(after < before * _NO_FURTHER))
     return bool((was_mixed or is_mixed) and np.all(after < before * _CLEARLY_NEARER))
+
+
+def _is_mixed(logits: Matrix) -> bool:
+    """Tell whether the answers spread over the classes."""
+    return bool(np.bincount(logits.argmax(axis=1)).max() <= _MOST_OF_ONE_CLASS * len(logits))
 
 
 def _centred(logits: Matrix, typical: Typical) -> tuple[Matrix, Matrix]:

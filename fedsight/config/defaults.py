@@ -55,12 +55,18 @@ def for_sites(real: bool, can_mask: bool, adds_noise: bool) -> dict[str, Any]:
 
 def for_training(given: Mapping[str, Any], uses_ga: bool, masked: bool) -> dict[str, Any]:
     """Return the defaults that follow from --tune and --base, for the settings that are given."""
-    tune = given.get("tune", "head")
+    names_a_recipe = given.keys() & {"model", "weights", "base", "rounds", *SELECTION}
+    tune = given.get("tune", "head" if names_a_recipe else "auto")
     # A rate that was meant for SGD would ruin a model under AdamW.
     asks_for_sgd = given.keys() & {"learning_rate", "momentum", *BY_EPOCHS, *SELECTION}
     to_tune = "fedavg" if asks_for_sgd else "refit"
     base = given.get("base", "discriminant" if tune in FROZEN else to_tune)
-    usual = {"base": base, "model": MODELS.get(tune, MODELS["head"]), "rounds": ROUNDS}
+    usual = {
+        "tune": tune,
+        "base": base,
+        "model": MODELS.get(tune, MODELS["head"]),
+        "rounds": ROUNDS,
+    }
     if BASES[base].closed_form:
         usual["rounds"] = _CLOSED_FORM_ROUNDS_WITH_GA if uses_ga and not masked else 1
     if BASES[base].refits_head:

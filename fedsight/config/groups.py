@@ -315,8 +315,12 @@ class ModelSettings(Group):
     )
     weights: AbsolutePath | None = None
     """A file of weights for that model, to start from in place of its published ones."""
-    tune: Tuning = "head"
-    """What the sites train: the head, LoRA adapters too, or the full model. auto tries tuning."""
+    tune: Tuning = Field(
+        "head",
+        description="What the sites train: the head alone, LoRA adapters too, or the full model. "
+        "auto chooses between head and full by a short trial. Unset: auto, but head if the run "
+        "names a model, weights, a base, its rounds or which of them to keep.",
+    )
     head: HeadKind = "scaled"
     """The linear head sees features that are scaled to one length, or as they are."""
     base: Annotated[str, AfterValidator(_known_base)] = Field(

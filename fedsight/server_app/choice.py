@@ -28,6 +28,8 @@ from fedsight.server_app.sums import sums_among
 
 # From this forecast on, tuning has little to gain.
 _GOOD_ENOUGH = 0.9
+# Tuning takes longer and has the sites send more, so a tie goes to the frozen encoder.
+_LEAST_GAIN = 0.02
 # A trial has under a third of the run's steps, so it may be this far behind at the site left out.
 _ALLOWANCE = 0.1
 # One to leave out, and two whose masks hide each other.
@@ -73,7 +75,7 @@ def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -
     left_out = largest_first(sites.site_grid)[1]
     scores: dict[Candidate, BySite] = {"frozen": frozen}
     chosen: Candidate = "frozen"
-    allowance = span * _ALLOWANCE
+    least_gain, allowance = span * _LEAST_GAIN, span * _ALLOWANCE
     for candidate in _TUNED:
         logger.info("Trying %s changes of colour, without %s.", candidate, quoted(left_out))
         try:
@@ -88,11 +90,16 @@ def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -
         scores[candidate] = tuned
         # One site's figure is too noisy to decide alone. The mean is steadier, but flatters the
         # encoder at the sites that tuned it, so the site that did not must roughly agree.
-        if _mean(tuned) > _mean(frozen) and tuned[left_out] >= frozen[left_out] - allowance:
+        gain = _mean(tuned) - _mean(frozen)
+        if gain >= least_gain and tuned[left_out] >= frozen[left_out] - allowance:
             chosen, minutes = candidate, counted(math.ceil(seconds / 60), "minute")
             logger.info("Tuning will take about %s. With --tune head, a run skips it.", minutes)
             break
-    reason = _evidence(left_out, scores, allowance, write)
+    reason = (
+        f"{_evidence(left_out, scores, write)} To be chosen, tuning must raise the forecast by "
+        f"{counted(round(100 * least_gain), 'point')}, and be at most {100 * allowance:.0f} points "
+        "behind at that site."
+    )
     return Choice(candidate=chosen, reason=reason, scores=scores)
 
 
@@ -149,15 +156,10 @@ def _mean(scores: BySite) -> float:
     return sum(scores.values()) / len(scores)
 
 
-def _evidence(
-    left_out: str, scores: dict[Candidate, BySite], allowance: float, write: Callable[[float], str]
-) -> str:
+def _evidence(left_out: str, scores: dict[Candidate, BySite], write: Callable[[float], str]) -> str:
     figures = (
         f"{'The frozen encoder' if name == 'frozen' else f'Tuning with {name} changes'} reached "
         f"{write(_mean(found))} in the forecast, and {write(found[left_out])} at that site."
         for name, found in scores.items()
     )
-    return (
-        f"A short trial left {quoted(left_out)} out. {' '.join(figures)} Tuning must have the "
-        f"higher forecast, and be at most {100 * allowance:.0f} points behind there."
-    )
+    return f"A short trial left {quoted(left_out)} out. {' '.join(figures)}"

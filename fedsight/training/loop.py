@@ -119,7 +119,8 @@ def _groups(network: nn.Module, rate: float, budget: Budget) -> list[dict[str, A
     head = [trained.pop(name) for name in list(trained) if name.startswith("head.")]
     weights = list(filter(_is_inner_matrix, trained.values())) or list(trained.values())
     if budget.is_relative:
-        rate *= float(torch.stack([w.detach().square().mean().sqrt() for w in weights]).median())
+        sizes = [w.detach().square().mean().sqrt() for w in weights if w.ndim > 1]
+        rate *= float(torch.stack(sizes).median())
     return [{"params": weights, "peak": rate}, {"params": head, "peak": _HEAD_LEARNING_RATE}]
 
 

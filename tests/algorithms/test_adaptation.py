@@ -91,12 +91,18 @@ def test_a_rare_class_counts_as_much_as_a_common_one():
 
 
 def test_a_shift_and_the_class_shares_are_found_despite_an_uneven_mix():
-    points, labels = site(np.random.default_rng(0), [600, 200, 100], LOOK)
+    points, labels = site(np.random.default_rng(0), [100, 600, 200], LOOK)
     shift = find_shift(logits(HEAD, points), points, TYPICAL)
     assert shift.offset == pytest.approx(HEAD["head.weight"] @ LOOK, abs=0.5)
-    assert shift.shares == pytest.approx(np.array([6, 2, 1]) / 9, abs=0.02)
+    assert shift.shares == pytest.approx(np.array([1, 6, 2]) / 9, abs=0.02)
     adapted = shift.correction(WIDTH).applied_to(HEAD)
     assert accuracy(HEAD, points, labels) < 0.9 < 0.98 < accuracy(adapted, points, labels)
+
+
+def test_a_site_that_gets_mostly_one_answer_is_left_alone():
+    points, _ = site(np.random.default_rng(0), [600, 200, 100], LOOK)
+    assert np.mean(logits(HEAD, points).argmax(axis=1) == 0) > 2 / 3
+    assert find_shift(logits(HEAD, points), points, TYPICAL) is None
 
 
 @pytest.mark.parametrize("counts", [[70, 70, 70], [180, 10, 10], [0, 200, 0]])

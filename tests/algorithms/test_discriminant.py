@@ -219,3 +219,9 @@ def test_a_sites_altered_views_count_as_a_site_of_half_its_weight():
     totals = discriminant.totals_of(joined, [1, 1])
     other = discriminant.without(totals, joined[0], 0.5, 0.5)
     assert_allclose(other.means, discriminant.pool(joined[1:], [1]).means, atol=1e-5)
+
+
+def test_the_covariance_of_tuned_features_gains_three_times_its_mean_variance():
+    points = np.tile([[2.0, 0], [-2, 0]], (20, 1))
+    sums = SiteSums.with_views(points, points, np.zeros(40, int), 1)
+    assert sums.covariance.tolist() == [4 + 6, 0, 6]

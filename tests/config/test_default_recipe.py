@@ -19,11 +19,10 @@ def recipe(settings):
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, (SIGLIP, "head", "discriminant", 5)),
-        ({"method": "plain"}, (SIGLIP, "head", "discriminant", 1)),
+        ({}, (SIGLIP, "auto", "discriminant", 5)),
+        ({"method": "plain"}, (SIGLIP, "auto", "discriminant", 1)),
         ({"model": "a/b"}, ("a/b", "head", "discriminant", 5)),
         ({"weights": "siglip.pt"}, (SIGLIP, "head", "discriminant", 5)),
-        ({"tune": "auto"}, (SIGLIP, "auto", "discriminant", 5)),
         ({"rounds": 7}, (SIGLIP, "head", "discriminant", 7)),
         ({"average-rounds": 2, "augment": "none"}, (SIGLIP, "head", "discriminant", 5)),
         ({"base": "scaffold", "learning-rate": 0.1}, (SIGLIP, "head", "scaffold", 20)),

@@ -129,6 +129,20 @@ def test_no_corner_is_blank():
     assert_close(augment_batch(plain, ("rotate", "zoom")), plain)
 
 
+def test_rescaling_shows_detail_that_is_too_fine_for_the_models_input(tmp_path):
+    stripes = np.tile(np.array([0, 255], np.uint8), (32, 16))
+    Image.fromarray(stripes).save(tmp_path / "stripes.png")
+    images = ImageSet((tmp_path / "stripes.png",), np.zeros(1, int), np.zeros(1, int))
+
+    def most_contrast(name):
+        torch.manual_seed(0)
+        examples = Examples.of_images(images, PLAIN, [name])
+        (views,) = examples.load([torch.zeros(50, dtype=int)], CPU, True)
+        return views.std(dim=(1, 2, 3)).max()
+
+    assert most_contrast("zoom") < 0.05 < 0.2 < most_contrast("rescale")
+
+
 def test_angles_and_zooms_cover_their_ranges_and_only_when_asked():
     torch.manual_seed(0)
     angles, zooms = draw_warp(5000, ("rotate", "zoom"))

@@ -5,9 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from fedsight.client_app.specs import local_training
 from fedsight.config import Settings
+from fedsight.models.classifier import get_weights, trainable_part
+from fedsight.models.encoder import Encoder
+from fedsight.models.spec import ClassifierSpec
 from fedsight.training.examples import Examples
 from fedsight.training.loop import Budget, train
 from tests.training import tiny
@@ -57,3 +61,14 @@ def test_an_unset_rate_follows_the_size_of_the_weights(rate, moved):
     train(network, tiny.examples(), tiny.TASK, one_step, seed=0)
     # Adam's first step moves each weight by the rate, of which a round's first step has a third.
     assert (weight.detach() - before).abs().median() == pytest.approx(moved / 3, rel=0.01)
+
+
+def test_only_the_inner_matrices_and_the_head_move():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 6, 6), nn.Flatten(), nn.LayerNorm(6), nn.Linear(6, 6)
+    encoder = Encoder(nn.Sequential(*layers), tiny.PREPROCESSING)
+    network = trainable_part(encoder, 3, ClassifierSpec(frozen=False))
+    before = get_weights(network)
+    train(network, tiny.examples(), tiny.TASK, recipe(), seed=0)
+    moved = {name for name, after in get_weights(network).items() if (after != before[name]).any()}
+    assert moved == {"encoder.network.3.weight", "head.weight", "head.bias"}

@@ -92,7 +92,7 @@ def test_each_augmentation_does_its_own_job_and_no_other(views):
     assert torch.equal(seen, torch.cat([plain, plain.flip(-1)]).unique(dim=0))
     seen, _ = views("greyscale")
     assert sorted(torch.equal(view[0], view[1]) for view in seen) == [False, True]
-    for name in ("crop", "jitter", "rotate", "zoom", "stain"):
+    for name in ("crop", "jitter", "rotate", "zoom", "rescale", "stain"):
         seen, _ = views(name)
         assert len(seen) > 50
         assert seen.shape[1:] == plain.shape[1:]

@@ -96,8 +96,8 @@ def test_only_a_quorum_does_without_a_site_that_does_not_decide(partners, ga, ly
     [
         ({"secure-aggregation": False}, {"secure-aggregation": False}, "site's own sums", "totals"),
         ({}, {}, "sees only the totals", "noised"),
-        ({}, {"tune": "auto"}, "the weights of facebook/dinov2-small, trained on its images", "ε"),
-        ({}, {}, "sum of features", "trial"),
+        ({}, {}, "the weights of facebook/dinov2-small, trained on its images, in up to two", "ε"),
+        ({}, {"tune": "head"}, "sum of features", "trial"),
         ({}, {"method": "fedq"}, "server sees each site's own summary", "totals"),
         ({"readouts": ["moments"]}, {"tune": "lora"}, "adapters", "sum of features"),
         ({"evaluation-only": True}, {}, "counts of right and wrong", "weights"),
@@ -116,7 +116,7 @@ def test_the_administrator_is_told_what_this_run_sends(own, run, told, untold):
 
 def test_a_site_that_only_tests_is_told_of_each_model_that_it_may_load():
     file = PartnerFile(name="lyon", data="/images", **{"evaluation-only": True})
-    assert "dinov2-small" in describe_run(file, settings_within(file, {"tune": "auto"}))
+    assert "dinov2-small" in describe_run(file, settings_within(file, {}))
     assert "dinov2-small" not in describe_run(file, settings_within(file, {"tune": "head"}))
 
 
