@@ -118,3 +118,10 @@ def test_many_parties_share_keys_only_with_some_neighbours_and_may_still_leave()
     (total, counted), seen = add(vectors, threshold=22, leaving={5: 1, 9: 2})
     assert (total.item(), counted) == (300 - 5 - 9, set(vectors) - {5, 9})
     assert max(len(reply["secaggplus_configs"]["dsts"]) for reply in seen[1].values()) == 10
+
+
+def test_many_parties_can_all_be_required():
+    vectors = {party: np.array([party]) for party in range(1, 22)}
+    (total, _), _ = add(vectors, threshold=21)
+    assert total.item() == 231
+    assert add(vectors, threshold=21, leaving={5: 0})[0] is None

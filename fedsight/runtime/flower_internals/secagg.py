@@ -141,10 +141,12 @@ def secure_sum(
 ) -> tuple[NDArray[np.int32], set[int]] | None:
     """Return the sum of the parties' vectors and whose they are, or None if too few were left."""
     shares: float = 1.0
+    needed: float = threshold
     if len(parties) > _MOST_IN_ALL_PAIRS:
         shares, dropouts = _NEIGHBOURS, len(parties) - threshold
-        threshold = max(_NEIGHBOURS - dropouts, _NEIGHBOURS // 2 + 1)
-    workflow = secaggplus_workflow.SecAggPlusWorkflow(shares, threshold, max_weight=1.0)
+        # As a fraction, since Flower refuses a whole number that asks for all the shares.
+        needed = max(_NEIGHBOURS - dropouts, _NEIGHBOURS // 2 + 1) / _NEIGHBOURS
+    workflow = secaggplus_workflow.SecAggPlusWorkflow(shares, needed, max_weight=1.0)
     total = _Vector(np.zeros(length, np.uint32))
     state, grid = secaggplus_workflow.WorkflowState(), _Grid(exchange, total)
     nothing = FitIns(ndarrays_to_parameters([]), {})
