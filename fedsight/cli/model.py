@@ -160,6 +160,13 @@ def adapt(
     flags: Flags,
     overwrite: Overwrite = False,
     only_site: OnlySite = None,
+    keep_back: Annotated[
+        float | None,
+        Option(
+            metavar="SHARE",
+            help="Keep this share of the labelled images back, as the adapted model's test.",
+        ),
+    ] = None,
     encoder: EncoderName = None,
     site_file: SiteFile = None,
     device: EncoderDevice = "auto",
@@ -171,7 +178,7 @@ def adapt(
 
     flags |= {"data": images, "out": out, "overwrite": overwrite}
     choice = chosen_encoder(encoder, site_file)
-    result, folder = new_site_commands.adapt(run, only_site, choice, device, flags)
+    result, folder = new_site_commands.adapt(run, only_site, keep_back, choice, device, flags)
     write_documents(folder)
     print_summary(result, folder)
 

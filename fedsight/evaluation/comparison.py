@@ -60,6 +60,11 @@ class _Mean(NamedTuple):
     values: Matrix
 
 
+def auroc_of(name: str) -> str:
+    """Return what a comparison calls the AUROC of one class or finding."""
+    return f'AUROC for "{name}"'
+
+
 def compare_outputs(
     task: Task, labels: Integers, groups: Integers, models: Sequence[Outputs]
 ) -> Comparison:
@@ -87,7 +92,7 @@ def compare_outputs(
             "balanced accuracy": share(
                 (labels[:, f] == value, right[:, :, f]) for f in classes for value in (0, 1)
             ),
-            **{f'AUROC for "{name}"': auroc([f]) for f, name in enumerate(task.classes)},
+            **{auroc_of(name): auroc([f]) for f, name in enumerate(task.classes)},
         }
     else:
         figures = {
@@ -103,7 +108,7 @@ def compare_outputs(
             is_positive = labels == positive
             is_told = (answers == positive) == is_positive
             figures = {
-                f'AUROC for "{task.positive}"': auroc([positive]),
+                auroc_of(task.positive): auroc([positive]),
                 "sensitivity": share([(is_positive, is_told)]),
                 "specificity": share([(~is_positive, is_told)]),
                 **figures,

@@ -135,7 +135,7 @@ def _model_cautions(run: Run) -> Iterator[Caution]:
             f"site. With each training site left out in turn, {scored} {score(forecast.mean)} "
             "there on average.",
         )
-    if result.adaptation and (gain := result.adaptation.gain) and gain.value < 0:
+    if (done := result.adaptation) and (gain := done.auroc_gain or done.gain) and gain.value < 0:
         yield Caution(
             kind="adaptation-hurt",
             text="Adapting made the model worse on these images"

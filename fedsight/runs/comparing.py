@@ -57,6 +57,7 @@ class _History:
     run: Path
     images: list[ListedImage]
     is_known: bool
+    is_adapted: bool
     unlisted_sites: list[str]
 
     @classmethod
@@ -66,7 +67,12 @@ class _History:
         # Whoever adapts a model without its private folder lists only their own images.
         is_traced = bool(sites & {*result.sites} if result.made_by else sites)
         is_known = is_traced and all(image.sha256 for image in images)
-        return cls(run, images, is_known, [site for site in result.sites if site not in sites])
+        unlisted = [site for site in result.sites if site not in sites]
+        return cls(run, images, is_known, bool(result.made_by), unlisted)
+
+    @property
+    def tests(self) -> list[ListedImage]:
+        return [image for image in self.images if image.split == "test"]
 
     def require_known(self, remedy: str) -> None:
         if not self.is_known:
@@ -114,11 +120,13 @@ def compare(runs: Runs, test: Unseen, choice: EncoderChoice | None, device: Devi
 
 
 def shared_test(runs: Runs) -> Unseen:
-    """Return the test images that the runs share. An adapted run has none, so the other's serve."""
+    """Return the test images that the runs share. If only one has any, those serve."""
     task, histories = _common_task(runs), list(map(_History.of, runs))
     for history in histories:
         history.require_known("Or give images that are new to both as DATA, with --assume-unseen.")
-    tests = [own for h in histories if (own := [i for i in h.images if i.split == "test"])]
+    # What a run kept back from adapting is its test, whatever the other was tested on.
+    with_tests = [own for own in histories if own.tests]
+    tests = [own.tests for own in [own for own in with_tests if own.is_adapted] or with_tests]
     if not tests:
         raise InputError("Neither run has test images of its own. Give labelled images as DATA.")
     twins = {image.sha256: image for image in tests[-1]}

@@ -134,7 +134,8 @@ class Adaptation(BaseModel):
     """What `fedsight adapt` had. With labels, `before` and `gain` are on images it did not fit.
 
     Beside labelled `images` there may be `unlabelled` ones. Without labels, the model is `changed`
-    only on clear evidence.
+    only on clear evidence. A new threshold trades accuracy for its target, so with a positive class
+    the `auroc_gain` tells whether adapting helped.
     """
 
     images: int
@@ -144,6 +145,7 @@ class Adaptation(BaseModel):
     matched_colours: bool = False
     before: Estimate | None = None
     gain: Estimate | None = None
+    auroc_gain: Estimate | None = None
 
 
 class RunResult(Versioned):

@@ -27,6 +27,7 @@ from fedsight.datasets.earlier_split import splits_in
 from fedsight.datasets.images.scales import Scales, for_new_source
 from fedsight.datasets.partition import SiteSplits, assign_folds
 from fedsight.evaluation.assessment import Assessment, assess_here
+from fedsight.evaluation.comparison import Outputs, auroc_of, compare_outputs
 from fedsight.evaluation.figures import Estimate, OperatingPoint
 from fedsight.evaluation.rule import Calibration, Rule
 from fedsight.evaluation.tally import Predictions
@@ -165,6 +166,7 @@ def adapt_to_labels(
             matched_colours=is_matched,
             before=was,
             gain=gain,
+            auroc_gain=_auroc_gain(task, images, (model.rule, before), (rule, after)),
         ),
     )
     return RunContents(result, _adapted(model, correction, typical, rule), assessment.figures)
@@ -220,6 +222,15 @@ def _before_and_gain(
         task.count_right(own, after.labels, after.groups, 0) for own in (before, after.logits)
     )
     return old.share(), new.gain_over(old)
+
+
+def _auroc_gain(task: Task, images: ImageSet, *models: tuple[Rule, Matrix]) -> Estimate | None:
+    """Return the second model's gain in the AUROC of the positive class, if there is one."""
+    if task.positive is None:
+        return None
+    outputs = [Outputs.of(task, rule, logits) for rule, logits in models]
+    figures = compare_outputs(task, images.labels, images.groups, outputs).figures
+    return found.gain if (found := figures.get(auroc_of(task.positive))) else None
 
 
 def adapt_without_labels(

@@ -11,6 +11,8 @@ from fedsight.config import CLASS_SETTINGS, READING_SETTINGS, Device, Settings, 
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError, listed
 from fedsight.core.names import identity, split_named, split_within
+from fedsight.core.seeds import derive_seed
+from fedsight.core.wording import counted
 from fedsight.datasets.catalogue import Catalogue, Entry, ImageSet
 from fedsight.datasets.checking import require_readable_files
 from fedsight.datasets.copies import with_copies_joined
@@ -20,6 +22,7 @@ from fedsight.datasets.images.files import images_under, list_folder
 from fedsight.datasets.images.inspection import find_unreadable
 from fedsight.datasets.partition import (
     TEST_LEFT_OUT,
+    Draws,
     SiteSplits,
     held_out_images,
     without_test_split,
@@ -45,6 +48,8 @@ from fedsight.runs.writing import RunContents, RunWriter, claim
 
 if TYPE_CHECKING:
     from fedsight.runs.model import StoredModel
+
+NEW_SITE = "new site"
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +79,7 @@ def evaluate(
 def adapt(
     run: Path,
     only_site: str | None,
+    keep_back: float | None,
     choice: EncoderChoice | None,
     device: Device,
     flags: Mapping[str, Any],
@@ -86,7 +92,11 @@ def adapt(
             "settings.json there too."
         )
     catalogue = _images_to_adapt_to(job)
-    images, warnings = catalogue.images, list(catalogue.notes)
+    warnings, test = list(catalogue.notes), ImageSet()
+    if keep_back is not None:
+        test = _draw_test(catalogue.images, keep_back, job.settings.seed)
+        catalogue = without_test_split(replace(catalogue, splits=dict.fromkeys(test.paths, "test")))
+    images = catalogue.images
     unlabelled = [entry.path for entry in catalogue.unlabelled]
     if job.settings.skip_unreadable and (
         skipped := find_unreadable(unlabelled, job.settings.frames)
@@ -94,7 +104,7 @@ def adapt(
         warnings.append(f"Left out as unreadable: {len(skipped):,} of the unlabelled images.")
         unlabelled = [path for path in unlabelled if path not in skipped]
     paths = [*images.paths, *unlabelled]
-    with job.opened(paths, choice, device) as (model, writer):
+    with job.opened([*paths, *test.paths], choice, device) as (model, writer):
         from fedsight.runs import new_site  # It loads torch, so the checks come first.
 
         scales = None if model.info.scales is None else scales_of([paths], job.settings)
@@ -102,14 +112,33 @@ def adapt(
             contents = new_site.adapt_to_labels(model, job.task, images, unlabelled, scales)
         else:
             contents = new_site.adapt_without_labels(model, job.task, unlabelled, scales)
-        used = set(unlabelled)
-        seen = [
+        used, splits = set(unlabelled), SiteSplits(NEW_SITE, train=images, test=test)
+        rows = [
             *seen_images(run),
-            *list_images([SiteSplits("", train=images)], model.classes, catalogue.group_names),
+            *list_images([splits], model.classes, catalogue.group_names),
             *list_unlabelled(entry for entry in catalogue.unlabelled if entry.path in used),
         ]
         writer.begin(job.settings)
-        return writer.finish(replace(contents, images=seen), warnings), writer.folder
+        result = writer.finish(replace(contents, images=rows), warnings)
+    if test:
+        split = layout.private_folder(writer.folder) / layout.SPLIT_LIST
+        logger.info(
+            "Kept back %s. To score them, evaluate on %s", counted(len(test), "image"), split
+        )
+    return result, writer.folder
+
+
+def _draw_test(images: ImageSet, share: float, seed: int) -> ImageSet:
+    """Return a share of a new site's groups, in a draw that owes nothing to the run's own split."""
+    if not 0 < share < 1:
+        raise InputError(f"--keep-back cannot be {share:g}. Give a share, such as 0.5 for half.")
+    draws = Draws(derive_seed(seed, "keep back"))
+    if not (test := images and images.where(draws.sample(images, share, "test", NEW_SITE))):
+        raise InputError(
+            "--keep-back needs labelled images, with two or more groups of a class. Add some, or "
+            "leave it out."
+        )
+    return test
 
 
 @dataclass(frozen=True)
@@ -153,7 +182,7 @@ class NewSiteJob:
     def site_name(self) -> str:
         """Name data that names no site. Its own name may be a patient's, unless the run has it."""
         name = self.settings.data.name
-        return name if name in read_origin(self.run).per_site else "new site"
+        return name if name in read_origin(self.run).per_site else NEW_SITE
 
     def has_class_folders(self) -> bool:
         """Tell whether the data is a folder with any of the run's classes in it or its splits."""

@@ -152,6 +152,23 @@ def test_an_adapted_model_has_seen_its_sites_images(compare, train, home, tmp_pa
         assert "has seen each of these images" in compare(run, adapted, refused=True)
 
 
+def test_adapt_keeps_patients_back_for_compare_and_evaluate(
+    compare, train, home, tmp_path, fedsight
+):
+    run, adapted = train("lyon", holdout="lyon"), tmp_path / "adapted"
+    adapt = ("adapt", run, home / "all.csv", "--only-site", "lyon", "--out", adapted, "--keep-back")
+    assert "such as 0.5" in fedsight(*adapt, 50)[2]
+    assert fedsight(*adapt, 0.5)[0] == 0
+    test, used = kept_back(adapted), read_result(adapted).adaptation.images
+    assert (used + len(test), 20 <= used <= 40) == (60, True)
+    assert len(test) == 2 * len({image.group for image in test})
+    listed = adapted.with_suffix(".private") / "split.csv"
+    assert fedsight("evaluate", adapted, listed, "--out", tmp_path / "scores")[0] == 0
+    output, scores = compare(run, adapted), read_result(tmp_path / "scores")
+    assert (images(output), "Caution" in output, scores.test_copies) == (len(test), False, 0)
+    assert figures(output, "accuracy")[0][1] == pytest.approx(scores.accuracy, abs=6e-4)
+
+
 def test_without_its_list_a_model_needs_the_users_word(compare, first, tmp_path):
     copy, new = shutil.copytree(first, tmp_path / "copy"), write_classes(tmp_path / "new", 4)
     adapted, others = tmp_path / "adapted", write_classes(tmp_path / "others", 4)

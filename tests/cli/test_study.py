@@ -176,6 +176,9 @@ def test_evaluate_keeps_the_threshold_and_adapt_sets_it_again(fedsight, run, dat
     adapted, kinds = made_by("adapt", run, data / "images/oslo", "adapted")
     result = read_result(tmp_path / "adapted")
     assert result.adaptation.before.value == pytest.approx(read_result(run).accuracy)
+    gain = adapted.validation.auroc - point.auroc
+    assert result.adaptation.auroc_gain.value == pytest.approx(gain, abs=0.01)
+    assert ("adaptation-hurt" in kinds) == (result.adaptation.auroc_gain.value < 0)
     ring = read_evaluation(tmp_path / "adapted", result).by_class.classes[0]
     assert ring.sensitivity.value == pytest.approx(adapted.validation.sensitivity)
     assert adapted.threshold == library.load(tmp_path / "adapted").threshold != point.threshold
