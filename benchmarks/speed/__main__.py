@@ -1,7 +1,6 @@
 """Measure fedsight beside stock Flower, other frameworks and bare PyTorch, and print a table.
 
-The figures in docs/results.md are in fp32, so set FEDSIGHT_AUTO_PRECISION=fp32. Its second row
-adds --scale 0.2 --peers PEERS, and its third --scale 0.4. To install the peers, run:
+To install the peers, run:
 
     python3.10 -m venv PEERS/fl4health && python3.11 -m venv PEERS/nvflare
     PEERS/fl4health/bin/pip install -r benchmarks/speed/peers/fl4health.txt
