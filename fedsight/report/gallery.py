@@ -35,7 +35,7 @@ from fedsight.runs.split_list import TestLogits
 # A picture of pure noise takes 57 kB, so the page stays under 20 MB.
 SIDE, MOST_MISTAKES, MOST_DOUBTS = 224, 160, 40
 # Each takes a pass through the encoder.
-MOST_HEAT_MAPS = 24
+MOST_HEAT_MAPS = 12
 
 logger = logging.getLogger(__name__)
 
