@@ -41,8 +41,9 @@ def test_cells_are_tidied_and_the_columns_are_announced(sheet):
 @pytest.mark.parametrize(
     ("title", "cells", "problem"),
     [
-        ("age", ["6 months", *AGES[1:]], r'row 2: the column "age" has numbers.*"6 months"'),
+        ("age", ["6 months", *AGES[1:]], r'row 2: the column "age" has .*"6 months"'),
         ("age", [*AGES[1:], "1,250"], r'row 61: .*"1,250".*nothing between its thousands'),
+        ("weight", [f"{age} kg" for age in AGES], r'"40 kg".*with no unit'),
         ("notes", [f"seen on day {age}" for age in AGES], "has 60 values in 60 rows"),
         ("patient", ["Ada", "Bo", "Cy"] * 20, "seems to name files or patients"),
         ("Surname", ["Ada", "Bo", "Cy"] * 20, "seems to name files or patients"),
