@@ -161,17 +161,19 @@ def fedq(members: Images, anchors: Matrix, readout: Readout) -> Attacks:
 
 
 def highest_auc(attack: Attack, reference: Attack, members: Images, others: Images) -> float:
-    """Try each of the attack's scores, both as it is and less the same score of the reference."""
+    """Return that of an attack on the members and the others."""
+    own, again = (np.hstack([score(members), score(others)]) for score in (attack, reference))
+    return highest_auc_of(own, again, len(members.labels))
 
-    def scores(images: Images) -> Matrix:
-        own = attack(images)
-        return np.vstack([own, own - reference(images)])
 
-    def auc(inside: Vector, outside: Vector) -> float:
-        inside, outside = inside[np.isfinite(inside)], outside[np.isfinite(outside)]
+def highest_auc_of(own: Matrix, reference: Matrix, members: int) -> float:
+    """Try each row of scores, as it is and less the reference's. The members' come first."""
+
+    def auc(scores: Vector) -> float:
+        inside, outside = (part[np.isfinite(part)] for part in np.split(scores, [members]))
         return float(mannwhitneyu(inside, outside).statistic / (inside.size * outside.size))
 
-    return max(map(auc, scores(members), scores(others)))
+    return max(map(auc, np.vstack([own, own - reference])))
 
 
 def measure(images: Images, size: int, seed: int) -> Iterator[tuple[str, str, float]]:
