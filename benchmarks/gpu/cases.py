@@ -46,7 +46,7 @@ Figures = dict[str, Any]
 
 _SITES, _HELD_OUT = ("lyon", "oslo", "rome", "pune"), "pune"
 _LEAST_ACCURACY = 0.9
-# CUDA does not repeat its bits, and AdamW magnifies that. Two seeds' steps differ by far more.
+# AdamW magnifies any rounding. In bf16 on a CPU, that of the masks comes to a tenth of the steps.
 _MOST_DRIFT = 0.25
 _TESTS = (
     *("tests/training/test_descent.py", "tests/training/test_full_gpu.py"),
@@ -273,7 +273,10 @@ def encoding_speed(job: Job) -> Figures:
 
 
 def training_speed(job: Job) -> Figures:
-    """Take the default steps on DINOv2-small from files, against AdamW on one fixed batch."""
+    """Take the default steps on DINOv2-small, against AdamW on one fixed batch.
+
+    As in a run's later rounds, the images have been decoded before.
+    """
     steps = 8 if job.small else 40
     encoder, settings = _load(job, "dino", tune="full", image_size=_size(job), local_steps=steps)
     images = self_test.write_jpegs(job.scratch / "training", steps * settings.batch_size)
