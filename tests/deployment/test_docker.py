@@ -7,6 +7,7 @@ import subprocess
 from unittest import mock
 
 import pytest
+from pathspec import PathSpec
 
 from fedsight.cli import main
 from fedsight.runtime.flower_version import DEPLOYED_FLOWER
@@ -42,6 +43,16 @@ def test_the_cuda_image_keeps_pytorch_from_looking_for_a_compiler():
     variables = dict(pair.split("=") for pair in instructions("site-cuda")["ENV"].split())
     with mock.patch.dict(os.environ, variables, clear=True):
         assert common_utils.check_native_jit_disabled.__wrapped__()
+
+
+def test_the_images_are_built_with_the_lock_and_with_nothing_else_that_lies_around():
+    patterns = (DOCKER.parent / ".dockerignore").read_text().splitlines()
+    ignored = PathSpec.from_lines("gitignore", patterns)
+    needed = ("locks/flower-1.42.txt", "fedsight/cli/entry.py", "fedsight/py.typed")
+    assert not any(map(ignored.match_file, needed))
+    assert all(map(ignored.match_file, ("kits/server/ca.key", "fedsight/cli/scan.png")))
+    # Buildah would not look for the modules inside a folder that is excluded.
+    assert not ignored.match_file("fedsight/cli")
 
 
 def test_the_images_install_the_flower_that_deployment_is_tested_with():
