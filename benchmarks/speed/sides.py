@@ -25,19 +25,21 @@ _FEWEST_IN_A_CLASS = 3
 
 @dataclass
 class Bench:
-    """Runs the sides on images from `source`, whose last site is held out, within `scratch`."""
+    """Runs the sides on images from `source`, within `scratch`. The last site is held out."""
 
     source: Path
     scale: float
     machine: Machine
     scratch: Path
     peers: Path | None = None
+    holdout: str | None = None
     watches: list[Watch] = field(default_factory=list)
 
     @property
     def sites(self) -> list[str]:
-        """The names of all the sites."""
-        return sorted(path.name for path in self.source.iterdir() if path.is_dir())
+        """The names of all the sites, with any `holdout` last."""
+        names = (path.name for path in self.source.iterdir() if path.is_dir())
+        return sorted(names, key=lambda name: (name == self.holdout, name))
 
     @property
     def share(self) -> Allocation:
@@ -68,20 +70,19 @@ class Bench:
         seen = self.python(["-m", "fedsight", *arguments], cache)
         return seen, json.loads((out / "result.json").read_text())
 
-    def stock(self, data: Path, rounds: int, frozen: bool, bf16: bool = False) -> Watch:
-        """Run the stock app, with PyTorch's own memory settings."""
-        config = {"data": str(data), "holdout": self.sites[-1], "rounds": rounds}
-        config |= {"frozen": frozen, "bf16": bf16}
+    def stock(self, data: Path, rounds: int, **config: object) -> Watch:
+        """Run the stock app with more of its run config, and PyTorch's own memory settings."""
+        config |= {"data": str(data), "holdout": self.sites[-1], "rounds": rounds}
         arguments = [
             *("-m", f"{__package__}.run_stock"),
             *map(json.dumps, (config, federation_config(len(self.sites) - 1, self.share))),
         ]
         return self.python(arguments, {"THP_MEM_ALLOC_ENABLE": "0"})
 
-    def peer(self, name: str, data: Path, rounds: int) -> Watch:
-        """Train a head on the frozen encoder with a peer, in its own environment."""
+    def peer(self, name: str, data: Path, rounds: int, mode: str = "frozen") -> Watch:
+        """Train a head, or follow the recipe, with a peer in its own environment."""
         python = Path(self.peers or "", name, "bin/python").absolute()
-        command = [python, HERE / f"peers/{name}_app.py", data, self.sites[-1], rounds, "frozen"]
+        command = [python, HERE / f"peers/{name}_app.py", data, self.sites[-1], rounds, mode]
         variables = {"PYTHONPATH": str(HERE / "stock"), "HF_HUB_OFFLINE": "1"}
         return self._watch(command, variables, self.new_folder())
 

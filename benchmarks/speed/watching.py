@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -21,6 +22,12 @@ class Watch:
     seconds: float = 0
     other_cores: float = 0
     lines: list[tuple[float, str]] = field(default_factory=list)
+    cpu_seconds: list[tuple[float, float]] = field(default_factory=list)
+
+    def cpu_seconds_at(self, moment: float) -> float:
+        """Return the CPU time that the command and all its processes had used by then."""
+        moments, used = np.transpose(self.cpu_seconds)
+        return float(np.interp(moment, moments, used))
 
     def moment_of(self, pattern: str) -> float:
         """Return when the first line with this pattern was printed."""
@@ -58,6 +65,7 @@ def watch(command: Sequence[str], environment: Mapping[str, str], folder: Path |
     cpu_seconds: dict[psutil.Process, float] = {process: 0}
     while reader.is_alive():
         _look(process, cpu_seconds)
+        seen.cpu_seconds.append((time.monotonic() - start, sum(cpu_seconds.values())))
         reader.join(_SECONDS_BETWEEN_LOOKS)
     if process.wait():
         raise SystemExit(f"{' '.join(command)} failed:\n{''.join(line for _, line in seen.lines)}")

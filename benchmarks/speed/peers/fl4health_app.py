@@ -1,6 +1,6 @@
 """FL4Health's FedDG-GA as one command: a server here, and a process for each site.
 
-python fl4health_app.py DATA HOLDOUT ROUNDS frozen|fine-tuning
+python fl4health_app.py DATA HOLDOUT ROUNDS frozen|recipe
 
 It needs Python 3.10 with fl4health.txt installed, and ../stock on PYTHONPATH.
 """
@@ -34,7 +34,7 @@ from fl4health.servers.base_server import FlServer
 from fl4health.strategies.feddg_ga import FedDgGa
 from fl4health.utils.parameter_extraction import get_all_model_parameters
 from flwr.common import Config, parameters_to_ndarrays
-from stock_app import task
+from stock_app import recipe, task
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -69,12 +69,28 @@ class Site(BasicClient):
         self.optimizers["global"].state.clear()
 
 
+class RecipeSite(Site):
+    """A site that trains by the recipe. FL4Health still measures the gap."""
+
+    def get_model(self, config: Config) -> nn.Module:
+        """Return a blank model."""
+        return recipe.build_model(self.data_path, frozen=False, pretrained=False)[0]
+
+    def get_data_loaders(self, config: Config) -> tuple[DataLoader[Any], ...]:
+        """Return the training and validation images."""
+        return tuple(recipe.load_data(self.data_path, split) for split in ("train", "validation"))
+
+    def train_by_epochs(self, epochs: int, current_round: int) -> tuple[dict[str, float], Config]:
+        """Take the round's steps, in place of an epoch."""
+        return {"backward": recipe.train(self.model, self.train_loader, current_round)}, {}
+
+
 class Server(FlServer):
     """A server that starts its sites and announces its rounds."""
 
     def __init__(self, sites: list[BaseProcess], config: Config, strategy: FedDgGa) -> None:
         super().__init__(FixedSamplingClientManager(), config, strategy, accept_failures=False)
-        self.sites = sites
+        self.sites, self.by_round = sites, []
 
     def update_before_fit(self, num_rounds: int, timeout: float | None) -> None:
         """Start the sites, now that the port is open."""
@@ -86,6 +102,7 @@ class Server(FlServer):
     def evaluate_round(self, server_round: int, timeout: float | None) -> Any:
         """Validate the global model, which is the last step of a round."""
         result = super().evaluate_round(server_round, timeout)
+        self.by_round.append(self.parameters)
         print(f"Round {server_round}/{self.fl_config['n_server_rounds']}: done", flush=True)
         return result
 
@@ -104,25 +121,26 @@ def exchanger(frozen: bool) -> ParameterExchanger:
     return FixedLayerExchanger(["fc.weight", "fc.bias"]) if frozen else FullParameterExchanger()
 
 
-def run_site(folder: Path, address: str, threads: int) -> None:
+def run_site(folder: Path, address: str, threads: int, frozen: bool) -> None:
     """Serve until the server ends the run."""
     torch.set_num_threads(threads)
-    site = Site(folder, [Accuracy()], task.device())
+    site = (Site if frozen else RecipeSite)(folder, [Accuracy()], task.device())
     flwr.client.start_client(server_address=address, client=site.to_client())
 
 
 def main(data: str, holdout: str, rounds: str, mode: str) -> None:
     """Run the rounds, with every site in each, and then test at the held-out site."""
-    frozen, held_out = {"frozen": True, "fine-tuning": False}[mode], Path(data, holdout)
+    frozen, held_out = {"frozen": True, "recipe": False}[mode], Path(data, holdout)
     folders = sorted(path for path in Path(data).iterdir() if path.is_dir() and path != held_out)
-    model, _ = task.build_model(held_out, frozen, pretrained=True)
+    work = task if frozen else recipe
+    model, _ = work.build_model(held_out, frozen, pretrained=True)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     # All the sites work at once, so they divide the cores.
     threads = max(torch.get_num_threads() // len(folders), 1)
     spawn = multiprocessing.get_context("spawn")
     sites: list[BaseProcess] = [
-        spawn.Process(target=run_site, args=(folder, address, threads), name=folder.name)
+        spawn.Process(target=run_site, args=(folder, address, threads, frozen), name=folder.name)
         for folder in folders
     ]
     config: Config = {
@@ -151,8 +169,12 @@ def main(data: str, holdout: str, rounds: str, mode: str) -> None:
     flwr.server.start_server(
         server_address=address, server=server, config=flwr.server.ServerConfig(int(rounds))
     )
+    if not frozen:
+        names = list(model.state_dict())
+        tensors = (map(torch.tensor, parameters_to_ndarrays(each)) for each in server.by_round)
+        recipe.score_rounds(model, (dict(zip(names, t, strict=True)) for t in tensors), held_out)
     exchanger(frozen).pull_parameters(parameters_to_ndarrays(server.parameters), model)
-    print(f"Test accuracy: {task.accuracy(model, task.load_data(held_out, 'all')):.3f}", flush=True)
+    print(f"Test accuracy: {task.accuracy(model, work.load_data(held_out, 'all')):.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """NVIDIA FLARE's FedAvg recipe in its simulator, as one command.
 
-python nvflare_app.py DATA HOLDOUT ROUNDS frozen|fine-tuning
+python nvflare_app.py DATA HOLDOUT ROUNDS frozen|recipe
 
 It needs nvflare.txt installed, and ../stock on PYTHONPATH.
 """
@@ -30,20 +30,22 @@ class Announcer(PTFileModelPersistor):
         self.rounds, self.finished = rounds, 0
 
     def save_model(self, ml: ModelLearnable, fl_ctx: FLContext) -> None:
-        """Save the model, and announce the round."""
+        """Save the model under the round's number, and announce the round."""
         super().save_model(ml, fl_ctx)
         self.finished += 1
+        Path(self.global_model_file_name).rename(f"{self.global_model_file_name}.{self.finished}")
         print(f"Round {self.finished}/{self.rounds}: done", flush=True)
 
 
 def main(data: str, holdout: str, rounds: str, mode: str) -> None:
     """Run the rounds, with every site in each, and then test at the held-out site."""
     # The server imports this file too, and has no use for timm, which is slow to import.
-    from stock_app import task
+    from stock_app import recipe, task
 
-    frozen, held_out = {"frozen": True, "fine-tuning": False}[mode], Path(data, holdout)
+    frozen, held_out = {"frozen": True, "recipe": False}[mode], Path(data, holdout)
     folders = sorted(path for path in Path(data).iterdir() if path.is_dir() and path != held_out)
-    model, trained = task.build_model(held_out, frozen, pretrained=True)
+    work = task if frozen else recipe
+    model, trained = work.build_model(held_out, frozen, pretrained=True)
     # All the sites work at once, so they divide the cores. With fewer at once, the simulator
     # would start a new process for each site in each round.
     threads = max(torch.get_num_threads() // len(folders), 1)
@@ -55,7 +57,7 @@ def main(data: str, holdout: str, rounds: str, mode: str) -> None:
             Path(scratch, f"site-{number}").symlink_to(folder.resolve())
         first, last = f"{scratch}/first.pt", f"{scratch}/last.pt"
         torch.save(trained.state_dict(), first)
-        recipe = FedAvgRecipe(
+        job = FedAvgRecipe(
             min_clients=len(folders),
             num_rounds=int(rounds),
             model_persistor=Announcer(
@@ -65,9 +67,12 @@ def main(data: str, holdout: str, rounds: str, mode: str) -> None:
             train_args=f"{scratch} {mode} {threads}",
             key_metric="",  # The last model is tested, so none is saved as the best.
         )
-        recipe.execute(SimEnv(num_clients=len(folders), workspace_root=scratch))
-        trained.load_state_dict(torch.load(last)["model"])
-    print(f"Test accuracy: {task.accuracy(model, task.load_data(held_out, 'all')):.3f}", flush=True)
+        job.execute(SimEnv(num_clients=len(folders), workspace_root=scratch))
+        by_round = [torch.load(f"{last}.{n + 1}")["model"] for n in range(int(rounds))]
+    if not frozen:
+        recipe.score_rounds(model, by_round, held_out)
+    trained.load_state_dict(by_round[-1])
+    print(f"Test accuracy: {task.accuracy(model, work.load_data(held_out, 'all')):.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,22 +5,24 @@ from pathlib import Path
 
 import nvflare.client as flare
 import torch
-from stock_app import task
+from stock_app import recipe, task
 
 
 def main(sites: str, mode: str, threads: str) -> None:
-    """In each round, validate the global model and train it for one epoch."""
+    """In each round, validate the global model and train it."""
     torch.set_num_threads(int(threads))
     flare.init()
     folder, frozen = Path(sites, flare.get_site_name()), mode == "frozen"
-    model, trained = task.build_model(folder, frozen, pretrained=frozen)
-    training, validation = task.load_data(folder, "train"), task.load_data(folder, "validation")
+    work = task if frozen else recipe
+    model, trained = work.build_model(folder, frozen, pretrained=frozen)
+    training, validation = work.load_data(folder, "train"), work.load_data(folder, "validation")
     # FedAvg weights the sites by this. The stock app weights them by their images too.
     weight = {"NUM_STEPS_CURRENT_ROUND": len(training.dataset)}
     while flare.is_running():
-        trained.load_state_dict(flare.receive().params)
+        received = flare.receive()
+        trained.load_state_dict(received.params)
         metrics = {"accuracy": task.accuracy(model, validation)}
-        task.train(model, training)
+        work.train(model, training, received.current_round + 1)
         flare.send(flare.FLModel(params=trained.state_dict(), metrics=metrics, meta=weight))
 
 

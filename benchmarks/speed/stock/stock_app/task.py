@@ -58,8 +58,8 @@ def load_data(folder: Path, split: str) -> DataLoader[Any]:
     )
 
 
-def train(model: nn.Module, loader: DataLoader[Any]) -> float:
-    """Train for one epoch, and return the mean loss."""
+def train(model: nn.Module, loader: DataLoader[Any], number: int) -> float:
+    """Train for one epoch, whatever the round's number, and return the mean loss."""
     model.eval()  # Keeps BatchNorm's statistics, as fedsight does, which is also the quicker way.
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimiser = torch.optim.SGD(trained, lr=0.001, momentum=0.9, weight_decay=5e-4)
