@@ -15,6 +15,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from fedsight.config import Settings
+from fedsight.config.defaults import model_to_tune
 from fedsight.config.groups import AbsolutePath, key_of
 from fedsight.config.settings import SIMULATION_ONLY, parse_submitted
 from fedsight.core.errors import InputError, listed
@@ -143,6 +144,11 @@ def parse_resumed(values: Mapping[str, Any], parse: Parser = parse_simulated) ->
         return parse(given)
     if given.get("tune") == "auto":  # The stored settings have what it chose.
         del given["tune"]
+        # Tuning took the place of these two, which stood for the frozen candidate.
+        if model_to_tune(given.get("model", "")) == stored.get("model"):
+            del given["model"]
+        if given.get("base") == "discriminant":
+            del given["base"]
 
     inherited = {key: value for key, value in complete(stored).items() if key not in given}
     for key in _Request.model_fields:

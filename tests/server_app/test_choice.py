@@ -11,8 +11,8 @@ from fedsight.client_app.partner import answering
 from fedsight.config import defaults
 from fedsight.core.errors import InputError, OutOfMemoryError, RunError
 from fedsight.runs.reading import read_settings_file
-from fedsight.runs.resuming import parse_resumed, parse_run_config
-from fedsight.runs.writing import RunWriter
+from fedsight.runs.resuming import parse_resumed, parse_run_config, parse_simulated
+from fedsight.runs.writing import RunWriter, claim
 from fedsight.server_app import choice
 from fedsight.server_app.transport import PartnerTransport
 from tests.server_app.test_resume import fail
@@ -113,6 +113,24 @@ def test_a_run_config_resumes_what_was_chosen_once_it_has_what_the_error_asks_fo
     added = tomllib.loads("\n".join(re.findall(r"[\w-]+=[^ ]*[^ ,]", str(raised.value))))
     assert added["tune"] == ("full" if score else "head")
     assert parse_run_config(config | added).resolved() == parse_resumed(config).resolved()
+
+
+@pytest.mark.parametrize("chosen", ["frozen", "strong", "mild"])
+@pytest.mark.parametrize(
+    "named",
+    [
+        {},
+        {"tune": "auto", "model": defaults.MODELS["head"]},
+        {"tune": "auto", "base": "discriminant"},
+    ],
+)
+def test_the_command_that_began_a_run_resumes_what_it_chose(sites, tmp_path, named, chosen):
+    flags = {"data": sites, "out": tmp_path / "run"} | named
+    settings = parse_simulated(flags).as_candidate(chosen)
+    with claim(flags["out"], overwrite=False) as writer:
+        writer.begin(settings)
+    resumed = parse_resumed(flags | {"resume": True})
+    assert resumed.resolved() == settings.resolved() | {"resume": True}
 
 
 def test_the_cause_that_stopped_a_trial_is_shown_but_not_stored(config, tuning_wins, monkeypatch):
