@@ -9,6 +9,7 @@ import platform
 import re
 import shlex
 import shutil
+import sys
 import tempfile
 import time
 import traceback
@@ -124,8 +125,10 @@ class _Report:
     def _without_paths(self, text: str) -> str:
         if self.kit:
             text = text.replace(shlex.quote(str(self.kit)), "KIT").replace(str(self.kit), "KIT")
-        # The home folder first, since a person's name may have spaces.
-        return _PATH.sub("PATH", text.replace(f"{Path.home()}/", "/home/"))
+        # These two first, since a person's name in them may have spaces.
+        for folder in (sys.prefix, Path.home()):
+            text = text.replace(f"{folder}/", "/folder/")
+        return _PATH.sub("PATH", text)
 
 
 @contextmanager

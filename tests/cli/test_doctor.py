@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from fedsight.cli import main
-from fedsight.deployment import credentials
+from fedsight.deployment import credentials, diagnosis
 from fedsight.deployment.credentials import Identity
 from fedsight.models import cpu_kernels
 from fedsight.runtime.environment import LOOPBACK
@@ -124,6 +124,13 @@ def test_a_broken_installation_is_quoted_without_its_paths(doctor, monkeypatch):
     assert (status, failed(lines)) == (1, ["Encoding", "Training"])
     assert "ImportError: PATH: no symbol (PATH), see https://a.org/b. Install" in output
     assert "Traceback" in doctor("--device", "cpu", "--details")[2]
+
+
+def test_a_name_with_a_space_is_hidden_in_the_environments_folder_too(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.prefix", "/srv/Jo Neil/venv")
+        text = "/srv/Jo Neil/venv/lib/a.so: no symbol"
+        assert diagnosis._Report(None, False)._without_paths(text) == "PATH: no symbol"
 
 
 def test_a_sites_faults_are_told_without_a_name(doctor, kit, monkeypatch, closed_port):
