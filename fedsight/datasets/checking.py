@@ -70,11 +70,12 @@ def data_warnings(federation: Federation) -> Iterator[str]:
 def _class_warnings(federation: Federation) -> Iterator[str]:
     names, sites = federation.classes, federation.sites
     holders = Counter(names[label] for site in sites for label in sorted({*site.train.labels}))
-    untrained = sorted({names[label] for s in sites for label in s.test.labels} - holders.keys())
+    tested = {names[label] for site in sites for label in site.test.labels}
+    untrained = sorted(tested - holders.keys())
     for name in untrained[:_MOST_CLASSES_NAMED]:
         yield (
             f'The class "{name}" has test images but no training image, so they will all count as '
-            f"wrong.{did_you_mean(name, holders)}"
+            f"wrong.{did_you_mean(name, holders.keys() - tested)}"
         )
     if others := untrained[_MOST_CLASSES_NAMED:]:
         yield f"More classes have test images but no training image: {listed(others)}."

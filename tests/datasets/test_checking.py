@@ -92,6 +92,13 @@ def test_a_misspelt_class_at_the_held_out_site_draws_a_warning(shapes, tmp_path)
     assert 'Did you mean "ring"' in warning
 
 
+def test_a_class_is_not_taken_for_a_misspelling_of_one_that_the_test_has_too(shapes, tmp_path):
+    root = shutil.copytree(shapes, tmp_path / "data")
+    (root / "oslo/disc").rename(root / "oslo/string")
+    (warning,) = data_warnings(plan(root, holdout="oslo"))
+    assert warning.endswith("so they will all count as wrong.")
+
+
 def test_patient_folders_under_classes_draw_a_warning(tmp_path):
     touch_images(
         tmp_path, *(f"{c}/{c}-patient/{n}.png" for c in ("ill", "well") for n in range(20))
