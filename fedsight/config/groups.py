@@ -318,8 +318,8 @@ class ModelSettings(Group):
     tune: Tuning = Field(
         "head",
         description="What the sites train: the head alone, LoRA adapters too, or the full model. "
-        "auto chooses between head and full by a short trial. Unset: auto, but head if the run "
-        "names a model, weights, a base, its rounds or which of them to keep.",
+        "auto chooses between head and full by a short trial. Unset: auto, but head in a "
+        "benchmark, or if the run names a model, weights, a base, its rounds or which to keep.",
     )
     head: HeadKind = "scaled"
     """The linear head sees features that are scaled to one length, or as they are."""
