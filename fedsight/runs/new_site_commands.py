@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from fedsight.algorithms.fedq.options import DEFAULT_MIN_CLASS_IMAGES
 from fedsight.config import CLASS_SETTINGS, READING_SETTINGS, Device, Settings, key_of
 from fedsight.config.site_file import EncoderChoice
 from fedsight.core.errors import InputError, listed
@@ -71,6 +72,8 @@ def evaluate(
         from fedsight.runs import new_site  # It loads torch, so the checks come first.
 
         subgroups = subgroups_of(job.settings, catalogue)
+        # This site is a real one, even if the run's were artificial or added noise instead.
+        subgroups = replace(subgroups, least=max(subgroups.least, DEFAULT_MIN_CLASS_IMAGES))
         contents = new_site.evaluate(model, job.task, tests, catalogue.group_names, subgroups)
         writer.begin(job.settings)
         return replace(contents, result=writer.finish(contents, warnings)), writer.folder, model

@@ -101,6 +101,14 @@ def test_evaluate_keeps_the_runs_bands_and_names_a_weak_subgroup(run, fedsight, 
     assert read_result(tmp_path / "new").subgroups is None
 
 
+def test_evaluate_withholds_one_patient_even_if_the_run_would_not(run, fedsight, shapes, tmp_path):
+    run(sheet := write_people(tmp_path / "sheet.csv", rows_of(shapes / "lyon")), "--sites", 2)
+    rows = read_rows(sheet)
+    write_sheet(sheet, [*rows[0]], [rows[0] | {"sex": "intersex"}, *rows[1:]])
+    fedsight("evaluate", tmp_path / "run", sheet, "--subgroups", "sex", "--out", tmp_path / "new")
+    assert read_result(tmp_path / "new").subgroups["sex"]["(others)"].groups == 5
+
+
 def test_a_wrong_column_is_refused_before_anything_is_written(run, sheet, shapes, tmp_path):
     for data, columns, fix in (
         (sheet, "sex,agee", 'mean "age"'),
