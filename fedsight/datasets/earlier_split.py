@@ -75,7 +75,7 @@ def with_split_of(earlier: EarlierSplit, catalogue: Catalogue) -> Catalogue:
     if now != then or now != [*known.values()].count("test"):
         notes += (
             f"The test of --split-from had {then:,} images, and these data give {now:,} that are "
-            "not all the same. Compare the two models with `fedsight evaluate` on one set.",
+            "not all the same. `fedsight compare` scores both models on those that they share.",
         )
     return replace(catalogue, splits=splits, notes=notes)
 

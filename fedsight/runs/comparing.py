@@ -31,6 +31,10 @@ from fedsight.runs.watch import identify_data
 Runs = tuple[Path, Path]
 
 _OWN_NUMBERS = " If a new site numbers its own patients, name that site in a file of sources."
+_ONE_KIND = (
+    "These images are all positive, all negative or all of one class, so a model gains just by "
+    "giving that answer more often."
+)
 
 
 class Unseen(NamedTuple):
@@ -116,7 +120,9 @@ def compare(runs: Runs, test: Unseen, choice: EncoderChoice | None, device: Devi
     ends = np.cumsum([0, *map(len, test.sites.values())])
     rows = dict(zip(test.sites, map(slice, ends, ends[1:]), strict=False))
     by_site = {name: on(own) for name, own in rows.items() if len(rows) > 1}
-    return Compared(on(slice(None)), by_site, test.warnings)
+    overall = on(slice(None))
+    has_both_kinds = any("AUROC" in name for name in overall.figures)
+    return Compared(overall, by_site, test.warnings + [_ONE_KIND] * (not has_both_kinds))
 
 
 def shared_test(runs: Runs) -> Unseen:

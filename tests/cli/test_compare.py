@@ -146,7 +146,9 @@ def test_an_adapted_model_has_seen_its_sites_images(compare, train, home, tmp_pa
     assert main(["adapt", str(run), str(tmp_path / "some.csv"), *flags]) == 0
     assert read_result(adapted).adaptation.images == (27 if has_labels else 30)
     if has_labels:
-        assert images(compare(run, adapted)) == images(compare(adapted, run)) == 6
+        output = compare(run, adapted)
+        assert images(output) == images(compare(adapted, run)) == 6
+        assert "all of one class" in output
         assert "Give labelled images" in compare(adapted, adapted, refused=True)
     else:
         assert "has seen each of these images" in compare(run, adapted, refused=True)
