@@ -112,7 +112,7 @@ def write(survey: Survey, target: Path) -> None:
         more_sheets=sum(map(len, by_class.values())) - len(shown),
     )
     with explaining_write_errors(target):
-        write_whole(target, page.encode(errors="replace"), private=True)
+        write_whole(target, page.encode(), private=True)
 
 
 def _colour(look: Look) -> list[float]:

@@ -14,7 +14,6 @@ from PIL import Image
 from fedsight.config import Device
 from fedsight.core.errors import first_line
 from fedsight.core.files import write_whole
-from fedsight.core.terminal import escaped
 from fedsight.datasets.earlier_split import ListedImage
 from fedsight.datasets.images.decoding import with_frames
 from fedsight.datasets.images.scales import among
@@ -71,10 +70,11 @@ def write_gallery(
 
     doubts: list[Mistake] = []
     judged, training = 0, [image for image in images if image.split == "train"]
-    for spec, encoder in pretrained.items():
-        own = [image for image in training if encoders[image.site] == spec]
-        found, count = doubtful_labels(own, info.task, encoder)
-        doubts, judged = [*doubts, *found], judged + count
+    with _only_warning("the training labels were not cross-validated"):
+        for spec, encoder in pretrained.items():
+            own = [image for image in training if encoders[image.site] == spec]
+            found, count = doubtful_labels(own, info.task, encoder)
+            doubts, judged = [*doubts, *found], judged + count
     _write(folder, info, images, tests, model_of, doubts, judged)
 
 
@@ -130,7 +130,6 @@ def _write(
         pairs=sorted({(each.label, each.answer) for each in everything}),
         home=home,
         below_home=lambda path: os.path.relpath(path, home),
-        escaped=escaped,
     )
     target = layout.private_folder(folder) / layout.MISTAKES
     write_whole(target, page.encode(), private=True)

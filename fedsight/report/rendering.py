@@ -14,6 +14,7 @@ import jinja2
 
 from fedsight.core import wording
 from fedsight.core.errors import listed
+from fedsight.core.terminal import escaped
 from fedsight.evaluation.figures import Detection, Estimate
 from fedsight.report import charts
 from fedsight.runs.cautions import finding
@@ -93,7 +94,7 @@ def _environment(is_html: bool) -> jinja2.Environment:
     functions: tuple[Callable[..., Any], ...] = (
         *(wording.count, wording.counted, wording.decimal, wording.percent, wording.points),
         *(wording.quoted, wording.setting, wording.shares, wording.size, wording.threshold_text),
-        *(wording.shortest, finding, interval, listed, mean),
+        *(wording.shortest, escaped, finding, interval, listed, mean),
     )
     by_name = {function.__name__: function for function in functions}
     environment.filters |= by_name | {"position": "{:.1%}".format, "for_the_shell": shlex.quote}

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import re
 import shutil
 
@@ -64,6 +65,12 @@ def test_in_a_browser_the_pictures_fit_and_names_stay_text(shapes, tmp_path):
         ]
         assert len(found["widths"]) == 3 * 3 * 9 + 3
         assert min(found["widths"]) >= 96
+
+
+def test_a_name_cannot_turn_the_text_round_or_spoil_its_encoding(tmp_path):
+    data = write_classes(tmp_path / "data", 1)
+    (data / "disc/000.png").rename(data / "disc" / ("\u202egpj" + os.fsdecode(b"\xff.png")))
+    assert r"\u202egpj\udcff.png" in page_of(data, tmp_path / "page.html")
 
 
 def test_sizes_brightness_and_colours_are_of_all_of_a_sites_images(tmp_path):

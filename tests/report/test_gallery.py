@@ -154,8 +154,11 @@ def test_a_failure_costs_the_maps_or_the_page_but_never_the_run(
 ):
     config = RECIPE | {"data": data, "holdout": "pune", "out": tmp_path / "run", "overwrite": True}
     monkeypatch.setattr(gallery, "Explainer", lambda _: 1 / 0)
+    monkeypatch.setattr(gallery, "doubtful_labels", lambda *_: 1 / 0)
     run_in_process(config)
-    assert "the gallery of mistakes has no heat maps" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "the gallery of mistakes has no heat maps" in output
+    assert "the training labels were not cross-validated" in output
     assert len(cells(config["out"], "mistakes", "file")) == len(mistakes_of(config["out"])) > 0
 
     monkeypatch.setattr(gallery, "thumbnail", lambda *_: 1 / 0)
