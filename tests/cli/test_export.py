@@ -107,7 +107,7 @@ def test_the_manuals_examples_run(fedsight, exported, shapes, tmp_path, monkeypa
     docs = Path(__file__).parents[2] / "docs"
     manual = (docs / "using-a-model.md").read_text() + (docs / "reading-results.md").read_text()
     commands = re.findall(r"(?m)^fedsight ((?:predict|report) .*)", manual)
-    assert [fedsight(*shlex.split(line, comments=True))[0] for line in commands] == [0] * 3
+    assert [fedsight(*shlex.split(line, comments=True))[0] for line in commands] == [0] * 4
     Path("scans").mkdir()
     volume = np.random.default_rng(0).integers(256, size=(24, 24, 5), dtype=np.int16)
     nibabel.save(nibabel.Nifti1Image(volume, np.eye(4)), "scans/017.nii.gz")
