@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.membership import Images, closeness, from_a_head, highest_auc_of
 from benchmarks.new_site import command
 from fedsight.algorithms import discriminant
-from fedsight.core.arrays import Matrix
+from fedsight.core.arrays import Features, Matrix
 from fedsight.runs.model import load_stored_model
 
 # A run needs some images to validate and to test.
@@ -38,19 +38,21 @@ def scores(run: Path, trained_on: Sequence[Path], known: Sequence[Path]) -> dict
     """Score the known images by the run folder, and by the totals that the sites add up."""
     model = load_stored_model(run, None, "auto")
 
-    def encoded(paths: Sequence[Path]) -> Images:
-        points = model.head.points(model.features_of(paths))
+    def described(paths: Sequence[Path], features: Features) -> Images:
+        points = model.head.points(features)
         labels = np.array([model.classes.index(path.parts[-2]) for path in paths])
         _, sites = np.unique([path.parts[-3] for path in paths], return_inverse=True)
         return Images(points, points, labels, sites, len(model.classes))
 
     # The images stand in for their altered views too, which favours the attack.
+    members = described(trained_on, model.features_of(trained_on))
     sums = [
         discriminant.SiteSums.with_views(own.features, own.views, own.labels, own.num_classes)
-        for _, own in encoded(trained_on).by_site()
+        for _, own in members.by_site()
     ]
-    images = encoded(known)
-    folder = from_a_head(model.head.logits_to_correct(images.features), images, model.head.typical)
+    features = model.features_of(known)
+    images = described(known, features)
+    folder = from_a_head(model.head.logits(features), images, model.head.typical)
     totals = closeness(discriminant.pool(sums, [1] * len(sums)), images.features, images.labels)
     return {"The run folder": folder, "The totals": np.vstack([folder, totals])}
 

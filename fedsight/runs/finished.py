@@ -61,12 +61,18 @@ class Run:
         return found if found and found.accuracy < 1 else None
 
     @property
+    def fitting_forecast(self) -> Forecast | None:
+        """The forecast, if it is about a real new site. A tuned encoder can far exceed it."""
+        forecast, is_tuned = self.result.forecast, self.settings.get("tune") in ("lora", "full")
+        return forecast if forecast and not (forecast.dealt or is_tuned) else None
+
+    @property
     def leading_forecast(self) -> Forecast | None:
         """The forecast, if it is the best evidence of how the model does at a new site."""
-        result, forecast = self.result, self.result.forecast
+        result = self.result
         if result.holdout or result.made_by or self.has_threshold or result.findings:
             return None
-        return forecast if forecast and not forecast.dealt else None
+        return self.fitting_forecast
 
     @property
     def members(self) -> dict[str, SiteResult]:

@@ -120,7 +120,9 @@ def test_fine_tuning_starts_from_one_exchange_and_names_its_forecast_a_stand_in(
     assert result.accuracy > 0.9  # At that learning rate, the first head did it all.
     assert result.forecast.stand_in
     assert result.per_site["lyon"].own_accuracy > 0.8
-    assert "stands in" in (config["out"] / "report.html").read_text()
+    page = (config["out"] / "report.html").read_text()
+    assert "stands in" in page
+    assert "rough forecast for another site" not in page
 
 
 def test_sites_with_one_image_or_one_class_and_a_class_that_only_the_test_has(config, tmp_path):
