@@ -81,9 +81,10 @@ def _ask_partners(
     parts = list(records_named(protocol.SUBGROUPS, contents).values())
     if masking and isinstance(sums, MaskedSums):
         try:
-            parts.append(sums.total(shapes, masking & replies.keys(), _THE_SUBGROUPS, masking))
+            total, _ = sums.total(shapes, masking & replies.keys(), _THE_SUBGROUPS, masking)
         except LostSumError as error:
             logger.warning("Warning: the run goes on without its subgroups. %s", error)
             return None
+        parts.append(total)
     totals = {name: np.array([own[name] for own in parts], np.float64).sum(0) for name in shapes}
     return figures_of(task, divisions, totals) if parts else None

@@ -182,13 +182,9 @@ class MaskedSums(Sums):
         counted = same_as or ()
         # Each sum is four messages, and without a threshold no figure is by class in validation.
         if asked is None or task.has_thresholds or any(own.test for own in members.values()):
-            layout = Layout.of_statistics(shapes_of_counts(task, asked))
             exactly = (counted or members) if asked else None
             try:
-                means, counted = self._mean(
-                    "counts", layout, dict.fromkeys(members, 1), stage, exactly
-                )
-                totals = {name: len(counted) * mean for name, mean in means}
+                totals, counted = self.total(shapes_of_counts(task, asked), members, stage, exactly)
             except LostSumError as error:
                 if task.has_thresholds:
                     raise
@@ -198,12 +194,12 @@ class MaskedSums(Sums):
         return {TOTAL: joined(task, members.values(), totals), **others}, counted
 
     def total(
-        self, shapes: Shapes, sites: Collection[str], stage: str, same_as: Collection[str]
-    ) -> Arrays:
-        """Add up any other counts that the sites have kept back."""
+        self, shapes: Shapes, sites: Collection[str], stage: str, same_as: Collection[str] | None
+    ) -> tuple[Arrays, Collection[str]]:
+        """Return the total of the counts that the sites have kept back, and whose they are."""
         layout = Layout.of_statistics(shapes)
         means, counted = self._mean("counts", layout, dict.fromkeys(sites, 1), stage, same_as)
-        return {name: len(counted) * mean for name, mean in means}
+        return {name: len(counted) * mean for name, mean in means}, counted
 
     def _mean(
         self,
