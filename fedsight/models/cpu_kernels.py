@@ -4,8 +4,9 @@
   the convolution before it can do that with other weights. The gradients stay the same too.
 - **Packing.** PyTorch converts a layer's weights to oneDNN's type and layout in every pass.
   Weights that do not change can be converted once.
-- **Attention.** In bf16, the backward pass of PyTorch's fused attention takes longer than that of
-  its two products.
+- **Attention.** In bf16, PyTorch's fused attention takes twice as long as its two products.
+- **GELU.** Its approximation by tanh takes six times as long as the exact function, from which it
+  differs by under 0.0005. In bf16, that is a sixteenth of the step between the numbers after 1.
 
 All intercept PyTorch's functions inside a `with` block, so the network itself is left as it is.
 """
@@ -164,8 +165,10 @@ class _Folding(TorchFunctionMode):
     def _in_place_of(self, function: Function) -> Function:
         if function is torch.conv2d:
             return self._conv2d
-        if function is functional.scaled_dot_product_attention and torch.is_grad_enabled():
+        if function is functional.scaled_dot_product_attention:
             return _attention
+        if function is functional.gelu:
+            return _gelu
         return self._batch_norm if function is functional.batch_norm else function
 
     def _conv2d(
@@ -260,5 +263,12 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options:
     is_usual = all(isinstance(option, float | bool | None) and not option for option in others)
     if is_usual and query.dtype == torch.bfloat16 and key.shape[-2] <= _MOST_TOKENS:
         scale = options.get("scale") or query.shape[-1] ** -0.5
-        return (query @ key.mT * scale).softmax(dim=-1) @ value
+        # Softmax ignores what the keys share, and smaller products are rounded less.
+        key = key.contiguous() - key.detach().mean(dim=-2, keepdim=True)
+        return (query * scale @ key.mT).softmax(dim=-1) @ value
     return functional.scaled_dot_product_attention(query, key, value, *args, **options)
+
+
+def _gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    is_coarse = input.dtype == torch.bfloat16
+    return functional.gelu(input, approximate="none" if is_coarse else approximate)

@@ -1,5 +1,7 @@
 """Running out of memory, and giving it back. Importing this does not import torch."""
 
+import ctypes
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +11,17 @@ from fedsight.core.errors import OutOfMemoryError, RunError
 # Only CUDA's own allocator has an exception class. MPS, the CPU and CUDA's libraries use words.
 _GPU_SIGNS = ("out of memory", "_alloc_failed")
 _SIGNS = (*_GPU_SIGNS, "can't allocate memory", "not enough memory", "bad_alloc")
+# The numbers of glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, and their bytes.
+_MALLOC_OPTIONS = {-1: 2**30, -3: 2**25}
+
+
+def keep_freed_memory() -> None:
+    """Have the process keep up to 1 GB that it has freed, where glibc would give it back at once.
+
+    Each step of training frees its tensors, and getting their pages again takes a fifth of a step.
+    """
+    for option, size in _MALLOC_OPTIONS.items() if platform.libc_ver()[0] == "glibc" else ():
+        ctypes.CDLL(None).mallopt(option, size)
 
 
 def is_out_of_gpu_memory(error: RuntimeError) -> bool:

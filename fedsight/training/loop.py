@@ -18,6 +18,7 @@ from fedsight.models.classifier import trained_parameters
 from fedsight.models.cpu_kernels import folded
 from fedsight.models.device import without_tf32
 from fedsight.models.encoder import Encoder
+from fedsight.models.memory import keep_freed_memory
 from fedsight.models.spec import FEATURE_LENGTH
 from fedsight.training.examples import Examples
 from fedsight.training.scoring import device_of
@@ -200,6 +201,7 @@ def train(
     correction: Mapping[str, Tensor] | None = None,
 ) -> TrainingOutcome:
     """Train in place, by the base's rule. `correction` is what the server sent for that rule."""
+    keep_freed_memory()
     device = device_of(network)
     descent = Descent(network, recipe)
     network.train()
