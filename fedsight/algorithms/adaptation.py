@@ -5,7 +5,7 @@ Nothing else of the federation is needed, so a model can be adapted without its 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import scipy.linalg
@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import log_softmax, softmax
 
 from fedsight.algorithms.colours import difference
-from fedsight.algorithms.linalg import unit_rows
+from fedsight.algorithms.linalg import leading_eigenpairs, unit_rows
 from fedsight.algorithms.moments import Moments, shrunk
 from fedsight.core.arrays import Arrays, Integers, Mask, Matrix, Vector
 
@@ -33,6 +33,12 @@ _LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT, _LEAST_SPREAD = 0.5, 0.04, 0.4
 # At a new site a head is too sure, which would make the class shares look more even than they are.
 _TEMPERATURE_FOR_SHARES = 3
 _SHIFT_STEPS = 15
+# Clusters are sought in this many of the features' main directions, if each has so many images.
+_MOST_DIRECTIONS, _IMAGES_FOR_A_DIRECTION, _IMAGES_FOR_A_CLUSTER = 24, 5, 10
+# That a cluster lies at the site's mean counts as this many images.
+_CLUSTER_PRIOR, _CLUSTER_RIDGE, _FIRST_SHARPNESS, _CLUSTER_STEPS = 3, 0.3, 4, 20
+# A match of colours is tried on so many images, since each must be encoded again.
+IMAGES_TO_TRY_A_MATCH = 100
 # What a match of colours may make of the distances from the training images' mean and classes.
 _CLEARLY_NEARER, _NO_FURTHER = (0.9, 0.9), (1.05, 1.15)
 # Classes that are no more uneven than this seldom pass for another look, or move a site's
@@ -57,6 +63,11 @@ class Correction:
     mix: Matrix
     weights: Matrix
     biases: Vector
+
+    @classmethod
+    def none(cls, width: int, count: int) -> Self:
+        """Return the one that changes none of `count` logits."""
+        return cls(np.eye(count), np.zeros((width, count)), np.zeros(count))
 
     def __call__(self, logits: Matrix, points: Matrix) -> Matrix:
         """Return the site's (n, C) logits."""
@@ -140,8 +151,7 @@ class Shift:
 
     def correction(self, width: int) -> Correction:
         """Return the correction that takes the offset away."""
-        count = len(self.offset)
-        return Correction(np.eye(count), np.zeros((width, count)), -self.offset)
+        return Correction.none(width, len(self.offset)).after(self)
 
 
 def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | None:
@@ -152,22 +162,91 @@ def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | No
     as several classes would, and no class shares may explain their mean. Even then the answers keep
     equal priors, since the shares are only a guess.
     """
-    known = known_classes(logits)
-    if len(logits) < FEWEST_TO_ADAPT or known.sum() < 2:
+    if not _looks_new(logits, features, typical):
         return None
-    scores, means = _centred(logits, typical)
+    known, (scores, means) = known_classes(logits), _centred(logits, typical)
     unexplained, _ = _expect_and_maximise(scores, means, with_shares=True)
     between_classes = means.var(axis=0).sum()
     if (
-        _change_of_look(features, typical) < _LEAST_CHANGE_OF_LOOK
-        or not _is_mixed(scores)
-        or scores.var(axis=0).sum() < _LEAST_SPREAD * between_classes
+        scores.var(axis=0).sum() < _LEAST_SPREAD * between_classes
         or unexplained @ unexplained <= _LEAST_UNEXPLAINED_SHIFT * between_classes
     ):
         return None
     shift = Shift(np.zeros(len(known)), np.zeros(len(known)))
     shift.offset[known], shift.shares[known] = _expect_and_maximise(scores, means, False)
     return shift
+
+
+class Unlabelled(NamedTuple):
+    """A head's correction for a site that has no labels, and the classes' (C,) shares there."""
+
+    correction: Correction
+    shares: Vector
+
+
+def fit_to_clusters(
+    logits: Matrix, points: Matrix, typical: Typical, shift: Shift | None
+) -> Unlabelled | None:
+    """Fit a Gaussian to each class of a new site's (n, d) points, or return None if it may not.
+
+    Tuning puts the classes in the features' main directions. They still form clusters there at a
+    new site, but the head's borders cut through them. So its (n, C) logits, less any `shift`, are
+    only each image's prior. The new logits have their spread, for which the model was calibrated.
+    """
+    known = known_classes(logits)
+    if len(points) < _IMAGES_FOR_A_CLUSTER * known.sum() or not _looks_new(logits, points, typical):
+        return None
+    mix = _against_the_mean(known)
+    shared = (np.where(known, logits - (shift.offset if shift else 0), 0) @ mix)[:, known]
+    count = min(_MOST_DIRECTIONS, len(points) // _IMAGES_FOR_A_DIRECTION, points.shape[1])
+    centre, (_, directions) = points.mean(axis=0), leading_eigenpairs(np.cov(points.T), count)
+    along, prior = (points - centre) @ directions, shared / _spread(shared)
+    slopes, offsets, found = _fit_mixture(along, prior)
+
+    scale = _spread(shared) / _spread(prior + along @ slopes + offsets)
+    weights, shares = np.zeros((len(centre), len(known))), np.zeros(len(known))
+    weights[:, known], shares[known] = scale * directions @ slopes, found
+    biases = np.full(len(known), UNKNOWN_CLASS_LOGIT)
+    biases[known] = scale * offsets - centre @ weights[:, known]
+    correction = Correction(scale / _spread(shared) * mix, weights, biases)
+    return Unlabelled(correction.after(shift) if shift else correction, shares)
+
+
+def _fit_mixture(points: Matrix, prior: Matrix) -> tuple[Matrix, Vector, Vector]:
+    """Return the weights and biases to add to (n, C) logits, and the classes' shares, by EM.
+
+    The fit needs the shares, or it would split a common class. The biases leave them out.
+    """
+    members = softmax(_FIRST_SHARPNESS * prior, axis=1)
+    for _ in range(_CLUSTER_STEPS):
+        sizes, sums = members.sum(axis=0), members.T @ points
+        means = sums / (sizes[:, None] + _CLUSTER_PRIOR)
+        within = (points.T @ points - means.T @ sums) / len(points)
+        within += _CLUSTER_RIDGE * within.diagonal().mean() * np.eye(len(within))
+        weights = np.linalg.solve(within, means.T)
+        biases = -np.vecdot(means, weights.T) / 2
+        members = softmax(prior + points @ weights + biases + np.log(sizes + 1), axis=1)
+    return weights, biases, members.mean(axis=0)
+
+
+def _spread(logits: Matrix) -> float:
+    """Return how far (n, C) logits typically vary over the images, against each image's mean."""
+    return float(np.sqrt((logits - logits.mean(axis=1, keepdims=True)).var(axis=0).mean()))
+
+
+def _against_the_mean(known: Mask) -> Matrix:
+    """Return the (C, C) map that takes logits against the known classes' mean, and others to 0."""
+    mix: Matrix = np.diag(1.0 * known) - np.outer(known, known) / max(known.sum(), 1)
+    return mix
+
+
+def _looks_new(logits: Matrix, features: Matrix, typical: Typical) -> bool:
+    """Tell whether enough images differ clearly from the training images, and in their answers."""
+    return (
+        len(logits) >= FEWEST_TO_ADAPT
+        and _is_mixed(logits)
+        and _change_of_look(features, typical) >= _LEAST_CHANGE_OF_LOOK
+    )
 
 
 def keeps_match(
@@ -242,10 +321,9 @@ def fit_to_labels(logits: Matrix, points: Matrix, labels: Integers) -> Correctio
     """
     num_classes, known = logits.shape[1], known_classes(logits)
     held = np.bincount(labels, minlength=num_classes) > 0
-    # Each logit is taken against the mean of the known classes. An unknown class starts there.
-    mix = np.diag(1.0 * known) - np.outer(known, known) / max(known.sum(), 1)
+    mix = _against_the_mean(known)
     shared = np.where(known, logits, 0) @ mix
-    scale = _SPREAD_OF_LOGITS / max(np.sqrt(shared.var(axis=0).sum() / num_classes), _TINY)
+    scale = _SPREAD_OF_LOGITS / max(_spread(shared), _TINY)
 
     centre, whitening = points.mean(axis=0), _whitening(points, labels, num_classes)
     own = _regress(

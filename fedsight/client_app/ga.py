@@ -16,7 +16,7 @@ from fedsight.config import protocol
 from fedsight.core.errors import RefusalError
 from fedsight.core.seeds import derive_seed
 from fedsight.datasets.catalogue import ImageSet
-from fedsight.datasets.images.decoding import content_digest
+from fedsight.datasets.images.decoding import first_by_content
 from fedsight.models.classifier import get_weights, set_weights
 from fedsight.models.embedding import altered_view
 from fedsight.training.loop import TrainingOutcome, train
@@ -108,9 +108,7 @@ def sums_of(site: Site, model: ArrayRecord | None = None, with_views: bool = Fal
         return SiteSums.with_views(points, views, images.labels, site.task.outputs)
     changes = None if model else points[:0]
     if with_views:
-        # By content, so that another split takes mostly the same images, whose views are cached.
-        some = sorted(range(len(images)), key=lambda i: content_digest(images.paths[i]))
-        del some[_MOST_VIEWS:]
+        some = first_by_content(images.paths, _MOST_VIEWS)
         views = site.embed([images.paths[i] for i in some], "altered views", altered_view)
         changes = site.recipe.classifier.head_input(views) - points[some]
     return SiteSums.of(points, images.labels, site.task.outputs, changes)

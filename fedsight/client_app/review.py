@@ -9,6 +9,7 @@ from flwr.app import ArrayRecord, RecordDict
 from fedsight.algorithms import discriminant
 from fedsight.algorithms.adaptation import (
     FEWEST_TO_ADAPT,
+    IMAGES_TO_TRY_A_MATCH,
     Typical,
     keeps_match,
 )
@@ -20,8 +21,9 @@ from fedsight.client_app.scoring import count_right
 from fedsight.client_app.site import Site
 from fedsight.config import protocol
 from fedsight.config.protocol import ForecastRequest
-from fedsight.core.arrays import Arrays, Matrix, Vector
+from fedsight.core.arrays import Arrays, Integers, Matrix, Vector
 from fedsight.datasets.catalogue import ImageSet
+from fedsight.datasets.images.decoding import first_by_content
 from fedsight.evaluation.review import SiteReview, sum_distances
 from fedsight.evaluation.tally import Predictions
 
@@ -38,16 +40,18 @@ def on_review(site: Site, request: RecordDict) -> RecordDict:
     else:
         review = _as_held_out(site, model, typical) if typical else SiteReview()
     if protocol.FORECAST in request:
-        review = _with_forecast(review, site, _other_sites(site, request))
+        review = replace(review, forecast=_forecast(site, _other_sites(site, request)))
     reply[protocol.REVIEW] = protocol.to_record(review.arrays())
     return reply
 
 
 def on_forecast(site: Site, request: RecordDict) -> RecordDict:
-    """Return only the forecast: on the frozen encoder, or in the tuned model that came."""
+    """Score the other sites' head: on the frozen encoder, or in the tuned model that came."""
     model = request.array_records.get(protocol.ARRAYS)
-    review = _with_forecast(SiteReview(), site, _other_sites(site, request, model), model)
-    return RecordDict({protocol.REVIEW: protocol.to_record(review.arrays())})
+    head, (points, labels) = as_head(_other_sites(site, request, model)), _labelled(site, model)
+    # An exact fraction would show the classes' sizes.
+    score = round(site.task.balanced_score(logits(head, points), labels), 2)
+    return RecordDict({protocol.METRICS: protocol.ForecastReport(score=score).pack()})
 
 
 def _own_head(site: Site, model: ArrayRecord) -> tuple[Arrays, ArrayRecord]:
@@ -92,11 +96,13 @@ def _as_held_out(site: Site, model: ArrayRecord, typical: Typical) -> SiteReview
         return SiteReview()
     head, points = _head(model), site.points(test, "test images", model)
     if typical.colours is not None:
-        colours = site.colours(test)
-        matched = site.matched_test_points(model, match_between(colours, typical.colours))
-        if keeps_match(matched, points, colours, partial(logits, head), typical):
-            points = matched
-    return SiteReview(adapted=count_right(site, test, _adapted(site, head, points, typical)))
+        colours, some = site.colours(test), first_by_content(test.paths, IMAGES_TO_TRY_A_MATCH)
+        match = match_between(colours, typical.colours)
+        tried = site.matched_points(test.take(np.array(some)), model, match)
+        if keeps_match(tried, points[some], colours, partial(logits, head), typical):
+            points = site.matched_points(test, model, match)
+    adapted = _adapted(site, head, points, typical, is_tuned=not site.recipe.classifier.frozen)
+    return SiteReview(adapted=count_right(site, test, adapted))
 
 
 def _other_sites(site: Site, request: RecordDict, model: ArrayRecord | None = None) -> Gaussians:
@@ -113,28 +119,27 @@ def _other_sites(site: Site, request: RecordDict, model: ArrayRecord | None = No
     )
 
 
-def _with_forecast(
-    review: SiteReview, site: Site, others: Gaussians, model: ArrayRecord | None = None
-) -> SiteReview:
-    """Score the head of the other sites, as it is and adapted."""
-    train, validation = site.data.train, site.data.validation
-    labels = ImageSet.join([train, validation]).labels
-    points = np.vstack(
-        [
-            site.points(train, "training images", model),
-            site.points(validation, "validation images", model),
-        ]
-    )
-    head = as_head(others)
+def _forecast(site: Site, others: Gaussians) -> Integers:
+    """Count the images, and the right answers of the other sites' head as it is and adapted."""
+    head, (points, labels) = as_head(others), _labelled(site)
     adapted = _adapted(site, head, points, discriminant.typical_of(head, others.means, others.held))
     right = [site.task.count_correct(own, labels) for own in (logits(head, points), adapted)]
-    return replace(review, forecast=np.array([len(labels), *right]))
+    return np.array([len(labels), *right])
 
 
-def _adapted(site: Site, head: Arrays, points: Matrix, typical: Typical) -> Matrix:
+def _labelled(site: Site, model: ArrayRecord | None = None) -> tuple[Matrix, Integers]:
+    """Return the points and the labels of the site's training and validation images."""
+    parts = {"training images": site.data.train, "validation images": site.data.validation}
+    points = [site.points(images, role, model) for role, images in parts.items()]
+    return np.vstack(points), ImageSet.join(parts.values()).labels
+
+
+def _adapted(
+    site: Site, head: Arrays, points: Matrix, typical: Typical, is_tuned: bool = False
+) -> Matrix:
     scores = logits(head, points)
-    shift = site.task.find_shift(scores, points, typical)
-    return scores - shift.offset if shift else scores
+    found = site.task.fit_without_labels(scores, points, typical, points if is_tuned else None)
+    return found.correction(scores, points) if found else scores
 
 
 def _head(model: ArrayRecord) -> Arrays:

@@ -137,14 +137,14 @@ class Site:
         """Return the (2, 3) colours of some images, as the encoder frames them."""
         return measure_colours(self.encoder(frozen=True).preprocessing, images.paths)
 
-    def matched_test_points(self, model: ArrayRecord, match: ColourMatch) -> Matrix:
-        """Return `points` of the test images, as a stored model with this match has them."""
-        site, test = self.in_float32(), self.data.test
+    def matched_points(self, images: ImageSet, model: ArrayRecord, match: ColourMatch) -> Matrix:
+        """Return `points` of some test images, as a stored model with this match has them."""
+        site = self.in_float32()
         preprocessing = replace(self.encoder(frozen=True).preprocessing, colour_match=match)
         if self.recipe.classifier.frozen:
-            features = site.embed(test.paths, "recoloured images", matched_view(preprocessing))
+            features = site.embed(images.paths, "recoloured images", matched_view(preprocessing))
         else:
-            examples = Examples.of_images(test, preprocessing)
+            examples = Examples.of_images(images, preprocessing)
             features = features_of(site.network(model), examples, self.recipe.batch_size)
         return self.recipe.classifier.head_input(features)
 

@@ -368,6 +368,12 @@ class ForecastRequest(Record):
     concentration: float = Field(gt=0, lt=1)
 
 
+class ForecastReport(Record):
+    """A site's `Task.balanced_score` under the head that the other sites' sums give."""
+
+    score: float = Field(ge=0, le=1)
+
+
 class ValidationReport(Record):
     """A model's scores on a site's validation images; by class only if the run selects by that."""
 

@@ -92,7 +92,7 @@ class FindingsTask(Task):
             if len(np.unique(column[known])) == 2:
                 own.append(part.fit_to_labels(logits[known, pair], points[known], column[known]))
             else:
-                own.append(Shift(*np.zeros((2, 2))).correction(points.shape[1]))
+                own.append(Correction.none(points.shape[1], 2))
         return Correction(
             scipy.linalg.block_diag(*(each.mix for each in own)),
             np.hstack([each.weights for each in own]),
@@ -153,6 +153,10 @@ class FindingsTask(Task):
                 influence[present] += (own - area) / len(own)
         values = np.mean(areas or 0.5) + len(labels) * influence / max(len(areas), 1)
         return np.asarray(values.round(3))  # An exact fraction would show the classes' sizes.
+
+    def balanced_score(self, logits: Matrix, labels: Integers) -> float:
+        """Return the macro AUROC, which does not depend on how common a finding is."""
+        return self.count_correct(logits, labels) / len(labels)
 
 
 def _class_sizes(labels: "Tensor") -> "Tensor":

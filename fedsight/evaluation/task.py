@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from fedsight.algorithms import adaptation
-from fedsight.algorithms.adaptation import Correction, Shift, Typical
+from fedsight.algorithms.adaptation import Correction, Shift, Typical, Unlabelled
 from fedsight.core.arrays import Integers, Mask, Matrix, Vector
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import identity
@@ -33,7 +33,8 @@ from fedsight.evaluation.tally import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-# A class with fewer images is drawn less often than the others, or it would be learnt by heart.
+# Where the classes are balanced, one with fewer images still counts for less than the others.
+# It would be learnt by heart, and its score is mostly luck.
 IMAGES_OF_A_RARE_CLASS = 10
 
 
@@ -145,6 +146,16 @@ class Task:
         """Return what a site's look adds to a shared head's logits, if its images show that."""
         return adaptation.find_shift(logits, features, typical)
 
+    def fit_without_labels(
+        self, logits: Matrix, features: Matrix, typical: Typical, tuned: Matrix | None = None
+    ) -> Unlabelled | None:
+        """Take any shift away. Given a `tuned` encoder's points, follow their clusters too."""
+        shift, width = self.find_shift(logits, features, typical), features.shape[1]
+        shifted = Unlabelled(shift.correction(width), shift.shares) if shift else None
+        if tuned is None or self.has_findings:
+            return shifted
+        return adaptation.fit_to_clusters(logits, tuned, typical, shift) or shifted
+
     # The decision rule
 
     def rule(self, calibration: Calibration | None, threshold: float | None = None) -> Rule:
@@ -245,6 +256,11 @@ class Task:
         """Return the images times the `measure`, which for an accuracy is a whole number."""
         total: float = self.credit(logits, labels).sum().clip(0, len(labels)).item()
         return total
+
+    def balanced_score(self, logits: Matrix, labels: Integers) -> float:
+        """Return the `measure` as it would be if the classes had nearly equal shares."""
+        weights = 1 / (np.bincount(labels)[labels] + IMAGES_OF_A_RARE_CLASS)
+        return float(np.average(self.credit(logits, labels), weights=weights))
 
     def count_right(self, logits: Matrix, labels: Integers, groups: Integers, seed: int) -> Counts:
         """Return the sums of `credit`, from which two models' difference gets its interval."""

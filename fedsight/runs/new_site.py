@@ -12,8 +12,8 @@ import numpy as np
 
 from fedsight.algorithms.adaptation import (
     FEWEST_TO_ADAPT,
+    IMAGES_TO_TRY_A_MATCH,
     Correction,
-    Shift,
     Typical,
     keeps_match,
 )
@@ -24,6 +24,7 @@ from fedsight.core.seeds import derive_seed
 from fedsight.core.wording import counted, percent, quoted
 from fedsight.datasets.catalogue import ImageSet
 from fedsight.datasets.earlier_split import splits_in
+from fedsight.datasets.images.decoding import first_by_content
 from fedsight.datasets.images.scales import Scales, for_new_source
 from fedsight.datasets.partition import SiteSplits, assign_folds
 from fedsight.evaluation.assessment import Assessment, assess_here
@@ -236,7 +237,7 @@ def _auroc_gain(task: Task, images: ImageSet, *models: tuple[Rule, Matrix]) -> E
 def adapt_without_labels(
     model: StoredModel, task: Task, paths: Sequence[Path], scales: Scales | None
 ) -> RunContents:
-    """Match the site's colours and take its shift out of the head, each only on clear evidence."""
+    """Match the site's colours and correct the head for its images, each only on clear evidence."""
     origin, head = reading.read_origin(model.folder), model.head
     if head.typical is None:
         raise InputError(
@@ -252,17 +253,20 @@ def adapt_without_labels(
     features, calibrations = model.features_of(paths), _calibrations(model.rule)
     usual = model.encoder.preprocessing
     if _match_colours(model, paths):
-        matched, colours = model.features_of(paths), measure_colours(usual, paths)
-        if keeps_match(matched, features, colours, head.logits_to_correct, head.typical):
-            features = matched
+        some = first_by_content(paths, IMAGES_TO_TRY_A_MATCH)
+        tried, colours = model.features_of([paths[i] for i in some]), measure_colours(usual, paths)
+        if keeps_match(tried, features[some], colours, head.logits_to_correct, head.typical):
+            features = model.features_of(paths)
         else:
             model.encoder.preprocessing = usual
     is_matched = bool(model.encoder.preprocessing.colour_match)
-    if shift := task.find_shift(head.logits_to_correct(features), features, head.typical):
-        for key, shares in zip(task.parts, np.split(shift.shares, len(task.parts)), strict=True):
+    is_tuned = isinstance(model.info, TrainedInfo) and not model.info.classifier.frozen
+    logits, tuned = head.logits_to_correct(features), head.points(features) if is_tuned else None
+    if found := task.fit_without_labels(logits, features, head.typical, tuned):
+        for key, shares in zip(task.parts, np.split(found.shares, len(task.parts)), strict=True):
             if key in calibrations and shares.any():
                 calibrations[key] = calibrations[key].assuming(shares)
-    changed = bool(shift) or model.encoder.preprocessing != usual
+    changed = bool(found) or model.encoder.preprocessing != usual
     rule, points, doubts = _adapted_rule(model, origin, task, calibrations, {})
     result = _result(
         origin,
@@ -277,7 +281,7 @@ def adapt_without_labels(
             images=len(paths), labelled=False, changed=changed, matched_colours=is_matched
         ),
     )
-    correction = (shift or Shift(*np.zeros((2, task.outputs)))).correction(features.shape[1])
+    correction = found.correction if found else Correction.none(features.shape[1], task.outputs)
     return RunContents(result, _adapted(model, correction, head.typical, rule))
 
 

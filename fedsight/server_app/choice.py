@@ -2,7 +2,8 @@
 
 Tuning gains much on some images and loses on others, and validation at the sites that trained
 cannot tell which. So the run tunes briefly without one training site, and compares the forecasts.
-The held-out site and the test images have no part in it.
+They count the classes nearly alike, since a plain accuracy swings with the answers for each site's
+commonest class. The held-out site and the test images have no part in it.
 """
 
 import logging
@@ -28,9 +29,9 @@ from fedsight.server_app.sums import sums_among
 
 # From this forecast on, tuning has little to gain.
 _GOOD_ENOUGH = 0.9
-# Tuning takes longer and has the sites send more, so a tie goes to the frozen encoder.
-_LEAST_GAIN = 0.02
-# A trial has under a third of the run's steps, so it may be this far behind at the site left out.
+# A trial flatters tuning at the sites that took part in it, and varies by a few points.
+_LEAST_GAIN = 0.07
+# A trial has a fifth of the run's steps, so it may be this far behind at the site left out.
 _ALLOWANCE = 0.1
 # One to leave out, and two whose masks hide each other.
 _FEWEST_SITES = 3
@@ -66,9 +67,10 @@ def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -
     """Try each way of tuning in turn, and take the first that beats the frozen encoder."""
     frozen = _frozen_forecast(sites, settings)
     # An AUROC begins at a half, so its differences are half as large as those of an accuracy.
-    span, write = (0.5, _macro_auroc) if sites.has_findings else (1, percent)
+    span, write = (0.5, decimal) if sites.has_findings else (1, percent)
+    measure = "macro AUROC" if sites.has_findings else "balanced accuracy"
     if 1 - _mean(frozen) <= span * (1 - _GOOD_ENOUGH):
-        reason = f"Its forecast for a new site is already {write(_mean(frozen))}."
+        reason = f"The forecast of its {measure} at a new site is already {write(_mean(frozen))}."
         return Choice(candidate="frozen", reason=reason)
 
     # The trial needs the largest site to learn from, and the next gives the surest score.
@@ -96,15 +98,15 @@ def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -
             logger.info("Tuning will take about %s. With --tune head, a run skips it.", minutes)
             break
     reason = (
+        f"A short trial left {quoted(left_out)} out, and went by the {measure}. "
         f"{_evidence(left_out, scores, write)} To be chosen, tuning must raise the forecast by "
-        f"{counted(round(100 * least_gain), 'point')}, and be at most {100 * allowance:.0f} points "
-        "behind at that site."
+        f"{100 * least_gain:g} points, and be at most {100 * allowance:g} points behind there."
     )
     return Choice(candidate=chosen, reason=reason, scores=scores)
 
 
 def _frozen_forecast(sites: Participants, settings: Settings) -> BySite:
-    """Return each training site's accuracy under the other sites' head on the frozen encoder."""
+    """Return each training site's score under the other sites' head on the frozen encoder."""
     logger.info("First the frozen encoder is scored at each training site.")
     grid, task = sites.site_grid, settings.task_for(sites.classes, sites.has_findings)
     sums = sums_among(grid, settings.secure_aggregation, settings.quorum)
@@ -148,18 +150,13 @@ def _trial(
     return scores, (tuned - began) * more_rounds * more_sites + time.monotonic() - tuned
 
 
-def _macro_auroc(score: float) -> str:
-    return f"a macro AUROC of {decimal(score)}"
-
-
 def _mean(scores: BySite) -> float:
     return sum(scores.values()) / len(scores)
 
 
 def _evidence(left_out: str, scores: dict[Candidate, BySite], write: Callable[[float], str]) -> str:
-    figures = (
+    return " ".join(
         f"{'The frozen encoder' if name == 'frozen' else f'Tuning with {name} changes'} reached "
         f"{write(_mean(found))} in the forecast, and {write(found[left_out])} at that site."
         for name, found in scores.items()
     )
-    return f"A short trial left {quoted(left_out)} out. {' '.join(figures)}"

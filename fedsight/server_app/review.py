@@ -67,7 +67,7 @@ def review(
 def forecast(
     site_grid: SiteGrid, pooled: Mean, tuned: ArrayRecord | None = None
 ) -> dict[str, float]:
-    """Return the accuracy at each training site of the head that the others' sums give."""
+    """Return the balanced score at each training site of the head that the others' sums give."""
     common = {protocol.FORECAST: protocol.to_record(pooled.arrays)}
     common |= {protocol.ARRAYS: tuned} if tuned else {}
     unasked = site_grid.sites.keys() - set(largest_first(site_grid)[:_MOST_FORECAST_SITES])
@@ -75,11 +75,14 @@ def forecast(
         lambda site: RecordDict({**common, protocol.CONFIG: _share_of(site, pooled.shares)}),
         protocol.ASK_FORECAST,
         "the forecast",
-        check_review,
+        lambda _, reply: _score_in(reply),
         unasked,
     )
-    found = read_reviews({site: reply.content for site, reply in replies.items()}).figures.forecast
-    return found.by_site if found else {}
+    return {site: _score_in(reply.content) for site, reply in replies.items()}
+
+
+def _score_in(reply: RecordDict) -> float:
+    return protocol.ForecastReport.unpack(reply[protocol.METRICS]).score
 
 
 def largest_first(site_grid: SiteGrid) -> list[str]:

@@ -12,6 +12,7 @@ from fedsight.algorithms.adaptation import (
     Correction,
     Typical,
     find_shift,
+    fit_to_clusters,
     fit_to_labels,
     keeps_match,
 )
@@ -123,6 +124,43 @@ def test_a_look_that_moves_no_logit_few_images_and_a_single_class_change_nothing
     ):
         points, _ = site(generator, counts, look)
         assert find_shift(logits(HEAD, points), points, TYPICAL) is None
+
+
+def follow_clusters(points, head=HEAD, typical=TYPICAL):
+    scores = logits(head, points)
+    return fit_to_clusters(scores, points, typical, find_shift(scores, points, typical))
+
+
+def test_answers_follow_a_class_that_has_moved_by_itself_which_no_shift_can_do():
+    generator, means = np.random.default_rng(0), MEANS.copy()
+    means[1] += 0.4 * (MEANS[0] - MEANS[1]) + 4 * np.eye(WIDTH)[9]
+    look = np.r_[0, 0, 0, LOOK[3:]]
+    (points, _), test = (site(generator, [n, 2 * n, n], look, means) for n in (50, 500))
+    correction, shares = follow_clusters(points)
+    adapted = correction.applied_to(HEAD)
+    assert accuracy(HEAD, *test) < 0.88 < 0.97 < accuracy(adapted, *test)
+    assert shares == pytest.approx([0.25, 0.5, 0.25], abs=0.03)
+    before, after = (logits(head, points) for head in (HEAD, adapted))
+    after -= after.mean(axis=1, keepdims=True)
+    assert after.var(axis=0).sum() == pytest.approx(before.var(axis=0).sum(), rel=1e-4)
+
+
+def test_clusters_are_followed_after_the_shift_and_give_no_class_that_nobody_had():
+    points, labels = site(np.random.default_rng(0), [100, 600, 200], LOOK)
+    assert accuracy(follow_clusters(points).correction.applied_to(HEAD), points, labels) > 0.98
+
+    held = np.array([True, True, False])
+    lacking = as_head(Gaussians(MEANS, np.eye(WIDTH), held))
+    correction, shares = follow_clusters(points, lacking, typical_of(lacking, MEANS, held))
+    assert shares[2] == 0
+    assert set(logits(correction.applied_to(lacking), points)[:, 2]) == {-100}
+
+
+@pytest.mark.parametrize(
+    ("counts", "look"), [([70] * 3, 0), ([9] * 3, LOOK), ([180, 10, 10], LOOK)]
+)
+def test_clusters_are_not_followed_at_a_usual_a_small_or_a_one_sided_site(counts, look):
+    assert follow_clusters(site(np.random.default_rng(0), counts, look)[0]) is None
 
 
 def is_kept(matched, usual, colours):

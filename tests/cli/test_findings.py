@@ -181,7 +181,8 @@ def test_the_trial_of_tuning_goes_by_macro_auroc(data, tiny_model, tmp_path, mon
     found = simulate(data, tmp_path / "run", tune="auto", model=tiny_model).choice
     means = {name: np.mean(list(by_site.values())) for name, by_site in found.scores.items()}
     assert min(means.values()) > 0.6
-    assert f"strong changes reached a macro AUROC of {means['strong']:.3f}" in found.reason
+    assert "went by the macro AUROC" in found.reason
+    assert f"strong changes reached {means['strong']:.3f}" in found.reason
 
 
 @pytest.mark.parametrize(

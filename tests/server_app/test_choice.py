@@ -63,13 +63,13 @@ def direct(config, tune):
 @pytest.mark.parametrize(
     ("trials", "chosen"),
     [
-        ([(0.62, 0.55, 0.7)], "strong"),
-        ([(0.6, 0.55, 0.7), (0.5, 0.6, 0.7)], "frozen"),
-        ([(0.9, 0.49, 0.9), (0.7, 0.51, 0.7)], "mild"),
+        ([(0.67, 0.55, 0.8)], "strong"),
+        ([(0.65, 0.55, 0.8), (0.56, 0.66, 0.76)], "frozen"),
+        ([(0.9, 0.49, 0.9), (0.8, 0.51, 0.8)], "mild"),
         ([(0.4, 0.7, 0.69), (0.9, 0.49, 0.9)], "frozen"),
     ],
 )
-def test_a_trial_wins_by_its_mean_unless_it_is_ten_points_behind_at_the_site_left_out(
+def test_a_trial_wins_by_seven_points_unless_it_is_ten_behind_at_the_site_left_out(
     config, monkeypatch, trials, chosen
 ):
     scores = [dict(zip(TRAINING, row, strict=True)) for row in [(0.5, 0.6, 0.7), *trials]]
@@ -151,7 +151,8 @@ def test_trials_that_lose_leave_no_trace_in_the_frozen_model(config, monkeypatch
     monkeypatch.setattr(choice, "_ALLOWANCE", -2)
     result, _ = run_in_process(config)
     assert list(result.choice.scores) == ["frozen", "strong", "mild"]
-    assert result.choice.scores["frozen"] == result.forecast.by_site
+    # The sites' classes are of one size, so balancing them changes little.
+    assert result.choice.scores["frozen"] == pytest.approx(result.forecast.by_site, abs=0.01)
     assert model_of(config) == direct(config, "head")
 
 

@@ -10,7 +10,7 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -185,6 +185,14 @@ def file_state(path: Path) -> str | None:
     except (OSError, ValueError):
         return None
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def first_by_content(paths: Sequence[Path], count: int) -> list[int]:
+    """Return the positions of a sample that does not depend on the images' names or order.
+
+    Another split takes mostly the same images, whose results are then in the cache.
+    """
+    return sorted(range(len(paths)), key=lambda position: content_digest(paths[position]))[:count]
 
 
 def identify_images(paths: Iterable[Path]) -> str:
