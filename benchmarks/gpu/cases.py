@@ -54,10 +54,9 @@ _TESTS = (
 )
 # The square that each sees, and the side to which it first scales an image.
 _VIEWS = {
-    "SigLIP": (224, 224),
-    "DINOv2 at 112 px": (112, 128),
-    "ResNet-18": (224, 235),
-    "DINOv2": (224, 256),
+    "whole, at 224 px": (224, 224),
+    "whole, at 112 px": (112, 112),
+    "the centre, with --no-whole-image": (224, 256),
 }
 
 

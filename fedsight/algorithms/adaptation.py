@@ -35,6 +35,9 @@ _TEMPERATURE_FOR_SHARES = 3
 _SHIFT_STEPS = 15
 # Clusters are sought in this many of the features' main directions, if each has so many images.
 _MOST_DIRECTIONS, _IMAGES_FOR_A_DIRECTION, _IMAGES_FOR_A_CLUSTER = 24, 5, 10
+# The head's answers must explain this part of the features' variance, or the clusters may not be
+# the classes.
+_LEAST_EXPLAINED = 0.25
 # That a cluster lies at the site's mean counts as this many images.
 _CLUSTER_PRIOR, _CLUSTER_RIDGE, _FIRST_SHARPNESS, _CLUSTER_STEPS = 3, 0.3, 4, 20
 # A match of colours is tried on so many images, since each must be encoded again.
@@ -198,6 +201,8 @@ def fit_to_clusters(
         return None
     mix = _against_the_mean(known)
     shared = (np.where(known, logits - (shift.offset if shift else 0), 0) @ mix)[:, known]
+    if _explained(points, shared.argmax(axis=1)) < _LEAST_EXPLAINED:
+        return None
     count = min(_MOST_DIRECTIONS, len(points) // _IMAGES_FOR_A_DIRECTION, points.shape[1])
     centre, (_, directions) = points.mean(axis=0), leading_eigenpairs(np.cov(points.T), count)
     along, prior = (points - centre) @ directions, shared / _spread(shared)
@@ -227,6 +232,12 @@ def _fit_mixture(points: Matrix, prior: Matrix) -> tuple[Matrix, Vector, Vector]
         biases = -np.vecdot(means, weights.T) / 2
         members = softmax(prior + points @ weights + biases + np.log(sizes + 1), axis=1)
     return weights, biases, members.mean(axis=0)
+
+
+def _explained(points: Matrix, answers: Integers) -> float:
+    """Return the part of the points' variance that lies between those with different answers."""
+    within = Moments.of(points, answers, answers.max() + 1).covariance()
+    return float(1 - np.trace(within) / points.var(axis=0).sum())
 
 
 def _spread(logits: Matrix) -> float:

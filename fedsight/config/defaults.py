@@ -27,7 +27,7 @@ _AUGMENTATIONS = {
     "strong": ("flip", "rotate", "rescale", "recolour", "blur"),
     "mild": ("flip", "rotate", "zoom", "tint"),
 }
-REFIT_ROUNDS, TRIAL_ROUNDS = 16, 3
+REFIT_ROUNDS, TRIAL_ROUNDS = 10, 3
 _REFIT = {
     "rounds": REFIT_ROUNDS,
     "batch_size": 8,

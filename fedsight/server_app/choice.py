@@ -31,7 +31,7 @@ from fedsight.server_app.sums import sums_among
 _GOOD_ENOUGH = 0.9
 # A trial flatters tuning at the sites that took part in it, and varies by a few points.
 _LEAST_GAIN = 0.07
-# A trial has a fifth of the run's steps, so it may be this far behind at the site left out.
+# A trial has under a third of the run's steps, so it may be this far behind at the site left out.
 _ALLOWANCE = 0.1
 # One to leave out, and two whose masks hide each other.
 _FEWEST_SITES = 3

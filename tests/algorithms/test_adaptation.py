@@ -150,6 +150,7 @@ def test_clusters_are_followed_after_the_shift_and_give_no_class_that_nobody_had
     assert accuracy(follow_clusters(points).correction.applied_to(HEAD), points, labels) > 0.98
 
     held = np.array([True, True, False])
+    points, _ = site(np.random.default_rng(0), [200, 200, 0], np.r_[0, 0, 0, LOOK[3:]])
     lacking = as_head(Gaussians(MEANS, np.eye(WIDTH), held))
     correction, shares = follow_clusters(points, lacking, typical_of(lacking, MEANS, held))
     assert shares[2] == 0
@@ -161,6 +162,13 @@ def test_clusters_are_followed_after_the_shift_and_give_no_class_that_nobody_had
 )
 def test_clusters_are_not_followed_at_a_usual_a_small_or_a_one_sided_site(counts, look):
     assert follow_clusters(site(np.random.default_rng(0), counts, look)[0]) is None
+
+
+def test_clusters_are_not_followed_where_the_features_vary_mostly_in_another_way():
+    points, _ = site(np.random.default_rng(0), [70] * 3, 5 * np.r_[0, 0, 0, LOOK[3:]])
+    assert follow_clusters(points) is not None
+    points[::2, -1] += 12  # Such as two scanners.
+    assert follow_clusters(points) is None
 
 
 def is_kept(matched, usual, colours):

@@ -8,8 +8,9 @@ import pytest
 from PIL import Image, ImageOps
 
 import fedsight as library
+from fedsight.algorithms import adaptation
 from fedsight.runs.model import load_stored_model
-from fedsight.runs.reading import read_info, read_result
+from fedsight.runs.reading import read_info, read_model, read_result
 from fedsight.runs.split_list import read_split_list
 from tests.support.images import RESNET, write_classes
 from tests.support.in_process import run_in_process
@@ -94,6 +95,24 @@ def test_adapting_without_labels_helps_a_real_lab_as_the_run_said(real_data, fed
     assert fedsight("adapt", run, few, "--out", tmp_path / "from-few")[0] == 0
     assert read_result(tmp_path / "from-few").accuracy is None
     assert {"untested", "few-images"} <= kinds(tmp_path / "from-few")
+
+
+def test_a_tuned_model_follows_a_labs_clusters_as_the_run_said(
+    real_data, fedsight, tmp_path, monkeypatch
+):
+    # So short a tuning leaves the evidence for clusters in doubt.
+    monkeypatch.setattr(adaptation, "_LEAST_EXPLAINED", 0)
+    monkeypatch.setattr(adaptation, "_looks_new", lambda *_: True)
+    cells, run, adapted = real_data / "blood-cells", tmp_path / "run", tmp_path / "adapted"
+    recipe = {"model": RESNET, "image-size": 32, "tune": "full", "rounds": 1, "local-steps": 3}
+    result, _ = run_in_process(recipe | {"data": cells, "holdout": "cellavision", "out": run})
+    images = without_labels(sorted(cells.glob("cellavision/*/*")), tmp_path / "images")
+    assert fedsight("adapt", run, images, "--out", adapted)[0] == 0
+    scores = tmp_path / "scores"
+    assert fedsight("evaluate", adapted, cells / "cellavision", "--out", scores)[0] == 0
+    assert read_result(scores).accuracy == pytest.approx(result.adapted_accuracy)
+    before, after = (read_model(folder).tensors["head.weight"] for folder in (run, adapted))
+    assert not np.allclose(before, after)  # A shift moves only the biases.
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,13 @@ def test_the_positive_class_is_found_under_another_spelling():
         Task.of(CLASSES, "melanom")
 
 
+def test_the_balanced_score_counts_a_large_class_nearly_as_much_as_a_very_large_one():
+    labels = np.repeat([0, 1, 2], [990, 90, 10])  # The classes then weigh .99, .9 and .5.
+    only = {label: np.eye(3)[np.full(len(labels), label)] for label in range(3)}
+    scores = [Task.of(CLASSES).balanced_score(logits, labels) for logits in only.values()]
+    assert scores == pytest.approx(np.array([0.99, 0.9, 0.5]) / 2.39)
+
+
 def test_with_balancing_weights_each_class_has_the_same_part_in_the_loss():
     task, logits, labels = (
         Task.of(CLASSES),

@@ -195,3 +195,18 @@ def test_attention_written_out_is_pytorchs(options):
     found = cpu_kernels._attention(query.bfloat16(), key.bfloat16(), value.bfloat16(), **options)
     expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
     torch.testing.assert_close(found.float(), expected, atol=0.04, rtol=0)
+
+
+def test_attention_written_out_is_not_rounded_more_for_what_the_keys_share():
+    query, key, value = torch.randn(3, 2, 2, 50, 8, generator=torch.Generator().manual_seed(0))
+    inputs = [each.bfloat16() for each in (query, key + 40, value)]
+    expected = functional.scaled_dot_product_attention(*(each.float() for each in inputs))
+    assert_close(cpu_kernels._attention(*inputs).float(), expected, atol=0.02, rtol=0)
+
+
+def test_gelu_is_the_one_asked_for_up_to_the_rounding_of_its_type():
+    values = torch.linspace(-6, 6, 97)
+    asked = functional.gelu(values, approximate="tanh")
+    assert torch.equal(cpu_kernels._gelu(values, "tanh"), asked)
+    found = cpu_kernels._gelu(values.bfloat16(), "tanh")
+    assert_close(found.float(), asked, atol=0.0005, rtol=2**-8)
