@@ -37,7 +37,8 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
     if site.readout == "none" or site.is_noised:
         return RecordDict()
     model = protocol.from_record(request.array_records[protocol.ARRAYS])
-    anchors = site.embed(site.anchors, "anchors")
+    is_test = protocol.RULE in request  # Its head must be the one that the run stores.
+    anchors = (site.in_float32() if is_test else site).embed(site.anchors, "anchors")
     classify = LinearReadout.of(model, anchors).folded(anchors)
 
     test = alone = validation = margins = None
@@ -50,7 +51,7 @@ def on_evaluate(site: Site, request: RecordDict) -> RecordDict:
 
     about_own_head = RecordDict()
     # The later messages, which test under a rule, are about the shared model only.
-    if data.train and has_sums(model) and protocol.RULE not in request:
+    if data.train and has_sums(model) and not is_test:
         asked = protocol.OwnHeadRequest.unpack(request[protocol.CONFIG])
         own, unseen = _own_head(site, model, anchors, asked.in_model)
         margins = None if data.validation else unseen.get("shared")

@@ -18,8 +18,8 @@ def handle(
 
     Only secure aggregation needs the node's `state`.
     """
-    if protocol.RULE in request:
-        site = site.in_float32()
+    if protocol.RULE in request and site.task.has_thresholds:
+        site = site.in_float32()  # A threshold is set on the very scores of the stored model.
     if message_type == MessageType.QUERY:
         reply = RecordDict({protocol.CONFIG: introduction_of(site).pack()})
     elif site.masks:

@@ -138,14 +138,13 @@ class Site:
         return measure_colours(self.encoder(frozen=True).preprocessing, images.paths)
 
     def matched_points(self, images: ImageSet, model: ArrayRecord, match: ColourMatch) -> Matrix:
-        """Return `points` of some test images, as a stored model with this match has them."""
-        site = self.in_float32()
+        """Return `points` of images that have been given this match of colours."""
         preprocessing = replace(self.encoder(frozen=True).preprocessing, colour_match=match)
         if self.recipe.classifier.frozen:
-            features = site.embed(images.paths, "recoloured images", matched_view(preprocessing))
+            features = self.embed(images.paths, "recoloured images", matched_view(preprocessing))
         else:
             examples = Examples.of_images(images, preprocessing)
-            features = features_of(site.network(model), examples, self.recipe.batch_size)
+            features = features_of(self.network(model), examples, self.recipe.batch_size)
         return self.recipe.classifier.head_input(features)
 
     def in_float32(self) -> Self:

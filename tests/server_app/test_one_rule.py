@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fedsight
+from fedsight.client_app.site import Site
 from tests.support.in_process import run_in_process
 
 
@@ -24,3 +25,20 @@ def test_a_run_in_16_bits_lists_what_the_stored_model_answers(shapes, tiny_model
     assert result.accuracy == pytest.approx(np.mean([r["label"] == r["prediction"] for r in rows]))
     own = model.confidences(paths)[np.arange(len(rows)), list(map(model.classes.index, answers))]
     assert own == pytest.approx([float(row["confidence"]) for row in rows], abs=1e-4)
+
+
+@pytest.mark.parametrize(("changes", "again"), [({}, False), ({"positive": "ring"}, True)])
+def test_only_a_threshold_has_the_validation_images_encoded_again_in_32_bits(
+    shapes, tiny_model, tmp_path, monkeypatch, changes, again
+):
+    roles, embed = set(), Site.embed
+
+    def noted(site, paths, role, *view):
+        if paths and site.encoder_spec.precision == "fp32":
+            roles.add(role)
+        return embed(site, paths, role, *view)
+
+    monkeypatch.setattr(Site, "embed", noted)
+    config = {"model": tiny_model, "image-size": 32, "precision": "bf16", "holdout": "oslo"}
+    run_in_process(config | changes | {"data": shapes, "out": tmp_path / "run"})
+    assert roles == {"test images", *["validation images"] * again}
