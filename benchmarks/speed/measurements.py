@@ -20,7 +20,7 @@ _FINE_TUNING_ROUNDS = 2
 _FROZEN_ROUNDS = 20
 # Spelled out, so that our side does the stock app's work whatever the defaults are.
 _FEDAVG = ("--model", MODEL, "--base", "fedavg")
-_FINE_TUNING = (*_FEDAVG, "--tune", "full")
+_FINE_TUNING = (*_FEDAVG, "--tune", "full", "--secure-aggregation")
 _FROZEN = (*_FEDAVG, "--tune", "head", "--rounds", _FROZEN_ROUNDS)
 
 
@@ -54,7 +54,7 @@ def fine_tuning(bench: Bench) -> Iterator[Row]:
 
     trained = _count(result, "train_images")
     seconds["bare passes"] = [trained / rate["training"] for rate in rates]
-    yield f"A GA round of fine-tuning ResNet-18 on {trained:,} images", _compare(seconds)
+    yield f"A masked round of fine-tuning ResNet-18 on {trained:,} images", _compare(seconds)
     yield f"The whole command, with {rounds} rounds", _compare(whole)
 
 

@@ -27,6 +27,7 @@ from fedsight.models.device import choose_device
 from fedsight.models.embedding import embed
 from fedsight.models.encoder import Encoder
 from fedsight.models.loading import load_encoder
+from fedsight.models.memory import keep_freed_memory
 from fedsight.models.spec import EncoderSpec
 
 from .sides import MODEL
@@ -47,6 +48,7 @@ def training(workers: int, threads: int) -> dict[str, float]:
 
 def _train(threads: int, together: Barrier, index: int) -> float:
     torch.set_num_threads(threads)
+    keep_freed_memory()
     if torch.cuda.is_available():
         torch.cuda.set_device(index % torch.cuda.device_count())
     encoder, images = _prepare(MODEL, SgdSettings().batch_size)

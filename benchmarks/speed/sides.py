@@ -63,7 +63,7 @@ class Bench:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
     def ours(self, data: Path, *flags: object) -> tuple[Watch, Any]:
-        """Run `fedsight run` without masks, like the other sides, and return its result too."""
+        """Run `fedsight run`, with masks only if `flags` ask for them. Return its result too."""
         out = self.new_folder() / "run"
         arguments = ["run", "--data", data, "--out", out, "--no-secure-aggregation", *flags]
         cache = {"FEDSIGHT_CACHE": str(self.new_folder())}
