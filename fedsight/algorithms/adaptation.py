@@ -33,11 +33,12 @@ _LEAST_CHANGE_OF_LOOK, _LEAST_UNEXPLAINED_SHIFT, _LEAST_SPREAD = 0.5, 0.04, 0.4
 # At a new site a head is too sure, which would make the class shares look more even than they are.
 _TEMPERATURE_FOR_SHARES = 3
 _SHIFT_STEPS = 15
-# Clusters are sought in this many of the features' main directions, if each has so many images.
-_MOST_DIRECTIONS, _IMAGES_FOR_A_DIRECTION, _IMAGES_FOR_A_CLUSTER = 24, 5, 10
+# Clusters are sought in at most this many of the features' main directions. Each direction needs
+# some images, and each class some directions.
+_MOST_DIRECTIONS, _IMAGES_FOR_A_DIRECTION, _DIRECTIONS_FOR_A_CLASS = 24, 5, 2
 # The head's answers must explain this part of the features' variance, or the clusters may not be
-# the classes.
-_LEAST_EXPLAINED = 0.25
+# the classes. The new answers must explain so many times as much, or the head was right already.
+_LEAST_EXPLAINED, _CLEARLY_MORE = 0.25, 1.03
 # That a cluster lies at the site's mean counts as this many images.
 _CLUSTER_PRIOR, _CLUSTER_RIDGE, _FIRST_SHARPNESS, _CLUSTER_STEPS = 3, 0.3, 4, 20
 # A match of colours is tried on so many images, since each must be encoded again.
@@ -180,7 +181,7 @@ def find_shift(logits: Matrix, features: Matrix, typical: Typical) -> Shift | No
     return shift
 
 
-class Unlabelled(NamedTuple):
+class UnlabelledFit(NamedTuple):
     """A head's correction for a site that has no labels, and the classes' (C,) shares there."""
 
     correction: Correction
@@ -189,7 +190,7 @@ class Unlabelled(NamedTuple):
 
 def fit_to_clusters(
     logits: Matrix, points: Matrix, typical: Typical, shift: Shift | None
-) -> Unlabelled | None:
+) -> UnlabelledFit | None:
     """Fit a Gaussian to each class of a new site's (n, d) points, or return None if it may not.
 
     Tuning puts the classes in the features' main directions. They still form clusters there at a
@@ -197,24 +198,26 @@ def fit_to_clusters(
     only each image's prior. The new logits have their spread, for which the model was calibrated.
     """
     known = known_classes(logits)
-    if len(points) < _IMAGES_FOR_A_CLUSTER * known.sum() or not _looks_new(logits, points, typical):
+    count = min(_MOST_DIRECTIONS, len(points) // _IMAGES_FOR_A_DIRECTION, points.shape[1])
+    if count < _DIRECTIONS_FOR_A_CLASS * known.sum() or not _looks_new(logits, points, typical):
         return None
     mix = _against_the_mean(known)
     shared = (np.where(known, logits - (shift.offset if shift else 0), 0) @ mix)[:, known]
-    if _explained(points, shared.argmax(axis=1)) < _LEAST_EXPLAINED:
-        return None
-    count = min(_MOST_DIRECTIONS, len(points) // _IMAGES_FOR_A_DIRECTION, points.shape[1])
     centre, (_, directions) = points.mean(axis=0), leading_eigenpairs(np.cov(points.T), count)
     along, prior = (points - centre) @ directions, shared / _spread(shared)
     slopes, offsets, found = _fit_mixture(along, prior)
+    own = prior + along @ slopes + offsets
+    before, after = (_explained(points, scores.argmax(axis=1)) for scores in (shared, own))
+    if before < _LEAST_EXPLAINED or after < _CLEARLY_MORE * before:
+        return None
 
-    scale = _spread(shared) / _spread(prior + along @ slopes + offsets)
+    scale = _spread(shared) / _spread(own)
     weights, shares = np.zeros((len(centre), len(known))), np.zeros(len(known))
     weights[:, known], shares[known] = scale * directions @ slopes, found
     biases = np.full(len(known), UNKNOWN_CLASS_LOGIT)
     biases[known] = scale * offsets - centre @ weights[:, known]
     correction = Correction(scale / _spread(shared) * mix, weights, biases)
-    return Unlabelled(correction.after(shift) if shift else correction, shares)
+    return UnlabelledFit(correction.after(shift) if shift else correction, shares)
 
 
 def _fit_mixture(points: Matrix, prior: Matrix) -> tuple[Matrix, Vector, Vector]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from fedsight.algorithms import adaptation
-from fedsight.algorithms.adaptation import Correction, Shift, Typical, Unlabelled
+from fedsight.algorithms.adaptation import Correction, Shift, Typical, UnlabelledFit
 from fedsight.core.arrays import Integers, Mask, Matrix, Vector
 from fedsight.core.errors import InputError, did_you_mean, listed
 from fedsight.core.names import identity
@@ -148,10 +148,10 @@ class Task:
 
     def fit_without_labels(
         self, logits: Matrix, features: Matrix, typical: Typical, tuned: Matrix | None = None
-    ) -> Unlabelled | None:
+    ) -> UnlabelledFit | None:
         """Take any shift away. Given a `tuned` encoder's points, follow their clusters too."""
         shift, width = self.find_shift(logits, features, typical), features.shape[1]
-        shifted = Unlabelled(shift.correction(width), shift.shares) if shift else None
+        shifted = UnlabelledFit(shift.correction(width), shift.shares) if shift else None
         if tuned is None or self.has_findings:
             return shifted
         return adaptation.fit_to_clusters(logits, tuned, typical, shift) or shifted

@@ -16,7 +16,7 @@ _MALLOC_OPTIONS = {-1: 2**30, -3: 2**25}
 
 
 def keep_freed_memory() -> None:
-    """Have the process keep up to 1 GB that it has freed, where glibc would give it back at once.
+    """Have the process keep the memory that it frees, where glibc would give it back at once.
 
     Each step of training frees its tensors, and getting their pages again takes a fifth of a step.
     """

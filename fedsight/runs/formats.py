@@ -43,7 +43,7 @@ class Versioned(BaseModel):
 
 
 class Choice(BaseModel):
-    """What `--tune auto` chose, and why. `scores` are each candidate's forecasts by site."""
+    """What `--tune auto` chose, and why. `scores` are each candidate's balanced scores by site."""
 
     candidate: Candidate
     reason: str

@@ -261,7 +261,9 @@ def adapt_without_labels(
             model.encoder.preprocessing = usual
     is_matched = bool(model.encoder.preprocessing.colour_match)
     is_tuned = isinstance(model.info, TrainedInfo) and not model.info.classifier.frozen
-    logits, tuned = head.logits_to_correct(features), head.points(features) if is_tuned else None
+    # An adapted head may know this site's classes better than its clusters do.
+    tuned = head.points(features) if is_tuned and not origin.adaptation else None
+    logits = head.logits_to_correct(features)
     if found := task.fit_without_labels(logits, features, head.typical, tuned):
         for key, shares in zip(task.parts, np.split(found.shares, len(task.parts)), strict=True):
             if key in calibrations and shares.any():

@@ -92,8 +92,8 @@ def _compare(site_source: SiteSource, sites: Participants, settings: Settings) -
         scores[candidate] = tuned
         # One site's figure is too noisy to decide alone. The mean is steadier, but flatters the
         # encoder at the sites that tuned it, so the site that did not must roughly agree.
-        gain = _mean(tuned) - _mean(frozen)
-        if gain >= least_gain and tuned[left_out] >= frozen[left_out] - allowance:
+        gain, behind = _mean(tuned) - _mean(frozen), frozen[left_out] - tuned[left_out]
+        if round(gain, 6) >= least_gain and round(behind, 6) <= allowance:  # Ties are common.
             chosen, minutes = candidate, counted(math.ceil(seconds / 60), "minute")
             logger.info("Tuning will take about %s. With --tune head, a run skips it.", minutes)
             break

@@ -126,16 +126,19 @@ def test_a_look_that_moves_no_logit_few_images_and_a_single_class_change_nothing
         assert find_shift(logits(HEAD, points), points, TYPICAL) is None
 
 
+# A look that moves no logit, and a site whose second class has moved towards the first, and aside.
+FAR = np.r_[0, 0, 0, LOOK[3:]]
+MOVED = MEANS + np.outer([0, 1, 0], 0.4 * (MEANS[0] - MEANS[1]) + 4 * np.eye(WIDTH)[9])
+
+
 def follow_clusters(points, head=HEAD, typical=TYPICAL):
     scores = logits(head, points)
     return fit_to_clusters(scores, points, typical, find_shift(scores, points, typical))
 
 
 def test_answers_follow_a_class_that_has_moved_by_itself_which_no_shift_can_do():
-    generator, means = np.random.default_rng(0), MEANS.copy()
-    means[1] += 0.4 * (MEANS[0] - MEANS[1]) + 4 * np.eye(WIDTH)[9]
-    look = np.r_[0, 0, 0, LOOK[3:]]
-    (points, _), test = (site(generator, [n, 2 * n, n], look, means) for n in (50, 500))
+    generator = np.random.default_rng(0)
+    (points, _), test = (site(generator, [n, 2 * n, n], FAR, MOVED) for n in (50, 500))
     correction, shares = follow_clusters(points)
     adapted = correction.applied_to(HEAD)
     assert accuracy(HEAD, *test) < 0.88 < 0.97 < accuracy(adapted, *test)
@@ -146,26 +149,30 @@ def test_answers_follow_a_class_that_has_moved_by_itself_which_no_shift_can_do()
 
 
 def test_clusters_are_followed_after_the_shift_and_give_no_class_that_nobody_had():
-    points, labels = site(np.random.default_rng(0), [100, 600, 200], LOOK)
+    points, labels = site(np.random.default_rng(0), [150, 200, 350], (FAR + LOOK) / 2, MOVED)
+    assert find_shift(logits(HEAD, points), points, TYPICAL)
     assert accuracy(follow_clusters(points).correction.applied_to(HEAD), points, labels) > 0.98
 
     held = np.array([True, True, False])
-    points, _ = site(np.random.default_rng(0), [200, 200, 0], np.r_[0, 0, 0, LOOK[3:]])
+    points, _ = site(np.random.default_rng(0), [200, 300, 0], FAR, MOVED)
     lacking = as_head(Gaussians(MEANS, np.eye(WIDTH), held))
     correction, shares = follow_clusters(points, lacking, typical_of(lacking, MEANS, held))
     assert shares[2] == 0
     assert set(logits(correction.applied_to(lacking), points)[:, 2]) == {-100}
 
 
-@pytest.mark.parametrize(
-    ("counts", "look"), [([70] * 3, 0), ([9] * 3, LOOK), ([180, 10, 10], LOOK)]
-)
+@pytest.mark.parametrize(("counts", "look"), [([70] * 3, 0), ([9] * 3, FAR), ([180, 10, 10], FAR)])
 def test_clusters_are_not_followed_at_a_usual_a_small_or_a_one_sided_site(counts, look):
-    assert follow_clusters(site(np.random.default_rng(0), counts, look)[0]) is None
+    assert follow_clusters(site(np.random.default_rng(0), counts, look, MOVED)[0]) is None
+
+
+@pytest.mark.parametrize("counts", [[70] * 3, [120, 60, 3], [100, 100, 0]])
+def test_a_head_that_is_right_is_not_bent_to_the_clusters(counts):
+    assert follow_clusters(site(np.random.default_rng(0), counts, FAR)[0]) is None
 
 
 def test_clusters_are_not_followed_where_the_features_vary_mostly_in_another_way():
-    points, _ = site(np.random.default_rng(0), [70] * 3, 5 * np.r_[0, 0, 0, LOOK[3:]])
+    points, _ = site(np.random.default_rng(0), [70] * 3, 5 * FAR, MOVED)
     assert follow_clusters(points) is not None
     points[::2, -1] += 12  # Such as two scanners.
     assert follow_clusters(points) is None

@@ -102,6 +102,7 @@ def test_a_tuned_model_follows_a_labs_clusters_as_the_run_said(
 ):
     # So short a tuning leaves the evidence for clusters in doubt.
     monkeypatch.setattr(adaptation, "_LEAST_EXPLAINED", 0)
+    monkeypatch.setattr(adaptation, "_CLEARLY_MORE", 0)
     monkeypatch.setattr(adaptation, "_looks_new", lambda *_: True)
     cells, run, adapted = real_data / "blood-cells", tmp_path / "run", tmp_path / "adapted"
     recipe = {"model": RESNET, "image-size": 32, "tune": "full", "rounds": 1, "local-steps": 3}
@@ -111,8 +112,11 @@ def test_a_tuned_model_follows_a_labs_clusters_as_the_run_said(
     scores = tmp_path / "scores"
     assert fedsight("evaluate", adapted, cells / "cellavision", "--out", scores)[0] == 0
     assert read_result(scores).accuracy == pytest.approx(result.adapted_accuracy)
-    before, after = (read_model(folder).tensors["head.weight"] for folder in (run, adapted))
-    assert not np.allclose(before, after)  # A shift moves only the biases.
+    twice = tmp_path / "twice"
+    assert fedsight("adapt", adapted, images, "--out", twice)[0] == 0
+    first, second, third = (read_model(f).tensors["head.weight"] for f in (run, adapted, twice))
+    assert not np.allclose(first, second)  # A shift moves only the biases.
+    assert np.array_equal(second, third)
 
 
 @pytest.fixture(scope="module")
