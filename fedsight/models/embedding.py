@@ -24,7 +24,12 @@ from fedsight.core.arrays import Features, Mask, Matrix
 from fedsight.core.cache import Cache
 from fedsight.core.errors import InputError
 from fedsight.core.progress import report_progress
-from fedsight.datasets.images.decoding import DECODING_VERSION, content_digest, file_state
+from fedsight.datasets.images.decoding import (
+    DECODING_VERSION,
+    content_digest,
+    file_state,
+    first_by_content,
+)
 from fedsight.models.cpu_kernels import is_packed, packed_once
 from fedsight.models.device import Case, Reader, as_pixels, feed, map_on_each_core
 from fedsight.models.encoder import Encoder, Preprocessing, pool_frames
@@ -90,7 +95,7 @@ def matched_view(preprocessing: Preprocessing) -> View:
 
 def measure_colours(preprocessing: Preprocessing, paths: Sequence[Path]) -> Matrix:
     """Return the (2, 3) colours of a site's frames before any match, whatever their order."""
-    some, cache = sorted(paths, key=content_digest)[:_IMAGES_FOR_COLOURS], Cache.default()
+    some, cache = [paths[i] for i in first_by_content(paths, _IMAGES_FOR_COLOURS)], Cache.default()
     reading = f"{preprocessing.scales} {preprocessing.frames} {library_versions()}"
     framing = f"colours {preprocessing} {reading}"
     key = hashlib.sha256(framing.encode() + b"".join(map(content_digest, some))).digest()
